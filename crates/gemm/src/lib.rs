@@ -1,0 +1,1 @@
+//! Convolution on a packed matrix product.

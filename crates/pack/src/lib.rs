@@ -1,0 +1,1 @@
+//! Convolution geometry and packing.
