@@ -1,0 +1,80 @@
+//! What a microkernel is, and what the compiler must not do to it.
+
+use super::listing::{Function, Instruction};
+use super::loops;
+
+const TILE: &str = "conv_gemm::kernel::tile::Tile<";
+const INSTRUCTION_SETS: [&str; 2] = ["avx512", "avx2"];
+const MULTIPLIES: [&str; 4] = ["vfmadd", "vpdpbusd", "vpmaddwd", "vpmaddubsw"];
+/// Feature detection runs once, so it may be a call.
+const DETECTION_INTRINSICS: [&str; 2] = ["cpuid", "xgetbv"];
+
+pub struct Kernel<'a> {
+    /// The instruction set and the operation.
+    pub family: String,
+    /// Rows x vectors.
+    pub shape: String,
+    pub inner_loops: Vec<Vec<Instruction<'a>>>,
+    has_frame_pointer: bool,
+}
+
+impl<'a> Kernel<'a> {
+    /// `None` for any function but a microkernel of a vector instruction set.
+    pub fn recognize(function: &Function<'a>) -> Option<Self> {
+        let (entry, tile) = function.name.split_once(TILE)?;
+        let instruction_set = INSTRUCTION_SETS.into_iter().find(|set| entry.contains(set))?;
+        let extension = if entry.contains("vnni") { "-vnni" } else { "" };
+        let (operation, shape) = tile.trim_end_matches('>').split_once(", ")?;
+        Some(Self {
+            family: format!("{instruction_set}{extension} {}", operation.rsplit("::").next()?),
+            shape: shape.replace(", ", "x"),
+            inner_loops: loops::innermost(function, is_multiply),
+            has_frame_pointer: function.instructions.iter().any(|i| i.mnemonic == "mov" && i.operands == "rbp, rsp"),
+        })
+    }
+
+    pub fn name(&self) -> String {
+        format!("{} {}", self.family, self.shape)
+    }
+
+    /// Why `instruction` may not be in an inner loop, if so.
+    pub fn objection(&self, instruction: &Instruction) -> Option<&'static str> {
+        let is_vector = |word: &str| ["xmm", "ymm", "zmm"].iter().any(|prefix| word.starts_with(prefix));
+        // Without a frame pointer, rbp is an ordinary register that may well point at a panel.
+        let is_stack = |word: &str| word == "rsp" || (word == "rbp" && self.has_frame_pointer);
+        if instruction.mnemonic == "call" {
+            Some("call")
+        } else if instruction.words().any(is_vector) && instruction.words().any(is_stack) {
+            Some("spill")
+        } else {
+            None
+        }
+    }
+
+    /// One line for each kind of fault in the inner loops.
+    pub fn faults(&self) -> Vec<String> {
+        if self.inner_loops.is_empty() {
+            return vec![format!("{}: no loop holds a vector multiply", self.name())];
+        }
+        let describe = |kind| {
+            let mut culprits = self.inner_loops.iter().flatten().filter(|i| self.objection(i) == Some(kind));
+            let first = culprits.next()?;
+            Some(format!("{}: {kind} in an inner loop ({} in all): {first}", self.name(), 1 + culprits.count()))
+        };
+        ["call", "spill"].into_iter().filter_map(describe).collect()
+    }
+}
+
+pub fn is_multiply(instruction: &Instruction) -> bool {
+    MULTIPLIES.iter().any(|prefix| instruction.mnemonic.starts_with(prefix))
+}
+
+/// An intrinsic stays a call when its caller lacks the target feature. The answers are right, but many times slower.
+pub fn outlined_intrinsic(function: &Function) -> Option<String> {
+    // Any mention counts: a loop loads the address first, and then calls a register.
+    let mut symbols = function.instructions.iter().flat_map(Instruction::symbols);
+    let intrinsic = symbols.find(|name| {
+        name.starts_with("core::core_arch::") && !DETECTION_INTRINSICS.iter().any(|allowed| name.contains(allowed))
+    })?;
+    Some(format!("{} calls {intrinsic} out of line", function.name))
+}

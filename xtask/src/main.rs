@@ -1,0 +1,44 @@
+//! The project's checks, run as `cargo xtask`.
+
+mod asm;
+mod deps;
+mod test;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+use xshell::Shell;
+
+/// The project's checks.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Run every check: rustfmt, clippy, rustdoc, the tests and `asm`
+    Test {
+        /// Install the tools that are missing, with rustup or apt-get
+        #[arg(long)]
+        install_deps: bool,
+    },
+    /// Show the microkernels' inner loops, and fail if one holds a call or a spill
+    Asm {
+        /// Print the loops of the kernels whose name contains this, instead of a summary
+        filter: Option<String>,
+    },
+}
+
+fn main() -> ExitCode {
+    // Returning the error would bury a failed check under a backtrace wherever RUST_BACKTRACE is set.
+    let Err(error) = run(Task::parse()) else { return ExitCode::SUCCESS };
+    eprintln!("error: {error:#}");
+    ExitCode::FAILURE
+}
+
+fn run(task: Task) -> Result<()> {
+    let shell = Shell::new()?;
+    shell.change_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/.."));
+    match task {
+        Task::Test { install_deps } => test::run(&shell, install_deps),
+        Task::Asm { filter } => asm::run(&shell, filter.as_deref()),
+    }
+}
