@@ -1,1 +1,61 @@
-//! Convolution geometry and packing.
+//! Convolution geometry, and the copying of operands into the blocks that a matrix product wants.
+//!
+//! A convolution is the product of a *virtual matrix*, with a row for each output pixel and a column for each tap and
+//! channel, and the matrix of the weights. This crate is for people who bring their own product:
+//!
+//! - [`Geometry`] checks a layer's shape once.
+//! - [`Im2col`] packs any block of at most MCB rows and KCB columns of the virtual matrix, and sums its rows for
+//!   quantized layers. The whole matrix never exists.
+//! - [`Panels`] holds the weights, or a plain [`Matrix`], in the order that a microkernel reads them.
+//!
+//! ```
+//! use conv_pack::{BlockSize, Geometry, Im2col};
+//!
+//! // One 3x3 image of one channel, under a 2x2 filter, with a column of padding on the left.
+//! let geometry = Geometry::builder(1, &[3, 3], &[2, 2]).padding([0, 1, 0, 0]).build()?;
+//! let image: [u8; 9] = [1, 2, 3, 4, 5, 6, 7, 8, 9];
+//! let mut packer = Im2col::new(&geometry, &image, BlockSize::default())?.zero_point(10).with_row_offsets();
+//!
+//! let block = packer.pack(0, 0..3, 0..4)?;
+//! assert_eq!(block.to_string(), "10  1 10  4\n 1  2  4  5\n 2  3  5  6\n");
+//! assert_eq!(block.row_offsets(), Some(&[25, 12, 16][..]));
+//! # Ok::<(), conv_pack::Error>(())
+//! ```
+//!
+//! Nothing here starts a thread.
+
+mod block;
+mod element;
+mod error;
+mod geometry;
+mod im2col;
+mod isa;
+mod matrix;
+mod options;
+mod panels;
+
+pub use block::{Block, BlockSize};
+pub use element::Element;
+pub use error::{Error, Result};
+pub use geometry::{Geometry, GeometryBuilder};
+pub use im2col::{Im2col, Packable};
+pub use isa::Isa;
+pub use matrix::{Matrix, MatrixMut};
+pub use options::{Layout, Padding, PerAxis};
+pub use panels::{PanelShape, Panels};
+
+// What follows serves conv-gemm, which pins this crate's exact version. It may change in any release.
+#[doc(hidden)]
+pub mod axis;
+#[doc(hidden)]
+pub mod buffer;
+#[doc(hidden)]
+pub mod convert;
+#[doc(hidden)]
+pub mod copy;
+#[doc(hidden)]
+pub mod simd;
+#[doc(hidden)]
+pub mod source;
+#[doc(hidden)]
+pub use {element::Format, error::checked_product};

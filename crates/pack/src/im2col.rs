@@ -1,0 +1,268 @@
+use std::iter::once;
+use std::ops::Range;
+
+use half::{bf16, f16};
+
+use crate::buffer::{Buffer, zeros};
+use crate::convert::{Bytes, Conversion};
+use crate::copy::SumBytes;
+use crate::simd::dispatch;
+use crate::source::{Rows, Source, Strides, flattened};
+use crate::{Block, BlockSize, Element, Geometry, Isa, Result, checked_product, ensure};
+
+/// An input type of [`Im2col`].
+pub trait Packable: Element {
+    /// What its blocks hold: `f32` for all floats, and `u8` for `u8`.
+    type Packed: Element;
+    #[doc(hidden)]
+    const CONVERSION: Conversion;
+}
+
+macro_rules! packable {
+    ($($type:ty => $packed:ty, $conversion:expr;)*) => {$(
+        impl Packable for $type {
+            type Packed = $packed;
+            const CONVERSION: Conversion = $conversion;
+        }
+    )*};
+}
+
+packable! {
+    f32 => f32, Conversion::F32;
+    f16 => f32, Conversion::F16;
+    bf16 => f32, Conversion::Bf16;
+    u8 => u8, Conversion::Bytes(Bytes { flip: 0, zero: 0 });
+}
+
+/// Packs blocks of the virtual matrix that a [`Geometry`] defines over a batch of images.
+///
+/// A block may begin and end anywhere, also inside a tap or across images. See the [crate's example](crate).
+#[derive(Debug)]
+pub struct Im2col<'a, T> {
+    input: Input<'a, T>,
+    buffer: Buffer,
+    /// The packer's own row offsets, and the block that they reach to.
+    offsets: Vec<i32>,
+    summed: Option<Place>,
+    wants_offsets: bool,
+}
+
+#[derive(Debug)]
+struct Input<'a, T> {
+    geometry: Geometry,
+    images: &'a [T],
+    rows: usize,
+    block_size: BlockSize,
+    conversion: Conversion,
+    isa: Isa,
+}
+
+#[derive(Clone, Debug)]
+struct Place {
+    group: usize,
+    rows: Range<usize>,
+    columns: Range<usize>,
+}
+
+impl<'a, T: Packable> Im2col<'a, T> {
+    /// A packer for any number of whole images. It allocates nothing yet.
+    ///
+    /// # Errors
+    /// The slice is not a whole number of images, or the block size is 0 or too large.
+    pub fn new(geometry: &Geometry, images: &'a [T], block_size: BlockSize) -> Result<Self> {
+        let (len, image) = (images.len(), geometry.input_len());
+        ensure!(len % image == 0, "{len} input elements are not a whole number of images of {image}");
+        ensure!(checked_product("a block", &[block_size.rows, block_size.depth])? > 0, "{block_size:?} is empty");
+        let rows = checked_product("a column of the virtual matrix", &[len / image, geometry.rows_per_image()])?;
+        let input =
+            Input { geometry: geometry.clone(), images, rows, block_size, conversion: T::CONVERSION, isa: Isa::best() };
+        Ok(Im2col { input, buffer: Buffer::default(), offsets: Vec::new(), summed: None, wants_offsets: false })
+    }
+
+    /// Uses `isa` instead of the CPU's best instruction set.
+    ///
+    /// # Errors
+    /// The CPU lacks it.
+    pub fn isa(mut self, isa: Isa) -> Result<Self> {
+        self.input.isa = isa.require()?;
+        Ok(self)
+    }
+
+    /// The rows of the virtual matrix, over all images.
+    pub fn rows(&self) -> usize {
+        self.input.rows
+    }
+
+    /// The columns of the virtual matrix.
+    pub fn depth(&self) -> usize {
+        self.input.geometry.depth()
+    }
+
+    /// The largest block. A buffer for row offsets needs as many elements as this has rows.
+    pub fn block_size(&self) -> BlockSize {
+        self.input.block_size
+    }
+
+    /// The elements of a buffer that holds any block.
+    pub fn buffer_len(&self) -> usize {
+        self.input.block_size.rows * Input::<T>::padded(self.input.block_size.depth)
+    }
+
+    /// Packs a block of a group's virtual matrix into the packer's own buffer. A point-wise block that lies in the
+    /// input as it is, with channels last, is a view of the input instead.
+    ///
+    /// # Errors
+    /// The block is empty, larger than the block size or outside the matrix; row offsets were asked for, and it neither
+    /// starts at column 0 nor continues the block before it; or the buffer cannot be allocated.
+    pub fn pack(&mut self, group: usize, rows: Range<usize>, columns: Range<usize>) -> Result<Block<'_, T::Packed>> {
+        let place = self.input.check(group, rows, columns)?;
+        let (count, len) = (place.rows.len(), self.buffer_len());
+        if self.wants_offsets {
+            let continues =
+                |last: &Place| (last.group, &last.rows, last.columns.end) == (group, &place.rows, place.columns.start);
+            ensure!(
+                place.columns.start == 0 || self.summed.as_ref().is_some_and(continues),
+                "row offsets add up from column 0, but columns {:?} do not continue the block packed before",
+                place.columns
+            );
+            if self.offsets.len() < count {
+                self.offsets = zeros(count)?;
+            }
+        }
+        let mut block = match self.input.view(&place) {
+            Some(view) => view,
+            None => {
+                if self.buffer.bytes() == 0 {
+                    self.buffer = Buffer::zeros::<T::Packed>(len)?;
+                }
+                self.input.copy(&place, self.buffer.as_mut_slice())?
+            }
+        };
+        if self.wants_offsets {
+            self.input.add_row_offsets(&place, &mut block, &mut self.offsets[..count]);
+            self.summed = Some(place);
+        }
+        Ok(block)
+    }
+
+    /// Packs a block into the start of `buffer`, without gaps between its rows and without row offsets.
+    ///
+    /// # Errors
+    /// The block is empty, larger than the block size or outside the matrix, or the buffer is too short for it.
+    pub fn pack_into<'b>(
+        &self,
+        group: usize,
+        rows: Range<usize>,
+        columns: Range<usize>,
+        buffer: &'b mut [T::Packed],
+    ) -> Result<Block<'b, T::Packed>> {
+        self.input.copy(&self.input.check(group, rows, columns)?, buffer)
+    }
+}
+
+impl Im2col<'_, u8> {
+    /// The value that fills the padding. Default 0.
+    #[must_use]
+    pub fn zero_point(mut self, zero_point: u8) -> Self {
+        self.input.conversion = Conversion::Bytes(Bytes::new(false, zero_point.into()));
+        self
+    }
+
+    /// Makes [`pack`](Self::pack) sum each row, which a product needs when a weight zero point is not 0. The sums
+    /// include the padding, add up over consecutive blocks of the same rows, start again at column 0, and wrap at 32
+    /// bits.
+    #[must_use]
+    pub fn with_row_offsets(mut self) -> Self {
+        self.wants_offsets = true;
+        self
+    }
+
+    /// As [`pack_into`](Self::pack_into), and adds the sum of each row to `row_offsets`. A block that starts at column
+    /// 0 overwrites them instead.
+    ///
+    /// # Errors
+    /// Those of `pack_into`, or there are fewer row offsets than rows.
+    pub fn pack_with_offsets_into<'b>(
+        &self,
+        group: usize,
+        rows: Range<usize>,
+        columns: Range<usize>,
+        buffer: &'b mut [u8],
+        row_offsets: &'b mut [i32],
+    ) -> Result<Block<'b, u8>> {
+        let place = self.input.check(group, rows, columns)?;
+        let count = place.rows.len();
+        ensure!(row_offsets.len() >= count, "{} row offsets are too few for {count} rows", row_offsets.len());
+        let mut block = self.input.copy(&place, buffer)?;
+        self.input.add_row_offsets(&place, &mut block, &mut row_offsets[..count]);
+        Ok(block)
+    }
+}
+
+impl<'a, T: Packable> Input<'a, T> {
+    /// A depth rounded up to the interleave.
+    fn padded(depth: usize) -> usize {
+        depth.next_multiple_of(4 / size_of::<T::Packed>())
+    }
+
+    fn check(&self, group: usize, rows: Range<usize>, columns: Range<usize>) -> Result<Place> {
+        let groups = self.geometry.groups();
+        ensure!(group < groups, "there is no group {group} among {groups}");
+        let sides = [
+            ("rows", &rows, self.rows, self.block_size.rows),
+            ("columns", &columns, self.geometry.depth(), self.block_size.depth),
+        ];
+        for (what, range, all, most) in sides {
+            ensure!(range.end <= all, "{what} {range:?} leave the virtual matrix, which has {all}");
+            ensure!((1..=most).contains(&range.len()), "{what} {range:?}: a block has 1 to {most}");
+        }
+        Ok(Place { group, rows, columns })
+    }
+
+    fn strides(&self) -> Strides {
+        let channels = self.geometry.channels();
+        Strides::dense(self.geometry.layout(), channels, self.geometry.input_len() / channels)
+    }
+
+    fn view(&self, place: &Place) -> Option<Block<'a, T::Packed>> {
+        let (rows, depth, strides) = (place.rows.len(), place.columns.len(), self.strides());
+        let as_it_lies = self.geometry.is_pointwise() && strides.channel == 1 && self.conversion.is_identity();
+        (as_it_lies && Self::padded(depth) == depth).then(|| {
+            let start = strides.at(0, place.rows.start, place.group * self.geometry.depth() + place.columns.start);
+            let data = bytemuck::cast_slice(&self.images[start..][..(rows - 1) * strides.pixel + depth]);
+            Block { data, rows, depth, row_stride: strides.pixel, row_offsets: None }
+        })
+    }
+
+    fn copy<'b>(&self, place: &Place, buffer: &'b mut [T::Packed]) -> Result<Block<'b, T::Packed>> {
+        let (rows, depth) = (place.rows.len(), Self::padded(place.columns.len()));
+        ensure!(buffer.len() >= rows * depth, "a buffer of {} is too short for {rows} rows of {depth}", buffer.len());
+        let data = &mut buffer[..rows * depth];
+        data.chunks_exact_mut(depth).for_each(|row| bytemuck::fill_zeroes(&mut row[place.columns.len()..]));
+
+        let axes = flattened(self.geometry.axes());
+        let channels = self.geometry.channels() / self.geometry.groups();
+        let source = Source {
+            data: self.images.as_ptr().cast(),
+            strides: self.strides(),
+            size: axes.map(|axis| axis.input),
+            conversion: self.conversion,
+            isa: self.isa,
+        };
+        let to = Rows { start: data.as_mut_ptr().cast(), pitch: depth * size_of::<T::Packed>() };
+        let group = place.group * channels..(place.group + 1) * channels;
+        // SAFETY: `check` put the block inside the matrix of whole images, `data` holds it, and `isa` was required.
+        unsafe { source.im2col(&axes, group, channels, place.rows.clone(), place.columns.clone(), to) };
+        Ok(Block { data, rows, depth, row_stride: depth, row_offsets: None })
+    }
+
+    fn add_row_offsets<'b>(&self, place: &Place, block: &mut Block<'b, T::Packed>, offsets: &'b mut [i32]) {
+        for (row, offset) in block.data.chunks(block.row_stride).zip(&mut *offsets) {
+            let bytes: &[u8] = bytemuck::cast_slice(&row[..block.depth]);
+            // SAFETY: the run is a slice, and `isa` was required.
+            let sum = unsafe { dispatch(self.isa, SumBytes(once((bytes.as_ptr(), bytes.len())))) };
+            *offset = if place.columns.start == 0 { sum } else { offset.wrapping_add(sum) };
+        }
+        block.row_offsets = Some(offsets);
+    }
+}

@@ -1,0 +1,139 @@
+use std::arch::x86_64::*;
+use std::convert::identity;
+
+use super::{MAX_LANES, Routine, Simd};
+
+/// AVX-512 F, BW, DQ and VL, with or without VNNI.
+#[derive(Clone, Copy)]
+pub struct Avx512<const VNNI: bool>(());
+
+#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
+#[inline(never)]
+unsafe fn enter<R: Routine>(routine: R) -> R::Output {
+    // SAFETY: passed on from the caller.
+    unsafe { routine.run(Avx512::<false>(())) }
+}
+
+#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+#[inline(never)]
+unsafe fn enter_vnni<R: Routine>(routine: R) -> R::Output {
+    // SAFETY: passed on from the caller.
+    unsafe { routine.run(Avx512::<true>(())) }
+}
+
+impl<const VNNI: bool> Simd for Avx512<VNNI> {
+    type Vector = __m512;
+    const LANES: usize = 16;
+    const REGISTERS: usize = 32;
+
+    #[inline(always)]
+    unsafe fn enter<R: Routine>(routine: R) -> R::Output {
+        // SAFETY: passed on from the caller.
+        unsafe { if VNNI { enter_vnni(routine) } else { enter(routine) } }
+    }
+
+    #[inline(always)]
+    unsafe fn load_bytes(self, from: *const u8, count: usize) -> __m512 {
+        // SAFETY: every arm reads `count` bytes, which the caller vouches for. Masked bytes do not fault.
+        unsafe {
+            match count {
+                64.. => _mm512_loadu_ps(from.cast()),
+                32 => _mm512_zextps256_ps512(_mm256_loadu_ps(from.cast())),
+                16 => _mm512_zextps128_ps512(_mm_loadu_ps(from.cast())),
+                _ => _mm512_castsi512_ps(_mm512_maskz_loadu_epi8((1 << count) - 1, from.cast())),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn store_bytes(self, to: *mut u8, count: usize, vector: __m512) {
+        // SAFETY: every arm writes `count` bytes, which the caller vouches for. Masked bytes are not touched.
+        unsafe {
+            match count {
+                64.. => _mm512_storeu_ps(to.cast(), vector),
+                32 => _mm256_storeu_ps(to.cast(), _mm512_castps512_ps256(vector)),
+                16 => _mm_storeu_ps(to.cast(), _mm512_castps512_ps128(vector)),
+                _ => _mm512_mask_storeu_epi8(to.cast(), (1 << count) - 1, _mm512_castps_si512(vector)),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> __m512 {
+        // SAFETY: the token proves that the CPU has AVX-512.
+        unsafe { _mm512_set1_ps(value) }
+    }
+
+    operations! { identity, identity;
+        add(a, b) = _mm512_add_ps(a, b);
+        sub(a, b) = _mm512_sub_ps(a, b);
+        mul(a, b) = _mm512_mul_ps(a, b);
+        mul_add(a, b, c) = _mm512_fmadd_ps(a, b, c);
+        max(a, b) = _mm512_max_ps(a, b);
+        min(a, b) = _mm512_min_ps(a, b);
+        even_then_odd(a, b) =
+            _mm512_permutex2var_ps(a, _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 17, 19, 21, 23, 25, 27, 29, 31), b);
+    }
+
+    operations! { _mm512_castps_si512, identity;
+        i32_to_f32(a) = _mm512_cvtepi32_ps(a);
+        widen_f16(a) = _mm512_cvtph_ps(_mm512_castsi512_si256(a));
+    }
+
+    operations! { identity, _mm512_castsi512_ps;
+        round_to_i32(a) = _mm512_cvtps_epi32(a);
+        narrow_f16(a) = _mm512_zextsi256_si512(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a));
+    }
+
+    operations! { _mm512_castps_si512, _mm512_castsi512_ps;
+        add_i32(a, b) = _mm512_add_epi32(a, b);
+        sub_i32(a, b) = _mm512_sub_epi32(a, b);
+        mul_i32(a, b) = _mm512_mullo_epi32(a, b);
+        max_i32(a, b) = _mm512_max_epi32(a, b);
+        min_i32(a, b) = _mm512_min_epi32(a, b);
+        sub_i16(a, b) = _mm512_sub_epi16(a, b);
+        and(a, b) = _mm512_and_si512(a, b);
+        or(a, b) = _mm512_or_si512(a, b);
+        xor(a, b) = _mm512_xor_si512(a, b);
+        shift_left(a, bits) = _mm512_sllv_epi32(a, bits);
+        shift_right(a, bits) = _mm512_srlv_epi32(a, bits);
+        dot_i16(a, b, sum) = _mm512_add_epi32(sum, _mm512_madd_epi16(a, b));
+        dot_bytes(a, b, sum) = if VNNI {
+            _mm512_dpbusd_epi32(sum, a, b)
+        } else {
+            _mm512_add_epi32(sum, _mm512_madd_epi16(_mm512_maddubs_epi16(a, b), _mm512_set1_epi16(1)))
+        };
+        widen_u8(a) = _mm512_cvtepu8_epi32(_mm512_castsi512_si128(a));
+        widen_u8_to_u16(a) = _mm512_cvtepu8_epi16(_mm512_castsi512_si256(a));
+        widen_u16(a) = _mm512_cvtepu16_epi32(_mm512_castsi512_si256(a));
+        narrow_u8(a) = _mm512_zextsi128_si512(_mm512_cvtepi32_epi8(a));
+        narrow_u16(a) = _mm512_zextsi256_si512(_mm512_cvtepi32_epi16(a));
+    }
+
+    #[inline(always)]
+    fn transpose(self, rows: &mut [__m512; MAX_LANES]) {
+        let mut mixed = *rows;
+        // SAFETY: the token proves that the CPU has AVX-512.
+        unsafe {
+            // Four by four within each quarter of a vector, then the quarters four by four.
+            for at in [0, 4, 8, 12] {
+                let [a, b, c, d] = [rows[at], rows[at + 1], rows[at + 2], rows[at + 3]];
+                let (ab_low, ab_high) = (_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b));
+                let (cd_low, cd_high) = (_mm512_unpacklo_ps(c, d), _mm512_unpackhi_ps(c, d));
+                mixed[at] = _mm512_shuffle_ps::<0x44>(ab_low, cd_low);
+                mixed[at + 1] = _mm512_shuffle_ps::<0xee>(ab_low, cd_low);
+                mixed[at + 2] = _mm512_shuffle_ps::<0x44>(ab_high, cd_high);
+                mixed[at + 3] = _mm512_shuffle_ps::<0xee>(ab_high, cd_high);
+            }
+            for at in 0..4 {
+                let [a, b, c, d] = [mixed[at], mixed[at + 4], mixed[at + 8], mixed[at + 12]];
+                let (ab_even, ab_odd) = (_mm512_shuffle_f32x4::<0x88>(a, b), _mm512_shuffle_f32x4::<0xdd>(a, b));
+                let (cd_even, cd_odd) = (_mm512_shuffle_f32x4::<0x88>(c, d), _mm512_shuffle_f32x4::<0xdd>(c, d));
+                rows[at] = _mm512_shuffle_f32x4::<0x88>(ab_even, cd_even);
+                rows[at + 4] = _mm512_shuffle_f32x4::<0x88>(ab_odd, cd_odd);
+                rows[at + 8] = _mm512_shuffle_f32x4::<0xdd>(ab_even, cd_even);
+                rows[at + 12] = _mm512_shuffle_f32x4::<0xdd>(ab_odd, cd_odd);
+            }
+        }
+    }
+}
