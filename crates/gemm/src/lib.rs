@@ -1,1 +1,44 @@
-//! Convolution on a packed matrix product.
+//! Fast convolution on the CPU, in f32, f16, bf16 and exact int8.
+//!
+//! Describe a layer with [`Conv`], [`plan`](Conv::plan) it for an image size, and [`run`](Plan::run) the plan on any
+//! batch. Tensors are plain slices. The instruction set is chosen at run time, and the work is spread over whichever
+//! [rayon](https://docs.rs/rayon) pool the caller is in.
+//!
+//! ```
+//! use conv_gemm::{Conv, Layout, Workspace};
+//!
+//! // 64 filters over 32 channels, stored as PyTorch and ONNX do.
+//! let (weights, bias) = (vec![0.5_f32; 64 * 32 * 3 * 3], vec![1.0; 64]);
+//! let conv = Conv::new(&weights, &[64, 32, 3, 3]).stride(2).padding(1).bias(&bias).relu().layout(Layout::Nhwc);
+//! let plan = conv.plan(&[56, 56])?;
+//!
+//! let images = vec![1.0; 2 * 56 * 56 * 32];
+//! let mut output = plan.run(&images)?;
+//! assert_eq!(plan.output_shape(2), [2, 28, 28, 64]);
+//! assert_eq!(output[0], 4.0 * 32.0 * 0.5 + 1.0);
+//!
+//! // The same into the caller's memory. One workspace serves a whole network.
+//! plan.run_into(&images, &mut output, &mut Workspace::new())?;
+//! # Ok::<(), conv_gemm::Error>(())
+//! ```
+//!
+//! The matrix product underneath is [`PackedMatrix`].
+
+mod conv;
+mod element;
+mod finish;
+mod kernel;
+mod matmul;
+mod parallel;
+mod product;
+mod quantize;
+mod sink;
+mod workspace;
+
+pub use conv::{Algorithm, Conv, Plan, Run};
+pub use conv_pack::{Element, Error, Isa, Layout, Matrix, MatrixMut, Padding, PerAxis, Result};
+pub use element::{Byte, Float, Weight};
+pub use half::{bf16, f16};
+pub use matmul::PackedMatrix;
+pub use quantize::{Quantization, QuantizedWeights};
+pub use workspace::Workspace;

@@ -36,6 +36,7 @@ impl<C: Convert> Routine for CopyPixels<C> {
         // SAFETY: each of these visits the pixels and channels that the caller vouches for.
         unsafe {
             match self.pixel_stride {
+                2 if self.pitch == 1 && Self::PER_WORD == 1 && self.channels == 1 => self.every_other(simd),
                 _ if self.channels <= FEW_CHANNELS => self.one_by_one(),
                 _ if side_by_side => self.along_channels(simd),
                 1 => self.transposed::<S, 1>(simd),
@@ -58,6 +59,18 @@ impl<C: Convert> CopyPixels<C> {
                     let value = self.from.add(pixel * self.pixel_stride + channel * self.channel_stride).read();
                     self.to.add(pixel * self.pitch + channel).write(self.convert.one(value));
                 }
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn every_other<S: Simd>(self, simd: S) {
+        let count = S::LANES.min(self.count);
+        for pixel in (0..self.count).step_by(S::LANES).map(|pixel| pixel.min(self.count - count)) {
+            // SAFETY: the piece ends at or before the last pixel.
+            unsafe {
+                let lanes = load_strided::<S, C, 2>(simd, self.convert, self.from.add(2 * pixel), count);
+                simd.store_bytes(self.to.add(pixel).cast(), 4 * count, lanes);
             }
         }
     }
@@ -149,7 +162,7 @@ impl<C: Convert> CopyPixels<C> {
 /// # Safety
 /// All from the first to the last of them is readable, and `count` is from 1 to the number of lanes.
 #[inline(always)]
-pub unsafe fn load_strided<S: Simd, C: Convert, const STRIDE: usize>(
+unsafe fn load_strided<S: Simd, C: Convert, const STRIDE: usize>(
     simd: S,
     convert: C,
     from: *const C::From,

@@ -44,7 +44,9 @@ impl<T: Element> Panels<T> {
     /// The shape has no columns, or there is not enough memory.
     pub fn from_matrix(matrix: Matrix<'_, T>, shape: PanelShape) -> Result<Self> {
         let (data, [down, across]) = (matrix.data, matrix.strides);
-        Self::from_fn(1, matrix.rows, matrix.columns, shape, |_, row, column| data[row * down + column * across])
+        Self::from_rows(1, matrix.rows, matrix.columns, shape, |_, row| {
+            move |column| data[row * down + column * across]
+        })
     }
 
     /// Packs a matrix for each group, whose rows match the columns of `geometry`'s virtual matrix. The weights are
@@ -61,9 +63,9 @@ impl<T: Element> Panels<T> {
             weights.len()
         );
         let (filters, channels) = (weights.len() / groups / depth, depth / taps);
-        Self::from_fn(groups, depth, filters, shape, |group, row, filter| {
+        Self::from_rows(groups, depth, filters, shape, |group, row| {
             let at = if layout == Layout::Nhwc { row } else { row % channels * taps + row / channels };
-            weights[(group * filters + filter) * depth + at]
+            move |filter| weights[(group * filters + filter) * depth + at]
         })
     }
 }
@@ -80,15 +82,15 @@ impl<T: Pod> Panels<T> {
         Ok(Panels { buffer: Buffer::zeros::<T>(len)?, matrices, depth, columns, shape, element: PhantomData })
     }
 
-    /// Packs the elements that `element(matrix, row, column)` gives.
+    /// Packs the elements that `elements(matrix, row)(column)` gives.
     #[doc(hidden)]
     #[inline]
-    pub fn from_fn(
+    pub fn from_rows<Row: Fn(usize) -> T>(
         matrices: usize,
         depth: usize,
         columns: usize,
         shape: PanelShape,
-        element: impl Fn(usize, usize, usize) -> T,
+        elements: impl Fn(usize, usize) -> Row,
     ) -> Result<Self> {
         let mut panels = Self::zeros(matrices, depth, columns, shape)?;
         for matrix in 0..matrices {
@@ -98,8 +100,9 @@ impl<T: Pod> Panels<T> {
                 for row in 0..depth {
                     let slots =
                         &mut panel[row / Self::INTERLEAVE * Self::INTERLEAVE * width + row % Self::INTERLEAVE..];
+                    let element = elements(matrix, row);
                     for column in 0..width.min(columns - first) {
-                        slots[column * Self::INTERLEAVE] = element(matrix, row, first + column);
+                        slots[column * Self::INTERLEAVE] = element(first + column);
                     }
                 }
             }

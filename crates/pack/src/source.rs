@@ -88,7 +88,10 @@ impl Source {
 
     /// Copies the pixels of `span` that lie in `0..limit`, counted from pixel `base`, and pads the others. With no
     /// base, all are padding.
-    unsafe fn line(
+    ///
+    /// # Safety
+    /// See the type. `to` has a row of at least `channels` operands for each position of `span`.
+    pub unsafe fn line(
         &self,
         image: usize,
         base: Option<usize>,

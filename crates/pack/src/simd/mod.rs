@@ -89,6 +89,19 @@ pub fn prefetch<T>(address: *const T) {
     let _ = address;
 }
 
+/// The size of one core's second-level cache, kept within the range that block sizes were chosen for.
+pub fn level2_cache_bytes() -> usize {
+    static KIB: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| {
+        #[cfg(target_arch = "x86_64")]
+        #[allow(unused_unsafe, reason = "newer compilers call cpuid safe")]
+        // SAFETY: every x86-64 CPU has cpuid. Intel and AMD both give the size in KiB in this leaf.
+        return unsafe { std::arch::x86_64::__cpuid(0x8000_0006).ecx as usize >> 16 };
+        #[cfg(not(target_arch = "x86_64"))]
+        512
+    });
+    (*KIB).clamp(256, 2048) << 10
+}
+
 /// A token that proves that the CPU has an instruction set.
 #[allow(missing_docs, reason = "the plain operations are named for what they do")]
 pub trait Simd: Copy {
@@ -119,6 +132,7 @@ pub trait Simd: Copy {
     fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn div(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// `a * b + c`, rounded once except on [`Portable`].
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
     /// `b` where either is NaN.

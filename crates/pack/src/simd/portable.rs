@@ -58,6 +58,7 @@ impl Simd for Portable {
         add(a, b) = a[i] + b[i];
         sub(a, b) = a[i] - b[i];
         mul(a, b) = a[i] * b[i];
+        div(a, b) = a[i] / b[i];
         mul_add(a, b, c) = a[i] * b[i] + c[i];
         max(a, b) = if a[i] > b[i] { a[i] } else { b[i] };
         min(a, b) = if a[i] < b[i] { a[i] } else { b[i] };

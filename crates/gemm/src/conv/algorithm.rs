@@ -1,0 +1,39 @@
+use std::{fmt, str::FromStr};
+
+use conv_pack::{Error, Result};
+
+/// How a convolution is computed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Algorithm {
+    /// Whichever the cost model expects to be fastest. The choice never depends on timing or on the batch that arrives.
+    #[default]
+    Auto,
+    /// The packed matrix product on the virtual im2col matrix. It can do every layer.
+    Gemm,
+    /// Plain sums with no im2col copy, with output channels or pixels in the lanes.
+    Direct,
+}
+
+impl Algorithm {
+    /// Every choice.
+    pub const ALL: &[Algorithm] = &[Algorithm::Auto, Algorithm::Gemm, Algorithm::Direct];
+}
+
+impl fmt::Display for Algorithm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Algorithm::Auto => "auto",
+            Algorithm::Gemm => "gemm",
+            Algorithm::Direct => "direct",
+        })
+    }
+}
+
+impl FromStr for Algorithm {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Algorithm> {
+        Error::parse_choice("algorithm", Algorithm::ALL, name)
+    }
+}

@@ -1,0 +1,118 @@
+//! Cuts the outputs of a batch into boxes.
+
+use std::ops::Range;
+
+use super::Problem;
+use crate::parallel::part;
+use crate::sink::{Line, Sink};
+
+/// A box of outputs: ranges of images, depth, height and width.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Block(pub [Range<usize>; 4]);
+
+impl Block {
+    pub fn extent(&self) -> [usize; 4] {
+        self.0.clone().map(|range| range.len())
+    }
+
+    pub fn pixels(&self) -> usize {
+        self.extent().iter().product()
+    }
+
+    /// Each line's image, depth and height.
+    pub fn lines(&self) -> impl Iterator<Item = [usize; 3]> + use<> {
+        let [images, depths, heights, _] = self.0.clone();
+        images.flat_map(move |image| {
+            let heights = heights.clone();
+            depths.clone().flat_map(move |z| heights.clone().map(move |y| [image, z, y]))
+        })
+    }
+
+    /// Finishes the block from a row of sums for each of its pixels, in row-major order.
+    ///
+    /// # Safety
+    /// That of [`Sink::finish_rows`], for every line of the block.
+    pub unsafe fn finish(
+        &self,
+        problem: &Problem,
+        sink: &Sink,
+        mut sums: *const f32,
+        pitch: usize,
+        channels: Range<usize>,
+    ) {
+        let ([_, _, height, width], grid, x) = (self.extent(), problem.grid, self.0[3].start);
+        let joined = if width * grid.steps[2] == grid.steps[1] { height } else { 1 };
+        for [image, z, y] in self.lines().step_by(joined) {
+            let (pixel, count) = (grid.pixel([z, y, x]), joined * width);
+            // SAFETY: passed on from the caller.
+            unsafe {
+                sink.finish_rows(
+                    sums,
+                    pitch,
+                    Line { image, pixel, step: grid.steps[2], count, channels: channels.clone() },
+                )
+            };
+            sums = sums.wrapping_add(count * pitch);
+        }
+    }
+}
+
+/// A grid of nearly equal boxes.
+#[derive(Clone, Copy, Debug)]
+pub struct Blocks {
+    size: [usize; 4],
+    parts: [usize; 4],
+}
+
+impl Blocks {
+    /// As few boxes as possible, of at most `extent`.
+    pub fn new(batch: usize, [depth, height, width]: [usize; 3], extent: [usize; 4]) -> Blocks {
+        let size = [batch, depth, height, width];
+        Blocks { size, parts: std::array::from_fn(|axis| size[axis].div_ceil(extent[axis])) }
+    }
+
+    pub fn len(&self) -> usize {
+        self.parts.iter().product()
+    }
+
+    /// The first box is the largest.
+    pub fn get(&self, mut index: usize) -> Block {
+        let mut block = Block([0, 1, 2, 3].map(|_| 0..0));
+        for axis in (0..4).rev() {
+            block.0[axis] = part(self.size[axis], self.parts[axis], index % self.parts[axis]);
+            index /= self.parts[axis];
+        }
+        block
+    }
+
+    /// Makes one more cut across the outermost axis that has room for it, and tells whether there was one.
+    pub fn refine(&mut self) -> bool {
+        let axis = (0..4).find(|&axis| self.parts[axis] < self.size[axis]);
+        axis.map(|axis| self.parts[axis] += 1).is_some()
+    }
+
+    /// How much longer than a perfect split the threads take over `tasks_per_block` equal tasks in each box.
+    pub fn imbalance(&self, tasks_per_block: usize, threads: usize) -> f64 {
+        let tasks = self.len() * tasks_per_block;
+        // Threads that run out take over from the others, so unequal boxes count by half.
+        let largest = self.get(0).pixels() as f64 * self.len() as f64 / self.size.iter().product::<usize>() as f64;
+        (tasks.next_multiple_of(threads) as f64 / tasks as f64)
+            * (1.0 + (largest - 1.0) / tasks.div_ceil(threads) as f64)
+            - 1.0
+    }
+}
+
+/// The largest box within `size` that `fits`, or a single pixel. It shrinks the axis whose extent is largest against
+/// its weight. Axes of weight 0 go first, from the outermost.
+pub fn largest_box(size: [usize; 4], weights: [usize; 4], fits: impl Fn([usize; 4]) -> bool) -> [usize; 4] {
+    let mut extent = size;
+    while !fits(extent) {
+        let excess = |axis: usize| extent[axis] as f64 / weights[axis] as f64;
+        let Some(axis) = (0..4).rev().filter(|&axis| extent[axis] > 1).max_by(|&a, &b| excess(a).total_cmp(&excess(b)))
+        else {
+            break;
+        };
+        extent[axis] -= (extent[axis] / 8).max(1);
+    }
+    extent
+}

@@ -1,0 +1,159 @@
+//! Turns a layer's bias, scales and clamp into the tables that finishing reads.
+
+use std::sync::Arc;
+
+use conv_pack::buffer::zeros;
+use conv_pack::convert::Bytes;
+use conv_pack::simd::MAX_LANES;
+use conv_pack::source::Strides;
+use conv_pack::{Format, Isa, Result, ensure};
+
+use super::filters::Magnitudes;
+use crate::Quantization;
+use crate::finish::{Finishing, Limits};
+use crate::quantize::check_scale;
+use crate::sink::Sink;
+
+#[derive(Clone, Debug)]
+pub enum Bias {
+    Real(Vec<f32>),
+    Integer(Vec<i32>),
+}
+
+/// What the user asked to be done to the sums.
+#[derive(Clone, Debug)]
+pub struct OutputStage {
+    pub bias: Option<Bias>,
+    pub clamp: [f32; 2],
+    pub weight_scales: Vec<f32>,
+    pub output: Quantization,
+    pub residual: Option<Quantization>,
+}
+
+impl Default for OutputStage {
+    fn default() -> OutputStage {
+        let clamp = [f32::NEG_INFINITY, f32::INFINITY];
+        OutputStage { bias: None, clamp, weight_scales: vec![1.0], output: Quantization::default(), residual: None }
+    }
+}
+
+/// An output stage, checked and worked out for one quantization of the input.
+#[derive(Debug)]
+pub struct Epilogue {
+    pub input: Bytes,
+    finishing: Finishing,
+    limits: Limits,
+    bias: Vec<f32>,
+    scale: Vec<f32>,
+}
+
+impl Epilogue {
+    /// `magnitudes` are those of each part of an integer layer.
+    pub fn new(
+        stage: &OutputStage,
+        [input_format, output_format]: [Format; 2],
+        channels: usize,
+        input: Quantization,
+        magnitudes: &[Arc<Magnitudes>],
+    ) -> Result<Epilogue> {
+        let [low, high] = stage.clamp;
+        ensure!(low <= high, "the clamp from {low} to {high} is empty");
+        let given = match &stage.bias {
+            Some(Bias::Real(bias)) => bias.len(),
+            Some(Bias::Integer(bias)) => bias.len(),
+            None => channels,
+        };
+        ensure!(given == channels, "the bias has {given} values, but there are {channels} output channels");
+
+        let integer = input_format.bytes() == 1;
+        let finishing = match output_format {
+            Format::F32 if integer => Finishing::Dequantize,
+            Format::F32 => Finishing::F32,
+            Format::F16 => Finishing::F16,
+            Format::Bf16 => Finishing::Bf16,
+            Format::I32 => Finishing::I32,
+            Format::U8 | Format::I8 => Finishing::Requantize,
+        };
+        let limits = match finishing {
+            Finishing::Requantize => requantizing_limits(stage, output_format)?,
+            Finishing::I32 => {
+                let [low, high] = [low.ceil(), high.floor()].map(|bound| f32::from_bits(bound as i32 as u32));
+                Limits { low, high, ..Limits::default() }
+            }
+            _ => Limits { low, high, ..Limits::default() },
+        };
+        let (bias, scale) = (zeros(channels + MAX_LANES)?, zeros(if integer { channels + MAX_LANES } else { 0 })?);
+        let mut epilogue = Epilogue { input: input.bytes(input_format), finishing, limits, bias, scale };
+        if integer {
+            input.check("the input", input_format)?;
+            epilogue.fill_integer_terms(stage, channels, input.scale, magnitudes)?;
+        } else if let Some(Bias::Real(bias)) = &stage.bias {
+            // With no -0 here, the sign of a zero sum, which skipping a padded tap could change, never shows.
+            epilogue.bias.iter_mut().zip(bias).for_each(|(slot, bias)| *slot = bias + 0.0);
+        }
+        Ok(epilogue)
+    }
+
+    fn fill_integer_terms(
+        &mut self,
+        stage: &OutputStage,
+        channels: usize,
+        input_scale: f32,
+        magnitudes: &[Arc<Magnitudes>],
+    ) -> Result<()> {
+        let count = stage.weight_scales.len();
+        ensure!([1, channels].contains(&count), "{count} weight scales: give 1, or {channels} for the output channels");
+        let (below, above) = (f64::from(self.input.zero), f64::from(255 - self.input.zero));
+        for (channel, &weight_scale) in stage.weight_scales.iter().cycle().take(channels).enumerate() {
+            check_scale("the weight", weight_scale)?;
+            let unit = input_scale * weight_scale;
+            self.scale[channel] = unit / stage.output.scale;
+            ensure!(
+                self.scale[channel].is_finite() && unit > 0.0,
+                "the input scale {input_scale}, weight scale {weight_scale} and output scale {} leave the range of f32",
+                stage.output.scale
+            );
+            let bias = match &stage.bias {
+                Some(Bias::Real(bias)) => f64::from((bias[channel] / unit).round_ties_even()),
+                Some(Bias::Integer(bias)) => f64::from(bias[channel]),
+                None => 0.0,
+            };
+            for [up, down] in magnitudes.iter().map(|part| part.0[channel].map(|sum| sum as f64)).chain([[0.0; 2]]) {
+                let (least, most) = (bias - below * up - above * down, bias + above * up + below * down);
+                ensure!(
+                    least >= i32::MIN.into() && most <= i32::MAX.into(),
+                    "the sums of output channel {channel} could overflow 32 bits: \
+                     its weights and its bias of {bias} allow {least} to {most}"
+                );
+            }
+            self.bias[channel] = f32::from_bits(bias as i32 as u32);
+        }
+        Ok(())
+    }
+
+    /// A sink into `output`, which lives no longer than this. The residual may be null.
+    pub fn sink(
+        &self,
+        isa: Isa,
+        (output, strides): (*mut u8, Strides),
+        residual: Option<(*const u8, Strides)>,
+    ) -> Sink {
+        let (residual, residual_strides) = residual.unwrap_or((std::ptr::null(), strides));
+        let (finishing, limits, bias, scale) = (self.finishing, self.limits, self.bias.as_ptr(), self.scale.as_ptr());
+        Sink { isa, finishing, limits, bias, scale, float_sums: false, output, strides, residual, residual_strides }
+    }
+}
+
+fn requantizing_limits(stage: &OutputStage, format: Format) -> Result<Limits> {
+    let (output, residual) = (stage.output, stage.residual.unwrap_or(stage.output));
+    output.check("the output", format)?;
+    residual.check("the residual", format)?;
+    let residual_scale = residual.scale / output.scale;
+    ensure!(
+        residual_scale.is_finite(),
+        "the residual scale {} over the output scale {} leaves the range of f32",
+        residual.scale,
+        output.scale
+    );
+    Ok(Limits { residual: residual.bytes(format), residual_scale, ..output.limits(format, stage.clamp) })
+}

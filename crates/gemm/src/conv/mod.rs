@@ -1,0 +1,27 @@
+//! Convolution: the builder, the plan, and an algorithm in each module behind [`Method`].
+
+mod algorithm;
+mod blocks;
+mod builder;
+mod direct;
+mod epilogue;
+mod filters;
+mod gemm;
+mod layer;
+mod plan;
+mod planner;
+mod problem;
+mod run;
+mod transposed;
+
+pub use algorithm::Algorithm;
+pub use builder::Conv;
+pub use plan::Plan;
+pub use run::Run;
+pub(crate) use {
+    epilogue::{Epilogue, OutputStage},
+    filters::{Packings, Weights},
+    gemm::Gemm,
+    layer::Layer,
+    problem::{Grid, Job, Method, Problem},
+};

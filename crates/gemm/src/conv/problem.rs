@@ -1,0 +1,129 @@
+//! What every algorithm is given, and what it offers.
+
+use std::fmt::Debug;
+
+use conv_pack::axis::Axis;
+use conv_pack::convert::{Bytes, Conversion};
+use conv_pack::source::{Source, Strides, flattened};
+use conv_pack::{Format, Isa, Layout, Result};
+
+use crate::Workspace;
+use crate::sink::Sink;
+
+/// An ordinary convolution of one image, checked.
+#[derive(Clone, Copy, Debug)]
+pub struct Problem {
+    pub axes: [Axis; 3],
+    pub grid: Grid,
+    pub groups: usize,
+    /// Input channels of one group.
+    pub channels: usize,
+    /// Output channels of one group.
+    pub filters: usize,
+    pub layout: Layout,
+    pub input: Format,
+    pub isa: Isa,
+}
+
+/// Where a problem's outputs lie among the pixels of the output image. A phase of a transposed layer has gaps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Grid {
+    pub origin: usize,
+    pub steps: [usize; 3],
+    /// Of the whole output image.
+    pub pixels: usize,
+}
+
+impl Grid {
+    pub fn dense(axes: &[Axis; 3]) -> Grid {
+        let [depth, height, width] = axes.map(|axis| axis.output);
+        Grid { origin: 0, steps: [height * width, width, 1], pixels: depth * height * width }
+    }
+
+    #[inline(always)]
+    pub fn pixel(&self, [z, y, x]: [usize; 3]) -> usize {
+        self.origin + z * self.steps[0] + y * self.steps[1] + x * self.steps[2]
+    }
+}
+
+impl Problem {
+    pub fn taps(&self) -> usize {
+        self.axes.iter().map(|axis| axis.kernel).product()
+    }
+
+    pub fn output_size(&self) -> [usize; 3] {
+        self.axes.map(|axis| axis.output)
+    }
+
+    pub fn output_pixels(&self) -> usize {
+        self.output_size().iter().product()
+    }
+
+    pub fn input_pixels(&self) -> usize {
+        self.axes.iter().map(|axis| axis.input).product()
+    }
+
+    pub fn is_integer(&self) -> bool {
+        self.input.bytes() == 1
+    }
+
+    /// Whether the channels of a group lie side by side in the input.
+    pub fn channels_last(&self) -> bool {
+        self.layout == Layout::Nhwc || self.channels == 1 || self.input_pixels() == 1
+    }
+
+    /// The same problem, as one long line if it is point-wise.
+    pub fn flattened(self) -> Problem {
+        let axes = flattened(&self.axes);
+        if self.grid == Grid::dense(&self.axes) { Problem { axes, grid: Grid::dense(&axes), ..self } } else { self }
+    }
+}
+
+/// The tensors of one run.
+#[derive(Clone, Copy, Debug)]
+pub struct Job {
+    pub batch: usize,
+    pub input: *const u8,
+    pub strides: Strides,
+    /// How to read an integer input.
+    pub bytes: Bytes,
+    pub sink: Sink,
+}
+
+// SAFETY: the input is only read.
+unsafe impl Sync for Job {}
+
+impl Job {
+    /// The input, converted to f32. Integers lose their zero point.
+    pub fn floats(&self, problem: &Problem) -> Source {
+        let conversion = match problem.input {
+            Format::F32 => Conversion::F32,
+            Format::F16 => Conversion::F16,
+            Format::Bf16 => Conversion::Bf16,
+            _ => Conversion::BytesToF32(self.bytes),
+        };
+        let size = problem.axes.map(|axis| axis.input);
+        Source { data: self.input, strides: self.strides, size, conversion, isa: problem.isa }
+    }
+
+    /// The output, for sums that are f32 whatever the input.
+    pub fn float_sink(&self) -> Sink {
+        Sink { float_sums: true, ..self.sink }
+    }
+}
+
+/// An algorithm, planned for one problem.
+pub trait Method: Debug + Send + Sync {
+    /// The packed weights.
+    fn weight_bytes(&self) -> usize;
+
+    /// What each thread needs, whatever the batch.
+    fn scratch_bytes(&self) -> usize;
+
+    /// Writes the problem's outputs for every image.
+    ///
+    /// # Safety
+    /// The job's tensors hold `batch` images, at least one, of the problem's types and sizes. The input has the
+    /// problem's layout, and nothing else touches the output.
+    unsafe fn run(&self, job: &Job, workspace: &mut Workspace) -> Result<()>;
+}

@@ -1,0 +1,219 @@
+//! The one body of all microkernels.
+#![allow(clippy::needless_range_loop, reason = "constant loops over constant indices keep the sums in registers")]
+
+use std::marker::PhantomData;
+
+use conv_pack::buffer::LINE;
+use conv_pack::simd::{Routine, Simd, prefetch};
+
+use super::{Row, Strip, ZEROS};
+use crate::finish::{Finish, Finishing, Requantize, ToF32};
+use crate::sink::Sink;
+
+/// Words of depth in one turn of the inner loop.
+const UNROLL: usize = 4;
+
+/// How a broadcast word of the input meets a vector of weights.
+pub trait Operation {
+    type Finish: Finish;
+    const FINISHING: Finishing;
+    /// For products and constants.
+    const SPARE_REGISTERS: usize;
+
+    fn multiply_add<S: Simd>(simd: S, input: S::Vector, weights: S::Vector, sum: S::Vector) -> S::Vector;
+}
+
+macro_rules! operations {
+    ($($(#[$doc:meta])* $name:ident: $method:ident, $spare:literal spare, $finish:ident $finishing:ident;)*) => {$(
+        $(#[$doc])*
+        pub struct $name;
+
+        impl Operation for $name {
+            type Finish = $finish;
+            const FINISHING: Finishing = Finishing::$finishing;
+            const SPARE_REGISTERS: usize = $spare;
+
+            #[inline(always)]
+            fn multiply_add<S: Simd>(simd: S, input: S::Vector, weights: S::Vector, sum: S::Vector) -> S::Vector {
+                simd.$method(input, weights, sum)
+            }
+        }
+    )*};
+}
+
+operations! {
+    Floats: mul_add, 0 spare, ToF32 F32;
+    Shorts: dot_i16, 1 spare, Requantize Requantize;
+    /// Bytes by way of 16-bit pair sums.
+    BytePairs: dot_bytes, 2 spare, Requantize Requantize;
+    /// Bytes in one exact step.
+    ByteQuads: dot_bytes, 0 spare, Requantize Requantize;
+}
+
+pub struct Tile<'a, O, const ROWS: usize, const VECTORS: usize>(&'a Strip<'a>, PhantomData<O>);
+
+type Sums<S, const ROWS: usize, const VECTORS: usize> = [[<S as Simd>::Vector; VECTORS]; ROWS];
+
+impl<O: Operation, const ROWS: usize, const VECTORS: usize> Routine for Tile<'_, O, ROWS, VECTORS> {
+    type Output = ();
+
+    #[inline(always)]
+    unsafe fn run<S: Simd>(self, simd: S) {
+        let (strip, width) = (self.0, VECTORS * S::LANES);
+        for (index, rows) in strip.rows.as_chunks::<ROWS>().0.iter().enumerate() {
+            // Each tile fetches one in `UNROLL` rows of the coming weights, so that no tile has to wait for them all.
+            let ahead = strip.ahead + (index % UNROLL * width) as isize;
+            for panel in 0..strip.panels {
+                // SAFETY: the contract of `Kernel` covers these rows, this panel and its columns.
+                unsafe {
+                    let mut sums = self.start(simd, rows, panel * width);
+                    self.accumulate(simd, rows, strip.weights.add(panel * strip.panel_stride), ahead, &mut sums);
+                    match strip.sink {
+                        Some(sink) => self.finish(simd, &{ *sink }, rows, panel * width, &sums),
+                        None => self.save(simd, rows, panel * width, &sums),
+                    }
+                }
+            }
+        }
+    }
+}
+
+impl<O: Operation, const ROWS: usize, const VECTORS: usize> Tile<'_, O, ROWS, VECTORS> {
+    /// # Safety
+    /// That of [`Kernel`](super::Kernel).
+    pub unsafe fn kernel<S: Simd>(strip: &Strip<'_>) {
+        // SAFETY: passed on from the caller.
+        unsafe { S::enter(Tile::<O, ROWS, VECTORS>(strip, PhantomData)) }
+    }
+
+    #[inline(always)]
+    unsafe fn start<S: Simd>(&self, simd: S, rows: &[Row; ROWS], column: usize) -> Sums<S, ROWS, VECTORS> {
+        let (strip, mut sums) = (self.0, [[simd.zero(); VECTORS]; ROWS]);
+        if !strip.initial.is_null() {
+            for row in 0..ROWS {
+                for vector in 0..VECTORS {
+                    let at = rows[row].slot * strip.initial_pitch + column + vector * S::LANES;
+                    // SAFETY: `initial` holds every slot for the width of the panels.
+                    sums[row][vector] = unsafe { simd.load(strip.initial.add(at)) };
+                }
+            }
+        }
+        sums
+    }
+
+    #[inline(always)]
+    unsafe fn accumulate<S: Simd>(
+        &self,
+        simd: S,
+        rows: &[Row; ROWS],
+        panel: *const f32,
+        ahead: isize,
+        sums: &mut Sums<S, ROWS, VECTORS>,
+    ) {
+        let (strip, width) = (self.0, VECTORS * S::LANES);
+        for segment in strip.segments {
+            let mut inputs = [ZEROS.as_ptr(); ROWS];
+            for row in 0..ROWS {
+                inputs[row] = strip.input.wrapping_add(segment.input).wrapping_add(rows[row].input).cast();
+            }
+            if segment.padded_rows != 0 {
+                for row in 0..ROWS {
+                    inputs[row] = if segment.padded_rows >> row & 1 == 1 { ZEROS.as_ptr() } else { inputs[row] };
+                }
+            }
+            let (words, mut word) = (segment.words as usize, 0);
+            // SAFETY: the segment is readable in each of `inputs`, and lies within the panel.
+            unsafe {
+                let mut weights = panel.add(segment.depth * width);
+                while word + UNROLL <= words {
+                    for line in 0..(4 * width).div_ceil(LINE) {
+                        prefetch(weights.wrapping_offset(ahead).wrapping_byte_add(line * LINE));
+                    }
+                    for turn in 0..UNROLL {
+                        Self::step(simd, &inputs, word + turn, weights.add(turn * width), sums);
+                    }
+                    (word, weights) = (word + UNROLL, weights.add(UNROLL * width));
+                }
+                while word < words {
+                    Self::step(simd, &inputs, word, weights, sums);
+                    (word, weights) = (word + 1, weights.add(width));
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn step<S: Simd>(
+        simd: S,
+        inputs: &[*const f32; ROWS],
+        word: usize,
+        weights: *const f32,
+        sums: &mut Sums<S, ROWS, VECTORS>,
+    ) {
+        let mut loaded = [simd.zero(); VECTORS];
+        // SAFETY: the caller gives a word of every input and a row of the panel.
+        unsafe {
+            for vector in 0..VECTORS {
+                loaded[vector] = simd.load(weights.add(vector * S::LANES));
+            }
+            for row in 0..ROWS {
+                let input = simd.splat(inputs[row].add(word).read_unaligned());
+                for vector in 0..VECTORS {
+                    sums[row][vector] = O::multiply_add(simd, input, loaded[vector], sums[row][vector]);
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn save<S: Simd>(&self, simd: S, rows: &[Row; ROWS], column: usize, sums: &Sums<S, ROWS, VECTORS>) {
+        let Strip { sums: block, pitch, .. } = *self.0;
+        for row in 0..ROWS {
+            let start = rows[row].slot * pitch + column;
+            for vector in 0..VECTORS {
+                // SAFETY: the block holds every slot for the width of the panels.
+                unsafe { simd.store(block.add(start + vector * S::LANES), sums[row][vector]) };
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn finish<S: Simd>(
+        &self,
+        simd: S,
+        sink: &Sink,
+        rows: &[Row; ROWS],
+        column: usize,
+        sums: &Sums<S, ROWS, VECTORS>,
+    ) {
+        let channel = self.0.channel + column;
+        // SAFETY: the sink takes these pixels and channels, and only the last vector can be short.
+        unsafe {
+            let mut terms = [sink.terms::<S, O::Finish>(simd, channel); VECTORS];
+            for vector in 1..VECTORS {
+                terms[vector] = sink.terms::<S, O::Finish>(simd, channel + vector * S::LANES);
+            }
+            let last = self.0.columns - column - (VECTORS - 1) * S::LANES;
+            let mut ragged = [simd.zero(); ROWS];
+            for row in 0..ROWS {
+                let [at, residual_at] = sink.at_pixel(rows[row].pixel, channel);
+                for vector in 0..VECTORS {
+                    if vector + 1 < VECTORS || last >= S::LANES {
+                        let at = [at + vector * S::LANES, residual_at + vector * S::LANES];
+                        sink.store::<S, O::Finish>(simd, sums[row][vector], terms[vector], at, S::LANES);
+                    }
+                }
+            }
+            if last < S::LANES {
+                for row in 0..ROWS {
+                    ragged[row] = sums[row][VECTORS - 1];
+                }
+                // Short stores are long code, so this loop stays rolled.
+                for (row, sum) in std::hint::black_box(&rows[..]).iter().zip(ragged) {
+                    let at = sink.at_pixel(row.pixel, channel + (VECTORS - 1) * S::LANES);
+                    sink.store::<S, O::Finish>(simd, sum, terms[VECTORS - 1], at, last);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! The matrix product, which is a point-wise convolution: rows of A are pixels, and columns of B are filters.
+
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use conv_pack::axis::Axis;
+use conv_pack::source::Strides;
+use conv_pack::{Element, Format, Isa, Layout, Matrix, MatrixMut, Result, ensure};
+
+use crate::conv::{Epilogue, Gemm, Grid, Job, Layer, Method, OutputStage, Packings, Problem, Weights};
+use crate::{Byte, Quantization, Weight, Workspace};
+
+/// The right operand B of `C = A * B`, packed once for any number of products. A has type `X`, and C type `Y`.
+///
+/// Sums are f32 or exact i32. A row of C has the same bits whatever the other rows and the threads.
+///
+/// ```
+/// use conv_gemm::{Matrix, MatrixMut, PackedMatrix, Workspace};
+///
+/// let (a, b) = ([1.0_f32, 2.0, 3.0, 4.0, 5.0, 6.0], [1.0_f32, 0.0, 1.0, 0.0, 1.0, 0.0]);
+/// let b = PackedMatrix::new(Matrix::new(&b, 2, 3)?.transposed())?;
+/// let mut c = [0.0; 4];
+/// b.multiply(Matrix::new(&a, 2, 3)?, MatrixMut::new(&mut c, 2, 2)?, &mut Workspace::new())?;
+/// assert_eq!(c, [4.0, 2.0, 10.0, 5.0]);
+/// # Ok::<(), conv_gemm::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct PackedMatrix<X = f32, Y = X> {
+    shared: Arc<Shared>,
+    types: PhantomData<fn(X) -> Y>,
+}
+
+#[derive(Debug)]
+struct Shared {
+    problem: Problem,
+    gemm: Gemm,
+    epilogue: Epilogue,
+}
+
+impl<X: Element, Y: Element> PackedMatrix<X, Y> {
+    /// Packs B for the CPU's best instruction set. Floats multiply their own type, and bytes multiply `u8` into `i32`.
+    ///
+    /// # Errors
+    /// B is empty, integer sums could pass 32 bits, or memory cannot be allocated.
+    pub fn new<W: Weight<Input = X, Output = Y>>(b: Matrix<'_, W>) -> Result<Self> {
+        Self::with_isa(b, Isa::best())
+    }
+
+    /// Packs B for one instruction set.
+    ///
+    /// # Errors
+    /// Those of [`new`](Self::new), or the CPU lacks it.
+    pub fn with_isa<W: Weight<Input = X, Output = Y>>(b: Matrix<'_, W>, isa: Isa) -> Result<Self> {
+        Self::pack(b, 0, &[0], isa)
+    }
+
+    fn pack<W: Weight>(b: Matrix<'_, W>, a_zero_point: i32, b_zero_points: &[i32], isa: Isa) -> Result<Self> {
+        let (depth, columns, [down, across]) = (b.rows(), b.columns(), b.strides());
+        ensure!(depth > 0 && columns > 0, "B is {depth} x {columns}: it needs a row and a column");
+        // Copied in the order that it lies in. Row-major, that is the order of a transposed layer's weights.
+        let ([outer, inner], step) = if across == 1 { ([depth, columns], down) } else { ([columns, depth], across) };
+        let lines = (0..outer).map(|line| &b.as_slice()[line * step..][..inner]);
+        let mut layer = Layer::new(Weights::copy(outer * inner, lines), &[outer, inner, 1]);
+        (layer.transposed, layer.isa, layer.weight_zero_points) = (across == 1, Some(isa), b_zero_points.to_vec());
+        let shared = Shared::new(&layer, [X::FORMAT, Y::FORMAT], a_zero_point)?;
+        Ok(PackedMatrix { shared: Arc::new(shared), types: PhantomData })
+    }
+
+    /// `C = A * B`.
+    ///
+    /// # Errors
+    /// The sizes do not match, or the workspace cannot grow. C is then untouched.
+    pub fn multiply(&self, a: Matrix<'_, X>, c: MatrixMut<'_, Y>, workspace: &mut Workspace) -> Result<()> {
+        self.product(a, c, false, workspace)
+    }
+
+    /// `C += A * B`. Adding to an `i32` wraps.
+    ///
+    /// # Errors
+    /// Those of [`multiply`](Self::multiply).
+    pub fn multiply_add(&self, a: Matrix<'_, X>, c: MatrixMut<'_, Y>, workspace: &mut Workspace) -> Result<()> {
+        self.product(a, c, true, workspace)
+    }
+
+    fn product(&self, a: Matrix<'_, X>, c: MatrixMut<'_, Y>, add: bool, workspace: &mut Workspace) -> Result<()> {
+        let (Shared { problem, gemm, epilogue }, rows, depth, columns) =
+            (&*self.shared, a.rows(), self.rows(), self.columns());
+        ensure!(
+            (a.columns(), c.rows(), c.columns()) == (depth, rows, columns),
+            "A of {rows} x {} times B of {depth} x {columns} does not give C of {} x {}",
+            a.columns(),
+            c.rows(),
+            c.columns()
+        );
+        if rows == 0 {
+            return Ok(());
+        }
+        let ([pixel, channel], axes) = (a.strides(), [1, 1, rows].map(Axis::identity));
+        let layout = if channel == 1 { Layout::Nhwc } else { Layout::Nchw };
+        let gemm = gemm.resized(&Problem { axes, grid: Grid::dense(&axes), layout, ..*problem });
+        let strides = Strides { image: 0, pixel: c.row_stride(), channel: 1 };
+        let output = c.into_slice().as_mut_ptr().cast::<u8>();
+        let sink = epilogue.sink(problem.isa, (output, strides), add.then_some((output.cast_const(), strides)));
+        let (input, strides) = (a.as_slice().as_ptr().cast(), Strides { image: 0, pixel, channel });
+        // SAFETY: both matrices checked their slices against these strides, and C is borrowed exclusively.
+        unsafe { gemm.run(&Job { batch: 1, input, strides, bytes: epilogue.input, sink }, workspace) }
+    }
+
+    /// The rows of B, and so the columns of A.
+    pub fn rows(&self) -> usize {
+        self.shared.problem.channels
+    }
+
+    /// The columns of B and C.
+    pub fn columns(&self) -> usize {
+        self.shared.problem.filters
+    }
+
+    /// The instruction set that B is packed for.
+    pub fn isa(&self) -> Isa {
+        self.shared.problem.isa
+    }
+
+    /// The size of the packed matrix.
+    pub fn weight_bytes(&self) -> usize {
+        self.shared.gemm.weight_bytes()
+    }
+}
+
+impl PackedMatrix<u8, i32> {
+    /// Packs B for `C = (A - a_zero_point) * (B - b_zero_points)`, with one zero point for all of B or one for each
+    /// column.
+    ///
+    /// # Errors
+    /// Those of [`with_isa`](Self::with_isa), or a zero point is outside its type, or their number is wrong.
+    pub fn with_zero_points<W: Byte>(
+        b: Matrix<'_, W>,
+        a_zero_point: i32,
+        b_zero_points: &[i32],
+        isa: Isa,
+    ) -> Result<Self> {
+        Self::pack(b, a_zero_point, b_zero_points, isa)
+    }
+}
+
+impl Shared {
+    fn new(layer: &Layer, formats: [Format; 2], a_zero_point: i32) -> Result<Shared> {
+        let packings = Packings::default();
+        let checked = layer.check(&packings, formats[0], &[1])?;
+        let (problem, filters) = &checked.parts[0];
+        let input = Quantization::new(1.0, a_zero_point);
+        let epilogue = Epilogue::new(&OutputStage::default(), formats, problem.filters, input, &checked.magnitudes()?)?;
+        Ok(Shared { problem: *problem, gemm: Gemm::new(problem, filters)?, epilogue })
+    }
+}

@@ -1,0 +1,104 @@
+//! Spreads numbered tasks over the threads of the caller's rayon pool, without allocating.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use conv_pack::Result;
+
+use crate::workspace::{Scratch, Workspace};
+
+/// Less work than this for each thread, in cycles, is not worth handing over.
+const CYCLES_PER_THREAD: f64 = 12_000.0;
+
+/// How often a thread that is done yields while others still work, before it goes back to the pool.
+const PATIENCE: usize = 1000;
+
+/// How many of the pool's threads a job of about this many cycles should use.
+pub fn threads_for(cycles: f64) -> usize {
+    rayon::current_num_threads().min((cycles / CYCLES_PER_THREAD) as usize).max(1)
+}
+
+/// Part `index` of `parts` nearly equal parts of `0..len`. The longer ones come first.
+#[inline]
+pub fn part(len: usize, parts: usize, index: usize) -> Range<usize> {
+    let (size, longer) = (len / parts, len % parts);
+    let start = index * size + index.min(longer);
+    start..start + size + usize::from(index < longer)
+}
+
+/// The consecutive tasks that one thread starts with. It takes them from the front, so that it meets the same data on
+/// every run; threads that have run out take them from the back.
+#[derive(Debug, Default)]
+#[repr(align(128))]
+pub struct Share {
+    tasks: Range<usize>,
+    claimed: AtomicUsize,
+    stolen: AtomicUsize,
+}
+
+impl Share {
+    fn claim(&self) -> bool {
+        self.claimed.fetch_add(1, Relaxed) < self.tasks.len()
+    }
+}
+
+/// The tasks that fall to one thread. Every task comes out of exactly one of these.
+pub struct Tasks<'a> {
+    shares: &'a [Share],
+    thread: usize,
+    front: usize,
+    emptied: usize,
+}
+
+impl Iterator for Tasks<'_> {
+    type Item = usize;
+
+    fn next(&mut self) -> Option<usize> {
+        while self.emptied < self.shares.len() {
+            let share = &self.shares[(self.thread + self.emptied) % self.shares.len()];
+            if !share.claim() {
+                self.emptied += 1;
+            } else if self.emptied == 0 {
+                self.front += 1;
+                return Some(share.tasks.start + self.front - 1);
+            } else {
+                return Some(share.tasks.end - 1 - share.stolen.fetch_add(1, Relaxed));
+            }
+        }
+        None
+    }
+}
+
+/// Calls `work` once on each of up to `threads` threads, with `scratch_bytes` of its own, a multiple of a cache line.
+pub fn spread(
+    workspace: &mut Workspace,
+    threads: usize,
+    scratch_bytes: usize,
+    tasks: usize,
+    work: &(dyn Fn(Scratch<'_>, Tasks<'_>) + Sync),
+) -> Result<()> {
+    let threads = threads.min(tasks).max(1);
+    let (memory, shares) = workspace.reserve(scratch_bytes.saturating_mul(threads), threads)?;
+    for (thread, share) in shares.iter_mut().enumerate() {
+        *share = Share { tasks: part(tasks, threads, thread), ..Share::default() };
+    }
+    let (shares, working) = (&*shares, AtomicUsize::new(0));
+    fork(0..threads, memory, &|thread, memory| {
+        working.fetch_add(1, Relaxed);
+        work(Scratch(memory), Tasks { shares, thread, front: 0, emptied: 0 });
+        working.fetch_sub(1, Relaxed);
+        // Back in the pool it would fall asleep within microseconds, and be late for the next layer.
+        (0..PATIENCE).take_while(|_| working.load(Relaxed) > 0).for_each(|_| std::thread::yield_now());
+    });
+    Ok(())
+}
+
+fn fork(threads: Range<usize>, memory: &mut [u8], work: &(dyn Fn(usize, &mut [u8]) + Sync)) {
+    if threads.len() == 1 {
+        return work(threads.start, memory);
+    }
+    let half = threads.len() / 2;
+    let (left, right) = memory.split_at_mut(memory.len() / threads.len() * half);
+    let middle = threads.start + half;
+    rayon::join(|| fork(threads.start..middle, left, work), || fork(middle..threads.end, right, work));
+}

@@ -1,0 +1,91 @@
+//! Packed weights with the kernels that read them, and the cutting of a block into tiles.
+
+use std::ops::Range;
+
+use conv_pack::{Isa, Panels};
+
+use crate::kernel::{Kernels, Operands, Row, Segment, Strip};
+use crate::sink::Sink;
+
+/// The right operand of a product: one matrix or several, in words.
+#[derive(Debug)]
+pub struct Product {
+    pub kernels: &'static Kernels,
+    pub panels: Panels<f32>,
+    /// MR.
+    pub tile_rows: usize,
+}
+
+/// One visit to some columns of one matrix, for any number of strips of rows. See [`Strip`] for the fields.
+#[derive(Clone)]
+pub struct Pass<'a> {
+    pub input: *const u8,
+    pub matrix: usize,
+    /// They start with a panel, and end with one or with the matrix.
+    pub columns: Range<usize>,
+    pub ahead: isize,
+    pub initial: *const f32,
+    pub initial_pitch: usize,
+    pub sums: *mut f32,
+    pub pitch: usize,
+    pub sink: Option<&'a Sink>,
+}
+
+impl Product {
+    pub fn new(isa: Isa, operands: Operands, panels: Panels<f32>) -> Product {
+        let kernels = Kernels::of(isa, operands);
+        Product { kernels, tile_rows: kernels.rows(panels.shape().vectors), panels }
+    }
+
+    /// NR.
+    pub fn width(&self) -> usize {
+        self.panels.shape().width()
+    }
+
+    pub fn bytes(&self) -> usize {
+        size_of_val(self.panels.as_slice())
+    }
+
+    /// Multiplies the rows, over the segments, by the columns of the pass. Segments may leave rows out only if the
+    /// rows are one tile.
+    ///
+    /// # Safety
+    /// That of [`Kernel`](crate::kernel::Kernel), apart from the shapes of tiles and panels. The sink's channels are
+    /// the columns of all the matrices, one after another.
+    pub unsafe fn multiply(&self, pass: &Pass<'_>, rows: &[Row], segments: &[Segment]) {
+        // Even heights, as in 16 = 6 + 5 + 5: a short last tile would wait on its own sums.
+        let tiles = rows.len().div_ceil(self.tile_rows);
+        let (height, taller) = (rows.len() / tiles, rows.len() % tiles);
+        let (tall, short) = rows.split_at(taller * (height + 1));
+
+        let (shape, width) = (self.panels.shape(), self.width());
+        let vectors = pass.columns.len().div_ceil(shape.lanes);
+        let (whole, rest) = (vectors / shape.vectors, vectors % shape.vectors);
+        for (column, panels, vectors) in [(0, whole, shape.vectors), (whole * width, rest.min(1), rest)] {
+            for (rows, height) in [(tall, height + 1), (short, height)] {
+                if panels == 0 || rows.is_empty() {
+                    continue;
+                }
+                let strip = Strip {
+                    input: pass.input,
+                    rows,
+                    segments,
+                    weights: self.panels.as_slice()[self.panels.offset(pass.matrix, pass.columns.start + column)..]
+                        .as_ptr(),
+                    panels,
+                    panel_stride: self.panels.depth() * width,
+                    ahead: pass.ahead,
+                    initial: if pass.initial.is_null() { pass.initial } else { pass.initial.wrapping_add(column) },
+                    initial_pitch: pass.initial_pitch,
+                    sums: pass.sums.wrapping_add(column),
+                    pitch: pass.pitch,
+                    sink: pass.sink,
+                    channel: pass.matrix * self.panels.columns() + pass.columns.start + column,
+                    columns: pass.columns.len() - column,
+                };
+                // SAFETY: the kernel has the shape of these tiles and panels, and the caller vouches for the rest.
+                unsafe { self.kernels.get(height, vectors)(&strip) };
+            }
+        }
+    }
+}
