@@ -1,0 +1,289 @@
+//! The plain loop that `-v` holds the library to. It shares no code with the library.
+//!
+//! Sums are f64, which is exact for integers: none comes near 2^53.
+
+use conv_gemm::Layout;
+use fastrand::Rng;
+use rayon::prelude::*;
+
+use super::data::{FLOAT_BOUND, Sample};
+use crate::cli::problem::{Axis, Problem};
+
+/// The multiply-adds that take about a second. Past them, a sample of the outputs is compared.
+const BUDGET: usize = 1 << 29;
+/// What finding an output's place costs, in multiply-adds.
+const COST_OF_A_PLACE: usize = 100;
+const MISMATCHES_SHOWN: usize = 5;
+
+/// What happens to a sum before it is stored.
+#[derive(Default)]
+pub struct Epilogue {
+    /// One for each output channel, or none.
+    pub bias: Vec<f64>,
+    pub relu: bool,
+    /// A multiplier for each output channel, and the zero point of a u8 output.
+    pub requantize: Option<(Vec<f32>, i32)>,
+}
+
+pub struct Reference<'a, W> {
+    pub problem: &'a Problem,
+    pub layout: Layout,
+    pub weights: &'a [W],
+    /// Those of the input and of the weights.
+    pub zero_points: [i32; 2],
+    pub epilogue: Epilogue,
+}
+
+pub struct Verdict {
+    pub compared: usize,
+    pub outputs: usize,
+    /// The first wrong elements, in words.
+    pub mismatches: Vec<String>,
+}
+
+impl Verdict {
+    pub fn is_valid(&self) -> bool {
+        self.mismatches.is_empty()
+    }
+}
+
+/// An element of a tensor. Axes that the problem lacks come first, and have one position.
+#[derive(Clone, Copy)]
+struct Place {
+    image: usize,
+    channel: usize,
+    position: [usize; 3],
+}
+
+/// The sizes of a tensor, and its order in memory.
+struct Shape {
+    channels: usize,
+    size: [usize; 3],
+    channel_stride: usize,
+    pixel_stride: usize,
+}
+
+impl Shape {
+    fn new(layout: Layout, channels: usize, size: &[usize]) -> Self {
+        let (channel_stride, pixel_stride) =
+            if layout == Layout::Nhwc { (1, channels) } else { (size.iter().product(), 1) };
+        Self { channels, size: three_axes(size, 1), channel_stride, pixel_stride }
+    }
+
+    fn pixels(&self) -> usize {
+        self.size.iter().product()
+    }
+
+    fn index(&self, Place { image, channel, position: [d, h, w] }: Place) -> usize {
+        let pixel = (d * self.size[1] + h) * self.size[2] + w;
+        image * self.channels * self.pixels() + channel * self.channel_stride + pixel * self.pixel_stride
+    }
+
+    fn place(&self, index: usize) -> Place {
+        let [_, height, width] = self.size;
+        let pixel = index / self.pixel_stride % self.pixels();
+        Place {
+            image: index / (self.channels * self.pixels()),
+            channel: index / self.channel_stride % self.channels,
+            position: [pixel / (height * width), pixel / width % height, pixel % width],
+        }
+    }
+
+    /// The sample starts with the corners, edges and faces of each image and with each channel, and goes on at
+    /// random, with a liking for borders.
+    fn sampled(&self, batch: usize, draw: usize) -> Place {
+        let mut rng = Rng::with_seed(draw as u64).fork();
+        let systematic = draw < batch * REGIONS;
+        let position = std::array::from_fn(|axis| {
+            match if systematic { draw / 3usize.pow(axis as u32) % 3 } else { rng.usize(..8) } {
+                0 => 0,
+                1 => self.size[axis] - 1,
+                _ => rng.usize(..self.size[axis]),
+            }
+        });
+        let image = if systematic { draw / REGIONS } else { rng.usize(..batch) };
+        Place { image, channel: draw % self.channels, position }
+    }
+}
+
+/// The first, the last or any position, along each of three axes.
+const REGIONS: usize = 27;
+
+fn three_axes<T: Copy>(values: &[T], missing: T) -> [T; 3] {
+    let mut all = [missing; 3];
+    all[3 - values.len()..].copy_from_slice(values);
+    all
+}
+
+impl<W: Sample> Reference<'_, W> {
+    /// Compares `output` with the convolution of `input`, plus `addend`. Without `plain_sums`, it allows the larger
+    /// error of the transforms.
+    pub fn check<X: Sample, Y: Sample>(
+        &self,
+        input: &[X],
+        addend: Option<&[Y]>,
+        output: &[Y],
+        plain_sums: bool,
+    ) -> Verdict {
+        self.check_within(BUDGET, input, addend, output, plain_sums)
+    }
+
+    fn check_within<X: Sample, Y: Sample>(
+        &self,
+        budget: usize,
+        input: &[X],
+        addend: Option<&[Y]>,
+        output: &[Y],
+        plain_sums: bool,
+    ) -> Verdict {
+        let problem = self.problem;
+        let source = Shape::new(self.layout, problem.channels, &problem.input_size());
+        let target = Shape::new(self.layout, problem.filters, &problem.output_size());
+        let transform_errors: Vec<f64> = (0..problem.filters)
+            .map(|filter| if plain_sums { 0.0 } else { 5e-6 * FLOAT_BOUND * self.filter_norm(filter) })
+            .collect();
+        let summing_error = (4.0 + 2.0 * (problem.depth() as f64).sqrt()) / f64::from(1 << 24);
+
+        let mismatch = |index: usize| {
+            let place = target.place(index);
+            let extras = [self.epilogue.bias.get(place.channel).copied(), addend.map(|addend| addend[index].into())];
+            let (mut sum, mut magnitude) = self.sum(input, &source, place);
+            for extra in extras.into_iter().flatten() {
+                (sum, magnitude) = (sum + extra, magnitude + extra.abs());
+            }
+            let (wanted, got) = (self.finish(sum, place.channel), output[index].into());
+            let allowed = Y::ROUNDING.map_or(0.0, |[relative, absolute]| {
+                let before_rounding = summing_error * magnitude + transform_errors[place.channel];
+                before_rounding + (wanted.abs() + before_rounding) * relative + absolute
+            });
+            let right = (got - wanted).abs() <= allowed;
+            let position = &place.position[3 - problem.axes.len()..];
+            (!right).then(|| {
+                format!(
+                    "image {}, channel {}, position {position:?}: {got}, expected {wanted}",
+                    place.image, place.channel
+                )
+            })
+        };
+
+        let affordable = budget / (problem.depth() + COST_OF_A_PLACE);
+        let compared = affordable.max(problem.batch * REGIONS).max(problem.filters).min(output.len());
+        let index_of =
+            |draw| if compared == output.len() { draw } else { target.index(target.sampled(problem.batch, draw)) };
+        let first_wrong = (0..compared).into_par_iter().find_first(|&draw| mismatch(index_of(draw)).is_some());
+        let suspects = (first_wrong.unwrap_or(compared)..compared).map(index_of);
+        // A NaN needs no sum to be found, so every output is searched for one.
+        let first_nan =
+            first_wrong.is_none().then(|| output.par_iter().position_first(|&y| y.into().is_nan())).flatten();
+        let mismatches = suspects.chain(first_nan).filter_map(mismatch).take(MISMATCHES_SHOWN).collect();
+        Verdict { compared, outputs: output.len(), mismatches }
+    }
+
+    /// Where the weights of an output channel start, and the step from one input channel's to the next.
+    fn filter_start(&self, filter: usize) -> (usize, usize) {
+        let Problem { channels, filters, groups, transposed, .. } = *self.problem;
+        let (inputs, outputs) = (channels / groups, filters / groups);
+        let taps = self.problem.axes.iter().map(|axis| axis.kernel).product::<usize>();
+        if transposed {
+            ((filter / outputs * inputs * outputs + filter % outputs) * taps, outputs * taps)
+        } else {
+            (filter * inputs * taps, taps)
+        }
+    }
+
+    fn filter_norm(&self, filter: usize) -> f64 {
+        let (start, step) = self.filter_start(filter);
+        let inputs = self.problem.channels / self.problem.groups;
+        let taps = self.problem.depth() / inputs;
+        (0..inputs).flat_map(|channel| &self.weights[start + channel * step..][..taps]).map(|&w| w.into().abs()).sum()
+    }
+
+    /// The taps along an axis that meet the input at this output position, each with the position it reads.
+    fn taps(&self, axis: Axis, output: usize) -> impl Iterator<Item = (usize, usize)> {
+        (0..axis.kernel).filter_map(move |tap| {
+            let input = if self.problem.transposed {
+                let spread = (output + axis.pads[0]).checked_sub(tap * axis.dilation)?;
+                (spread % axis.stride == 0).then_some(spread / axis.stride)?
+            } else {
+                (output * axis.stride + tap * axis.dilation).checked_sub(axis.pads[0])?
+            };
+            (input < axis.input).then_some((tap, input))
+        })
+    }
+
+    /// The sum of an output's products, and the sum of their magnitudes.
+    fn sum<X: Sample>(&self, input: &[X], source: &Shape, place: Place) -> (f64, f64) {
+        const POINT: Axis = Axis { input: 1, kernel: 1, stride: 1, dilation: 1, pads: [0; 2], output_padding: 0 };
+        let Problem { channels, filters, groups, .. } = *self.problem;
+        let [depth, height, width] = three_axes(&self.problem.axes, POINT);
+        let [input_zero, weight_zero] = self.zero_points.map(f64::from);
+        let first_channel = place.channel / (filters / groups) * (channels / groups);
+        let (filter, weight_step) = self.filter_start(place.channel);
+
+        let (mut sum, mut magnitude) = (0.0, 0.0);
+        for (t, d) in self.taps(depth, place.position[0]) {
+            for (r, h) in self.taps(height, place.position[1]) {
+                for (s, w) in self.taps(width, place.position[2]) {
+                    let pixel = source.index(Place { image: place.image, channel: first_channel, position: [d, h, w] });
+                    let tap = filter + (t * height.kernel + r) * width.kernel + s;
+                    for channel in 0..channels / groups {
+                        let x = input[pixel + channel * source.channel_stride].into() - input_zero;
+                        let product = x * (self.weights[tap + channel * weight_step].into() - weight_zero);
+                        (sum, magnitude) = (sum + product, magnitude + product.abs());
+                    }
+                }
+            }
+        }
+        (sum, magnitude)
+    }
+
+    fn finish(&self, sum: f64, channel: usize) -> f64 {
+        let value = if self.epilogue.relu { sum.max(0.0) } else { sum };
+        let Some((multipliers, zero_point)) = &self.epilogue.requantize else { return value };
+        (f64::from((value as f32 * multipliers[channel]).round_ties_even()) + f64::from(*zero_point)).clamp(0.0, 255.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Checks the output of a 3x3 box filter over 4 images of ones, each 20x20, after `damage`.
+    fn verdict(budget: usize, damage: impl FnOnce(&mut [f32])) -> Verdict {
+        let axis = Axis { input: 20, kernel: 3, stride: 1, dilation: 1, pads: [0; 2], output_padding: 0 };
+        let problem = Problem { batch: 4, channels: 1, filters: 1, groups: 1, transposed: false, axes: vec![axis; 2] };
+        let reference = Reference {
+            problem: &problem,
+            layout: Layout::Nchw,
+            weights: &[1f32; 9],
+            zero_points: [0; 2],
+            epilogue: Epilogue::default(),
+        };
+        let mut output = vec![9.0; 4 * 18 * 18];
+        damage(&mut output);
+        reference.check_within(budget, &[1f32; 4 * 20 * 20], None, &output, true)
+    }
+
+    #[test]
+    fn a_small_error_is_found_and_placed() {
+        assert!(verdict(BUDGET, |_| {}).is_valid());
+        let mismatches = verdict(BUDGET, |output| output[18 * 18 + 2 * 18 + 3] = 9.0 + 1.0 / 65536.0).mismatches;
+        assert_eq!(mismatches, ["image 1, channel 0, position [2, 3]: 9.000015258789063, expected 9"]);
+    }
+
+    #[test]
+    fn the_smallest_sample_holds_every_corner_of_every_image() {
+        let whole = verdict(0, |_| {});
+        assert!(whole.is_valid() && whole.compared < whole.outputs);
+        for index in (0..4).flat_map(|image| [0, 17, 17 * 18, 18 * 18 - 1].map(|corner| image * 18 * 18 + corner)) {
+            assert!(!verdict(0, |output| output[index] = 8.0).is_valid(), "element {index}");
+        }
+    }
+
+    #[test]
+    fn a_nan_is_found_outside_the_sample() {
+        for index in 100..120 {
+            assert!(!verdict(0, |output| output[index] = f32::NAN).is_valid(), "element {index}");
+        }
+    }
+}

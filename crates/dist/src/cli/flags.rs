@@ -1,0 +1,70 @@
+//! The flags that both commands take.
+
+use std::fmt::Display;
+use std::num::NonZeroUsize;
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use conv_gemm::{Algorithm, Conv, Element, Isa, Layout};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Layer and engine")]
+pub struct SharedFlags {
+    /// Order of the input, residual and output, for any number of axes
+    #[arg(long, default_value = "nchw", value_parser = one_of([Layout::Nchw, Layout::Nhwc]))]
+    pub layout: Layout,
+    /// Transposed convolution
+    #[arg(long)]
+    pub transposed: bool,
+    /// Number of channel groups
+    #[arg(long, value_name = "G", default_value = "1", value_parser = positive)]
+    pub groups: usize,
+    /// Algorithm; one that cannot do the problem is an error
+    #[arg(long, default_value = "auto", value_parser = one_of(Algorithm::ALL.iter().copied()))]
+    pub algo: Algorithm,
+    /// Keep to algorithms that add up the plain products
+    #[arg(long)]
+    pub strict: bool,
+    /// Highest instruction set to use
+    #[arg(long, default_value = "auto", value_parser = instruction_set())]
+    pub isa: Isa,
+    /// Threads per rank [default: the rank's share of the cores]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    pub threads: Option<u16>,
+    /// Batch that the planner assumes [default: 1 in conv-run, the whole batch in conv-bench]
+    #[arg(long, value_name = "N", value_parser = positive)]
+    pub expected_batch: Option<usize>,
+}
+
+impl SharedFlags {
+    /// Applies every flag but the groups, which a suite gives for each layer.
+    pub fn configure<X: Element, Y: Element>(&self, conv: Conv<X, Y>, default_batch: usize) -> Conv<X, Y> {
+        let batch = self.expected_batch.unwrap_or(default_batch.max(1));
+        let conv = conv.layout(self.layout).algorithm(self.algo).isa(self.isa).expected_batch(batch);
+        let conv = if self.transposed { conv.transposed() } else { conv };
+        if self.strict { conv.strict() } else { conv }
+    }
+}
+
+pub fn positive(text: &str) -> Result<usize, &'static str> {
+    text.parse().map(NonZeroUsize::get).map_err(|_| "expected a whole number of 1 or more")
+}
+
+pub fn whole(text: &str) -> Result<usize, &'static str> {
+    text.parse().map_err(|_| "expected a whole number of 0 or more")
+}
+
+/// Parses the values by their printed names, which `--help` then lists.
+fn one_of<T>(values: impl IntoIterator<Item = T>) -> impl TypedValueParser<Value = T>
+where
+    T: Display + std::str::FromStr<Err: std::error::Error + Send + Sync> + Clone + Send + Sync + 'static,
+{
+    PossibleValuesParser::new(values.into_iter().map(|value| value.to_string())).try_map(|name| name.parse::<T>())
+}
+
+fn instruction_set() -> impl TypedValueParser<Value = Isa> {
+    let names = std::iter::once("auto".to_owned()).chain(Isa::ALL.iter().map(Isa::to_string));
+    PossibleValuesParser::new(names).try_map(|name| {
+        let isa = Isa::ALL.iter().copied().find(|isa| isa.to_string() == name).unwrap_or_else(Isa::best);
+        isa.is_available().then_some(isa).ok_or_else(|| format!("this CPU lacks it; its highest is {}", Isa::best()))
+    })
+}

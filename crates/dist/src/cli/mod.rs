@@ -1,0 +1,76 @@
+//! The two commands. Nothing here is part of the library's promise of stability.
+
+mod bench;
+mod engine;
+mod flags;
+mod launcher;
+mod memory;
+pub mod problem;
+mod progress;
+mod run;
+pub mod suite;
+
+use std::ffi::OsString;
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+
+use engine::Engine;
+use flags::SharedFlags;
+use launcher::Launcher;
+
+/// Runs `conv-bench`. The first argument is the program's name.
+pub fn conv_bench(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
+    start::<bench::Flags>(arguments)
+}
+
+/// Runs `conv-run`. The first argument is the program's name.
+pub fn conv_run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
+    start::<run::Flags>(arguments)
+}
+
+/// A parsed command line that can carry itself out.
+trait Command: clap::Parser + Sync {
+    fn shared(&self) -> &SharedFlags;
+    fn execute(&self, engine: &Engine) -> Result<()>;
+}
+
+fn start<C: Command>(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
+    let command = C::try_parse_from(arguments);
+    ExitCode::from(match Launcher::detect() {
+        Some(launcher) if launcher.ranks > 1 => {
+            launcher.refuse("this build has no MPI; rebuild it with `cargo build --release --features mpi`")
+        }
+        _ => conclude(command.map_err(Into::into).and_then(execute_alone)),
+    })
+}
+
+/// The whole command runs inside the pool, so that no timed call pays for entering it.
+fn execute_alone(command: impl Command) -> Result<()> {
+    let threads = command.shared().threads.map_or(0, usize::from);
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().context("cannot start the threads")?;
+    pool.install(|| command.execute(&Engine::default()))
+}
+
+/// Prints the error, if any, and gives the exit status.
+fn conclude(outcome: Result<()>) -> u8 {
+    let Err(error) = outcome else { return 0 };
+    if let Some(usage) = error.downcast_ref::<clap::Error>() {
+        // Help and version come this way too.
+        let _ = usage.print();
+        return if usage.use_stderr() { 2 } else { 0 };
+    }
+    let io_error = error.downcast_ref::<io::Error>();
+    if io_error.is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+        return 0;
+    }
+    tell(format_args!("error: {error:#}"));
+    if io_error.is_some() || error.is::<bench::Invalid>() { 1 } else { 2 }
+}
+
+/// A line on standard error. Unlike `eprintln!`, it survives a closed pipe.
+fn tell(line: impl Display) {
+    let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
+}

@@ -1,0 +1,170 @@
+//! `conv-run`: convolves NumPy files.
+
+mod flags;
+mod npy;
+
+use std::io::IsTerminal;
+
+use anyhow::{Result, bail, ensure};
+use conv_gemm::{Byte, Conv, Layout, Quantization, f16};
+
+use super::memory::{elements, ensure_room};
+use super::progress::Progress;
+use super::{Command, Engine, SharedFlags, tell};
+use crate::aligned::Aligned;
+pub use flags::Flags;
+use flags::PerChannel;
+use npy::{Array, Destination, Stored};
+
+/// The multiply-adds of a thread between two updates of the progress bar.
+const WORK_OF_A_STEP: usize = 20_000_000_000;
+
+impl Command for Flags {
+    fn shared(&self) -> &SharedFlags {
+        &self.shared
+    }
+
+    fn execute(&self, engine: &Engine) -> Result<()> {
+        let (input, weight) = (Array::open("--input", &self.input)?, Array::open("--weight", &self.weight)?);
+        let integers = match input.dtype.as_str() {
+            "float16" | "float32" | "float64" => false,
+            "uint8" | "int8" => true,
+            _ => return input.wrong_type("float32, float16, float64, uint8 or int8"),
+        };
+        if let Some((flag, need)) = self.unmet_need(integers) {
+            bail!("{flag} needs {need}");
+        }
+        let task = Task::new(self, engine, input, &weight)?;
+        if integers { task.integers(weight) } else { task.floats(weight) }
+    }
+}
+
+/// An input whose shape suits the weights, on its way to the output.
+struct Task<'a> {
+    flags: &'a Flags,
+    engine: &'a Engine,
+    input: Array,
+    /// The spatial size of an image.
+    size: Vec<usize>,
+    weight_shape: Vec<usize>,
+    destination: Destination,
+}
+
+impl<'a> Task<'a> {
+    fn new(flags: &'a Flags, engine: &'a Engine, input: Array, weight: &Array) -> Result<Self> {
+        let SharedFlags { layout, groups, transposed, .. } = flags.shared;
+        let (x, w) = (&input.shape, &weight.shape);
+        ensure!((3..=5).contains(&w.len()), "{} has shape {w:?}; expected 3 to 5 axes: K x C/G x kernel", weight.label);
+        ensure!(
+            x.len() == w.len(),
+            "{} has shape {x:?}; expected {} axes as the weights have, the batch first",
+            input.label,
+            w.len()
+        );
+        let mut size = x[1..].to_vec();
+        let channels = size.remove(if layout == Layout::Nhwc { size.len() - 1 } else { 0 });
+        let expected = if transposed { w[0] } else { w[1].saturating_mul(groups) };
+        ensure!(
+            channels == expected,
+            "{} of shape {x:?} has {channels} channels with --layout {layout}; weights of shape {w:?} with --groups {groups} take {expected}",
+            input.label
+        );
+        Ok(Self { flags, engine, input, size, weight_shape: w.clone(), destination: Destination::new(&flags.output)? })
+    }
+
+    fn bias(&self) -> Result<Option<Array>> {
+        self.flags.bias.as_ref().map(|path| Array::open("--bias", path)?.vector()).transpose()
+    }
+
+    fn floats(self, weight: Array) -> Result<()> {
+        let mut conv = Conv::new(&weight.floats()?[..], &self.weight_shape);
+        if let Some(bias) = self.bias()? {
+            conv = conv.bias(&bias.floats()?);
+        }
+        if self.input.dtype == "float16" { self.convolve(conv.activations::<f16>()) } else { self.convolve(conv) }
+    }
+
+    fn integers(self, weight: Array) -> Result<()> {
+        let conv = match weight.dtype.as_str() {
+            "int8" => Conv::new(&weight.values::<i8>()?[..], &self.weight_shape),
+            "uint8" => Conv::new(&weight.values::<u8>()?[..], &self.weight_shape),
+            _ => return weight.wrong_type("int8 or uint8, as the input is quantized"),
+        };
+        if self.input.dtype == "int8" { self.quantized(conv.signed_input()) } else { self.quantized(conv) }
+    }
+
+    fn quantized<X: Byte + Stored>(self, conv: Conv<X, i32>) -> Result<()> {
+        let flags = &self.flags.quantization;
+        let quantization = |scale, zero_point: Option<i32>| Quantization::new(scale, zero_point.unwrap_or(0));
+        let mut conv = conv.input_quantization(quantization(flags.input_scale.unwrap_or(1.0), flags.input_zero_point));
+        if let Some(zero_points) = &flags.weight_zero_point {
+            conv = conv.weight_zero_points(&per_channel("--weight-zero-point", zero_points, Array::integers)?);
+        }
+        if let Some(scales) = &flags.weight_scale {
+            conv = conv.weight_scales(&per_channel("--weight-scale", scales, Array::floats)?);
+        }
+        if let Some(scale) = flags.residual_scale {
+            conv = conv.residual_quantization(quantization(scale, flags.residual_zero_point));
+        }
+        conv = match self.bias()? {
+            None => conv,
+            Some(bias) if !bias.is_float() => conv.integer_bias(&bias.integers()?),
+            Some(bias) if flags.input_scale.is_some() => conv.bias(&bias.floats()?),
+            Some(bias) => return bias.wrong_type("int32 or int64, or else --input-scale and --weight-scale"),
+        };
+        match (flags.input_scale, flags.output_scale) {
+            (_, Some(scale)) => self.convolve(conv.requantize(quantization(scale, flags.output_zero_point))),
+            (Some(_), None) => self.convolve(conv.dequantize()),
+            (None, None) => self.convolve(conv),
+        }
+    }
+
+    fn convolve<X: Stored, Y: Stored>(self, conv: Conv<X, Y>) -> Result<()> {
+        let (plan, job) = self.engine.plan(&self.flags.configure(conv), &self.size)?;
+        let batch = self.input.shape[0];
+        let shape = plan.output_shape(batch);
+        let residual = self.flags.residual.as_ref().map(|path| Array::open("--residual", path)).transpose()?;
+        if let Some(Array { label, shape: found, .. }) = &residual {
+            ensure!(*found == shape, "{label} has shape {found:?}; expected the output's, {shape:?}");
+        }
+        let outputs = 1 + usize::from(residual.is_some());
+        let bytes = [
+            elements(&[batch, plan.input_len(), size_of::<X>()]),
+            elements(&[batch, plan.output_len(), size_of::<Y>(), outputs]),
+        ];
+        ensure_room(format_args!("the input and an output of shape {shape:?}"), &bytes)?;
+
+        let step = self.images_of_a_step(plan.output_len());
+        let narrowed = self.input.dtype == "float64";
+        let (residual, input) = (residual.map(Array::values::<Y>).transpose()?, self.input.values::<X>()?);
+        if narrowed {
+            tell("note: the float64 input was narrowed to float32");
+        }
+        let mut output = Aligned::filled(elements(&shape), Y::zeroed())?;
+        let progress = Progress::new(batch, "images");
+        for first in (0..batch).step_by(step) {
+            let images = step.min(batch - first);
+            let span = |len: usize| first * len..(first + images) * len;
+            let residual = residual.as_ref().map(|residual| &residual[span(plan.output_len())]);
+            (job.run)(&input[span(plan.input_len())], residual, &mut output[span(plan.output_len())])?;
+            progress.advance(images);
+        }
+        self.destination.write(&shape, &output)
+    }
+
+    /// The batch is cut up only for a progress bar's sake. That changes no bit of the output.
+    fn images_of_a_step(&self, output_len: usize) -> usize {
+        if !std::io::stderr().is_terminal() {
+            return usize::MAX;
+        }
+        let work_of_an_image = output_len.saturating_mul(elements(&self.weight_shape[1..]));
+        WORK_OF_A_STEP.div_ceil(work_of_an_image.max(1)) * self.engine.threads().iter().sum::<usize>()
+    }
+}
+
+fn per_channel<T: Copy>(flag: &str, given: &PerChannel<T>, read: fn(Array) -> Result<Aligned<T>>) -> Result<Vec<T>> {
+    Ok(match given {
+        PerChannel::Same(value) => vec![*value],
+        PerChannel::File(path) => read(Array::open(flag, path)?.vector()?)?.to_vec(),
+    })
+}

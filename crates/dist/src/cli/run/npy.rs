@@ -1,0 +1,171 @@
+//! NumPy files, with errors that name them.
+
+use std::fs::File;
+use std::io::{self, BufReader, BufWriter, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use bytemuck::Pod;
+use conv_gemm::{Element, f16};
+use npyz::{DType, NpyFile, Order, TypeChar, WriterBuilder};
+use tempfile::NamedTempFile;
+
+use crate::aligned::Aligned;
+use crate::cli::memory::elements;
+
+/// A file whose header has been read.
+pub struct Array {
+    /// The flag and the path, for messages.
+    pub label: String,
+    pub shape: Vec<usize>,
+    /// NumPy's name of the element type.
+    pub dtype: String,
+    file: NpyFile<BufReader<File>>,
+}
+
+impl Array {
+    pub fn open(flag: &str, path: &Path) -> Result<Self> {
+        let label = format!("{flag} {}", path.display());
+        Self::read_header(label.clone(), path).with_context(|| format!("cannot read {label}"))
+    }
+
+    fn read_header(label: String, path: &Path) -> io::Result<Self> {
+        let file = File::open(path)?;
+        let metadata = file.metadata()?;
+        let file = NpyFile::new(BufReader::with_capacity(1 << 16, file))?;
+        let shape: Vec<_> = file.shape().iter().map(|&size| usize::try_from(size).unwrap_or(usize::MAX)).collect();
+        let promised = elements(&shape).saturating_mul(file.dtype().num_bytes().unwrap_or(0));
+        if metadata.is_file() && promised as u64 > metadata.len() {
+            return Err(io::Error::other(format!("{} bytes are too few for its shape {shape:?}", metadata.len())));
+        }
+        Ok(Self { label, shape, dtype: dtype_name(&file.dtype()), file })
+    }
+
+    pub fn is_float(&self) -> bool {
+        self.dtype.starts_with("float")
+    }
+
+    pub fn wrong_type<T>(&self, expected: &str) -> Result<T> {
+        bail!("{} has type {}; expected {expected}", self.label, self.dtype)
+    }
+
+    /// Refuses a table where one value for each channel is due. Axes of size 1 do no harm.
+    pub fn vector(self) -> Result<Self> {
+        let long_axes = self.shape.iter().filter(|&&size| size != 1).count();
+        ensure!(
+            long_axes <= 1,
+            "{} has shape {:?}; expected one value for each output channel",
+            self.label,
+            self.shape
+        );
+        Ok(self)
+    }
+
+    /// Any float, rounded to f32.
+    pub fn floats(self) -> Result<Aligned<f32>> {
+        match self.dtype.as_str() {
+            "float16" => self.converted(|value: f16| Ok(value.to_f32())),
+            "float32" => self.converted(Ok),
+            "float64" => self.converted(|value: f64| Ok(value as f32)),
+            _ => self.wrong_type("float16, float32 or float64"),
+        }
+    }
+
+    /// Integers that fit 32 bits.
+    pub fn integers(self) -> Result<Aligned<i32>> {
+        match self.dtype.as_str() {
+            "uint8" => self.converted(|value: u8| Ok(value.into())),
+            "int8" => self.converted(|value: i8| Ok(value.into())),
+            "int32" => self.converted(Ok),
+            "int64" => self
+                .converted(|value: i64| value.try_into().ok().with_context(|| format!("{value} does not fit 32 bits"))),
+            _ => self.wrong_type("uint8, int8, int32 or int64"),
+        }
+    }
+
+    /// Elements of type `T`, for which float64 passes as float32.
+    pub fn values<T: Stored>(self) -> Result<Aligned<T>> {
+        let expected = dtype_name(&T::default_dtype());
+        match (self.dtype.as_str(), expected.as_str()) {
+            ("float64", "float32") => self.converted(|value: f64| Ok(bytemuck::cast(value as f32))),
+            (found, _) if found == expected => self.converted(Ok),
+            _ => self.wrong_type(&expected),
+        }
+    }
+
+    /// The elements in C order.
+    fn converted<S: npyz::Deserialize, T: Pod>(self, convert: impl Fn(S) -> Result<T>) -> Result<Aligned<T>> {
+        let Self { label, shape, file, .. } = self;
+        let read = || {
+            let mut tensor = Aligned::filled(elements(&shape), T::zeroed())?;
+            let fortran = file.order() == Order::Fortran;
+            for (index, value) in file.data::<S>()?.enumerate() {
+                tensor[if fortran { c_index(index, &shape) } else { index }] = convert(value?)?;
+            }
+            anyhow::Ok(tensor)
+        };
+        read().with_context(|| format!("cannot read {label}"))
+    }
+}
+
+/// Where an element of a Fortran-order array stands in C order.
+fn c_index(fortran_index: usize, shape: &[usize]) -> usize {
+    shape.iter().fold((0, fortran_index), |(index, rest), size| (index * size + rest % size, rest / size)).0
+}
+
+fn dtype_name(dtype: &DType) -> String {
+    let DType::Plain(plain) = dtype else { return "record".to_owned() };
+    let kind = match plain.type_char() {
+        TypeChar::Float => "float",
+        TypeChar::Int => "int",
+        TypeChar::Uint => "uint",
+        TypeChar::Complex => "complex",
+        _ => return plain.to_string(),
+    };
+    format!("{kind}{}", plain.size_field() * 8)
+}
+
+/// An element type that both the library and NumPy have.
+pub trait Stored: Element + npyz::AutoSerialize + npyz::Deserialize {}
+
+impl<T: Element + npyz::AutoSerialize + npyz::Deserialize> Stored for T {}
+
+/// A file that is replaced all at once, or not at all.
+pub struct Destination(PathBuf);
+
+impl Destination {
+    /// Finds out before the work whether its result could be written.
+    pub fn new(path: &Path) -> Result<Self> {
+        ensure!(path.is_file() || !path.exists(), "--output {} is not a regular file", path.display());
+        // Through a symbolic link, it is the target that is replaced.
+        let destination =
+            Self(if path.is_symlink() { path.canonicalize().unwrap_or(path.into()) } else { path.into() });
+        destination.draft().with_context(|| destination.complaint())?;
+        Ok(destination)
+    }
+
+    fn complaint(&self) -> String {
+        format!("cannot write --output {}", self.0.display())
+    }
+
+    fn draft(&self) -> io::Result<NamedTempFile> {
+        // An ordinary file, so that its permissions follow the umask.
+        tempfile::Builder::new().make_in(self.0.parent().unwrap_or(Path::new(".")), |path| File::create_new(path))
+    }
+
+    pub fn write<T: Stored>(&self, shape: &[usize], values: &[T]) -> Result<()> {
+        let write = || {
+            let mut draft = self.draft()?;
+            let shape: Vec<_> = shape.iter().map(|&size| size as u64).collect();
+            let mut buffered = BufWriter::with_capacity(1 << 16, draft.as_file_mut());
+            let mut writer =
+                npyz::WriteOptions::new().default_dtype().shape(&shape).writer(&mut buffered).begin_nd()?;
+            writer.extend(values.iter().copied())?;
+            writer.finish()?;
+            buffered.flush()?;
+            drop(buffered);
+            draft.persist(&self.0).map(drop).map_err(io::Error::from)
+        };
+        write().with_context(|| self.complaint())
+    }
+}
