@@ -31,7 +31,7 @@ impl<C: Convert> Routine for CopyPixels<C> {
     unsafe fn run<S: Simd>(mut self, simd: S) {
         let side_by_side = self.channel_stride == 1 || self.channels == 1;
         if side_by_side && self.pixel_stride == self.channels && self.pitch == self.channels {
-            (self.count, self.channels) = (1, self.count * self.channels);
+            (self.count, self.channels, self.channel_stride) = (1, self.count * self.channels, 1);
         }
         // SAFETY: each of these visits the pixels and channels that the caller vouches for.
         unsafe {
