@@ -123,13 +123,14 @@ impl Layer {
             ImageShape { channels: groups * filters, size: axes[3 - rank..].iter().map(|axis| axis.output).collect() };
         checked_product("one output image", &layout.shape(1, output.channels, &output.size))?;
 
+        // With one pixel, the layouts are the same memory.
+        let layout = if input_size.iter().all(|&size| size == 1) { Layout::Nhwc } else { *layout };
         let taps: usize = kernel_size.iter().product();
         let (inner_stride, tap_stride) = if self.weight_layout == Layout::Nhwc { (1, inner) } else { (taps, 1) };
         let [filter_stride, channel_stride] =
             if self.transposed { [inner_stride, inner * taps] } else { [inner * taps, inner_stride] };
         let part = |part_axes: [Axis; 3], grid: Grid, part_taps: [Taps; 3]| {
-            let problem =
-                Problem { axes: part_axes, grid, groups: *groups, channels, filters, layout: *layout, input, isa };
+            let problem = Problem { axes: part_axes, grid, groups: *groups, channels, filters, layout, input, isa };
             let strides = [outer * inner * taps, filter_stride, channel_stride];
             let offsets = Taps::offsets(part_taps, axes.map(|axis| axis.kernel), tap_stride)?;
             Ok((problem, Filters::new(weights, &self.weight_zero_points, packings, &problem, strides, offsets)))

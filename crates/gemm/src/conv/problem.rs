@@ -69,7 +69,7 @@ impl Problem {
 
     /// Whether the channels of a group lie side by side in the input.
     pub fn channels_last(&self) -> bool {
-        self.layout == Layout::Nhwc || self.channels == 1 || self.input_pixels() == 1
+        self.layout == Layout::Nhwc || self.channels == 1
     }
 
     /// The same problem, as one long line if it is point-wise.

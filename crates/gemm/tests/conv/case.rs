@@ -1,0 +1,344 @@
+//! A layer with its batch, random ones, and the reference loop.
+
+use std::sync::LazyLock;
+
+use conv_gemm::{Conv, Element, Layout, Plan, Run, Workspace};
+use proptest::prelude::*;
+use proptest::sample::select;
+use rayon::{ThreadPool, ThreadPoolBuilder};
+
+use crate::common::Guarded;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Axis {
+    pub input: usize,
+    pub kernel: usize,
+    pub stride: usize,
+    pub dilation: usize,
+    pub pads: [usize; 2],
+    pub output_padding: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Residual {
+    None,
+    Other,
+    Output,
+}
+
+/// Tensors that belong to a case are channels-first. [`Case::run`] converts them.
+#[derive(Clone, Debug)]
+pub struct Case {
+    pub batch: usize,
+    pub groups: usize,
+    pub channels: usize,
+    pub filters: usize,
+    pub axes: Vec<Axis>,
+    pub transposed: bool,
+    pub layout: Layout,
+    pub weight_layout: Layout,
+    pub residual: Residual,
+    /// Foreign channels before and after the layer's own, in the input and the output.
+    pub margins: [usize; 2],
+    pub threads: usize,
+    pub seed: u64,
+}
+
+pub fn pool(threads: usize) -> &'static ThreadPool {
+    static POOLS: LazyLock<Vec<ThreadPool>> = LazyLock::new(|| {
+        (1..=7).map(|threads| ThreadPoolBuilder::new().num_threads(threads).build().unwrap()).collect()
+    });
+    &POOLS[threads - 1]
+}
+
+impl Case {
+    /// A plain layer with the same filter size and pad on every axis.
+    pub fn plain(channels: usize, filters: usize, size: &[usize], kernel: usize, pad: usize) -> Case {
+        let axis = |&input| Axis { input, kernel, stride: 1, dilation: 1, pads: [pad; 2], output_padding: 0 };
+        Case {
+            batch: 1,
+            groups: 1,
+            channels,
+            filters,
+            axes: size.iter().map(axis).collect(),
+            transposed: false,
+            layout: Layout::Nhwc,
+            weight_layout: Layout::Nchw,
+            residual: Residual::None,
+            margins: [0; 2],
+            threads: 2,
+            seed: 1,
+        }
+    }
+
+    pub fn with_axes(mut self, change: impl Fn(&mut Axis)) -> Case {
+        self.axes.iter_mut().for_each(change);
+        self
+    }
+
+    pub fn layouts(&self) -> [Case; 2] {
+        [Layout::Nchw, Layout::Nhwc].map(|layout| Case { layout, ..self.clone() })
+    }
+
+    pub fn along(&self, value: impl Fn(&Axis) -> usize) -> Vec<usize> {
+        self.axes.iter().map(value).collect()
+    }
+
+    /// 0 where nothing is left.
+    pub fn output_size(&self) -> Vec<usize> {
+        self.along(|axis| {
+            let (reach, pads) = ((axis.kernel - 1) * axis.dilation + 1, axis.pads[0] + axis.pads[1]);
+            match self.transposed {
+                true => ((axis.input - 1) * axis.stride + reach + axis.output_padding).saturating_sub(pads),
+                false => (axis.input + pads).checked_sub(reach).map_or(0, |room| room / axis.stride + 1),
+            }
+        })
+    }
+
+    pub fn taps(&self) -> usize {
+        self.along(|axis| axis.kernel).iter().product()
+    }
+
+    pub fn input_pixels(&self) -> usize {
+        self.along(|axis| axis.input).iter().product()
+    }
+
+    pub fn output_pixels(&self) -> usize {
+        self.output_size().iter().product()
+    }
+
+    pub fn output_channels(&self) -> usize {
+        self.groups * self.filters
+    }
+
+    pub fn input_len(&self) -> usize {
+        self.batch * self.groups * self.channels * self.input_pixels()
+    }
+
+    pub fn output_len(&self) -> usize {
+        self.batch * self.output_channels() * self.output_pixels()
+    }
+
+    pub fn weights_len(&self) -> usize {
+        self.output_channels() * self.channels * self.taps()
+    }
+
+    pub fn channel_of_output(&self, index: usize) -> usize {
+        index / self.output_pixels() % self.output_channels()
+    }
+
+    pub fn channel_of_weight(&self, index: usize) -> usize {
+        let row = index / self.taps();
+        if self.transposed {
+            row / self.filters / self.channels * self.filters + row % self.filters
+        } else {
+            row / self.channels
+        }
+    }
+
+    pub fn conv<W: conv_gemm::Weight>(&self, weights: &[W]) -> Conv<W::Input, W::Output> {
+        let [outer, inner] =
+            if self.transposed { [self.channels, self.filters] } else { [self.filters, self.channels] };
+        let shape = self.weight_layout.shape(self.groups * outer, inner, &self.along(|axis| axis.kernel));
+        let conv = Conv::new(&arranged(weights, self.weight_layout, [inner, self.taps()], [0; 2], W::zeroed()), &shape)
+            .weight_layout(self.weight_layout)
+            .layout(self.layout)
+            .groups(self.groups)
+            .stride(self.along(|axis| axis.stride))
+            .dilation(self.along(|axis| axis.dilation))
+            .padding([self.along(|axis| axis.pads[0]), self.along(|axis| axis.pads[1])].concat());
+        if self.transposed { conv.transposed().output_padding(self.along(|axis| axis.output_padding)) } else { conv }
+    }
+
+    pub fn plan<X: Element, Y: Element>(&self, conv: &Conv<X, Y>) -> Plan<X, Y> {
+        conv.plan(&self.along(|axis| axis.input)).unwrap()
+    }
+
+    /// Runs between guard pages, with all ones (a NaN) in the output and in the foreign channels.
+    pub fn run<X: Element, Y: Element>(&self, plan: &Plan<X, Y>, input: &[X], residual: &[Y]) -> Vec<Y> {
+        fn ones<T: Element>() -> T {
+            bytemuck::pod_read_unaligned(&[0xff; 4][..size_of::<T>()])
+        }
+        let (from, to) =
+            ([self.groups * self.channels, self.input_pixels()], [self.output_channels(), self.output_pixels()]);
+        let (at_end, [before, after]) = (self.seed % 4 != 0, self.margins);
+        let input = Guarded::new(&arranged(input, self.layout, from, self.margins, ones()), at_end);
+        let start = if self.residual == Residual::Output { residual.to_vec() } else { vec![ones(); self.output_len()] };
+        let mut output = Guarded::new(&arranged(&start, self.layout, to, self.margins, ones()), at_end);
+        let residual = Guarded::new(&arranged(residual, self.layout, to, [0; 2], ones()), at_end);
+
+        let run = Run::new(&input, &mut output);
+        let run = run.input_channels(before, before + from[0] + after).output_channels(before, before + to[0] + after);
+        let run = match self.residual {
+            Residual::None => run,
+            Residual::Other => run.residual(&residual),
+            Residual::Output => run.accumulate(),
+        };
+        pool(self.threads).install(|| {
+            let mut workspace = Workspace::new();
+            plan.run_with(run, &mut workspace).unwrap();
+            assert!(workspace.bytes() <= plan.workspace_bytes());
+        });
+
+        let own: Vec<Y> =
+            (0..self.output_len()).map(|index| output[place(index, self.layout, to, self.margins)]).collect();
+        let untouched = arranged(&own, self.layout, to, self.margins, ones());
+        assert!(
+            bytemuck::cast_slice::<_, u8>(&untouched) == bytemuck::cast_slice::<_, u8>(&output),
+            "foreign channels changed"
+        );
+        own
+    }
+
+    /// For each output, the sum of its products and the sum of their magnitudes.
+    pub fn reference(&self, input: &[f64], weights: &[f64]) -> Vec<[f64; 2]> {
+        let (inputs, outputs, taps, sizes) =
+            (self.input_pixels(), self.output_pixels(), self.taps(), self.output_size());
+        let mut sums = vec![[0.0; 2]; self.output_len()];
+        for tap in 0..taps {
+            let (mut pairs, mut rest) = (vec![(0, 0)], taps);
+            for (axis, &size) in self.axes.iter().zip(&sizes) {
+                rest /= axis.kernel;
+                let [coarse, fine] = if self.transposed { [axis.input, size] } else { [size, axis.input] };
+                let met = (0..coarse).filter_map(|at| {
+                    let other =
+                        (at * axis.stride + tap / rest % axis.kernel * axis.dilation).checked_sub(axis.pads[0])?;
+                    (other < fine).then_some(if self.transposed { (at, other) } else { (other, at) })
+                });
+                pairs = pairs
+                    .iter()
+                    .flat_map(|&(i, o)| met.clone().map(move |(x, y)| (i * axis.input + x, o * size + y)))
+                    .collect();
+            }
+            for (plane, sums) in sums.chunks_mut(outputs).enumerate() {
+                let (image_group, filter) = (plane / self.filters, plane % self.filters);
+                for channel in 0..self.channels {
+                    let within = if self.transposed {
+                        channel * self.filters + filter
+                    } else {
+                        filter * self.channels + channel
+                    };
+                    let weight =
+                        weights[(image_group % self.groups * self.filters * self.channels + within) * taps + tap];
+                    let input = &input[(image_group * self.channels + channel) * inputs..];
+                    for &(from, to) in &pairs {
+                        let term = input[from] * weight;
+                        sums[to] = [sums[to][0] + term, sums[to][1] + term.abs()];
+                    }
+                }
+            }
+        }
+        sums
+    }
+}
+
+fn place(index: usize, layout: Layout, [channels, pixels]: [usize; 2], [before, after]: [usize; 2]) -> usize {
+    let (image, channel, pixel) = (index / pixels / channels, before + index / pixels % channels, index % pixels);
+    let total = before + channels + after;
+    if layout == Layout::Nhwc {
+        (image * pixels + pixel) * total + channel
+    } else {
+        (image * total + channel) * pixels + pixel
+    }
+}
+
+fn arranged<T: Copy>(values: &[T], layout: Layout, shape: [usize; 2], margins: [usize; 2], filler: T) -> Vec<T> {
+    let mut arranged = vec![filler; values.len() / shape[0] * (shape[0] + margins[0] + margins[1])];
+    values.iter().enumerate().for_each(|(index, &value)| arranged[place(index, layout, shape, margins)] = value);
+    arranged
+}
+
+/// What random cases are drawn from.
+#[derive(Clone, Copy)]
+pub struct Family {
+    pub ranks: &'static [usize],
+    pub kernels: &'static [usize],
+    pub strides: &'static [usize],
+    pub dilations: &'static [usize],
+    pub groups: &'static [usize],
+    pub channels: &'static [usize],
+    pub filters: &'static [usize],
+    pub transposed: bool,
+}
+
+const COUNTS: &[usize] = &[1, 2, 3, 4, 5, 7, 8, 15, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65, 100, 130];
+
+pub const ANY: Family = Family {
+    ranks: &[1, 2, 2, 2, 3],
+    kernels: &[1, 1, 2, 3, 3, 3, 4, 5, 7],
+    strides: &[1, 1, 1, 2, 2, 3],
+    dilations: &[1, 1, 1, 2, 3],
+    groups: &[1, 1, 1, 2, 3],
+    channels: COUNTS,
+    filters: COUNTS,
+    transposed: false,
+};
+pub const POINTWISE: Family =
+    Family { kernels: &[1], strides: &[1, 1, 1, 1, 2], channels: &[3, 16, 65, 700, 1300], ..ANY };
+pub const TRANSPOSED: Family = Family { transposed: true, strides: &[1, 2, 2, 3, 4], ..ANY };
+pub const DEPTHWISE: Family = Family { groups: COUNTS, channels: &[1], filters: &[1, 1, 1, 2, 3], ..ANY };
+pub const NARROW: Family =
+    Family { groups: &[2, 3, 8, 32], channels: &[2, 3, 4, 8, 16], filters: &[1, 2, 4, 8, 16], ..ANY };
+
+impl Family {
+    pub fn cases(self) -> impl Strategy<Value = Case> {
+        let axes = select(self.ranks).prop_flat_map(move |rank| {
+            let shape = (select(self.kernels), select(self.strides), select(self.dilations));
+            let axis = (shape, 0..[150_usize, 40, 10][rank - 1], 0..3, any::<[u8; 3]>());
+            let axis = axis.prop_map(move |((kernel, stride, dilation), beyond, style, random)| {
+                let pads =
+                    [[0; 2], [kernel / 2; 2], [0, 1].map(|side| random[side] as usize % (kernel + 2))][style as usize];
+                let least = if self.transposed {
+                    1
+                } else {
+                    ((kernel - 1) * dilation + 1).saturating_sub(pads[0] + pads[1]).max(1)
+                };
+                Axis {
+                    input: least + beyond,
+                    kernel,
+                    stride,
+                    dilation,
+                    pads,
+                    output_padding: random[2] as usize % stride,
+                }
+            });
+            proptest::collection::vec(axis, rank)
+        });
+        let counts = (select(&[1, 1, 2, 3][..]), select(self.groups), select(self.channels), select(self.filters));
+        let layouts = [(); 2].map(|()| select(&[Layout::Nchw, Layout::Nhwc][..]));
+        let residual = select(&[Residual::None, Residual::None, Residual::Other, Residual::Output][..]);
+        let margins = select(&[[0, 0], [0, 0], [0, 0], [3, 0], [1, 4]][..]);
+        (axes, counts, layouts, residual, margins, select(&[1, 2, 5][..]), any::<u64>())
+            .prop_map(
+                move |(
+                    axes,
+                    (batch, groups, channels, filters),
+                    [layout, weight_layout],
+                    residual,
+                    margins,
+                    threads,
+                    seed,
+                )| {
+                    let transposed = self.transposed;
+                    Case {
+                        batch,
+                        groups,
+                        channels,
+                        filters,
+                        axes,
+                        transposed,
+                        layout,
+                        weight_layout,
+                        residual,
+                        margins,
+                        threads,
+                        seed,
+                    }
+                },
+            )
+            .prop_filter("a small job with outputs", |case| {
+                let pixels = if case.transposed { case.input_pixels() } else { case.output_pixels() };
+                (1..1 << 19).contains(&case.output_len()) && case.batch * pixels * case.weights_len() < 30_000_000
+            })
+    }
+}

@@ -1,0 +1,125 @@
+//! The numerical promises, apart from the error bounds and exactness that the other modules hold every case to.
+
+use conv_gemm::{Algorithm, Conv, Layout};
+use proptest::prelude::*;
+
+use crate::case::*;
+use crate::common::{instruction_sets, seeded, uniform};
+use crate::floats::{SIXTEEN, check_input};
+
+pub fn check_same_bits(case: &Case, algorithm: Algorithm, change_weights: impl Fn(&mut [f32])) {
+    let case = Case { batch: 3, ..case.clone() };
+    let (input, residual, mut weights) =
+        (uniform(1, case.input_len()), uniform(2, case.output_len()), uniform(3, case.weights_len()));
+    change_weights(&mut weights);
+    for isa in instruction_sets() {
+        let plan = case.plan(&case.conv(&weights).algorithm(algorithm).isa(isa));
+        let bits = |threads: usize, first: usize| -> Vec<u32> {
+            let case = Case { threads, batch: 3 - first, ..case.clone() };
+            let output = case.run(&plan, &input[first * plan.input_len()..], &residual[first * plan.output_len()..]);
+            output.into_iter().map(|value| if value.is_nan() { u32::MAX } else { value.to_bits() }).collect()
+        };
+        let alone = bits(1, 0);
+        for (threads, first) in [(2, 0), (7, 0), (3, 1), (1, 2), (4, 2)] {
+            assert!(
+                bits(threads, first) == alone[first * plan.output_len()..],
+                "{} on {isa}, {threads} threads\n{case:?}",
+                plan.name()
+            );
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded(80))]
+
+    #[test]
+    fn threads_and_batches_change_no_bit(
+        case in prop_oneof![ANY.cases(), POINTWISE.cases(), SIXTEEN.cases(), TRANSPOSED.cases(), DEPTHWISE.cases(), NARROW.cases()],
+        algorithm in proptest::sample::select(&[Algorithm::Auto, Algorithm::Gemm, Algorithm::Direct][..]),
+    ) {
+        check_same_bits(&case, algorithm, |_| ());
+    }
+
+    #[test]
+    fn a_nan_reaches_exactly_the_windows_that_hold_it(
+        case in prop_oneof![ANY.cases(), SIXTEEN.cases(), DEPTHWISE.cases(), NARROW.cases()],
+        at: prop::sample::Index,
+    ) {
+        let mut input = uniform(1, case.input_len());
+        *at.get_mut(&mut input) = f32::NAN;
+        check_input::<f32>(&case, Algorithm::Gemm, input.clone());
+        check_input::<f32>(&case, Algorithm::Direct, input);
+    }
+}
+
+#[test]
+fn skipping_padding_changes_no_bit_of_infinities_or_zeros() {
+    for case in Case::plain(24, 40, &[7, 9], 3, 1).layouts() {
+        check_same_bits(&case, Algorithm::Gemm, |weights| weights[0] = f32::INFINITY);
+        check_same_bits(&case, Algorithm::Gemm, |weights| weights.iter_mut().for_each(|weight| *weight *= 3e-45));
+    }
+}
+
+#[test]
+fn scratch_is_bounded_whatever_the_image() {
+    let layers =
+        [(64, 64, 3, 1), (3, 64, 7, 1), (2048, 256, 3, 24), (1024, 2048, 1, 1), (32, 32, 16, 1), (1, 1, 16, 40)];
+    for (channels, filters, kernel, dilation) in layers {
+        for case in Case::plain(channels, filters, &[], kernel, 0).layouts() {
+            let conv =
+                Conv::new(&vec![1.0_f32; filters * channels * kernel * kernel], &[filters, channels, kernel, kernel]);
+            let conv = conv.dilation(dilation).padding(dilation * (kernel / 2)).layout(case.layout).strict();
+            for isa in instruction_sets() {
+                let conv = conv.clone().isa(isa);
+                for size in [[7, 7], [112, 112], [50_000, 50_000], [3, 1_000_000]] {
+                    let bytes = pool(1).install(|| conv.plan(&size).unwrap().workspace_bytes());
+                    assert!(bytes < 2 << 20, "{bytes} for {size:?} on {isa}: {case:?}");
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn plans_outlive_their_layer_and_are_shared_between_threads() {
+    let conv = Conv::new(&[2.0_f32], &[1, 1, 1]).layout(Layout::Nhwc);
+    let plans = [conv.plan(&[2]).unwrap(), conv.plan(&[1]).unwrap()];
+    drop(conv);
+    std::thread::scope(|scope| {
+        for plan in plans.iter().chain(&plans) {
+            scope.spawn(|| assert_eq!(plan.run(&[1.0, 3.0]).unwrap(), [2.0, 6.0]));
+        }
+    });
+}
+
+#[cfg(target_arch = "x86_64")]
+#[test]
+fn the_control_register_is_kept() {
+    /// Sets the register and returns what it held, without the flags that record exceptions.
+    fn exchange(new: u32) -> u32 {
+        let mut old = 0_u32;
+        // SAFETY: the test restores the register, and nothing in between depends on how subnormals are treated.
+        unsafe { std::arch::asm!("stmxcsr [{}]", "ldmxcsr [{}]", in(reg) &raw mut old, in(reg) &raw const new) };
+        old & !0x3f
+    }
+    let case = Case::plain(8, 8, &[20, 20], 3, 1);
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(1).build().unwrap();
+    for (isa, setting) in instruction_sets().into_iter().flat_map(|isa| [(isa, 0x1f80), (isa, 0x9fc0)]) {
+        let (plan, input) =
+            (case.plan(&case.conv(&uniform(1, case.weights_len())).isa(isa)), uniform(2, case.input_len()));
+        pool.install(|| {
+            let original = exchange(setting);
+            plan.run(&input).unwrap();
+            assert_eq!(exchange(original), setting);
+        });
+    }
+}
+
+#[test]
+fn subnormals_are_not_flushed() {
+    for isa in instruction_sets() {
+        let plan = Conv::new(&[0.5_f32; 2], &[1, 1, 2]).isa(isa).strict().plan(&[2]).unwrap();
+        assert_eq!(plan.run(&[f32::from_bits(4); 2]).unwrap()[0].to_bits(), 4);
+    }
+}

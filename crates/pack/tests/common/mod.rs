@@ -1,0 +1,92 @@
+//! Guard pages, seeded cases and the list of instruction sets, for the tests of conv-pack and conv-gemm.
+
+use std::io::Write;
+use std::ops::{Deref, DerefMut};
+
+use conv_pack::Isa;
+use proptest::test_runner::{Config, RngSeed};
+
+/// The instruction sets that this CPU has. Those that it lacks are named, past the test harness's capture.
+pub fn instruction_sets() -> Vec<Isa> {
+    static NOTICE: std::sync::Once = std::sync::Once::new();
+    let (present, absent): (Vec<Isa>, Vec<Isa>) = Isa::ALL.iter().partition(|isa| isa.is_available());
+    if !absent.is_empty() {
+        NOTICE
+            .call_once(|| writeln!(std::io::stderr(), "not tested, because this CPU lacks them: {absent:?}").unwrap());
+    }
+    present
+}
+
+/// The same cases on every run. `PROPTEST_RNG_SEED` picks others, and `CASES_PERCENT` more or fewer.
+pub fn seeded(cases: u32) -> Config {
+    let percent = std::env::var("CASES_PERCENT").map_or(100, |percent| percent.parse().unwrap());
+    let default = Config::default();
+    let rng_seed = if default.rng_seed == RngSeed::Random { RngSeed::Fixed(1) } else { default.rng_seed };
+    Config {
+        cases: (cases * percent).div_ceil(100),
+        rng_seed,
+        failure_persistence: None,
+        max_shrink_iters: 200,
+        ..default
+    }
+}
+
+/// A copy of a slice that touches an inaccessible page, so that one element too many is a crash.
+pub struct Guarded<T> {
+    mapping: (*mut libc::c_void, usize),
+    slice: *mut [T],
+}
+
+impl<T: Copy> Guarded<T> {
+    pub fn new(values: &[T], at_end: bool) -> Guarded<T> {
+        // SAFETY: a private mapping is made, and all but its first and last page are opened and then filled.
+        unsafe {
+            let page = libc::sysconf(libc::_SC_PAGESIZE) as usize;
+            let open = size_of_val(values).next_multiple_of(page);
+            let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+            let base = libc::mmap(std::ptr::null_mut(), open + 2 * page, libc::PROT_NONE, flags, -1, 0);
+            assert_ne!(base, libc::MAP_FAILED);
+            assert_eq!(libc::mprotect(base.add(page), open, libc::PROT_READ | libc::PROT_WRITE), 0);
+            let start = base.add(if at_end { page + open - size_of_val(values) } else { page }).cast::<T>();
+            start.copy_from(values.as_ptr(), values.len());
+            Guarded { mapping: (base, open + 2 * page), slice: std::ptr::slice_from_raw_parts_mut(start, values.len()) }
+        }
+    }
+}
+
+impl<T> Deref for Guarded<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        // SAFETY: the slice lives as long as the mapping.
+        unsafe { &*self.slice }
+    }
+}
+
+impl<T> DerefMut for Guarded<T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        // SAFETY: the slice lives as long as the mapping.
+        unsafe { &mut *self.slice }
+    }
+}
+
+impl<T> Drop for Guarded<T> {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is this value's own.
+        unsafe { libc::munmap(self.mapping.0, self.mapping.1) };
+    }
+}
+
+/// `len` reproducible 32-bit numbers.
+pub fn noise(seed: u64, len: usize) -> impl Iterator<Item = u32> {
+    let mut state = seed.wrapping_mul(0x9e37_79b9_7f4a_7c15) | 1;
+    (0..len).map(move |_| {
+        state = state.wrapping_mul(0x5851_f42d_4c95_7f2d).wrapping_add(0x1405_7b7e_f767_814f);
+        (state >> 32) as u32
+    })
+}
+
+/// `len` reproducible numbers from -0.5 to 0.5.
+pub fn uniform(seed: u64, len: usize) -> Vec<f32> {
+    noise(seed, len).map(|bits| (bits >> 8) as f32 / (1 << 24) as f32 - 0.5).collect()
+}
