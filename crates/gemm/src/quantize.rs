@@ -12,6 +12,7 @@ use crate::finish::{Limits, round_to_bytes};
 
 /// How bytes stand for real values: `real = scale * (byte - zero_point)`.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Quantization {
     /// Finite and above 0.
     pub scale: f32,

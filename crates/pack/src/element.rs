@@ -11,6 +11,7 @@ pub trait Sealed {}
 /// An element type as a value, so that only the innermost loops are compiled for each type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub enum Format {
     F32,
     F16,

@@ -5,6 +5,7 @@ use crate::{Error, Result};
 /// An instruction set. Each includes the ones before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub enum Isa {
     /// No intrinsics: runs on every CPU.
     Portable,

@@ -7,6 +7,7 @@ use crate::{Error, Result, ensure};
 /// The order of a tensor's axes, for any number of spatial axes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub enum Layout {
     /// Channels first: NCW, NCHW or NCDHW.
     #[default]
@@ -44,6 +45,7 @@ impl FromStr for Layout {
 
 /// One number for all spatial axes, or one for each: `2`, `[2, 1]`, a slice or a `Vec`.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct PerAxis(Vec<usize>);
 
 impl PerAxis {
@@ -62,6 +64,7 @@ impl PerAxis {
 /// What surrounds the image: zeros, or the zero point of a quantized input.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub enum Padding {
     /// One number for all sides, one for both sides of each axis, or all beginnings and then all ends, such as
     /// `[top, left, bottom, right]`. Numbers, arrays and slices convert to this.

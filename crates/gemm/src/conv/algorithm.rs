@@ -5,6 +5,7 @@ use conv_pack::{Error, Result};
 /// How a convolution is computed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub enum Algorithm {
     /// Whichever the cost model expects to be fastest. The choice never depends on timing or on the batch that arrives.
     #[default]

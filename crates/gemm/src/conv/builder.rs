@@ -26,9 +26,9 @@ use crate::{Byte, Float, Quantization, Weight};
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Conv<X = f32, Y = X> {
-    layer: Layer,
-    packings: Packings,
-    types: PhantomData<fn(X) -> Y>,
+    pub(super) layer: Layer,
+    pub(super) packings: Packings,
+    pub(super) types: PhantomData<fn(X) -> Y>,
 }
 
 impl<X: Element, Y: Element> Conv<X, Y> {

@@ -15,6 +15,7 @@ use crate::quantize::check_scale;
 use crate::sink::Sink;
 
 #[derive(Clone, Debug)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub enum Bias {
     Real(Vec<f32>),
     Integer(Vec<i32>),
@@ -22,6 +23,7 @@ pub enum Bias {
 
 /// What the user asked to be done to the sums.
 #[derive(Clone, Debug)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct OutputStage {
     pub bias: Option<Bias>,
     pub clamp: [f32; 2],

@@ -13,6 +13,7 @@ use crate::Quantization;
 use crate::quantize::check_zero_point;
 
 #[derive(Clone, Debug)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Layer {
     /// `None` if the copy could not be allocated.
     pub weights: Option<Weights>,

@@ -12,6 +12,8 @@ mod plan;
 mod planner;
 mod problem;
 mod run;
+#[cfg(feature = "serde")]
+mod serialize;
 mod transposed;
 
 pub use algorithm::Algorithm;
