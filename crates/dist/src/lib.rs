@@ -1,7 +1,54 @@
-//! The commands `conv-run` and `conv-bench`.
+//! Shards a convolution's batch, or a matrix product's rows, over MPI ranks. The output has the bits of a single
+//! process. The crate also holds the commands `conv-run` and `conv-bench`.
+//!
+//! | feature | what it adds |
+//! | --- | --- |
+//! | `mpi` | `Cluster`, where sharding starts; it needs an MPI library and libclang to build |
+//! | `cli` (default) | the commands; a library user turns it off |
 
-#[cfg(feature = "cli")]
+#[cfg(any(feature = "cli", feature = "mpi"))]
 mod aligned;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
+#[cfg(any(feature = "cli", feature = "mpi"))]
+mod cores;
+#[cfg(feature = "mpi")]
+mod sharding;
+
+use std::ops::Range;
+
+/// The version of the `mpi` crate whose communicators [`Cluster`] takes.
+#[cfg(feature = "mpi")]
+pub use mpi;
+#[cfg(feature = "mpi")]
+pub use sharding::{Cluster, ClusterBuilder, Error, ShardedMatrix, ShardedPlan};
+
+/// Which images of a batch, or rows of a matrix, belong to a rank.
+///
+/// Shards follow each other in the order of the ranks, and the first ones are longer by one if the batch does not
+/// divide evenly. A rank of `ranks` or more has an empty shard.
+///
+/// ```
+/// let shards = [0, 1, 2].map(|rank| conv_dist::shard(7, rank, 3));
+/// assert_eq!(shards, [0..3, 3..5, 5..7]);
+/// ```
+pub fn shard(batch: usize, rank: usize, ranks: usize) -> Range<usize> {
+    if rank >= ranks {
+        return batch..batch;
+    }
+    let start = |rank: usize| rank * (batch / ranks) + rank.min(batch % ranks);
+    start(rank)..start(rank + 1)
+}
+
+#[test]
+fn shards_tile_the_batch_and_differ_by_one_at_most() {
+    for ranks in 1..12 {
+        for batch in (0..40).chain([usize::MAX]) {
+            let shards: Vec<_> = (0..=ranks).map(|rank| shard(batch, rank, ranks)).collect();
+            assert_eq!((shards[0].start, &shards[ranks]), (0, &(batch..batch)));
+            assert!(shards.windows(2).all(|pair| pair[0].end == pair[1].start));
+            assert!(shards[..ranks].iter().all(|shard| (batch / ranks..=batch.div_ceil(ranks)).contains(&shard.len())));
+        }
+    }
+}

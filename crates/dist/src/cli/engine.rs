@@ -1,10 +1,13 @@
-//! Where a command's work runs.
+//! Where a command's work runs: in this process, or sharded over the ranks.
 
 use std::cell::RefCell;
 use std::time::Instant;
 
 use anyhow::Result;
-use conv_gemm::{Conv, Element, Isa, Matrix, MatrixMut, PackedMatrix, Plan, Run, Workspace};
+use conv_gemm::{Conv, Element, Isa, Matrix, MatrixMut, PackedMatrix, Plan, Run, Weight, Workspace, bf16, f16};
+
+#[cfg(feature = "mpi")]
+use super::ranks::Ranks;
 
 /// What one run took, in seconds.
 #[derive(Clone, Copy)]
@@ -26,58 +29,63 @@ pub struct Job<'e, X, Y> {
 }
 
 /// An element type of B, and how such a matrix is packed.
-pub trait Factor: Element {
-    type Input: Element;
-    type Output: Element;
-    fn pack(b: Matrix<Self>, zero_points: [i32; 2], isa: Isa) -> Packed<Self>;
+pub trait Factor: Weight {
+    /// The zero points, of A and of B, are for integers.
+    fn pack(
+        b: Matrix<Self>,
+        _zero_points: [i32; 2],
+        isa: Isa,
+    ) -> conv_gemm::Result<PackedMatrix<Self::Input, Self::Output>> {
+        PackedMatrix::with_isa(b, isa)
+    }
 }
 
-type Packed<W> = Result<PackedMatrix<<W as Factor>::Input, <W as Factor>::Output>, conv_gemm::Error>;
-
-macro_rules! float_factors {
-    ($($float:ty),*) => {$(
-        impl Factor for $float {
-            type Input = Self;
-            type Output = Self;
-            fn pack(b: Matrix<Self>, _: [i32; 2], isa: Isa) -> Packed<Self> {
-                PackedMatrix::with_isa(b, isa)
-            }
-        }
-    )*};
-}
-float_factors!(f32, conv_gemm::f16, conv_gemm::bf16);
-
+impl Factor for f32 {}
+impl Factor for f16 {}
+impl Factor for bf16 {}
 impl Factor for i8 {
-    type Input = u8;
-    type Output = i32;
-    fn pack(b: Matrix<Self>, [of_a, of_b]: [i32; 2], isa: Isa) -> Packed<Self> {
+    fn pack(b: Matrix<Self>, [of_a, of_b]: [i32; 2], isa: Isa) -> conv_gemm::Result<PackedMatrix<u8, i32>> {
         PackedMatrix::with_zero_points(b, of_a, &[of_b], isa)
     }
 }
 
-#[derive(Default)]
-pub struct Engine {
-    workspace: RefCell<Workspace>,
+pub enum Engine {
+    Alone(RefCell<Workspace>),
+    #[cfg(feature = "mpi")]
+    Sharded(std::rc::Rc<Ranks>),
 }
 
 impl Engine {
     pub fn ranks(&self) -> usize {
-        1
+        self.threads().len()
     }
 
     /// The threads of each rank.
     pub fn threads(&self) -> Vec<usize> {
-        vec![rayon::current_num_threads()]
+        match self {
+            Self::Alone(_) => vec![rayon::current_num_threads()],
+            #[cfg(feature = "mpi")]
+            Self::Sharded(ranks) => ranks.cluster.threads().to_vec(),
+        }
     }
 
     /// The scratch that the jobs since the last `reset` have needed on this rank.
     pub fn workspace_bytes(&self) -> usize {
-        self.workspace.borrow().bytes()
+        match self {
+            Self::Alone(workspace) => workspace.borrow().bytes(),
+            #[cfg(feature = "mpi")]
+            Self::Sharded(ranks) => ranks.cluster.scratch.borrow().workspace.bytes(),
+        }
     }
 
     /// Frees what earlier jobs held. They must not run again.
-    pub fn reset(&self) {
-        self.workspace.take();
+    pub fn reset(&self) -> Result<()> {
+        match self {
+            Self::Alone(workspace) => drop(workspace.take()),
+            #[cfg(feature = "mpi")]
+            Self::Sharded(ranks) => ranks.reset()?,
+        }
+        Ok(())
     }
 
     /// The plan is for asking shapes; the job runs it.
@@ -86,17 +94,20 @@ impl Engine {
         conv: &Conv<X, Y>,
         size: &[usize],
     ) -> Result<(Plan<X, Y>, Job<'_, X, Y>)> {
-        let plan = conv.plan(size)?;
-        Ok(Job::of_plan(
-            plan.clone(),
-            Box::new(move |input, residual, output| {
-                let mut run = Run::new(input, output);
-                if let Some(residual) = residual {
-                    run = run.residual(residual);
-                }
-                self.timed(|workspace| plan.run_with(run, workspace))
-            }),
-        ))
+        match self {
+            Self::Alone(workspace) => {
+                let plan = conv.plan(size)?;
+                Ok(Job::of_plan(plan.clone(), move |input, residual, output| {
+                    let mut run = Run::new(input, output);
+                    if let Some(residual) = residual {
+                        run = run.residual(residual);
+                    }
+                    timed(workspace, |workspace| plan.run_with(run, workspace))
+                }))
+            }
+            #[cfg(feature = "mpi")]
+            Self::Sharded(ranks) => ranks.plan(conv, size),
+        }
     }
 
     /// `b` is row-major, and the zero points are those of A and B.
@@ -107,33 +118,41 @@ impl Engine {
         zero_points: [i32; 2],
         isa: Isa,
     ) -> Result<Job<'_, W::Input, W::Output>> {
-        let packed = W::pack(Matrix::new(b, depth, columns)?, zero_points, isa)?;
-        Ok(Job::of_product(
-            packed.isa(),
-            packed.weight_bytes(),
-            Box::new(move |a, _, c| {
-                let rows = c.len() / columns;
-                let (a, c) = (Matrix::new(a, rows, depth)?, MatrixMut::new(c, rows, columns)?);
-                self.timed(|workspace| packed.multiply_add(a, c, workspace))
-            }),
-        ))
-    }
-
-    fn timed(&self, call: impl FnOnce(&mut Workspace) -> Result<(), conv_gemm::Error>) -> Result<Timing> {
-        let workspace = &mut self.workspace.borrow_mut();
-        let start = Instant::now();
-        call(workspace)?;
-        Ok(Timing { total: start.elapsed().as_secs_f64(), waiting: 0.0 })
+        match self {
+            Self::Alone(workspace) => {
+                let packed = W::pack(Matrix::new(b, depth, columns)?, zero_points, isa)?;
+                Ok(Job::of_product(&packed.clone(), move |a, c| {
+                    let rows = c.len() / columns;
+                    let (a, c) = (Matrix::new(a, rows, depth)?, MatrixMut::new(c, rows, columns)?);
+                    timed(workspace, |workspace| packed.multiply_add(a, c, workspace))
+                }))
+            }
+            // The ranks have settled on an instruction set no higher than `isa`.
+            #[cfg(feature = "mpi")]
+            Self::Sharded(ranks) => ranks.pack(b, [depth, columns], zero_points),
+        }
     }
 }
 
+fn timed(workspace: &RefCell<Workspace>, call: impl FnOnce(&mut Workspace) -> conv_gemm::Result<()>) -> Result<Timing> {
+    let workspace = &mut workspace.borrow_mut();
+    let start = Instant::now();
+    call(workspace)?;
+    Ok(Timing { total: start.elapsed().as_secs_f64(), waiting: 0.0 })
+}
+
 impl<'e, X: Element, Y: Element> Job<'e, X, Y> {
-    pub fn of_plan(plan: Plan<X, Y>, run: Call<'e, X, Y>) -> (Plan<X, Y>, Self) {
-        let job = Self { algorithm: plan.name().to_owned(), isa: plan.isa(), weight_bytes: plan.weight_bytes(), run };
+    pub fn of_plan(
+        plan: Plan<X, Y>,
+        run: impl Fn(&[X], Option<&[Y]>, &mut [Y]) -> Result<Timing> + 'e,
+    ) -> (Plan<X, Y>, Self) {
+        let (algorithm, run) = (plan.name().to_owned(), Box::new(run));
+        let job = Self { algorithm, isa: plan.isa(), weight_bytes: plan.weight_bytes(), run };
         (plan, job)
     }
 
-    pub fn of_product(isa: Isa, weight_bytes: usize, run: Call<'e, X, Y>) -> Self {
-        Self { algorithm: "gemm".to_owned(), isa, weight_bytes, run }
+    pub fn of_product(b: &PackedMatrix<X, Y>, run: impl Fn(&[X], &mut [Y]) -> Result<Timing> + 'e) -> Self {
+        let run: Call<X, Y> = Box::new(move |a, _, c| run(a, c));
+        Self { algorithm: "gemm".to_owned(), isa: b.isa(), weight_bytes: b.weight_bytes(), run }
     }
 }

@@ -43,6 +43,17 @@ impl SharedFlags {
         let conv = if self.transposed { conv.transposed() } else { conv };
         if self.strict { conv.strict() } else { conv }
     }
+
+    /// Says that a host has CPUs to spare, unless the user asked for no more threads than this rank can run.
+    pub fn hint_at_binding(&self, idle_cpus: usize) {
+        let own_cpus = crate::cores::own_cpus().iter().sum::<u32>();
+        if idle_cpus > 0 && self.threads.is_none_or(|threads| u32::from(threads) > own_cpus) {
+            super::tell(format_args!(
+                "hint: the ranks are bound so that a host leaves {idle_cpus} of its CPUs idle; \
+                 pass `--bind-to none` to mpirun, or `--cpus-per-task` to srun"
+            ));
+        }
+    }
 }
 
 pub fn positive(text: &str) -> Result<usize, &'static str> {

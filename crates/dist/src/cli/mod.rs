@@ -7,6 +7,8 @@ mod launcher;
 mod memory;
 pub mod problem;
 mod progress;
+#[cfg(feature = "mpi")]
+mod ranks;
 mod run;
 pub mod suite;
 
@@ -17,6 +19,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 
+use crate::cores;
 use engine::Engine;
 use flags::SharedFlags;
 use launcher::Launcher;
@@ -39,19 +42,26 @@ trait Command: clap::Parser + Sync {
 
 fn start<C: Command>(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     let command = C::try_parse_from(arguments);
-    ExitCode::from(match Launcher::detect() {
+    let launcher = Launcher::detect();
+    ExitCode::from(match &launcher {
+        #[cfg(feature = "mpi")]
+        Some(launcher) if launcher.ranks > 1 => ranks::start(command, launcher),
+        #[cfg(not(feature = "mpi"))]
         Some(launcher) if launcher.ranks > 1 => {
             launcher.refuse("this build has no MPI; rebuild it with `cargo build --release --features mpi`")
         }
-        _ => conclude(command.map_err(Into::into).and_then(execute_alone)),
+        _ => conclude(command.map_err(Into::into).and_then(|command| execute_alone(command, launcher.is_some()))),
     })
 }
 
 /// The whole command runs inside the pool, so that no timed call pays for entering it.
-fn execute_alone(command: impl Command) -> Result<()> {
+fn execute_alone(command: impl Command, launched: bool) -> Result<()> {
+    if launched {
+        command.shared().hint_at_binding(cores::idle_cpus(&cores::own_cpus()));
+    }
     let threads = command.shared().threads.map_or(0, usize::from);
     let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().context("cannot start the threads")?;
-    pool.install(|| command.execute(&Engine::default()))
+    pool.install(|| command.execute(&Engine::Alone(Default::default())))
 }
 
 /// Prints the error, if any, and gives the exit status.

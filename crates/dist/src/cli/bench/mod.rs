@@ -35,7 +35,7 @@ impl Command for Flags {
             if measurement.verdict.is_some_and(|verdict| !verdict.is_valid()) {
                 invalid.push(layer.name.clone());
             }
-            engine.reset();
+            engine.reset()?;
         }
         report.total()?;
         ensure!(invalid.is_empty(), Invalid(invalid));

@@ -15,9 +15,9 @@ impl<'a> Bench<'a> {
     /// Measures the problem in the type that the flags ask for.
     pub fn workload(&self) -> Result<Measurement> {
         match (self.flags.dtype, self.flags.gemm.is_some()) {
-            (Dtype::F32, false) => self.float_layer::<f32>(Conv::new),
-            (Dtype::F16, false) => self.float_layer::<f16>(Conv::new),
-            (Dtype::Bf16, false) => self.float_layer::<bf16>(Conv::new),
+            (Dtype::F32, false) => self.float_layer::<f32>(),
+            (Dtype::F16, false) => self.float_layer::<f16>(),
+            (Dtype::Bf16, false) => self.float_layer::<bf16>(),
             (Dtype::Int8, false) => self.quantized_layer(),
             (Dtype::F32, true) => self.product::<f32>(),
             (Dtype::F16, true) => self.product::<f16>(),
@@ -64,11 +64,11 @@ impl<'a> Bench<'a> {
         Reference { problem: self.problem, layout, weights, zero_points: self.flags.zero_points(), epilogue }
     }
 
-    fn float_layer<T: Float + Sample>(&self, new: fn(&[T], &[usize]) -> Conv<T>) -> Result<Measurement> {
+    fn float_layer<T: Float<Input = T, Output = T> + Sample>(&self) -> Result<Measurement> {
         let (weights, bias) = (self.weights::<T, T, T>()?, self.bias::<f32>()?);
         let epilogue = Epilogue { bias: widened(&bias), relu: self.fused(), requantize: None };
         self.measure(&self.reference(&weights, epilogue), || {
-            let conv = new(&weights, &self.problem.weight_shape());
+            let conv = Conv::new(&weights[..], &self.problem.weight_shape());
             self.plan(if self.fused() { conv.bias(&bias) } else { conv })
         })
     }

@@ -1,0 +1,203 @@
+//! A command under MPI. Rank 0 runs it as a single process would, and the other ranks carry out its orders.
+
+use std::any::TypeId;
+use std::cell::Cell;
+use std::rc::Rc;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use conv_gemm::{Conv, Element, Plan, bf16, f16};
+use mpi::traits::{Communicator, CommunicatorCollectives};
+use serde::{Deserialize, Serialize};
+
+use super::engine::{Engine, Factor, Job, Timing};
+use super::launcher::Launcher;
+use super::{Command, conclude};
+use crate::{Cluster, Error, ShardedMatrix, cores};
+
+#[derive(Serialize, Deserialize)]
+enum Order {
+    /// Take part in making a job, with the element types at this index of `TYPES`.
+    Prepare { types: usize, zero_points: [i32; 2] },
+    /// Take part in a run of the job with this index.
+    Run(usize),
+    /// Drop the jobs.
+    Reset,
+    /// Exit with this status.
+    Stop(u8),
+}
+
+/// Another rank's part in the runs of a job.
+type Part<'c> = Box<dyn Fn() -> Result<(), Error> + 'c>;
+type Prepare = fn(&Cluster, [i32; 2]) -> Result<Part<'_>, Error>;
+
+/// Every kind of job: layers by their input and output types, and products by the type of B.
+const TYPES: [(fn() -> TypeId, Prepare); 13] = [
+    layer::<f32, f32>(),
+    layer::<f16, f16>(),
+    layer::<bf16, bf16>(),
+    layer::<u8, i32>(),
+    layer::<u8, f32>(),
+    layer::<u8, u8>(),
+    layer::<i8, i32>(),
+    layer::<i8, f32>(),
+    layer::<i8, i8>(),
+    product::<f32>(),
+    product::<f16>(),
+    product::<bf16>(),
+    product::<i8>(),
+];
+
+const fn layer<X: Element, Y: Element>() -> (fn() -> TypeId, Prepare) {
+    (TypeId::of::<(X, Y)>, |cluster, _| {
+        let plan = cluster.plan::<X, Y>(None, &[])?;
+        Ok(Box::new(move || plan.run_into(&[], &mut [])))
+    })
+}
+
+const fn product<W: Factor>() -> (fn() -> TypeId, Prepare) {
+    (TypeId::of::<W>, |cluster, zero_points| {
+        let matrix = pack::<W>(cluster, None, [0; 2], zero_points)?;
+        Ok(Box::new(move || matrix.multiply_add(&[], &mut [])))
+    })
+}
+
+fn pack<'c, W: Factor>(
+    cluster: &'c Cluster,
+    b: Option<&[W]>,
+    shape: [usize; 2],
+    zero_points: [i32; 2],
+) -> Result<ShardedMatrix<'c, W::Input, W::Output>, Error> {
+    cluster.matrix(b, shape, |b, isa| W::pack(b, zero_points, isa))
+}
+
+/// Runs this rank's side of the command, and gives its exit status.
+pub fn start(command: Result<impl Command, clap::Error>, launcher: &Launcher) -> u8 {
+    let (universe, _) = mpi::initialize_with_threading(mpi::Threading::Funneled).expect("MPI is initialised only here");
+    let world = universe.world();
+    if world.size() as usize != launcher.ranks {
+        return launcher
+            .refuse(&format!("MPI sees {}; use the launcher of the MPI that this was built with", world.size()));
+    }
+    // Unwinding would finalise MPI, which waits for the other ranks. A rank that dies makes the launcher end them.
+    let print = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        print(panic);
+        std::process::abort();
+    }));
+
+    let mut builder = Cluster::builder();
+    if let Ok(command) = &command {
+        builder = builder.isa(command.shared().isa);
+        if let Some(threads) = command.shared().threads {
+            builder = builder.threads(threads.into());
+        }
+    }
+    let cluster = match builder.build(&world) {
+        Ok(cluster) => cluster,
+        Err(error) if world.rank() == 0 => return conclude(Err(error.into())),
+        Err(_) => return 2,
+    };
+    let idle_cpus = cluster.channel.greatest(&[cores::idle_cpus(&cores::users(&world)) as u64])[0];
+    let agreed = cluster.agree(command.as_ref().map(drop).map_err(first_line));
+    if !cluster.is_root() {
+        return serve(&cluster).unwrap_or(2);
+    }
+
+    let ranks = Rc::new(Ranks { cluster, jobs: Cell::new(0) });
+    let status = conclude(command.map_err(Into::into).and_then(|command| {
+        agreed?;
+        command.shared().hint_at_binding(idle_cpus as usize);
+        command.execute(&Engine::Sharded(ranks.clone()))
+    }));
+    ranks.order(Order::Stop(status)).map_or(2, |()| status)
+}
+
+fn first_line(error: &clap::Error) -> String {
+    error.to_string().lines().next().unwrap_or_default().trim_start_matches("error: ").to_owned()
+}
+
+fn next_order(cluster: &Cluster, order: Option<Order>) -> Result<Order, Error> {
+    cluster.agree(cluster.channel.publish(order)?.decode())
+}
+
+/// Errors of the jobs are left to the root, which gets them too and decides what follows.
+fn serve(cluster: &Cluster) -> Result<u8, Error> {
+    let mut parts = Vec::new();
+    loop {
+        match next_order(cluster, None)? {
+            Order::Prepare { types, zero_points } => parts.extend(TYPES[types].1(cluster, zero_points)),
+            Order::Run(job) => drop(between_barriers(cluster, &parts[job])),
+            Order::Reset => parts.clear(),
+            Order::Stop(status) => return Ok(status),
+        }
+    }
+}
+
+fn between_barriers(cluster: &Cluster, run: impl FnOnce() -> Result<(), Error>) -> Result<Timing, Error> {
+    cluster.channel.communicator.barrier();
+    let start = Instant::now();
+    run()?;
+    cluster.channel.communicator.barrier();
+    let total = start.elapsed();
+    Ok(Timing { total: total.as_secs_f64(), waiting: total.saturating_sub(cluster.compute_time()).as_secs_f64() })
+}
+
+/// The root's hold on the ranks.
+pub struct Ranks {
+    pub cluster: Cluster,
+    jobs: Cell<usize>,
+}
+
+impl Ranks {
+    fn order(&self, order: Order) -> Result<(), Error> {
+        next_order(&self.cluster, Some(order)).map(drop)
+    }
+
+    /// Makes a job with the others, and gives its index among theirs.
+    fn prepare<Types: 'static, T>(
+        &self,
+        zero_points: [i32; 2],
+        make: impl FnOnce() -> Result<T, Error>,
+    ) -> Result<(T, usize)> {
+        let types = TYPES.iter().position(|(id, _)| id() == TypeId::of::<Types>());
+        let types = types.with_context(|| format!("no rank knows jobs of {}", std::any::type_name::<Types>()))?;
+        self.order(Order::Prepare { types, zero_points })?;
+        Ok((make()?, self.jobs.replace(self.jobs.get() + 1)))
+    }
+
+    fn run(&self, job: usize, run: impl FnOnce() -> Result<(), Error>) -> Result<Timing> {
+        self.order(Order::Run(job))?;
+        Ok(between_barriers(&self.cluster, run)?)
+    }
+
+    pub fn reset(&self) -> Result<()> {
+        self.jobs.set(0);
+        self.cluster.scratch.take();
+        Ok(self.order(Order::Reset)?)
+    }
+
+    pub fn plan<X: Element, Y: Element>(
+        &self,
+        conv: &Conv<X, Y>,
+        size: &[usize],
+    ) -> Result<(Plan<X, Y>, Job<'_, X, Y>)> {
+        let (plan, job) = self.prepare::<(X, Y), _>([0; 2], || self.cluster.plan(Some(conv), size))?;
+        Ok(Job::of_plan(plan.local().clone(), move |input, residual, output| {
+            self.run(job, || match residual {
+                Some(residual) => plan.run_with_residual(input, residual, output),
+                None => plan.run_into(input, output),
+            })
+        }))
+    }
+
+    pub fn pack<W: Factor>(
+        &self,
+        b: &[W],
+        shape: [usize; 2],
+        zero_points: [i32; 2],
+    ) -> Result<Job<'_, W::Input, W::Output>> {
+        let (matrix, job) = self.prepare::<W, _>(zero_points, || pack(&self.cluster, Some(b), shape, zero_points))?;
+        Ok(Job::of_product(&matrix.local().clone(), move |a, c| self.run(job, || matrix.multiply_add(a, c))))
+    }
+}

@@ -1,0 +1,173 @@
+//! Messages between ranks: of any size, and waited for without taking a core from the compute.
+
+use std::collections::VecDeque;
+use std::fmt::Display;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use mpi::collective::SystemOperation;
+use mpi::request::{Request, Scope};
+use mpi::topology::SimpleCommunicator;
+use mpi::traits::{Communicator, CommunicatorCollectives, Destination, Root, Source};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::{Error, Local, ROOT};
+use crate::aligned::Aligned;
+
+/// The pieces of one transfer that are under way at a time. With more, the handshakes of the opposite direction
+/// queue behind them.
+const IN_FLIGHT: usize = 4;
+
+pub struct Channel {
+    pub communicator: SimpleCommunicator,
+    pub rank: usize,
+    pub ranks: usize,
+    /// The longest message, the same on every rank. MPI counts in 32 bits.
+    pub piece_bytes: usize,
+}
+
+/// Bytes for or from one rank. Transfers of one exchange between the same two ranks need different tags.
+pub enum Transfer<'a> {
+    Send { to: usize, tag: i32, bytes: &'a [u8] },
+    Receive { from: usize, tag: i32, bytes: &'a mut [u8] },
+}
+
+impl Channel {
+    /// The greatest of each value over the ranks.
+    pub fn greatest(&self, values: &[u64]) -> Vec<u64> {
+        let mut greatest = vec![0; values.len()];
+        mpi::request::scope(|scope| {
+            wait(self.communicator.immediate_all_reduce_into(scope, values, &mut greatest[..], SystemOperation::max()));
+        });
+        greatest
+    }
+
+    /// `bytes` has the same length on every rank. An empty slice sends nothing, as it must: Open MPI takes its
+    /// dangling pointer for `MPI_IN_PLACE`.
+    pub fn broadcast(&self, from: usize, bytes: &mut [u8]) {
+        let sender = self.communicator.process_at_rank(from as i32);
+        for piece in bytes.chunks_mut(self.piece_bytes) {
+            mpi::request::scope(|scope| wait(sender.immediate_broadcast_into(scope, piece)));
+        }
+    }
+
+    pub fn broadcast_numbers<const N: usize>(&self, from: usize, numbers: [usize; N]) -> [usize; N] {
+        let mut numbers = numbers.map(|number| number as u64);
+        self.broadcast(from, bytemuck::cast_slice_mut(&mut numbers));
+        numbers.map(|number| number as usize)
+    }
+
+    /// Turns a failure on any rank into the same error on all.
+    pub fn agree<T>(&self, outcome: Result<T, impl Display>) -> Result<T, Error> {
+        let precedence = if outcome.is_err() { self.ranks - self.rank } else { 0 };
+        let rank = self.ranks - self.greatest(&[precedence as u64])[0] as usize;
+        let mut message = match outcome {
+            Ok(value) if rank == self.ranks => return Ok(value),
+            Ok(_) => Vec::new(),
+            Err(error) => format!("{error:#}").into_bytes(),
+        };
+        let [len] = self.broadcast_numbers(rank, [message.len()]);
+        message.resize(len, 0);
+        self.broadcast(rank, &mut message);
+        Err(Error { rank, message: String::from_utf8_lossy(&message).into_owned() })
+    }
+
+    /// Gives every rank the root's value, as postcard encodes it. Only the root passes one.
+    pub fn publish(&self, value: Option<impl Serialize>) -> Result<Encoded, Error> {
+        let len = value.as_ref().map_or(Ok(0), postcard::experimental::serialized_size);
+        let [len] = self.broadcast_numbers(ROOT, [self.agree(len)?]);
+        let encode = || -> Local<_> {
+            let mut bytes = Aligned::filled(len, 0)?;
+            if let Some(value) = &value {
+                postcard::to_slice(value, &mut bytes)?;
+            }
+            Ok(bytes)
+        };
+        let mut bytes = self.agree(encode())?;
+        self.broadcast(ROOT, &mut bytes);
+        Ok(Encoded(bytes))
+    }
+
+    /// Carries out all the transfers at once. `computing` tells whether this rank's cores have better things to do.
+    pub fn exchange(&self, transfers: Vec<Transfer>, computing: &AtomicBool) {
+        mpi::request::scope(|scope| {
+            let mut streams: Vec<_> =
+                transfers.into_iter().map(|transfer| (self.pieces(transfer, scope), VecDeque::new())).collect();
+            let mut last_progress = Instant::now();
+            while !streams.is_empty() {
+                let mut progressed = false;
+                streams.retain_mut(|(pieces, in_flight)| {
+                    loop {
+                        in_flight.extend(pieces.take(IN_FLIGHT - in_flight.len()));
+                        let Some(oldest) = in_flight.pop_front() else { return false };
+                        if let Err(unfinished) = oldest.test() {
+                            in_flight.push_front(unfinished);
+                            return true;
+                        }
+                        progressed = true;
+                    }
+                });
+                if progressed {
+                    last_progress = Instant::now();
+                } else if !streams.is_empty() {
+                    pause(last_progress.elapsed(), computing.load(Ordering::Relaxed));
+                }
+            }
+        });
+    }
+
+    /// Each piece is posted when the iterator yields it.
+    fn pieces<'a: 's, 's, S>(
+        &'s self,
+        transfer: Transfer<'a>,
+        scope: S,
+    ) -> Box<dyn Iterator<Item = Request<'a, [u8], S>> + 's>
+    where
+        S: Scope<'a> + Copy + 's,
+    {
+        let peer = |rank: usize| self.communicator.process_at_rank(rank as i32);
+        match transfer {
+            Transfer::Send { to, tag, bytes } => Box::new(
+                bytes.chunks(self.piece_bytes).map(move |piece| peer(to).immediate_send_with_tag(scope, piece, tag)),
+            ),
+            Transfer::Receive { from, tag, bytes } => Box::new(
+                bytes
+                    .chunks_mut(self.piece_bytes)
+                    .map(move |piece| peer(from).immediate_receive_into_with_tag(scope, piece, tag)),
+            ),
+        }
+    }
+}
+
+/// A published value.
+pub struct Encoded(Aligned<u8>);
+
+impl Encoded {
+    pub fn decode<T: DeserializeOwned>(self) -> Local<T> {
+        postcard::from_bytes(&self.0).map_err(|error| format!("cannot take in what the root sent: {error}").into())
+    }
+}
+
+/// MPI's own waits spin, however long they last.
+fn wait<'a, D: ?Sized, S: Scope<'a>>(mut request: Request<'a, D, S>) {
+    let start = Instant::now();
+    while let Err(unfinished) = request.test() {
+        request = unfinished;
+        pause(start.elapsed(), false);
+    }
+}
+
+/// Transfers advance only during MPI calls, so they are polled: less often the longer nothing has happened, and
+/// without a break only briefly and on an idle rank. The end of the compute cuts a pause short.
+fn pause(waited: Duration, computing: bool) {
+    const LONGEST: Duration = Duration::from_millis(1);
+    if computing {
+        thread::park_timeout((waited / 2).clamp(LONGEST / 10, LONGEST));
+    } else if waited < 4 * LONGEST {
+        thread::yield_now();
+    } else {
+        thread::sleep((waited / 32).min(LONGEST));
+    }
+}

@@ -1,0 +1,208 @@
+//! The ranks of a communicator, with their threads and their common instruction set.
+
+use std::cell::{Cell, RefCell};
+use std::fmt::{self, Display};
+use std::ops::Range;
+use std::time::Duration;
+
+use conv_gemm::Isa;
+use mpi::Threading;
+use mpi::traits::Communicator;
+use rayon::ThreadPool;
+
+use super::channel::Channel;
+use super::pipeline::Scratch;
+use super::{Error, Local, ROOT};
+use crate::cores;
+
+const PIECE_BYTES: usize = 256 << 10;
+
+/// The ranks of a communicator, set up to share work. Rank 0 is the root: it gives the weights and the batch, and
+/// gets the output.
+///
+/// A method marked *collective* must be called by every rank, in the same order. If it fails on one rank it fails on
+/// all, and the cluster stays usable.
+///
+/// The cluster works on a duplicate of the communicator, and never initialises, finalises or aborts MPI. It calls
+/// MPI only from the calling thread, and computes on threads of its own, so MPI needs [`Threading::Funneled`] or
+/// more. Drop it before MPI is finalised.
+///
+/// ```no_run
+/// use conv_dist::{Cluster, mpi};
+/// use conv_gemm::Conv;
+///
+/// let (universe, _) = mpi::initialize_with_threading(mpi::Threading::Funneled).unwrap();
+/// let cluster = Cluster::new(&universe.world())?;
+///
+/// let conv = cluster.is_root().then(|| Conv::new(&[0.5f32; 8 * 3 * 3 * 3][..], &[8, 3, 3, 3]).relu());
+/// let plan = cluster.plan(conv.as_ref(), &[32, 32])?;
+///
+/// let images = if cluster.is_root() { vec![1.0; 100 * plan.local().input_len()] } else { Vec::new() };
+/// let output = plan.run(&images)?; // 100 images on the root, none elsewhere
+/// # Ok::<(), conv_dist::Error>(())
+/// ```
+pub struct Cluster {
+    pub(crate) channel: Channel,
+    pub(super) pool: ThreadPool,
+    pub(crate) scratch: RefCell<Scratch>,
+    pub(super) compute_time: Cell<Duration>,
+    threads: Vec<usize>,
+    isa: Isa,
+}
+
+/// The options of a [`Cluster`]. They may differ from rank to rank.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct ClusterBuilder {
+    threads: Option<usize>,
+    isa: Option<Isa>,
+    piece_bytes: Option<usize>,
+}
+
+impl ClusterBuilder {
+    /// The threads of this rank. By default, each CPU that the rank may run on is divided evenly among the
+    /// communicator's ranks that may run on it.
+    pub fn threads(self, threads: usize) -> Self {
+        Self { threads: Some(threads), ..self }
+    }
+
+    /// The highest instruction set that this rank offers. By default it is the CPU's.
+    pub fn isa(self, isa: Isa) -> Self {
+        Self { isa: Some(isa), ..self }
+    }
+
+    /// The size of the messages that tensors are cut into, below 2 GiB. The root's counts; the default is 256 KiB.
+    pub fn piece_bytes(self, bytes: usize) -> Self {
+        Self { piece_bytes: Some(bytes), ..self }
+    }
+
+    /// Starts the threads and settles on an instruction set. *Collective.*
+    pub fn build(self, communicator: &impl Communicator) -> Result<Cluster, Error> {
+        if communicator.test_inter() {
+            return Err(Error {
+                rank: ROOT,
+                message: "cannot shard over an inter-communicator; merge it first".into(),
+            });
+        }
+        let (rank, ranks) = (communicator.rank() as usize, communicator.size() as usize);
+        let mut channel = Channel { communicator: communicator.duplicate(), rank, ranks, piece_bytes: PIECE_BYTES };
+        let users = cores::users(&channel.communicator);
+        let pool = channel.agree(self.start_threads(&users))?;
+        [channel.piece_bytes] = channel.broadcast_numbers(ROOT, [self.piece_bytes.unwrap_or(PIECE_BYTES)]);
+
+        let mut threads = vec![0; ranks];
+        threads[rank] = pool.current_num_threads() as u64;
+        let threads = channel.greatest(&threads).into_iter().map(|count| count as usize).collect();
+
+        let lacks = |isa: &Isa| u64::from(!isa.is_available() || self.isa.is_some_and(|highest| *isa > highest));
+        let lacking = channel.greatest(&Isa::ALL.iter().map(lacks).collect::<Vec<_>>());
+        let common = Isa::ALL.iter().zip(lacking).filter(|&(_, lacking)| lacking == 0).map(|(&isa, _)| isa);
+        let isa = common.max().unwrap_or(Isa::Portable);
+        Ok(Cluster { channel, pool, scratch: RefCell::default(), compute_time: Cell::default(), threads, isa })
+    }
+
+    fn start_threads(&self, users: &[u32]) -> Local<ThreadPool> {
+        if mpi::environment::threading_support() < Threading::Funneled {
+            return Err("MPI was initialised with Threading::Single; expected Funneled or more".into());
+        }
+        if let Some(bytes) = self.piece_bytes.filter(|&bytes| bytes == 0 || bytes > i32::MAX as usize) {
+            return Err(format!("pieces of {bytes} bytes; expected 1 to {}", i32::MAX).into());
+        }
+        let parallelism = std::thread::available_parallelism().map_or(1, usize::from);
+        match self.threads.unwrap_or_else(|| cores::fair_share(&cores::own_cpus(), users, parallelism)) {
+            0 => Err("0 threads; expected 1 or more".into()),
+            threads => rayon::ThreadPoolBuilder::new()
+                .num_threads(threads)
+                .build()
+                .map_err(|error| format!("cannot start {threads} threads: {error}").into()),
+        }
+    }
+}
+
+impl Cluster {
+    /// A cluster with the default options. *Collective.*
+    pub fn new(communicator: &impl Communicator) -> Result<Self, Error> {
+        Self::builder().build(communicator)
+    }
+
+    /// Starts from the default options.
+    pub fn builder() -> ClusterBuilder {
+        ClusterBuilder::default()
+    }
+
+    /// This rank's number in the communicator.
+    pub fn rank(&self) -> usize {
+        self.channel.rank
+    }
+
+    /// The number of ranks.
+    pub fn ranks(&self) -> usize {
+        self.channel.ranks
+    }
+
+    /// Whether this is rank 0.
+    pub fn is_root(&self) -> bool {
+        self.rank() == ROOT
+    }
+
+    /// The number of threads of each rank.
+    pub fn threads(&self) -> &[usize] {
+        &self.threads
+    }
+
+    /// The highest instruction set that every rank has. No plan goes above it.
+    pub fn isa(&self) -> Isa {
+        self.isa
+    }
+
+    /// The images of a batch that this rank computes. [`shard`](crate::shard) tells those of any rank.
+    pub fn shard(&self, batch: usize) -> Range<usize> {
+        crate::shard(batch, self.rank(), self.ranks())
+    }
+
+    /// Calls `work` on this rank's threads, so that a [local plan](crate::ShardedPlan::local) run in it keeps to the
+    /// rank's share of the cores.
+    pub fn install<R: Send>(&self, work: impl FnOnce() -> R + Send) -> R {
+        self.pool.install(work)
+    }
+
+    /// Makes a failure on any rank, such as a file that it cannot read, an error on all. *Collective.*
+    pub fn agree<T>(&self, outcome: Result<T, impl Display>) -> Result<T, Error> {
+        self.channel.agree(outcome)
+    }
+
+    /// How long the busiest rank computed in the last sharded run. The rest of that run was spent waiting.
+    pub fn compute_time(&self) -> Duration {
+        self.compute_time.get()
+    }
+
+    /// Refuses ranks whose type parameters are not the root's, which would misread its bytes.
+    pub(super) fn agree_on_types<T>(&self) -> Result<(), Error> {
+        let own = std::any::type_name::<T>();
+        let same = self.channel.publish(self.is_root().then_some(own))?.decode::<String>().and_then(|roots| {
+            if roots == own {
+                Ok(())
+            } else {
+                Err(format!("the element types are {own}, but the root's are {roots}").into())
+            }
+        });
+        self.agree(same)
+    }
+
+    /// The root's argument; that of another rank is ignored.
+    pub(super) fn of_root<T>(&self, argument: Option<T>, what: &str) -> Result<Option<T>, Error> {
+        let given = || argument.ok_or_else(|| format!("the root must give {what}"));
+        self.agree(self.is_root().then(given).transpose())
+    }
+}
+
+impl fmt::Debug for Cluster {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let mut fields = formatter.debug_struct("Cluster");
+        fields
+            .field("rank", &self.rank())
+            .field("threads", &self.threads)
+            .field("isa", &self.isa)
+            .finish_non_exhaustive()
+    }
+}

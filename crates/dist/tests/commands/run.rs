@@ -1,0 +1,173 @@
+use std::process::Output;
+
+use conv_gemm::f16;
+
+use crate::folder::{FILES, Folder, RUN, assert_refused, succeeded};
+
+fn run(folder: &Folder, flags: &str) -> Output {
+    folder.command(RUN, &format!("{FILES} {flags}")).output().unwrap()
+}
+
+fn result<T: npyz::Deserialize>(folder: &Folder, flags: &str) -> Vec<T> {
+    succeeded(run(folder, flags));
+    folder.output().1
+}
+
+/// The signal 1 2 3 4 and the filter 1 10, so that an output's digits tell which inputs it saw.
+fn line<X: npyz::AutoSerialize + Copy, W: npyz::AutoSerialize + Copy>(x: fn(u8) -> X, w: fn(u8) -> W) -> Folder {
+    let folder = Folder::new();
+    folder.save("x.npy", &[1, 1, 4], &[1, 2, 3, 4].map(x)).save("w.npy", &[1, 1, 2], &[1, 10].map(w));
+    folder
+}
+
+#[test]
+fn geometry_and_epilogue_flags_mean_what_onnx_says() {
+    let folder = line(f32::from, f32::from);
+    folder.save("b.npy", &[1], &[-30f32]).save("r.npy", &[1, 1, 3], &[1f32, 2., 3.]);
+    for (flags, expected) in [
+        ("", &[21f32, 32., 43.][..]),
+        ("--stride 2", &[21., 43.]),
+        ("--dilation 2", &[31., 42.]),
+        ("--pad 2,0", &[0., 10., 21., 32., 43.]),
+        ("--pad same-upper", &[21., 32., 43., 4.]),
+        ("--pad same-lower", &[10., 21., 32., 43.]),
+        ("--bias b.npy --relu", &[0., 2., 13.]),
+        ("--bias b.npy --residual r.npy --clamp -5,15", &[-5., 4., 15.]),
+    ] {
+        assert_eq!(result::<f32>(&folder, flags), expected, "{flags}");
+    }
+}
+
+#[test]
+fn a_transposed_layer_spreads_its_input() {
+    let output = result::<f32>(&line(f32::from, f32::from), "--transposed --stride 2 --output-padding 1");
+    assert_eq!(output, [1., 10., 2., 20., 3., 30., 4., 40., 0.]);
+}
+
+#[test]
+fn the_layout_orders_the_input_and_the_output_but_not_the_weights() {
+    let folder = Folder::new();
+    folder.save("x.npy", &[1, 2, 2], &[1f32, 2., 3., 4.]).save("w.npy", &[3, 2, 1], &[1f32, 0., 0., 1., 1., 10.]);
+    succeeded(run(&folder, "--layout nhwc"));
+    assert_eq!(folder.output(), (vec![1, 2, 3], vec![1f32, 2., 21., 3., 4., 43.]));
+    succeeded(run(&folder, "--layout nchw"));
+    assert_eq!(folder.output(), (vec![1, 3, 2], vec![1f32, 2., 3., 4., 31., 42.]));
+}
+
+#[test]
+fn floats_keep_their_type_except_float64() {
+    assert_eq!(result::<f16>(&line(f16::from, f64::from), ""), [21u8, 32, 43].map(f16::from));
+    let folder = line(f64::from, f16::from);
+    assert_eq!(
+        String::from_utf8(run(&folder, "").stderr).unwrap(),
+        "note: the float64 input was narrowed to float32\n"
+    );
+    assert_eq!(folder.output::<f32>().1, [21., 32., 43.]);
+}
+
+#[test]
+fn the_scales_choose_the_type_of_a_quantized_output() {
+    let folder = line(u8::from, |w| w as i8);
+    folder.save("b.npy", &[1], &[100i64]).save("s.npy", &[1], &[0.25f32]).save("r.npy", &[1, 1, 3], &[5u8, 6, 7]);
+    assert_eq!(result::<i32>(&folder, "--input-zero-point 1 --weight-zero-point -1 --bias b.npy"), [111, 124, 137]);
+    let scales = "--input-scale 2 --weight-scale s.npy";
+    assert_eq!(result::<f32>(&folder, scales), [10.5, 16., 21.5]);
+    assert_eq!(result::<u8>(&folder, &format!("{scales} --output-scale 1 --output-zero-point 235")), [245, 251, 255]);
+    let residual = "--residual r.npy --residual-scale 2 --residual-zero-point 5";
+    assert_eq!(result::<u8>(&folder, &format!("{scales} --output-scale 0.5 {residual}")), [21, 36, 51]);
+    let signed = line(|x| -(x as i8), u8::from);
+    assert_eq!(result::<i8>(&signed, "--input-scale 1 --weight-scale 1 --output-scale 1"), [-21, -32, -43]);
+}
+
+fn write_raw(folder: &Folder, header: &str, data: &[u8]) {
+    let bytes = [b"\x93NUMPY\x01\x00", &(header.len() as u16).to_le_bytes()[..], header.as_bytes(), data].concat();
+    std::fs::write(folder.path("x.npy"), bytes).unwrap();
+}
+
+#[test]
+fn fortran_order_and_big_endian_files_are_read() {
+    let folder = Folder::new();
+    folder.save("w.npy", &[1, 1, 1, 1], &[1f32]);
+    let data = [1f32, 4., 2., 5., 3., 6.].map(f32::to_be_bytes).concat();
+    write_raw(&folder, "{'descr': '>f4', 'fortran_order': True, 'shape': (1, 1, 2, 3)}", &data);
+    assert_eq!(result::<f32>(&folder, ""), [1., 2., 3., 4., 5., 6.]);
+}
+
+#[test]
+fn an_empty_batch_gives_an_empty_output() {
+    let folder = line(f32::from, f32::from);
+    succeeded(run(folder.save::<f32>("x.npy", &[0, 1, 4], &[]), ""));
+    assert_eq!(folder.output::<f32>(), (vec![0, 1, 3], vec![]));
+}
+
+fn assert_refused_without_loss(folder: &Folder, flags: &str, status: i32, mention: &str) {
+    std::fs::write(folder.path("y.npy"), "earlier").unwrap();
+    let files = || std::fs::read_dir(folder.path("")).unwrap().count();
+    let files_before = files();
+    assert_refused(&run(folder, flags), status, mention);
+    assert_eq!((std::fs::read_to_string(folder.path("y.npy")).unwrap().as_str(), files()), ("earlier", files_before));
+}
+
+#[test]
+fn wrong_float_calls_are_refused() {
+    let folder = line(f32::from, f32::from);
+    folder.save("two.npy", &[2], &[0f32; 2]).save("r.npy", &[1, 3, 1], &[0f32; 3]).save("i.npy", &[1], &[0i32]);
+    for (flags, mention) in [
+        ("--layout nhwc", "4 channels"),
+        ("--groups 0", "--groups"),
+        ("--stride 1,1", "stride"),
+        ("--dilation 4", "filter"),
+        ("--pad same", "same"),
+        ("--pad 2000000000000000", "too large"),
+        ("--clamp 2,1", "clamp"),
+        ("--bias two.npy", "bias"),
+        ("--bias i.npy", "int32"),
+        ("--residual r.npy", "[1, 3, 1]"),
+        ("--input-scale 0.5", "--input-scale needs uint8 or int8"),
+    ] {
+        assert_refused_without_loss(&folder, flags, 2, mention);
+    }
+}
+
+#[test]
+fn wrong_integer_calls_are_refused() {
+    let folder = line(u8::from, u8::from);
+    folder.save("f.npy", &[1], &[0.5f32]).save("big.npy", &[1], &[1i64 << 40]).save("r.npy", &[1, 1, 3], &[0u8; 3]);
+    for (flags, mention) in [
+        ("--input-zero-point 256", "256"),
+        ("--weight-zero-point 0.5", "0.5"),
+        ("--output-scale 1", "--output-scale needs"),
+        ("--input-scale 1", "needs --weight-scale"),
+        ("--input-scale -1 --weight-scale 1", "-1"),
+        ("--output-zero-point 3", "needs --output-scale"),
+        ("--input-scale 1 --weight-scale 1 --output-scale 1 --residual r.npy", "needs --residual-scale"),
+        ("--residual r.npy", "expected int32"),
+        ("--bias f.npy", "float32"),
+        ("--bias big.npy", "1099511627776"),
+    ] {
+        assert_refused_without_loss(&folder, flags, 2, mention);
+    }
+    assert_refused_without_loss(&line(u8::from, f32::from), "", 2, "--weight w.npy has type float32");
+}
+
+#[test]
+fn damaged_files_are_refused() {
+    let folder = line(f32::from, f32::from);
+    for shape in ["(1, 1, 4)", "(1000000, 1, 1000000000)"] {
+        write_raw(&folder, &format!("{{'descr': '<f4', 'fortran_order': False, 'shape': {shape}}}"), &[0; 15]);
+        assert_refused_without_loss(&folder, "", 1, "x.npy");
+    }
+    std::fs::write(folder.path("x.npy"), "1,2\n3,4\n").unwrap();
+    assert_refused_without_loss(&folder, "", 1, "x.npy");
+    std::fs::remove_file(folder.path("x.npy")).unwrap();
+    assert_refused_without_loss(&folder, "", 1, "x.npy");
+}
+
+#[test]
+fn an_output_that_cannot_be_written_is_refused() {
+    let folder = line(f32::from, f32::from);
+    for (path, status) in [("absent/y.npy", 1), (".", 2)] {
+        let output = folder.command(RUN, "--input x.npy --weight w.npy --output").arg(path).output().unwrap();
+        assert_refused(&output, status, &format!("--output {path}"));
+    }
+}

@@ -1,0 +1,111 @@
+use std::process::Output;
+use std::time::Duration;
+
+use crate::folder::{BENCH, FILES, Folder, RUN, assert_refused, json_rows, succeeded};
+use crate::launch::{finish, is_rank, mpirun, relaunch};
+
+/// Starts one rank for each command line.
+fn launch(folder: &Folder, program: &str, command_lines: &[&str]) -> Output {
+    let mut command = mpirun();
+    for (rank, arguments) in command_lines.iter().enumerate() {
+        command.args((rank > 0).then_some(":")).args(["-np", "1", program]).args(arguments.split_whitespace());
+    }
+    finish(command.current_dir(folder.path("")))
+}
+
+#[test]
+fn the_ranks_give_one_report() {
+    let report = succeeded(launch(&Folder::new(), BENCH, &["-v -n 2 --threads 2 5", "--threads 1", "--threads 3"]));
+    for line in ["Options:", "Ranks: 3, threads of each: 2, 1, 3", "Waiting for transfers:", "Validation Result: VALID"]
+    {
+        assert_eq!(report.matches(line).count(), 1, "{line} in\n{report}");
+    }
+}
+
+#[test]
+fn suites_and_products_validate() {
+    let folder = Folder::new();
+    std::fs::write(folder.path("suite.txt"), "mb5ic3oc8ih9kh3ph1\nmb1ic4oc6iw20kw5sw2").unwrap();
+    for (arguments, layers) in [
+        ("--suite suite.txt --seconds 0.01 --dtype f16", 2),
+        ("--suite suite.txt -n 2 --dtype int8 --layout nhwc", 2),
+        ("--cold -n 3 --algo gemm 4 512 3 3 512 3 3", 1),
+        ("--gemm 301 23 57 --dtype int8 --input-zero-point 7 --weight-zero-point -5", 1),
+    ] {
+        let rows = json_rows(launch(&folder, BENCH, &[format!("{arguments} -v --json").as_str(); 3]));
+        assert_eq!(rows.iter().filter(|row| row["valid"] == true && row["ranks"] == 3).count(), layers, "{arguments}");
+    }
+}
+
+#[test]
+fn files_are_read_and_written_by_the_root_alone() {
+    let folder = Folder::new();
+    folder.save("x.npy", &[3, 1, 2], &[1i8, 2, 3, 4, 5, 6]).save("w.npy", &[1, 1, 2], &[1i8, 10]);
+    folder.save("r.npy", &[3, 1, 1], &[100i32, 200, 300]);
+    succeeded(launch(&folder, RUN, &[&format!("{FILES} --residual r.npy"), "--input a --weight b --output c"]));
+    assert_eq!(folder.output(), (vec![3, 1, 1], vec![121, 243, 365]));
+    assert!(!folder.path("c").exists());
+}
+
+#[test]
+fn an_error_on_any_rank_is_printed_once() {
+    let folder = Folder::new();
+    assert_refused(&launch(&folder, RUN, &[FILES; 3]), 1, "x.npy");
+    assert_refused(&launch(&folder, BENCH, &["-s 0"; 3]), 2, "--stride");
+    assert_refused(&launch(&folder, BENCH, &["", "", "-s 0"]), 2, "rank 2: invalid value '0'");
+    assert_refused(&launch(&folder, BENCH, &["1 1 2 2 1 3 3"; 3]), 2, "filter");
+    assert_eq!(succeeded(launch(&folder, BENCH, &["--help"; 2])).matches("Examples:").count(), 1);
+}
+
+/// Rank 1 meets `fault` in the middle of a benchmark that would take days.
+fn interrupted(test: &str, fault: fn()) -> Output {
+    if is_rank() {
+        std::thread::spawn(move || {
+            std::thread::sleep(Duration::from_millis(1500));
+            if ["OMPI_COMM_WORLD_RANK", "PMI_RANK"].iter().any(|name| std::env::var(name).is_ok_and(|rank| rank == "1"))
+            {
+                fault();
+            }
+        });
+        conv_dist::cli::conv_bench("conv-bench --json -n 1000000000 6 16 32 32 16".split(' ').map(Into::into));
+        std::process::exit(0);
+    }
+    let output = relaunch(test, 3);
+    assert!(!output.status.success() && !String::from_utf8_lossy(&output.stdout).contains("gflops"), "{output:?}");
+    output
+}
+
+#[test]
+fn a_panic_ends_the_job() {
+    let output = interrupted("commands::a_panic_ends_the_job", || panic!("on purpose"));
+    assert!(String::from_utf8_lossy(&output.stderr).contains("on purpose"), "{output:?}");
+}
+
+#[test]
+fn a_killed_rank_ends_the_job() {
+    use rustix::process::{Signal, getpid, kill_process};
+    let output = interrupted("commands::a_killed_rank_ends_the_job", || kill_process(getpid(), Signal::KILL).unwrap());
+    let text = String::from_utf8_lossy(&[&output.stdout[..], &output.stderr].concat()).into_owned();
+    assert!(text.contains("signal 9"), "{output:?}");
+}
+
+#[test]
+fn a_launcher_that_mpi_does_not_recognise_is_reported() {
+    let mut command = Folder::new().command(BENCH, "");
+    let output = finish(command.current_dir(".").env("OMPI_COMM_WORLD_SIZE", "2"));
+    assert_refused(&output, 2, "launcher");
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn binding_that_leaves_cpus_idle_gets_a_hint() {
+    let allowed = rustix::thread::sched_getaffinity(None).unwrap();
+    let cpu = (0..).find(|&cpu| allowed.is_set(cpu)).unwrap().to_string();
+    for (wrapper, hints) in [(&["taskset", "-c", &cpu][..], usize::from(allowed.count() > 1)), (&[], 0)] {
+        for ranks in ["1", "2"] {
+            let output = finish(mpirun().args(["-np", ranks]).args(wrapper).arg(BENCH));
+            assert_eq!(String::from_utf8_lossy(&output.stderr).matches("--bind-to none").count(), hints, "{output:?}");
+            succeeded(output);
+        }
+    }
+}

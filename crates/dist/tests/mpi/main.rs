@@ -1,0 +1,7 @@
+//! The library and the commands under a real `mpirun`.
+
+mod commands;
+#[path = "../commands/folder.rs"]
+mod folder;
+mod launch;
+mod library;
