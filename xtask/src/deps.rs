@@ -33,15 +33,34 @@ impl<'a> Dependencies<'a> {
 
     /// Makes sure that `program` is on the path.
     pub fn require_program(&self, program: &str, debian_packages: &[&str]) -> Result<()> {
-        if is_on_path(program) {
+        self.require(program, || is_on_path(program), debian_packages)
+    }
+
+    /// Makes sure of an MPI library with its launcher, and of the libclang that reads its headers.
+    pub fn require_mpi(&self) -> Result<()> {
+        let is_set = |variable| env::var_os(variable).is_some();
+        let has = |variable, program| is_set(variable) || is_on_path(program);
+        // libclang has no program to look for. Where dpkg cannot be asked, the build says that it is missing.
+        let has_libclang = || {
+            let states = cmd!(self.shell, "dpkg-query --show --showformat '${db:Status-Abbrev}' libclang-[0-9]*-dev");
+            let installed = || states.quiet().ignore_stderr().read().is_ok_and(|states| states.contains("ii"));
+            is_set("LIBCLANG_PATH") || !is_on_path("dpkg-query") || installed()
+        };
+        let has_mpi = || has("MPICC", "mpicc") && has("MPIRUN", "mpirun");
+        self.require("MPI", has_mpi, &["libopenmpi-dev", "openmpi-bin", "libclang-dev"])?;
+        self.require("libclang", has_libclang, &["libclang-dev"])
+    }
+
+    fn require(&self, what: &str, is_present: impl Fn() -> bool, debian_packages: &[&str]) -> Result<()> {
+        if is_present() {
             return Ok(());
         }
         let names = debian_packages.join(" ");
-        ensure!(is_on_path("apt-get"), "{program} is missing: install your system's equivalent of Debian's {names}");
-        ensure!(self.may_install, "{program} is missing: pass --install-deps, or run `apt-get install {names}`");
+        ensure!(is_on_path("apt-get"), "{what} is missing: install your system's equivalent of Debian's {names}");
+        ensure!(self.may_install, "{what} is missing: pass --install-deps, or run `apt-get install {names}`");
         self.apt_get(&["update"])?;
         self.apt_get(&[&["install", "--yes", "--no-install-recommends"], debian_packages].concat())?;
-        ensure!(is_on_path(program), "{program} is still missing after installing {names}");
+        ensure!(is_present(), "{what} is still missing after installing {names}");
         Ok(())
     }
 

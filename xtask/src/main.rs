@@ -14,7 +14,7 @@ use xshell::Shell;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Run every check: rustfmt, clippy, rustdoc, the tests and `asm`
+    /// Run every check: rustfmt, clippy, rustdoc, the tests, `asm`, and the tests under mpirun
     Test {
         /// Install the tools that are missing, with rustup or apt-get
         #[arg(long)]

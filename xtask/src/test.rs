@@ -1,6 +1,6 @@
 //! `cargo xtask test`: every check, the quickest first.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
 use crate::asm;
@@ -18,6 +18,19 @@ pub fn run(shell: &Shell, install_deps: bool) -> Result<()> {
     cmd!(shell, "cargo test --workspace").run()?;
     asm::run(shell, None)?;
 
+    dependencies.require_mpi().context("the other checks passed, but those of MPI cannot run")?;
+    mpi_checks(shell)?;
+
     println!("All checks passed.");
     Ok(())
+}
+
+/// They come last, so that the steps before show that everything else builds without MPI.
+fn mpi_checks(shell: &Shell) -> Result<()> {
+    cmd!(shell, "cargo clippy -p conv-dist -p conv-gemm --features mpi --all-targets -- -D warnings").run()?;
+    cmd!(shell, "cargo clippy -p conv-dist --no-default-features --features mpi -- -D warnings").run()?;
+    cmd!(shell, "cargo doc -p conv-dist --features mpi --no-deps").env("RUSTDOCFLAGS", "-D warnings").run()?;
+    cmd!(shell, "cargo test -p conv-dist -p conv-gemm --features mpi --test mpi --test serde").run()?;
+    cmd!(shell, "cargo test -p conv-dist --features mpi --lib").run()?;
+    Ok(cmd!(shell, "cargo test -p conv-dist --features mpi --doc").run()?)
 }
