@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use conv_pack::{Isa, Panels};
 
-use crate::kernel::{Kernels, Operands, Row, Segment, Strip};
+use crate::kernel::{Kernels, Operands, Prefetch, Row, Segment, Strip, UNROLL};
 use crate::sink::Sink;
 
 /// The right operand of a product: one matrix or several, in words.
@@ -20,15 +20,37 @@ pub struct Product {
 #[derive(Clone)]
 pub struct Pass<'a> {
     pub input: *const u8,
+    /// For lane-wise kernels, the bytes of input that each column has in a tap.
+    pub column_bytes: usize,
     pub matrix: usize,
     /// They start with a panel, and end with one or with the matrix.
     pub columns: Range<usize>,
-    pub ahead: isize,
+    /// The matrix, first column and depth of the pass that comes next, whose weights this one fetches.
+    pub next: Option<(usize, usize, Range<usize>)>,
     pub initial: *const f32,
     pub initial_pitch: usize,
     pub sums: *mut f32,
     pub pitch: usize,
     pub sink: Option<&'a Sink>,
+}
+
+impl Pass<'_> {
+    /// A pass from zero into a block of sums, which fetches nothing.
+    pub fn new(input: *const u8, matrix: usize, columns: Range<usize>, sums: *mut f32, pitch: usize) -> Self {
+        let initial = std::ptr::null();
+        Pass {
+            input,
+            column_bytes: 0,
+            matrix,
+            columns,
+            next: None,
+            initial,
+            initial_pitch: pitch,
+            sums,
+            pitch,
+            sink: None,
+        }
+    }
 }
 
 impl Product {
@@ -59,22 +81,32 @@ impl Product {
         let (tall, short) = rows.split_at(taller * (height + 1));
 
         let (shape, width) = (self.panels.shape(), self.width());
+        let prefetch = pass.next.as_ref().map_or_else(Prefetch::default, |(matrix, column, depth)| {
+            let start = self.panels.offset(*matrix, *column) + depth.start * width;
+            let ahead = start.wrapping_sub(self.panels.offset(pass.matrix, pass.columns.start)).wrapping_mul(4);
+            let per_turn = (4 * UNROLL * width).div_ceil(tiles);
+            Prefetch { ahead, per_tile: per_turn * (depth.len() / UNROLL), per_turn }
+        });
         let vectors = pass.columns.len().div_ceil(shape.lanes);
         let (whole, rest) = (vectors / shape.vectors, vectors % shape.vectors);
         for (column, panels, vectors) in [(0, whole, shape.vectors), (whole * width, rest.min(1), rest)] {
-            for (rows, height) in [(tall, height + 1), (short, height)] {
+            for (rows, height, first_tile) in [(tall, height + 1, 0), (short, height, taller)] {
                 if panels == 0 || rows.is_empty() {
                     continue;
                 }
                 let strip = Strip {
-                    input: pass.input,
+                    input: pass.input.wrapping_add(column * pass.column_bytes),
+                    input_stride: width * pass.column_bytes,
                     rows,
                     segments,
                     weights: self.panels.as_slice()[self.panels.offset(pass.matrix, pass.columns.start + column)..]
                         .as_ptr(),
                     panels,
                     panel_stride: self.panels.depth() * width,
-                    ahead: pass.ahead,
+                    prefetch: Prefetch {
+                        ahead: prefetch.ahead.wrapping_add(first_tile * prefetch.per_tile),
+                        ..prefetch
+                    },
                     initial: if pass.initial.is_null() { pass.initial } else { pass.initial.wrapping_add(column) },
                     initial_pitch: pass.initial_pitch,
                     sums: pass.sums.wrapping_add(column),

@@ -8,6 +8,7 @@ use conv_pack::simd::{MAX_LANES, Routine, Simd, dispatch};
 use conv_pack::source::Strides;
 
 use crate::finish::{Finish, Finishing, Limits, Terms, with_finish};
+use crate::kernel::ZEROS;
 
 /// The output of one run, with its epilogue.
 ///
@@ -49,6 +50,23 @@ pub struct Line {
 pub struct ChannelTerms<V>(V, V);
 
 impl Sink {
+    /// A sink that leaves f32 sums of a few channels as they are, in rows `pitch` words apart.
+    pub fn unchanged(isa: Isa, rows: *mut f32, pitch: usize) -> Sink {
+        let (strides, bias) = (Strides { image: 0, pixel: pitch, channel: 1 }, ZEROS.as_ptr());
+        Sink {
+            isa,
+            finishing: Finishing::F32,
+            limits: Limits { low: f32::NEG_INFINITY, high: f32::INFINITY, ..Limits::default() },
+            bias,
+            scale: bias,
+            float_sums: false,
+            output: rows.cast(),
+            strides,
+            residual: std::ptr::null(),
+            residual_strides: strides,
+        }
+    }
+
     /// Whether a vector of channels can be stored as it is. Pixels may then be numbered on across images.
     pub fn channels_last(&self) -> bool {
         self.strides.channel == 1 && self.residual_strides.channel == 1

@@ -14,11 +14,16 @@ pub enum Algorithm {
     Gemm,
     /// Plain sums with no im2col copy, with output channels or pixels in the lanes.
     Direct,
+    /// Fewer multiplications for 3x3 filters at stride 1, in floats. They may be dilated, and have any depth.
+    Winograd,
+    /// Far fewer multiplications for large 2-D filters at stride 1, in floats.
+    Fft,
 }
 
 impl Algorithm {
     /// Every choice.
-    pub const ALL: &[Algorithm] = &[Algorithm::Auto, Algorithm::Gemm, Algorithm::Direct];
+    pub const ALL: &[Algorithm] =
+        &[Algorithm::Auto, Algorithm::Gemm, Algorithm::Direct, Algorithm::Winograd, Algorithm::Fft];
 }
 
 impl fmt::Display for Algorithm {
@@ -27,6 +32,8 @@ impl fmt::Display for Algorithm {
             Algorithm::Auto => "auto",
             Algorithm::Gemm => "gemm",
             Algorithm::Direct => "direct",
+            Algorithm::Winograd => "winograd",
+            Algorithm::Fft => "fft",
         })
     }
 }

@@ -71,7 +71,7 @@ impl Blocks {
         Blocks { size, parts: std::array::from_fn(|axis| size[axis].div_ceil(extent[axis])) }
     }
 
-    pub fn len(&self) -> usize {
+    fn len(&self) -> usize {
         self.parts.iter().product()
     }
 
@@ -86,19 +86,75 @@ impl Blocks {
     }
 
     /// Makes one more cut across the outermost axis that has room for it, and tells whether there was one.
-    pub fn refine(&mut self) -> bool {
+    fn refine(&mut self) -> bool {
         let axis = (0..4).find(|&axis| self.parts[axis] < self.size[axis]);
         axis.map(|axis| self.parts[axis] += 1).is_some()
     }
+}
 
-    /// How much longer than a perfect split the threads take over `tasks_per_block` equal tasks in each box.
-    pub fn imbalance(&self, tasks_per_block: usize, threads: usize) -> f64 {
-        let tasks = self.len() * tasks_per_block;
-        // Threads that run out take over from the others, so unequal boxes count by half.
-        let largest = self.get(0).pixels() as f64 * self.len() as f64 / self.size.iter().product::<usize>() as f64;
-        (tasks.next_multiple_of(threads) as f64 / tasks as f64)
-            * (1.0 + (largest - 1.0) / tasks.div_ceil(threads) as f64)
-            - 1.0
+/// The tasks of a run: each block, for each group, for each part of the group's output channels.
+#[derive(Clone, Copy, Debug)]
+pub struct Split {
+    blocks: Blocks,
+    groups: usize,
+    columns: usize,
+    /// Parts begin at multiples of this.
+    width: usize,
+    parts: usize,
+}
+
+/// What further cuts are worth to an algorithm. Each has a price: some input or some weights are read once more.
+#[derive(Clone, Copy, Debug)]
+pub struct Cuts {
+    /// The tasks that each thread should have, so that a late one can be helped.
+    pub tasks_each: usize,
+    /// The share of the time that threads may spend waiting.
+    pub tolerance: f64,
+    /// Blocks this small are not cut.
+    pub few_rows: usize,
+    /// A task with this many columns for each row is cut between its columns.
+    pub columns_per_row: usize,
+}
+
+impl Split {
+    /// As few parts as possible, of at most `panels` times `width` columns.
+    pub fn new(blocks: Blocks, groups: usize, columns: usize, width: usize, panels: usize) -> Split {
+        Split { blocks, groups, columns, width, parts: columns.div_ceil(width).div_ceil(panels) }
+    }
+
+    pub fn len(&self) -> usize {
+        self.blocks.len() * self.groups * self.parts
+    }
+
+    /// The block, the group and the columns of a task. Consecutive tasks share their block.
+    pub fn get(&self, task: usize) -> (Block, usize, Range<usize>) {
+        let (panels, piece) =
+            (part(self.columns.div_ceil(self.width), self.parts, task % self.parts), task / self.parts);
+        let columns = panels.start * self.width..self.columns.min(panels.end * self.width);
+        (self.blocks.get(piece / self.groups), piece % self.groups, columns)
+    }
+
+    /// Cuts further until the threads end together.
+    pub fn balanced(mut self, threads: usize, cuts: Cuts) -> Split {
+        let panels = self.columns.div_ceil(self.width);
+        while threads > 1 && (self.len() < cuts.tasks_each * threads || self.imbalance(threads) > cuts.tolerance) {
+            let (rows, columns) = (self.blocks.get(0).pixels(), panels / self.parts * self.width);
+            if self.parts < panels && (rows <= cuts.few_rows || columns >= rows.saturating_mul(cuts.columns_per_row)) {
+                self.parts += 1;
+            } else if rows <= cuts.few_rows || !self.blocks.refine() {
+                break;
+            }
+        }
+        self
+    }
+
+    /// How much longer than with a perfect split the last thread may take.
+    fn imbalance(&self, threads: usize) -> f64 {
+        let (tasks, (block, _, columns)) = (self.len(), self.get(0));
+        let all = self.blocks.size.iter().product::<usize>() as f64 * (self.groups * self.columns) as f64;
+        let largest = (block.pixels() * columns.len()) as f64 * tasks as f64 / all;
+        // Threads that run out take over from the others, so only one task's excess counts.
+        (tasks.div_ceil(threads) as f64 + largest - 1.0) * threads as f64 / tasks as f64 - 1.0
     }
 }
 

@@ -13,7 +13,7 @@ use conv_pack::buffer::zeros;
 use conv_pack::simd::{MAX_LANES, Routine, Simd, dispatch, lanes};
 use conv_pack::source::{Rows, Source};
 
-use super::blocks::{Block, Blocks, largest_box};
+use super::blocks::{Block, Blocks, Cuts, Split, largest_box};
 use super::filters::Filters;
 use super::{Job, Method, Problem};
 use crate::parallel;
@@ -191,13 +191,13 @@ impl Direct {
         &self,
         job: &Job,
         block: &Block,
-        [group, first]: [usize; 2],
+        [group, first, filters]: [usize; 3],
         plane: &mut [f32],
         sums: &mut [f32],
     ) {
         let (problem, source, sink) = (&self.problem, job.floats(&self.problem), job.float_sink());
         let ([_, _, height, width], [_, _, lines, pitch]) = (block.extent(), self.extent);
-        let (filters, padded) = (FILTERS.min(problem.filters - first), problem.filters.next_multiple_of(self.tile[0]));
+        let padded = problem.filters.next_multiple_of(self.tile[0]);
         let counts = [1, height.next_multiple_of(self.tile[1]), width.next_multiple_of(lanes(problem.isa))];
         // SAFETY: the plane and the sums were sized for `extent`, which `counts` stay within.
         unsafe {
@@ -235,16 +235,17 @@ impl Method for Direct {
         let problem = &self.problem;
         let steps = (job.batch * problem.output_pixels()) as f64 * self.weights.0.len() as f64;
         let threads = parallel::threads_for(steps / lanes(problem.isa) as f64);
-        let (mut blocks, parts) =
-            (Blocks::new(job.batch, problem.output_size(), self.extent), problem.filters.div_ceil(FILTERS));
-        let per_block = problem.groups * parts;
-        while blocks.imbalance(per_block, threads) > 0.1 && blocks.get(0).extent()[2] > SLOTS && blocks.refine() {}
-        parallel::spread(workspace, threads, self.scratch_bytes(), blocks.len() * per_block, &|mut scratch, tasks| {
+        let blocks = Blocks::new(job.batch, problem.output_size(), self.extent);
+        let split = Split::new(blocks, problem.groups, problem.filters, self.tile[0], FILTERS / self.tile[0]);
+        let split = split.balanced(
+            threads,
+            Cuts { tasks_each: 1, tolerance: 0.05, few_rows: SLOTS * self.extent[3], columns_per_row: usize::MAX },
+        );
+        parallel::spread(workspace, threads, self.scratch_bytes(), split.len(), &|mut scratch, tasks| {
             let (plane, sums) = (scratch.take(self.plane_words()), scratch.take(self.sums_words()));
-            for task in tasks {
-                let (block, piece) = (blocks.get(task % blocks.len()), task / blocks.len());
+            for (block, group, filters) in tasks.map(|task| split.get(task)) {
                 // SAFETY: each task has outputs of its own, within the tensors that the caller vouches for.
-                unsafe { self.run_block(job, &block, [piece / parts, piece % parts * FILTERS], plane, sums) };
+                unsafe { self.run_block(job, &block, [group, filters.start, filters.len()], plane, sums) };
             }
         })
     }

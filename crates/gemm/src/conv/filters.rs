@@ -175,6 +175,18 @@ impl<'a> Filters<'a> {
         })
     }
 
+    /// The largest ratio of a filter's Euclidean norm to the sum of its magnitudes: 1 if one weight is all there is,
+    /// and small if many share the load. `None` if a weight is not finite.
+    pub fn concentration(&self) -> Result<Option<f64>> {
+        let ratio = |(group, filter)| {
+            let add = |[sum, squares]: [f64; 2], weight: f64| [sum + weight.abs(), squares + weight * weight];
+            let [sum, squares] = self.of(group, filter).map(f64::from).fold([0.0; 2], add);
+            sum.is_finite().then(|| squares.sqrt() / sum)
+        };
+        // `max` passes over the NaN of a filter of zeros.
+        Ok(*self.packed([0; 2], || Ok(self.each().map(ratio).try_fold(0.0, |most, ratio| Some(ratio?.max(most)))))?)
+    }
+
     /// The packing of this type and variant, made by `pack` unless the layer has it already.
     pub fn packed<T: Any + Send + Sync>(
         &self,

@@ -14,6 +14,7 @@ mod problem;
 mod run;
 #[cfg(feature = "serde")]
 mod serialize;
+mod transform;
 mod transposed;
 
 pub use algorithm::Algorithm;

@@ -67,11 +67,6 @@ impl Problem {
         self.input.bytes() == 1
     }
 
-    /// Whether the channels of a group lie side by side in the input.
-    pub fn channels_last(&self) -> bool {
-        self.layout == Layout::Nhwc || self.channels == 1
-    }
-
     /// The same problem, as one long line if it is point-wise.
     pub fn flattened(self) -> Problem {
         let axes = flattened(&self.axes);

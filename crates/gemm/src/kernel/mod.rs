@@ -10,7 +10,7 @@ use conv_pack::{Isa, PanelShape};
 
 use crate::finish::Finishing;
 use crate::sink::Sink;
-use tile::{BytePairs, ByteQuads, Floats, Operation, Shorts, Tile};
+use tile::{BytePairs, ByteQuads, Floats, LaneFloats, LaneShorts, Operation, Shorts, Tile};
 
 /// The tallest tile. Each row takes an address register.
 pub const MAX_ROWS: usize = 8;
@@ -18,6 +18,9 @@ const MAX_VECTORS: usize = 4;
 
 /// The longest [`Segment`] that may leave rows out.
 pub const MAX_DEPTH: usize = 2048;
+
+/// Words of depth in one turn of the inner loop.
+pub const UNROLL: usize = 4;
 
 /// What rows read in place of padding.
 pub static ZEROS: [f32; MAX_DEPTH] = [0.0; MAX_DEPTH];
@@ -47,18 +50,29 @@ pub struct Segment {
     pub padded_rows: u32,
 }
 
+/// Which weights to fetch for later, in bytes. The tiles share the work, so that it never comes as a burst.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Prefetch {
+    /// From the start of each panel to what the first tile fetches, wrapping.
+    pub ahead: usize,
+    pub per_tile: usize,
+    /// For each [`UNROLL`] words of depth.
+    pub per_turn: usize,
+}
+
 /// The arguments of a [`Kernel`].
 #[derive(Clone, Copy)]
 pub struct Strip<'a> {
     pub input: *const u8,
+    /// For lane-wise kernels, the bytes of input from one panel to the next.
+    pub input_stride: usize,
     pub rows: &'a [Row],
     pub segments: &'a [Segment],
     /// The first of `panels` panels, `panel_stride` words apart.
     pub weights: *const f32,
     pub panels: usize,
     pub panel_stride: usize,
-    /// Words from these weights to the ones that will be needed next.
-    pub ahead: isize,
+    pub prefetch: Prefetch,
     /// What the sums start from, in rows `initial_pitch` words apart. Null means zero.
     pub initial: *const f32,
     pub initial_pitch: usize,
@@ -78,6 +92,9 @@ pub struct Strip<'a> {
 /// segments, starting from its initial value. Its bits therefore depend neither on the tile's shape, nor on the row's
 /// place, nor on where the depth is cut into blocks.
 ///
+/// A *lane-wise* kernel gives each column an input of its own: where the others broadcast a word, it loads a whole row
+/// of NR words.
+///
 /// # Safety
 /// - The CPU has the kernel's instruction set, the rows are a whole number of its tiles, and the panels have its width.
 /// - Every segment is readable in every row that it does not leave out, and lies within the panels' depth.
@@ -94,6 +111,9 @@ pub enum Operands {
     Shorts,
     /// u8 by i8. Exact only where [`bytes_saturate`] is false, or the weights rule saturation out.
     Bytes,
+    /// The first two again, for lane-wise kernels.
+    LaneFloats,
+    LaneShorts,
 }
 
 /// Whether the byte kernels add pairs of products in 16 bits.
@@ -119,6 +139,8 @@ impl Kernels {
                 match operands {
                     Operands::Floats => &const { Kernels::new::<$simd, Floats>() },
                     Operands::Shorts => &const { Kernels::new::<$simd, Shorts>() },
+                    Operands::LaneFloats => &const { Kernels::new::<$simd, LaneFloats>() },
+                    Operands::LaneShorts => &const { Kernels::new::<$simd, LaneShorts>() },
                     Operands::Bytes => &const { Kernels::new::<$simd, $bytes>() },
                 }
             };
@@ -138,8 +160,13 @@ impl Kernels {
         const fn tile<S: Simd, O: Operation, const ROWS: usize, const VECTORS: usize>() -> Option<Kernel> {
             // Registers for the sums, a row of the panel, the broadcast word and the operation's own needs.
             let fits = ROWS * VECTORS + VECTORS + 1 + O::SPARE_REGISTERS <= S::REGISTERS;
-            // Only x86 has kernels worth the time to compile in every shape.
-            let wanted = if S::LANES < 8 { VECTORS <= 2 && ROWS <= 4 } else { VECTORS < 4 || S::REGISTERS > 16 };
+            // Each shape costs build time. Six rows run at peak unless they are one vector wide.
+            let (tallest, widest) = match (S::LANES, O::LANEWISE) {
+                (..8, _) => (3, 2),
+                (_, true) => (6, 2),
+                _ => (if VECTORS == 1 { 8 } else { 6 }, if S::REGISTERS > 16 { 4 } else { 3 }),
+            };
+            let wanted = ROWS <= tallest && VECTORS <= widest;
             if fits && wanted { Some(Tile::<O, ROWS, VECTORS>::kernel::<S>) } else { None }
         }
         macro_rules! table {

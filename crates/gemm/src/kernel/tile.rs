@@ -6,25 +6,23 @@ use std::marker::PhantomData;
 use conv_pack::buffer::LINE;
 use conv_pack::simd::{Routine, Simd, prefetch};
 
-use super::{Row, Strip, ZEROS};
+use super::{Row, Strip, UNROLL, ZEROS};
 use crate::finish::{Finish, Finishing, Requantize, ToF32};
-use crate::sink::Sink;
-
-/// Words of depth in one turn of the inner loop.
-const UNROLL: usize = 4;
+use crate::sink::{ChannelTerms, Sink};
 
 /// How a broadcast word of the input meets a vector of weights.
 pub trait Operation {
     type Finish: Finish;
     const FINISHING: Finishing;
-    /// For products and constants.
+    /// For products, constants, and the next load that the compiler moves ahead.
     const SPARE_REGISTERS: usize;
+    const LANEWISE: bool;
 
     fn multiply_add<S: Simd>(simd: S, input: S::Vector, weights: S::Vector, sum: S::Vector) -> S::Vector;
 }
 
 macro_rules! operations {
-    ($($(#[$doc:meta])* $name:ident: $method:ident, $spare:literal spare, $finish:ident $finishing:ident;)*) => {$(
+    ($($(#[$doc:meta])* $name:ident: $method:ident, $spare:literal spare, lanewise $lanewise:literal, $finish:ident $finishing:ident;)*) => {$(
         $(#[$doc])*
         pub struct $name;
 
@@ -32,6 +30,7 @@ macro_rules! operations {
             type Finish = $finish;
             const FINISHING: Finishing = Finishing::$finishing;
             const SPARE_REGISTERS: usize = $spare;
+            const LANEWISE: bool = $lanewise;
 
             #[inline(always)]
             fn multiply_add<S: Simd>(simd: S, input: S::Vector, weights: S::Vector, sum: S::Vector) -> S::Vector {
@@ -42,12 +41,14 @@ macro_rules! operations {
 }
 
 operations! {
-    Floats: mul_add, 0 spare, ToF32 F32;
-    Shorts: dot_i16, 1 spare, Requantize Requantize;
+    Floats: mul_add, 1 spare, lanewise false, ToF32 F32;
+    Shorts: dot_i16, 1 spare, lanewise false, Requantize Requantize;
     /// Bytes by way of 16-bit pair sums.
-    BytePairs: dot_bytes, 2 spare, Requantize Requantize;
+    BytePairs: dot_bytes, 2 spare, lanewise false, Requantize Requantize;
     /// Bytes in one exact step.
-    ByteQuads: dot_bytes, 0 spare, Requantize Requantize;
+    ByteQuads: dot_bytes, 0 spare, lanewise false, Requantize Requantize;
+    LaneFloats: mul_add, 0 spare, lanewise true, ToF32 F32;
+    LaneShorts: dot_i16, 0 spare, lanewise true, Requantize Requantize;
 }
 
 pub struct Tile<'a, O, const ROWS: usize, const VECTORS: usize>(&'a Strip<'a>, PhantomData<O>);
@@ -61,13 +62,12 @@ impl<O: Operation, const ROWS: usize, const VECTORS: usize> Routine for Tile<'_,
     unsafe fn run<S: Simd>(self, simd: S) {
         let (strip, width) = (self.0, VECTORS * S::LANES);
         for (index, rows) in strip.rows.as_chunks::<ROWS>().0.iter().enumerate() {
-            // Each tile fetches one in `UNROLL` rows of the coming weights, so that no tile has to wait for them all.
-            let ahead = strip.ahead + (index % UNROLL * width) as isize;
+            let ahead = strip.prefetch.ahead.wrapping_add(index * strip.prefetch.per_tile);
             for panel in 0..strip.panels {
                 // SAFETY: the contract of `Kernel` covers these rows, this panel and its columns.
                 unsafe {
                     let mut sums = self.start(simd, rows, panel * width);
-                    self.accumulate(simd, rows, strip.weights.add(panel * strip.panel_stride), ahead, &mut sums);
+                    self.accumulate(simd, rows, panel, ahead, &mut sums);
                     match strip.sink {
                         Some(sink) => self.finish(simd, &{ *sink }, rows, panel * width, &sums),
                         None => self.save(simd, rows, panel * width, &sums),
@@ -106,15 +106,18 @@ impl<O: Operation, const ROWS: usize, const VECTORS: usize> Tile<'_, O, ROWS, VE
         &self,
         simd: S,
         rows: &[Row; ROWS],
-        panel: *const f32,
-        ahead: isize,
+        panel: usize,
+        ahead: usize,
         sums: &mut Sums<S, ROWS, VECTORS>,
     ) {
         let (strip, width) = (self.0, VECTORS * S::LANES);
+        let input = if O::LANEWISE { strip.input.wrapping_add(panel * strip.input_stride) } else { strip.input };
+        let panel = strip.weights.wrapping_add(panel * strip.panel_stride);
+        let mut coming = panel.wrapping_byte_add(ahead);
         for segment in strip.segments {
             let mut inputs = [ZEROS.as_ptr(); ROWS];
             for row in 0..ROWS {
-                inputs[row] = strip.input.wrapping_add(segment.input).wrapping_add(rows[row].input).cast();
+                inputs[row] = input.wrapping_add(segment.input).wrapping_add(rows[row].input).cast();
             }
             if segment.padded_rows != 0 {
                 for row in 0..ROWS {
@@ -125,10 +128,12 @@ impl<O: Operation, const ROWS: usize, const VECTORS: usize> Tile<'_, O, ROWS, VE
             // SAFETY: the segment is readable in each of `inputs`, and lies within the panel.
             unsafe {
                 let mut weights = panel.add(segment.depth * width);
-                while word + UNROLL <= words {
-                    for line in 0..(4 * width).div_ceil(LINE) {
-                        prefetch(weights.wrapping_offset(ahead).wrapping_byte_add(line * LINE));
+                while !O::LANEWISE && word + UNROLL <= words {
+                    // Enough for two tiles to cover all the coming weights.
+                    for line in 0..(2 * UNROLL * width).div_ceil(LINE) {
+                        prefetch(coming.wrapping_byte_add(line * LINE));
                     }
+                    coming = coming.wrapping_byte_add(strip.prefetch.per_turn);
                     for turn in 0..UNROLL {
                         Self::step(simd, &inputs, word + turn, weights.add(turn * width), sums);
                     }
@@ -157,8 +162,11 @@ impl<O: Operation, const ROWS: usize, const VECTORS: usize> Tile<'_, O, ROWS, VE
                 loaded[vector] = simd.load(weights.add(vector * S::LANES));
             }
             for row in 0..ROWS {
-                let input = simd.splat(inputs[row].add(word).read_unaligned());
                 for vector in 0..VECTORS {
+                    let input = match O::LANEWISE {
+                        true => simd.load(inputs[row].add((word * VECTORS + vector) * S::LANES)),
+                        false => simd.splat(inputs[row].add(word).read_unaligned()),
+                    };
                     sums[row][vector] = O::multiply_add(simd, input, loaded[vector], sums[row][vector]);
                 }
             }
@@ -193,25 +201,39 @@ impl<O: Operation, const ROWS: usize, const VECTORS: usize> Tile<'_, O, ROWS, VE
             for vector in 1..VECTORS {
                 terms[vector] = sink.terms::<S, O::Finish>(simd, channel + vector * S::LANES);
             }
-            let last = self.0.columns - column - (VECTORS - 1) * S::LANES;
-            let mut ragged = [simd.zero(); ROWS];
-            for row in 0..ROWS {
-                let [at, residual_at] = sink.at_pixel(rows[row].pixel, channel);
-                for vector in 0..VECTORS {
-                    if vector + 1 < VECTORS || last >= S::LANES {
-                        let at = [at + vector * S::LANES, residual_at + vector * S::LANES];
-                        sink.store::<S, O::Finish>(simd, sums[row][vector], terms[vector], at, S::LANES);
-                    }
+            let last = S::LANES.min(self.0.columns - column - (VECTORS - 1) * S::LANES);
+            if last == S::LANES && !O::Finish::INTEGER {
+                for row in 0..ROWS {
+                    Self::finish_row(simd, sink, sink.at_pixel(rows[row].pixel, channel), &sums[row], &terms, S::LANES);
+                }
+            } else {
+                // Requantizing and short stores are long code, so this loop stays rolled. It indexes a copy, which
+                // leaves the sums themselves in registers.
+                let copy = *sums;
+                for (row, sums) in rows.iter().zip(std::hint::black_box(&copy[..])) {
+                    Self::finish_row(simd, sink, sink.at_pixel(row.pixel, channel), sums, &terms, last);
                 }
             }
-            if last < S::LANES {
-                for row in 0..ROWS {
-                    ragged[row] = sums[row][VECTORS - 1];
-                }
-                // Short stores are long code, so this loop stays rolled.
-                for (row, sum) in std::hint::black_box(&rows[..]).iter().zip(ragged) {
-                    let at = sink.at_pixel(row.pixel, channel + (VECTORS - 1) * S::LANES);
-                    sink.store::<S, O::Finish>(simd, sum, terms[VECTORS - 1], at, last);
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn finish_row<S: Simd>(
+        simd: S,
+        sink: &Sink,
+        [at, residual_at]: [usize; 2],
+        sums: &[S::Vector; VECTORS],
+        terms: &[ChannelTerms<S::Vector>; VECTORS],
+        last: usize,
+    ) {
+        for vector in 0..VECTORS {
+            let at = [at + vector * S::LANES, residual_at + vector * S::LANES];
+            // SAFETY: passed on from the caller.
+            unsafe {
+                if vector + 1 < VECTORS || last == S::LANES {
+                    sink.store::<S, O::Finish>(simd, sums[vector], terms[vector], at, S::LANES);
+                } else {
+                    sink.store::<S, O::Finish>(simd, sums[vector], terms[vector], at, last);
                 }
             }
         }

@@ -161,7 +161,7 @@ impl Case {
         }
         let (from, to) =
             ([self.groups * self.channels, self.input_pixels()], [self.output_channels(), self.output_pixels()]);
-        let (at_end, [before, after]) = (self.seed % 4 != 0, self.margins);
+        let (at_end, [before, after]) = (!self.seed.is_multiple_of(4), self.margins);
         let input = Guarded::new(&arranged(input, self.layout, from, self.margins, ones()), at_end);
         let start = if self.residual == Residual::Output { residual.to_vec() } else { vec![ones(); self.output_len()] };
         let mut output = Guarded::new(&arranged(&start, self.layout, to, self.margins, ones()), at_end);

@@ -9,3 +9,4 @@ mod integers;
 mod matmul;
 mod promises;
 mod refusals;
+mod transforms;

@@ -13,6 +13,8 @@ struct Shape {
     threads: usize,
 }
 
+type Value<T> = fn(u32) -> T;
+
 fn stored<T: Copy>(rows: usize, columns: usize, gap: usize, value: impl Fn(u32) -> T) -> Guarded<T> {
     let len = (rows * (columns + gap)).saturating_sub(gap);
     Guarded::new(&noise((rows * columns) as u64, len).map(value).collect::<Vec<_>>(), true)
@@ -28,7 +30,7 @@ fn operand<T: Element>(data: &[T], rows: usize, columns: usize, gap: usize, tran
 /// The values are small whole numbers, so that floats too are exact.
 fn check<X: Element + Into<f64>, W: Element + Into<f64>, Y: Element + Into<f64>>(
     Shape { sizes: [m, n, k], transposed, gap, add, threads }: Shape,
-    values: (fn(u32) -> X, fn(u32) -> W, fn(u32) -> Y),
+    values: (Value<X>, Value<W>, Value<Y>),
     zeros: [f64; 2],
     pack: impl Fn(Matrix<'_, W>) -> PackedMatrix<X, Y>,
 ) {

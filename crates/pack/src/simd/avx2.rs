@@ -9,11 +9,15 @@ use super::{MAX_LANES, Routine, Simd, read_short, write_short};
 #[derive(Clone, Copy)]
 pub struct Avx2(());
 
-#[target_feature(enable = "avx2,fma,f16c")]
-#[inline(never)]
-unsafe fn enter<R: Routine>(routine: R) -> R::Output {
-    // SAFETY: passed on from the caller.
-    unsafe { routine.run(Avx2(())) }
+entry_point!(Enter, "avx2,fma,f16c", Avx2(()));
+
+/// Hides a sum from the optimiser, which would reorder a chain of integer additions until it runs out of registers.
+#[target_feature(enable = "avx")]
+#[inline]
+fn pinned(mut sum: __m256i) -> __m256i {
+    // SAFETY: there is no instruction.
+    unsafe { std::arch::asm!("/* {} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags)) };
+    sum
 }
 
 impl Simd for Avx2 {
@@ -24,7 +28,7 @@ impl Simd for Avx2 {
     #[inline(always)]
     unsafe fn enter<R: Routine>(routine: R) -> R::Output {
         // SAFETY: passed on from the caller.
-        unsafe { enter(routine) }
+        unsafe { Enter::enter(routine) }
     }
 
     #[inline(always)]
@@ -69,6 +73,8 @@ impl Simd for Avx2 {
         mul(a, b) = _mm256_mul_ps(a, b);
         div(a, b) = _mm256_div_ps(a, b);
         mul_add(a, b, c) = _mm256_fmadd_ps(a, b, c);
+        neg_mul_add(a, b, c) = _mm256_fnmadd_ps(a, b, c);
+        permute(a, indices) = _mm256_permutevar8x32_ps(a, _mm256_castps_si256(indices));
         max(a, b) = _mm256_max_ps(a, b);
         min(a, b) = _mm256_min_ps(a, b);
         even_then_odd(a, b) = {
@@ -99,9 +105,9 @@ impl Simd for Avx2 {
         xor(a, b) = _mm256_xor_si256(a, b);
         shift_left(a, bits) = _mm256_sllv_epi32(a, bits);
         shift_right(a, bits) = _mm256_srlv_epi32(a, bits);
-        dot_i16(a, b, sum) = _mm256_add_epi32(sum, _mm256_madd_epi16(a, b));
+        dot_i16(a, b, sum) = pinned(_mm256_add_epi32(sum, _mm256_madd_epi16(a, b)));
         dot_bytes(a, b, sum) =
-            _mm256_add_epi32(sum, _mm256_madd_epi16(_mm256_maddubs_epi16(a, b), _mm256_set1_epi16(1)));
+            pinned(_mm256_add_epi32(sum, _mm256_madd_epi16(_mm256_maddubs_epi16(a, b), _mm256_set1_epi16(1))));
         widen_u8(a) = _mm256_cvtepu8_epi32(_mm256_castsi256_si128(a));
         widen_u8_to_u16(a) = _mm256_cvtepu8_epi16(_mm256_castsi256_si128(a));
         widen_u16(a) = _mm256_cvtepu16_epi32(_mm256_castsi256_si128(a));

@@ -7,18 +7,16 @@ use super::{MAX_LANES, Routine, Simd};
 #[derive(Clone, Copy)]
 pub struct Avx512<const VNNI: bool>(());
 
-#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
-#[inline(never)]
-unsafe fn enter<R: Routine>(routine: R) -> R::Output {
-    // SAFETY: passed on from the caller.
-    unsafe { routine.run(Avx512::<false>(())) }
-}
+entry_point!(Enter, "avx512f,avx512bw,avx512dq,avx512vl", Avx512::<false>(()));
+entry_point!(EnterVnni, "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni", Avx512::<true>(()));
 
-#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
-#[inline(never)]
-unsafe fn enter_vnni<R: Routine>(routine: R) -> R::Output {
-    // SAFETY: passed on from the caller.
-    unsafe { routine.run(Avx512::<true>(())) }
+/// Hides a sum from the optimiser, which would reorder a chain of integer additions until it runs out of registers.
+#[target_feature(enable = "avx512f")]
+#[inline]
+fn pinned(mut sum: __m512i) -> __m512i {
+    // SAFETY: there is no instruction.
+    unsafe { std::arch::asm!("/* {} */", inout(zmm_reg) sum, options(nomem, nostack, preserves_flags)) };
+    sum
 }
 
 impl<const VNNI: bool> Simd for Avx512<VNNI> {
@@ -29,7 +27,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     #[inline(always)]
     unsafe fn enter<R: Routine>(routine: R) -> R::Output {
         // SAFETY: passed on from the caller.
-        unsafe { if VNNI { enter_vnni(routine) } else { enter(routine) } }
+        unsafe { if VNNI { EnterVnni::enter(routine) } else { Enter::enter(routine) } }
     }
 
     #[inline(always)]
@@ -70,6 +68,8 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         mul(a, b) = _mm512_mul_ps(a, b);
         div(a, b) = _mm512_div_ps(a, b);
         mul_add(a, b, c) = _mm512_fmadd_ps(a, b, c);
+        neg_mul_add(a, b, c) = _mm512_fnmadd_ps(a, b, c);
+        permute(a, indices) = _mm512_permutexvar_ps(_mm512_castps_si512(indices), a);
         max(a, b) = _mm512_max_ps(a, b);
         min(a, b) = _mm512_min_ps(a, b);
         even_then_odd(a, b) =
@@ -98,11 +98,12 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         xor(a, b) = _mm512_xor_si512(a, b);
         shift_left(a, bits) = _mm512_sllv_epi32(a, bits);
         shift_right(a, bits) = _mm512_srlv_epi32(a, bits);
-        dot_i16(a, b, sum) = _mm512_add_epi32(sum, _mm512_madd_epi16(a, b));
+        dot_i16(a, b, sum) =
+            if VNNI { _mm512_dpwssd_epi32(sum, a, b) } else { pinned(_mm512_add_epi32(sum, _mm512_madd_epi16(a, b))) };
         dot_bytes(a, b, sum) = if VNNI {
             _mm512_dpbusd_epi32(sum, a, b)
         } else {
-            _mm512_add_epi32(sum, _mm512_madd_epi16(_mm512_maddubs_epi16(a, b), _mm512_set1_epi16(1)))
+            pinned(_mm512_add_epi32(sum, _mm512_madd_epi16(_mm512_maddubs_epi16(a, b), _mm512_set1_epi16(1))))
         };
         widen_u8(a) = _mm512_cvtepu8_epi32(_mm512_castsi512_si128(a));
         widen_u8_to_u16(a) = _mm512_cvtepu8_epi16(_mm512_castsi512_si256(a));

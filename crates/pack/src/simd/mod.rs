@@ -20,6 +20,24 @@ macro_rules! operations {
     )*};
 }
 
+/// Defines the function that routines run in. As a method of the routine it is compiled with the routine's module,
+/// and modules compile in parallel.
+#[cfg(target_arch = "x86_64")]
+macro_rules! entry_point {
+    ($name:ident, $features:literal, $token:expr) => {
+        trait $name: Routine + Sized {
+            #[target_feature(enable = $features)]
+            #[inline(never)]
+            unsafe fn enter(self) -> Self::Output {
+                // SAFETY: passed on from the caller.
+                unsafe { self.run($token) }
+            }
+        }
+
+        impl<R: Routine> $name for R {}
+    };
+}
+
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
@@ -135,6 +153,8 @@ pub trait Simd: Copy {
     fn div(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// `a * b + c`, rounded once except on [`Portable`].
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+    /// `c - a * b`, likewise.
+    fn neg_mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
     /// `b` where either is NaN.
     fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// `b` where either is NaN.
@@ -174,6 +194,8 @@ pub trait Simd: Copy {
 
     /// Lanes 0, 2, 4... of `a`, then lanes 1, 3, 5... of `b`.
     fn even_then_odd(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// For each lane of `indices`, that lane of `a`. Indices count modulo the lanes.
+    fn permute(self, a: Self::Vector, indices: Self::Vector) -> Self::Vector;
     /// Transposes the square of the first `LANES` vectors.
     fn transpose(self, rows: &mut [Self::Vector; MAX_LANES]);
 

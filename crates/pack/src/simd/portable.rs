@@ -60,6 +60,7 @@ impl Simd for Portable {
         mul(a, b) = a[i] * b[i];
         div(a, b) = a[i] / b[i];
         mul_add(a, b, c) = a[i] * b[i] + c[i];
+        neg_mul_add(a, b, c) = c[i] - a[i] * b[i];
         max(a, b) = if a[i] > b[i] { a[i] } else { b[i] };
         min(a, b) = if a[i] < b[i] { a[i] } else { b[i] };
         even_then_odd(a, b) = if i < 2 { a[2 * i] } else { b[2 * i - 3] };
@@ -71,6 +72,7 @@ impl Simd for Portable {
         mul_i32(a, b) = a[i].wrapping_mul(b[i]);
         max_i32(a, b) = a[i].max(b[i]);
         min_i32(a, b) = a[i].min(b[i]);
+        permute(a, indices) = a[indices[i] as usize % 4];
         and(a, b) = a[i] & b[i];
         or(a, b) = a[i] | b[i];
         xor(a, b) = a[i] ^ b[i];

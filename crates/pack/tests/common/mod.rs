@@ -11,8 +11,8 @@ pub fn instruction_sets() -> Vec<Isa> {
     static NOTICE: std::sync::Once = std::sync::Once::new();
     let (present, absent): (Vec<Isa>, Vec<Isa>) = Isa::ALL.iter().partition(|isa| isa.is_available());
     if !absent.is_empty() {
-        NOTICE
-            .call_once(|| writeln!(std::io::stderr(), "not tested, because this CPU lacks them: {absent:?}").unwrap());
+        let notice = format!("not tested, because this CPU lacks them: {absent:?}\n");
+        NOTICE.call_once(|| std::io::stderr().write_all(notice.as_bytes()).unwrap());
     }
     present
 }

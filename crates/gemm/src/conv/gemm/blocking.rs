@@ -1,16 +1,20 @@
 //! Block sizes. None of them changes a bit of the result, so they are free to follow the caches and the threads.
 
-use conv_pack::simd::level2_cache_bytes;
-use conv_pack::{Format, Isa};
+use conv_pack::simd::{lanes, level2_cache_bytes};
+use conv_pack::{Format, Isa, Layout};
 
+use super::narrow::GroupShape;
 use super::operand::{Access, Operand};
 use super::weights::Packed;
 use crate::conv::Problem;
-use crate::conv::blocks::{Blocks, largest_box};
+use crate::conv::blocks::{Blocks, Cuts, Split, largest_box};
 use crate::kernel::{MAX_DEPTH, Operands};
 
 pub fn tune(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |v| v.parse().unwrap())
+    static V: std::sync::LazyLock<Vec<(String, usize)>> = std::sync::LazyLock::new(|| {
+        std::env::vars().filter(|(k, _)| k.len() == 2).filter_map(|(k, v)| Some((k, v.parse().ok()?))).collect()
+    });
+    V.iter().find(|(k, _)| k == name).map_or(default, |v| v.1)
 }
 
 /// MCB.
@@ -24,8 +28,33 @@ const WINDOW_BYTES: usize = 1280 << 10;
 /// KCB and NCB for im2col, whose copy should serve many columns. `matrixmultiply` rounds at each KCB, so it is fixed.
 const IM2COL_DEPTH: usize = 256;
 const MAX_COLUMNS: usize = 512;
+/// The words in each pixel of a lane-wise window.
+const LANEWISE_WORDS: usize = 192;
 
 const _: () = assert!(DEPTH <= MAX_DEPTH);
+
+fn pixels(extent: [usize; 4]) -> usize {
+    extent.iter().product()
+}
+
+fn whole_images(problem: &Problem) -> [usize; 4] {
+    let [depth, height, width] = problem.output_size();
+    [(tune("MC", ROWS) / problem.output_pixels()).max(1), depth, height, width]
+}
+
+/// The largest block whose pixels are consecutive rows of the virtual matrix.
+fn consecutive_rows(problem: &Problem) -> [usize; 4] {
+    largest_box(whole_images(problem), [0; 4], |extent| pixels(extent) <= tune("MC", ROWS))
+}
+
+/// Squat boxes share more of their input, but their lines must stay long enough to be copied with vectors.
+fn rows_for_window(problem: &Problem, window: Operand) -> [usize; 4] {
+    let [z, y, x] = problem.axes.map(|axis| usize::from(axis.kernel > 1));
+    largest_box(whole_images(problem), [0, z, y, (z | y | x) * 16], |extent| {
+        let room = if pixels(extent) > 2 * FEW_ROWS { level2_cache_bytes() / 2 } else { WINDOW_BYTES };
+        pixels(extent) <= tune("MC", ROWS) && window.buffer_bytes(problem, extent, 0) <= room
+    })
+}
 
 #[derive(Clone, Copy, Debug)]
 pub struct Blocking {
@@ -40,8 +69,14 @@ pub struct Blocking {
 
 impl Blocking {
     pub fn new(problem: &Problem, packed: &Packed) -> Blocking {
-        let (operand, extent) = Self::access(problem, packed.operands, 4 * packed.tap_words);
         let (words, width) = (packed.product.panels.depth(), packed.product.width());
+        if let Some(groups) = &packed.narrow {
+            let (operand, extent, panels) = Self::lanewise(problem, groups.shape, width);
+            // Whole taps, whose input is not laid out word by word.
+            let depth = (MAX_DEPTH / width).max(1).next_multiple_of(packed.tap_words).min(words);
+            return Blocking { operand, extent, depth, panels };
+        }
+        let (operand, extent) = Self::access(problem, packed.operands, 4 * packed.tap_words);
         let limit = if operand.access == Access::Im2col { IM2COL_DEPTH } else { tune("KC", DEPTH) };
         let depth = words.div_ceil(words.div_ceil(limit)).next_multiple_of(16).min(words);
         // The weights in use and those being fetched take half of the second-level cache.
@@ -52,61 +87,54 @@ impl Blocking {
     }
 
     /// How the rows are read, and the largest block.
-    pub fn access(problem: &Problem, operands: Operands, tap_bytes: usize) -> (Operand, [usize; 4]) {
-        let rows = tune("MC", ROWS);
-        let [depth, height, width] = problem.output_size();
-        let size = [(rows / problem.output_pixels()).max(1), depth, height, width];
-        let pixels = |extent: [usize; 4]| extent.iter().product::<usize>();
-        let consecutive = largest_box(size, [0; 4], |extent| pixels(extent) <= rows);
+    fn access(problem: &Problem, operands: Operands, tap_bytes: usize) -> (Operand, [usize; 4]) {
         let [in_place, window, im2col] =
             [Access::InPlace, Access::Window, Access::Im2col].map(|access| Operand { access, tap_bytes });
         let stored_as_operands = match operands {
-            Operands::Floats if problem.isa == Isa::Portable => return (im2col, consecutive),
+            Operands::Floats if problem.isa == Isa::Portable => return (im2col, consecutive_rows(problem)),
             Operands::Floats => problem.input == Format::F32,
             Operands::Bytes => problem.input == Format::U8 && problem.channels == tap_bytes,
-            Operands::Shorts => false,
+            _ => false,
         };
-        if stored_as_operands && problem.channels_last() {
-            return (in_place, consecutive);
+        if stored_as_operands && (problem.layout == Layout::Nhwc || problem.channels == 1) {
+            return (in_place, consecutive_rows(problem));
         }
-        // Squat boxes share more of their input, but lines must stay long enough to be copied with vectors.
-        let [z, y, x] = problem.axes.map(|axis| usize::from(axis.kernel > 1));
-        let extent = largest_box(size, [0, z, y, (z | y | x) * 16], |extent| {
-            let room = if pixels(extent) > 2 * FEW_ROWS { level2_cache_bytes() / 2 } else { WINDOW_BYTES };
-            pixels(extent) <= rows && window.buffer_bytes(problem, extent, 0) <= room
-        });
+        let extent = rows_for_window(problem, window);
         let fits = window.buffer_bytes(problem, extent, 0) <= WINDOW_BYTES;
         let copies_less = Operand::window_pixels(problem, extent) <= pixels(extent) * problem.taps();
         let tall_enough = 2 * pixels(extent) >= FEW_ROWS.min(problem.output_pixels());
-        if fits && copies_less && tall_enough { (window, extent) } else { (im2col, consecutive) }
+        if fits && copies_less && tall_enough { (window, extent) } else { (im2col, consecutive_rows(problem)) }
     }
 
-    /// The blocks of a batch, and into how many parts each group's `panels` are cut, so that the threads end together.
-    pub fn split(
-        &self,
-        problem: &Problem,
-        batch: usize,
-        (panels, width): (usize, usize),
-        threads: usize,
-    ) -> (Blocks, usize) {
-        let (mut blocks, mut parts) =
-            (Blocks::new(batch, problem.output_size(), self.extent), panels.div_ceil(self.panels));
-        loop {
-            let (tasks, rows) = (blocks.len() * problem.groups * parts, blocks.get(0).pixels());
-            let uneven_parts = (panels.div_ceil(parts) * parts) as f64 / panels as f64 - 1.0;
-            let imbalance =
-                blocks.imbalance(problem.groups * parts, threads) + uneven_parts / tasks.div_ceil(threads) as f64;
-            if threads == 1 || (imbalance < 0.03 && tasks >= 2 * threads) {
-                break;
-            }
-            // Cutting the longer side adds the least to what is read twice.
-            let cut_columns = parts < panels && (panels / parts * width >= rows || rows <= FEW_ROWS);
-            if cut_columns {
-                parts += 1;
-            } else if rows <= FEW_ROWS / 4 || !blocks.refine() {
-                break;
-            }
+    /// The same for the lane-wise product, and NCB: its window holds the task's own columns only.
+    fn lanewise(problem: &Problem, shape: GroupShape, width: usize) -> (Operand, [usize; 4], usize) {
+        let all = problem.filters.div_ceil(width);
+        if Self::lanewise_in_place(problem, shape) {
+            let operand = Operand { access: Access::InPlace, tap_bytes: 4 * problem.filters };
+            return (operand, consecutive_rows(problem), all.min(tune("LI", MAX_COLUMNS) / width));
         }
-        (blocks, parts)
+        let window = |panels: usize| Operand { access: Access::Window, tap_bytes: shape.pixel_bytes(panels * width) };
+        let most = all.min((tune("LW", LANEWISE_WORDS) / shape.words / width).max(1));
+        let fits = |&panels: &usize| window(panels).buffer_bytes(problem, [1, 1, 1, FEW_ROWS], 0) <= WINDOW_BYTES;
+        let panels = (1..=most).rev().find(fits).unwrap_or(1);
+        (window(panels), rows_for_window(problem, window(panels)), panels)
+    }
+
+    pub fn lanewise_in_place(problem: &Problem, shape: GroupShape) -> bool {
+        let whole_vectors = problem.filters.is_multiple_of(lanes(problem.isa));
+        problem.input == Format::F32 && problem.layout == Layout::Nhwc && shape.is_one_to_one() && whole_vectors
+    }
+
+    /// Whether the window of one pixel and one panel fits, since the lane-wise product has no im2col to fall back on.
+    pub fn lanewise_fits(problem: &Problem, shape: GroupShape, width: usize) -> bool {
+        let window = Operand { access: Access::Window, tap_bytes: shape.pixel_bytes(width) };
+        Self::lanewise_in_place(problem, shape) || window.buffer_bytes(problem, [1; 4], 0) <= WINDOW_BYTES
+    }
+
+    /// The tasks of a batch.
+    pub fn split(&self, problem: &Problem, batch: usize, width: usize, threads: usize) -> Split {
+        let blocks = Blocks::new(batch, problem.output_size(), self.extent);
+        let cuts = Cuts { tasks_each: tune("TE", 2), tolerance: 0.03, few_rows: FEW_ROWS / 2, columns_per_row: 1 };
+        Split::new(blocks, problem.groups, problem.filters, width, self.panels).balanced(threads, cuts)
     }
 }

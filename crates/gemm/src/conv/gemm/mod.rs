@@ -1,6 +1,7 @@
 //! Convolution as the product of the virtual im2col matrix and the packed weights.
 
 mod blocking;
+mod narrow;
 mod operand;
 mod strips;
 mod weights;
@@ -17,11 +18,13 @@ use conv_pack::{Isa, Result};
 use super::blocks::Block;
 use super::filters::Filters;
 use super::{Job, Method, Problem};
-use crate::kernel::{Operands, Segment};
-use crate::parallel::{self, part};
+use crate::kernel::{Kernels, MAX_DEPTH, Operands, Segment};
+use crate::parallel;
 use crate::product::Pass;
 use crate::workspace::{Scratch, Workspace};
 use blocking::Blocking;
+pub use blocking::tune;
+pub use narrow::GroupShape;
 use operand::{Access, View};
 use strips::{Segmenter, Strips};
 use weights::Packed;
@@ -37,6 +40,18 @@ pub struct Gemm {
 impl Gemm {
     pub fn new(problem: &Problem, filters: &Filters<'_>) -> Result<Gemm> {
         Ok(Gemm::with_packing(problem, Packed::of(problem, filters)?))
+    }
+
+    /// The lane-wise form, for depthwise layers and narrow groups.
+    pub fn lanewise(problem: &Problem, filters: &Filters<'_>) -> Result<Gemm> {
+        Ok(Gemm::with_packing(&GroupShape::joined(problem), Packed::lanewise(problem, filters)?))
+    }
+
+    /// Whether [`lanewise`](Self::lanewise) can do a problem within the bound on scratch.
+    pub fn lanewise_fits(problem: &Problem) -> bool {
+        let (joined, shape) = (GroupShape::joined(problem), GroupShape::of(problem));
+        let width = Kernels::of(problem.isa, Operands::LaneFloats).shape(joined.filters).width();
+        shape.words * width <= MAX_DEPTH && Blocking::lanewise_fits(&joined, shape, width)
     }
 
     /// The same weights on other images, or in another layout.
@@ -74,18 +89,14 @@ impl Method for Gemm {
 
     unsafe fn run(&self, job: &Job, workspace: &mut Workspace) -> Result<()> {
         let (problem, product) = (&self.problem, &self.packed.product);
-        let (width, panels) = (product.width(), problem.filters.div_ceil(product.width()));
         let steps = (job.batch * problem.output_pixels()) as f64 * (product.bytes() / 4 / product.kernels.lanes) as f64;
         let threads = parallel::threads_for(steps / 2.0);
-        let (blocks, parts) = self.blocking.split(problem, job.batch, (panels, width), threads);
-        let tasks = blocks.len() * problem.groups * parts;
-        parallel::spread(workspace, threads, self.scratch_bytes(), tasks, &|scratch, tasks| {
+        let split = self.blocking.split(problem, job.batch, product.width(), threads);
+        parallel::spread(workspace, threads, self.scratch_bytes(), split.len(), &|scratch, tasks| {
             let mut worker = Worker::new(self, job, scratch);
-            for task in tasks {
-                let (own, piece) = (part(panels, parts, task % parts), task / parts);
-                let columns = own.start * width..problem.filters.min(own.end * width);
+            for (block, group, columns) in tasks.map(|task| split.get(task)) {
                 // SAFETY: each task has outputs of its own, within the tensors that the caller vouches for.
-                unsafe { worker.run(blocks.get(piece / problem.groups), piece % problem.groups, columns) };
+                unsafe { worker.run(block, group, columns) };
             }
         })
     }
@@ -101,7 +112,7 @@ struct Worker<'a> {
     sums: &'a mut [f32],
     shared_sums: &'a mut [f32],
     buffer: &'a mut [u8],
-    /// The block that `strips` holds, and the group whose window of it is in `buffer`.
+    /// The block that `strips` holds, and the first channel or lane-wise column of the window in `buffer`.
     current: Option<(Block, View, usize)>,
 }
 
@@ -110,13 +121,22 @@ impl<'a> Worker<'a> {
         let (Gemm { problem, packed, blocking }, [rows, pitch]) = (gemm, gemm.sums_size());
         let mut source = job.floats(problem);
         match packed.operands {
-            Operands::Floats => {}
-            Operands::Shorts => source.conversion = Conversion::BytesToI16(job.bytes),
+            Operands::Floats | Operands::LaneFloats => {}
+            Operands::LaneShorts if packed.tap_words == problem.channels => {
+                source.conversion = Conversion::BytesToI32(job.bytes)
+            }
+            Operands::Shorts | Operands::LaneShorts => source.conversion = Conversion::BytesToI16(job.bytes),
             Operands::Bytes => source.conversion = Conversion::Bytes(job.bytes),
         }
         let strips = Strips::new(&mut scratch, rows, packed.product.tile_rows.max(1));
         let (kernel, segments) = (problem.axes.map(|axis| axis.kernel), scratch.take(blocking.depth));
-        let segmenter = Segmenter { kernel, tap_words: packed.tap_words, skips: packed.finite, segments };
+        let segmenter = Segmenter {
+            kernel,
+            tap_words: packed.tap_words,
+            skips: packed.finite,
+            joins: packed.narrow.is_none(),
+            segments,
+        };
         let (shared_sums, sums) = scratch.take((rows + 1) * pitch).split_at_mut(pitch);
         let buffer = scratch.take(gemm.buffer_bytes());
         blocking.operand.clear(problem, &source, buffer);
@@ -126,15 +146,16 @@ impl<'a> Worker<'a> {
     /// The blocked loop, for MCB rows and NCB columns.
     unsafe fn run(&mut self, block: Block, group: usize, columns: Range<usize>) {
         let (Gemm { problem, packed, blocking }, sink) = (self.gemm, &self.job.sink);
-        let (words, width) = (packed.product.panels.depth(), packed.product.width());
-        let channels = group * problem.channels..(group + 1) * problem.channels;
+        let words = packed.product.panels.depth();
+        let groups = packed.narrow.as_ref().map_or(group..group + 1, |narrow| narrow.shape.groups(&columns));
+        let channels = groups.start * problem.channels..groups.end * problem.channels;
         let portable = (problem.isa, packed.operands) == (Isa::Portable, Operands::Floats);
         let fused = !portable && sink.channels_last() && sink.finishing == packed.product.kernels.finishing;
         let (sums, pitch) = (self.sums.as_mut_ptr(), self.shared_sums.len());
         // SAFETY: the scratch was sized for the largest block, the view describes the memory that `input` points
         // into, and the segments keep to taps inside the image.
         unsafe {
-            let view = self.enter(&block, group, channels.clone());
+            let view = self.enter(&block, channels.clone(), &columns);
             for start in (0..words).step_by(blocking.depth) {
                 let depth = start..words.min(start + blocking.depth);
                 let input = match blocking.operand.access {
@@ -152,20 +173,17 @@ impl<'a> Worker<'a> {
                     }
                 };
                 let last = depth.end == words;
+                let next = if last {
+                    (group, columns.end, 0..blocking.depth)
+                } else {
+                    (group, columns.start, depth.end..depth.end + depth.len())
+                };
                 let pass = Pass {
-                    input,
-                    matrix: group,
-                    columns: columns.clone(),
-                    ahead: if last {
-                        columns.len() * words - start * width.min(columns.len())
-                    } else {
-                        depth.len() * width
-                    } as isize,
+                    column_bytes: packed.narrow.as_ref().map_or(0, |narrow| 4 * narrow.shape.words),
+                    next: Some(next).filter(|_| tune("PF", 1) == 1),
                     initial: if start == 0 { std::ptr::null() } else { sums },
-                    initial_pitch: pitch,
-                    sums,
-                    pitch,
                     sink: (last && fused).then_some(sink),
+                    ..Pass::new(input, group, columns.clone(), sums, pitch)
                 };
                 if portable {
                     self.multiply_portably(&pass, block.pixels(), &view, depth)
@@ -181,8 +199,9 @@ impl<'a> Worker<'a> {
     }
 
     /// Arranges the rows and copies the window, unless the task before did.
-    unsafe fn enter(&mut self, block: &Block, group: usize, channels: Range<usize>) -> View {
-        let Gemm { problem, blocking, .. } = self.gemm;
+    unsafe fn enter(&mut self, block: &Block, channels: Range<usize>, columns: &Range<usize>) -> View {
+        let Gemm { problem, packed, blocking } = self.gemm;
+        let wanted = if packed.narrow.is_some() { columns.start } else { channels.start };
         let (view, staged) = match self.current.take() {
             Some((current, view, staged)) if current == *block => (view, Some(staged)),
             _ => {
@@ -191,11 +210,16 @@ impl<'a> Worker<'a> {
                 (view, None)
             }
         };
-        if blocking.operand.access == Access::Window && staged != Some(group) {
+        if blocking.operand.access == Access::Window && staged != Some(wanted) {
             // SAFETY: passed on from the caller.
-            unsafe { blocking.operand.copy_window(problem, &self.source, block, channels, self.buffer) };
+            unsafe {
+                let size = blocking.operand.copy_window(problem, &self.source, block, channels, self.buffer);
+                if let Some(narrow) = &packed.narrow {
+                    narrow.deal(problem.isa, self.buffer, size, columns, &packed.product);
+                }
+            }
         }
-        self.current = Some((block.clone(), view, group));
+        self.current = Some((block.clone(), view, wanted));
         view
     }
 
@@ -204,6 +228,8 @@ impl<'a> Worker<'a> {
         let zero_points = packed.zero_points.as_ref().filter(|tables| tables.matter(input_zero, depth.start == 0));
         for (regions, rows) in self.strips.iter() {
             let (segments, mut pass) = (self.segmenter.cut(regions, view, &depth), pass.clone());
+            // The border has too few tiles to spread a fetch over.
+            pass.next.take_if(|_| 4 * rows.len() < self.strips.rows());
             // SAFETY: passed on from the caller.
             unsafe {
                 if let Some(zero_points) = zero_points {

@@ -121,12 +121,12 @@ impl Operand {
 
     /// Gives the operands that fill up a tap's last word a defined value, once for all blocks that are windows.
     pub fn clear(&self, problem: &Problem, source: &Source, buffer: &mut [u8]) {
-        if problem.channels * source.conversion.operand_bytes() < self.tap_bytes {
+        if !(problem.channels * source.conversion.operand_bytes()).is_multiple_of(4) {
             buffer.fill(0);
         }
     }
 
-    /// Copies the window of a block and a group.
+    /// Copies the window of a block, and tells how many pixels it has and how far apart they lie.
     ///
     /// # Safety
     /// `source` holds the block's images of `problem`, and `buffer` has [`buffer_bytes`](Self::buffer_bytes).
@@ -137,7 +137,7 @@ impl Operand {
         block: &Block,
         channels: Range<usize>,
         buffer: &mut [u8],
-    ) {
+    ) -> [usize; 2] {
         let (spans, pitch) = (window_spans(problem, block), spread_pitch(self.tap_bytes));
         let bytes = spans.iter().map(|span| span.count).product::<usize>() * pitch;
         for (index, image) in block.0[0].clone().enumerate().filter(|_| bytes > 0) {
@@ -145,6 +145,7 @@ impl Operand {
             // SAFETY: `to` has a row for each pixel of the spans, and the caller vouches for the source.
             unsafe { source.window(image, spans, channels.clone(), to) };
         }
+        [block.0[0].len() * bytes / pitch, pitch]
     }
 
     /// Copies some words of the rows of a block, which are consecutive rows of the virtual matrix.

@@ -32,6 +32,7 @@ pub struct Strips<'a> {
     regions: &'a mut [Region],
     large: usize,
     small: usize,
+    filled: usize,
     tile_rows: usize,
 }
 
@@ -41,7 +42,7 @@ impl<'a> Strips<'a> {
     }
 
     pub fn new(scratch: &mut Scratch<'a>, pixels: usize, tile_rows: usize) -> Strips<'a> {
-        Strips { rows: scratch.take(pixels), regions: scratch.take(pixels), large: 0, small: 0, tile_rows }
+        Strips { rows: scratch.take(pixels), regions: scratch.take(pixels), large: 0, small: 0, filled: 0, tile_rows }
     }
 
     pub fn arrange(&mut self, problem: &Problem, block: &Block, view: &View) {
@@ -80,7 +81,11 @@ impl<'a> Strips<'a> {
                 }
             }
         }
-        self.small = regions - self.large;
+        (self.small, self.filled) = (regions - self.large, filled);
+    }
+
+    pub fn rows(&self) -> usize {
+        self.filled
     }
 
     /// Each strip's regions and rows. It has one region, or one for each row of a single tile.
@@ -100,6 +105,8 @@ pub struct Segmenter<'a> {
     pub tap_words: usize,
     /// Whether a tap that is padding for every row is left out.
     pub skips: bool,
+    /// Whether taps that follow each other in memory become one segment.
+    pub joins: bool,
     /// As many as there are words in a range.
     pub segments: &'a mut [Segment],
 }
@@ -130,7 +137,7 @@ impl Segmenter<'_> {
                 let input = view.tap([z, y, x]).wrapping_add(4 * (depth - start));
                 let next = Segment { input, depth, words: (end - depth) as u32, padded_rows };
                 match self.segments[..count].last_mut() {
-                    Some(last) if continues(last, &next) => last.words += next.words,
+                    Some(last) if self.joins && continues(last, &next) => last.words += next.words,
                     _ => (self.segments[count], count) = (next, count + 1),
                 }
             }

@@ -6,6 +6,7 @@ use bytemuck::Pod;
 use conv_pack::buffer::zeros;
 use conv_pack::{Isa, PanelShape, Panels, Result};
 
+use super::narrow::{GroupShape, NarrowGroups};
 use super::zero_points::ZeroPoints;
 use crate::conv::Problem;
 use crate::conv::filters::Filters;
@@ -26,6 +27,8 @@ pub struct Packed {
     pub finite: bool,
     /// For byte operands. The others have lost their zero points by the time they are multiplied.
     pub zero_points: Option<ZeroPoints>,
+    /// For the lane-wise product, which has one matrix for all groups.
+    pub narrow: Option<NarrowGroups>,
 }
 
 impl Packed {
@@ -35,12 +38,31 @@ impl Packed {
         })
     }
 
+    /// The columns are the output channels of all groups.
+    pub fn lanewise(problem: &Problem, filters: &Filters<'_>) -> Result<Arc<Packed>> {
+        filters.packed([1, 0], || {
+            let (shape, joined) = (GroupShape::of(problem), GroupShape::joined(problem));
+            let weight = |column: usize, channel, tap| {
+                filters.get(column / problem.filters, column % problem.filters, channel, tap)
+            };
+            let packed = match (problem.is_integer(), shape.words == problem.channels) {
+                (false, _) => {
+                    Self::new(&joined, Operands::LaneFloats, |_, column, channel, tap| weight(column, channel, tap))?
+                }
+                (true, false) => Self::new(&joined, Operands::LaneShorts, |_, column, channel, tap| {
+                    weight(column, channel, tap) as i16
+                })?,
+                // One channel to a word, in its low half.
+                (true, true) => Self::new(&joined, Operands::LaneShorts, |_, column, channel, tap| {
+                    [weight(column, channel, tap) as i16, 0]
+                })?,
+            };
+            Ok(Packed { narrow: Some(NarrowGroups::new(shape, joined.filters)?), ..packed })
+        })
+    }
+
     fn floats(problem: &Problem, filters: &Filters<'_>) -> Result<Packed> {
-        let packed = Self::new(problem, Operands::Floats, |group, filter, channel, tap| {
-            filters.get(group, filter, channel, tap)
-        })?;
-        let finite = packed.product.panels.as_slice().iter().fold(true, |finite, weight| finite & weight.is_finite());
-        Ok(Packed { finite, ..packed })
+        Self::new(problem, Operands::Floats, |group, filter, channel, tap| filters.get(group, filter, channel, tap))
     }
 
     fn integers(problem: &Problem, filters: &Filters<'_>) -> Result<Packed> {
@@ -89,6 +111,8 @@ impl Packed {
                 move |filter| if channel < problem.channels { weight(group, filter, channel, tap) } else { T::zeroed() }
             })?;
         let product = Product::new(problem.isa, operands, panels.into_words());
-        Ok(Packed { operands, product, tap_words: tap_width / per_word, finite: true, zero_points: None })
+        let finite =
+            problem.is_integer() || product.panels.as_slice().iter().fold(true, |all, weight| all & weight.is_finite());
+        Ok(Packed { operands, product, tap_words: tap_width / per_word, finite, zero_points: None, narrow: None })
     }
 }

@@ -1,0 +1,139 @@
+use conv_gemm::{Algorithm, Conv, Layout, bf16, f16};
+use proptest::prelude::*;
+
+use crate::case::*;
+use crate::common::{instruction_sets, noise, seeded, uniform};
+use crate::floats::{check, check_input};
+use crate::promises::check_same_bits;
+use crate::refusals::refused;
+
+const WINOGRAD: Family = Family { ranks: &[2, 2, 3], kernels: &[3], strides: &[1], dilations: &[1, 1, 1, 2, 5], ..ANY };
+const FFT: Family = Family {
+    ranks: &[1, 2, 2, 2, 2],
+    kernels: &[1, 5, 7, 8, 11, 16, 21, 31],
+    strides: &[1],
+    dilations: &[1, 1, 1, 2],
+    channels: &[1, 2, 3, 8, 17, 40],
+    filters: &[1, 3, 8, 16, 33],
+    ..ANY
+};
+
+fn cases() -> impl Strategy<Value = (Algorithm, Case)> {
+    // The depth of a 3-D filter is free: any number of taps, at any stride.
+    let winograd = (WINOGRAD.cases(), 1..4_usize, 1..3_usize).prop_map(|(mut case, kernel, stride)| {
+        if let [depth, _, _] = &mut case.axes[..] {
+            (depth.kernel, depth.stride) = (kernel, stride);
+        }
+        case
+    });
+    let transposed = Family { transposed: true, ranks: &[2], ..WINOGRAD }.cases();
+    prop_oneof![4 => (Just(Algorithm::Winograd), winograd), 1 => (Just(Algorithm::Winograd), transposed), 3 => (Just(Algorithm::Fft), FFT.cases())]
+}
+
+proptest! {
+    #![proptest_config(seeded(150))]
+
+    #[test]
+    fn errors_keep_their_bound((algorithm, case) in cases(), kind in 0..6) {
+        match kind {
+            0 => check::<f16>(&case, algorithm),
+            1 => check::<bf16>(&case, algorithm),
+            _ => check::<f32>(&case, algorithm),
+        }
+    }
+
+    #[test]
+    fn a_nan_and_a_loud_image_stay_in_their_image((algorithm, case) in cases(), at: prop::sample::Index) {
+        let case = Case { batch: 3, ..case };
+        let (mut input, image) = (uniform(1, case.input_len()), case.input_len() / 3);
+        input[at.index(image)] = f32::NAN;
+        input[2 * image..].iter_mut().for_each(|value| *value *= 1e8);
+        check_input::<f32>(&case, algorithm, input);
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded(40))]
+
+    #[test]
+    fn threads_and_batches_change_no_bit((algorithm, case) in cases()) {
+        check_same_bits(&case, algorithm, |_| ());
+    }
+}
+
+#[test]
+fn every_tile_size_and_several_blocks() {
+    let layers = [
+        (Case::plain(24, 24, &[2, 2], 3, 1), "winograd F(2x2)"),
+        (Case::plain(24, 24, &[16, 16], 3, 1), "winograd F(4x4)"),
+        (Case::plain(48, 80, &[42, 114], 3, 1), "winograd F(6x6)"),
+        (Case::plain(600, 270, &[4, 4], 3, 1), "winograd"),
+        (Case::plain(3, 270, &[20, 20], 7, 3), "fft"),
+        (Case::plain(8, 8, &[49, 98], 16, 0), "fft 64x64"),
+        (Case::plain(8, 8, &[100, 100], 5, 2), "fft"),
+        (Case::plain(1, 2, &[66, 70], 64, 0), "fft 64x64"),
+    ];
+    for (layer, name) in layers {
+        let algorithm = name.split(' ').next().unwrap().parse().unwrap();
+        let conv = layer.conv(&uniform(layer.seed ^ 2, layer.weights_len())).algorithm(algorithm);
+        let names: Vec<String> =
+            instruction_sets().into_iter().map(|isa| layer.plan(&conv.clone().isa(isa)).name().into()).collect();
+        assert!(names.iter().any(|chosen| chosen.starts_with(name)), "{names:?} lack {name}");
+        layer.layouts().iter().for_each(|case| check::<f32>(case, algorithm));
+    }
+}
+
+/// The hardest case for the bound: one weight has no others to average its error with, and every input is large.
+#[test]
+fn a_single_weight_keeps_the_bound() {
+    let input: Vec<f32> = noise(1, 32 * 96 * 96).map(|bits| f32::from_bits(bits & 0x8007_ffff | 0x3f78_0000)).collect();
+    for (algorithm, kernel, tap) in [(Algorithm::Winograd, 3, 0), (Algorithm::Winograd, 3, 8), (Algorithm::Fft, 7, 17)]
+    {
+        let mut weights = vec![0.0_f32; 32 * 32 * kernel * kernel];
+        (0..32).for_each(|filter| weights[filter * 33 * kernel * kernel + tap] = 0.7);
+        let conv = Conv::new(&weights, &[32, 32, kernel, kernel]);
+        let exact = conv.clone().strict().plan(&[96, 96]).unwrap().run(&input).unwrap();
+        for isa in instruction_sets() {
+            let got = conv.clone().algorithm(algorithm).isa(isa).plan(&[96, 96]).unwrap().run(&input).unwrap();
+            assert!(
+                got.iter().zip(&exact).all(|(got, exact)| (got - exact).abs() <= 5e-6 * 0.7),
+                "{algorithm} on {isa}"
+            );
+        }
+    }
+}
+
+fn ones(shape: &[usize]) -> Conv {
+    Conv::new(&vec![1.0_f32; shape.iter().product()], shape)
+}
+
+#[test]
+fn a_forced_transform_that_cannot_serve_says_why() {
+    for (conv, algorithm, words) in [
+        (ones(&[4, 4, 5, 3]), Algorithm::Winograd, "3x3 filter, not 5x3"),
+        (ones(&[4, 4, 3, 3]).stride([1, 2]), Algorithm::Winograd, "stride 1"),
+        (ones(&[4, 4, 3, 3]).strict(), Algorithm::Winograd, "strict"),
+        (Conv::new(&[f32::INFINITY; 9], &[1, 1, 3, 3]), Algorithm::Winograd, "not finite"),
+        (ones(&[1, 1, 65, 5]), Algorithm::Fft, "at most 64x64, not 65x5"),
+        (ones(&[128, 128, 33, 33]), Algorithm::Fft, "256 MiB"),
+    ] {
+        refused(conv.algorithm(algorithm).plan(&[80, 80]), words);
+    }
+    refused(ones(&[1, 1, 5, 5, 5]).algorithm(Algorithm::Fft).plan(&[9, 9, 9]), "2-D filter");
+    refused(Conv::new(&[1_i8; 9], &[1, 1, 3, 3]).algorithm(Algorithm::Winograd).plan(&[9, 9]), "exact");
+}
+
+#[test]
+fn auto_takes_transforms_within_their_memory_unless_strict() {
+    for (channels, kernel, algorithm, limit) in
+        [(64, 3, Algorithm::Winograd, 4), (600, 3, Algorithm::Winograd, 4), (32, 16, Algorithm::Fft, 24)]
+    {
+        let conv = ones(&[channels, channels, kernel, kernel]).layout(Layout::Nhwc);
+        for size in [100, 20_000] {
+            let plan = conv.plan(&[size, size]).unwrap();
+            assert_eq!(plan.algorithm(), algorithm);
+            assert!(pool(1).install(|| plan.workspace_bytes()) < limit << 20);
+        }
+        assert!([Algorithm::Gemm, Algorithm::Direct].contains(&conv.strict().plan(&[100, 100]).unwrap().algorithm()));
+    }
+}
