@@ -37,7 +37,7 @@ impl Suite {
     /// Reads the text of a file.
     pub fn parse(text: &str, transposed: bool) -> Result<Self> {
         let mut suite = Self::default();
-        for (line, number) in text.trim_start_matches('\u{feff}').lines().zip(1..) {
+        for (line, number) in text.trim_start_matches('\u{feff}').replace("\r\n", "\n").split(['\n', '\r']).zip(1..) {
             let descriptor = without_comment(line).trim();
             if descriptor.is_empty() {
                 continue;

@@ -95,9 +95,9 @@ impl Channel {
         mpi::request::scope(|scope| {
             let mut streams: Vec<_> =
                 transfers.into_iter().map(|transfer| (self.pieces(transfer, scope), VecDeque::new())).collect();
-            let mut last_progress = Instant::now();
+            let mut pace = Pace::new();
             while !streams.is_empty() {
-                let mut progressed = false;
+                let mut finished = 0;
                 streams.retain_mut(|(pieces, in_flight)| {
                     loop {
                         in_flight.extend(pieces.take(IN_FLIGHT - in_flight.len()));
@@ -106,13 +106,11 @@ impl Channel {
                             in_flight.push_front(unfinished);
                             return true;
                         }
-                        progressed = true;
+                        finished += 1;
                     }
                 });
-                if progressed {
-                    last_progress = Instant::now();
-                } else if !streams.is_empty() {
-                    pause(last_progress.elapsed(), computing.load(Ordering::Relaxed));
+                if !streams.is_empty() {
+                    pace.pause(finished, computing.load(Ordering::Relaxed));
                 }
             }
         });
@@ -152,22 +150,46 @@ impl Encoded {
 
 /// MPI's own waits spin, however long they last.
 fn wait<'a, D: ?Sized, S: Scope<'a>>(mut request: Request<'a, D, S>) {
-    let start = Instant::now();
+    let mut pace = Pace::new();
     while let Err(unfinished) = request.test() {
         request = unfinished;
-        pause(start.elapsed(), false);
+        pace.pause(0, false);
     }
 }
 
-/// Transfers advance only during MPI calls, so they are polled: less often the longer nothing has happened, and
-/// without a break only briefly and on an idle rank. The end of the compute cuts a pause short.
-fn pause(waited: Duration, computing: bool) {
-    const LONGEST: Duration = Duration::from_millis(1);
-    if computing {
-        thread::park_timeout((waited / 2).clamp(LONGEST / 10, LONGEST));
-    } else if waited < 4 * LONGEST {
-        thread::yield_now();
-    } else {
-        thread::sleep((waited / 32).min(LONGEST));
+/// Transfers advance only during MPI calls, so they are polled. This decides how often.
+struct Pace {
+    last_progress: Instant,
+    interval: Duration,
+}
+
+impl Pace {
+    const SHORTEST: Duration = Duration::from_micros(100);
+    const LONGEST: Duration = Duration::from_millis(2);
+
+    fn new() -> Self {
+        Self { last_progress: Instant::now(), interval: Self::SHORTEST }
+    }
+
+    /// Waits after a poll that found so many pieces finished.
+    fn pause(&mut self, finished: usize, computing: bool) {
+        if finished > 0 {
+            self.last_progress = Instant::now();
+        }
+        let waited = self.last_progress.elapsed();
+        if computing {
+            // Each poll interrupts a computing thread, so poll only as often as keeps the link busy.
+            self.interval = match finished {
+                0 => Self::LONGEST.min(self.interval * 3 / 2),
+                IN_FLIGHT.. => Self::SHORTEST.max(self.interval / 4),
+                _ => self.interval,
+            };
+            // The end of the compute cuts this short.
+            thread::park_timeout(self.interval);
+        } else if waited < 2 * Self::LONGEST {
+            thread::yield_now();
+        } else {
+            thread::sleep(Self::LONGEST.min(waited / 32));
+        }
     }
 }

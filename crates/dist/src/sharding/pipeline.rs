@@ -62,13 +62,15 @@ struct Schedule {
 
 impl Schedule {
     fn steps(&self, ranks: usize) -> Range<usize> {
-        0..crate::shard(self.items, ROOT + 1, ranks).len().div_ceil(self.chunk_items) + 2
+        let longest_shard = crate::shard(self.items, ROOT + 1, ranks).len();
+        0..(longest_shard + self.chunk_items / 2).div_ceil(self.chunk_items) + 2
     }
 
     /// The items of a shard that are `age` steps into the pipeline; none before the first and after the last.
+    /// The first chunk is half as long, as the rank has nothing to do until it arrives.
     fn chunk(&self, shard: &Range<usize>, step: usize, age: usize) -> Range<usize> {
-        let start = |index: usize| shard.end.min(shard.start + index.saturating_sub(age) * self.chunk_items);
-        start(step)..start(step + 1)
+        let offset = |step: usize| (step.saturating_sub(age) * self.chunk_items).saturating_sub(self.chunk_items / 2);
+        shard.end.min(shard.start + offset(step))..shard.end.min(shard.start + offset(step + 1))
     }
 }
 
@@ -79,9 +81,9 @@ fn scaled(items: &Range<usize>, size: usize) -> Range<usize> {
 /// Nothing hides the transfer of the first and the last chunk, while each chunk costs a hand-over and a pass over the
 /// weights. Counting both in bytes of transfer, their sum is least at the geometric mean.
 fn chunk_items(shard_items: usize, item_bytes: usize, weight_bytes: usize) -> usize {
-    let cost_of_a_chunk = (64 << 10) + weight_bytes / 16;
+    let cost_of_a_chunk = (128 << 10) + weight_bytes / 16;
     let items = (shard_items as f64 * cost_of_a_chunk as f64 / item_bytes as f64).sqrt();
-    (items as usize).min(shard_items).max(1)
+    (items.round() as usize).min(shard_items).max(1)
 }
 
 /// A rank's compute over a run.

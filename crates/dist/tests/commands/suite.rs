@@ -39,7 +39,7 @@ fn missing_outputs_and_pads_are_worked_out() {
 
 #[test]
 fn names_comments_and_windows_files_are_read() {
-    let text = "\u{feff}# title\r\n\r\n ic1oc1iw1kw1n\"a #1*3\" # why \r\nic1oc1iw1kw1_nbare*2\r\nic1oc1iw1kw1\r\nic1oc1iw9ow2kw1";
+    let text = "\u{feff}# title\r\n\r\n ic1oc1iw1kw1n\"a #1*3\" # why \r\nic1oc1iw1kw1_nbare*2\ric1oc1iw1kw1\r\nic1oc1iw9ow2kw1";
     let suite = Suite::parse(text, false).unwrap();
     let names: Vec<_> = suite.layers.iter().map(|layer| (layer.name.as_str(), layer.count)).collect();
     assert_eq!(names, [("a #1", 3), ("bare", 2), ("ic1oc1iw1kw1", 1)]);
