@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 /// The variables for the number of ranks and for this rank: Open MPI's, MPICH's and Slurm's.
-/// Slurm's come last, as `mpirun` inside an allocation passes on those of its own helpers.
+/// Slurm's come last, as `mpirun` inside an allocation passes on those of its own daemons.
 const VARIABLES: [(&str, &str); 3] = [
     ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"),
     ("PMI_SIZE", "PMI_RANK"),
