@@ -24,6 +24,7 @@
 //!
 //! The matrix product underneath is [`PackedMatrix`].
 
+mod blocks;
 mod conv;
 mod element;
 mod finish;

@@ -103,7 +103,7 @@ impl<X: Element, Y: Element> PackedMatrix<X, Y> {
         let sink = epilogue.sink(problem.isa, (output, strides), add.then_some((output.cast_const(), strides)));
         let (input, strides) = (a.as_slice().as_ptr().cast(), Strides { image: 0, pixel, channel });
         // SAFETY: both matrices checked their slices against these strides, and C is borrowed exclusively.
-        unsafe { gemm.run(&Job { batch: 1, input, strides, bytes: epilogue.input, sink }, workspace) }
+        unsafe { Job { batch: 1, input, strides, bytes: epilogue.input, sink }.run(&[&gemm as &dyn Method], workspace) }
     }
 
     /// The rows of B, and so the columns of A.

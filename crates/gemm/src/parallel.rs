@@ -3,15 +3,14 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use conv_pack::Result;
-
-use crate::workspace::{Scratch, Workspace};
+use crate::workspace::Scratch;
 
 /// Less work than this for each thread, in cycles, is not worth handing over.
 const CYCLES_PER_THREAD: f64 = 12_000.0;
 
-/// How often a thread that is done yields while others still work, before it goes back to the pool.
-const PATIENCE: usize = 1000;
+/// How long a thread that is done waits for the others, before it goes back to the pool.
+const SPINS: usize = 400;
+const YIELDS: usize = 1000;
 
 /// How many of the pool's threads a job of about this many cycles should use.
 pub fn threads_for(cycles: f64) -> usize {
@@ -69,28 +68,30 @@ impl Iterator for Tasks<'_> {
     }
 }
 
-/// Calls `work` once on each of up to `threads` threads, with `scratch_bytes` of its own, a multiple of a cache line.
-pub fn spread(
-    workspace: &mut Workspace,
-    threads: usize,
-    scratch_bytes: usize,
-    tasks: usize,
-    work: &(dyn Fn(Scratch<'_>, Tasks<'_>) + Sync),
-) -> Result<()> {
-    let threads = threads.min(tasks).max(1);
-    let (memory, shares) = workspace.reserve(scratch_bytes.saturating_mul(threads), threads)?;
-    for (thread, share) in shares.iter_mut().enumerate() {
-        *share = Share { tasks: part(tasks, threads, thread), ..Share::default() };
+/// A share for each thread, and memory that divides into whole cache lines among them.
+pub struct Team<'a> {
+    pub memory: &'a mut [u8],
+    pub shares: &'a mut [Share],
+}
+
+impl Team<'_> {
+    /// Calls `work` once for each thread, unless there are fewer tasks than that.
+    pub fn spread(self, tasks: usize, work: &(dyn Fn(Scratch<'_>, Tasks<'_>) + Sync)) {
+        let (threads, bytes_each) = (self.shares.len().min(tasks).max(1), self.memory.len() / self.shares.len());
+        for (thread, share) in self.shares[..threads].iter_mut().enumerate() {
+            *share = Share { tasks: part(tasks, threads, thread), ..Share::default() };
+        }
+        let (shares, working) = (&self.shares[..threads], AtomicUsize::new(0));
+        fork(0..threads, &mut self.memory[..threads * bytes_each], &|thread, memory| {
+            working.fetch_add(1, Relaxed);
+            work(Scratch(memory), Tasks { shares, thread, front: 0, emptied: 0 });
+            working.fetch_sub(1, Relaxed);
+            // Back in the pool it would fall asleep within microseconds, and be late for the next layer.
+            for turn in (0..SPINS + YIELDS).take_while(|_| working.load(Relaxed) > 0) {
+                if turn < SPINS { std::hint::spin_loop() } else { std::thread::yield_now() }
+            }
+        });
     }
-    let (shares, working) = (&*shares, AtomicUsize::new(0));
-    fork(0..threads, memory, &|thread, memory| {
-        working.fetch_add(1, Relaxed);
-        work(Scratch(memory), Tasks { shares, thread, front: 0, emptied: 0 });
-        working.fetch_sub(1, Relaxed);
-        // Back in the pool it would fall asleep within microseconds, and be late for the next layer.
-        (0..PATIENCE).take_while(|_| working.load(Relaxed) > 0).for_each(|_| std::thread::yield_now());
-    });
-    Ok(())
 }
 
 fn fork(threads: Range<usize>, memory: &mut [u8], work: &(dyn Fn(usize, &mut [u8]) + Sync)) {

@@ -2,7 +2,8 @@ use bytemuck::Pod;
 use conv_pack::Result;
 use conv_pack::buffer::{Buffer, LINE};
 
-use crate::parallel::Share;
+use crate::blocks::Split;
+use crate::parallel::{Share, Team};
 
 /// Scratch memory for runs. It grows on demand, and one serves any number of plans, one run at a time.
 ///
@@ -11,6 +12,7 @@ use crate::parallel::Share;
 pub struct Workspace {
     memory: Buffer,
     shares: Vec<Share>,
+    splits: Vec<Split>,
 }
 
 impl Workspace {
@@ -24,8 +26,9 @@ impl Workspace {
         self.memory.bytes()
     }
 
-    /// At least `bytes` bytes with any contents, and a share of the tasks for each thread.
-    pub(crate) fn reserve(&mut self, bytes: usize, threads: usize) -> Result<(&mut [u8], &mut [Share])> {
+    /// Memory for the threads of one run, with any contents, and a list to keep its tasks in.
+    pub(crate) fn team(&mut self, threads: usize, bytes_each: usize) -> Result<(Team<'_>, &mut Vec<Split>)> {
+        let bytes = bytes_each.saturating_mul(threads);
         if self.memory.bytes() < bytes {
             // Free first, so that the old and the new never add up.
             self.memory = Buffer::default();
@@ -37,7 +40,7 @@ impl Workspace {
             // As NaN, which shows in the output if anything is read before it is written.
             memory.fill(0xff);
         }
-        Ok((memory, &mut self.shares))
+        Ok((Team { memory, shares: &mut self.shares }, &mut self.splits))
     }
 }
 

@@ -13,12 +13,11 @@ use conv_pack::buffer::zeros;
 use conv_pack::simd::{MAX_LANES, Routine, Simd, dispatch, lanes};
 use conv_pack::source::{Rows, Source};
 
-use super::blocks::{Block, Blocks, Cuts, Split, largest_box};
 use super::filters::Filters;
 use super::{Job, Method, Problem};
-use crate::parallel;
+use crate::blocks::{Block, Blocks, Cuts, Split, Task, largest_box};
 use crate::sink::Line;
-use crate::workspace::{Scratch, Workspace};
+use crate::workspace::Scratch;
 
 const SLOTS: usize = 4;
 /// The most filters that share a copy of the input.
@@ -231,23 +230,24 @@ impl Method for Direct {
         Scratch::bytes::<f32>(self.plane_words()) + Scratch::bytes::<f32>(self.sums_words())
     }
 
-    unsafe fn run(&self, job: &Job, workspace: &mut Workspace) -> Result<()> {
-        let problem = &self.problem;
-        let steps = (job.batch * problem.output_pixels()) as f64 * self.weights.0.len() as f64;
-        let threads = parallel::threads_for(steps / lanes(problem.isa) as f64);
-        let blocks = Blocks::new(job.batch, problem.output_size(), self.extent);
-        let split = Split::new(blocks, problem.groups, problem.filters, self.tile[0], FILTERS / self.tile[0]);
-        let split = split.balanced(
-            threads,
-            Cuts { tasks_each: 1, tolerance: 0.05, few_rows: SLOTS * self.extent[3], columns_per_row: usize::MAX },
-        );
-        parallel::spread(workspace, threads, self.scratch_bytes(), split.len(), &|mut scratch, tasks| {
-            let (plane, sums) = (scratch.take(self.plane_words()), scratch.take(self.sums_words()));
-            for (block, group, filters) in tasks.map(|task| split.get(task)) {
-                // SAFETY: each task has outputs of its own, within the tensors that the caller vouches for.
-                unsafe { self.run_block(job, &block, [group, filters.start, filters.len()], plane, sums) };
-            }
-        })
+    fn cycles(&self) -> f64 {
+        self.problem.output_pixels() as f64 * self.weights.0.len() as f64 / lanes(self.problem.isa) as f64
+    }
+
+    fn split(&self, batch: usize, threads: usize) -> Split {
+        let (problem, few_rows) = (&self.problem, SLOTS * self.extent[3]);
+        let blocks = Blocks::new(batch, problem.output_size(), self.extent);
+        let cuts = Cuts { tasks_each: 1, tolerance: 0.05, few_rows, columns_per_row: usize::MAX };
+        Split::new(blocks, problem.groups, problem.filters, self.tile[0], FILTERS / self.tile[0])
+            .balanced(threads, cuts)
+    }
+
+    unsafe fn work(&self, job: &Job, mut scratch: Scratch<'_>, tasks: &mut dyn Iterator<Item = Task>) {
+        let (plane, sums) = (scratch.take(self.plane_words()), scratch.take(self.sums_words()));
+        for (block, group, filters) in tasks {
+            // SAFETY: passed on from the caller.
+            unsafe { self.run_block(job, &block, [group, filters.start, filters.len()], plane, sums) };
+        }
     }
 }
 

@@ -1,7 +1,6 @@
 //! Convolution: the builder, the plan, and an algorithm in each module behind [`Method`].
 
 mod algorithm;
-mod blocks;
 mod builder;
 mod direct;
 mod epilogue;

@@ -1,14 +1,17 @@
 //! What every algorithm is given, and what it offers.
 
 use std::fmt::Debug;
+use std::ops::Deref;
 
 use conv_pack::axis::Axis;
 use conv_pack::convert::{Bytes, Conversion};
 use conv_pack::source::{Source, Strides, flattened};
 use conv_pack::{Format, Isa, Layout, Result};
 
-use crate::Workspace;
+use crate::blocks::{Split, Task};
+use crate::parallel;
 use crate::sink::Sink;
+use crate::workspace::{Scratch, Workspace};
 
 /// An ordinary convolution of one image, checked.
 #[derive(Clone, Copy, Debug)]
@@ -115,10 +118,55 @@ pub trait Method: Debug + Send + Sync {
     /// What each thread needs, whatever the batch.
     fn scratch_bytes(&self) -> usize;
 
-    /// Writes the problem's outputs for every image.
+    /// A rough count of one core's cycles for one image, which decides how many threads are worth waking.
+    fn cycles(&self) -> f64;
+
+    /// The tasks of a batch. Together they write each of the problem's outputs once.
+    fn split(&self, batch: usize, threads: usize) -> Split;
+
+    /// Does some of those tasks.
     ///
     /// # Safety
-    /// The job's tensors hold `batch` images, at least one, of the problem's types and sizes. The input has the
-    /// problem's layout, and nothing else touches the output.
-    unsafe fn run(&self, job: &Job, workspace: &mut Workspace) -> Result<()>;
+    /// The job's tensors hold the batch, in the problem's types and sizes, and the input has the problem's layout.
+    /// Nothing else touches the outputs of these tasks.
+    unsafe fn work(&self, job: &Job, scratch: Scratch<'_>, tasks: &mut dyn Iterator<Item = Task>);
+}
+
+impl Job {
+    /// The scratch of each thread.
+    pub fn scratch_bytes(methods: &[impl Deref<Target = dyn Method>]) -> usize {
+        methods.iter().map(|method| method.scratch_bytes()).max().unwrap_or(0)
+    }
+
+    /// Runs the methods that make up a layer on the caller's pool.
+    ///
+    /// # Safety
+    /// That of [`Method::work`] for each, with a batch of at least one image.
+    pub unsafe fn run(
+        &self,
+        methods: &[impl Deref<Target = dyn Method> + Sync],
+        workspace: &mut Workspace,
+    ) -> Result<()> {
+        let threads =
+            parallel::threads_for(self.batch as f64 * methods.iter().map(|method| method.cycles()).sum::<f64>());
+        let (team, splits) = workspace.team(threads, Self::scratch_bytes(methods))?;
+        splits.clear();
+        splits.extend(methods.iter().map(|method| method.split(self.batch, threads.div_ceil(methods.len()))));
+        let (splits, longest) = (&*splits, splits.iter().map(Split::len).max().unwrap_or(0));
+        team.spread(longest * methods.len(), &|Scratch(memory), tasks| {
+            // SAFETY: each task goes to one thread, and the caller vouches for the tensors.
+            unsafe {
+                if let [method] = methods {
+                    return method.work(self, Scratch(memory), &mut tasks.map(|task| splits[0].get(task)));
+                }
+                // The phases of a transposed layer take turns, and so meet the same input and output in the cache.
+                for (index, task) in tasks.map(|task| (task % methods.len(), task / methods.len())) {
+                    if task < splits[index].len() {
+                        methods[index].work(self, Scratch(memory), &mut std::iter::once(splits[index].get(task)));
+                    }
+                }
+            }
+        });
+        Ok(())
+    }
 }

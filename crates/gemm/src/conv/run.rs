@@ -109,8 +109,7 @@ impl Shared {
     }
 
     pub fn workspace_bytes(&self) -> usize {
-        let per_thread = self.methods.iter().map(|method| method.scratch_bytes()).max().unwrap_or(0);
-        per_thread.saturating_mul(rayon::current_num_threads())
+        Job::scratch_bytes(&self.methods).saturating_mul(rayon::current_num_threads())
     }
 
     pub fn run(&self, epilogue: &Epilogue, Tensors(run): Tensors<'_>, workspace: &mut Workspace) -> Result<()> {
@@ -137,16 +136,12 @@ impl Shared {
         if batch == 0 {
             return Ok(());
         }
-        if self.methods.len() > 1 {
-            // No part may fail after another has written.
-            workspace.reserve(self.workspace_bytes(), 1)?;
-        }
         let sink = epilogue.sink(self.isa, (output, strides), residual);
         let strides = Strides::dense(self.layout, from.total, self.input.pixels());
         let input = run.input[from.first * strides.channel * input_bytes..].as_ptr();
         let job = Job { batch, input, strides, bytes: epilogue.input, sink };
         // SAFETY: the lengths were checked against the shapes that the methods were planned for, `Plan`'s types are
         // the formats, and the output is borrowed exclusively.
-        self.methods.iter().try_for_each(|method| unsafe { method.run(&job, workspace) })
+        unsafe { job.run(&self.methods, workspace) }
     }
 }

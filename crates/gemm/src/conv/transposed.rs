@@ -9,9 +9,10 @@ use conv_pack::{Padding, PerAxis, Result, ensure};
 use super::filters::Taps;
 use super::problem::Grid;
 use super::{Job, Method};
+use crate::blocks::{Blocks, Split, Task};
 use crate::kernel::ZEROS;
 use crate::sink::Line;
-use crate::{Workspace, parallel};
+use crate::workspace::Scratch;
 
 /// Gives the axes of a transposed layer their pad and output size.
 pub fn complete(mut axes: [Axis; 3], rank: usize, padding: &Padding, output_padding: &PerAxis) -> Result<[Axis; 3]> {
@@ -108,25 +109,33 @@ impl Method for Gaps {
         0
     }
 
-    unsafe fn run(&self, job: &Job, workspace: &mut Workspace) -> Result<()> {
-        let ([depth, height, width], stride) = (self.axes.map(|axis| axis.output), self.axes[2].stride);
-        let lines = job.batch * depth * height;
-        let threads = parallel::threads_for((lines * width * self.channels) as f64 / 4.0);
-        parallel::spread(workspace, threads, 0, lines, &|_, tasks| {
-            for task in tasks {
-                let (image, line) = (task / (depth * height), task % (depth * height));
-                let partly = self.covers(0, line / height) && self.covers(1, line % height);
+    fn cycles(&self) -> f64 {
+        Grid::dense(&self.axes).pixels as f64 * self.channels as f64 / 4.0
+    }
+
+    fn split(&self, batch: usize, _: usize) -> Split {
+        let size = self.axes.map(|axis| axis.output);
+        Split::new(Blocks::new(batch, size, [1, 1, 4, size[2]]), 1, self.channels, ZEROS.len(), 1)
+    }
+
+    unsafe fn work(&self, job: &Job, _: Scratch<'_>, tasks: &mut dyn Iterator<Item = Task>) {
+        let (grid, Axis { output: width, stride, .. }) = (Grid::dense(&self.axes), self.axes[2]);
+        for (block, _, channels) in tasks {
+            for [image, z, y] in block.lines() {
+                let partly = self.covers(0, z) && self.covers(1, y);
                 let step = if partly { stride.min(width) } else { 1 };
                 for x in (0..step).filter(|&x| !(partly && self.covers(2, x))) {
-                    for first in (0..self.channels).step_by(ZEROS.len()) {
-                        let channels = first..self.channels.min(first + ZEROS.len());
-                        let line =
-                            Line { image, pixel: line * width + x, step, count: (width - x).div_ceil(step), channels };
-                        // SAFETY: the line lies in the output and belongs to this task. Every pixel reads the same zeros.
-                        unsafe { job.sink.finish_rows(ZEROS.as_ptr(), 0, line) };
-                    }
+                    let (pixel, count) = (grid.pixel([z, y, x]), (width - x).div_ceil(step));
+                    // SAFETY: the line belongs to this task. Every pixel reads the same zeros, which cover the channels.
+                    unsafe {
+                        job.sink.finish_rows(
+                            ZEROS.as_ptr(),
+                            0,
+                            Line { image, pixel, step, count, channels: channels.clone() },
+                        )
+                    };
                 }
             }
-        })
+        }
     }
 }

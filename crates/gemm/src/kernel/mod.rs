@@ -149,6 +149,10 @@ impl Kernels {
             #[cfg(target_arch = "x86_64")]
             Isa::Avx512Vnni if operands == Operands::Bytes => &const { Kernels::new::<Avx512<true>, ByteQuads>() },
             #[cfg(target_arch = "x86_64")]
+            Isa::Avx512Vnni if operands == Operands::LaneShorts => {
+                &const { Kernels::new::<Avx512<true>, LaneShorts>() }
+            }
+            #[cfg(target_arch = "x86_64")]
             Isa::Avx512 | Isa::Avx512Vnni => choose!(Avx512<false>, BytePairs),
             #[cfg(target_arch = "x86_64")]
             Isa::Avx2 => choose!(Avx2, BytePairs),

@@ -61,13 +61,18 @@ impl<O: Operation, const ROWS: usize, const VECTORS: usize> Routine for Tile<'_,
     #[inline(always)]
     unsafe fn run<S: Simd>(self, simd: S) {
         let (strip, width) = (self.0, VECTORS * S::LANES);
+        let single_words =
+            O::LANEWISE && strip.segments.iter().all(|segment| (segment.words, segment.padded_rows) == (1, 0));
         for (index, rows) in strip.rows.as_chunks::<ROWS>().0.iter().enumerate() {
             let ahead = strip.prefetch.ahead.wrapping_add(index * strip.prefetch.per_tile);
             for panel in 0..strip.panels {
                 // SAFETY: the contract of `Kernel` covers these rows, this panel and its columns.
                 unsafe {
                     let mut sums = self.start(simd, rows, panel * width);
-                    self.accumulate(simd, rows, panel, ahead, &mut sums);
+                    match single_words {
+                        true => self.accumulate_single_words(simd, rows, panel, &mut sums),
+                        false => self.accumulate(simd, rows, panel, ahead, &mut sums),
+                    }
                     match strip.sink {
                         Some(sink) => self.finish(simd, &{ *sink }, rows, panel * width, &sums),
                         None => self.save(simd, rows, panel * width, &sums),
@@ -147,6 +152,31 @@ impl<O: Operation, const ROWS: usize, const VECTORS: usize> Tile<'_, O, ROWS, VE
         }
     }
 
+    /// The same for the inside of a depthwise layer, where setting up a segment would cost more than its one word.
+    #[inline(always)]
+    unsafe fn accumulate_single_words<S: Simd>(
+        &self,
+        simd: S,
+        rows: &[Row; ROWS],
+        panel: usize,
+        sums: &mut Sums<S, ROWS, VECTORS>,
+    ) {
+        let (strip, mut starts) = (self.0, [std::ptr::null(); ROWS]);
+        for row in 0..ROWS {
+            starts[row] = strip.input.wrapping_add(panel * strip.input_stride).wrapping_add(rows[row].input);
+        }
+        // Left to itself, the optimiser adds the three parts of each address up again for every segment.
+        let (starts, weights) = (std::hint::black_box(starts), strip.weights.wrapping_add(panel * strip.panel_stride));
+        for segment in strip.segments {
+            let mut inputs = [ZEROS.as_ptr(); ROWS];
+            for row in 0..ROWS {
+                inputs[row] = starts[row].wrapping_add(segment.input).cast();
+            }
+            // SAFETY: the segment is readable in every row, and lies within the panel.
+            unsafe { Self::step(simd, &inputs, 0, weights.add(segment.depth * VECTORS * S::LANES), sums) };
+        }
+    }
+
     #[inline(always)]
     unsafe fn step<S: Simd>(
         simd: S,
@@ -162,11 +192,12 @@ impl<O: Operation, const ROWS: usize, const VECTORS: usize> Tile<'_, O, ROWS, VE
                 loaded[vector] = simd.load(weights.add(vector * S::LANES));
             }
             for row in 0..ROWS {
+                let mut input =
+                    if O::LANEWISE { simd.zero() } else { simd.splat(inputs[row].add(word).read_unaligned()) };
                 for vector in 0..VECTORS {
-                    let input = match O::LANEWISE {
-                        true => simd.load(inputs[row].add((word * VECTORS + vector) * S::LANES)),
-                        false => simd.splat(inputs[row].add(word).read_unaligned()),
-                    };
+                    if O::LANEWISE {
+                        input = simd.load(inputs[row].add((word * VECTORS + vector) * S::LANES));
+                    }
                     sums[row][vector] = O::multiply_add(simd, input, loaded[vector], sums[row][vector]);
                 }
             }

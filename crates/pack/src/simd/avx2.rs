@@ -11,14 +11,7 @@ pub struct Avx2(());
 
 entry_point!(Enter, "avx2,fma,f16c", Avx2(()));
 
-/// Hides a sum from the optimiser, which would reorder a chain of integer additions until it runs out of registers.
-#[target_feature(enable = "avx")]
-#[inline]
-fn pinned(mut sum: __m256i) -> __m256i {
-    // SAFETY: there is no instruction.
-    unsafe { std::arch::asm!("/* {} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags)) };
-    sum
-}
+integer_dots!("avx2", __m256i, ymm_reg);
 
 impl Simd for Avx2 {
     type Vector = __m256;
@@ -105,9 +98,9 @@ impl Simd for Avx2 {
         xor(a, b) = _mm256_xor_si256(a, b);
         shift_left(a, bits) = _mm256_sllv_epi32(a, bits);
         shift_right(a, bits) = _mm256_srlv_epi32(a, bits);
-        dot_i16(a, b, sum) = pinned(_mm256_add_epi32(sum, _mm256_madd_epi16(a, b)));
+        dot_i16(a, b, sum) = dot_i16(a, b, sum);
         dot_bytes(a, b, sum) =
-            pinned(_mm256_add_epi32(sum, _mm256_madd_epi16(_mm256_maddubs_epi16(a, b), _mm256_set1_epi16(1))));
+            dot_byte_pairs(a, b, _mm256_set1_epi16(1), sum);
         widen_u8(a) = _mm256_cvtepu8_epi32(_mm256_castsi256_si128(a));
         widen_u8_to_u16(a) = _mm256_cvtepu8_epi16(_mm256_castsi256_si128(a));
         widen_u16(a) = _mm256_cvtepu16_epi32(_mm256_castsi256_si128(a));

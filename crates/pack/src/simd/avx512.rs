@@ -10,14 +10,7 @@ pub struct Avx512<const VNNI: bool>(());
 entry_point!(Enter, "avx512f,avx512bw,avx512dq,avx512vl", Avx512::<false>(()));
 entry_point!(EnterVnni, "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni", Avx512::<true>(()));
 
-/// Hides a sum from the optimiser, which would reorder a chain of integer additions until it runs out of registers.
-#[target_feature(enable = "avx512f")]
-#[inline]
-fn pinned(mut sum: __m512i) -> __m512i {
-    // SAFETY: there is no instruction.
-    unsafe { std::arch::asm!("/* {} */", inout(zmm_reg) sum, options(nomem, nostack, preserves_flags)) };
-    sum
-}
+integer_dots!("avx512bw", __m512i, zmm_reg);
 
 impl<const VNNI: bool> Simd for Avx512<VNNI> {
     type Vector = __m512;
@@ -99,11 +92,11 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         shift_left(a, bits) = _mm512_sllv_epi32(a, bits);
         shift_right(a, bits) = _mm512_srlv_epi32(a, bits);
         dot_i16(a, b, sum) =
-            if VNNI { _mm512_dpwssd_epi32(sum, a, b) } else { pinned(_mm512_add_epi32(sum, _mm512_madd_epi16(a, b))) };
+            if VNNI { _mm512_dpwssd_epi32(sum, a, b) } else { dot_i16(a, b, sum) };
         dot_bytes(a, b, sum) = if VNNI {
             _mm512_dpbusd_epi32(sum, a, b)
         } else {
-            pinned(_mm512_add_epi32(sum, _mm512_madd_epi16(_mm512_maddubs_epi16(a, b), _mm512_set1_epi16(1))))
+            dot_byte_pairs(a, b, _mm512_set1_epi16(1), sum)
         };
         widen_u8(a) = _mm512_cvtepu8_epi32(_mm512_castsi512_si128(a));
         widen_u8_to_u16(a) = _mm512_cvtepu8_epi16(_mm512_castsi512_si256(a));

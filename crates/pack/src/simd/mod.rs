@@ -38,6 +38,47 @@ macro_rules! entry_point {
     };
 }
 
+/// Defines the integer dot products for one width of register. Given intrinsics, the optimiser reorders the additions
+/// and moves loads ahead until it runs out of registers. These tie each sum to its register, and let no load pass.
+#[cfg(target_arch = "x86_64")]
+macro_rules! integer_dots {
+    ($feature:literal, $vector:ty, $class:ident) => {
+        #[target_feature(enable = $feature)]
+        #[inline]
+        fn dot_i16(a: $vector, b: $vector, mut sum: $vector) -> $vector {
+            let _product: $vector;
+            // SAFETY: the feature has these instructions, and they touch only the registers named.
+            unsafe {
+                std::arch::asm!(
+                    "vpmaddwd {product}, {a}, {b}",
+                    "vpaddd {sum}, {sum}, {product}",
+                    a = in($class) a, b = in($class) b, sum = inout($class) sum, product = out($class) _product,
+                    options(nostack, preserves_flags),
+                )
+            };
+            sum
+        }
+
+        #[target_feature(enable = $feature)]
+        #[inline]
+        fn dot_byte_pairs(a: $vector, b: $vector, ones: $vector, mut sum: $vector) -> $vector {
+            let _product: $vector;
+            // SAFETY: the feature has these instructions, and they touch only the registers named.
+            unsafe {
+                std::arch::asm!(
+                    "vpmaddubsw {product}, {a}, {b}",
+                    "vpmaddwd {product}, {product}, {ones}",
+                    "vpaddd {sum}, {sum}, {product}",
+                    a = in($class) a, b = in($class) b, ones = in($class) ones,
+                    sum = inout($class) sum, product = out($class) _product,
+                    options(nostack, preserves_flags),
+                )
+            };
+            sum
+        }
+    };
+}
+
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]

@@ -6,8 +6,8 @@ use conv_pack::{Format, Isa, Layout};
 use super::narrow::GroupShape;
 use super::operand::{Access, Operand};
 use super::weights::Packed;
+use crate::blocks::{Blocks, Cuts, Split, largest_box};
 use crate::conv::Problem;
-use crate::conv::blocks::{Blocks, Cuts, Split, largest_box};
 use crate::kernel::{MAX_DEPTH, Operands};
 
 pub fn tune(name: &str, default: usize) -> usize {
@@ -28,8 +28,8 @@ const WINDOW_BYTES: usize = 1280 << 10;
 /// KCB and NCB for im2col, whose copy should serve many columns. `matrixmultiply` rounds at each KCB, so it is fixed.
 const IM2COL_DEPTH: usize = 256;
 const MAX_COLUMNS: usize = 512;
-/// The words in each pixel of a lane-wise window.
-const LANEWISE_WORDS: usize = 192;
+/// The words of each pixel that a lane-wise task reads, so that a few lines of them stay in the first-level cache.
+const LANEWISE_WORDS: usize = 128;
 
 const _: () = assert!(DEPTH <= MAX_DEPTH);
 
@@ -111,10 +111,10 @@ impl Blocking {
         let all = problem.filters.div_ceil(width);
         if Self::lanewise_in_place(problem, shape) {
             let operand = Operand { access: Access::InPlace, tap_bytes: 4 * problem.filters };
-            return (operand, consecutive_rows(problem), all.min(tune("LI", MAX_COLUMNS) / width));
+            return (operand, consecutive_rows(problem), all.min(LANEWISE_WORDS / width));
         }
         let window = |panels: usize| Operand { access: Access::Window, tap_bytes: shape.pixel_bytes(panels * width) };
-        let most = all.min((tune("LW", LANEWISE_WORDS) / shape.words / width).max(1));
+        let most = all.min((LANEWISE_WORDS / shape.words / width).max(1));
         let fits = |&panels: &usize| window(panels).buffer_bytes(problem, [1, 1, 1, FEW_ROWS], 0) <= WINDOW_BYTES;
         let panels = (1..=most).rev().find(fits).unwrap_or(1);
         (window(panels), rows_for_window(problem, window(panels)), panels)

@@ -15,13 +15,13 @@ use conv_pack::simd::dispatch;
 use conv_pack::source::Source;
 use conv_pack::{Isa, Result};
 
-use super::blocks::Block;
 use super::filters::Filters;
 use super::{Job, Method, Problem};
+use crate::blocks::{Block, Split, Task};
 use crate::kernel::{Kernels, MAX_DEPTH, Operands, Segment};
-use crate::parallel;
 use crate::product::Pass;
-use crate::workspace::{Scratch, Workspace};
+use crate::sink::Line;
+use crate::workspace::Scratch;
 use blocking::Blocking;
 pub use blocking::tune;
 pub use narrow::GroupShape;
@@ -87,18 +87,23 @@ impl Method for Gemm {
         lists + Scratch::bytes::<f32>((rows + 1) * pitch) + Scratch::bytes::<u8>(self.buffer_bytes())
     }
 
-    unsafe fn run(&self, job: &Job, workspace: &mut Workspace) -> Result<()> {
+    fn cycles(&self) -> f64 {
+        // Each word of depth costs half a cycle for a vector of columns, and finishing the vector about as much as 8.
         let (problem, product) = (&self.problem, &self.packed.product);
-        let steps = (job.batch * problem.output_pixels()) as f64 * (product.bytes() / 4 / product.kernels.lanes) as f64;
-        let threads = parallel::threads_for(steps / 2.0);
-        let split = self.blocking.split(problem, job.batch, product.width(), threads);
-        parallel::spread(workspace, threads, self.scratch_bytes(), split.len(), &|scratch, tasks| {
-            let mut worker = Worker::new(self, job, scratch);
-            for (block, group, columns) in tasks.map(|task| split.get(task)) {
-                // SAFETY: each task has outputs of its own, within the tensors that the caller vouches for.
-                unsafe { worker.run(block, group, columns) };
-            }
-        })
+        let vectors = problem.groups * problem.filters.div_ceil(product.kernels.lanes);
+        problem.output_pixels() as f64 * vectors as f64 * (product.panels.depth() + 8) as f64 / 2.0
+    }
+
+    fn split(&self, batch: usize, threads: usize) -> Split {
+        self.blocking.split(&self.problem, batch, self.packed.product.width(), threads)
+    }
+
+    unsafe fn work(&self, job: &Job, scratch: Scratch<'_>, tasks: &mut dyn Iterator<Item = Task>) {
+        let mut worker = Worker::new(self, job, scratch);
+        for (block, group, columns) in tasks {
+            // SAFETY: passed on from the caller.
+            unsafe { worker.run(block, group, columns) };
+        }
     }
 }
 
@@ -193,8 +198,20 @@ impl<'a> Worker<'a> {
             }
             if !fused {
                 let first = group * problem.filters;
-                block.finish(problem, sink, sums, pitch, first + columns.start..first + columns.end);
+                self.finish(&block, first + columns.start..first + columns.end);
             }
+        }
+    }
+
+    /// Finishes the sums in a pass of their own, for the layouts and types that the kernel does not store.
+    unsafe fn finish(&self, block: &Block, channels: Range<usize>) {
+        let ([_, _, height, width], grid, pitch) = (block.extent(), self.gemm.problem.grid, self.shared_sums.len());
+        let joined = if width * grid.steps[2] == grid.steps[1] { height } else { 1 };
+        for (index, [image, z, y]) in block.lines().enumerate().step_by(joined) {
+            let (pixel, channels) = (grid.pixel([z, y, block.0[3].start]), channels.clone());
+            let line = Line { image, pixel, step: grid.steps[2], count: joined * width, channels };
+            // SAFETY: the sums hold the block in row-major order, and the caller vouches for the sink.
+            unsafe { self.job.sink.finish_rows(self.sums.as_ptr().add(index * width * pitch), pitch, line) };
         }
     }
 

@@ -6,8 +6,8 @@ use conv_pack::axis::Span;
 use conv_pack::buffer::LINE;
 use conv_pack::source::{Rows, Source};
 
+use crate::blocks::Block;
 use crate::conv::Problem;
-use crate::conv::blocks::Block;
 
 /// The three ways to get at a block, from the cheapest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

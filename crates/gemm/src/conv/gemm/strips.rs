@@ -9,8 +9,8 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 
 use super::operand::View;
+use crate::blocks::Block;
 use crate::conv::Problem;
-use crate::conv::blocks::Block;
 use crate::kernel::{Row, Segment};
 use crate::parallel::part;
 use crate::workspace::Scratch;

@@ -15,15 +15,14 @@ use super::butterflies::{MAX_POINTS, Points, RowPair, Transform, root};
 use super::filters::{Basis, transformed};
 use super::plane_stride;
 use super::tiling::{TileRun, Tiling};
-use crate::conv::blocks::{Blocks, Cuts, Split};
+use crate::blocks::{Cuts, Split, Task};
 use crate::conv::filters::Filters;
 use crate::conv::gemm::tune;
 use crate::conv::{Job, Method, Problem};
 use crate::kernel::{Row, Segment};
-use crate::parallel;
 use crate::product::{Pass, Product};
 use crate::sink::Sink;
-use crate::workspace::{Scratch, Workspace};
+use crate::workspace::Scratch;
 
 /// The most memory for a block.
 const BLOCK_BYTES: usize = 23 << 20;
@@ -143,31 +142,35 @@ impl Method for Fft {
         4 * Sizes::new(&self.tiling, self.tiles).total + Scratch::bytes::<Row>(2 * self.tiles)
     }
 
-    unsafe fn run(&self, job: &Job, workspace: &mut Workspace) -> Result<()> {
-        let (problem, product, tiles) = (&self.tiling.problem, &self.packed.0, job.batch * self.tiling.per_image());
-        let threads = parallel::threads_for(tiles as f64 * (product.bytes() / 4 / product.kernels.lanes) as f64);
-        let blocks = Blocks::new(1, [1, 1, tiles], [1, 1, 1, self.tiles]);
+    fn cycles(&self) -> f64 {
+        let per_tile = self.weight_bytes() / 4 / self.packed.0.kernels.lanes + 40 * Self::frequencies(self.tiling.size);
+        self.tiling.per_image() as f64 * per_tile as f64
+    }
+
+    fn split(&self, batch: usize, threads: usize) -> Split {
         // Cutting the columns repeats the input's transform, and cutting the tiles the reading of the weights.
-        let split = Split::new(blocks, problem.groups, problem.filters, product.width(), MAX_COLUMNS / product.width());
-        let split = split.balanced(threads, Cuts { tasks_each: 1, tolerance: 0.12, few_rows: 1, columns_per_row: 16 });
-        let sizes = Sizes::new(&self.tiling, split.get(0).0.pixels());
-        parallel::spread(workspace, threads, self.scratch_bytes(), split.len(), &|mut scratch, tasks| {
-            let [height, width] = self.tiling.size;
-            let [spectra, slots, stage] = [(width / 2 + 1) * sizes.column, (height + 1) * sizes.slot, STAGE_WORDS]
-                .map(|words| scratch.take::<f32>(words).as_mut_ptr());
-            let rows = scratch.take::<Row>(2 * self.tiles);
-            // A tile is `im, re, -im`. Against weights of `re` over `im`, its last two thirds give the real part of the
-            // product, and its first two the imaginary part.
-            for (slot, row) in rows.iter_mut().enumerate() {
-                *row = Row { input: 4 * sizes.input.padded * (slot / 2 * 3 + 1 - slot % 2), pixel: 0, slot };
-            }
-            let worker =
-                Worker { plan: self, sizes, source: job.floats(problem), sink: &job.sink, spectra, slots, stage, rows };
-            for (block, group, columns) in tasks.map(|task| split.get(task)) {
-                // SAFETY: each task has outputs of its own, within the tensors that the caller vouches for.
-                unsafe { worker.run(&block.0[3], group, columns) };
-            }
-        })
+        let (cuts, width) =
+            (Cuts { tasks_each: 1, tolerance: 0.12, few_rows: 1, columns_per_row: 16 }, self.packed.0.width());
+        self.tiling.split(batch, self.tiles, width, MAX_COLUMNS / width).balanced(threads, cuts)
+    }
+
+    unsafe fn work(&self, job: &Job, mut scratch: Scratch<'_>, tasks: &mut dyn Iterator<Item = Task>) {
+        let (sizes, [height, width]) = (Sizes::new(&self.tiling, self.tiles), self.tiling.size);
+        let [spectra, slots, stage] = [(width / 2 + 1) * sizes.column, (height + 1) * sizes.slot, STAGE_WORDS]
+            .map(|words| scratch.take::<f32>(words).as_mut_ptr());
+        let rows = scratch.take::<Row>(2 * self.tiles);
+        // A tile is `im, re, -im`. Against weights of `re` over `im`, its last two thirds give the real part of the
+        // product, and its first two the imaginary part.
+        for (slot, row) in rows.iter_mut().enumerate() {
+            *row = Row { input: 4 * sizes.input.padded * (slot / 2 * 3 + 1 - slot % 2), pixel: 0, slot };
+        }
+        let source = job.floats(&self.tiling.problem);
+        for (block, group, columns) in tasks {
+            let sizes = Sizes::new(&self.tiling, block.pixels());
+            let worker = Worker { plan: self, sizes, source, sink: &job.sink, spectra, slots, stage, rows };
+            // SAFETY: passed on from the caller.
+            unsafe { worker.run(&block.0[3], group, columns) };
+        }
     }
 }
 

@@ -4,13 +4,16 @@
 //! a pair share the even and the odd half of their sums.
 #![allow(clippy::needless_range_loop, reason = "constant loops over constant indices keep the values in registers")]
 
-use conv_pack::simd::{Routine, Simd};
+use conv_pack::simd::{Routine, Simd, prefetch};
 
 use super::filters::Basis;
 use crate::finish::ToF32;
 use crate::sink::Sink;
 
 pub const MAX_SIZE: usize = 8;
+
+/// Words to fetch ahead in each plane. The planes are more streams than the hardware follows.
+const AHEAD: usize = 32;
 
 /// The positive points. Those for 6 err two to four times less than the usual 1 and 2.
 const fn points(size: usize) -> &'static [f32] {
@@ -167,6 +170,7 @@ impl<const N: usize> Routine for Forward<N> {
                         }
                         for value in forward(simd, &column) {
                             simd.store(to, value);
+                            prefetch(to.wrapping_add(AHEAD));
                             to = to.wrapping_add(self.to.plane);
                         }
                     }
@@ -214,6 +218,7 @@ impl<const N: usize> Routine for Inverse<'_, N> {
                         let mut products = [simd.zero(); N];
                         for y in 0..N {
                             products[y] = simd.load(from);
+                            prefetch(from.wrapping_add(AHEAD));
                             from = from.wrapping_add(self.from.plane);
                         }
                         let outputs = inverse(simd, &products);
@@ -227,6 +232,13 @@ impl<const N: usize> Routine for Inverse<'_, N> {
                         let mut at = sink
                             .at_pixel(self.pixel + y * self.steps[0] + first * self.steps[1], self.channel + column);
                         for x in 0..N - 2 {
+                            // The same output of the next tile.
+                            prefetch(
+                                sink.output
+                                    .cast::<f32>()
+                                    .wrapping_add(at[0])
+                                    .wrapping_add(across[0].wrapping_mul(N - 2)),
+                            );
                             if x < width {
                                 sink.store::<S, ToF32>(simd, outputs[x], terms, at, S::LANES);
                             }

@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use conv_pack::axis::Span;
 
+use crate::blocks::{Blocks, Split};
 use crate::conv::Problem;
 use crate::sink::{Line, Sink};
 
@@ -57,6 +58,12 @@ impl Tiling {
             output % step * self.tiles[axis] + (step - output % step) * (output / step).div_ceil(self.outputs[axis])
         };
         along(0) * along(1)
+    }
+
+    /// Tasks of at most `tiles` consecutive tiles, which are a block's width, and `panels` times `width` filters.
+    pub fn split(&self, batch: usize, tiles: usize, width: usize, panels: usize) -> Split {
+        let blocks = Blocks::new(1, [1, 1, batch * self.per_image()], [1, 1, 1, tiles]);
+        Split::new(blocks, self.problem.groups, self.problem.filters, width, panels)
     }
 
     /// The tiles with these numbers that have outputs, at most `longest` at a time.

@@ -12,16 +12,15 @@ use super::filters::transformed;
 use super::minimal::{Forward, Inverse, MAX_SIZE, Planes, basis};
 use super::plane_stride;
 use super::tiling::{TileRun, Tiling};
-use crate::conv::blocks::{Blocks, Cuts, Split};
+use crate::blocks::{Cuts, Split, Task};
 use crate::conv::filters::Filters;
 use crate::conv::gemm::tune;
 use crate::conv::{Job, Method, Problem};
 use crate::finish::Finishing;
 use crate::kernel::{Row, Segment, ZEROS};
-use crate::parallel;
 use crate::product::{Pass, Product};
 use crate::sink::Sink;
-use crate::workspace::{Scratch, Workspace};
+use crate::workspace::Scratch;
 
 /// The most memory for the transformed inputs and products of a block.
 const BLOCK_BYTES: usize = 3700 << 10;
@@ -116,35 +115,30 @@ impl Method for Winograd {
         Scratch::bytes::<Row>(self.tiles) + 4 * (self.positions() * (inputs + products) + STAGE_WORDS)
     }
 
-    unsafe fn run(&self, job: &Job, workspace: &mut Workspace) -> Result<()> {
-        let (problem, product, tiles) = (&self.tiling.problem, &self.packed.0, job.batch * self.tiling.per_image());
-        let threads = parallel::threads_for(tiles as f64 * (product.bytes() / 8 / product.kernels.lanes) as f64);
-        let blocks = Blocks::new(1, [1, 1, tiles], [1, 1, 1, self.tiles]);
+    fn cycles(&self) -> f64 {
+        self.tiling.per_image() as f64
+            * (self.weight_bytes() / 8 / self.packed.0.kernels.lanes + 8 * self.positions()) as f64
+    }
+
+    fn split(&self, batch: usize, threads: usize) -> Split {
         // Cutting the columns repeats the input's transform, and cutting the tiles the reading of the weights.
-        let split = Split::new(blocks, problem.groups, problem.filters, product.width(), self.panels)
-            .balanced(threads, Cuts { tasks_each: 1, tolerance: 0.05, few_rows: 6, columns_per_row: 8 });
-        parallel::spread(workspace, threads, self.scratch_bytes(), split.len(), &|mut scratch, tasks| {
-            let [inputs, products] = self.strides().map(|[tile, plane]| Planes {
-                start: scratch.take::<f32>(self.positions() * plane).as_mut_ptr(),
-                plane,
-                tile,
-            });
-            let (rows, stage) = (scratch.take(self.tiles), scratch.take(STAGE_WORDS));
-            let mut worker = Worker {
-                plan: self,
-                source: job.floats(problem),
-                sink: &job.sink,
-                inputs,
-                products,
-                rows,
-                stage,
-                held: None,
-            };
-            for (block, group, columns) in tasks.map(|task| split.get(task)) {
-                // SAFETY: each task has outputs of its own, within the tensors that the caller vouches for.
-                unsafe { worker.run(&block.0[3], group, columns) };
-            }
-        })
+        let cuts = Cuts { tasks_each: 1, tolerance: 0.05, few_rows: 6, columns_per_row: 8 };
+        self.tiling.split(batch, self.tiles, self.packed.0.width(), self.panels).balanced(threads, cuts)
+    }
+
+    unsafe fn work(&self, job: &Job, mut scratch: Scratch<'_>, tasks: &mut dyn Iterator<Item = Task>) {
+        let [inputs, products] = self.strides().map(|[tile, plane]| Planes {
+            start: scratch.take::<f32>(self.positions() * plane).as_mut_ptr(),
+            plane,
+            tile,
+        });
+        let (rows, stage, source) =
+            (scratch.take(self.tiles), scratch.take(STAGE_WORDS), job.floats(&self.tiling.problem));
+        let mut worker = Worker { plan: self, source, sink: &job.sink, inputs, products, rows, stage, held: None };
+        for (block, group, columns) in tasks {
+            // SAFETY: passed on from the caller.
+            unsafe { worker.run(&block.0[3], group, columns) };
+        }
     }
 }
 

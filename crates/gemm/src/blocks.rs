@@ -1,10 +1,8 @@
-//! Cuts the outputs of a batch into boxes.
+//! Cuts the outputs of a batch into boxes, and those into tasks.
 
 use std::ops::Range;
 
-use super::Problem;
 use crate::parallel::part;
-use crate::sink::{Line, Sink};
 
 /// A box of outputs: ranges of images, depth, height and width.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -26,34 +24,6 @@ impl Block {
             let heights = heights.clone();
             depths.clone().flat_map(move |z| heights.clone().map(move |y| [image, z, y]))
         })
-    }
-
-    /// Finishes the block from a row of sums for each of its pixels, in row-major order.
-    ///
-    /// # Safety
-    /// That of [`Sink::finish_rows`], for every line of the block.
-    pub unsafe fn finish(
-        &self,
-        problem: &Problem,
-        sink: &Sink,
-        mut sums: *const f32,
-        pitch: usize,
-        channels: Range<usize>,
-    ) {
-        let ([_, _, height, width], grid, x) = (self.extent(), problem.grid, self.0[3].start);
-        let joined = if width * grid.steps[2] == grid.steps[1] { height } else { 1 };
-        for [image, z, y] in self.lines().step_by(joined) {
-            let (pixel, count) = (grid.pixel([z, y, x]), joined * width);
-            // SAFETY: passed on from the caller.
-            unsafe {
-                sink.finish_rows(
-                    sums,
-                    pitch,
-                    Line { image, pixel, step: grid.steps[2], count, channels: channels.clone() },
-                )
-            };
-            sums = sums.wrapping_add(count * pitch);
-        }
     }
 }
 
@@ -92,6 +62,9 @@ impl Blocks {
     }
 }
 
+/// A block, a group, and some of the group's output channels.
+pub type Task = (Block, usize, Range<usize>);
+
 /// The tasks of a run: each block, for each group, for each part of the group's output channels.
 #[derive(Clone, Copy, Debug)]
 pub struct Split {
@@ -126,8 +99,8 @@ impl Split {
         self.blocks.len() * self.groups * self.parts
     }
 
-    /// The block, the group and the columns of a task. Consecutive tasks share their block.
-    pub fn get(&self, task: usize) -> (Block, usize, Range<usize>) {
+    /// Consecutive tasks share their block.
+    pub fn get(&self, task: usize) -> Task {
         let (panels, piece) =
             (part(self.columns.div_ceil(self.width), self.parts, task % self.parts), task / self.parts);
         let columns = panels.start * self.width..self.columns.min(panels.end * self.width);
