@@ -57,7 +57,10 @@ impl<'a> Dependencies<'a> {
         }
         let names = debian_packages.join(" ");
         ensure!(is_on_path("apt-get"), "{what} is missing: install your system's equivalent of Debian's {names}");
-        ensure!(self.may_install, "{what} is missing: pass --install-deps, or run `apt-get install {names}`");
+        ensure!(
+            self.may_install,
+            "{what} is missing: run `apt-get install {names}`, or `cargo xtask test --install-deps`"
+        );
         self.apt_get(&["update"])?;
         self.apt_get(&[&["install", "--yes", "--no-install-recommends"], debian_packages].concat())?;
         ensure!(is_present(), "{what} is still missing after installing {names}");

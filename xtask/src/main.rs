@@ -1,9 +1,11 @@
 //! The project's checks, run as `cargo xtask`.
 
 mod asm;
+mod bench;
 mod deps;
 mod test;
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -19,6 +21,12 @@ enum Task {
         /// Install the tools that are missing, with rustup or apt-get
         #[arg(long)]
         install_deps: bool,
+    },
+    /// Time suites of layers, with tables and plots; `bench --help` lists the options
+    #[command(disable_help_flag = true)]
+    Bench {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
     },
     /// Show the microkernels' inner loops, and fail if one holds a call or a spill
     Asm {
@@ -39,6 +47,7 @@ fn run(task: Task) -> Result<()> {
     shell.change_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/.."));
     match task {
         Task::Test { install_deps } => test::run(&shell, install_deps),
+        Task::Bench { arguments } => bench::run(&shell, &arguments),
         Task::Asm { filter } => asm::run(&shell, filter.as_deref()),
     }
 }

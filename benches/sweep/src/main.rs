@@ -1,0 +1,41 @@
+//! The program behind `cargo xtask bench`. docs/benchmarks.md tells how to run it and read its results.
+
+mod case;
+mod conv_bench;
+mod flags;
+mod grid;
+mod machine;
+mod peak;
+mod peers;
+mod planner;
+mod progress;
+mod report;
+mod run;
+mod sweep;
+mod text;
+
+use std::env;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+
+use conv_bench::ConvBench;
+use flags::{Flags, Mode};
+
+fn main() -> ExitCode {
+    if env::args_os().nth(1).is_some_and(|first| first == conv_bench::OWN_COMMAND) {
+        return conv_dist::cli::conv_bench(env::args_os().skip(1));
+    }
+    let Err(error) = run(&Flags::parse()) else { return ExitCode::SUCCESS };
+    eprintln!("error: {error:#}");
+    ExitCode::FAILURE
+}
+
+fn run(flags: &Flags) -> Result<()> {
+    let conv_bench = ConvBench::new(flags.conv_bench.as_deref())?;
+    match &flags.mode {
+        Some(Mode::Planner(planner)) => planner::run(planner, &conv_bench),
+        None => sweep::run(&flags.sweep, &conv_bench),
+    }
+}

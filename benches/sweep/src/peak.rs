@@ -1,0 +1,63 @@
+//! Measures the most arithmetic that this CPU can do: multiply-adds that touch no memory, on its best vectors.
+
+use std::hint::black_box;
+use std::thread;
+use std::time::Instant;
+
+use conv_pack::Isa;
+use conv_pack::simd::{self, Routine, Simd};
+
+/// Enough independent sums to hide the latency of two multipliers, and few enough for 16 registers.
+const CHAINS: usize = 12;
+const STEPS: usize = 2_000_000;
+
+/// GFLOP/s of `threads` threads. Half floats are summed as f32, so they have its peak.
+pub fn gflops(dtype: &str, threads: usize) -> f64 {
+    let attempt = || {
+        let start = Instant::now();
+        let operations: usize = thread::scope(|scope| {
+            let workers: Vec<_> = (0..threads).map(|_| scope.spawn(|| multiply(dtype == "int8"))).collect();
+            workers.into_iter().map(|worker| worker.join().expect("arithmetic does not panic")).sum()
+        });
+        operations as f64 / start.elapsed().as_secs_f64() / 1e9
+    };
+    (0..5).map(|_| attempt()).fold(0.0, f64::max)
+}
+
+/// Gives the number of operations that it did.
+fn multiply(integers: bool) -> usize {
+    // SAFETY: the CPU has its best instruction set, and `Chains` asks for nothing.
+    unsafe {
+        match (integers, Isa::best()) {
+            (false, isa) => simd::dispatch(isa, Chains::<1>),
+            #[cfg(target_arch = "x86_64")]
+            (true, Isa::Avx512Vnni) => simd::Avx512::<true>::enter(Chains::<4>),
+            (true, isa) => simd::dispatch(isa, Chains::<2>),
+        }
+    }
+}
+
+/// Sums `PRODUCTS` products a step into each lane: one of floats, two of 16-bit integers or four of bytes.
+struct Chains<const PRODUCTS: usize>;
+
+impl<const PRODUCTS: usize> Routine for Chains<PRODUCTS> {
+    type Output = usize;
+
+    #[inline(always)]
+    unsafe fn run<S: Simd>(self, simd: S) -> usize {
+        let (factor, addend) = (black_box(simd.splat(0.5)), black_box(simd.splat(1.0)));
+        let mut sums = black_box([addend; CHAINS]);
+        for _ in 0..STEPS {
+            // Each sum is its own next factor, or the compiler would multiply once.
+            for sum in &mut sums {
+                *sum = match PRODUCTS {
+                    1 => simd.mul_add(*sum, factor, addend),
+                    2 => simd.dot_i16(*sum, factor, addend),
+                    _ => simd.dot_bytes(*sum, factor, *sum),
+                };
+            }
+        }
+        black_box(sums);
+        2 * PRODUCTS * S::LANES * CHAINS * STEPS
+    }
+}

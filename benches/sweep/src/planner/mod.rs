@@ -1,0 +1,170 @@
+//! `cargo xtask bench planner`: how near `auto` comes to the best forced algorithm, on random layers.
+
+mod shapes;
+
+use std::io::{self, Write};
+
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
+use conv_gemm::Algorithm;
+use itertools::Itertools;
+
+use crate::case::{Case, Kind, Settings};
+use crate::conv_bench::{ConvBench, Failure};
+use crate::progress::Progress;
+
+/// A choice this near to the best counts as right.
+const NEAR: f64 = 1.1;
+/// An algorithm this far behind after a round is not timed again, unless it is the one that `auto` chose.
+const HOPELESS: f64 = 1.5;
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Mode {
+    /// Batch 1, with the weights coming from memory
+    Cold,
+    /// Batch 16, with the weights in cache
+    Warm,
+}
+
+#[derive(clap::Args)]
+pub struct Flags {
+    #[arg(default_values = ["cold", "warm"], value_name = "MODE")]
+    modes: Vec<Mode>,
+    /// Number of layers
+    #[arg(long, default_value_t = 200, value_parser = crate::flags::count)]
+    shapes: usize,
+    /// Seed of the layers
+    #[arg(long, default_value_t = 1)]
+    seed: u64,
+    /// Most rounds; only close contests get more than one
+    #[arg(long, default_value_t = 2, value_parser = crate::flags::count)]
+    rounds: usize,
+    /// How many of the worst layers to list
+    #[arg(long, default_value_t = 20)]
+    worst: usize,
+    /// Highest instruction set
+    #[arg(long, default_value = "auto", value_parser = crate::flags::isa)]
+    isa: String,
+    /// Threads [default: all cores]
+    #[arg(long, value_parser = crate::flags::workers)]
+    threads: Option<usize>,
+}
+
+/// An algorithm, and its best time so far.
+struct Entrant {
+    case: Case,
+    name: String,
+    seconds: f64,
+}
+
+/// The entrants for one layer. The first is `auto`.
+struct Contest(Vec<Entrant>);
+
+pub fn run(flags: &Flags, conv_bench: &ConvBench) -> Result<()> {
+    for &mode in &flags.modes {
+        let progress = Progress::new(flags.shapes)?;
+        let mut contests = Vec::new();
+        for case in cases(flags, mode) {
+            progress.start(&case.descriptor());
+            let contest = Contest::hold(&case, flags.rounds, conv_bench);
+            if progress.is_interrupted() {
+                break;
+            }
+            contests.push(contest.with_context(|| format!("{} in {}", case.descriptor(), case.settings.layout))?);
+            progress.advance();
+        }
+        let is_interrupted = progress.finish();
+        print(mode, &mut contests, flags.worst)?;
+        ensure!(!is_interrupted, "interrupted");
+    }
+    Ok(())
+}
+
+fn cases(flags: &Flags, mode: Mode) -> impl Iterator<Item = Case> {
+    let mut rng = fastrand::Rng::with_seed(flags.seed);
+    (0..flags.shapes).map(move |index| {
+        let mut problem = shapes::random_layer(&mut rng);
+        problem.batch = if mode == Mode::Cold { 1 } else { 16 };
+        let settings = Settings {
+            dtype: "f32".into(),
+            layout: ["nhwc", "nchw"][index % 2].into(),
+            isa: flags.isa.clone(),
+            threads: flags.threads.unwrap_or_else(crate::machine::cores),
+            ranks: 1,
+            cold: mode == Mode::Cold,
+            ..Settings::default()
+        };
+        Case { suite: "planner".into(), name: index.to_string(), count: 1, kind: Kind::Convolution, problem, settings }
+    })
+}
+
+impl Contest {
+    fn hold(case: &Case, rounds: usize, conv_bench: &ConvBench) -> Result<Self> {
+        let mut entrants: Vec<Entrant> = Vec::new();
+        for algorithm in Algorithm::ALL {
+            let mut case = case.clone();
+            case.settings.algo = algorithm.to_string();
+            // One warm image under the same plan validates it, and tells its name, at a fraction of the cost.
+            let mut probe = case.clone();
+            (probe.problem.batch, probe.settings.cold) = (1, false);
+            let name = match conv_bench.run(&probe, &["-v", "-n1", "--expected-batch", &case.problem.batch.to_string()])
+            {
+                Err(Failure::Unsupported(_)) => continue,
+                report => report?.algo,
+            };
+            // Timing the plan of `auto` a second time would only measure the noise.
+            if entrants.iter().all(|entrant| entrant.name != name) {
+                entrants.push(Entrant { case, name, seconds: f64::INFINITY });
+            }
+        }
+        let mut contest = Self(entrants);
+        for round in 0..rounds {
+            let limit = HOPELESS * contest.best();
+            let is_in = |(index, entrant): &(usize, &mut Entrant)| *index == 0 || entrant.seconds <= limit;
+            let contenders: Vec<_> = contest.0.iter_mut().enumerate().filter(is_in).collect();
+            if round > 0 && contenders.len() == 1 {
+                break;
+            }
+            for (_, entrant) in contenders {
+                entrant.seconds = entrant.seconds.min(conv_bench.run(&entrant.case, &["--seconds", "0.015"])?.seconds);
+            }
+        }
+        Ok(contest)
+    }
+
+    fn best(&self) -> f64 {
+        self.0.iter().map(|entrant| entrant.seconds).fold(f64::INFINITY, f64::min)
+    }
+
+    fn ratio(&self) -> f64 {
+        self.0[0].seconds / self.best()
+    }
+}
+
+fn print(mode: Mode, contests: &mut [Contest], worst: usize) -> io::Result<()> {
+    contests.sort_by(|a, b| b.ratio().total_cmp(&a.ratio()));
+    let Some(first) = contests.first() else { return Ok(()) };
+    let near = contests.iter().filter(|contest| contest.ratio() <= NEAR).count();
+    let mut out = io::stdout();
+    writeln!(
+        out,
+        "# {}: auto is within 10% of the best on {near} of {} layers ({:.1}%), and at worst takes {:.2} times as long",
+        if mode == Mode::Cold { "Cold at batch 1" } else { "Warm at batch 16" },
+        contests.len(),
+        100.0 * near as f64 / contests.len() as f64,
+        first.ratio()
+    )?;
+    for contest in contests.iter().take(worst) {
+        let Case { settings, .. } = &contest.0[0].case;
+        let times =
+            contest.0.iter().map(|entrant| format!("{} {:.3} ms", entrant.name, entrant.seconds * 1e3)).join(", ");
+        writeln!(
+            out,
+            "{}  # {:.2}x {}, auto = {times}",
+            contest.0[0].case.descriptor(),
+            contest.ratio(),
+            settings.layout
+        )?;
+    }
+    Ok(())
+}
