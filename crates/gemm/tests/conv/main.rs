@@ -1,6 +1,6 @@
 //! The public API against plain loops in f64.
 
-#[path = "../../../pack/tests/common/mod.rs"]
+// A link to conv-pack's file, so that the package holds a copy.
 mod common;
 
 mod case;

@@ -1,0 +1,1 @@
+../../../pack/tests/common/mod.rs
