@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use conv_pack::Isa;
-use conv_pack::simd::{MAX_LANES, Routine, Simd, dispatch};
+use conv_pack::simd::{MAX_LANES, Routine, Simd, dispatch, prefetch};
 use conv_pack::source::Strides;
 
 use crate::finish::{Finish, Finishing, Limits, Terms, with_finish};
@@ -277,10 +277,13 @@ impl<F: Finish> FinishLine<'_, F> {
                 *sums = self.load(simd, sink, (index + row.min(pixels - 1)) * pitch + column, S::LANES);
             }
             simd.transpose(&mut square);
+            let first = self.line.channels.start + column;
+            let mut at = sink.at(self.line.image, self.line.pixel + index, first);
             for (row, sums) in square[..channels].iter().enumerate() {
-                let channel = self.line.channels.start + column + row;
-                let at = sink.at(self.line.image, self.line.pixel + index, channel);
-                sink.store::<S, F>(simd, *sums, sink.splat_terms::<S, F>(simd, channel), at, pixels);
+                // The next channels' stores would each begin a stream that the hardware has not seen.
+                prefetch(sink.output.cast::<F::Output>().wrapping_add(at[0] + S::LANES * sink.strides.channel));
+                sink.store::<S, F>(simd, *sums, sink.splat_terms::<S, F>(simd, first + row), at, pixels);
+                at = [at[0] + sink.strides.channel, at[1] + sink.residual_strides.channel];
             }
         }
     }

@@ -13,8 +13,24 @@ struct Line([u8; LINE]);
 
 /// `len` zeros.
 pub fn zeros<T: Zeroable>(len: usize) -> Result<Vec<T>> {
-    let bytes = len as u128 * size_of::<T>() as u128;
-    bytemuck::try_zeroed_vec(len).map_err(|()| Error::TooLarge(format!("cannot allocate {bytes} bytes of memory")))
+    bytemuck::try_zeroed_vec(len).map_err(|()| no_memory::<T>(len))
+}
+
+fn no_memory<T>(len: usize) -> Error {
+    Error::TooLarge(format!("cannot allocate {} bytes of memory", len as u128 * size_of::<T>() as u128))
+}
+
+/// Transformed weights and tiles are read in more streams than the TLB has entries for small pages.
+#[cfg(target_os = "linux")]
+fn ask_for_huge_pages<T>(memory: &mut [T]) {
+    const HUGE_PAGE: usize = 2 << 20;
+    let start = memory.as_mut_ptr().cast::<u8>();
+    let skipped = start.addr().wrapping_neg() % HUGE_PAGE;
+    let bytes = size_of_val(memory).saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE;
+    if bytes > 0 {
+        // SAFETY: the range lies within `memory`, and this advice never changes its contents. It may be refused.
+        unsafe { libc::madvise(start.add(skipped).cast(), bytes, libc::MADV_HUGEPAGE) };
+    }
 }
 
 /// Whole cache lines, aligned.
@@ -24,7 +40,12 @@ pub struct Buffer(Vec<Line>);
 impl Buffer {
     /// Room for at least `len` elements, all zero.
     pub fn zeros<T>(len: usize) -> Result<Buffer> {
-        zeros(len.div_ceil(LINE / size_of::<T>())).map(Buffer)
+        let (count, mut lines) = (len.div_ceil(LINE / size_of::<T>()), Vec::new());
+        lines.try_reserve_exact(count).map_err(|_| no_memory::<T>(len))?;
+        #[cfg(target_os = "linux")]
+        ask_for_huge_pages(lines.spare_capacity_mut());
+        lines.resize(count, Line::zeroed());
+        Ok(Buffer(lines))
     }
 
     /// The size in bytes.

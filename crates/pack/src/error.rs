@@ -43,8 +43,9 @@ const MAX_ELEMENTS: usize = isize::MAX as usize >> 7;
 
 /// The elements of a tensor of this shape.
 pub fn checked_product(what: &str, shape: &[usize]) -> Result<usize> {
-    let product = shape.iter().try_fold(1_usize, |product, &size| product.checked_mul(size));
-    product.filter(|&product| product <= MAX_ELEMENTS).ok_or_else(|| {
+    // An axis of size 0 must not hide another that is too large.
+    let bound = shape.iter().try_fold(1_usize, |product, &size| product.checked_mul(size.max(1)));
+    bound.filter(|&bound| bound <= MAX_ELEMENTS).map(|_| shape.iter().product()).ok_or_else(|| {
         Error::TooLarge(format!("{what} of shape {shape:?} is too large: the limit is {MAX_ELEMENTS} elements"))
     })
 }

@@ -83,7 +83,7 @@ impl<'a, T: Packable> Im2col<'a, T> {
     ///
     /// # Errors
     /// The CPU lacks it.
-    pub fn isa(mut self, isa: Isa) -> Result<Self> {
+    pub fn with_isa(mut self, isa: Isa) -> Result<Self> {
         self.input.isa = isa.require()?;
         Ok(self)
     }
@@ -163,7 +163,7 @@ impl<'a, T: Packable> Im2col<'a, T> {
 impl Im2col<'_, u8> {
     /// The value that fills the padding. Default 0.
     #[must_use]
-    pub fn zero_point(mut self, zero_point: u8) -> Self {
+    pub fn with_zero_point(mut self, zero_point: u8) -> Self {
         self.input.conversion = Conversion::Bytes(Bytes::new(false, zero_point.into()));
         self
     }

@@ -2,7 +2,7 @@ use std::{fmt, str::FromStr};
 
 use crate::{Error, Result};
 
-/// An instruction set. Each includes the ones before it.
+/// An instruction set. The order is that of preference: only [`is_available`](Self::is_available) tells what a CPU has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]

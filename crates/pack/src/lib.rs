@@ -14,7 +14,7 @@
 //! // One 3x3 image of one channel, under a 2x2 filter, with a column of padding on the left.
 //! let geometry = Geometry::builder(1, &[3, 3], &[2, 2]).padding([0, 1, 0, 0]).build()?;
 //! let image: [u8; 9] = [1, 2, 3, 4, 5, 6, 7, 8, 9];
-//! let mut packer = Im2col::new(&geometry, &image, BlockSize::default())?.zero_point(10).with_row_offsets();
+//! let mut packer = Im2col::new(&geometry, &image, BlockSize::default())?.with_zero_point(10).with_row_offsets();
 //!
 //! let block = packer.pack(0, 0..3, 0..4)?;
 //! assert_eq!(block.to_string(), "10  1 10  4\n 1  2  4  5\n 2  3  5  6\n");

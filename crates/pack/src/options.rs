@@ -106,6 +106,11 @@ macro_rules! from_numbers {
                 $make(values.to_vec())
             }
         }
+        impl<const N: usize> From<&[usize; N]> for $type {
+            fn from(values: &[usize; N]) -> Self {
+                $make(values.to_vec())
+            }
+        }
         impl From<&[usize]> for $type {
             fn from(values: &[usize]) -> Self {
                 $make(values.to_vec())

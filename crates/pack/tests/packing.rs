@@ -88,7 +88,7 @@ fn check_floats<T: Packable<Packed = f32> + Into<f32>>(
     let value = |row, column| case.index(group, row, column).map_or(0.0, |index| input[index].into());
     let wanted: Vec<f32> = rows.clone().flat_map(|row| columns.clone().map(move |column| value(row, column))).collect();
     for isa in instruction_sets() {
-        let mut packer = Im2col::new(&case.geometry, &input, SIZE).unwrap().isa(isa).unwrap();
+        let mut packer = Im2col::new(&case.geometry, &input, SIZE).unwrap().with_isa(isa).unwrap();
         let mut buffer = Guarded::new(&vec![f32::NAN; wanted.len()], at_end);
         assert_eq!(
             packer.pack_into(group, rows.clone(), columns.clone(), &mut buffer).unwrap().as_slice(),
@@ -116,7 +116,7 @@ proptest! {
         let (rows, depth) = (case.rows(rows), case.geometry.depth());
         let input = Guarded::new(&noise(1, case.input_len()).map(|bits| (bits >> 24) as u8).collect::<Vec<_>>(), true);
         for isa in instruction_sets() {
-            let mut packer = Im2col::new(&case.geometry, &input, SIZE).unwrap().isa(isa).unwrap().zero_point(zero).with_row_offsets();
+            let mut packer = Im2col::new(&case.geometry, &input, SIZE).unwrap().with_isa(isa).unwrap().with_zero_point(zero).with_row_offsets();
             let mut offsets = vec![-1; rows.len()];
             for group in 0..case.groups {
                 let mut sums = vec![0; rows.len()];
@@ -196,6 +196,7 @@ fn wrong_calls_name_the_value() {
     refused(packer.pack_into(0, 0..2, 0..3, &mut [0; 7]), "buffer of 7");
     refused(packer.pack_with_offsets_into(0, 0..2, 0..3, &mut [0; 8], &mut [0]), "1 row offsets");
     refused(Matrix::with_stride(&input, 3, 2, 4), "needs 10");
+    refused(Matrix::new(&input[..0], 0, usize::MAX), "too large");
     refused(Matrix::new(&input, usize::MAX, 2), "too large");
     refused(
         Panels::from_weights(&geometry, &input[1..], Layout::Nchw, PanelShape { lanes: 1, vectors: 1 }),

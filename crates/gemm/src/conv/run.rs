@@ -1,7 +1,7 @@
 //! The arguments of one run, and their check.
 
 use conv_pack::source::Strides;
-use conv_pack::{Element, Result, ensure};
+use conv_pack::{Element, Result, checked_product, ensure};
 
 use super::layer::ImageShape;
 use super::plan::Shared;
@@ -92,7 +92,7 @@ impl Part {
     fn check(part: Option<Part>, what: &str, shape: &ImageShape) -> Result<Part> {
         let (Part { first, total }, own) = (part.unwrap_or(Part { first: 0, total: shape.channels }), shape.channels);
         ensure!(own <= total && first <= total - own, "{own} {what} channels from {first} on do not fit in {total}");
-        ensure!(total.checked_mul(shape.pixels()).is_some(), "an image of {total} {what} channels is too large");
+        checked_product("an image", &[total, shape.pixels()])?;
         Ok(Part { first, total })
     }
 }

@@ -103,6 +103,11 @@ fn wrong_runs_leave_the_output_alone() {
     refused(plan.run_with(Run::new(&input, &mut output).input_channels(1, 4), workspace), "from 1 on do not fit in 4");
     refused(plan.run_with(Run::new(&input, &mut output).output_channels(usize::MAX, 6), workspace), "do not fit");
     refused(plan.run_with(Run::new(&input, &mut output).input_channels(0, usize::MAX), workspace), "too large");
+    let single = Conv::new(&[1.0_f32], &[1, 1, 1]).plan(&[1]).unwrap();
+    refused(
+        single.run_with(Run::new(&[], &mut []).output_channels(usize::MAX - 1, usize::MAX), workspace),
+        "too large",
+    );
     assert_eq!(output, [7.0; 6]);
     refused(floats().padding(40_000_000).plan(&[3, 3]).unwrap().run(&input), "cannot allocate");
 }

@@ -69,7 +69,7 @@ fn every_tile_size_and_several_blocks() {
         (Case::plain(48, 80, &[42, 114], 3, 1), "winograd F(6x6)"),
         (Case::plain(600, 270, &[4, 4], 3, 1), "winograd"),
         (Case::plain(3, 270, &[20, 20], 7, 3), "fft"),
-        (Case::plain(8, 8, &[49, 98], 16, 0), "fft 64x64"),
+        (Case::plain(8, 8, &[64, 113], 16, 0), "fft 64x64"),
         (Case::plain(8, 8, &[100, 100], 5, 2), "fft"),
         (Case::plain(1, 2, &[66, 70], 64, 0), "fft 64x64"),
     ];

@@ -10,13 +10,6 @@ use crate::blocks::{Blocks, Cuts, Split, largest_box};
 use crate::conv::Problem;
 use crate::kernel::{MAX_DEPTH, Operands};
 
-pub fn tune(name: &str, default: usize) -> usize {
-    static V: std::sync::LazyLock<Vec<(String, usize)>> = std::sync::LazyLock::new(|| {
-        std::env::vars().filter(|(k, _)| k.len() == 2).filter_map(|(k, v)| Some((k, v.parse().ok()?))).collect()
-    });
-    V.iter().find(|(k, _)| k == name).map_or(default, |v| v.1)
-}
-
 /// MCB.
 const ROWS: usize = 256;
 /// KCB, in words.
@@ -39,12 +32,12 @@ fn pixels(extent: [usize; 4]) -> usize {
 
 fn whole_images(problem: &Problem) -> [usize; 4] {
     let [depth, height, width] = problem.output_size();
-    [(tune("MC", ROWS) / problem.output_pixels()).max(1), depth, height, width]
+    [(ROWS / problem.output_pixels()).max(1), depth, height, width]
 }
 
 /// The largest block whose pixels are consecutive rows of the virtual matrix.
 fn consecutive_rows(problem: &Problem) -> [usize; 4] {
-    largest_box(whole_images(problem), [0; 4], |extent| pixels(extent) <= tune("MC", ROWS))
+    largest_box(whole_images(problem), [0; 4], |extent| pixels(extent) <= ROWS)
 }
 
 /// Squat boxes share more of their input, but their lines must stay long enough to be copied with vectors.
@@ -52,7 +45,7 @@ fn rows_for_window(problem: &Problem, window: Operand) -> [usize; 4] {
     let [z, y, x] = problem.axes.map(|axis| usize::from(axis.kernel > 1));
     largest_box(whole_images(problem), [0, z, y, (z | y | x) * 16], |extent| {
         let room = if pixels(extent) > 2 * FEW_ROWS { level2_cache_bytes() / 2 } else { WINDOW_BYTES };
-        pixels(extent) <= tune("MC", ROWS) && window.buffer_bytes(problem, extent, 0) <= room
+        pixels(extent) <= ROWS && window.buffer_bytes(problem, extent, 0) <= room
     })
 }
 
@@ -77,11 +70,11 @@ impl Blocking {
             return Blocking { operand, extent, depth, panels };
         }
         let (operand, extent) = Self::access(problem, packed.operands, 4 * packed.tap_words);
-        let limit = if operand.access == Access::Im2col { IM2COL_DEPTH } else { tune("KC", DEPTH) };
+        let limit = if operand.access == Access::Im2col { IM2COL_DEPTH } else { DEPTH };
         let depth = words.div_ceil(words.div_ceil(limit)).next_multiple_of(16).min(words);
         // The weights in use and those being fetched take half of the second-level cache.
         let share = if operand.access == Access::Im2col { 2 } else { 4 };
-        let columns = (tune("BB", level2_cache_bytes() >> 10) * 1024 / share / (4 * depth)).min(MAX_COLUMNS);
+        let columns = (level2_cache_bytes() / share / (4 * depth)).min(MAX_COLUMNS);
         let panels = ((columns + width / 2) / width).clamp(1, problem.filters.div_ceil(width));
         Blocking { operand, extent, depth, panels }
     }
@@ -134,7 +127,7 @@ impl Blocking {
     /// The tasks of a batch.
     pub fn split(&self, problem: &Problem, batch: usize, width: usize, threads: usize) -> Split {
         let blocks = Blocks::new(batch, problem.output_size(), self.extent);
-        let cuts = Cuts { tasks_each: tune("TE", 2), tolerance: 0.03, few_rows: FEW_ROWS / 2, columns_per_row: 1 };
+        let cuts = Cuts { tasks_each: 2, tolerance: 0.03, few_rows: FEW_ROWS / 2, columns_per_row: 1 };
         Split::new(blocks, problem.groups, problem.filters, width, self.panels).balanced(threads, cuts)
     }
 }

@@ -23,7 +23,6 @@ use crate::product::Pass;
 use crate::sink::Line;
 use crate::workspace::Scratch;
 use blocking::Blocking;
-pub use blocking::tune;
 pub use narrow::GroupShape;
 use operand::{Access, View};
 use strips::{Segmenter, Strips};
@@ -185,7 +184,7 @@ impl<'a> Worker<'a> {
                 };
                 let pass = Pass {
                     column_bytes: packed.narrow.as_ref().map_or(0, |narrow| 4 * narrow.shape.words),
-                    next: Some(next).filter(|_| tune("PF", 1) == 1),
+                    next: Some(next),
                     initial: if start == 0 { std::ptr::null() } else { sums },
                     sink: (last && fused).then_some(sink),
                     ..Pass::new(input, group, columns.clone(), sums, pitch)

@@ -111,10 +111,7 @@ impl Routine for Deal<'_> {
             let (start, length) = (word_of(panel), word_of(panel + width - 1) + words - word_of(panel));
             // SAFETY: reads stay within a pixel's words and a vector more, and writes within its panels.
             unsafe {
-                if length <= 2 * S::LANES
-                    && width == 2 * S::LANES
-                    && self.fits_vectors::<S>(&first_words[panel..], words)
-                {
+                if width == 2 * S::LANES && self.fits_vectors::<S>(&first_words[panel..], words) {
                     self.deal_from_registers(simd, panel, [start, word_of(panel + S::LANES)]);
                     continue;
                 }

@@ -79,7 +79,7 @@ impl Routine for Seed<'_, '_> {
     type Output = ();
 
     #[inline(always)]
-    unsafe fn run<S: Simd>(mut self, simd: S) {
+    unsafe fn run<S: Simd>(self, simd: S) {
         let first = self.pass.matrix * self.zero_points.filters + self.pass.columns.start;
         let (columns, shared) = (first..first + self.pass.columns.len(), self.shared.as_mut_ptr());
         let (first_block, weight_zeros) = (self.pass.initial.is_null(), &self.zero_points.weights);
@@ -87,7 +87,7 @@ impl Routine for Seed<'_, '_> {
         for region in self.regions {
             if first_block {
                 // SAFETY: `shared` is as wide as the columns.
-                unsafe { self.input_term(simd, &region.taps, &columns) };
+                unsafe { self.input_term(simd, &region.taps, &columns, shared) };
                 if self.regions.len() == 1 && weight_zeros.is_empty() {
                     return (self.pass.initial, self.pass.initial_pitch) = (shared, 0);
                 }
@@ -117,9 +117,9 @@ impl Routine for Seed<'_, '_> {
 }
 
 impl Seed<'_, '_> {
-    /// Writes `-zx sum (w - zw)` over `taps` to the shared row.
+    /// Writes `-zx sum (w - zw)` over `taps` for each column.
     #[inline(always)]
-    unsafe fn input_term<S: Simd>(&mut self, simd: S, taps: &TapBox, columns: &Range<usize>) {
+    unsafe fn input_term<S: Simd>(&self, simd: S, taps: &TapBox, columns: &Range<usize>, to: *mut f32) {
         let ZeroPoints { kernel, ref column_sums, pitch, .. } = *self.zero_points;
         let all = kernel[0] * kernel[1] * kernel[2];
         for at in (0..columns.len()).step_by(S::LANES) {
@@ -139,10 +139,7 @@ impl Seed<'_, '_> {
                         }
                     }
                 }
-                simd.store(
-                    self.shared.as_mut_ptr().add(at),
-                    simd.mul_i32(sum, simd.splat_i32(-i32::from(self.input_zero))),
-                );
+                simd.store(to.add(at), simd.mul_i32(sum, simd.splat_i32(-i32::from(self.input_zero))));
             }
         }
     }

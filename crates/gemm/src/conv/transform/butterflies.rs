@@ -9,9 +9,9 @@ use conv_pack::simd::{Routine, Simd, prefetch};
 
 pub const MAX_POINTS: usize = 64;
 
-/// The powers of `exp(-2 pi i / 64)`.
-static TWIDDLES: LazyLock<[[f32; 2]; MAX_POINTS]> =
-    LazyLock::new(|| std::array::from_fn(|power| root(power, MAX_POINTS)).map(|[re, im]| [re as f32, -im as f32]));
+/// The real parts of the powers of `exp(-2 pi i / 64)`, and the imaginary parts.
+static TWIDDLES: LazyLock<[[f32; MAX_POINTS]; 2]> =
+    LazyLock::new(|| [0, 1].map(|part| std::array::from_fn(|power| root(MAX_POINTS - power, MAX_POINTS)[part] as f32)));
 
 /// `exp(2 pi i power / points)`, by a series, because `sin` and `cos` may differ in their last bit between hosts.
 pub fn root(power: usize, points: usize) -> [f64; 2] {
@@ -52,7 +52,7 @@ impl<S: Simd> Complex<S> {
     }
 
     #[inline(always)]
-    fn times(self, simd: S, [re, im]: [f32; 2]) -> Self {
+    fn times(self, simd: S, re: f32, im: f32) -> Self {
         let (re, im) = (simd.splat(re), simd.splat(im));
         Complex(simd.neg_mul_add(self.1, im, simd.mul(self.0, re)), simd.mul_add(self.0, im, simd.mul(self.1, re)))
     }
@@ -107,6 +107,13 @@ impl Points {
         Points { re: self.im, im: self.re, ..self }
     }
 
+    /// One in `step` points from `point` on, and the channels from `channel` on.
+    #[inline(always)]
+    fn every(self, step: usize, point: usize, channel: usize) -> Points {
+        let at = point * self.stride + channel;
+        Points { re: self.re.wrapping_add(at), im: self.im.wrapping_add(at), stride: step * self.stride }
+    }
+
     #[inline(always)]
     unsafe fn load<S: Simd>(self, simd: S, point: usize, channel: usize) -> Complex<S> {
         let at = point * self.stride + channel;
@@ -125,24 +132,21 @@ impl Points {
     }
 }
 
-/// The forward transform of `points` points, for each of `channels` channels. It may work in place.
+/// The forward transform of `points` points, for each of `channels` channels. It may work in place. With `NEGATE`, the
+/// imaginary parts are also stored negated, as far after the real parts as they themselves lie before them.
 ///
-/// As a [`Routine`], it needs the channels, rounded up to vectors, to be readable in all points of `from`, and writable
-/// in the first `keep` of `to` and of `negated`.
+/// As a [`Routine`], it needs the channels, rounded up to vectors, to be accessible in all those places.
 #[derive(Clone, Copy)]
-pub struct Transform {
+pub struct Transform<const NEGATE: bool> {
     pub points: usize,
     pub channels: usize,
     pub from: Points,
     pub to: Points,
-    pub keep: usize,
-    /// Also gets the imaginary parts, negated, with the stride of `to`.
-    pub negated: Option<*mut f32>,
-    /// As much memory as `from` has, to fetch for later.
-    pub coming: Option<*const f32>,
+    /// With `NEGATE`, as much memory as `from` has is fetched from here for later.
+    pub coming: *const f32,
 }
 
-impl Routine for Transform {
+impl<const NEGATE: bool> Routine for Transform<NEGATE> {
     type Output = ();
 
     #[inline(always)]
@@ -159,53 +163,54 @@ impl Routine for Transform {
     }
 }
 
-impl Transform {
-    pub fn new(points: usize, channels: usize, from: Points, to: Points) -> Transform {
-        Transform { points, channels, from, to, keep: points, negated: None, coming: None }
+impl Transform<false> {
+    pub fn new(points: usize, channels: usize, from: Points, to: Points) -> Self {
+        Transform { points, channels, from, to, coming: std::ptr::null() }
     }
+}
 
+impl<const NEGATE: bool> Transform<NEGATE> {
     #[inline(always)]
-    unsafe fn passes<S: Simd, const FIRST: usize, const SECOND: usize>(mut self, simd: S) {
+    unsafe fn passes<S: Simd, const FIRST: usize, const SECOND: usize>(self, simd: S) {
+        let Transform { from, to, mut coming, .. } = self;
         let (twiddles, zero) = (&*TWIDDLES, Complex::<S>(simd.zero(), simd.zero()));
         let mut between = std::mem::MaybeUninit::<[[Complex<S>; SECOND]; FIRST]>::uninit();
         let between = between.as_mut_ptr().cast::<Complex<S>>();
+        // Unknown counts keep the outer loops rolled, and so the code within the instruction cache.
+        let [first, second] = std::hint::black_box([FIRST, SECOND]);
         for channel in (0..self.channels).step_by(S::LANES) {
             // SAFETY: the first pass fills all of `between`, and the caller vouches for the points.
             unsafe {
-                for offset in 0..std::hint::black_box(SECOND) {
-                    let mut values = [zero; 8];
+                for offset in 0..second {
+                    let (mut values, from) = ([zero; 8], from.every(SECOND, offset, channel));
                     for index in 0..FIRST {
-                        values[index] = self.from.load(simd, index * SECOND + offset, channel);
+                        values[index] = from.load(simd, index, 0);
                     }
                     let values = small_dft::<S, FIRST>(simd, values);
                     between.add(offset).write(values[0]);
                     for index in 1..FIRST {
-                        let twiddle = twiddles[index * offset * (MAX_POINTS / FIRST / SECOND) % MAX_POINTS];
-                        between.add(index * SECOND + offset).write(values[index].times(simd, twiddle));
+                        let power = index * offset * (MAX_POINTS / FIRST / SECOND) % MAX_POINTS;
+                        let value = values[index].times(simd, twiddles[0][power], twiddles[1][power]);
+                        between.add(index * SECOND + offset).write(value);
                     }
                 }
-                for offset in 0..std::hint::black_box(FIRST) {
-                    if let Some(coming) = &mut self.coming {
-                        for _ in 0..(8 * SECOND * S::LANES).div_ceil(LINE) {
-                            prefetch(*coming);
-                            *coming = coming.wrapping_byte_add(LINE);
-                        }
+                for offset in 0..first {
+                    for _ in 0..if NEGATE { (8 * SECOND * S::LANES).div_ceil(LINE) } else { 0 } {
+                        prefetch(coming);
+                        coming = coming.wrapping_byte_add(LINE);
                     }
-                    let mut values = [zero; 8];
+                    let (mut values, to) = ([zero; 8], to.every(FIRST, offset, channel));
                     for index in 0..SECOND {
                         values[index] = between.add(offset * SECOND + index).read();
                     }
-                    let values = small_dft::<S, SECOND>(simd, values);
+                    let (values, negated) = (
+                        small_dft::<S, SECOND>(simd, values),
+                        to.re.offset(if NEGATE { to.re.offset_from(to.im) } else { 0 }),
+                    );
                     for index in 0..SECOND {
-                        let point = index * FIRST + offset;
-                        if point < self.keep {
-                            self.to.store(simd, point, channel, values[index]);
-                            if let Some(negated) = self.negated {
-                                simd.store(
-                                    negated.add(point * self.to.stride + channel),
-                                    simd.sub(zero.0, values[index].1),
-                                );
-                            }
+                        to.store(simd, index, 0, values[index]);
+                        if NEGATE {
+                            simd.store(negated.add(index * to.stride), simd.xor(values[index].1, simd.splat(-0.0)));
                         }
                     }
                 }

@@ -17,7 +17,6 @@ use super::plane_stride;
 use super::tiling::{TileRun, Tiling};
 use crate::blocks::{Cuts, Split, Task};
 use crate::conv::filters::Filters;
-use crate::conv::gemm::tune;
 use crate::conv::{Job, Method, Problem};
 use crate::kernel::{Row, Segment};
 use crate::product::{Pass, Product};
@@ -91,7 +90,9 @@ impl Sizes {
         let (problem, [height, width]) = (&tiling.problem, tiling.size);
         let input = Spectra::new(problem, problem.channels, height);
         let output = Spectra::new(problem, problem.filters.min(MAX_COLUMNS), tiling.outputs[0].next_multiple_of(2));
-        let column = plane_stride(tiles * input.tile_words().max(output.tile_words()));
+        // The inverse also writes the rows that hold no output, each bundle's under the next bundle.
+        let column =
+            plane_stride((tiles * input.tile_words()).max(tiles * output.tile_words() + 2 * height * output.width));
         let slot = plane_stride(tiles * (3 * input.padded).max(2 * output.padded));
         Sizes { input, output, column, slot, total: (width / 2 + 1) * column + (height + 1) * slot + STAGE_WORDS }
     }
@@ -114,7 +115,8 @@ impl Fft {
 
     /// The most tiles in a block, which is 0 if not even one fits.
     pub fn block(tiling: &Tiling) -> usize {
-        let wanted = tune("FT", if Self::weight_bytes(&tiling.problem, tiling.size) <= 8e6 { 9 } else { 24 });
+        // Weights that come from further away are worth using on more tiles.
+        let wanted = if Self::weight_bytes(&tiling.problem, tiling.size) <= 8e6 { 6 } else { 24 };
         (1..=wanted).rev().find(|&tiles| 4 * Sizes::new(tiling, tiles).total <= BLOCK_BYTES).unwrap_or(0)
     }
 
@@ -261,16 +263,12 @@ impl Worker<'_> {
                         Points::new(from, input.width, 2 * input.width),
                         Points::new(operand, input.padded, slot).swapped(),
                     );
-                    let negated = Some(operand.add(2 * input.padded));
-                    dispatch(
-                        problem.isa,
-                        Transform { negated, coming: Some(coming), ..Transform::new(points, channels, from, to) },
-                    );
+                    dispatch(problem.isa, Transform::<true> { points, channels, from, to, coming });
                 }
             }
             for frequency in 0..points {
                 let (matrix, sums) = (number * points + frequency, self.slots.add(frequency * slot));
-                let next = Some((matrix + 1, columns.start, 0..2 * problem.channels)).filter(|_| tune("PF", 1) == 1);
+                let next = Some((matrix + 1, columns.start, 0..2 * problem.channels));
                 let pass =
                     Pass { next, ..Pass::new(sums.add(slot).cast(), matrix, columns.clone(), sums, output.padded) };
                 packed.0.multiply(&pass, &self.rows[..2 * tiles], segments);
@@ -279,13 +277,7 @@ impl Worker<'_> {
                 for (bundle, first, channels) in output.bundles(tile, columns.len()) {
                     let from = Points::new(self.slots.add(2 * output.padded * tile + first), output.padded, slot);
                     let to = Points::new(spectra.add(bundle), output.width, 2 * output.width);
-                    dispatch(
-                        problem.isa,
-                        Transform {
-                            keep: output.rows,
-                            ..Transform::new(points, channels, from.swapped(), to.swapped())
-                        },
-                    );
+                    dispatch(problem.isa, Transform::new(points, channels, from.swapped(), to.swapped()));
                 }
             }
         }
@@ -300,13 +292,7 @@ impl Worker<'_> {
                 // SAFETY: the stage holds two rows of a bundle, and the caller vouches for the sink.
                 unsafe {
                     dispatch(isa, RowPair::<false> { points, channels, joint, rows });
-                    dispatch(
-                        isa,
-                        Transform {
-                            keep: tile.outputs[1],
-                            ..Transform::new(points, channels, joint.swapped(), joint.swapped())
-                        },
-                    );
+                    dispatch(isa, Transform::new(points, channels, joint.swapped(), joint.swapped()));
                     let (rows, pitches) = (row..tile.outputs[0].min(row + 2), [joint.stride, points * joint.stride]);
                     tiling.finish(self.sink, tile, rows, self.stage, pitches, first..first + channels);
                 }

@@ -14,7 +14,6 @@ use super::plane_stride;
 use super::tiling::{TileRun, Tiling};
 use crate::blocks::{Cuts, Split, Task};
 use crate::conv::filters::Filters;
-use crate::conv::gemm::tune;
 use crate::conv::{Job, Method, Problem};
 use crate::finish::Finishing;
 use crate::kernel::{Row, Segment, ZEROS};
@@ -67,14 +66,14 @@ impl Winograd {
         let (problem, positions) = (&tiling.problem, tiling.size[0] * tiling.size[1]);
         // When the depth takes several blocks, all of a task's sums have to wait for the last.
         let (channels, columns) = match problem.axes[0].kernel == 1 && problem.channels <= WHOLE_DEPTH {
-            true => (problem.channels, tune("WN", 64)),
+            true => (problem.channels, 64),
             false => (problem.channels.min(128), 256),
         };
         let tile_bytes = 4 * positions * (plane_stride(channels) + plane_stride(columns.min(problem.filters)));
         // Weights that come from further away are worth using on more tiles.
         let weight_bytes = 4 * positions * problem.axes[0].kernel * problem.channels * problem.filters;
-        let tiles = tune("WT", if weight_bytes <= 8 << 20 { 24 } else { 60 });
-        [tiles.min(BLOCK_BYTES / tile_bytes), channels, columns]
+        let tiles = if weight_bytes <= 8 << 20 { 18 } else { 60 };
+        [(BLOCK_BYTES / tile_bytes).min(tiles), channels, columns]
     }
 
     pub fn new(problem: &Problem, filters: &Filters<'_>, size: usize) -> Result<Winograd> {
@@ -183,7 +182,7 @@ impl Worker<'_> {
                         };
                         let input = self.inputs.start.add(position * self.inputs.plane).cast();
                         let pass = Pass {
-                            next: Some((next, column, start..start + words)).filter(|_| tune("PF", 1) == 1),
+                            next: Some((next, column, start..start + words)),
                             initial: if depth == 0 && starts_from_zero { std::ptr::null() } else { sums },
                             ..Pass::new(input, matrix, columns.clone(), sums, products.tile)
                         };
