@@ -12,7 +12,7 @@ pub enum Algorithm {
     Auto,
     /// The packed matrix product on the virtual im2col matrix. It can do every layer.
     Gemm,
-    /// Plain sums with no im2col copy, with output channels or pixels in the lanes.
+    /// Plain sums with pixels, groups or output channels in the lanes, whichever suits the layer.
     Direct,
     /// Fewer multiplications for 3x3 filters at stride 1, in floats. They may be dilated, and have any depth.
     Winograd,

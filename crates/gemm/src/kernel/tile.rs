@@ -233,13 +233,22 @@ impl<O: Operation, const ROWS: usize, const VECTORS: usize> Tile<'_, O, ROWS, VE
                 terms[vector] = sink.terms::<S, O::Finish>(simd, channel + vector * S::LANES);
             }
             let last = S::LANES.min(self.0.columns - column - (VECTORS - 1) * S::LANES);
-            if last == S::LANES && !O::Finish::INTEGER {
-                for row in 0..ROWS {
-                    Self::finish_row(simd, sink, sink.at_pixel(rows[row].pixel, channel), &sums[row], &terms, S::LANES);
+            if last == S::LANES && (sink.residual.is_null() || !O::Finish::INTEGER) {
+                let sink =
+                    &Sink { residual: if O::Finish::INTEGER { std::ptr::null() } else { sink.residual }, ..*sink };
+                // Written out, because a loop this long would stay rolled and send the sums to the stack.
+                macro_rules! finish_rows {
+                    ($($row:literal)*) => {$(
+                        if const { $row < ROWS } {
+                            let row = $row % ROWS;
+                            Self::finish_row(simd, sink, sink.at_pixel(rows[row].pixel, channel), &sums[row], &terms, S::LANES);
+                        }
+                    )*};
                 }
+                finish_rows!(0 1 2 3 4 5 6 7);
             } else {
-                // Requantizing and short stores are long code, so this loop stays rolled. It indexes a copy, which
-                // leaves the sums themselves in registers.
+                // Quantized residuals and short stores are long code, so this loop stays rolled. It indexes a copy,
+                // which leaves the sums themselves in registers.
                 let copy = *sums;
                 for (row, sums) in rows.iter().zip(std::hint::black_box(&copy[..])) {
                     Self::finish_row(simd, sink, sink.at_pixel(row.pixel, channel), sums, &terms, last);
