@@ -43,3 +43,10 @@ pub use half::{bf16, f16};
 pub use matmul::PackedMatrix;
 pub use quantize::{Quantization, QuantizedWeights};
 pub use workspace::Workspace;
+
+/// The manual's Rust snippets, as doctests.
+#[cfg(doctest)]
+#[doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]
+#[doc = include_str!("../docs/library.md")]
+#[doc = include_str!("../docs/quantization.md")]
+struct Manual;

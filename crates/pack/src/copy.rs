@@ -37,11 +37,18 @@ impl<C: Convert> Routine for CopyPixels<C> {
         unsafe {
             match self.pixel_stride {
                 2 if self.pitch == 1 && Self::PER_WORD == 1 && self.channels == 1 => self.every_other(simd),
+                // With a constant count, the channels of a colour image are copied without a loop.
+                _ if self.channels == 3 => CopyPixels { channels: 3, ..self }.one_by_one(),
+                _ if self.channels == 1 => CopyPixels { channels: 1, ..self }.one_by_one(),
                 _ if self.channels <= FEW_CHANNELS => self.one_by_one(),
                 _ if side_by_side => self.along_channels(simd),
                 1 => self.transposed::<S, 1>(simd),
                 2 => self.transposed::<S, 2>(simd),
-                _ => self.one_by_one(),
+                // One channel at a time, so that its cache lines are used up before the next one's evict them.
+                _ => (0..self.channels).for_each(|channel| {
+                    let (from, to) = (self.from.add(channel * self.channel_stride), self.to.add(channel));
+                    CopyPixels { from, to, channels: 1, ..self }.one_by_one()
+                }),
             }
         }
     }
@@ -52,8 +59,8 @@ impl<C: Convert> CopyPixels<C> {
 
     #[inline(always)]
     unsafe fn one_by_one(self) {
-        for channel in 0..self.channels {
-            for pixel in 0..self.count {
+        for pixel in 0..self.count {
+            for channel in 0..self.channels {
                 // SAFETY: the pixel and the channel are in range.
                 unsafe {
                     let value = self.from.add(pixel * self.pixel_stride + channel * self.channel_stride).read();

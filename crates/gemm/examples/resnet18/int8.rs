@@ -3,11 +3,8 @@
 use anyhow::Result;
 use conv_gemm::{Conv, Quantization, QuantizedWeights};
 
-use crate::model::{Layer, Model, Role};
+use crate::model::{Model, Role};
 use crate::network::Network;
-
-/// Half the range of a sum, which leaves the other half to the products.
-const MAX_INTEGER_BIAS: f32 = (1 << 30) as f32;
 
 /// The quantization of the image and of each layer's output.
 pub struct Ranges {
@@ -37,7 +34,7 @@ impl Ranges {
             let output = self.outputs[index];
             index += 1;
             let input = if layer.role == Role::Second { branch } else { trunk };
-            let weights = quantize_weights(layer, input)?;
+            let weights = QuantizedWeights::for_bias(&layer.weights, &layer.bias, input.scale)?;
             let conv = layer
                 .describe(&weights.values)
                 .weight_scales(&weights.scales)
@@ -58,20 +55,6 @@ impl Ranges {
         let Quantization { scale, zero_point } = self.outputs[self.outputs.len() - 1];
         scale * (i32::from(byte) - zero_point) as f32
     }
-}
-
-/// Training leaves some filters all but zero. On their own fine scale, the bias would not fit the 32-bit sums.
-fn quantize_weights(layer: &Layer, input: Quantization) -> Result<QuantizedWeights> {
-    let mut weights = QuantizedWeights::per_channel(&layer.weights, layer.shape[0])?;
-    let len = layer.weights.len() / layer.shape[0];
-    for (k, (real, bytes)) in layer.weights.chunks(len).zip(weights.values.chunks_mut(len)).enumerate() {
-        let finest = layer.bias[k].abs() / (input.scale * MAX_INTEGER_BIAS);
-        if weights.scales[k] < finest {
-            weights.scales[k] = finest;
-            Quantization::new(finest, 0).quantize(real, bytes)?;
-        }
-    }
-    Ok(weights)
 }
 
 fn spanning(values: &[f32]) -> Result<Quantization> {

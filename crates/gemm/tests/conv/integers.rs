@@ -228,3 +228,13 @@ fn slices_round_trip() {
     let weights = QuantizedWeights::per_channel(&[254.0, -3.0, 0.0, 0.0, 0.5, -63.5], 3).unwrap();
     assert_eq!((weights.values, weights.scales), (vec![127, -2, 0, 0, 1, -127], vec![2.0, 1.0, 0.5]));
 }
+
+#[test]
+fn a_dead_filter_keeps_its_bias() {
+    let (weights, bias, input) = ([1e-12, 0.0, 0.5], [0.3, -0.3, 0.0], Quantization::new(0.25, 0));
+    let quantized = QuantizedWeights::for_bias(&weights, &bias, input.scale).unwrap();
+    let conv =
+        Conv::new(&quantized.values, &[3, 1, 1]).weight_scales(&quantized.scales).bias(&bias).input_quantization(input);
+    let output = conv.dequantize().plan(&[1]).unwrap().run(&[4]).unwrap();
+    assert!(output.iter().zip([0.3, -0.3, 0.5]).all(|(got, wanted)| (got - wanted).abs() < 1e-6), "{output:?}");
+}
