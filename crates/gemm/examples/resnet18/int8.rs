@@ -3,7 +3,7 @@
 use anyhow::Result;
 use conv_gemm::{Conv, Quantization, QuantizedWeights};
 
-use crate::model::{Model, Role};
+use crate::model::{Layer, Model, Role};
 use crate::network::Network;
 
 /// The quantization of the image and of each layer's output.
