@@ -58,7 +58,7 @@ pub struct Sweep {
     /// Mark what moved since the run.json of an earlier run
     #[arg(long, value_name = "FILE")]
     pub baseline: Option<PathBuf>,
-    /// A new or empty folder for the results [default: target/bench/<time>]
+    /// A new or empty folder for the results [default: target/bench/TIME]
     #[arg(long, value_name = "FOLDER")]
     pub out: Option<PathBuf>,
     /// Two rounds of 0.02 seconds

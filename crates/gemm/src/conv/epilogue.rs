@@ -79,6 +79,7 @@ impl Epilogue {
         let limits = match finishing {
             Finishing::Requantize => requantizing_limits(stage, output_format)?,
             Finishing::I32 => {
+                ensure!(low.ceil() <= high.floor(), "the clamp from {low} to {high} holds no integer");
                 let [low, high] = [low.ceil(), high.floor()].map(|bound| f32::from_bits(bound as i32 as u32));
                 Limits { low, high, ..Limits::default() }
             }

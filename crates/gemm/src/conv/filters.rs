@@ -1,6 +1,7 @@
 //! The original weights, a view of them for one problem, and the packings that were made from them.
 
-use std::any::Any;
+use std::any::{Any, TypeId};
+use std::collections::HashMap;
 use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -88,12 +89,12 @@ impl Taps {
     }
 }
 
-/// What a packing was made for: the instruction set, the offset of the part's first tap, and the packer's own choices.
-type Key = (Isa, usize, [usize; 2]);
+/// A packing's type, its instruction set, the offset of the part's first tap, and the packer's own choices.
+type Key = (TypeId, Isa, usize, [usize; 2]);
 
 /// The packings of one layer's weights.
 #[derive(Debug, Default)]
-pub struct Packings(Mutex<Vec<(Key, Arc<dyn Any + Send + Sync>)>>);
+pub struct Packings(Mutex<HashMap<Key, Arc<dyn Any + Send + Sync>>>);
 
 impl Clone for Packings {
     fn clone(&self) -> Packings {
@@ -193,16 +194,15 @@ impl<'a> Filters<'a> {
         variant: [usize; 2],
         pack: impl FnOnce() -> Result<T>,
     ) -> Result<Arc<T>> {
-        let key = (self.isa, self.taps[0], variant);
+        let key = (TypeId::of::<T>(), self.isa, self.taps[0], variant);
         // The lock is not held while packing, which may use the pool. Two threads then pack twice at worst.
         let made = || self.packings.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let found =
-            made().iter().filter(|(known, _)| *known == key).find_map(|(_, packing)| packing.clone().downcast().ok());
+        let found = made().get(&key).and_then(|packing| packing.clone().downcast().ok());
         if let Some(packing) = found {
             return Ok(packing);
         }
         let packing = Arc::new(pack()?);
-        made().push((key, packing.clone()));
+        made().insert(key, packing.clone());
         Ok(packing)
     }
 }

@@ -69,6 +69,7 @@ fn wrong_quantization() {
         (integers().weight_zero_points(&[128]), "zero point 128"),
         (integers().weight_zero_points(&[]), "0 weight zero points"),
         (integers().integer_bias(&[i32::MAX - 255 * 36 + 1; 6]), "overflow 32 bits"),
+        (integers().clamp(0.2, 0.8), "holds no integer"),
         (integers().bias(&[f32::NAN; 6]), "bias of NaN"),
     ] {
         refused(conv.plan(&[6, 6]), words);
