@@ -5,7 +5,7 @@ use super::loops;
 
 const TILE: &str = "conv_gemm::kernel::tile::Tile<";
 const INSTRUCTION_SETS: [&str; 2] = ["avx512", "avx2"];
-const MULTIPLIES: [&str; 4] = ["vfmadd", "vpdpbusd", "vpmaddwd", "vpmaddubsw"];
+const MULTIPLIES: [&str; 5] = ["vfmadd", "vpdpbusd", "vpdpwssd", "vpmaddwd", "vpmaddubsw"];
 /// Feature detection runs once, so it may be a call.
 const DETECTION_INTRINSICS: [&str; 2] = ["cpuid", "xgetbv"];
 
@@ -21,10 +21,10 @@ pub struct Kernel<'a> {
 impl<'a> Kernel<'a> {
     /// `None` for any function but a microkernel of a vector instruction set.
     pub fn recognize(function: &Function<'a>) -> Option<Self> {
-        let (entry, tile) = function.name.split_once(TILE)?;
+        let (tile, entry) = function.name.split_once(TILE)?.1.split_once("> as ")?;
         let instruction_set = INSTRUCTION_SETS.into_iter().find(|set| entry.contains(set))?;
-        let extension = if entry.contains("vnni") { "-vnni" } else { "" };
-        let (operation, shape) = tile.trim_end_matches('>').split_once(", ")?;
+        let extension = if entry.contains("Vnni") { "-vnni" } else { "" };
+        let (operation, shape) = tile.split_once(", ")?;
         Some(Self {
             family: format!("{instruction_set}{extension} {}", operation.rsplit("::").next()?),
             shape: shape.replace(", ", "x"),

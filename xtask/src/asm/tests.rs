@@ -1,10 +1,10 @@
 use super::rules::Kernel;
 use super::{check, listing};
 
-/// `conv_pack::simd::ENTRY::<conv_gemm::kernel::tile::Tile<conv_gemm::Float, 6, 2>>`, with this body.
-fn tile(entry: &str, body: &str) -> String {
-    let entry = format!("NvNtC9conv_pack4simd{}{entry}", entry.len());
-    format!("_RI{entry}INtNtNtC9conv_gemm6kernel4tile4TileNtC9conv_gemm5FloatKj6_Kj2_EE:\n{body}\n")
+/// `<conv_gemm::kernel::tile::Tile<conv_gemm::Float, 6, 2> as conv_pack::simd::MODULE::Enter>::enter`, with this body.
+fn tile(module: &str, body: &str) -> String {
+    let entry = format!("NtNtNtC9conv_pack4simd{}{module}5Enter", module.len());
+    format!("_RNvYINtNtNtC9conv_gemm6kernel4tile4TileNtC9conv_gemm5FloatKj6_Kj2_E{entry}5enter:\n{body}\n")
 }
 
 /// A kernel whose one loop also holds `extra`.
