@@ -91,3 +91,16 @@ impl Case {
         line
     }
 }
+
+#[test]
+fn a_descriptor_reads_back_as_the_same_problem() {
+    let lines = "ic3oc8ih9iw12kh3kw5sh2ph1\ng2mb3ic4oc6iw20kw4dw1sw3\nic2oc2id5kd3pd1\nic2oc2ih8oh8kh4";
+    for transposed in [false, true] {
+        let parse = |text: &str| conv_dist::cli::suite::Suite::parse(text, transposed).unwrap().layers;
+        for layer in parse(lines) {
+            let (suite, kind, settings) = (String::new(), Kind::Convolution, Settings::default());
+            let case = Case { suite, name: layer.name, count: 1, kind, problem: layer.problem, settings };
+            assert_eq!(parse(&case.descriptor())[0].problem, case.problem);
+        }
+    }
+}

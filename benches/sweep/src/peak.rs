@@ -21,7 +21,7 @@ pub fn gflops(dtype: &str, threads: usize) -> f64 {
         });
         operations as f64 / start.elapsed().as_secs_f64() / 1e9
     };
-    (0..5).map(|_| attempt()).fold(0.0, f64::max)
+    (0..12).map(|_| attempt()).fold(0.0, f64::max)
 }
 
 /// Gives the number of operations that it did.

@@ -2,6 +2,7 @@
 
 mod shapes;
 
+use std::fmt;
 use std::io::{self, Write};
 
 use anyhow::{Context, Result, ensure};
@@ -15,8 +16,10 @@ use crate::progress::Progress;
 
 /// A choice this near to the best counts as right.
 const NEAR: f64 = 1.1;
-/// An algorithm this far behind after a round is not timed again, unless it is the one that `auto` chose.
-const HOPELESS: f64 = 1.5;
+/// An algorithm whose screening is this far behind is not timed.
+const HOPELESS: f64 = 2.5;
+/// Only an algorithm this near to the best gets further rounds.
+const CLOSE: f64 = 1.25;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Mode {
@@ -50,11 +53,20 @@ pub struct Flags {
     threads: Option<usize>,
 }
 
-/// An algorithm, and its best time so far.
 struct Entrant {
     case: Case,
     name: String,
+    /// The seconds of one warm run.
+    screening: f64,
+    /// The best round; infinite before the first.
     seconds: f64,
+}
+
+impl fmt::Display for Entrant {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let (mark, seconds) = if self.seconds.is_finite() { ("", self.seconds) } else { ("~", self.screening) };
+        write!(f, "{} {mark}{:.3} ms", self.name, seconds * 1e3)
+    }
 }
 
 /// The entrants for one layer. The first is `auto`.
@@ -100,36 +112,52 @@ fn cases(flags: &Flags, mode: Mode) -> impl Iterator<Item = Case> {
 
 impl Contest {
     fn hold(case: &Case, rounds: usize, conv_bench: &ConvBench) -> Result<Self> {
+        let mut contest = Self::screen(case, conv_bench)?;
+        for round in 0..rounds {
+            for index in 0..contest.0.len() {
+                if contest.needs_round(index, round) {
+                    let entrant = &mut contest.0[index];
+                    let seconds = conv_bench.run(&entrant.case, &["--seconds", "0.015"])?.seconds;
+                    entrant.seconds = entrant.seconds.min(seconds);
+                }
+            }
+        }
+        // The two that make the ratio must be right. One warm image under the same plan shows that quickly.
+        let winner = contest.0.iter().position_min_by(|a, b| a.seconds.total_cmp(&b.seconds));
+        for index in winner.into_iter().chain([0]).unique() {
+            let mut image = contest.0[index].case.clone();
+            (image.problem.batch, image.settings.cold) = (1, false);
+            conv_bench.run(&image, &["-v", "-n1", "--expected-batch", &case.problem.batch.to_string()])?;
+        }
+        Ok(contest)
+    }
+
+    /// Gives each algorithm that applies one warm run.
+    fn screen(case: &Case, conv_bench: &ConvBench) -> Result<Self> {
         let mut entrants: Vec<Entrant> = Vec::new();
         for algorithm in Algorithm::ALL {
             let mut case = case.clone();
             case.settings.algo = algorithm.to_string();
-            // One warm image under the same plan validates it, and tells its name, at a fraction of the cost.
-            let mut probe = case.clone();
-            (probe.problem.batch, probe.settings.cold) = (1, false);
-            let name = match conv_bench.run(&probe, &["-v", "-n1", "--expected-batch", &case.problem.batch.to_string()])
-            {
+            let warm = Case { settings: Settings { cold: false, ..case.settings.clone() }, ..case.clone() };
+            let report = match conv_bench.run(&warm, &["-n1"]) {
                 Err(Failure::Unsupported(_)) => continue,
-                report => report?.algo,
+                report => report?,
             };
             // Timing the plan of `auto` a second time would only measure the noise.
-            if entrants.iter().all(|entrant| entrant.name != name) {
-                entrants.push(Entrant { case, name, seconds: f64::INFINITY });
+            if entrants.iter().all(|entrant| entrant.name != report.algo) {
+                entrants.push(Entrant { case, name: report.algo, screening: report.seconds, seconds: f64::INFINITY });
             }
         }
-        let mut contest = Self(entrants);
-        for round in 0..rounds {
-            let limit = HOPELESS * contest.best();
-            let is_in = |(index, entrant): &(usize, &mut Entrant)| *index == 0 || entrant.seconds <= limit;
-            let contenders: Vec<_> = contest.0.iter_mut().enumerate().filter(is_in).collect();
-            if round > 0 && contenders.len() == 1 {
-                break;
-            }
-            for (_, entrant) in contenders {
-                entrant.seconds = entrant.seconds.min(conv_bench.run(&entrant.case, &["--seconds", "0.015"])?.seconds);
-            }
+        Ok(Self(entrants))
+    }
+
+    fn needs_round(&self, index: usize, round: usize) -> bool {
+        let is_close = |entrant: &Entrant| entrant.seconds <= CLOSE * self.best();
+        match (round, index) {
+            (0, _) => self.0[index].screening <= HOPELESS * self.best(),
+            (_, 0) => self.0[1..].iter().any(is_close),
+            _ => is_close(&self.0[index]),
         }
-        Ok(contest)
     }
 
     fn best(&self) -> f64 {
@@ -155,16 +183,8 @@ fn print(mode: Mode, contests: &mut [Contest], worst: usize) -> io::Result<()> {
         first.ratio()
     )?;
     for contest in contests.iter().take(worst) {
-        let Case { settings, .. } = &contest.0[0].case;
-        let times =
-            contest.0.iter().map(|entrant| format!("{} {:.3} ms", entrant.name, entrant.seconds * 1e3)).join(", ");
-        writeln!(
-            out,
-            "{}  # {:.2}x {}, auto = {times}",
-            contest.0[0].case.descriptor(),
-            contest.ratio(),
-            settings.layout
-        )?;
+        let (case, times) = (&contest.0[0].case, contest.0.iter().join(", "));
+        writeln!(out, "{}  # {:.2}x {}, auto = {times}", case.descriptor(), contest.ratio(), case.settings.layout)?;
     }
     Ok(())
 }

@@ -171,10 +171,11 @@ fn lines(canvas: &Canvas, axis: &str, curves: &[Curve]) -> Result<()> {
         .x_label_area_size(44)
         .y_label_area_size(64)
         .build_cartesian_2d(0.0..right * 1.04, 0.0..top * 1.05)?;
-    let whole = |x: &f64| if x.fract() == 0.0 { round(x) } else { String::new() };
     let mut mesh = chart.configure_mesh();
     mesh.bold_line_style(GRID_COLOUR).max_light_lines(0).label_style((FONT, 15));
-    mesh.x_desc(axis).y_desc("GFLOP/s").x_label_formatter(&whole).y_label_formatter(&round).draw()?;
+    // No more ticks than whole numbers.
+    mesh.x_labels(right.min(11.0) as usize + 1);
+    mesh.x_desc(axis).y_desc("GFLOP/s").x_label_formatter(&round).y_label_formatter(&round).draw()?;
 
     let peers = curves.iter().filter(|curve| curve.is_peer).count();
     for (index, Curve { name, is_peer, points }) in curves.iter().enumerate() {

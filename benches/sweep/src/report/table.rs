@@ -8,7 +8,7 @@ use itertools::Itertools;
 use super::Baseline;
 use crate::case::Kind;
 use crate::machine::Machine;
-use crate::run::{Row, Run, Status, points, swept_axes};
+use crate::run::{Row, Run, Status, Timing, points, swept_axes};
 use crate::text::printable;
 
 pub fn print(out: &mut impl Write, run: &Run, baseline: Option<&Baseline>) -> io::Result<()> {
@@ -73,9 +73,10 @@ fn cells(row: &Row, swept: &[&str], baseline: Option<&Baseline>) -> Vec<(&'stati
         ("of peak", percent(row.share_of_peak())),
         ("spread", percent(row.ours.spread())),
         (row.peer_name(), milliseconds(row.peer_seconds())),
+        ("its spread", percent(row.peer.as_ref().and_then(Timing::spread))),
         ("speedup", times(row.speedup())),
         ("ms with packing", milliseconds(with_packing)),
-        ("its speedup", times(row.peer_seconds().zip(with_packing).map(|(peer, ours)| peer / ours))),
+        ("speedup with it", times(row.peer_seconds().zip(with_packing).map(|(peer, ours)| peer / ours))),
         ("change", baseline.map(|baseline| baseline.compare(row).unwrap_or("-".into()))),
         ("ran as", Some(outcome)),
     ]);
