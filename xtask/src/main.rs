@@ -3,6 +3,7 @@
 mod asm;
 mod bench;
 mod deps;
+mod emulation;
 mod test;
 
 use std::ffi::OsString;
@@ -16,7 +17,7 @@ use xshell::Shell;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Run every check: rustfmt, clippy, rustdoc, the tests, `asm`, and the tests under mpirun
+    /// Run every check: rustfmt, clippy, rustdoc, the tests, `asm`, older CPUs under qemu, and the tests under mpirun
     Test {
         /// Install the tools that are missing, with rustup or apt-get
         #[arg(long)]

@@ -3,8 +3,8 @@
 use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
-use crate::asm;
 use crate::deps::Dependencies;
+use crate::{asm, emulation};
 
 pub fn run(shell: &Shell, install_deps: bool) -> Result<()> {
     let dependencies = Dependencies::new(shell, install_deps);
@@ -16,6 +16,7 @@ pub fn run(shell: &Shell, install_deps: bool) -> Result<()> {
     cmd!(shell, "cargo clippy --workspace --all-targets -- -D warnings").run()?;
     cmd!(shell, "cargo doc --workspace --no-deps").env("RUSTDOCFLAGS", "-D warnings").run()?;
     cmd!(shell, "cargo test --workspace").run()?;
+    emulation::run(shell, &dependencies)?;
     asm::run(shell, None)?;
 
     dependencies.require_mpi().context("the other checks passed, but those of MPI cannot run")?;
