@@ -36,7 +36,7 @@ fn im2col<T: Packable>(
     let mut group = criterion.benchmark_group("im2col");
     group.throughput(Throughput::Elements((rows * depth) as u64));
     for isa in isas() {
-        let mut packer = configure(Im2col::new(geometry, &image, size).unwrap().isa(isa).unwrap());
+        let mut packer = configure(Im2col::new(geometry, &image, size).unwrap().with_isa(isa).unwrap());
         group.bench_function(format!("{name} {isa}"), |bencher| {
             bencher.iter(|| {
                 for rows in pieces(rows, size.rows) {
