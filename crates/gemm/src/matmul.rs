@@ -132,8 +132,16 @@ impl PackedMatrix<u8, i32> {
     /// column.
     ///
     /// # Errors
-    /// Those of [`with_isa`](Self::with_isa), or a zero point is outside its type, or their number is wrong.
-    pub fn with_zero_points<W: Byte>(
+    /// Those of [`new`](Self::new), or a zero point is outside its type, or their number is wrong.
+    pub fn with_zero_points<W: Byte>(b: Matrix<'_, W>, a_zero_point: i32, b_zero_points: &[i32]) -> Result<Self> {
+        Self::with_zero_points_and_isa(b, a_zero_point, b_zero_points, Isa::best())
+    }
+
+    /// The same for one instruction set.
+    ///
+    /// # Errors
+    /// Those of [`with_zero_points`](Self::with_zero_points), or the CPU lacks it.
+    pub fn with_zero_points_and_isa<W: Byte>(
         b: Matrix<'_, W>,
         a_zero_point: i32,
         b_zero_points: &[i32],

@@ -45,7 +45,7 @@ impl Factor for f16 {}
 impl Factor for bf16 {}
 impl Factor for i8 {
     fn pack(b: Matrix<Self>, [of_a, of_b]: [i32; 2], isa: Isa) -> conv_gemm::Result<PackedMatrix<u8, i32>> {
-        PackedMatrix::with_zero_points(b, of_a, &[of_b], isa)
+        PackedMatrix::with_zero_points_and_isa(b, of_a, &[of_b], isa)
     }
 }
 

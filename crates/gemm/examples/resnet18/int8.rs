@@ -39,8 +39,8 @@ impl Ranges {
                 .describe(&weights.values)
                 .weight_scales(&weights.scales)
                 .input_quantization(input)
-                .residual_quantization(trunk)
-                .requantize(output);
+                .requantize(output)
+                .residual_quantization(trunk);
             // Max-pooling only picks among bytes, so the stem's quantization is the trunk's too.
             match layer.role {
                 Role::First => branch = output,

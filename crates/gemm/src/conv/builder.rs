@@ -181,8 +181,10 @@ impl<X: Byte, Y: Element> Conv<X, Y> {
     pub fn integer_bias(self, bias: &[i32]) -> Self {
         self.with(|layer| layer.stage.bias = Some(Bias::Integer(bias.to_vec())))
     }
+}
 
-    /// The scale and zero point of an 8-bit residual. Default those of the output.
+impl<X: Byte> Conv<X, X> {
+    /// The scale and zero point of the residual, once the output is [requantized](Conv::requantize). Default those of the output.
     pub fn residual_quantization(self, residual: Quantization) -> Self {
         self.with(|layer| layer.stage.residual = Some(residual))
     }

@@ -103,9 +103,6 @@ impl<'a> Task<'a> {
         if let Some(scales) = &flags.weight_scale {
             conv = conv.weight_scales(&per_channel("--weight-scale", scales, Array::floats)?);
         }
-        if let Some(scale) = flags.residual_scale {
-            conv = conv.residual_quantization(quantization(scale, flags.residual_zero_point));
-        }
         conv = match self.bias()? {
             None => conv,
             Some(bias) if !bias.is_float() => conv.integer_bias(&bias.integers()?),
@@ -113,7 +110,11 @@ impl<'a> Task<'a> {
             Some(bias) => return bias.wrong_type("int32 or int64, or else --input-scale and --weight-scale"),
         };
         match (flags.input_scale, flags.output_scale) {
-            (_, Some(scale)) => self.convolve(conv.requantize(quantization(scale, flags.output_zero_point))),
+            (_, Some(scale)) => {
+                let output = quantization(scale, flags.output_zero_point);
+                let residual = flags.residual_scale.map(|scale| quantization(scale, flags.residual_zero_point));
+                self.convolve(conv.requantize(output).residual_quantization(residual.unwrap_or(output)))
+            }
             (Some(_), None) => self.convolve(conv.dequantize()),
             (None, None) => self.convolve(conv),
         }
