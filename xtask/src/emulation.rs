@@ -28,7 +28,7 @@ const CHECKS: [(&[&str], &[&str], &[&str]); 6] = [
     (&["--algo=auto"], ALL_TYPES, EVERY_LAYER),
     (&["--algo=gemm"], ALL_TYPES, EVERY_LAYER),
     (&["--algo=direct"], ALL_TYPES, EVERY_LAYER),
-    (&["--algo=winograd"], FLOATS, &[SMALL_FILTER, VOLUME]),
+    (&["--algo=winograd"], ALL_TYPES, &[SMALL_FILTER, VOLUME]),
     (&["--algo=fft"], FLOATS, &[SMALL_FILTER, LARGE_FILTER]),
     (&["--transposed"], ALL_TYPES, &[STRIDED]),
 ];

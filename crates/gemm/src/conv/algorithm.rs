@@ -14,7 +14,7 @@ pub enum Algorithm {
     Gemm,
     /// Plain sums with pixels, groups or output channels in the lanes, whichever suits the layer.
     Direct,
-    /// Fewer multiplications for 3x3 filters at stride 1, in floats. They may be dilated, and have any depth.
+    /// Fewer multiplications for 3x3 filters at stride 1. They may be dilated, and have any depth. Integers stay exact.
     Winograd,
     /// Far fewer multiplications for large 2-D filters at stride 1, in floats.
     Fft,

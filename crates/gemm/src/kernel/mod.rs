@@ -10,7 +10,7 @@ use conv_pack::{Isa, PanelShape};
 
 use crate::finish::Finishing;
 use crate::sink::Sink;
-use tile::{BytePairs, ByteQuads, Floats, LaneFloats, LaneShorts, Operation, Shorts, Tile};
+use tile::{ByteQuads, Floats, LaneFloats, LaneShorts, Operation, Shorts, Tile};
 
 /// The tallest tile. Each row takes an address register.
 pub const MAX_ROWS: usize = 8;
@@ -149,13 +149,15 @@ impl Kernels {
             #[cfg(target_arch = "x86_64")]
             Isa::Avx512Vnni if operands == Operands::Bytes => &const { Kernels::new::<Avx512<true>, ByteQuads>() },
             #[cfg(target_arch = "x86_64")]
+            Isa::Avx512Vnni if operands == Operands::Shorts => &const { Kernels::new::<Avx512<true>, Shorts>() },
+            #[cfg(target_arch = "x86_64")]
             Isa::Avx512Vnni if operands == Operands::LaneShorts => {
                 &const { Kernels::new::<Avx512<true>, LaneShorts>() }
             }
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx512 | Isa::Avx512Vnni => choose!(Avx512<false>, BytePairs),
+            Isa::Avx512 | Isa::Avx512Vnni => choose!(Avx512<false>, tile::BytePairs),
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx2 => choose!(Avx2, BytePairs),
+            Isa::Avx2 => choose!(Avx2, tile::BytePairs),
             _ => choose!(Portable, ByteQuads),
         }
     }

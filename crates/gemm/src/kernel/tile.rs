@@ -44,6 +44,7 @@ operations! {
     Floats: mul_add, 1 spare, lanewise false, ToF32 F32;
     Shorts: dot_i16, 1 spare, lanewise false, Requantize Requantize;
     /// Bytes by way of 16-bit pair sums.
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
     BytePairs: dot_bytes, 2 spare, lanewise false, Requantize Requantize;
     /// Bytes in one exact step.
     ByteQuads: dot_bytes, 0 spare, lanewise false, Requantize Requantize;

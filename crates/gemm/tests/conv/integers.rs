@@ -3,6 +3,7 @@ use proptest::prelude::*;
 
 use crate::case::*;
 use crate::common::{instruction_sets, noise, seeded, uniform};
+use crate::transforms::winograd_cases;
 
 fn bytes<T: Byte>(seed: u64, len: usize) -> Vec<T> {
     noise(seed, len).map(|bits| bytemuck::cast((bits >> 24) as u8)).collect()
@@ -102,14 +103,19 @@ fn check<X: Byte, W: Byte<Input = u8, Output = i32>>(
     }
 }
 
+fn cases() -> impl Strategy<Value = (Algorithm, Case)> {
+    let algorithms = proptest::sample::select(&[Algorithm::Auto, Algorithm::Gemm, Algorithm::Direct][..]);
+    let layers = prop_oneof![3 => ANY.cases(), 1 => POINTWISE.cases(), 1 => TRANSPOSED.cases(), 1 => DEPTHWISE.cases(), 1 => NARROW.cases()];
+    prop_oneof![5 => (algorithms, layers), 1 => (Just(Algorithm::Winograd), winograd_cases())]
+}
+
 proptest! {
     #![proptest_config(seeded(800))]
 
     #[test]
     fn every_mix_of_types_is_exact(
-        case in prop_oneof![3 => ANY.cases(), 1 => POINTWISE.cases(), 1 => TRANSPOSED.cases(), 1 => DEPTHWISE.cases(), 1 => NARROW.cases()],
+        (algorithm, case) in cases(),
         (output, weight_zeros, input_zero, seven_bits) in (0..4_u8, 0..3_u8, any::<bool>(), any::<bool>()),
-        algorithm in proptest::sample::select(&[Algorithm::Auto, Algorithm::Gemm, Algorithm::Direct][..]),
         types in 0..5,
     ) {
         let style = Style { output, weight_zeros, input_zero, seven_bits, algorithm };
@@ -159,6 +165,35 @@ fn extremes_at_the_greatest_depth_are_exact() {
     // Past 2^24, where f32 stops counting in ones.
     for case in (Case { groups: 9, ..Case::plain(1, 1, &[23, 23], 23, 0) }).layouts() {
         expect(&case, case.conv(&[127_i8; 9 * 529]), &[255; 9 * 529], &[], &[255 * 127 * 529; 9]);
+    }
+}
+
+#[test]
+fn winograd_is_exact_in_several_blocks_of_the_depth() {
+    for case in Case::plain(1031, 70, &[5, 9], 3, 1).layouts() {
+        let algorithm = Algorithm::Winograd;
+        let style = Style { output: 2, weight_zeros: 2, input_zero: true, seven_bits: true, algorithm };
+        check::<u8, i8>(&case, style, |conv| conv);
+    }
+}
+
+#[test]
+fn winograd_is_exact_at_the_extremes_of_its_tiles() {
+    // 255 * 255 * 9 * 57 is the last such sum under 2^25, and 917 channels the last under 2^29.
+    for (channels, tile) in [(57, "F(4x4)"), (58, "F(2x2)"), (917, "F(2x2)")] {
+        let case = Case::plain(channels, 16, &[24, 24], 3, 1);
+        // Each period of 0 and 255 drives another position of the transformed input to its limit.
+        let stripes = |period: usize| {
+            let high = move |at: usize| (at % 24 / period + at / 24 % 24 / period).is_multiple_of(2);
+            (0..case.input_len()).map(|at| 255 * u8::from(high(at))).collect::<Vec<_>>()
+        };
+        for (period, weight, input_zero) in [(24, 127, 0), (24, -128, 0), (1, 127, 255), (2, -128, 255)] {
+            let (input, weights, zeros) = (stripes(period), vec![weight as i8; case.weights_len()], [-1 - weight]);
+            let conv = case.conv(&weights).weight_zero_points(&zeros).algorithm(Algorithm::Winograd).expected_batch(64);
+            let conv = conv.input_quantization(Quantization::new(1.0, input_zero));
+            assert!(case.plan(&conv).name().ends_with(tile));
+            expect(&case, conv, &input, &[], &exact_sums(&case, &input, input_zero, &weights, &zeros));
+        }
     }
 }
 

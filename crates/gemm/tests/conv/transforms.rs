@@ -18,7 +18,7 @@ const FFT: Family = Family {
     ..ANY
 };
 
-fn cases() -> impl Strategy<Value = (Algorithm, Case)> {
+pub fn winograd_cases() -> impl Strategy<Value = Case> {
     // The depth of a 3-D filter is free: any number of taps, at any stride.
     let winograd = (WINOGRAD.cases(), 1..4_usize, 1..3_usize).prop_map(|(mut case, kernel, stride)| {
         if let [depth, _, _] = &mut case.axes[..] {
@@ -27,7 +27,11 @@ fn cases() -> impl Strategy<Value = (Algorithm, Case)> {
         case
     });
     let transposed = Family { transposed: true, ranks: &[2], ..WINOGRAD }.cases();
-    prop_oneof![4 => (Just(Algorithm::Winograd), winograd), 1 => (Just(Algorithm::Winograd), transposed), 3 => (Just(Algorithm::Fft), FFT.cases())]
+    prop_oneof![4 => winograd, 1 => transposed]
+}
+
+fn cases() -> impl Strategy<Value = (Algorithm, Case)> {
+    prop_oneof![5 => (Just(Algorithm::Winograd), winograd_cases()), 3 => (Just(Algorithm::Fft), FFT.cases())]
 }
 
 proptest! {
@@ -120,7 +124,9 @@ fn a_forced_transform_that_cannot_serve_says_why() {
         refused(conv.algorithm(algorithm).plan(&[80, 80]), words);
     }
     refused(ones(&[1, 1, 5, 5, 5]).algorithm(Algorithm::Fft).plan(&[9, 9, 9]), "2-D filter");
-    refused(Conv::new(&[1_i8; 9], &[1, 1, 3, 3]).algorithm(Algorithm::Winograd).plan(&[9, 9]), "exact");
+    refused(Conv::new(&[1_i8; 9], &[1, 1, 3, 3]).algorithm(Algorithm::Fft).plan(&[9, 9]), "exact");
+    let deep = Conv::new(&[127_i8; 9 * 2000], &[1, 2000, 3, 3]);
+    refused(deep.algorithm(Algorithm::Winograd).plan(&[9, 9]), "exact");
 }
 
 #[test]

@@ -92,12 +92,15 @@ impl Simd for Avx2 {
         mul_i32(a, b) = _mm256_mullo_epi32(a, b);
         max_i32(a, b) = _mm256_max_epi32(a, b);
         min_i32(a, b) = _mm256_min_epi32(a, b);
+        add_i16(a, b) = _mm256_add_epi16(a, b);
         sub_i16(a, b) = _mm256_sub_epi16(a, b);
+        mul_i16(a, b) = _mm256_mullo_epi16(a, b);
         and(a, b) = _mm256_and_si256(a, b);
         or(a, b) = _mm256_or_si256(a, b);
         xor(a, b) = _mm256_xor_si256(a, b);
         shift_left(a, bits) = _mm256_sllv_epi32(a, bits);
         shift_right(a, bits) = _mm256_srlv_epi32(a, bits);
+        shift_right_signed(a, bits) = _mm256_srav_epi32(a, bits);
         dot_i16(a, b, sum) = dot_i16(a, b, sum);
         dot_bytes(a, b, sum) =
             dot_byte_pairs(a, b, _mm256_set1_epi16(1), sum);

@@ -85,12 +85,15 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         mul_i32(a, b) = _mm512_mullo_epi32(a, b);
         max_i32(a, b) = _mm512_max_epi32(a, b);
         min_i32(a, b) = _mm512_min_epi32(a, b);
+        add_i16(a, b) = _mm512_add_epi16(a, b);
         sub_i16(a, b) = _mm512_sub_epi16(a, b);
+        mul_i16(a, b) = _mm512_mullo_epi16(a, b);
         and(a, b) = _mm512_and_si512(a, b);
         or(a, b) = _mm512_or_si512(a, b);
         xor(a, b) = _mm512_xor_si512(a, b);
         shift_left(a, bits) = _mm512_sllv_epi32(a, bits);
         shift_right(a, bits) = _mm512_srlv_epi32(a, bits);
+        shift_right_signed(a, bits) = _mm512_srav_epi32(a, bits);
         dot_i16(a, b, sum) =
             if VNNI { _mm512_dpwssd_epi32(sum, a, b) } else { dot_i16(a, b, sum) };
         dot_bytes(a, b, sum) = if VNNI {

@@ -207,13 +207,17 @@ pub trait Simd: Copy {
     fn mul_i32(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn max_i32(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn min_i32(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn add_i16(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn sub_i16(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn mul_i16(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn and(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn or(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn xor(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn shift_left(self, a: Self::Vector, bits: Self::Vector) -> Self::Vector;
     /// Shifts zeros in.
     fn shift_right(self, a: Self::Vector, bits: Self::Vector) -> Self::Vector;
+    /// Shifts copies of the sign in.
+    fn shift_right_signed(self, a: Self::Vector, bits: Self::Vector) -> Self::Vector;
 
     /// Adds to each lane of `sum` the two products of the i16 in that lane of `a` and `b`.
     fn dot_i16(self, a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector;

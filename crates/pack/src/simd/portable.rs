@@ -78,6 +78,7 @@ impl Simd for Portable {
         xor(a, b) = a[i] ^ b[i];
         shift_left(a, bits) = a[i] << bits[i];
         shift_right(a, bits) = (a[i] as u32 >> bits[i]) as i32;
+        shift_right_signed(a, bits) = a[i] >> bits[i];
         dot_i16(a, b, sum) =
             sum[i].wrapping_add((a[i] >> 16) * (b[i] >> 16)).wrapping_add(a[i] as i16 as i32 * b[i] as i16 as i32);
         dot_bytes(a, b, sum) = sum[i].wrapping_add(
@@ -85,7 +86,11 @@ impl Simd for Portable {
         );
     }
 
-    lanewise! { [i16; 8] => [i16; 8], i; sub_i16(a, b) = a[i].wrapping_sub(b[i]); }
+    lanewise! { [i16; 8] => [i16; 8], i;
+        add_i16(a, b) = a[i].wrapping_add(b[i]);
+        sub_i16(a, b) = a[i].wrapping_sub(b[i]);
+        mul_i16(a, b) = a[i].wrapping_mul(b[i]);
+    }
     lanewise! { [i32; 4] => [f32; 4], i; i32_to_f32(a) = a[i] as f32; }
     lanewise! { [f32; 4] => [i32; 4], i; round_to_i32(a) = a[i].round_ties_even() as i32; }
     lanewise! { [u8; 16] => [u32; 4], i; widen_u8(a) = a[i].into(); }

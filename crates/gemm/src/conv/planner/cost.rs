@@ -111,15 +111,25 @@ impl Model<'_> {
         self.groups * (times * self.inputs * input + self.outputs * output)
     }
 
+    /// The multiplications for all channels of one tap, if integers fit bytes or need 16 bits.
+    fn steps(&self, bytes: bool) -> f64 {
+        match self.problem.isa {
+            _ if !self.problem.is_integer() => self.channels,
+            Isa::Avx512Vnni if bytes => (self.channels / 4.0).ceil(),
+            // Its additions share their two ports with the multiplications.
+            Isa::Avx512 => 2.0 * (self.channels / 2.0).ceil(),
+            _ => (self.channels / 2.0).ceil(),
+        }
+    }
+
     fn product(&self, weights: f64) -> f64 {
         let (problem, taps) = (self.problem, self.taps(0.7));
-        let words = if problem.is_integer() { (self.channels / 2.0).ceil() } else { self.channels };
         let joined = problem.axes[2].dilation == 1 && (problem.groups == 1 || problem.layout == Layout::Nchw);
         let segments = if joined { taps / self.taps_inside(2).max(1.0) } else { taps };
         let ragged = if self.filters % self.lanes == 0.0 { 0.0 } else { 10.0 };
         let im2col =
             if problem.isa == Isa::Portable && !problem.is_integer() { taps * (self.channels + 4.0) } else { 0.0 };
-        let pixel = self.row * (taps * words + segments + 3.0) + ragged + im2col + 14.0;
+        let pixel = self.row * (taps * self.steps(true) + segments + 3.0) + ragged + im2col + 14.0;
         let copies = self.copies(if problem.channels == 1 && problem.input == Format::F32 { 0.0 } else { 1.0 });
         self.with_weights(self.groups * (self.outputs * pixel + 1300.0), weights, 1.0) + self.batch * copies
     }
@@ -178,9 +188,9 @@ impl Model<'_> {
         let tiles = tiling.used_per_plane() as f64 * self.problem.axes[0].output as f64;
         let (size, depth) = (tiling.size[0] as f64, self.taps_inside(0));
         let (positions, blocks) = (size * size, (self.batch * tiles / Winograd::block(tiling)[0] as f64).max(1.0));
-        let products = tiles * positions * depth * self.row_among(self.batch * tiles) * (self.channels + 3.0);
-        let vectors =
-            depth * (self.transform_vectors(self.channels) + 0.5) + 1.1 * self.transform_vectors(self.filters);
+        let products = tiles * positions * depth * self.row_among(self.batch * tiles) * (self.steps(false) + 3.0);
+        let vectors = depth * (self.transform_vectors(Winograd::pixel_words(self.problem) as f64) + 0.5)
+            + 1.1 * self.transform_vectors(self.filters);
         let transforms = self.batch * tiles * positions * (0.5 + 1.1 * size) * vectors;
         self.with_weights(self.groups * products, weights, blocks)
             + self.groups * (transforms + blocks * positions * depth * CALL)

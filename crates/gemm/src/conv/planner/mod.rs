@@ -45,7 +45,9 @@ impl fmt::Display for Choice {
 
 pub fn choose(layer: &Layer, parts: &[(Problem, Filters<'_>)]) -> Result<Choice> {
     let plain = [Choice::Gemm, Choice::DirectChannels, Choice::DirectPixels, Choice::DirectGroups];
-    let winograd = Winograd::SIZES.map(|(size, _)| Choice::Winograd(size));
+    let integer = parts.iter().any(|(problem, _)| problem.is_integer());
+    let sizes = Winograd::SIZES.into_iter().filter(|(size, _)| !integer || *size <= Winograd::MAX_INTEGER_SIZE);
+    let winograd = sizes.map(|(size, _)| Choice::Winograd(size));
     let fft = Fft::SIZES.into_iter().flat_map(|height| Fft::SIZES.map(|width| Choice::Fft([height, width])));
     let candidates = plain.into_iter().chain(winograd).chain(fft);
 
@@ -117,7 +119,7 @@ impl Choice {
                     "its groups are not narrow".into()
                 }
                 _ if !self.is_transform() => return None,
-                _ if problem.is_integer() => "it rounds, and integers must be exact".into(),
+                Choice::Fft(_) if problem.is_integer() => "it rounds, and integers must be exact".into(),
                 _ if strides != [1, 1] => format!("it needs stride 1 in height and width, not {strides:?}"),
                 Choice::Winograd(_) if [height, width] != [3, 3] => {
                     format!("it needs a 3x3 filter, not {height}x{width}{of_phase}")
@@ -147,6 +149,10 @@ impl Choice {
                 if filters.magnitudes()?.0.iter().any(|[up, down]| 255 * (up + down) > 1 << 24) {
                     return Ok(Some("its sums would not be exact"));
                 }
+            } else if let (Choice::Winograd(size), true) = (self, problem.is_integer()) {
+                if filters.magnitudes()?.0.iter().any(|[up, down]| 255 * up.max(down) >= Winograd::exact_below(size)) {
+                    return Ok(Some("its sums would not be exact"));
+                }
             } else if self.is_transform() {
                 let Some(concentration) = filters.concentration()? else { return Ok(Some("a weight is not finite")) };
                 let error = Winograd::SIZES.iter().find(|(size, _)| self == Choice::Winograd(*size));
@@ -162,7 +168,10 @@ impl Choice {
         let pairs =
             (problem.groups * problem.channels) as f64 * problem.filters.next_multiple_of(lanes(problem.isa)) as f64;
         match self {
-            Choice::Winograd(size) => 4.0 * (size * size * problem.axes[0].kernel) as f64 * pairs,
+            Choice::Winograd(size) => {
+                let words = Winograd::pixel_words(problem) as f64 / problem.channels as f64;
+                4.0 * words * (size * size * problem.axes[0].kernel) as f64 * pairs
+            }
             Choice::Fft(size) => Fft::weight_bytes(problem, size),
             _ => problem.input.bytes().max(2) as f64 * problem.taps() as f64 * pairs,
         }

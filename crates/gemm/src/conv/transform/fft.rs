@@ -128,7 +128,8 @@ impl Fft {
             (0..count).map(|frequency| (0..taps).map(|tap| factor(frequency * tap)).collect()).collect()
         };
         let pack = || {
-            transformed::<true>(problem, filters, [basis(0, size[0], 1.0), basis(1, size[1] / 2 + 1, 0.5)]).map(Packed)
+            transformed::<f32, true>(problem, filters, [basis(0, size[0], 1.0), basis(1, size[1] / 2 + 1, 0.5)])
+                .map(Packed)
         };
         let tiling = Tiling::new(problem, size);
         Ok(Fft { tiling, packed: filters.packed(size, pack)?, tiles: Self::block(&tiling) })

@@ -1,5 +1,6 @@
 //! Transforms the weights, in f64, into a packed matrix for each position of a tile.
 
+use bytemuck::Pod;
 use conv_pack::{Panels, Result};
 use rayon::prelude::*;
 
@@ -14,19 +15,44 @@ pub type Factor = [f64; 2];
 /// For each position along an axis, the factor of each tap.
 pub type Basis = Vec<Vec<Factor>>;
 
+/// A type that transformed weights are stored in.
+pub trait Stored: Pod + Send {
+    const OPERANDS: Operands;
+
+    fn from_f64(value: f64) -> Self;
+}
+
+impl Stored for f32 {
+    const OPERANDS: Operands = Operands::Floats;
+
+    fn from_f64(value: f64) -> f32 {
+        value as f32
+    }
+}
+
+impl Stored for i16 {
+    const OPERANDS: Operands = Operands::Shorts;
+
+    /// Whole factors and weights give whole values.
+    fn from_f64(value: f64) -> i16 {
+        value as i16
+    }
+}
+
 /// The matrices go by group, then column, then row of the tile. Their depth goes over the filter's depth, then the
-/// real and imaginary part if `COMPLEX`, then the channels.
-pub fn transformed<const COMPLEX: bool>(
+/// real and imaginary part if `COMPLEX`, then the channels, rounded up to words.
+pub fn transformed<T: Stored, const COMPLEX: bool>(
     problem: &Problem,
     filters: &Filters<'_>,
     [down, across]: [Basis; 2],
 ) -> Result<Product> {
     let ([planes, height, width], channels) = (problem.axes.map(|axis| axis.kernel), problem.channels);
-    let parts = 1 + usize::from(COMPLEX);
-    let shape = Kernels::of(problem.isa, Operands::Floats).shape(problem.filters);
-    let mut panels = Panels::<f32>::zeros(
+    let (parts, per_word) = (1 + usize::from(COMPLEX), 4 / size_of::<T>());
+    let words = channels.div_ceil(per_word);
+    let shape = Kernels::of(problem.isa, T::OPERANDS).shape(problem.filters);
+    let mut panels = Panels::<T>::zeros(
         problem.groups * across.len() * down.len(),
-        planes * parts * channels,
+        planes * parts * words * per_word,
         problem.filters,
         shape,
     )?;
@@ -61,15 +87,17 @@ pub fn transformed<const COMPLEX: bool>(
                         }
                     }
                     for (part, sum) in sum[..parts].iter().enumerate() {
-                        let packed = &mut matrix
-                            [first * depth + ((plane * parts + part) * channels + channel) * stored..][..count];
-                        packed.iter_mut().zip(sum).for_each(|(packed, &sum)| *packed = sum as f32);
+                        let row = (plane * parts + part) * words + channel / per_word;
+                        let packed = &mut matrix[first * depth + row * stored * per_word..][..count * per_word];
+                        for (word, &sum) in packed.chunks_exact_mut(per_word).zip(sum) {
+                            word[channel % per_word] = T::from_f64(sum);
+                        }
                     }
                 }
             }
         }
     });
-    Ok(Product::new(problem.isa, Operands::Floats, panels))
+    Ok(Product::new(problem.isa, T::OPERANDS, panels.into_words()))
 }
 
 /// The widest panel.

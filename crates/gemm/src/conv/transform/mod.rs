@@ -5,6 +5,8 @@ mod butterflies;
 mod fft;
 mod filters;
 mod minimal;
+mod numbers;
+mod points;
 mod tiling;
 mod winograd;
 

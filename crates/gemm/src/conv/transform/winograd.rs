@@ -1,16 +1,19 @@
 //! Winograd's algorithm for 3x3 filters. Further taps in depth add to the depth of the product.
 
+use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::Arc;
 
 use conv_pack::axis::Span;
+use conv_pack::convert::Conversion;
 use conv_pack::simd::{MAX_LANES, dispatch, lanes};
 use conv_pack::source::{Rows, Source};
 use conv_pack::{Format, Layout, Result};
 
 use super::filters::transformed;
-use super::minimal::{Forward, Inverse, MAX_SIZE, Planes, basis};
+use super::minimal::{Forward, Inverse, MAX_SIZE, Planes};
 use super::plane_stride;
+use super::points::Points;
 use super::tiling::{TileRun, Tiling};
 use crate::blocks::{Cuts, Split, Task};
 use crate::conv::filters::Filters;
@@ -23,24 +26,29 @@ use crate::workspace::Scratch;
 
 /// The most memory for the transformed inputs and products of a block.
 const BLOCK_BYTES: usize = 3700 << 10;
-/// Up to this many channels are transformed once for all filters.
+/// Up to this many words of channels are transformed once for all filters.
 const WHOLE_DEPTH: usize = 512;
-/// Channels that are copied or finished at a time, and the longest run of tiles that they are for.
-const STAGED_CHANNELS: usize = 64;
+/// Words of each pixel that are copied or finished at a time, and the longest run of tiles that they are for.
+const STAGED_WORDS: usize = 64;
 const STAGED_TILES: usize = 16;
-const STAGE_WORDS: usize = MAX_SIZE * (STAGED_TILES * (MAX_SIZE - 2) + 2) * STAGED_CHANNELS;
+const STAGE_WORDS: usize = MAX_SIZE * (STAGED_TILES * (MAX_SIZE - 2) + 2) * STAGED_WORDS;
 
-/// Evaluates `$body` with the constant `$size` set to the size of the tiles.
-macro_rules! with_size {
-    ($tiling:expr, $size:ident => $body:expr) => {
-        with_size!(@ $tiling.size[0], $size, $body, 4 6 8)
+/// Runs a transform in the tiles' size, on floats or on this type of integer.
+macro_rules! transform {
+    ($tiling:expr, $integer:ty, $routine:ident { $($fields:tt)* }) => {
+        transform!(@ $tiling, $routine, { $($fields)*, number: PhantomData },
+            false f32, 4; false f32, 6; false f32, 8; true $integer, 4; true $integer, 6;)
     };
-    (@ $value:expr, $size:ident, $body:expr, $($sizes:literal)*) => {
-        match $value {
-            $($sizes => { const $size: usize = $sizes; $body })*
-            size => unreachable!("no tile has size {size}"),
+    (@ $tiling:expr, $routine:ident, $fields:tt, $($exact:literal $number:ty, $size:literal;)*) => {
+        match ($tiling.problem.is_integer(), $tiling.size[0]) {
+            $(($exact, $size) => dispatch($tiling.problem.isa, $routine::<$number, $size> $fields),)*
+            (_, size) => unreachable!("no tile has size {size}"),
         }
     };
+}
+
+fn channels_per_word(problem: &Problem) -> usize {
+    1 + usize::from(problem.is_integer())
 }
 
 #[derive(Debug)]
@@ -50,9 +58,9 @@ struct Packed(Product);
 pub struct Winograd {
     tiling: Tiling,
     packed: Arc<Packed>,
-    /// The most tiles, channels and panels in a block.
+    /// The most tiles, words of channels and panels in a block.
     tiles: usize,
-    channels: usize,
+    words: usize,
     panels: usize,
 }
 
@@ -61,31 +69,46 @@ impl Winograd {
     /// random sign and with a margin.
     pub const SIZES: [(usize, f64); 3] = [(4, 2e-6), (6, 1.1e-5), (8, 6e-5)];
 
-    /// The most tiles, channels and columns in a block.
+    /// The largest tile that 16 bits hold.
+    pub const MAX_INTEGER_SIZE: usize = 6;
+
+    /// The words that a pixel's channels take.
+    pub fn pixel_words(problem: &Problem) -> usize {
+        problem.channels.div_ceil(channels_per_word(problem))
+    }
+
+    /// Integer sums are exact while their magnitude stays below this.
+    pub fn exact_below(size: usize) -> i64 {
+        Points::of(size, true).exact_below()
+    }
+
+    /// The most tiles, words of channels and columns in a block.
     pub fn block(tiling: &Tiling) -> [usize; 3] {
         let (problem, positions) = (&tiling.problem, tiling.size[0] * tiling.size[1]);
         // When the depth takes several blocks, all of a task's sums have to wait for the last.
-        let (channels, columns) = match problem.axes[0].kernel == 1 && problem.channels <= WHOLE_DEPTH {
-            true => (problem.channels, 64),
-            false => (problem.channels.min(128), 256),
+        let all = Self::pixel_words(problem);
+        let (words, columns) = match problem.axes[0].kernel == 1 && all <= WHOLE_DEPTH {
+            true => (all, 64),
+            false => (all.min(128), 256),
         };
-        let tile_bytes = 4 * positions * (plane_stride(channels) + plane_stride(columns.min(problem.filters)));
+        let tile_bytes = 4 * positions * (plane_stride(words) + plane_stride(columns.min(problem.filters)));
         // Weights that come from further away are worth using on more tiles.
-        let weight_bytes = 4 * positions * problem.axes[0].kernel * problem.channels * problem.filters;
+        let weight_bytes = 4 * positions * problem.axes[0].kernel * all * problem.filters;
         let tiles = if weight_bytes <= 8 << 20 { 18 } else { 60 };
-        [(BLOCK_BYTES / tile_bytes).min(tiles), channels, columns]
+        [(BLOCK_BYTES / tile_bytes).min(tiles), words, columns]
     }
 
     pub fn new(problem: &Problem, filters: &Filters<'_>, size: usize) -> Result<Winograd> {
-        let packed = filters
-            .packed([size, 0], || transformed::<false>(problem, filters, [basis(size), basis(size)]).map(Packed))?;
+        let pack = if problem.is_integer() { transformed::<i16, false> } else { transformed::<f32, false> };
+        let basis = || Points::of(size, problem.is_integer()).basis();
+        let packed = filters.packed([size, 0], || pack(problem, filters, [basis(), basis()]).map(Packed))?;
         let tiling = Tiling::new(problem, [size; 2]);
-        let ([tiles, channels, columns], width) = (Self::block(&tiling), packed.0.width());
+        let ([tiles, words, columns], width) = (Self::block(&tiling), packed.0.width());
         Ok(Winograd {
             tiling,
             packed,
             tiles,
-            channels,
+            words,
             panels: (columns / width).clamp(1, problem.filters.div_ceil(width)),
         })
     }
@@ -93,7 +116,7 @@ impl Winograd {
     /// The words from tile to tile and from plane to plane, of the transformed inputs and of the products.
     fn strides(&self) -> [[usize; 2]; 2] {
         let columns = self.tiling.problem.filters.min(self.panels * self.packed.0.width());
-        [self.channels, columns].map(|words| {
+        [self.words, columns].map(|words| {
             let tile = if words.is_multiple_of(256) { plane_stride(words) } else { words.next_multiple_of(MAX_LANES) };
             [tile, plane_stride(self.tiles * tile)]
         })
@@ -131,8 +154,11 @@ impl Method for Winograd {
             plane,
             tile,
         });
-        let (rows, stage, source) =
+        let (rows, stage, mut source) =
             (scratch.take(self.tiles), scratch.take(STAGE_WORDS), job.floats(&self.tiling.problem));
+        if self.tiling.problem.is_integer() {
+            source.conversion = Conversion::BytesToI16(job.bytes);
+        }
         let mut worker = Worker { plan: self, source, sink: &job.sink, inputs, products, rows, stage, held: None };
         for (block, group, columns) in tasks {
             // SAFETY: passed on from the caller.
@@ -155,9 +181,10 @@ struct Worker<'a> {
 
 impl Worker<'_> {
     unsafe fn run(&mut self, tiles: &Range<usize>, group: usize, columns: Range<usize>) {
-        let Winograd { tiling, packed, channels: step, .. } = self.plan;
+        let Winograd { tiling, packed, words: step, .. } = self.plan;
         let (problem, product, positions) = (&tiling.problem, &packed.0, self.plan.positions());
         let (depth_axis, products) = (&problem.axes[0], self.products);
+        let (all, per_word) = (Winograd::pixel_words(problem), channels_per_word(problem));
         // A tile leaves out the depth taps that fall in the padding, so no tap can be trusted to come first.
         let starts_from_zero = depth_axis.outputs_reached(0) == (0..depth_axis.output);
         // SAFETY: the planes were sized for the largest block, and `rows` lists the tiles that were transformed.
@@ -166,9 +193,10 @@ impl Worker<'_> {
                 products.start.write_bytes(0, positions * products.plane);
             }
             for tap in 0..depth_axis.kernel {
-                for first in (0..problem.channels).step_by(*step) {
-                    let (words, depth) = ((*step).min(problem.channels - first), tap * problem.channels + first);
-                    let rows = self.transform(tiles, tap, group * problem.channels + first, words);
+                for first in (0..all).step_by(*step) {
+                    let (words, depth) = ((*step).min(all - first), tap * all + first);
+                    let channels = (words * per_word).min(problem.channels - first * per_word);
+                    let rows = self.transform(tiles, tap, group * problem.channels + first * per_word, channels);
                     let segment = [Segment { input: 0, depth, words: words as u32, padded_rows: 0 }];
                     let last = depth + words == product.panels.depth();
                     let later = if last { (columns.end % problem.filters, 0) } else { (columns.start, depth + words) };
@@ -228,9 +256,11 @@ impl Worker<'_> {
         let whole_vectors = channels.len().is_multiple_of(lanes(problem.isa));
         let in_place = problem.input == Format::F32 && problem.layout == Layout::Nhwc && whole_vectors;
         let inside = [1, 2].map(|axis| spans[axis].inside(source.size[axis]));
-        let step = if in_place { channels.len() } else { STAGED_CHANNELS };
+        let per_word = channels_per_word(problem);
+        let step = if in_place { channels.len() } else { STAGED_WORDS * per_word };
         for first in channels.clone().step_by(step) {
             let count = step.min(channels.end - first);
+            let words = count.div_ceil(per_word);
             // The first pixel that is not padding, and the words from row to row and from column to column.
             let (start, steps): (*const f32, [usize; 2]) = if inside.iter().any(Range::is_empty) {
                 (ZEROS.as_ptr(), [0; 2])
@@ -241,7 +271,7 @@ impl Worker<'_> {
                 (source.at(run.image, pixel, first).cast(), steps.map(|step| step.wrapping_mul(source.strides.pixel)))
             } else {
                 let (pitch, clipped) =
-                    (count.next_multiple_of(MAX_LANES), [0, 1, 2].map(|axis| spans[axis].clipped(source.size[axis])));
+                    (words.next_multiple_of(MAX_LANES), [0, 1, 2].map(|axis| spans[axis].clipped(source.size[axis])));
                 let rows = Rows { start: self.stage.as_mut_ptr().cast(), pitch: 4 * pitch };
                 // SAFETY: the stage holds the largest run, and the caller vouches for the source.
                 unsafe { source.window(run.image, clipped, first..first + count, rows) };
@@ -250,11 +280,10 @@ impl Worker<'_> {
             let origin = start.wrapping_sub(
                 inside[0].start.wrapping_mul(steps[0]).wrapping_add(inside[1].start.wrapping_mul(steps[1])),
             );
-            let (inside, to) = (inside.clone(), Planes { start: to.start.wrapping_add(first - channels.start), ..to });
+            let to = Planes { start: to.start.wrapping_add((first - channels.start) / per_word), ..to };
+            let (inside, zeros) = (inside.clone(), ZEROS.as_ptr());
             // SAFETY: whole vectors are readable in the input, the stage and the zeros, and the planes are padded to them.
-            unsafe {
-                with_size!(tiling, N => dispatch(problem.isa, Forward::<N> { origin, steps, inside, zeros: ZEROS.as_ptr(), tiles: run.tiles, channels: count, to }))
-            }
+            unsafe { transform!(tiling, i16, Forward { origin, steps, inside, zeros, tiles: run.tiles, words, to }) }
         }
     }
 
@@ -262,9 +291,7 @@ impl Worker<'_> {
         let (tiling, outputs) = (&self.plan.tiling, run.outputs);
         let inverse = |from, sink: &Sink, pixel, steps, channel, columns| {
             // SAFETY: the planes are padded to whole vectors, and both calls below give a sink that takes them.
-            unsafe {
-                with_size!(tiling, N => dispatch(sink.isa, Inverse::<N> { from, sink, pixel, steps, outputs, channel, columns }))
-            }
+            unsafe { transform!(tiling, i32, Inverse { from, sink, pixel, steps, outputs, channel, columns }) }
         };
         if self.sink.finishing == Finishing::F32
             && self.sink.channels_last()
@@ -273,10 +300,10 @@ impl Worker<'_> {
             let (pixel, steps) = tiling.pixels(run);
             return inverse(from, self.sink, run.image * tiling.problem.grid.pixels + pixel, steps, channel, columns);
         }
-        let (stage, pitch) = (self.stage.as_mut_ptr(), plane_stride(STAGED_CHANNELS));
-        for first in (0..columns).step_by(STAGED_CHANNELS) {
+        let (stage, pitch) = (self.stage.as_mut_ptr(), plane_stride(STAGED_WORDS));
+        for first in (0..columns).step_by(STAGED_WORDS) {
             let (count, from) =
-                (STAGED_CHANNELS.min(columns - first), Planes { start: from.start.wrapping_add(first), ..from });
+                (STAGED_WORDS.min(columns - first), Planes { start: from.start.wrapping_add(first), ..from });
             inverse(from, &Sink::unchanged(self.sink.isa, stage, pitch), 0, [outputs[1], 1], 0, count);
             let channels = channel + first..channel + first + count;
             // SAFETY: the stage now holds these outputs, and the caller vouches for the sink.
