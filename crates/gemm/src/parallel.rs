@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use crate::workspace::Scratch;
 
 /// Less work than this for each thread, in cycles, is not worth handing over.
-const CYCLES_PER_THREAD: f64 = 12_000.0;
+const CYCLES_PER_THREAD: f64 = 5_000.0;
 
 /// How long a thread that is done waits for the others, before it goes back to the pool.
 const SPINS: usize = 400;

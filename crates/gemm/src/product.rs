@@ -1,4 +1,4 @@
-//! Packed weights with the kernels that read them, and the cutting of a block into tiles.
+//! Packed weights with the kernels that read them.
 
 use std::ops::Range;
 
@@ -20,8 +20,6 @@ pub struct Product {
 #[derive(Clone)]
 pub struct Pass<'a> {
     pub input: *const u8,
-    /// For lane-wise kernels, the bytes of input that each column has in a tap.
-    pub column_bytes: usize,
     pub matrix: usize,
     /// They start with a panel, and end with one or with the matrix.
     pub columns: Range<usize>,
@@ -38,18 +36,7 @@ impl Pass<'_> {
     /// A pass from zero into a block of sums, which fetches nothing.
     pub fn new(input: *const u8, matrix: usize, columns: Range<usize>, sums: *mut f32, pitch: usize) -> Self {
         let initial = std::ptr::null();
-        Pass {
-            input,
-            column_bytes: 0,
-            matrix,
-            columns,
-            next: None,
-            initial,
-            initial_pitch: pitch,
-            sums,
-            pitch,
-            sink: None,
-        }
+        Pass { input, matrix, columns, next: None, initial, initial_pitch: pitch, sums, pitch, sink: None }
     }
 }
 
@@ -75,49 +62,29 @@ impl Product {
     /// That of [`Kernel`](crate::kernel::Kernel), apart from the shapes of tiles and panels. The sink's channels are
     /// the columns of all the matrices, one after another.
     pub unsafe fn multiply(&self, pass: &Pass<'_>, rows: &[Row], segments: &[Segment]) {
-        // Even heights, as in 16 = 6 + 5 + 5: a short last tile would wait on its own sums.
-        let tiles = rows.len().div_ceil(self.tile_rows);
-        let (height, taller) = (rows.len() / tiles, rows.len() % tiles);
-        let (tall, short) = rows.split_at(taller * (height + 1));
-
-        let (shape, width) = (self.panels.shape(), self.width());
+        let (tiles, width) = (rows.len().div_ceil(self.tile_rows), self.width());
         let prefetch = pass.next.as_ref().map_or_else(Prefetch::default, |(matrix, column, depth)| {
             let start = self.panels.offset(*matrix, *column) + depth.start * width;
             let ahead = start.wrapping_sub(self.panels.offset(pass.matrix, pass.columns.start)).wrapping_mul(4);
             let per_turn = (4 * UNROLL * width).div_ceil(tiles);
             Prefetch { ahead, per_tile: per_turn * (depth.len() / UNROLL), per_turn }
         });
-        let vectors = pass.columns.len().div_ceil(shape.lanes);
-        let (whole, rest) = (vectors / shape.vectors, vectors % shape.vectors);
-        for (column, panels, vectors) in [(0, whole, shape.vectors), (whole * width, rest.min(1), rest)] {
-            for (rows, height, first_tile) in [(tall, height + 1, 0), (short, height, taller)] {
-                if panels == 0 || rows.is_empty() {
-                    continue;
-                }
-                let strip = Strip {
-                    input: pass.input.wrapping_add(column * pass.column_bytes),
-                    input_stride: width * pass.column_bytes,
-                    rows,
-                    segments,
-                    weights: self.panels.as_slice()[self.panels.offset(pass.matrix, pass.columns.start + column)..]
-                        .as_ptr(),
-                    panels,
-                    panel_stride: self.panels.depth() * width,
-                    prefetch: Prefetch {
-                        ahead: prefetch.ahead.wrapping_add(first_tile * prefetch.per_tile),
-                        ..prefetch
-                    },
-                    initial: if pass.initial.is_null() { pass.initial } else { pass.initial.wrapping_add(column) },
-                    initial_pitch: pass.initial_pitch,
-                    sums: pass.sums.wrapping_add(column),
-                    pitch: pass.pitch,
-                    sink: pass.sink,
-                    channel: pass.matrix * self.panels.columns() + pass.columns.start + column,
-                    columns: pass.columns.len() - column,
-                };
-                // SAFETY: the kernel has the shape of these tiles and panels, and the caller vouches for the rest.
-                unsafe { self.kernels.get(height, vectors)(&strip) };
-            }
-        }
+        let strip = Strip {
+            input: pass.input,
+            rows,
+            segments,
+            weights: self.panels.as_slice()[self.panels.offset(pass.matrix, pass.columns.start)..].as_ptr(),
+            panel_stride: self.panels.depth() * width,
+            prefetch,
+            initial: pass.initial,
+            initial_pitch: pass.initial_pitch,
+            sums: pass.sums,
+            pitch: pass.pitch,
+            sink: pass.sink,
+            channel: pass.matrix * self.panels.columns() + pass.columns.start,
+            columns: pass.columns.len(),
+        };
+        // SAFETY: passed on from the caller.
+        unsafe { self.kernels.multiply(self.panels.shape().vectors, &strip) };
     }
 }

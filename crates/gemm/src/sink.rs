@@ -72,6 +72,14 @@ impl Sink {
         self.strides.channel == 1 && self.residual_strides.channel == 1
     }
 
+    /// The sink that counts its images, pixels and channels from this element. Its terms stay where they are.
+    pub fn skip(&self, image: usize, pixel: usize, channel: usize) -> Sink {
+        let size = with_finish!(self.finishing, F => size_of::<<F as Finish>::Output>());
+        let [output, residual] = self.at(image, pixel, channel).map(|elements| elements * size);
+        let residual = if self.residual.is_null() { self.residual } else { self.residual.wrapping_add(residual) };
+        Sink { output: self.output.wrapping_add(output), residual, ..*self }
+    }
+
     /// The terms of the channels from `channel` on.
     ///
     /// # Safety

@@ -44,6 +44,11 @@ impl Workspace {
     }
 }
 
+/// The pitch for rows of this length. Rows that lie a multiple of 512 bytes apart crowd into a few sets of the cache.
+pub(crate) fn spread_pitch(bytes: usize) -> usize {
+    if bytes.is_multiple_of(512) { bytes + LINE } else { bytes }
+}
+
 /// One thread's part of a workspace, handed out in pieces that start on cache lines.
 pub(crate) struct Scratch<'a>(pub &'a mut [u8]);
 

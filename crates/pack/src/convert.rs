@@ -137,25 +137,6 @@ impl Convert for BytesToI16 {
     }
 }
 
-/// Bytes less their zero point, one to a word. The low half of the word is the same number as i16.
-#[derive(Clone, Copy, Debug)]
-pub struct BytesToI32(pub Bytes);
-
-impl Convert for BytesToI32 {
-    type From = u8;
-    type To = i32;
-
-    #[inline(always)]
-    fn one(self, value: u8) -> i32 {
-        BytesToI16(self.0).one(value).into()
-    }
-
-    #[inline(always)]
-    fn spread<S: Simd>(self, simd: S, raw: S::Vector) -> S::Vector {
-        self.0.centred(simd, raw)
-    }
-}
-
 /// Bytes less their zero point, as f32.
 #[derive(Clone, Copy, Debug)]
 pub struct BytesToF32(pub Bytes);
@@ -184,7 +165,6 @@ pub enum Conversion {
     Bf16,
     Bytes(Bytes),
     BytesToI16(Bytes),
-    BytesToI32(Bytes),
     BytesToF32(Bytes),
 }
 
@@ -210,10 +190,6 @@ macro_rules! with_conversion {
             Conversion::Bytes($convert) => $body,
             Conversion::BytesToI16(bytes) => {
                 let $convert = BytesToI16(bytes);
-                $body
-            }
-            Conversion::BytesToI32(bytes) => {
-                let $convert = BytesToI32(bytes);
                 $body
             }
             Conversion::BytesToF32(bytes) => {

@@ -9,7 +9,7 @@ const FEW_CHANNELS: usize = 4;
 /// Converts a run of pixels, in any layout, into rows of operands with the channels side by side.
 ///
 /// As a [`Routine`], it needs all the elements that the fields describe to be readable, and `channels` operands in
-/// each of the `count` rows to be writable. It touches nothing else.
+/// each of the `count` rows to be writable. It changes nothing else, but may rewrite what lies between two rows.
 #[derive(Clone, Copy)]
 #[allow(missing_docs)]
 pub struct CopyPixels<C: Convert> {
@@ -37,6 +37,9 @@ impl<C: Convert> Routine for CopyPixels<C> {
         unsafe {
             match self.pixel_stride {
                 2 if self.pitch == 1 && Self::PER_WORD == 1 && self.channels == 1 => self.every_other(simd),
+                3 if (self.channels, self.channel_stride, self.pitch, Self::PER_WORD) == (3, 1, 4, 4) => {
+                    self.byte_triples(simd)
+                }
                 // With a constant count, the channels of a colour image are copied without a loop.
                 _ if self.channels == 3 => CopyPixels { channels: 3, ..self }.one_by_one(),
                 _ if self.channels == 1 => CopyPixels { channels: 1, ..self }.one_by_one(),
@@ -67,6 +70,35 @@ impl<C: Convert> CopyPixels<C> {
                     self.to.add(pixel * self.pitch + channel).write(self.convert.one(value));
                 }
             }
+        }
+    }
+
+    /// Gives each pixel of a colour image a word, whose last byte stays as it is.
+    #[inline(always)]
+    unsafe fn byte_triples<S: Simd>(self, simd: S) {
+        let [words, bits] = const {
+            let (mut tables, mut lane) = ([[0_u32; MAX_LANES]; 2], 0);
+            while lane < MAX_LANES {
+                (tables[0][lane], tables[1][lane]) = (3 * lane as u32 / 4, 3 * lane as u32 % 4 * 8);
+                lane += 1;
+            }
+            tables
+        };
+        let mut done = 0;
+        // SAFETY: whole vectors are read and written only while they end before the last pixel does.
+        unsafe {
+            let (words, bits, one) = (simd.load(words.as_ptr()), simd.load(bits.as_ptr()), simd.splat_i32(1));
+            while 3 * done + 4 * S::LANES <= 3 * self.count {
+                let (bytes, to) = (self.convert.dense(simd, simd.load(self.from.add(3 * done))), self.to.add(4 * done));
+                let low = simd.shift_right(simd.permute(bytes, words), bits);
+                let next = simd.shift_left(simd.permute(bytes, simd.add_i32(words, one)), one);
+                let triples = simd.or(low, simd.shift_left(next, simd.sub_i32(simd.splat_i32(31), bits)));
+                let kept = simd.and(simd.load(to), simd.splat_i32(!0xff_ffff));
+                simd.store(to, simd.or(simd.and(triples, simd.splat_i32(0xff_ffff)), kept));
+                done += S::LANES;
+            }
+            let (from, to) = (self.from.add(3 * done), self.to.add(4 * done));
+            CopyPixels { from, to, count: self.count - done, channels: 3, ..self }.one_by_one()
         }
     }
 

@@ -57,7 +57,7 @@ fn print_loops(kernels: &[Kernel], filter: &str) -> Result<()> {
 
 fn print_summary(family: &[Kernel]) {
     let loops = family.iter().flat_map(|kernel| kernel.inner_loops.iter().map(move |body| (kernel, body)));
-    print!("{:<24} {:>3} kernels", family[0].family, family.len());
+    print!("{:<30} {:>3} kernels", family[0].family, family.len());
     if let Some((kernel, body)) = loops.max_by_key(|(_, body)| multiplies(body)) {
         print!("; largest loop: {}, {} multiplies in {} instructions", kernel.shape, multiplies(body), body.len());
     }

@@ -3,7 +3,8 @@
 use super::listing::{Function, Instruction};
 use super::loops;
 
-const TILE: &str = "conv_gemm::kernel::tile::Tile<";
+/// The product's kernels and those for narrow groups.
+const TILE: &str = "::tile::Tile<";
 const INSTRUCTION_SETS: [&str; 2] = ["avx512", "avx2"];
 const MULTIPLIES: [&str; 5] = ["vfmadd", "vpdpbusd", "vpdpwssd", "vpmaddwd", "vpmaddubsw"];
 /// Feature detection runs once, so it may be a call.
@@ -12,7 +13,7 @@ const DETECTION_INTRINSICS: [&str; 2] = ["cpuid", "xgetbv"];
 pub struct Kernel<'a> {
     /// The instruction set and the operation.
     pub family: String,
-    /// Rows x vectors.
+    /// Rows x vectors, or for groups the bytes of a word x the kind of load.
     pub shape: String,
     pub inner_loops: Vec<Vec<Instruction<'a>>>,
     has_frame_pointer: bool,
@@ -21,12 +22,14 @@ pub struct Kernel<'a> {
 impl<'a> Kernel<'a> {
     /// `None` for any function but a microkernel of a vector instruction set.
     pub fn recognize(function: &Function<'a>) -> Option<Self> {
-        let (tile, entry) = function.name.split_once(TILE)?.1.split_once("> as ")?;
+        let (module, tile) = function.name.split_once(TILE)?;
+        let (tile, entry) = tile.split_once("> as ")?;
+        let kind = if module.ends_with("groups") { " groups" } else { "" };
         let instruction_set = INSTRUCTION_SETS.into_iter().find(|set| entry.contains(set))?;
         let extension = if entry.contains("Vnni") { "-vnni" } else { "" };
         let (operation, shape) = tile.split_once(", ")?;
         Some(Self {
-            family: format!("{instruction_set}{extension} {}", operation.rsplit("::").next()?),
+            family: format!("{instruction_set}{extension}{kind} {}", operation.rsplit("::").next()?),
             shape: shape.replace(", ", "x"),
             inner_loops: loops::innermost(function, is_multiply),
             has_frame_pointer: function.instructions.iter().any(|i| i.mnemonic == "mov" && i.operands == "rbp, rsp"),

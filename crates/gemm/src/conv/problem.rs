@@ -1,16 +1,16 @@
 //! What every algorithm is given, and what it offers.
 
 use std::fmt::Debug;
-use std::ops::Deref;
+use std::ops::{Deref, Range};
 
-use conv_pack::axis::Axis;
+use conv_pack::axis::{Axis, Span};
 use conv_pack::convert::{Bytes, Conversion};
 use conv_pack::source::{Source, Strides, flattened};
 use conv_pack::{Format, Isa, Layout, Result};
 
-use crate::blocks::{Split, Task};
+use crate::blocks::{Block, Split, Task};
 use crate::parallel;
-use crate::sink::Sink;
+use crate::sink::{Line, Sink};
 use crate::workspace::{Scratch, Workspace};
 
 /// An ordinary convolution of one image, checked.
@@ -43,9 +43,15 @@ impl Grid {
         Grid { origin: 0, steps: [height * width, width, 1], pixels: depth * height * width }
     }
 
+    /// The pixels between two outputs that are so far apart in images, depth, height and width.
+    #[inline(always)]
+    pub fn distance(&self, [images, z, y, x]: [usize; 4]) -> usize {
+        images * self.pixels + z * self.steps[0] + y * self.steps[1] + x * self.steps[2]
+    }
+
     #[inline(always)]
     pub fn pixel(&self, [z, y, x]: [usize; 3]) -> usize {
-        self.origin + z * self.steps[0] + y * self.steps[1] + x * self.steps[2]
+        self.origin + self.distance([0, z, y, x])
     }
 }
 
@@ -68,6 +74,20 @@ impl Problem {
 
     pub fn is_integer(&self) -> bool {
         self.input.bytes() == 1
+    }
+
+    /// The *window* of a block: the part of the input under it, without the padding.
+    pub fn window(&self, block: &Block) -> [Span; 3] {
+        [0, 1, 2].map(|axis| self.axes[axis].window(&block.0[axis + 1]).clipped(self.axes[axis].input))
+    }
+
+    /// The most pixels in the window of a block of this extent.
+    pub fn window_pixels(&self, extent: [usize; 4]) -> usize {
+        let along = self.axes.iter().zip(&extent[1..]).map(|(axis, &outputs)| {
+            let span = axis.window(&(0..outputs));
+            span.count.min(axis.input.div_ceil(span.step))
+        });
+        along.fold(extent[0], usize::saturating_mul)
     }
 
     /// The same problem, as one long line if it is point-wise.
@@ -107,6 +127,28 @@ impl Job {
     /// The output, for sums that are f32 whatever the input.
     pub fn float_sink(&self) -> Sink {
         Sink { float_sums: true, ..self.sink }
+    }
+
+    /// Finishes a block in a pass of its own, for the layouts and types that a kernel does not store.
+    ///
+    /// # Safety
+    /// That of [`Sink::finish_rows`]. The sums hold the block in row-major order.
+    pub unsafe fn finish_block(
+        &self,
+        grid: &Grid,
+        block: &Block,
+        sums: *const f32,
+        pitch: usize,
+        channels: Range<usize>,
+    ) {
+        let [_, _, height, width] = block.extent();
+        let joined = if width * grid.steps[2] == grid.steps[1] { height } else { 1 };
+        for (index, [image, z, y]) in block.lines().enumerate().step_by(joined) {
+            let (pixel, channels) = (grid.pixel([z, y, block.0[3].start]), channels.clone());
+            let line = Line { image, pixel, step: grid.steps[2], count: joined * width, channels };
+            // SAFETY: passed on from the caller.
+            unsafe { self.sink.finish_rows(sums.add(index * width * pitch), pitch, line) };
+        }
     }
 }
 

@@ -10,7 +10,8 @@ use conv_pack::{Isa, PanelShape};
 
 use crate::finish::Finishing;
 use crate::sink::Sink;
-use tile::{ByteQuads, Floats, LaneFloats, LaneShorts, Operation, Shorts, Tile};
+use tile::Tile;
+pub use tile::{ByteQuads, Floats, Operation, Shorts};
 
 /// The tallest tile. Each row takes an address register.
 pub const MAX_ROWS: usize = 8;
@@ -64,13 +65,10 @@ pub struct Prefetch {
 #[derive(Clone, Copy)]
 pub struct Strip<'a> {
     pub input: *const u8,
-    /// For lane-wise kernels, the bytes of input from one panel to the next.
-    pub input_stride: usize,
     pub rows: &'a [Row],
     pub segments: &'a [Segment],
-    /// The first of `panels` panels, `panel_stride` words apart.
+    /// The first panel. The others follow `panel_stride` words apart.
     pub weights: *const f32,
-    pub panels: usize,
     pub panel_stride: usize,
     pub prefetch: Prefetch,
     /// What the sums start from, in rows `initial_pitch` words apart. Null means zero.
@@ -80,7 +78,7 @@ pub struct Strip<'a> {
     pub pitch: usize,
     /// Takes the results instead of `sums`.
     pub sink: Option<&'a Sink>,
-    /// The sink's channel for the first column, and the number of columns that it takes.
+    /// The sink's channel for the first column, and the number of columns.
     pub channel: usize,
     pub columns: usize,
 }
@@ -91,9 +89,6 @@ pub struct Strip<'a> {
 /// Operands are 32-bit words: one f32, two i16 or four bytes. Each sum takes its terms one by one, in the order of the
 /// segments, starting from its initial value. Its bits therefore depend neither on the tile's shape, nor on the row's
 /// place, nor on where the depth is cut into blocks.
-///
-/// A *lane-wise* kernel gives each column an input of its own: where the others broadcast a word, it loads a whole row
-/// of NR words.
 ///
 /// # Safety
 /// - The CPU has the kernel's instruction set, the rows are a whole number of its tiles, and the panels have its width.
@@ -111,9 +106,6 @@ pub enum Operands {
     Shorts,
     /// u8 by i8. Exact only where [`bytes_saturate`] is false, or the weights rule saturation out.
     Bytes,
-    /// The first two again, for lane-wise kernels.
-    LaneFloats,
-    LaneShorts,
 }
 
 /// Whether the byte kernels add pairs of products in 16 bits.
@@ -139,8 +131,6 @@ impl Kernels {
                 match operands {
                     Operands::Floats => &const { Kernels::new::<$simd, Floats>() },
                     Operands::Shorts => &const { Kernels::new::<$simd, Shorts>() },
-                    Operands::LaneFloats => &const { Kernels::new::<$simd, LaneFloats>() },
-                    Operands::LaneShorts => &const { Kernels::new::<$simd, LaneShorts>() },
                     Operands::Bytes => &const { Kernels::new::<$simd, $bytes>() },
                 }
             };
@@ -150,10 +140,6 @@ impl Kernels {
             Isa::Avx512Vnni if operands == Operands::Bytes => &const { Kernels::new::<Avx512<true>, ByteQuads>() },
             #[cfg(target_arch = "x86_64")]
             Isa::Avx512Vnni if operands == Operands::Shorts => &const { Kernels::new::<Avx512<true>, Shorts>() },
-            #[cfg(target_arch = "x86_64")]
-            Isa::Avx512Vnni if operands == Operands::LaneShorts => {
-                &const { Kernels::new::<Avx512<true>, LaneShorts>() }
-            }
             #[cfg(target_arch = "x86_64")]
             Isa::Avx512 | Isa::Avx512Vnni => choose!(Avx512<false>, tile::BytePairs),
             #[cfg(target_arch = "x86_64")]
@@ -166,11 +152,13 @@ impl Kernels {
         const fn tile<S: Simd, O: Operation, const ROWS: usize, const VECTORS: usize>() -> Option<Kernel> {
             // Registers for the sums, a row of the panel, the broadcast word and the operation's own needs.
             let fits = ROWS * VECTORS + VECTORS + 1 + O::SPARE_REGISTERS <= S::REGISTERS;
-            // Each shape costs build time. Six rows run at peak unless they are one vector wide.
-            let (tallest, widest) = match (S::LANES, O::LANEWISE) {
-                (..8, _) => (3, 2),
-                (_, true) => (6, 2),
-                _ => (if VECTORS == 1 { 8 } else { 6 }, if S::REGISTERS > 16 { 4 } else { 3 }),
+            // Each shape costs build time. Six rows of four vectors run at peak, and narrower tiles gain from eight.
+            let (tallest, widest) = match S::LANES {
+                ..8 => (3, 2),
+                _ => (
+                    if VECTORS == 1 || (VECTORS < 4 && S::REGISTERS > 16) { 8 } else { 6 },
+                    if S::REGISTERS > 16 { 4 } else { 3 },
+                ),
             };
             let wanted = ROWS <= tallest && VECTORS <= widest;
             if fits && wanted { Some(Tile::<O, ROWS, VECTORS>::kernel::<S>) } else { None }
@@ -183,9 +171,41 @@ impl Kernels {
         Kernels { lanes: S::LANES, finishing: O::FINISHING, widths, table: table!(1 2 3 4) }
     }
 
-    /// The kernel for a tile that is no taller than [`rows`](Self::rows) allows.
-    pub fn get(&self, rows: usize, vectors: usize) -> Kernel {
-        self.table[vectors - 1][rows - 1].expect("the tile fits the registers")
+    /// Cuts a strip into tiles, for panels of `vectors` vectors of which the last may have fewer.
+    ///
+    /// # Safety
+    /// That of [`Kernel`], apart from the shapes of tiles and panels. There is a row.
+    #[inline(always)]
+    pub unsafe fn multiply(&self, vectors: usize, strip: &Strip<'_>) {
+        // Even heights, as in 16 = 6 + 5 + 5: a short last tile would wait on its own sums.
+        let tiles = strip.rows.len().div_ceil(self.rows(vectors));
+        let (height, taller) = (strip.rows.len() / tiles, strip.rows.len() % tiles);
+        let (tall, short) = strip.rows.split_at(taller * (height + 1));
+
+        let all = strip.columns.div_ceil(self.lanes);
+        let (whole, rest) = (all / vectors, all % vectors);
+        let middle = strip.columns.min(whole * vectors * self.lanes);
+        for (panel, columns, vectors) in [(0, 0..middle, vectors), (whole, middle..strip.columns, rest)] {
+            for (rows, height, first_tile) in [(tall, height + 1, 0), (short, height, taller)] {
+                if columns.is_empty() || rows.is_empty() {
+                    continue;
+                }
+                let ahead = strip.prefetch.ahead.wrapping_add(first_tile * strip.prefetch.per_tile);
+                let part = Strip {
+                    rows,
+                    weights: strip.weights.wrapping_add(panel * strip.panel_stride),
+                    prefetch: Prefetch { ahead, ..strip.prefetch },
+                    initial: strip.initial.wrapping_add(if strip.initial.is_null() { 0 } else { columns.start }),
+                    sums: strip.sums.wrapping_add(columns.start),
+                    channel: strip.channel + columns.start,
+                    columns: columns.len(),
+                    ..*strip
+                };
+                let kernel = self.table[vectors - 1][height - 1].expect("the tile fits the registers");
+                // SAFETY: the kernel has the shape of these tiles and panels, and the caller vouches for the rest.
+                unsafe { kernel(&part) };
+            }
+        }
     }
 
     /// MR for panels of this width, or 0 if no kernel has it.
@@ -204,7 +224,11 @@ impl Kernels {
     /// The fastest panels for a matrix with this many columns.
     pub fn shape(&self, columns: usize) -> PanelShape {
         let usable = self.widths.iter().copied().filter(|&vectors| self.rows(vectors) > 0);
-        let vectors = usable.min_by(|&a, &b| self.cost(columns, a).total_cmp(&self.cost(columns, b))).unwrap_or(1);
+        // A few panels share out badly among threads unless they are equal.
+        let all = columns.div_ceil(self.lanes);
+        let cost =
+            |vectors: usize| self.cost(columns, vectors) + if all < 16 && all % vectors > 0 { 0.01 } else { 0.0 };
+        let vectors = usable.min_by(|&a, &b| cost(a).total_cmp(&cost(b))).unwrap_or(1);
         PanelShape { lanes: self.lanes, vectors }
     }
 }

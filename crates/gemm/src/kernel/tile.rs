@@ -16,13 +16,12 @@ pub trait Operation {
     const FINISHING: Finishing;
     /// For products, constants, and the next load that the compiler moves ahead.
     const SPARE_REGISTERS: usize;
-    const LANEWISE: bool;
 
     fn multiply_add<S: Simd>(simd: S, input: S::Vector, weights: S::Vector, sum: S::Vector) -> S::Vector;
 }
 
 macro_rules! operations {
-    ($($(#[$doc:meta])* $name:ident: $method:ident, $spare:literal spare, lanewise $lanewise:literal, $finish:ident $finishing:ident;)*) => {$(
+    ($($(#[$doc:meta])* $name:ident: $method:ident, $spare:literal spare, $finish:ident $finishing:ident;)*) => {$(
         $(#[$doc])*
         pub struct $name;
 
@@ -30,7 +29,6 @@ macro_rules! operations {
             type Finish = $finish;
             const FINISHING: Finishing = Finishing::$finishing;
             const SPARE_REGISTERS: usize = $spare;
-            const LANEWISE: bool = $lanewise;
 
             #[inline(always)]
             fn multiply_add<S: Simd>(simd: S, input: S::Vector, weights: S::Vector, sum: S::Vector) -> S::Vector {
@@ -41,15 +39,13 @@ macro_rules! operations {
 }
 
 operations! {
-    Floats: mul_add, 1 spare, lanewise false, ToF32 F32;
-    Shorts: dot_i16, 1 spare, lanewise false, Requantize Requantize;
+    Floats: mul_add, 1 spare, ToF32 F32;
+    Shorts: dot_i16, 1 spare, Requantize Requantize;
     /// Bytes by way of 16-bit pair sums.
     #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
-    BytePairs: dot_bytes, 2 spare, lanewise false, Requantize Requantize;
+    BytePairs: dot_bytes, 2 spare, Requantize Requantize;
     /// Bytes in one exact step.
-    ByteQuads: dot_bytes, 0 spare, lanewise false, Requantize Requantize;
-    LaneFloats: mul_add, 0 spare, lanewise true, ToF32 F32;
-    LaneShorts: dot_i16, 0 spare, lanewise true, Requantize Requantize;
+    ByteQuads: dot_bytes, 0 spare, Requantize Requantize;
 }
 
 pub struct Tile<'a, O, const ROWS: usize, const VECTORS: usize>(&'a Strip<'a>, PhantomData<O>);
@@ -62,18 +58,13 @@ impl<O: Operation, const ROWS: usize, const VECTORS: usize> Routine for Tile<'_,
     #[inline(always)]
     unsafe fn run<S: Simd>(self, simd: S) {
         let (strip, width) = (self.0, VECTORS * S::LANES);
-        let single_words =
-            O::LANEWISE && strip.segments.iter().all(|segment| (segment.words, segment.padded_rows) == (1, 0));
         for (index, rows) in strip.rows.as_chunks::<ROWS>().0.iter().enumerate() {
             let ahead = strip.prefetch.ahead.wrapping_add(index * strip.prefetch.per_tile);
-            for panel in 0..strip.panels {
+            for panel in 0..strip.columns.div_ceil(width) {
                 // SAFETY: the contract of `Kernel` covers these rows, this panel and its columns.
                 unsafe {
                     let mut sums = self.start(simd, rows, panel * width);
-                    match single_words {
-                        true => self.accumulate_single_words(simd, rows, panel, &mut sums),
-                        false => self.accumulate(simd, rows, panel, ahead, &mut sums),
-                    }
+                    self.accumulate(simd, rows, panel, ahead, &mut sums);
                     match strip.sink {
                         Some(sink) => self.finish(simd, &{ *sink }, rows, panel * width, &sums),
                         None => self.save(simd, rows, panel * width, &sums),
@@ -117,13 +108,12 @@ impl<O: Operation, const ROWS: usize, const VECTORS: usize> Tile<'_, O, ROWS, VE
         sums: &mut Sums<S, ROWS, VECTORS>,
     ) {
         let (strip, width) = (self.0, VECTORS * S::LANES);
-        let input = if O::LANEWISE { strip.input.wrapping_add(panel * strip.input_stride) } else { strip.input };
         let panel = strip.weights.wrapping_add(panel * strip.panel_stride);
         let mut coming = panel.wrapping_byte_add(ahead);
         for segment in strip.segments {
             let mut inputs = [ZEROS.as_ptr(); ROWS];
             for row in 0..ROWS {
-                inputs[row] = input.wrapping_add(segment.input).wrapping_add(rows[row].input).cast();
+                inputs[row] = strip.input.wrapping_add(segment.input).wrapping_add(rows[row].input).cast();
             }
             if segment.padded_rows != 0 {
                 for row in 0..ROWS {
@@ -134,7 +124,7 @@ impl<O: Operation, const ROWS: usize, const VECTORS: usize> Tile<'_, O, ROWS, VE
             // SAFETY: the segment is readable in each of `inputs`, and lies within the panel.
             unsafe {
                 let mut weights = panel.add(segment.depth * width);
-                while !O::LANEWISE && word + UNROLL <= words {
+                while word + UNROLL <= words {
                     // Enough for two tiles to cover all the coming weights.
                     for line in 0..(2 * UNROLL * width).div_ceil(LINE) {
                         prefetch(coming.wrapping_byte_add(line * LINE));
@@ -153,31 +143,6 @@ impl<O: Operation, const ROWS: usize, const VECTORS: usize> Tile<'_, O, ROWS, VE
         }
     }
 
-    /// The same for the inside of a depthwise layer, where setting up a segment would cost more than its one word.
-    #[inline(always)]
-    unsafe fn accumulate_single_words<S: Simd>(
-        &self,
-        simd: S,
-        rows: &[Row; ROWS],
-        panel: usize,
-        sums: &mut Sums<S, ROWS, VECTORS>,
-    ) {
-        let (strip, mut starts) = (self.0, [std::ptr::null(); ROWS]);
-        for row in 0..ROWS {
-            starts[row] = strip.input.wrapping_add(panel * strip.input_stride).wrapping_add(rows[row].input);
-        }
-        // Left to itself, the optimiser adds the three parts of each address up again for every segment.
-        let (starts, weights) = (std::hint::black_box(starts), strip.weights.wrapping_add(panel * strip.panel_stride));
-        for segment in strip.segments {
-            let mut inputs = [ZEROS.as_ptr(); ROWS];
-            for row in 0..ROWS {
-                inputs[row] = starts[row].wrapping_add(segment.input).cast();
-            }
-            // SAFETY: the segment is readable in every row, and lies within the panel.
-            unsafe { Self::step(simd, &inputs, 0, weights.add(segment.depth * VECTORS * S::LANES), sums) };
-        }
-    }
-
     #[inline(always)]
     unsafe fn step<S: Simd>(
         simd: S,
@@ -193,12 +158,8 @@ impl<O: Operation, const ROWS: usize, const VECTORS: usize> Tile<'_, O, ROWS, VE
                 loaded[vector] = simd.load(weights.add(vector * S::LANES));
             }
             for row in 0..ROWS {
-                let mut input =
-                    if O::LANEWISE { simd.zero() } else { simd.splat(inputs[row].add(word).read_unaligned()) };
+                let input = simd.splat(inputs[row].add(word).read_unaligned());
                 for vector in 0..VECTORS {
-                    if O::LANEWISE {
-                        input = simd.load(inputs[row].add((word * VECTORS + vector) * S::LANES));
-                    }
                     sums[row][vector] = O::multiply_add(simd, input, loaded[vector], sums[row][vector]);
                 }
             }

@@ -277,8 +277,9 @@ pub const POINTWISE: Family =
     Family { kernels: &[1], strides: &[1, 1, 1, 1, 2], channels: &[3, 16, 65, 700, 1300], ..ANY };
 pub const TRANSPOSED: Family = Family { transposed: true, strides: &[1, 2, 2, 3, 4], ..ANY };
 pub const DEPTHWISE: Family = Family { groups: COUNTS, channels: &[1], filters: &[1, 1, 1, 2, 3], ..ANY };
+pub const TALL: Family = Family { ranks: &[2], kernels: &[4, 5, 7, 9, 13], dilations: &[1, 1, 1, 2], ..DEPTHWISE };
 pub const NARROW: Family =
-    Family { groups: &[2, 3, 8, 32], channels: &[2, 3, 4, 8, 16], filters: &[1, 2, 4, 8, 16], ..ANY };
+    Family { groups: &[2, 3, 8, 32], channels: &[2, 3, 4, 6, 8, 16], filters: &[1, 2, 3, 4, 8, 16], ..ANY };
 
 impl Family {
     pub fn cases(self) -> impl Strategy<Value = Case> {

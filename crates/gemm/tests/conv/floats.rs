@@ -134,6 +134,11 @@ fn every_tile_and_tail() {
             );
         }
     }
+    for (groups, width) in (2..=35).flat_map(|groups| [1, 7, 8, 9, 26].map(|width| (groups, width))) {
+        let narrow = 1 + width % 3;
+        let case = Case { groups, threads: 1, ..Case::plain(narrow, narrow, &[3, width], 1 + groups % 7, 3) };
+        case.layouts().iter().for_each(|case| check::<f32>(case, Algorithm::Direct));
+    }
 }
 
 #[test]
@@ -150,6 +155,10 @@ fn awkward_shapes() {
         Case::plain(1, 1, &[230, 420], 16, 0).with_axes(|axis| axis.dilation = 14),
         Case::plain(2, 2, &[3], 2, 0).with_axes(|axis| axis.stride = 1 << 50),
         Case::plain(2, 2, &[3], 2, 0).with_axes(|axis| (axis.dilation, axis.pads) = (1 << 50, [1 << 50, 0])),
+        Case { groups: 20, ..Case::plain(1, 1, &[3, 3], 2, 0) }.with_axes(|axis| axis.stride = 1 << 55),
+        Case { groups: 20, ..Case::plain(1, 1, &[3, 9], 2, 0) }
+            .with_axes(|axis| (axis.dilation, axis.pads) = (1 << 54, [1 << 54, 0])),
+        Case { groups: 300, ..Case::plain(1, 1, &[40, 70], 3, 1) },
         // Too deep and too dilated for a window.
         Case::plain(900, 9, &[24, 24], 3, 11).with_axes(|axis| axis.dilation = 11),
         Case { batch: 300, ..Case::plain(5, 9, &[1, 2], 1, 0) },

@@ -105,7 +105,7 @@ fn check<X: Byte, W: Byte<Input = u8, Output = i32>>(
 
 fn cases() -> impl Strategy<Value = (Algorithm, Case)> {
     let algorithms = proptest::sample::select(&[Algorithm::Auto, Algorithm::Gemm, Algorithm::Direct][..]);
-    let layers = prop_oneof![3 => ANY.cases(), 1 => POINTWISE.cases(), 1 => TRANSPOSED.cases(), 1 => DEPTHWISE.cases(), 1 => NARROW.cases()];
+    let layers = prop_oneof![3 => ANY.cases(), 1 => POINTWISE.cases(), 1 => TRANSPOSED.cases(), 1 => DEPTHWISE.cases(), 1 => TALL.cases(), 2 => NARROW.cases()];
     prop_oneof![5 => (algorithms, layers), 1 => (Just(Algorithm::Winograd), winograd_cases())]
 }
 

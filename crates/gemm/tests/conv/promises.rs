@@ -62,13 +62,38 @@ fn skipping_padding_changes_no_bit_of_infinities_or_zeros() {
 }
 
 #[test]
+fn point_wise_layers_have_the_same_bits_in_both_layouts() {
+    for (channels, filters, pixels) in [(1, 1, 70), (3, 5, 1301), (16, 300, 600), (24, 16, 2049), (130, 7, 777)] {
+        let case = Case { groups: 2, residual: Residual::Other, ..Case::plain(channels, filters, &[pixels], 1, 0) };
+        let [input, residual, weights, bias] =
+            [case.input_len(), case.output_len(), case.weights_len(), 2 * filters].map(|len| uniform(len as u64, len));
+        for isa in instruction_sets() {
+            let [first, second] = case.layouts().map(|case| {
+                let conv = case.conv(&weights).bias(&bias).relu().algorithm(Algorithm::Gemm).isa(isa);
+                case.run(&case.plan(&conv), &input, &residual)
+            });
+            assert!(first == second, "{isa}: {case:?}");
+        }
+    }
+}
+
+#[test]
 fn scratch_is_bounded_whatever_the_image() {
-    let layers =
-        [(64, 64, 3, 1), (3, 64, 7, 1), (2048, 256, 3, 24), (1024, 2048, 1, 1), (32, 32, 16, 1), (1, 1, 16, 40)];
-    for (channels, filters, kernel, dilation) in layers {
+    let dense = [
+        (64, 64, 3, 1),
+        (3, 64, 7, 1),
+        (2048, 256, 3, 24),
+        (1024, 2048, 1, 1),
+        (4, 600, 1, 1),
+        (32, 32, 16, 1),
+        (1, 1, 16, 40),
+    ];
+    let narrow = [(1, 1, 3, 1), (1, 1, 31, 1), (1, 1, 63, 2), (1, 2, 7, 50), (8, 8, 3, 1)];
+    let layers = dense.map(|layer| (1, layer)).into_iter().chain(narrow.map(|layer| (200, layer)));
+    for (groups, (channels, filters, kernel, dilation)) in layers {
         for case in Case::plain(channels, filters, &[], kernel, 0).layouts() {
-            let conv =
-                Conv::new(&vec![1.0_f32; filters * channels * kernel * kernel], &[filters, channels, kernel, kernel]);
+            let shape = [groups * filters, channels, kernel, kernel];
+            let conv = Conv::new(&vec![1.0_f32; shape.iter().product()], &shape).groups(groups);
             let conv = conv.dilation(dilation).padding(dilation * (kernel / 2)).layout(case.layout).strict();
             for isa in instruction_sets() {
                 let conv = conv.clone().isa(isa);

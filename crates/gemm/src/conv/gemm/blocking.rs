@@ -1,17 +1,18 @@
 //! Block sizes. None of them changes a bit of the result, so they are free to follow the caches and the threads.
 
-use conv_pack::simd::{lanes, level2_cache_bytes};
+use conv_pack::simd::level2_cache_bytes;
 use conv_pack::{Format, Isa, Layout};
 
-use super::narrow::GroupShape;
 use super::operand::{Access, Operand};
 use super::weights::Packed;
 use crate::blocks::{Blocks, Cuts, Split, largest_box};
 use crate::conv::Problem;
 use crate::kernel::{MAX_DEPTH, Operands};
 
-/// MCB.
+/// MCB, and the bounds on its growth.
 const ROWS: usize = 256;
+const MAX_ROWS: usize = 1024;
+const MAX_SUMS: usize = ROWS * MAX_COLUMNS;
 /// KCB, in words.
 const DEPTH: usize = 640;
 /// Below this many rows, reading the weights for each block starts to show.
@@ -21,8 +22,6 @@ const WINDOW_BYTES: usize = 1280 << 10;
 /// KCB and NCB for im2col, whose copy should serve many columns. `matrixmultiply` rounds at each KCB, so it is fixed.
 const IM2COL_DEPTH: usize = 256;
 const MAX_COLUMNS: usize = 512;
-/// The words of each pixel that a lane-wise task reads, so that a few lines of them stay in the first-level cache.
-const LANEWISE_WORDS: usize = 128;
 
 const _: () = assert!(DEPTH <= MAX_DEPTH);
 
@@ -30,14 +29,20 @@ fn pixels(extent: [usize; 4]) -> usize {
     extent.iter().product()
 }
 
+/// MCB grows where rows take so little work that setting a block up would show.
+fn rows(problem: &Problem) -> usize {
+    let words = (problem.taps() * problem.channels).div_ceil(if problem.is_integer() { 4 } else { 1 });
+    (MAX_SUMS / problem.filters / words.div_ceil(32)).clamp(ROWS, MAX_ROWS)
+}
+
 fn whole_images(problem: &Problem) -> [usize; 4] {
     let [depth, height, width] = problem.output_size();
-    [(ROWS / problem.output_pixels()).max(1), depth, height, width]
+    [(rows(problem) / problem.output_pixels()).max(1), depth, height, width]
 }
 
 /// The largest block whose pixels are consecutive rows of the virtual matrix.
 fn consecutive_rows(problem: &Problem) -> [usize; 4] {
-    largest_box(whole_images(problem), [0; 4], |extent| pixels(extent) <= ROWS)
+    largest_box(whole_images(problem), [0; 4], |extent| pixels(extent) <= rows(problem))
 }
 
 /// Squat boxes share more of their input, but their lines must stay long enough to be copied with vectors.
@@ -45,7 +50,7 @@ fn rows_for_window(problem: &Problem, window: Operand) -> [usize; 4] {
     let [z, y, x] = problem.axes.map(|axis| usize::from(axis.kernel > 1));
     largest_box(whole_images(problem), [0, z, y, (z | y | x) * 16], |extent| {
         let room = if pixels(extent) > 2 * FEW_ROWS { level2_cache_bytes() / 2 } else { WINDOW_BYTES };
-        pixels(extent) <= ROWS && window.buffer_bytes(problem, extent, 0) <= room
+        pixels(extent) <= rows(problem) && window.buffer_bytes(problem, extent, 0) <= room
     })
 }
 
@@ -63,12 +68,6 @@ pub struct Blocking {
 impl Blocking {
     pub fn new(problem: &Problem, packed: &Packed) -> Blocking {
         let (words, width) = (packed.product.panels.depth(), packed.product.width());
-        if let Some(groups) = &packed.narrow {
-            let (operand, extent, panels) = Self::lanewise(problem, groups.shape, width);
-            // Whole taps, whose input is not laid out word by word.
-            let depth = (MAX_DEPTH / width).max(1).next_multiple_of(packed.tap_words).min(words);
-            return Blocking { operand, extent, depth, panels };
-        }
         let (operand, extent) = Self::access(problem, packed.operands, 4 * packed.tap_words);
         let limit = if operand.access == Access::Im2col { IM2COL_DEPTH } else { DEPTH };
         let depth = words.div_ceil(words.div_ceil(limit)).next_multiple_of(16).min(words);
@@ -94,34 +93,9 @@ impl Blocking {
         }
         let extent = rows_for_window(problem, window);
         let fits = window.buffer_bytes(problem, extent, 0) <= WINDOW_BYTES;
-        let copies_less = Operand::window_pixels(problem, extent) <= pixels(extent) * problem.taps();
+        let copies_less = problem.window_pixels(extent) <= pixels(extent) * problem.taps();
         let tall_enough = 2 * pixels(extent) >= FEW_ROWS.min(problem.output_pixels());
         if fits && copies_less && tall_enough { (window, extent) } else { (im2col, consecutive_rows(problem)) }
-    }
-
-    /// The same for the lane-wise product, and NCB: its window holds the task's own columns only.
-    fn lanewise(problem: &Problem, shape: GroupShape, width: usize) -> (Operand, [usize; 4], usize) {
-        let all = problem.filters.div_ceil(width);
-        if Self::lanewise_in_place(problem, shape) {
-            let operand = Operand { access: Access::InPlace, tap_bytes: 4 * problem.filters };
-            return (operand, consecutive_rows(problem), all.min(LANEWISE_WORDS / width));
-        }
-        let window = |panels: usize| Operand { access: Access::Window, tap_bytes: shape.pixel_bytes(panels * width) };
-        let most = all.min((LANEWISE_WORDS / shape.words / width).max(1));
-        let fits = |&panels: &usize| window(panels).buffer_bytes(problem, [1, 1, 1, FEW_ROWS], 0) <= WINDOW_BYTES;
-        let panels = (1..=most).rev().find(fits).unwrap_or(1);
-        (window(panels), rows_for_window(problem, window(panels)), panels)
-    }
-
-    pub fn lanewise_in_place(problem: &Problem, shape: GroupShape) -> bool {
-        let whole_vectors = problem.filters.is_multiple_of(lanes(problem.isa));
-        problem.input == Format::F32 && problem.layout == Layout::Nhwc && shape.is_one_to_one() && whole_vectors
-    }
-
-    /// Whether the window of one pixel and one panel fits, since the lane-wise product has no im2col to fall back on.
-    pub fn lanewise_fits(problem: &Problem, shape: GroupShape, width: usize) -> bool {
-        let window = Operand { access: Access::Window, tap_bytes: shape.pixel_bytes(width) };
-        Self::lanewise_in_place(problem, shape) || window.buffer_bytes(problem, [1; 4], 0) <= WINDOW_BYTES
     }
 
     /// The tasks of a batch.

@@ -1,7 +1,6 @@
 //! Convolution as the product of the virtual im2col matrix and the packed weights.
 
 mod blocking;
-mod narrow;
 mod operand;
 mod strips;
 mod weights;
@@ -18,12 +17,10 @@ use conv_pack::{Isa, Result};
 use super::filters::Filters;
 use super::{Job, Method, Problem};
 use crate::blocks::{Block, Split, Task};
-use crate::kernel::{Kernels, MAX_DEPTH, Operands, Segment};
+use crate::kernel::{Operands, Segment};
 use crate::product::Pass;
-use crate::sink::Line;
 use crate::workspace::Scratch;
 use blocking::Blocking;
-pub use narrow::GroupShape;
 use operand::{Access, View};
 use strips::{Segmenter, Strips};
 use weights::Packed;
@@ -39,18 +36,6 @@ pub struct Gemm {
 impl Gemm {
     pub fn new(problem: &Problem, filters: &Filters<'_>) -> Result<Gemm> {
         Ok(Gemm::with_packing(problem, Packed::of(problem, filters)?))
-    }
-
-    /// The lane-wise form, for depthwise layers and narrow groups.
-    pub fn lanewise(problem: &Problem, filters: &Filters<'_>) -> Result<Gemm> {
-        Ok(Gemm::with_packing(&GroupShape::joined(problem), Packed::lanewise(problem, filters)?))
-    }
-
-    /// Whether [`lanewise`](Self::lanewise) can do a problem within the bound on scratch.
-    pub fn lanewise_fits(problem: &Problem) -> bool {
-        let (joined, shape) = (GroupShape::joined(problem), GroupShape::of(problem));
-        let width = Kernels::of(problem.isa, Operands::LaneFloats).shape(joined.filters).width();
-        shape.words * width <= MAX_DEPTH && Blocking::lanewise_fits(&joined, shape, width)
     }
 
     /// The same weights on other images, or in another layout.
@@ -116,7 +101,7 @@ struct Worker<'a> {
     sums: &'a mut [f32],
     shared_sums: &'a mut [f32],
     buffer: &'a mut [u8],
-    /// The block that `strips` holds, and the first channel or lane-wise column of the window in `buffer`.
+    /// The block that `strips` holds, and the first channel of the window in `buffer`.
     current: Option<(Block, View, usize)>,
 }
 
@@ -125,22 +110,13 @@ impl<'a> Worker<'a> {
         let (Gemm { problem, packed, blocking }, [rows, pitch]) = (gemm, gemm.sums_size());
         let mut source = job.floats(problem);
         match packed.operands {
-            Operands::Floats | Operands::LaneFloats => {}
-            Operands::LaneShorts if packed.tap_words == problem.channels => {
-                source.conversion = Conversion::BytesToI32(job.bytes)
-            }
-            Operands::Shorts | Operands::LaneShorts => source.conversion = Conversion::BytesToI16(job.bytes),
+            Operands::Floats => {}
+            Operands::Shorts => source.conversion = Conversion::BytesToI16(job.bytes),
             Operands::Bytes => source.conversion = Conversion::Bytes(job.bytes),
         }
         let strips = Strips::new(&mut scratch, rows, packed.product.tile_rows.max(1));
         let (kernel, segments) = (problem.axes.map(|axis| axis.kernel), scratch.take(blocking.depth));
-        let segmenter = Segmenter {
-            kernel,
-            tap_words: packed.tap_words,
-            skips: packed.finite,
-            joins: packed.narrow.is_none(),
-            segments,
-        };
+        let segmenter = Segmenter { kernel, tap_words: packed.tap_words, skips: packed.finite, segments };
         let (shared_sums, sums) = scratch.take((rows + 1) * pitch).split_at_mut(pitch);
         let buffer = scratch.take(gemm.buffer_bytes());
         blocking.operand.clear(problem, &source, buffer);
@@ -151,15 +127,16 @@ impl<'a> Worker<'a> {
     unsafe fn run(&mut self, block: Block, group: usize, columns: Range<usize>) {
         let (Gemm { problem, packed, blocking }, sink) = (self.gemm, &self.job.sink);
         let words = packed.product.panels.depth();
-        let groups = packed.narrow.as_ref().map_or(group..group + 1, |narrow| narrow.shape.groups(&columns));
-        let channels = groups.start * problem.channels..groups.end * problem.channels;
+        let channels = group * problem.channels..(group + 1) * problem.channels;
         let portable = (problem.isa, packed.operands) == (Isa::Portable, Operands::Floats);
         let fused = !portable && sink.channels_last() && sink.finishing == packed.product.kernels.finishing;
+        let [image, z, y, x] = block.0.clone().map(|range| range.start);
+        let from_block = sink.skip(image, problem.grid.pixel([z, y, x]), 0);
         let (sums, pitch) = (self.sums.as_mut_ptr(), self.shared_sums.len());
         // SAFETY: the scratch was sized for the largest block, the view describes the memory that `input` points
         // into, and the segments keep to taps inside the image.
         unsafe {
-            let view = self.enter(&block, channels.clone(), &columns);
+            let view = self.enter(&block, channels.clone());
             for start in (0..words).step_by(blocking.depth) {
                 let depth = start..words.min(start + blocking.depth);
                 let input = match blocking.operand.access {
@@ -183,11 +160,10 @@ impl<'a> Worker<'a> {
                     (group, columns.start, depth.end..depth.end + depth.len())
                 };
                 let pass = Pass {
-                    column_bytes: packed.narrow.as_ref().map_or(0, |narrow| 4 * narrow.shape.words),
                     next: Some(next),
                     initial: if start == 0 { std::ptr::null() } else { sums },
-                    sink: (last && fused).then_some(sink),
-                    ..Pass::new(input, group, columns.clone(), sums, pitch)
+                    sink: (last && fused).then_some(&from_block),
+                    ..Pass::new(input.wrapping_add(view.origin), group, columns.clone(), sums, pitch)
                 };
                 if portable {
                     self.multiply_portably(&pass, block.pixels(), &view, depth)
@@ -197,27 +173,14 @@ impl<'a> Worker<'a> {
             }
             if !fused {
                 let first = group * problem.filters;
-                self.finish(&block, first + columns.start..first + columns.end);
+                self.job.finish_block(&problem.grid, &block, sums, pitch, first + columns.start..first + columns.end);
             }
         }
     }
 
-    /// Finishes the sums in a pass of their own, for the layouts and types that the kernel does not store.
-    unsafe fn finish(&self, block: &Block, channels: Range<usize>) {
-        let ([_, _, height, width], grid, pitch) = (block.extent(), self.gemm.problem.grid, self.shared_sums.len());
-        let joined = if width * grid.steps[2] == grid.steps[1] { height } else { 1 };
-        for (index, [image, z, y]) in block.lines().enumerate().step_by(joined) {
-            let (pixel, channels) = (grid.pixel([z, y, block.0[3].start]), channels.clone());
-            let line = Line { image, pixel, step: grid.steps[2], count: joined * width, channels };
-            // SAFETY: the sums hold the block in row-major order, and the caller vouches for the sink.
-            unsafe { self.job.sink.finish_rows(self.sums.as_ptr().add(index * width * pitch), pitch, line) };
-        }
-    }
-
     /// Arranges the rows and copies the window, unless the task before did.
-    unsafe fn enter(&mut self, block: &Block, channels: Range<usize>, columns: &Range<usize>) -> View {
-        let Gemm { problem, packed, blocking } = self.gemm;
-        let wanted = if packed.narrow.is_some() { columns.start } else { channels.start };
+    unsafe fn enter(&mut self, block: &Block, channels: Range<usize>) -> View {
+        let (Gemm { problem, blocking, .. }, wanted) = (self.gemm, channels.start);
         let (view, staged) = match self.current.take() {
             Some((current, view, staged)) if current == *block => (view, Some(staged)),
             _ => {
@@ -228,12 +191,7 @@ impl<'a> Worker<'a> {
         };
         if blocking.operand.access == Access::Window && staged != Some(wanted) {
             // SAFETY: passed on from the caller.
-            unsafe {
-                let size = blocking.operand.copy_window(problem, &self.source, block, channels, self.buffer);
-                if let Some(narrow) = &packed.narrow {
-                    narrow.deal(problem.isa, self.buffer, size, columns, &packed.product);
-                }
-            }
+            unsafe { blocking.operand.copy_window(problem, &self.source, block, channels, self.buffer) };
         }
         self.current = Some((block.clone(), view, wanted));
         view

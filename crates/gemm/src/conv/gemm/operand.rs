@@ -3,11 +3,11 @@
 use std::ops::Range;
 
 use conv_pack::axis::Span;
-use conv_pack::buffer::LINE;
 use conv_pack::source::{Rows, Source};
 
 use crate::blocks::Block;
 use crate::conv::Problem;
+use crate::workspace::spread_pitch;
 
 /// The three ways to get at a block, from the cheapest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,7 +24,7 @@ pub enum Access {
 #[derive(Clone, Copy, Debug)]
 pub struct View {
     /// The first tap of the first row, from the start of the memory.
-    origin: usize,
+    pub origin: usize,
     pub output_steps: [usize; 4],
     tap_steps: [usize; 3],
 }
@@ -41,7 +41,7 @@ fn dense<const N: usize>(extent: [usize; N], innermost: usize) -> [usize; N] {
 impl View {
     #[inline]
     pub fn row(&self, within_block: [usize; 4]) -> usize {
-        dot(within_block, self.output_steps).wrapping_add(self.origin)
+        dot(within_block, self.output_steps)
     }
 
     #[inline]
@@ -70,30 +70,12 @@ pub struct Operand {
     pub tap_bytes: usize,
 }
 
-/// Rows that lie a multiple of 512 bytes apart crowd into a few sets of the cache.
-fn spread_pitch(bytes: usize) -> usize {
-    if bytes.is_multiple_of(512) { bytes + LINE } else { bytes }
-}
-
-fn window_spans(problem: &Problem, block: &Block) -> [Span; 3] {
-    [0, 1, 2].map(|axis| problem.axes[axis].window(&block.0[axis + 1]).clipped(problem.axes[axis].input))
-}
-
 impl Operand {
-    /// The most pixels in the window of a block of this extent.
-    pub fn window_pixels(problem: &Problem, extent: [usize; 4]) -> usize {
-        let along = problem.axes.iter().zip(&extent[1..]).map(|(axis, &outputs)| {
-            let span = axis.window(&(0..outputs));
-            span.count.min(axis.input.div_ceil(span.step))
-        });
-        along.fold(extent[0], usize::saturating_mul)
-    }
-
     /// The memory for a block of this extent, and `depth` words of it at a time.
     pub fn buffer_bytes(&self, problem: &Problem, extent: [usize; 4], depth: usize) -> usize {
         match self.access {
             Access::InPlace => 0,
-            Access::Window => Self::window_pixels(problem, extent).saturating_mul(spread_pitch(self.tap_bytes)),
+            Access::Window => problem.window_pixels(extent).saturating_mul(spread_pitch(self.tap_bytes)),
             Access::Im2col => extent.iter().product::<usize>() * spread_pitch(4 * depth),
         }
     }
@@ -107,7 +89,7 @@ impl Operand {
                 View::of_spans(problem, block, spans, [source.strides.image * bytes, z, y, x])
             }
             Access::Window => {
-                let spans = window_spans(problem, block);
+                let spans = problem.window(block);
                 let extent = [1, spans[0].count, spans[1].count, spans[2].count];
                 View::of_spans(problem, block, spans, dense(extent, spread_pitch(self.tap_bytes)))
             }
@@ -126,7 +108,7 @@ impl Operand {
         }
     }
 
-    /// Copies the window of a block, and tells how many pixels it has and how far apart they lie.
+    /// Copies the window of a block.
     ///
     /// # Safety
     /// `source` holds the block's images of `problem`, and `buffer` has [`buffer_bytes`](Self::buffer_bytes).
@@ -137,15 +119,14 @@ impl Operand {
         block: &Block,
         channels: Range<usize>,
         buffer: &mut [u8],
-    ) -> [usize; 2] {
-        let (spans, pitch) = (window_spans(problem, block), spread_pitch(self.tap_bytes));
+    ) {
+        let (spans, pitch) = (problem.window(block), spread_pitch(self.tap_bytes));
         let bytes = spans.iter().map(|span| span.count).product::<usize>() * pitch;
         for (index, image) in block.0[0].clone().enumerate().filter(|_| bytes > 0) {
             let to = Rows { start: buffer[index * bytes..][..bytes].as_mut_ptr(), pitch };
             // SAFETY: `to` has a row for each pixel of the spans, and the caller vouches for the source.
             unsafe { source.window(image, spans, channels.clone(), to) };
         }
-        [block.0[0].len() * bytes / pitch, pitch]
     }
 
     /// Copies some words of the rows of a block, which are consecutive rows of the virtual matrix.

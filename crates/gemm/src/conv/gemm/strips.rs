@@ -25,7 +25,11 @@ pub struct Region {
     pub rows: usize,
 }
 
-/// The rows of one block, region by region.
+/// The extent of a block, and where it starts along each axis in which it meets the padding. Blocks that agree in this
+/// have the same strips.
+type Shape = ([usize; 4], [Option<usize>; 3]);
+
+/// The rows of one block, region by region. Their addresses and pixels count from those of the block's first row.
 pub struct Strips<'a> {
     rows: &'a mut [Row],
     /// The large regions, and then one for each row of the small ones.
@@ -34,6 +38,7 @@ pub struct Strips<'a> {
     small: usize,
     filled: usize,
     tile_rows: usize,
+    shape: Option<Shape>,
 }
 
 impl<'a> Strips<'a> {
@@ -42,10 +47,27 @@ impl<'a> Strips<'a> {
     }
 
     pub fn new(scratch: &mut Scratch<'a>, pixels: usize, tile_rows: usize) -> Strips<'a> {
-        Strips { rows: scratch.take(pixels), regions: scratch.take(pixels), large: 0, small: 0, filled: 0, tile_rows }
+        Strips {
+            rows: scratch.take(pixels),
+            regions: scratch.take(pixels),
+            large: 0,
+            small: 0,
+            filled: 0,
+            tile_rows,
+            shape: None,
+        }
     }
 
     pub fn arrange(&mut self, problem: &Problem, block: &Block, view: &View) {
+        let start = |axis: usize| {
+            let (outputs, axis) = (&block.0[axis + 1], &problem.axes[axis]);
+            let reach = axis.origin(outputs.end - 1) + ((axis.kernel - 1) * axis.dilation) as isize;
+            (axis.origin(outputs.start) < 0 || reach >= axis.input as isize).then_some(outputs.start)
+        };
+        let shape = Some((block.extent(), [0, 1, 2].map(start)));
+        if std::mem::replace(&mut self.shape, shape) == shape {
+            return;
+        }
         let ([images, depths, heights, widths], [_, depth, height, width]) = (&block.0, block.extent());
         let (mut filled, mut regions) = (0, 0);
         for large in [true, false] {
@@ -67,7 +89,7 @@ impl<'a> Strips<'a> {
                                 [image - images.start, z - depths.start, y - heights.start, xs.start - widths.start];
                             let mut next = Row {
                                 input: view.row(within),
-                                pixel: image * problem.grid.pixels + problem.grid.pixel([z, y, xs.start]),
+                                pixel: problem.grid.distance(within),
                                 slot: ((within[0] * depth + within[1]) * height + within[2]) * width + within[3],
                             };
                             for row in &mut self.rows[filled..][..xs.len()] {
@@ -105,8 +127,6 @@ pub struct Segmenter<'a> {
     pub tap_words: usize,
     /// Whether a tap that is padding for every row is left out.
     pub skips: bool,
-    /// Whether taps that follow each other in memory become one segment.
-    pub joins: bool,
     /// As many as there are words in a range.
     pub segments: &'a mut [Segment],
 }
@@ -137,7 +157,7 @@ impl Segmenter<'_> {
                 let input = view.tap([z, y, x]).wrapping_add(4 * (depth - start));
                 let next = Segment { input, depth, words: (end - depth) as u32, padded_rows };
                 match self.segments[..count].last_mut() {
-                    Some(last) if self.joins && continues(last, &next) => last.words += next.words,
+                    Some(last) if continues(last, &next) => last.words += next.words,
                     _ => (self.segments[count], count) = (next, count + 1),
                 }
             }

@@ -6,7 +6,6 @@ use bytemuck::Pod;
 use conv_pack::buffer::zeros;
 use conv_pack::{Isa, PanelShape, Panels, Result};
 
-use super::narrow::{GroupShape, NarrowGroups};
 use super::zero_points::ZeroPoints;
 use crate::conv::Problem;
 use crate::conv::filters::Filters;
@@ -27,37 +26,12 @@ pub struct Packed {
     pub finite: bool,
     /// For byte operands. The others have lost their zero points by the time they are multiplied.
     pub zero_points: Option<ZeroPoints>,
-    /// For the lane-wise product, which has one matrix for all groups.
-    pub narrow: Option<NarrowGroups>,
 }
 
 impl Packed {
     pub fn of(problem: &Problem, filters: &Filters<'_>) -> Result<Arc<Packed>> {
         filters.packed([0; 2], || {
             if problem.is_integer() { Self::integers(problem, filters) } else { Self::floats(problem, filters) }
-        })
-    }
-
-    /// The columns are the output channels of all groups.
-    pub fn lanewise(problem: &Problem, filters: &Filters<'_>) -> Result<Arc<Packed>> {
-        filters.packed([1, 0], || {
-            let (shape, joined) = (GroupShape::of(problem), GroupShape::joined(problem));
-            let weight = |column: usize, channel, tap| {
-                filters.get(column / problem.filters, column % problem.filters, channel, tap)
-            };
-            let packed = match (problem.is_integer(), shape.words == problem.channels) {
-                (false, _) => {
-                    Self::new(&joined, Operands::LaneFloats, |_, column, channel, tap| weight(column, channel, tap))?
-                }
-                (true, false) => Self::new(&joined, Operands::LaneShorts, |_, column, channel, tap| {
-                    weight(column, channel, tap) as i16
-                })?,
-                // One channel to a word, in its low half.
-                (true, true) => Self::new(&joined, Operands::LaneShorts, |_, column, channel, tap| {
-                    [weight(column, channel, tap) as i16, 0]
-                })?,
-            };
-            Ok(Packed { narrow: Some(NarrowGroups::new(shape, joined.filters)?), ..packed })
         })
     }
 
@@ -113,6 +87,6 @@ impl Packed {
         let product = Product::new(problem.isa, operands, panels.into_words());
         let finite =
             problem.is_integer() || product.panels.as_slice().iter().fold(true, |all, weight| all & weight.is_finite());
-        Ok(Packed { operands, product, tap_words: tap_width / per_word, finite, zero_points: None, narrow: None })
+        Ok(Packed { operands, product, tap_words: tap_width / per_word, finite, zero_points: None })
     }
 }

@@ -11,7 +11,7 @@ use conv_pack::{Format, Isa, Layout};
 use super::Choice;
 use crate::conv::Problem;
 use crate::conv::direct::Direct;
-use crate::conv::gemm::GroupShape;
+use crate::conv::groups::{Groups, Lanes, PIXELS};
 use crate::conv::transform::{Fft, Tiling, Winograd};
 use crate::kernel::{Kernels, Operands};
 
@@ -61,6 +61,7 @@ impl Model<'_> {
         let weights = choice.weight_bytes(self.problem);
         match choice {
             Choice::Gemm | Choice::DirectChannels => self.product(weights),
+            Choice::Planar => self.planar(weights),
             Choice::DirectPixels => self.batch * self.pixels_in_lanes(),
             Choice::DirectGroups => self.batch * self.groups_in_lanes(),
             Choice::Winograd(size) => self.winograd(&Tiling::new(self.problem, [size; 2]), weights),
@@ -134,6 +135,15 @@ impl Model<'_> {
         self.with_weights(self.groups * (self.outputs * pixel + 1300.0), weights, 1.0) + self.batch * copies
     }
 
+    fn planar(&self, weights: f64) -> f64 {
+        let (kernels, pixels) = (Kernels::of(self.problem.isa, Operands::Floats), self.problem.output_pixels());
+        let row = MULTIPLY * kernels.cost(pixels, kernels.shape(pixels).vectors);
+        // Few filters wait for their own sums, a deep panel leaves the first cache, and nothing hides the copies.
+        let products = row * self.filters.max(3.0) * (self.channels + 4.0) * (1.0 + self.channels / 4000.0);
+        let copy = 3.0 * self.vectors(self.outputs) * self.channels;
+        self.batch * self.groups * (products + copy + 1300.0) + weights / MEMORY_BYTES
+    }
+
     fn pixels_in_lanes(&self) -> f64 {
         let (problem, [filters, lines]) = (self.problem, Direct::tile(self.problem));
         let ([planes, height, width], [deep, down, across]) = (problem.output_size(), &problem.axes);
@@ -157,21 +167,22 @@ impl Model<'_> {
     }
 
     fn groups_in_lanes(&self) -> f64 {
-        let shape = GroupShape::of(self.problem);
-        let words = shape.words as f64;
-        let deal = if shape.is_one_to_one() {
-            0.0
-        } else if (self.lanes / self.filters).ceil() * words <= self.lanes
-            && (self.lanes % self.filters == 0.0 || shape.words == 1)
-        {
-            2.8
-        } else {
-            2.0 * self.lanes
+        let (problem, [planes, height, width]) = (self.problem, self.problem.output_size());
+        let Some(lanes) = Lanes::of(problem, true) else { return f64::INFINITY };
+        let (slides, _) = Groups::slides(&problem.axes[2]);
+        let loads = slides.iter().map(|slide| slide.inputs() + slide.taps).sum::<usize>() as f64;
+        let (words, emulated) = (lanes.words as f64, problem.is_integer() && problem.isa != Isa::Avx512Vnni);
+        // Where registers allow, the words of a group share their loads.
+        let (multiply, loaded) = if emulated { (1.7 * MULTIPLY, words) } else { (MULTIPLY, 0.6 + 0.4 * words) };
+        let line = multiply * words * (PIXELS * problem.axes[2].kernel) as f64 + 0.3 * loaded * loads;
+        let (lines, stacking) = match lanes.stacked {
+            1 => (self.taps_inside(0) * self.taps_inside(1), 0.0),
+            stacked => (problem.axes[1].kernel.div_ceil(stacked) as f64, 3.0),
         };
+        let tile = lines * line + (5.0 + stacking) * PIXELS as f64;
         let joined =
             Model { groups: 1.0, channels: self.groups * self.channels, filters: self.groups * self.filters, ..*self };
-        let per_vector = self.outputs * (self.taps(1.2) * (0.67 * words + 0.36) + 12.0) + self.inputs * words * deal;
-        self.vectors(joined.filters) * per_vector + joined.copies(1.0)
+        planes as f64 * height as f64 * width.div_ceil(PIXELS) as f64 * lanes.vectors as f64 * tile + joined.copies(1.0)
     }
 
     /// The product for a row among few, which cannot hide the loading of the weights.

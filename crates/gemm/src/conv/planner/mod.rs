@@ -9,6 +9,8 @@ use conv_pack::{Error, Result};
 
 use super::direct::Direct;
 use super::filters::Filters;
+use super::groups::Groups;
+use super::planar::Planar;
 use super::transform::{Fft, Tiling, Winograd};
 use super::{Algorithm, Gemm, Layer, Method, Problem};
 use cost::Model;
@@ -21,6 +23,8 @@ const MAX_TRANSFORMED_BYTES: f64 = (256 << 20) as f64;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Choice {
     Gemm,
+    /// The same bits, with the pixels in the lanes.
+    Planar,
     /// The product's tile is the best direct kernel for many filters too: it broadcasts the input from where it lies.
     DirectChannels,
     DirectPixels,
@@ -33,7 +37,7 @@ pub enum Choice {
 impl fmt::Display for Choice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Choice::Gemm => write!(f, "gemm"),
+            Choice::Gemm | Choice::Planar => write!(f, "gemm"),
             Choice::DirectChannels => write!(f, "direct channels"),
             Choice::DirectPixels => write!(f, "direct pixels"),
             Choice::DirectGroups => write!(f, "direct groups"),
@@ -44,7 +48,7 @@ impl fmt::Display for Choice {
 }
 
 pub fn choose(layer: &Layer, parts: &[(Problem, Filters<'_>)]) -> Result<Choice> {
-    let plain = [Choice::Gemm, Choice::DirectChannels, Choice::DirectPixels, Choice::DirectGroups];
+    let plain = [Choice::Gemm, Choice::Planar, Choice::DirectChannels, Choice::DirectPixels, Choice::DirectGroups];
     let integer = parts.iter().any(|(problem, _)| problem.is_integer());
     let sizes = Winograd::SIZES.into_iter().filter(|(size, _)| !integer || *size <= Winograd::MAX_INTEGER_SIZE);
     let winograd = sizes.map(|(size, _)| Choice::Winograd(size));
@@ -62,7 +66,6 @@ pub fn choose(layer: &Layer, parts: &[(Problem, Filters<'_>)]) -> Result<Choice>
         }
         let cycles: f64 =
             parts.iter().map(|(problem, _)| Model::new(problem, layer.expected_batch).cycles(choice)).sum();
-
         // Last, because it reads the weights.
         if best.is_none_or(|(_, least)| cycles < least) {
             match choice.objection_to_weights(parts)? {
@@ -83,7 +86,7 @@ pub fn choose(layer: &Layer, parts: &[(Problem, Filters<'_>)]) -> Result<Choice>
 impl Choice {
     pub fn algorithm(self) -> Algorithm {
         match self {
-            Choice::Gemm => Algorithm::Gemm,
+            Choice::Gemm | Choice::Planar => Algorithm::Gemm,
             Choice::DirectChannels | Choice::DirectPixels | Choice::DirectGroups => Algorithm::Direct,
             Choice::Winograd(_) => Algorithm::Winograd,
             Choice::Fft(_) => Algorithm::Fft,
@@ -93,8 +96,9 @@ impl Choice {
     pub fn prepare(self, problem: &Problem, filters: &Filters<'_>) -> Result<Box<dyn Method>> {
         Ok(match self {
             Choice::Gemm | Choice::DirectChannels => Box::new(Gemm::new(problem, filters)?),
+            Choice::Planar => Box::new(Planar::new(problem, filters)?),
             Choice::DirectPixels => Box::new(Direct::new(problem, filters)?),
-            Choice::DirectGroups => Box::new(Gemm::lanewise(problem, filters)?),
+            Choice::DirectGroups => Box::new(Groups::new(problem, filters)?),
             Choice::Winograd(size) => Box::new(Winograd::new(problem, filters, size)?),
             Choice::Fft(size) => Box::new(Fft::new(problem, filters, size)?),
         })
@@ -115,9 +119,8 @@ impl Choice {
                 (problem.axes.map(|axis| axis.kernel), [1, 2].map(|axis| problem.axes[axis].stride));
             let of_phase = if layer.transposed { " in one phase of the stride" } else { "" };
             Some(match self {
-                Choice::DirectGroups if problem.groups == 1 || !Gemm::lanewise_fits(problem) => {
-                    "its groups are not narrow".into()
-                }
+                Choice::DirectGroups if !Groups::can_do(problem) => "its groups are not narrow".into(),
+                Choice::Planar if !Planar::can_do(problem) => "it is not point-wise on planes of floats".into(),
                 _ if !self.is_transform() => return None,
                 Choice::Fft(_) if problem.is_integer() => "it rounds, and integers must be exact".into(),
                 _ if strides != [1, 1] => format!("it needs stride 1 in height and width, not {strides:?}"),

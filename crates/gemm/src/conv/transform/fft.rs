@@ -28,6 +28,8 @@ const BLOCK_BYTES: usize = 23 << 20;
 const MAX_COLUMNS: usize = 256;
 /// Channels that are transformed together, so that two rows of them fit the first-level cache.
 const BUNDLE: usize = 32;
+/// How early a column of spectra is fetched from the last cache.
+const BUNDLES_AHEAD: usize = 4;
 
 #[derive(Debug)]
 struct Packed(Product);
@@ -258,8 +260,8 @@ impl Worker<'_> {
             for tile in 0..tiles {
                 for (bundle, first, channels) in input.bundles(tile, problem.channels) {
                     let (from, operand) = (spectra.add(bundle), self.slots.add(slot + 3 * input.padded * tile + first));
-                    let next = bundle + input.bundle_words();
-                    let coming = spectra.wrapping_add(if next < tiles * input.tile_words() { next } else { column });
+                    let (next, all) = (bundle + BUNDLES_AHEAD * input.bundle_words(), tiles * input.tile_words());
+                    let coming = spectra.wrapping_add(if next < all { next } else { column + next - all });
                     let (from, to) = (
                         Points::new(from, input.width, 2 * input.width),
                         Points::new(operand, input.padded, slot).swapped(),

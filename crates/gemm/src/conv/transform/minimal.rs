@@ -116,6 +116,10 @@ impl<T: Number, const N: usize> Routine for Forward<T, N> {
                         let mut row = [simd.zero(); N];
                         for x in 0..N {
                             row[x] = simd.load(pixels[y][x].add(word));
+                            // What the next tile adds.
+                            if x >= 2 {
+                                prefetch(pixels[y][x].add(word).wrapping_add(self.steps[1].wrapping_mul(N - 2)));
+                            }
                         }
                         half[y] = forward::<S, T, N>(simd, &row);
                     }
