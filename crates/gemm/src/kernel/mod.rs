@@ -226,8 +226,9 @@ impl Kernels {
         let usable = self.widths.iter().copied().filter(|&vectors| self.rows(vectors) > 0);
         // A few panels share out badly among threads unless they are equal.
         let all = columns.div_ceil(self.lanes);
-        let cost =
-            |vectors: usize| self.cost(columns, vectors) + if all < 16 && all % vectors > 0 { 0.01 } else { 0.0 };
+        let cost = |vectors: usize| {
+            self.cost(columns, vectors) + if all < 16 && !all.is_multiple_of(vectors) { 0.01 } else { 0.0 }
+        };
         let vectors = usable.min_by(|&a, &b| cost(a).total_cmp(&cost(b))).unwrap_or(1);
         PanelShape { lanes: self.lanes, vectors }
     }
