@@ -79,6 +79,12 @@ impl Axis {
         (output * self.stride) as isize - self.pad
     }
 
+    /// Where any tap of an output lies.
+    #[inline]
+    pub fn position(&self, output: usize, tap: usize) -> isize {
+        self.origin(output) + (tap * self.dilation) as isize
+    }
+
     /// The taps of an output that fall inside the input.
     #[inline]
     pub fn taps(&self, output: usize) -> Range<usize> {

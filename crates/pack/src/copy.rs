@@ -9,7 +9,8 @@ const FEW_CHANNELS: usize = 4;
 /// Converts a run of pixels, in any layout, into rows of operands with the channels side by side.
 ///
 /// As a [`Routine`], it needs all the elements that the fields describe to be readable, and `channels` operands in
-/// each of the `count` rows to be writable. It changes nothing else, but may rewrite what lies between two rows.
+/// each of the `count` rows to be writable. It changes nothing else, but may read and rewrite what lies between
+/// two rows, which must be initialised.
 #[derive(Clone, Copy)]
 #[allow(missing_docs)]
 pub struct CopyPixels<C: Convert> {

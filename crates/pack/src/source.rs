@@ -184,8 +184,7 @@ impl Source {
                 if first >= end {
                     continue;
                 }
-                let position =
-                    |axis: &Axis, output, tap| axis.origin(output) + (tap % axis.kernel * axis.dilation) as isize;
+                let position = |axis: &Axis, output, tap| axis.position(output, tap % axis.kernel);
                 let base = self.line_start(
                     position(depth, z, tap / width.kernel / height.kernel),
                     position(height, y, tap / width.kernel),

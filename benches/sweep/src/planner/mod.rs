@@ -143,9 +143,10 @@ impl Contest {
                 Err(Failure::Unsupported(_)) => continue,
                 report => report?,
             };
-            // Timing the plan of `auto` a second time would only measure the noise.
-            if entrants.iter().all(|entrant| entrant.name != report.algo) {
-                entrants.push(Entrant { case, name: report.algo, screening: report.seconds, seconds: f64::INFINITY });
+            // Timing one plan a second time, under either of its names, would only measure the noise.
+            let name = if report.algo == "direct channels" { "gemm".into() } else { report.algo };
+            if entrants.iter().all(|entrant| entrant.name != name) {
+                entrants.push(Entrant { case, name, screening: report.seconds, seconds: f64::INFINITY });
             }
         }
         Ok(Self(entrants))

@@ -26,6 +26,8 @@ const MAX_PIXELS: usize = 512;
 /// The most weights and filters of a task.
 const WEIGHT_WORDS: usize = 64 << 10;
 const MAX_FILTERS: usize = 256;
+/// The depth is never cut, so this bounds the scratch.
+const MAX_CHANNELS: usize = 2048;
 
 const _: () = assert!(MAX_PIXELS < MAX_DEPTH, "the zeros stand in for the bias of each pixel");
 
@@ -48,7 +50,11 @@ impl Planar {
     pub fn can_do(problem: &Problem) -> bool {
         let point_wise = problem.axes.iter().all(Axis::is_identity) && problem.grid == Grid::dense(&problem.axes);
         let planes = problem.layout == Layout::Nchw && problem.output_pixels() > 1;
-        point_wise && planes && !problem.is_integer() && problem.isa != Isa::Portable && problem.channels < MAX_DEPTH
+        point_wise
+            && planes
+            && !problem.is_integer()
+            && problem.isa != Isa::Portable
+            && problem.channels <= MAX_CHANNELS
     }
 
     pub fn new(problem: &Problem, filters: &Filters<'_>) -> Result<Planar> {

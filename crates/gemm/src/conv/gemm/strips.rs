@@ -61,7 +61,7 @@ impl<'a> Strips<'a> {
     pub fn arrange(&mut self, problem: &Problem, block: &Block, view: &View) {
         let start = |axis: usize| {
             let (outputs, axis) = (&block.0[axis + 1], &problem.axes[axis]);
-            let reach = axis.origin(outputs.end - 1) + ((axis.kernel - 1) * axis.dilation) as isize;
+            let reach = axis.position(outputs.end - 1, axis.kernel - 1);
             (axis.origin(outputs.start) < 0 || reach >= axis.input as isize).then_some(outputs.start)
         };
         let shape = Some((block.extent(), [0, 1, 2].map(start)));

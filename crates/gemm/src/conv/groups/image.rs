@@ -45,11 +45,10 @@ impl Table<'_> {
     /// There is room for the inputs of every slide of every line.
     pub unsafe fn fill(&mut self, image: &Image, slides: &[Slide], [z, y, x]: [usize; 3]) -> (usize, bool) {
         let [deep, down, across] = &image.axes;
-        let position = |axis: &Axis, output, tap: usize| axis.origin(output) + (tap * axis.dilation) as isize;
         let (mut count, mut inputs, mut padded_lines) = (0, self.inputs, false);
         for depth_tap in 0..deep.kernel {
             for height_tap in 0..down.kernel {
-                let (line, width) = match image.line(position(deep, z, depth_tap), position(down, y, height_tap)) {
+                let (line, width) = match image.line(deep.position(z, depth_tap), down.position(y, height_tap)) {
                     Some(line) => (line, across.input),
                     None if self.skips => continue,
                     None => (image.padding, 0),
@@ -58,7 +57,7 @@ impl Table<'_> {
                 for slide in slides {
                     let first = (depth_tap * down.kernel + height_tap) * across.kernel + slide.first;
                     (self.slides[count], count) = (Slide { first, ..*slide }, count + 1);
-                    let mut column = position(across, x, slide.first) as usize;
+                    let mut column = across.position(x, slide.first) as usize;
                     let mut pixel = line.wrapping_add(column.wrapping_mul(image.pitch));
                     for _ in 0..slide.inputs() {
                         // SAFETY: passed on from the caller.

@@ -146,7 +146,7 @@ impl Method for Groups {
         let ([slides, inputs], [rows, pitch]) = (self.table_size(), self.sums_size());
         let tables = Scratch::bytes::<Slide>(slides) + Scratch::bytes::<usize>(inputs);
         let buffers: usize = self.buffer_bytes().map(Scratch::bytes::<u8>).iter().sum();
-        tables + buffers + Scratch::bytes::<f32>((rows + 1) * pitch)
+        tables + buffers + Scratch::bytes::<f32>(rows * pitch)
     }
 
     fn cycles(&self) -> f64 {
@@ -165,7 +165,7 @@ impl Method for Groups {
         let ([slides, inputs], [rows, pitch]) = (self.table_size(), self.sums_size());
         let (slides, inputs) = (scratch.take(slides), scratch.take::<usize>(inputs).as_mut_ptr().cast());
         let [padding, window, stack] = self.buffer_bytes().map(|bytes| scratch.take(bytes));
-        let (sums, mut source) = (scratch.take((rows + 1) * pitch).as_mut_ptr(), job.floats(&self.problem));
+        let (sums, mut source) = (scratch.take(rows * pitch).as_mut_ptr(), job.floats(&self.problem));
         if self.problem.is_integer() {
             source.conversion = Conversion::Bytes(job.bytes);
         }
@@ -202,8 +202,8 @@ impl Worker<'_> {
         unsafe {
             let (mut image, zero) = (self.image(block, &vectors), self.source.conversion.padding());
             if lanes.stacked > 1 {
-                let to = self.stack.as_mut_ptr();
-                image = dispatch(problem.isa, Stack { image: &image, lanes, vectors: &vectors, zero, to });
+                let (to, pitch) = (self.stack.as_mut_ptr(), Stack::pitch(lanes, self.plan.vectors));
+                image = dispatch(problem.isa, Stack { image: &image, lanes, vectors: &vectors, zero, to, pitch });
             }
             let across = &image.axes[2];
             let inside = across.outputs_reached(0).start..across.outputs_reached(across.kernel - 1).end;
@@ -256,7 +256,7 @@ impl Worker<'_> {
             let pitch = self.source.strides.pixel * self.source.conversion.stored_bytes();
             (self.source.size.map(|count| Span { first: 0, count, step: 1 }), self.source.at(number, 0, 0), pitch)
         } else {
-            let (spans, pitch) = (problem.window(block), spread_pitch(words.len() * lanes.word_bytes));
+            let (spans, pitch) = (problem.window(block), pixel_bytes(lanes, self.plan.vectors));
             let bytes = spans.iter().map(|span| span.count).product::<usize>() * pitch;
             let rows = Rows { start: self.window[..bytes].as_mut_ptr(), pitch };
             let channels = words.start * lanes.word_channels..words.end.min(lanes.all_words) * lanes.word_channels;

@@ -13,13 +13,14 @@ use crate::workspace::spread_pitch;
 /// Copies an image so that each word holds a pixel in its lowest bits, and then those above it. Each lane has its own.
 ///
 /// As a [`Routine`], it needs what the vectors load to be readable in every pixel, and `to` to have
-/// [`bytes`](Self::bytes) for the block.
+/// [`bytes`](Self::bytes) for the block at this [`pitch`](Self::pitch).
 pub struct Stack<'a> {
     pub image: &'a Image,
     pub lanes: &'a Lanes,
     pub vectors: &'a Range<usize>,
     pub zero: u8,
     pub to: *mut u8,
+    pub pitch: usize,
 }
 
 impl Stack<'_> {
@@ -27,7 +28,11 @@ impl Stack<'_> {
     pub fn bytes(axes: &[Axis; 3], [height, width]: [usize; 2], lanes: &Lanes, vectors: usize) -> usize {
         let columns = axes[2].window(&(0..width)).count.min(axes[2].input);
         let pixels = axes[1].window(&(0..height)).count.saturating_mul(columns).saturating_add(1);
-        pixels.saturating_mul(spread_pitch(4 * lanes.lanes * vectors))
+        pixels.saturating_mul(Self::pitch(lanes, vectors))
+    }
+
+    pub fn pitch(lanes: &Lanes, vectors: usize) -> usize {
+        spread_pitch(4 * lanes.lanes * vectors)
     }
 }
 
@@ -36,8 +41,8 @@ impl Routine for Stack<'_> {
 
     #[inline(always)]
     unsafe fn run<S: Simd>(self, simd: S) -> Image {
-        let Stack { image, lanes, vectors, zero, to: padding } = self;
-        let ([deep, down, across], pitch) = (&image.axes, spread_pitch(4 * S::LANES * vectors.len()));
+        let Stack { image, lanes, vectors, zero, to: padding, pitch } = self;
+        let [deep, down, across] = &image.axes;
         let lines = down.window(&(0..down.output));
         let columns = across.window(&(0..across.output)).clipped(across.input);
         let (bits, line_bytes) = (simd.splat_i32(32 / lanes.stacked as i32), columns.count * pitch);

@@ -37,7 +37,8 @@ pub enum Choice {
 impl fmt::Display for Choice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Choice::Gemm | Choice::Planar => write!(f, "gemm"),
+            Choice::Gemm => write!(f, "gemm"),
+            Choice::Planar => write!(f, "gemm pixels"),
             Choice::DirectChannels => write!(f, "direct channels"),
             Choice::DirectPixels => write!(f, "direct pixels"),
             Choice::DirectGroups => write!(f, "direct groups"),

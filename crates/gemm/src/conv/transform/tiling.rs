@@ -94,7 +94,7 @@ impl Tiling {
         let [depth, height, width] = &self.problem.axes;
         let count = (run.tiles - 1) * self.outputs[1] + self.size[1];
         [
-            Span { first: depth.origin(run.plane) + (depth_tap * depth.dilation) as isize, count: 1, step: 1 },
+            Span { first: depth.position(run.plane, depth_tap), count: 1, step: 1 },
             Span { first: height.origin(run.first[0]), count: self.size[0], step: self.steps[0] },
             Span { first: width.origin(run.first[1]), count, step: self.steps[1] },
         ]
