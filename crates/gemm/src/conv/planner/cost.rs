@@ -3,7 +3,7 @@
 //! It counts multiplications with the waste in tiles and vectors, transforms, copies, and the weights, which are taken
 //! to arrive cold as they do in a network. It never sees a clock, a cache size or the threads, so the same layer gives
 //! the same bits everywhere. The constants are a least-squares fit to timings of random layers on AVX2. Other
-//! instruction sets differ in their lanes and their kernels' shapes.
+//! instruction sets differ in their lanes, their kernels' shapes, and a few factors fitted on AVX-512.
 
 use conv_pack::axis::Axis;
 use conv_pack::{Format, Isa, Layout};
@@ -20,6 +20,9 @@ const MULTIPLY: f64 = 0.6;
 /// The bytes of weights that arrive in a cycle, from memory and from the last cache.
 const MEMORY_BYTES: f64 = 3.0;
 const CACHE_BYTES: f64 = 6.0;
+/// With 16 lanes: how much faster weights arrive, and what a vector of Winograd's transforms costs.
+const WIDE_READING: f64 = 1.75;
+const WIDE_TRANSFORM: f64 = 0.8;
 /// Weights up to this size stay in the last cache from one block to the next.
 const CACHED_BYTES: f64 = 12e6;
 /// Starting the product for one position of a block of tiles.
@@ -69,12 +72,16 @@ impl Model<'_> {
         }
     }
 
+    fn if_wide(&self, factor: f64) -> f64 {
+        if self.lanes > 8.0 { factor } else { 1.0 }
+    }
+
     /// One image's products for the whole batch, while the weights are read for each block. The two overlap, but not
     /// perfectly.
     fn with_weights(&self, products: f64, bytes: f64, blocks: f64) -> f64 {
         let again = if bytes <= CACHED_BYTES { CACHE_BYTES } else { MEMORY_BYTES };
-        let (products, reading) =
-            (self.batch * products, bytes / MEMORY_BYTES + (blocks - 1.0).max(0.0) * bytes / again);
+        let reading = (bytes / MEMORY_BYTES + (blocks - 1.0).max(0.0) * bytes / again) / self.if_wide(WIDE_READING);
+        let products = self.batch * products;
         (products * products + reading * reading).sqrt()
     }
 
@@ -141,7 +148,7 @@ impl Model<'_> {
         // Few filters wait for their own sums, a deep panel leaves the first cache, and nothing hides the copies.
         let products = row * self.filters.max(3.0) * (self.channels + 4.0) * (1.0 + self.channels / 4000.0);
         let copy = 3.0 * self.vectors(self.outputs) * self.channels;
-        self.batch * self.groups * (products + copy + 1300.0) + weights / MEMORY_BYTES
+        self.batch * self.groups * (products + copy + 1300.0) + self.with_weights(0.0, weights, 1.0)
     }
 
     fn pixels_in_lanes(&self) -> f64 {
@@ -190,19 +197,14 @@ impl Model<'_> {
         self.row * (3.3 / rows).max(1.0)
     }
 
-    /// Transforms move as many bytes as they add, so wider vectors gain less than their lanes.
-    fn transform_vectors(&self, channels: f64) -> f64 {
-        self.vectors(channels) * (self.lanes / 8.0).max(1.0).sqrt()
-    }
-
     fn winograd(&self, tiling: &Tiling, weights: f64) -> f64 {
         let tiles = tiling.used_per_plane() as f64 * self.problem.axes[0].output as f64;
         let (size, depth) = (tiling.size[0] as f64, self.taps_inside(0));
         let (positions, blocks) = (size * size, (self.batch * tiles / Winograd::block(tiling)[0] as f64).max(1.0));
         let products = tiles * positions * depth * self.row_among(self.batch * tiles) * (self.steps(false) + 3.0);
-        let vectors = depth * (self.transform_vectors(Winograd::pixel_words(self.problem) as f64) + 0.5)
-            + 1.1 * self.transform_vectors(self.filters);
-        let transforms = self.batch * tiles * positions * (0.5 + 1.1 * size) * vectors;
+        let vectors =
+            depth * (self.vectors(Winograd::pixel_words(self.problem) as f64) + 0.5) + 1.1 * self.vectors(self.filters);
+        let transforms = self.batch * tiles * positions * (0.5 + 1.1 * size) * vectors * self.if_wide(WIDE_TRANSFORM);
         self.with_weights(self.groups * products, weights, blocks)
             + self.groups * (transforms + blocks * positions * depth * CALL)
             + self.batch * self.copies(size / (size - 2.0))
@@ -219,7 +221,8 @@ impl Model<'_> {
         let spectra = 8.0 * block * frequencies * self.vectors(self.channels.max(self.filters.min(256.0))) * self.lanes;
         let per_frequency =
             (18.0 + 1.1 * f64::from((height * width).ilog2())) * (1.0 + 2.2 * spectra / (spectra + 2e6));
-        let vectors = self.transform_vectors(self.channels) + 0.8 * self.transform_vectors(self.filters);
+        // These transforms move as many bytes as they add, so wider vectors gain less than their lanes.
+        let vectors = (self.vectors(self.channels) + 0.8 * self.vectors(self.filters)) * self.if_wide(1.4);
         let lines = (height + width) as f64 * ((self.channels / 32.0).ceil() + (self.filters / 32.0).ceil());
         let transforms = self.batch * tiles * (frequencies * per_frequency * vectors + 65.0 * lines);
         let cycles = self.with_weights(self.groups * products, weights, blocks)
