@@ -11,6 +11,9 @@ pub struct Limits {
     pub low: f32,
     pub high: f32,
     pub zero_point: i32,
+    /// For bytes: `low` as two i16, and the byte that stands for it four times.
+    pub floor: i32,
+    pub base: i32,
     pub residual: Bytes,
     pub residual_scale: f32,
 }
@@ -142,4 +145,22 @@ finishes! {
 pub fn round_to_bytes<S: Simd>(simd: S, limits: &Limits, steps: S::Vector) -> S::Vector {
     let clamped = simd.min(simd.max(steps, simd.splat(limits.low)), simd.splat(limits.high));
     simd.narrow_u8(simd.add_i32(simd.round_to_i32(clamped), simd.splat_i32(limits.zero_point)))
+}
+
+/// [`Requantize`] without bias or residual for up to four vectors, whose bytes come side by side. Narrowing them
+/// together takes fewer instructions, and does the lower clamp on the way.
+#[inline(always)]
+pub fn requantize_together<S: Simd, const N: usize>(
+    simd: S,
+    limits: &Limits,
+    sums: &[S::Vector; N],
+    scales: [S::Vector; N],
+) -> S::Vector {
+    let mut steps = [simd.zero(); 4];
+    for (index, step) in steps.iter_mut().enumerate() {
+        let scaled = simd.mul(simd.i32_to_f32(sums[index % N]), scales[index % N]);
+        *step = simd.round_to_i32(simd.min(scaled, simd.splat(limits.high)));
+    }
+    let [a, b, c, d] = steps;
+    simd.narrow_four(a, b, c, d, simd.splat_i32(limits.floor), simd.splat_i32(limits.base))
 }

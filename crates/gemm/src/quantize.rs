@@ -110,8 +110,12 @@ impl Quantization {
     pub(crate) fn limits(self, format: Format, clamp: [f32; 2]) -> Limits {
         let range = byte_range(format);
         let [min, max] = [range.start(), range.end()].map(|bound| (bound - self.zero_point) as f32);
-        let [low, high] = clamp.map(|bound| (bound / self.scale).clamp(min, max));
-        Limits { low, high, zero_point: self.zero_point, ..Limits::default() }
+        let [low, high] = clamp.map(|bound| (bound / self.scale).clamp(min, max).round_ties_even());
+        let [floor, base] = [
+            (low as i32 & 0xffff).wrapping_mul(0x1_0001),
+            i32::from_le_bytes([(low as i32 + self.zero_point) as u8; 4]),
+        ];
+        Limits { low, high, zero_point: self.zero_point, floor, base, ..Limits::default() }
     }
 }
 

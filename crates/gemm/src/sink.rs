@@ -47,7 +47,10 @@ pub struct Line {
 
 /// The bias and scale of the channel in each lane.
 #[derive(Clone, Copy)]
-pub struct ChannelTerms<V>(V, V);
+pub struct ChannelTerms<V> {
+    pub bias: V,
+    pub scale: V,
+}
 
 impl Sink {
     /// A sink that leaves f32 sums of a few channels as they are, in rows `pitch` words apart.
@@ -89,8 +92,19 @@ impl Sink {
         // SAFETY: both tables reach a vector past the last channel.
         unsafe {
             let scale = if F::INTEGER { simd.load(self.scale.add(channel)) } else { simd.zero() };
-            ChannelTerms(simd.load(self.bias.add(channel)), scale)
+            ChannelTerms { bias: simd.load(self.bias.add(channel)), scale }
         }
+    }
+
+    /// The same for a kernel, whose integer sums start from their bias.
+    ///
+    /// # Safety
+    /// The channel exists.
+    #[inline(always)]
+    pub unsafe fn late_terms<S: Simd, F: Finish>(&self, simd: S, channel: usize) -> ChannelTerms<S::Vector> {
+        // SAFETY: passed on from the caller.
+        let terms = unsafe { self.terms::<S, F>(simd, channel) };
+        if F::INTEGER { ChannelTerms { bias: simd.zero(), ..terms } } else { terms }
     }
 
     /// The terms of one channel in every lane.
@@ -99,7 +113,7 @@ impl Sink {
         // SAFETY: the caller's channel exists.
         unsafe {
             let scale = if F::INTEGER { simd.splat(*self.scale.add(channel)) } else { simd.zero() };
-            ChannelTerms(simd.splat(*self.bias.add(channel)), scale)
+            ChannelTerms { bias: simd.splat(*self.bias.add(channel)), scale }
         }
     }
 
@@ -124,7 +138,7 @@ impl Sink {
         &self,
         simd: S,
         sum: S::Vector,
-        ChannelTerms(bias, scale): ChannelTerms<S::Vector>,
+        ChannelTerms { bias, scale }: ChannelTerms<S::Vector>,
         [at, residual_at]: [usize; 2],
         count: usize,
     ) {

@@ -7,7 +7,7 @@ use conv_pack::buffer::LINE;
 use conv_pack::simd::{Routine, Simd, prefetch};
 
 use super::{Row, Strip, UNROLL, ZEROS};
-use crate::finish::{Finish, Finishing, Requantize, ToF32};
+use crate::finish::{Finish, Finishing, Requantize, ToF32, requantize_together};
 use crate::sink::{ChannelTerms, Sink};
 
 /// How a broadcast word of the input meets a vector of weights.
@@ -86,12 +86,22 @@ impl<O: Operation, const ROWS: usize, const VECTORS: usize> Tile<'_, O, ROWS, VE
     #[inline(always)]
     unsafe fn start<S: Simd>(&self, simd: S, rows: &[Row; ROWS], column: usize) -> Sums<S, ROWS, VECTORS> {
         let (strip, mut sums) = (self.0, [[simd.zero(); VECTORS]; ROWS]);
+        if let (true, Some(sink)) = (O::Finish::INTEGER, strip.sink) {
+            for vector in 0..VECTORS {
+                // SAFETY: each vector starts with a channel that exists.
+                sums[0][vector] =
+                    unsafe { sink.terms::<S, O::Finish>(simd, strip.channel + column + vector * S::LANES).bias };
+            }
+            sums = [sums[0]; ROWS];
+        }
         if !strip.initial.is_null() {
             for row in 0..ROWS {
                 for vector in 0..VECTORS {
                     let at = rows[row].slot * strip.initial_pitch + column + vector * S::LANES;
                     // SAFETY: `initial` holds every slot for the width of the panels.
-                    sums[row][vector] = unsafe { simd.load(strip.initial.add(at)) };
+                    let initial = unsafe { simd.load(strip.initial.add(at)) };
+                    sums[row][vector] =
+                        if O::Finish::INTEGER { simd.add_i32(sums[row][vector], initial) } else { initial };
                 }
             }
         }
@@ -190,9 +200,9 @@ impl<O: Operation, const ROWS: usize, const VECTORS: usize> Tile<'_, O, ROWS, VE
         let channel = self.0.channel + column;
         // SAFETY: the sink takes these pixels and channels, and only the last vector can be short.
         unsafe {
-            let mut terms = [sink.terms::<S, O::Finish>(simd, channel); VECTORS];
+            let mut terms = [sink.late_terms::<S, O::Finish>(simd, channel); VECTORS];
             for vector in 1..VECTORS {
-                terms[vector] = sink.terms::<S, O::Finish>(simd, channel + vector * S::LANES);
+                terms[vector] = sink.late_terms::<S, O::Finish>(simd, channel + vector * S::LANES);
             }
             let last = S::LANES.min(self.0.columns - column - (VECTORS - 1) * S::LANES);
             if last == S::LANES && (sink.residual.is_null() || !O::Finish::INTEGER) {
@@ -228,6 +238,11 @@ impl<O: Operation, const ROWS: usize, const VECTORS: usize> Tile<'_, O, ROWS, VE
         terms: &[ChannelTerms<S::Vector>; VECTORS],
         last: usize,
     ) {
+        if O::Finish::INTEGER && VECTORS > 1 && sink.residual.is_null() {
+            let bytes = requantize_together(simd, &sink.limits, sums, terms.map(|terms| terms.scale));
+            // SAFETY: passed on from the caller.
+            return unsafe { simd.store_bytes(sink.output.add(at), (VECTORS - 1) * S::LANES + last, bytes) };
+        }
         for vector in 0..VECTORS {
             let at = [at + vector * S::LANES, residual_at + vector * S::LANES];
             // SAFETY: passed on from the caller.

@@ -111,6 +111,12 @@ impl Simd for Avx2 {
             let by_halves = _mm256_shuffle_epi8(a, _mm256_set1_epi32(0x0c_08_04_00));
             _mm256_permutevar8x32_epi32(by_halves, _mm256_setr_epi32(0, 4, 0, 0, 0, 0, 0, 0))
         };
+        narrow_four(a, b, c, d, floor, base) = {
+            let ab = _mm256_subs_epi16(_mm256_packs_epi32(a, b), floor);
+            let cd = _mm256_subs_epi16(_mm256_packs_epi32(c, d), floor);
+            let by_halves = _mm256_add_epi8(_mm256_packus_epi16(ab, cd), base);
+            _mm256_permutevar8x32_epi32(by_halves, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7))
+        };
         narrow_u16(a) = {
             let by_halves = _mm256_shuffle_epi8(a, _mm256_set1_epi64x(0x0d0c_0908_0504_0100));
             _mm256_permute4x64_epi64::<0b10_00_10_00>(by_halves)

@@ -12,6 +12,15 @@ entry_point!(EnterVnni, "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni", Avx512:
 
 integer_dots!("avx512bw", __m512i, zmm_reg);
 
+/// Hides a constant. The optimiser rewrites two shuffles whose indices it knows into six.
+#[target_feature(enable = "avx512f")]
+#[inline]
+fn opaque(mut indices: __m512i) -> __m512i {
+    // SAFETY: there is no instruction.
+    unsafe { std::arch::asm!("/* {0} */", inout(zmm_reg) indices, options(pure, nomem, nostack, preserves_flags)) };
+    indices
+}
+
 impl<const VNNI: bool> Simd for Avx512<VNNI> {
     type Vector = __m512;
     const LANES: usize = 16;
@@ -106,6 +115,18 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         widen_u16(a) = _mm512_cvtepu16_epi32(_mm512_castsi512_si256(a));
         narrow_u8(a) = _mm512_zextsi128_si512(_mm512_cvtepi32_epi8(a));
         narrow_u16(a) = _mm512_zextsi256_si512(_mm512_cvtepi32_epi16(a));
+        narrow_four(a, b, c, d, floor, base) = {
+            let ab = _mm512_subs_epi16(_mm512_packs_epi32(a, b), floor);
+            let cd = _mm512_subs_epi16(_mm512_packs_epi32(c, d), floor);
+            let by_quarters = _mm512_add_epi8(_mm512_packus_epi16(ab, cd), base);
+            _mm512_permutexvar_epi32(_mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15), by_quarters)
+        };
+        zip_bytes(a, b, c) = {
+            let ab = _mm256_inserti128_si256::<1>(_mm512_castsi512_si256(a), _mm512_castsi512_si128(b));
+            let words = opaque(_mm512_setr_epi32(0, 4, 16, 16, 1, 5, 17, 17, 2, 6, 18, 18, 3, 7, 19, 19));
+            let by_quarters = _mm512_permutex2var_epi32(_mm512_castsi256_si512(ab), words, c);
+            _mm512_shuffle_epi8(by_quarters, _mm512_set4_epi32(0x0f0b_0703, 0x0e0a_0602, 0x0d09_0501, 0x0c08_0400))
+        };
     }
 
     #[inline(always)]

@@ -226,7 +226,7 @@ pub trait Simd: Copy {
     fn dot_bytes(self, a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector;
 
     fn i32_to_f32(self, a: Self::Vector) -> Self::Vector;
-    /// Takes ties to even. The value must fit.
+    /// Takes ties to even. A value below the range gives `i32::MIN`; one above it is not allowed.
     fn round_to_i32(self, a: Self::Vector) -> Self::Vector;
     // Widening reads the start of a vector, and narrowing fills it. Integers are zero-extended and truncated.
     fn widen_u8(self, a: Self::Vector) -> Self::Vector;
@@ -236,6 +236,18 @@ pub trait Simd: Copy {
     fn narrow_u8(self, a: Self::Vector) -> Self::Vector;
     fn narrow_u16(self, a: Self::Vector) -> Self::Vector;
     fn narrow_f16(self, a: Self::Vector) -> Self::Vector;
+
+    /// A byte for each i32 of four vectors, in order: `base` plus how far it lies above `floor`, from 0 to 255. The
+    /// sum wraps. `floor` is one i16 of at most 2^14 in size, repeated, and `base` one byte.
+    fn narrow_four(
+        self,
+        a: Self::Vector,
+        b: Self::Vector,
+        c: Self::Vector,
+        d: Self::Vector,
+        floor: Self::Vector,
+        base: Self::Vector,
+    ) -> Self::Vector;
 
     /// Lanes 0, 2, 4... of `a`, then lanes 1, 3, 5... of `b`.
     fn even_then_odd(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
@@ -268,6 +280,13 @@ pub trait Simd: Copy {
     unsafe fn store<T>(self, to: *mut T, vector: Self::Vector) {
         // SAFETY: passed on from the caller.
         unsafe { self.store_bytes(to.cast(), Self::LANES * 4, vector) }
+    }
+
+    /// Widens the bytes at the start of three vectors into the three low bytes of each lane. The fourth is undefined.
+    #[inline(always)]
+    fn zip_bytes(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector {
+        let high = self.or(self.widen_u8(b), self.shift_left(self.widen_u8(c), self.splat_i32(8)));
+        self.or(self.widen_u8(a), self.shift_left(high, self.splat_i32(8)))
     }
 
     /// The wrapping sum of all lanes.

@@ -98,6 +98,10 @@ impl Simd for Portable {
     lanewise! { [u16; 8] => [u32; 4], i; widen_u16(a) = a[i].into(); }
     lanewise! { [f16; 8] => [f32; 4], i; widen_f16(a) = a[i].to_f32_const(); }
     lanewise! { [u32; 4] => [u8; 16], i; narrow_u8(a) = a[i % 4] as u8; }
+    lanewise! { [i32; 4] => [u8; 16], i;
+        narrow_four(a, b, c, d, floor, base) =
+            ([a, b, c, d][i / 4][i % 4].saturating_sub(floor[0] >> 16).clamp(0, 255) as u8).wrapping_add(base[0] as u8);
+    }
     lanewise! { [u32; 4] => [u16; 8], i; narrow_u16(a) = a[i % 4] as u16; }
     lanewise! { [f32; 4] => [f16; 8], i; narrow_f16(a) = f16::from_f32_const(a[i % 4]); }
 

@@ -5,6 +5,7 @@ use conv_pack::axis::{Axis, Span};
 use super::tile::Slide;
 
 /// Pixels in row-major order, in place or in a copy, as an image of their own whose output is the block.
+#[derive(Clone, Copy)]
 pub struct Image {
     pub axes: [Axis; 3],
     /// Where the first word of the first pixel is, or would be, and the same for a pixel of padding.
@@ -42,8 +43,10 @@ impl Table<'_> {
     /// there are, and whether any lies in a line of padding.
     ///
     /// # Safety
-    /// There is room for the inputs of every slide of every line.
+    /// There is room for the inputs of every slide of every line, and for [`Slide::MAX_INPUTS`] more.
     pub unsafe fn fill(&mut self, image: &Image, slides: &[Slide], [z, y, x]: [usize; 3]) -> (usize, bool) {
+        // A copy, which the compiler knows that no store can change.
+        let image = *image;
         let [deep, down, across] = &image.axes;
         let (mut count, mut inputs, mut padded_lines) = (0, self.inputs, false);
         for depth_tap in 0..deep.kernel {
@@ -59,15 +62,20 @@ impl Table<'_> {
                     (self.slides[count], count) = (Slide { first, ..*slide }, count + 1);
                     let mut column = across.position(x, slide.first) as usize;
                     let mut pixel = line.wrapping_add(column.wrapping_mul(image.pitch));
-                    for _ in 0..slide.inputs() {
+                    // A loop of fixed length unrolls. The next slide overwrites what is too much.
+                    for index in 0..Slide::MAX_INPUTS {
                         // SAFETY: passed on from the caller.
                         unsafe {
-                            inputs.write(if column < width { pixel } else { image.padding });
-                            inputs = inputs.add(1);
-                        }
+                            inputs.add(index).write(std::hint::select_unpredictable(
+                                column < width,
+                                pixel,
+                                image.padding,
+                            ))
+                        };
                         column = column.wrapping_add(across.stride);
                         pixel = pixel.wrapping_add(across.stride.wrapping_mul(image.pitch));
                     }
+                    inputs = inputs.wrapping_add(slide.inputs());
                 }
             }
         }

@@ -17,8 +17,9 @@ pub struct Lanes {
     /// The channels that a lane multiplies at once, and the bytes that they are stored in.
     pub word_channels: usize,
     pub word_bytes: usize,
-    /// The lines of the image that are [stacked](super::stack) in a word.
+    /// The lines of the image that are stacked in a word, and whether the kernel does that and not a [copy](super::stack).
     pub stacked: usize,
+    pub zipped: bool,
     /// The input of one group, and that of all.
     pub words: usize,
     pub all_words: usize,
@@ -42,13 +43,15 @@ impl Lanes {
         // With fewer lines than this for each that an output moves on, stacking costs what it saves.
         let [deep, down, _] = &problem.axes;
         let tall = (channels, deep.kernel, down.dilation) == (1, 1, 1) && down.kernel > 3 * down.stride;
+        let zipped = (channels, deep.kernel, down.kernel, most) == (1, 1, 3, 4);
         let words = channels / word_channels;
         let together = Some(lanes / words.max(filters)).filter(|&groups| groups > 0)?;
         Some(Lanes {
             lanes,
             word_channels,
             word_bytes: if problem.is_integer() { word_channels } else { 4 },
-            stacked: if tall { most } else { 1 },
+            stacked: if tall || zipped { most } else { 1 },
+            zipped,
             words,
             all_words: groups * words,
             span: together * words,
@@ -79,15 +82,19 @@ impl Lanes {
         (count - 1) * self.span + self.lanes + if self.span == self.lanes { 0 } else { self.lanes }
     }
 
+    pub fn copies_stacks(&self) -> bool {
+        self.stacked > 1 && !self.zipped
+    }
+
     pub fn holds_one_group(&self) -> bool {
         self.span == self.words
     }
 
     /// How many vectors, from the first, are loaded with each word in its own lane already.
     pub fn unpermuted(&self) -> usize {
-        match (self.stacked, self.words) {
-            (2.., _) => self.vectors,
-            (_, 1) if self.span == self.columns => self.all_words / self.lanes,
+        match self.words {
+            _ if self.copies_stacks() => self.vectors,
+            1 if self.span == self.columns => self.all_words / self.lanes,
             _ => 0,
         }
     }

@@ -71,7 +71,8 @@ fn pixel_bytes(lanes: &Lanes, vectors: usize) -> usize {
 fn copy_bytes(problem: &Problem, lanes: &Lanes, extent: [usize; 4], vectors: usize) -> [usize; 2] {
     let extent = in_pixels(extent);
     let pixels = if in_place(problem, lanes) { 0 } else { problem.window_pixels(extent) };
-    let stack = if lanes.stacked > 1 { Stack::bytes(&problem.axes, [extent[2], extent[3]], lanes, vectors) } else { 0 };
+    let stack =
+        if lanes.copies_stacks() { Stack::bytes(&problem.axes, [extent[2], extent[3]], lanes, vectors) } else { 0 };
     [pixels.saturating_mul(pixel_bytes(lanes, vectors)), stack]
 }
 
@@ -93,7 +94,7 @@ impl Groups {
         let (slides, tap_step) = Self::slides(&problem.axes[2]);
 
         let [_, height, width] = problem.output_size();
-        let copies = !in_place(&problem, lanes) || lanes.stacked > 1;
+        let copies = !in_place(&problem, lanes) || lanes.copies_stacks();
         let most =
             (WEIGHT_ROWS / packed.rows).clamp(1, if copies { COPIED_VECTORS } else { TILES / 4 }).min(lanes.vectors);
         let vectors = (1..=most).rev().find(|&vectors| fits(&problem, lanes, [1; 4], vectors)).unwrap_or(1);
@@ -120,7 +121,7 @@ impl Groups {
     /// The most slides and inputs of a tile.
     fn table_size(&self) -> [usize; 2] {
         let lines = self.problem.axes[0].kernel * self.problem.axes[1].kernel;
-        [lines * self.slides.len(), lines * self.slides.iter().map(Slide::inputs).sum::<usize>()]
+        [lines * self.slides.len(), lines * self.slides.iter().map(Slide::inputs).sum::<usize>() + Slide::MAX_INPUTS]
     }
 
     /// The rows of a block's sums, and the words in each.
@@ -170,7 +171,8 @@ impl Method for Groups {
             source.conversion = Conversion::Bytes(job.bytes);
         }
         padding.fill(source.conversion.padding());
-        let table = Table { slides, inputs, skips: self.packed.finite && source.conversion.padding() == 0 };
+        let skips = self.packed.finite && source.conversion.padding() == 0 && !self.packed.lanes.zipped;
+        let table = Table { slides, inputs, skips };
         let mut worker = Worker { plan: self, job, source, table, padding, window, stack, sums };
         for (Block([images, depths, heights, tiles]), _, columns) in tasks {
             let widths = tiles.start * PIXELS..self.problem.axes[2].output.min(tiles.end * PIXELS);
@@ -197,11 +199,12 @@ impl Worker<'_> {
         let (lanes, [_, pitch]) = (&packed.lanes, self.plan.sums_size());
         let vectors = columns.start / lanes.columns..columns.end.div_ceil(lanes.columns);
         let middle = lanes.unpermuted().clamp(vectors.start, vectors.end);
+        let line_inputs = self.plan.slides.iter().map(Slide::inputs).sum();
         let fused = sink.channels_last() && matches!(sink.finishing, Finishing::F32 | Finishing::Requantize);
         // SAFETY: the scratch was sized for the largest block, and the table points into the image or at the padding.
         unsafe {
             let (mut image, zero) = (self.image(block, &vectors), self.source.conversion.padding());
-            if lanes.stacked > 1 {
+            if lanes.copies_stacks() {
                 let (to, pitch) = (self.stack.as_mut_ptr(), Stack::pitch(lanes, self.plan.vectors));
                 image = dispatch(problem.isa, Stack { image: &image, lanes, vectors: &vectors, zero, to, pitch });
             }
@@ -220,7 +223,8 @@ impl Worker<'_> {
                         packed,
                         vectors: 0..0,
                         columns: problem.groups * problem.filters,
-                        slides: &self.table.slides[..slides],
+                        slides: &self.table.slides[..if lanes.zipped { slides / 3 } else { slides }],
+                        line_inputs,
                         tap_step: *tap_step,
                         inputs: self.table.inputs,
                         tiles: tiles.max(1),

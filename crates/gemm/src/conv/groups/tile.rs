@@ -11,7 +11,7 @@ use conv_pack::simd::{Avx2, Avx512};
 use conv_pack::simd::{Portable, Routine, Simd};
 
 use super::lanes::{Lanes, Packed};
-use crate::finish::Finish;
+use crate::finish::{Finish, requantize_together};
 use crate::kernel::{ByteQuads, Floats, Operation, Shorts};
 use crate::sink::Sink;
 
@@ -29,6 +29,8 @@ pub struct Slide {
 }
 
 impl Slide {
+    pub const MAX_INPUTS: usize = PIXELS + MAX_TAPS - 1;
+
     /// The pixels that a tile reads for it.
     pub fn inputs(&self) -> usize {
         PIXELS + self.taps - 1
@@ -47,6 +49,8 @@ pub struct Sweep<'a> {
     pub tap_step: usize,
     /// The inputs of the first tile, slide after slide: where the first word of each pixel is, or would be.
     pub inputs: *const *const u8,
+    /// The inputs for one line of the filter. A zipping kernel gets the slides of the first, and the inputs of all three.
+    pub line_inputs: usize,
     pub tiles: usize,
     /// From each input to the next tile's.
     pub tile_bytes: usize,
@@ -81,6 +85,7 @@ pub fn kernels(isa: Isa, lanes: &Lanes) -> [Kernel; 2] {
                 $(
                     (4, ..) if lanes.holds_one_group() => [Tile::<$quads, 4, BROADCAST>::kernel::<$integers>; 2],
                     (4, ..) => [Tile::<$quads, 4, PERMUTED>::kernel::<$integers>; 2],
+                    _ if lanes.zipped => [Tile::<$quads, 1, PLAIN, true>::kernel::<$integers>, Tile::<$quads, 1, PERMUTED, true>::kernel::<$integers>],
                     (.., 4) => [Tile::<$quads, 4, PLAIN>::kernel::<$integers>; 2],
                 )?
                 (2, ..) => [Tile::<Shorts, 2, PERMUTED>::kernel::<$integers>; 2],
@@ -105,9 +110,11 @@ const PLAIN: u8 = 0;
 const PERMUTED: u8 = 1;
 const BROADCAST: u8 = 2;
 
-struct Tile<'a, O, const WORD_BYTES: usize, const LOAD: u8>(&'a Sweep<'a>, PhantomData<O>);
+struct Tile<'a, O, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool = false>(&'a Sweep<'a>, PhantomData<O>);
 
-impl<O: Operation, const WORD_BYTES: usize, const LOAD: u8> Routine for Tile<'_, O, WORD_BYTES, LOAD> {
+impl<O: Operation, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Routine
+    for Tile<'_, O, WORD_BYTES, LOAD, ZIPS>
+{
     type Output = ();
 
     #[inline(always)]
@@ -125,12 +132,17 @@ impl<O: Operation, const WORD_BYTES: usize, const LOAD: u8> Routine for Tile<'_,
                     let (weights, mut sums) = (all_weights.add(vector * rows * S::LANES), [simd.zero(); PIXELS]);
                     if O::Finish::INTEGER {
                         let total = simd.load(weights.add((rows - 1) * S::LANES));
-                        sums = [simd.mul_i32(total, simd.splat_i32(-i32::from(sweep.input_zero))); PIXELS];
+                        let mut start = simd.mul_i32(total, simd.splat_i32(-i32::from(sweep.input_zero)));
+                        if let Some(sink) = &sink {
+                            start = simd.add_i32(start, sink.terms::<S, O::Finish>(simd, vector * lanes.columns).bias);
+                        }
+                        sums = [start; PIXELS];
                     }
                     let (mut inputs, step) = (sweep.inputs, sweep.tap_step * words * S::LANES);
                     for slide in sweep.slides {
                         let weights = (weights.add(slide.first * words * S::LANES), step);
-                        let (inputs_at, words) = ((inputs, offset), (&sweep.packed.lanes, shift..shift + words));
+                        let (inputs_at, words) =
+                            ((inputs, sweep.line_inputs, offset), (&sweep.packed.lanes, shift..shift + words));
                         match slide.taps {
                             1 => Self::slide::<S, 1>(simd, inputs_at, words, weights, &mut sums),
                             2 => Self::slide::<S, 2>(simd, inputs_at, words, weights, &mut sums),
@@ -147,16 +159,16 @@ impl<O: Operation, const WORD_BYTES: usize, const LOAD: u8> Routine for Tile<'_,
     }
 }
 
-impl<O: Operation, const WORD_BYTES: usize, const LOAD: u8> Tile<'_, O, WORD_BYTES, LOAD> {
+impl<O: Operation, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Tile<'_, O, WORD_BYTES, LOAD, ZIPS> {
     unsafe fn kernel<S: Simd>(sweep: &Sweep<'_>) {
         // SAFETY: passed on from the caller.
-        unsafe { S::enter(Tile::<O, WORD_BYTES, LOAD>(sweep, PhantomData)) }
+        unsafe { S::enter(Tile::<O, WORD_BYTES, LOAD, ZIPS>(sweep, PhantomData)) }
     }
 
     #[inline(always)]
     unsafe fn slide<S: Simd, const TAPS: usize>(
         simd: S,
-        (mut inputs, offset): (*const *const u8, usize),
+        (mut inputs, line_inputs, offset): (*const *const u8, usize, usize),
         (lanes, words): (&Lanes, Range<usize>),
         (mut weights, step): (*const f32, usize),
         sums: &mut [S::Vector; PIXELS],
@@ -175,11 +187,11 @@ impl<O: Operation, const WORD_BYTES: usize, const LOAD: u8> Tile<'_, O, WORD_BYT
                 }
                 weights = weights.add(S::LANES);
                 for index in 0..PIXELS + TAPS - 1 {
-                    let pixel = (*inputs.add(index)).wrapping_add(offset);
                     let input = match LOAD {
-                        PLAIN => Self::load(simd, pixel),
-                        PERMUTED => simd.permute(Self::load(simd, pixel), indices),
-                        _ => simd.splat(pixel.cast::<f32>().add(word).read_unaligned()),
+                        PLAIN => Self::load(simd, inputs.add(index), line_inputs, offset),
+                        PERMUTED => simd.permute(Self::load(simd, inputs.add(index), line_inputs, offset), indices),
+                        _ => simd
+                            .splat((*inputs.add(index)).wrapping_add(offset).cast::<f32>().add(word).read_unaligned()),
                     };
                     for tap in 0..TAPS {
                         if tap <= index && index - tap < PIXELS {
@@ -192,10 +204,17 @@ impl<O: Operation, const WORD_BYTES: usize, const LOAD: u8> Tile<'_, O, WORD_BYT
     }
 
     #[inline(always)]
-    unsafe fn load<S: Simd>(simd: S, pixel: *const u8) -> S::Vector {
-        // SAFETY: the caller gives a word for each lane.
-        let stored = unsafe { simd.load_bytes(pixel, WORD_BYTES * S::LANES) };
+    unsafe fn load<S: Simd>(simd: S, input: *const *const u8, line_inputs: usize, offset: usize) -> S::Vector {
+        let mut lines = [simd.zero(); 3];
+        for line in 0..if ZIPS { 3 } else { 1 } {
+            // SAFETY: the caller gives a word for each lane, in each line.
+            lines[line] = unsafe {
+                simd.load_bytes((*input.add(line * line_inputs)).wrapping_add(offset), WORD_BYTES * S::LANES)
+            };
+        }
+        let [stored, middle, lowest] = lines;
         match WORD_BYTES {
+            _ if ZIPS => simd.zip_bytes(lowest, middle, stored),
             1 => simd.widen_u8(stored),
             2 => simd.widen_u8_to_u16(stored),
             _ => stored,
@@ -226,11 +245,23 @@ impl<O: Operation, const WORD_BYTES: usize, const LOAD: u8> Tile<'_, O, WORD_BYT
                 let to = sweep.sums.wrapping_add(first + channel);
                 return each_output!(pixel => simd.store(to.add(pixel * sweep.step), sums[pixel]));
             };
-            let (terms, count) = (sink.terms::<S, O::Finish>(simd, channel), columns.min(sweep.columns - channel));
+            let (terms, count) = (sink.late_terms::<S, O::Finish>(simd, channel), columns.min(sweep.columns - channel));
             let mut at = sink.at_pixel(first, channel);
             let step = [sink.strides, sink.residual_strides].map(|strides| strides.pixel.wrapping_mul(sweep.step));
             if count == S::LANES && sink.residual.is_null() {
                 let sink = &Sink { residual: std::ptr::null(), ..*sink };
+                if O::Finish::INTEGER {
+                    let ([a, b, c, d, e, f, g, h], scales) = (*sums, [terms.scale; 4]);
+                    let fours = [
+                        requantize_together(simd, &sink.limits, &[a, b, c, d], scales),
+                        requantize_together(simd, &sink.limits, &[e, f, g, h], scales),
+                    ];
+                    return each_output!(pixel => {
+                        let quarter = simd.add_i32(simd.load_bytes([0, 1, 2, 3_u32].as_ptr().cast(), 16), simd.splat_i32((pixel % 4 * S::LANES / 4) as i32));
+                        let bytes = simd.permute(fours[pixel / 4], quarter);
+                        simd.store_bytes(sink.output.add(at[0] + pixel * step[0]), S::LANES, bytes);
+                    });
+                }
                 return each_output!(pixel => {
                     sink.store::<S, O::Finish>(simd, sums[pixel], terms, [at[0] + pixel * step[0], 0], S::LANES);
                 });

@@ -184,6 +184,7 @@ impl Model<'_> {
         let line = multiply * words * (PIXELS * problem.axes[2].kernel) as f64 + 0.3 * loaded * loads;
         let (lines, stacking) = match lanes.stacked {
             1 => (self.taps_inside(0) * self.taps_inside(1), 0.0),
+            _ if lanes.zipped => (1.5, 0.0),
             stacked => (problem.axes[1].kernel.div_ceil(stacked) as f64, 3.0),
         };
         let tile = lines * line + (5.0 + stacking) * PIXELS as f64;
