@@ -12,7 +12,7 @@ entry_point!(EnterVnni, "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni", Avx512:
 
 integer_dots!("avx512bw", __m512i, zmm_reg);
 
-/// Hides a constant. The optimiser rewrites two shuffles whose indices it knows into six.
+/// Hides a constant. The optimiser rewrites shuffles whose indices it knows into three times as many.
 #[target_feature(enable = "avx512f")]
 #[inline]
 fn opaque(mut indices: __m512i) -> __m512i {
@@ -119,7 +119,8 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
             let ab = _mm512_subs_epi16(_mm512_packs_epi32(a, b), floor);
             let cd = _mm512_subs_epi16(_mm512_packs_epi32(c, d), floor);
             let by_quarters = _mm512_add_epi8(_mm512_packus_epi16(ab, cd), base);
-            _mm512_permutexvar_epi32(_mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15), by_quarters)
+            let in_order = opaque(_mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15));
+            _mm512_permutexvar_epi32(in_order, by_quarters)
         };
         zip_bytes(a, b, c) = {
             let ab = _mm256_inserti128_si256::<1>(_mm512_castsi512_si256(a), _mm512_castsi512_si128(b));
