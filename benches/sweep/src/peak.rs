@@ -52,7 +52,7 @@ impl<const PRODUCTS: usize> Routine for Chains<PRODUCTS> {
             for sum in &mut sums {
                 *sum = match PRODUCTS {
                     1 => simd.mul_add(*sum, factor, addend),
-                    2 => simd.dot_i16(*sum, factor, addend),
+                    2 => simd.dot_i16(*sum, factor, *sum),
                     _ => simd.dot_bytes(*sum, factor, *sum),
                 };
             }
