@@ -64,7 +64,11 @@ impl Product {
     pub unsafe fn multiply(&self, pass: &Pass<'_>, rows: &[Row], segments: &[Segment]) {
         let (tiles, width) = (rows.len().div_ceil(self.tile_rows), self.width());
         let prefetch = pass.next.as_ref().map_or_else(Prefetch::default, |(matrix, column, depth)| {
-            let start = self.panels.offset(*matrix, *column) + depth.start * width;
+            // The fetch stays within the weights: on Intel, each one from an unmapped page walks the page tables.
+            let (start, all) =
+                (self.panels.offset(*matrix, *column) + depth.start * width, self.panels.as_slice().len());
+            let reach = (pass.columns.len().div_ceil(width) - 1) * self.panels.depth() * width + depth.len() * width;
+            let start = if start < all { start.min(all.saturating_sub(reach)) } else { 0 };
             let ahead = start.wrapping_sub(self.panels.offset(pass.matrix, pass.columns.start)).wrapping_mul(4);
             let per_turn = (4 * UNROLL * width).div_ceil(tiles);
             Prefetch { ahead, per_tile: per_turn * (depth.len() / UNROLL), per_turn }

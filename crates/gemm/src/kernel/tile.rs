@@ -4,11 +4,14 @@
 use std::marker::PhantomData;
 
 use conv_pack::buffer::LINE;
-use conv_pack::simd::{Routine, Simd, prefetch};
+use conv_pack::simd::{Routine, Simd, prefetch, prefetch_near};
 
 use super::{Row, Strip, UNROLL, ZEROS};
 use crate::finish::{Finish, Finishing, Requantize, ToF32, requantize_together};
 use crate::sink::{ChannelTerms, Sink};
+
+/// Panels outgrow the first-level cache, and Intel's cores do not fetch them in time by themselves. In bytes.
+const WEIGHTS_AHEAD: usize = 12 * LINE;
 
 /// How a broadcast word of the input meets a vector of weights.
 pub trait Operation {
@@ -135,8 +138,13 @@ impl<O: Operation, const ROWS: usize, const VECTORS: usize> Tile<'_, O, ROWS, VE
             unsafe {
                 let mut weights = panel.add(segment.depth * width);
                 while word + UNROLL <= words {
-                    // Enough for two tiles to cover all the coming weights.
-                    for line in 0..(2 * UNROLL * width).div_ceil(LINE) {
+                    // Enough for two tiles to cover all the coming weights. Eight tiles need only a quarter each.
+                    let lines = (2 * UNROLL * width).div_ceil(LINE);
+                    let few = lines.div_ceil(4);
+                    for line in 0..lines {
+                        if line == few && strip.prefetch.per_turn <= few * LINE {
+                            break;
+                        }
                         prefetch(coming.wrapping_byte_add(line * LINE));
                     }
                     coming = coming.wrapping_byte_add(strip.prefetch.per_turn);
@@ -166,6 +174,9 @@ impl<O: Operation, const ROWS: usize, const VECTORS: usize> Tile<'_, O, ROWS, VE
         unsafe {
             for vector in 0..VECTORS {
                 loaded[vector] = simd.load(weights.add(vector * S::LANES));
+                if (4 * vector * S::LANES).is_multiple_of(LINE) {
+                    prefetch_near(weights.wrapping_add(vector * S::LANES).wrapping_byte_add(WEIGHTS_AHEAD));
+                }
             }
             for row in 0..ROWS {
                 let input = simd.splat(inputs[row].add(word).read_unaligned());

@@ -137,13 +137,25 @@ pub const fn lanes(isa: Isa) -> usize {
     }
 }
 
-/// Asks for a cache line to be brought near. Any address is allowed.
+/// Asks for a cache line to be brought to the second level. Any address is allowed, but an unmapped one is slow.
 #[inline(always)]
 pub fn prefetch<T>(address: *const T) {
+    prefetch_to::<T, 2>(address);
+}
+
+/// The same for a line that is about to be loaded, and so belongs in the first level.
+#[inline(always)]
+pub fn prefetch_near<T>(address: *const T) {
+    prefetch_to::<T, 3>(address);
+}
+
+/// `HINT` is `_MM_HINT_T1` or `_MM_HINT_T0`.
+#[inline(always)]
+fn prefetch_to<T, const HINT: i32>(address: *const T) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: SSE is part of x86-64, and a prefetch never faults.
     unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast())
+        std::arch::x86_64::_mm_prefetch::<HINT>(address.cast())
     };
     let _ = address;
 }
