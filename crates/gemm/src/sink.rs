@@ -301,9 +301,11 @@ impl<F: Finish> FinishLine<'_, F> {
             simd.transpose(&mut square);
             let first = self.line.channels.start + column;
             let mut at = sink.at(self.line.image, self.line.pixel + index, first);
+            // The next channels' stores, if there are any, would each begin a stream that the hardware has not seen.
+            let more_channels = (first + S::LANES + channels) * sink.strides.channel <= sink.strides.image;
+            let ahead = S::LANES * if more_channels { sink.strides.channel } else { 1 };
             for (row, sums) in square[..channels].iter().enumerate() {
-                // The next channels' stores would each begin a stream that the hardware has not seen.
-                prefetch(sink.output.cast::<F::Output>().wrapping_add(at[0] + S::LANES * sink.strides.channel));
+                prefetch(sink.output.cast::<F::Output>().wrapping_add(at[0] + ahead));
                 sink.store::<S, F>(simd, *sums, sink.splat_terms::<S, F>(simd, first + row), at, pixels);
                 at = [at[0] + sink.strides.channel, at[1] + sink.residual_strides.channel];
             }
