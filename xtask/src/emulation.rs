@@ -7,6 +7,7 @@ use serde_json::Value;
 use xshell::{Shell, cmd};
 
 use crate::deps::Dependencies;
+use crate::test::WITHOUT_MPI;
 
 /// qemu's models, and the instruction set that must be chosen on each.
 const CPUS: [(&str, &str); 2] = [("Haswell", "avx2"), ("Nehalem", "portable")];
@@ -64,9 +65,9 @@ pub fn run(shell: &Shell, dependencies: &Dependencies) -> Result<()> {
     Ok(())
 }
 
-/// The binary that `cargo test --workspace` has built. Any other set of packages or features would build another.
+/// The binary that the tests have built. Any other set of packages or features would build another.
 fn tested_conv_bench(shell: &Shell) -> Result<String> {
-    let messages = cmd!(shell, "cargo test --workspace --no-run --quiet --message-format=json").read()?;
+    let messages = cmd!(shell, "cargo test {WITHOUT_MPI...} --no-run --quiet --message-format=json").read()?;
     let mut artifacts = messages.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
     let program = artifacts.find(|it| it["target"]["name"] == "conv-bench" && it["profile"]["test"] == false);
     program.and_then(|it| it["executable"].as_str().map(str::to_owned)).context("cargo test built no conv-bench")
