@@ -46,7 +46,11 @@ impl<const PRODUCTS: usize> Routine for Chains<PRODUCTS> {
     #[inline(always)]
     unsafe fn run<S: Simd>(self, simd: S) -> usize {
         let (factor, addend) = (black_box(simd.splat(0.5)), black_box(simd.splat(1.0)));
-        let mut sums = black_box([addend; CHAINS]);
+        // Hidden one by one: an array that has been through `black_box` stays in memory.
+        let mut sums = [addend; CHAINS];
+        for sum in &mut sums {
+            *sum = black_box(addend);
+        }
         for _ in 0..STEPS {
             // Each sum is its own next factor, or the compiler would multiply once.
             for sum in &mut sums {
@@ -57,7 +61,9 @@ impl<const PRODUCTS: usize> Routine for Chains<PRODUCTS> {
                 };
             }
         }
-        black_box(sums);
+        for sum in sums {
+            black_box(sum);
+        }
         2 * PRODUCTS * S::LANES * CHAINS * STEPS
     }
 }
