@@ -50,6 +50,13 @@ pub enum Finishing {
     Requantize,
 }
 
+impl Finishing {
+    /// Whether the kernels apply it themselves.
+    pub fn is_fused(self) -> bool {
+        !matches!(self, Finishing::I32 | Finishing::Dequantize)
+    }
+}
+
 /// Evaluates `$body` with `$finish` naming the [`Finish`] that a [`Finishing`] stands for.
 macro_rules! with_finish {
     ($finishing:expr, $finish:ident => $body:expr) => {
@@ -66,6 +73,24 @@ macro_rules! with_finish {
     };
 }
 pub(crate) use with_finish;
+
+/// The same for the [fused](Finishing::is_fused) kinds that take the same sums as `$own`.
+macro_rules! with_fused_finish {
+    ($own:ty, $finishing:expr, $finish:ident => $body:expr) => {
+        $crate::finish::with_fused_finish!(@ $own, $finishing, $finish, $body,
+            (true, _) Requantize, (_, Finishing::F16) ToF16, (_, Finishing::Bf16) ToBf16, _ ToF32)
+    };
+    (@ $own:ty, $finishing:expr, $finish:ident, $body:expr, $($kind:tt $type:ident),*) => {{
+        use $crate::finish::Finishing;
+        match (<$own>::INTEGER, $finishing) {$(
+            $kind => {
+                type $finish = $crate::finish::$type;
+                $body
+            }
+        )*}
+    }};
+}
+pub(crate) use with_fused_finish;
 
 /// Adds the residual and clamps. A NaN stays, because it is the second operand of `max` and `min`.
 #[inline(always)]

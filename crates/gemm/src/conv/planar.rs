@@ -15,7 +15,6 @@ use conv_pack::{Isa, Layout, PanelShape, Result};
 use super::filters::Filters;
 use super::{Grid, Job, Method, Problem};
 use crate::blocks::{Blocks, Cuts, Split, Task};
-use crate::finish::Finishing;
 use crate::kernel::{Kernels, MAX_DEPTH, Operands, Prefetch, Row, Segment, Strip, ZEROS};
 use crate::sink::Line;
 use crate::workspace::{Scratch, spread_pitch};
@@ -155,7 +154,7 @@ impl Method for Planar {
             let mut sink = job.sink.skip(image, pixels.start, outputs.start);
             (sink.strides, sink.residual_strides, sink.bias) =
                 (swapped(sink.strides), swapped(sink.residual_strides), ZEROS.as_ptr());
-            let fused = sink.finishing == Finishing::F32 && sink.channels_last();
+            let fused = sink.channels_last();
             // SAFETY: the buffers were sized for the largest task, and the zeros are longer than its pixels. The caller
             // vouches for the tensors.
             unsafe {

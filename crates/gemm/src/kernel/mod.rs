@@ -8,7 +8,6 @@ use conv_pack::simd::{Avx2, Avx512};
 use conv_pack::simd::{Portable, Simd};
 use conv_pack::{Isa, PanelShape};
 
-use crate::finish::Finishing;
 use crate::sink::Sink;
 use tile::Tile;
 pub use tile::{ByteQuads, Floats, Operation, Shorts};
@@ -94,8 +93,8 @@ pub struct Strip<'a> {
 /// - The CPU has the kernel's instruction set, the rows are a whole number of its tiles, and the panels have its width.
 /// - Every segment is readable in every row that it does not leave out, and lies within the panels' depth.
 /// - `initial` and `sums`, where used, hold every slot for the whole width of the panels.
-/// - A sink is channels-last, of the kernels' [`finishing`](Kernels::finishing), and may be given these pixels and
-///   channels. Only the last vector of the last panel may be cut short by `columns`.
+/// - A sink is channels-last, has a [fused](crate::finish::Finishing::is_fused) epilogue for this kind of sums, and may
+///   be given these pixels and channels. Only the last vector of the last panel may be cut short by `columns`.
 pub type Kernel = unsafe fn(&Strip<'_>);
 
 /// What a word holds.
@@ -117,8 +116,6 @@ pub fn bytes_saturate(isa: Isa) -> bool {
 #[derive(Debug)]
 pub struct Kernels {
     pub lanes: usize,
-    /// The epilogue that they can apply in registers.
-    pub finishing: Finishing,
     /// The widths to consider, in vectors. Of equally fast ones, the first is taken.
     widths: &'static [usize],
     table: [[Option<Kernel>; MAX_ROWS]; MAX_VECTORS],
@@ -168,7 +165,7 @@ impl Kernels {
             (@ $vectors:literal: $($rows:literal)*) => { [$(tile::<S, O, $rows, $vectors>()),*] };
         }
         let widths: &[usize] = if S::REGISTERS > 16 { &[4, 3, 2, 1] } else { &[2, 3, 1] };
-        Kernels { lanes: S::LANES, finishing: O::FINISHING, widths, table: table!(1 2 3 4) }
+        Kernels { lanes: S::LANES, widths, table: table!(1 2 3 4) }
     }
 
     /// Cuts a strip into tiles, for panels of `vectors` vectors of which the last may have fewer.

@@ -7,7 +7,7 @@ use conv_pack::buffer::LINE;
 use conv_pack::simd::{Routine, Simd, prefetch, prefetch_near};
 
 use super::{Row, Strip, UNROLL, ZEROS};
-use crate::finish::{Finish, Finishing, Requantize, ToF32, requantize_together};
+use crate::finish::{Finish, Finishing, Requantize, ToF32, requantize_together, with_fused_finish};
 use crate::sink::{ChannelTerms, Sink};
 
 /// Panels outgrow the first-level cache, and Intel's cores do not fetch them in time by themselves. In bytes.
@@ -16,7 +16,6 @@ const WEIGHTS_AHEAD: usize = 12 * LINE;
 /// How a broadcast word of the input meets a vector of weights.
 pub trait Operation {
     type Finish: Finish;
-    const FINISHING: Finishing;
     /// For products, constants, and the next load that the compiler moves ahead.
     const SPARE_REGISTERS: usize;
 
@@ -24,13 +23,12 @@ pub trait Operation {
 }
 
 macro_rules! operations {
-    ($($(#[$doc:meta])* $name:ident: $method:ident, $spare:literal spare, $finish:ident $finishing:ident;)*) => {$(
+    ($($(#[$doc:meta])* $name:ident: $method:ident, $spare:literal spare, $finish:ident;)*) => {$(
         $(#[$doc])*
         pub struct $name;
 
         impl Operation for $name {
             type Finish = $finish;
-            const FINISHING: Finishing = Finishing::$finishing;
             const SPARE_REGISTERS: usize = $spare;
 
             #[inline(always)]
@@ -42,13 +40,13 @@ macro_rules! operations {
 }
 
 operations! {
-    Floats: mul_add, 1 spare, ToF32 F32;
-    Shorts: dot_i16, 1 spare, Requantize Requantize;
+    Floats: mul_add, 1 spare, ToF32;
+    Shorts: dot_i16, 1 spare, Requantize;
     /// Bytes by way of 16-bit pair sums.
     #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
-    BytePairs: dot_bytes, 2 spare, Requantize Requantize;
+    BytePairs: dot_bytes, 2 spare, Requantize;
     /// Bytes in one exact step.
-    ByteQuads: dot_bytes, 0 spare, Requantize Requantize;
+    ByteQuads: dot_bytes, 0 spare, Requantize;
 }
 
 pub struct Tile<'a, O, const ROWS: usize, const VECTORS: usize>(&'a Strip<'a>, PhantomData<O>);
@@ -216,7 +214,9 @@ impl<O: Operation, const ROWS: usize, const VECTORS: usize> Tile<'_, O, ROWS, VE
                 terms[vector] = sink.late_terms::<S, O::Finish>(simd, channel + vector * S::LANES);
             }
             let last = S::LANES.min(self.0.columns - column - (VECTORS - 1) * S::LANES);
-            if last == S::LANES && (sink.residual.is_null() || !O::Finish::INTEGER) {
+            let short_code =
+                if O::Finish::INTEGER { sink.residual.is_null() } else { sink.finishing == Finishing::F32 };
+            if last == S::LANES && short_code {
                 let sink =
                     &Sink { residual: if O::Finish::INTEGER { std::ptr::null() } else { sink.residual }, ..*sink };
                 // Written out, because a loop this long would stay rolled and send the sums to the stack.
@@ -224,24 +224,26 @@ impl<O: Operation, const ROWS: usize, const VECTORS: usize> Tile<'_, O, ROWS, VE
                     ($($row:literal)*) => {$(
                         if const { $row < ROWS } {
                             let row = $row % ROWS;
-                            Self::finish_row(simd, sink, sink.at_pixel(rows[row].pixel, channel), &sums[row], &terms, S::LANES);
+                            Self::finish_row::<S, O::Finish>(simd, sink, sink.at_pixel(rows[row].pixel, channel), &sums[row], &terms, S::LANES);
                         }
                     )*};
                 }
                 finish_rows!(0 1 2 3 4 5 6 7);
             } else {
-                // Quantized residuals and short stores are long code, so this loop stays rolled. It indexes a copy,
-                // which leaves the sums themselves in registers.
+                // Half floats, quantized residuals and short stores are long code, so this loop stays rolled. It indexes
+                // a copy, which leaves the sums themselves in registers.
                 let copy = *sums;
-                for (row, sums) in rows.iter().zip(std::hint::black_box(&copy[..])) {
-                    Self::finish_row(simd, sink, sink.at_pixel(row.pixel, channel), sums, &terms, last);
-                }
+                with_fused_finish!(O::Finish, sink.finishing, F => {
+                    for (row, sums) in rows.iter().zip(std::hint::black_box(&copy[..])) {
+                        Self::finish_row::<S, F>(simd, sink, sink.at_pixel(row.pixel, channel), sums, &terms, last);
+                    }
+                })
             }
         }
     }
 
     #[inline(always)]
-    unsafe fn finish_row<S: Simd>(
+    unsafe fn finish_row<S: Simd, F: Finish>(
         simd: S,
         sink: &Sink,
         [at, residual_at]: [usize; 2],
@@ -259,9 +261,9 @@ impl<O: Operation, const ROWS: usize, const VECTORS: usize> Tile<'_, O, ROWS, VE
             // SAFETY: passed on from the caller.
             unsafe {
                 if vector + 1 < VECTORS || last == S::LANES {
-                    sink.store::<S, O::Finish>(simd, sums[vector], terms[vector], at, S::LANES);
+                    sink.store::<S, F>(simd, sums[vector], terms[vector], at, S::LANES);
                 } else {
-                    sink.store::<S, O::Finish>(simd, sums[vector], terms[vector], at, last);
+                    sink.store::<S, F>(simd, sums[vector], terms[vector], at, last);
                 }
             }
         }

@@ -129,7 +129,7 @@ impl<'a> Worker<'a> {
         let words = packed.product.panels.depth();
         let channels = group * problem.channels..(group + 1) * problem.channels;
         let portable = (problem.isa, packed.operands) == (Isa::Portable, Operands::Floats);
-        let fused = !portable && sink.channels_last() && sink.finishing == packed.product.kernels.finishing;
+        let fused = !portable && sink.channels_last() && sink.finishing.is_fused();
         let [image, z, y, x] = block.0.clone().map(|range| range.start);
         let from_block = sink.skip(image, problem.grid.pixel([z, y, x]), 0);
         let (sums, pitch) = (self.sums.as_mut_ptr(), self.shared_sums.len());

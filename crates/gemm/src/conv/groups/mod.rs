@@ -22,7 +22,6 @@ use conv_pack::{Format, Layout, Result};
 use super::filters::Filters;
 use super::{Job, Method, Problem};
 use crate::blocks::{Block, Blocks, Cuts, Split, Task, largest_box};
-use crate::finish::Finishing;
 use crate::workspace::{Scratch, spread_pitch};
 use image::{Image, Table, within};
 pub use lanes::Lanes;
@@ -200,7 +199,7 @@ impl Worker<'_> {
         let vectors = columns.start / lanes.columns..columns.end.div_ceil(lanes.columns);
         let middle = lanes.unpermuted().clamp(vectors.start, vectors.end);
         let line_inputs = self.plan.slides.iter().map(Slide::inputs).sum();
-        let fused = sink.channels_last() && matches!(sink.finishing, Finishing::F32 | Finishing::Requantize);
+        let fused = sink.channels_last() && sink.finishing.is_fused();
         // SAFETY: the scratch was sized for the largest block, and the table points into the image or at the padding.
         unsafe {
             let (mut image, zero) = (self.image(block, &vectors), self.source.conversion.padding());

@@ -11,7 +11,7 @@ use conv_pack::simd::{Avx2, Avx512};
 use conv_pack::simd::{Portable, Routine, Simd};
 
 use super::lanes::{Lanes, Packed};
-use crate::finish::{Finish, requantize_together};
+use crate::finish::{Finish, Finishing, requantize_together, with_fused_finish};
 use crate::kernel::{ByteQuads, Floats, Operation, Shorts};
 use crate::sink::Sink;
 
@@ -248,7 +248,8 @@ impl<O: Operation, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Ti
             let (terms, count) = (sink.late_terms::<S, O::Finish>(simd, channel), columns.min(sweep.columns - channel));
             let mut at = sink.at_pixel(first, channel);
             let step = [sink.strides, sink.residual_strides].map(|strides| strides.pixel.wrapping_mul(sweep.step));
-            if count == S::LANES && sink.residual.is_null() {
+            if count == S::LANES && sink.residual.is_null() && (O::Finish::INTEGER || sink.finishing == Finishing::F32)
+            {
                 let sink = &Sink { residual: std::ptr::null(), ..*sink };
                 if O::Finish::INTEGER {
                     let ([a, b, c, d, e, f, g, h], scales) = (*sums, [terms.scale; 4]);
@@ -267,10 +268,12 @@ impl<O: Operation, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Ti
                 });
             }
             let copy = *sums;
-            for sum in std::hint::black_box(&copy[..sweep.outputs]) {
-                sink.store::<S, O::Finish>(simd, *sum, terms, at, count);
-                at = [at[0].wrapping_add(step[0]), at[1].wrapping_add(step[1])];
-            }
+            with_fused_finish!(O::Finish, sink.finishing, F => {
+                for sum in std::hint::black_box(&copy[..sweep.outputs]) {
+                    sink.store::<S, F>(simd, *sum, terms, at, count);
+                    at = [at[0].wrapping_add(step[0]), at[1].wrapping_add(step[1])];
+                }
+            })
         }
     }
 }
