@@ -71,8 +71,8 @@ pub struct Sweep<'a> {
 /// # Safety
 /// - The CPU has the kernel's instruction set, and the kernel is the one for these vectors.
 /// - What [`Lanes::loaded`] names is readable at every input of every tile; in a stacked image, each whole vector.
-/// - A sink is channels-last, stores f32 for floats and bytes for integers, and may be given these outputs. The sums
-///   have room for a whole vector at each, whose spare lanes the next vector overwrites.
+/// - A sink is channels-last, has a [fused](Finishing::is_fused) epilogue for this kind of sums, and may be given these
+///   outputs. The sums have room for a whole vector at each, whose spare lanes the next vector overwrites.
 pub type Kernel = unsafe fn(&Sweep<'_>);
 
 /// The kernel for [unpermuted](Lanes::unpermuted) vectors, and that for the others.
