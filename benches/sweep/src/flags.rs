@@ -126,7 +126,7 @@ pub fn workers(text: &str) -> Result<usize> {
 }
 
 pub fn isa(text: &str) -> Result<String> {
-    Ok(if text == "auto" { text.to_owned() } else { text.parse::<Isa>()?.require()?.to_string() })
+    Ok(if text == "auto" { text.to_owned() } else { text.parse::<Isa>()?.require()?.isa().to_string() })
 }
 
 fn seconds(text: &str) -> Result<f64> {

@@ -4,8 +4,7 @@ use std::hint::black_box;
 use std::thread;
 use std::time::Instant;
 
-use conv_pack::Isa;
-use conv_pack::simd::{self, Routine, Simd};
+use conv_pack::cpu::{ByteProducts, Cpu, Routine, Simd, Visitor};
 
 /// Enough independent sums to hide the latency of two multipliers, and few enough for 16 registers.
 const CHAINS: usize = 12;
@@ -16,7 +15,8 @@ pub fn gflops(dtype: &str, threads: usize) -> f64 {
     let attempt = || {
         let start = Instant::now();
         let operations: usize = thread::scope(|scope| {
-            let workers: Vec<_> = (0..threads).map(|_| scope.spawn(|| multiply(dtype == "int8"))).collect();
+            let workers: Vec<_> =
+                (0..threads).map(|_| scope.spawn(|| Cpu::best().visit(Peak { integers: dtype == "int8" }))).collect();
             workers.into_iter().map(|worker| worker.join().expect("arithmetic does not panic")).sum()
         });
         operations as f64 / start.elapsed().as_secs_f64() / 1e9
@@ -24,15 +24,19 @@ pub fn gflops(dtype: &str, threads: usize) -> f64 {
     (0..12).map(|_| attempt()).fold(0.0, f64::max)
 }
 
-/// Gives the number of operations that it did.
-fn multiply(integers: bool) -> usize {
-    // SAFETY: the CPU has its best instruction set, and `Chains` asks for nothing.
-    unsafe {
-        match (integers, Isa::best()) {
-            (false, isa) => simd::dispatch(isa, Chains::<1>),
-            #[cfg(target_arch = "x86_64")]
-            (true, Isa::Avx512Vnni) => simd::Avx512::<true>::enter(Chains::<4>),
-            (true, isa) => simd::dispatch(isa, Chains::<2>),
+/// Multiplies in the fastest exact way, and gives the number of operations that it did.
+struct Peak {
+    integers: bool,
+}
+
+impl Visitor for Peak {
+    type Output = usize;
+
+    fn visit<S: Simd>(self, simd: S) -> usize {
+        match (self.integers, S::CPU.byte_products) {
+            (false, _) => simd.run(Chains::<1>),
+            (true, ByteProducts::SaturatingPairs) => simd.run(Chains::<2>),
+            (true, ByteProducts::Exact) => simd.run(Chains::<4>),
         }
     }
 }
@@ -44,7 +48,7 @@ impl<const PRODUCTS: usize> Routine for Chains<PRODUCTS> {
     type Output = usize;
 
     #[inline(always)]
-    unsafe fn run<S: Simd>(self, simd: S) -> usize {
+    fn run<S: Simd>(self, simd: S) -> usize {
         let (factor, addend) = (black_box(simd.splat(0.5)), black_box(simd.splat(1.0)));
         // Hidden one by one: an array that has been through `black_box` stays in memory.
         let mut sums = [addend; CHAINS];

@@ -23,26 +23,27 @@
 //! ```
 //!
 //! The matrix product underneath is [`PackedMatrix`].
+#![deny(unsafe_code)]
 
-mod blocks;
-mod conv;
-mod element;
-mod finish;
+// Each floor uses only those after it: api, planner, algo, exec, layer, kernel.
+mod algo;
+mod api;
+mod exec;
 mod kernel;
-mod matmul;
-mod parallel;
-mod product;
-mod quantize;
-mod sink;
-mod workspace;
+mod layer;
+mod planner;
 
-pub use conv::{Algorithm, Conv, Plan, Run};
+pub use api::conv::Conv;
+pub use api::matmul::PackedMatrix;
+pub use api::plan::Plan;
+pub use api::quantized_weights::QuantizedWeights;
+pub use api::run::Run;
 pub use conv_pack::{Element, Error, Isa, Layout, Matrix, MatrixMut, Padding, PerAxis, Result};
-pub use element::{Byte, Float, Weight};
+pub use exec::workspace::Workspace;
 pub use half::{bf16, f16};
-pub use matmul::PackedMatrix;
-pub use quantize::{Quantization, QuantizedWeights};
-pub use workspace::Workspace;
+pub use layer::algorithm::Algorithm;
+pub use layer::element::{Byte, Float, Weight};
+pub use layer::quantization::Quantization;
 
 /// The manual's Rust snippets, as doctests.
 #[cfg(doctest)]

@@ -1,50 +1,32 @@
 //! How a filter slides along one spatial axis.
+//!
+//! The axes of a [`Geometry`](crate::Geometry) are checked. On others, arithmetic wraps and a step of 0 counts as 1.
 
 use std::ops::Range;
 
-use crate::{Error, Result};
-
-/// The most that an axis may measure, padded or not, and the largest stride and filter reach. Sums of a few of these
-/// cannot overflow.
-pub const MAX_EXTENT: usize = isize::MAX as usize >> 7;
-
-/// Refuses a length past [`MAX_EXTENT`].
-pub fn checked_extent(what: std::fmt::Arguments<'_>, extent: u128) -> Result<usize> {
-    usize::try_from(extent)
-        .ok()
-        .filter(|&extent| extent <= MAX_EXTENT)
-        .ok_or_else(|| Error::TooLarge(format!("{what} is too large: the limit along an axis is {MAX_EXTENT}")))
-}
-
-/// Output `o` reads input `o * stride + t * dilation - pad` for each tap `t`. Positions outside the input are padding.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
-pub struct Axis {
-    pub input: usize,
-    pub output: usize,
-    pub kernel: usize,
-    pub stride: usize,
-    pub dilation: usize,
-    /// Negative when the first inputs are never read.
-    pub pad: isize,
-}
-
 /// Evenly spaced positions along an axis of the input, some of which may lie in the padding.
-#[derive(Clone, Copy, Debug)]
-#[allow(missing_docs)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Span {
+    /// The first position, which is negative in the padding before the input.
     pub first: isize,
+    /// How many there are.
     pub count: usize,
+    /// From one to the next.
     pub step: usize,
 }
 
 impl Span {
-    /// Which of the positions lie in an input of `size`.
+    /// Every position of an input of `size`.
+    pub const fn all(size: usize) -> Span {
+        Span { first: 0, count: size, step: 1 }
+    }
+
+    /// The indices of the positions that lie in an input of `size`.
     #[inline]
     pub fn inside(self, size: usize) -> Range<usize> {
         let before = |position: isize| {
-            let distance = (position - self.first).max(0) as usize;
-            (if self.step == 1 { distance } else { distance.div_ceil(self.step) }).min(self.count)
+            let distance = position.saturating_sub(self.first).max(0) as usize;
+            (if self.step <= 1 { distance } else { distance.div_ceil(self.step) }).min(self.count)
         };
         before(0)..before(size as isize)
     }
@@ -52,14 +34,33 @@ impl Span {
     /// The position with this index.
     #[inline]
     pub fn at(self, index: usize) -> isize {
-        self.first + (index * self.step) as isize
+        self.first.wrapping_add_unsigned(index.wrapping_mul(self.step))
     }
 
     /// The positions that lie in an input of `size`.
+    #[inline]
+    #[must_use]
     pub fn clipped(self, size: usize) -> Span {
         let inside = self.inside(size);
         Span { first: self.at(inside.start), count: inside.len(), step: self.step }
     }
+}
+
+/// Output `o` reads input `o * stride + t * dilation - pad` for each tap `t`. Positions outside the input are padding.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Axis {
+    /// The size of the input.
+    pub input: usize,
+    /// The size of the output.
+    pub output: usize,
+    /// The taps of the filter.
+    pub kernel: usize,
+    /// From one output's inputs to the next one's.
+    pub stride: usize,
+    /// From one tap to the next.
+    pub dilation: usize,
+    /// The padding before the input. It is negative when the first inputs are never read.
+    pub pad: isize,
 }
 
 impl Axis {
@@ -73,58 +74,47 @@ impl Axis {
         self.kernel == 1 && self.pad == 0 && self.input == self.output && (self.stride == 1 || self.output == 1)
     }
 
-    /// Where the first tap of an output lies.
-    #[inline]
-    pub fn origin(&self, output: usize) -> isize {
-        (output * self.stride) as isize - self.pad
+    /// Joins the axes of a point-wise layer into one, so that copies and blocks run over whole images. Other axes stay.
+    pub fn flattened(axes: &[Axis; 3]) -> [Axis; 3] {
+        let pixels = axes.iter().map(|axis| axis.input).fold(1, usize::saturating_mul);
+        if axes.iter().all(Axis::is_identity) { [1, 1, pixels].map(Axis::identity) } else { *axes }
     }
 
-    /// Where any tap of an output lies.
+    /// Where a tap of an output lies.
     #[inline]
     pub fn position(&self, output: usize, tap: usize) -> isize {
-        self.origin(output) + (tap * self.dilation) as isize
+        let padded = output.wrapping_mul(self.stride).wrapping_add(tap.wrapping_mul(self.dilation));
+        (padded as isize).wrapping_sub(self.pad)
     }
 
     /// The taps of an output that fall inside the input.
     #[inline]
     pub fn taps(&self, output: usize) -> Range<usize> {
-        Span { first: self.origin(output), count: self.kernel, step: self.dilation }.inside(self.input)
+        Span { first: self.position(output, 0), count: self.kernel, step: self.dilation }.inside(self.input)
     }
 
     /// The outputs for which a tap falls inside the input.
     #[inline]
     pub fn outputs_reached(&self, tap: usize) -> Range<usize> {
-        let first = (tap * self.dilation) as isize - self.pad;
-        Span { first, count: self.output, step: self.stride }.inside(self.input)
+        Span { first: self.position(0, tap), count: self.output, step: self.stride }.inside(self.input)
     }
 
-    /// Splits `outputs` into runs that have the same taps inside the input, and gives each with those taps.
-    pub fn runs(&self, mut outputs: Range<usize>) -> impl Iterator<Item = (Range<usize>, Range<usize>)> + Clone {
-        std::iter::from_fn(move || {
-            let start = outputs.next()?;
-            let taps = self.taps(start);
-            if taps.len() == self.kernel {
-                outputs.start = self.outputs_reached(self.kernel - 1).end.min(outputs.end);
-            } else {
-                outputs.start = outputs.clone().find(|&output| self.taps(output) != taps).unwrap_or(outputs.end);
-            }
-            Some((start..outputs.start, taps))
-        })
-    }
-
-    /// The spacing of the positions that are read at all.
-    pub fn grid(&self) -> usize {
-        let (mut a, mut b) = (self.stride, if self.kernel == 1 { 0 } else { self.dilation });
-        while b > 0 {
+    /// The greatest common divisor of the stride and the dilation.
+    #[inline]
+    pub fn common_step(&self) -> usize {
+        let (mut a, mut b) = (self.stride, self.dilation);
+        while b > 1 {
             (a, b) = (b, a % b);
         }
-        a
+        if b == 1 { 1 } else { a.max(1) }
     }
 
-    /// The positions that a range of outputs reads, which must not be empty.
+    /// The positions that a range of outputs reads, at the widest spacing that holds them all.
+    #[inline]
     pub fn window(&self, outputs: &Range<usize>) -> Span {
-        let step = self.grid();
-        let length = (outputs.len() - 1) * self.stride + (self.kernel - 1) * self.dilation;
-        Span { first: self.origin(outputs.start), count: length / step + 1, step }
+        let step = if self.kernel == 1 { self.stride.max(1) } else { self.common_step() };
+        let first = self.position(outputs.start, 0);
+        let length = self.position(outputs.end.wrapping_sub(1), self.kernel.wrapping_sub(1)).abs_diff(first);
+        Span { first, count: if step == 1 { length } else { length / step }.saturating_add(1), step }
     }
 }

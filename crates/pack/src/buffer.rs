@@ -2,10 +2,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::cpu::LINE;
 use crate::{Error, Result};
-
-/// The bytes in a cache line.
-pub const LINE: usize = 64;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
@@ -22,6 +20,7 @@ fn no_memory<T>(len: usize) -> Error {
 
 /// Transformed weights and tiles are read in more streams than the TLB has entries for small pages.
 #[cfg(target_os = "linux")]
+#[allow(unsafe_code)]
 fn ask_for_huge_pages<T>(memory: &mut [T]) {
     const HUGE_PAGE: usize = 2 << 20;
     let start = memory.as_mut_ptr().cast::<u8>();

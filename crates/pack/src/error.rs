@@ -38,6 +38,18 @@ macro_rules! ensure {
     };
 }
 
+/// The most that an axis may measure, padded or not, and the largest stride and filter reach. Sums of a few of these
+/// cannot overflow.
+const MAX_EXTENT: usize = isize::MAX as usize >> 7;
+
+/// Refuses a length along an axis that is past the limit.
+pub fn checked_extent(what: std::fmt::Arguments<'_>, extent: u128) -> Result<usize> {
+    usize::try_from(extent)
+        .ok()
+        .filter(|&extent| extent <= MAX_EXTENT)
+        .ok_or_else(|| Error::TooLarge(format!("{what} is too large: the limit along an axis is {MAX_EXTENT}")))
+}
+
 /// The most elements in a tensor. It leaves room to count its bytes, padded to whole vectors, without further checks.
 const MAX_ELEMENTS: usize = isize::MAX as usize >> 7;
 

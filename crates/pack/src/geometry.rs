@@ -1,5 +1,5 @@
-use crate::axis::{Axis, checked_extent};
-use crate::{Layout, Padding, PerAxis, Result, checked_product, ensure};
+use crate::axis::Axis;
+use crate::{Layout, Padding, PerAxis, Result, checked_extent, checked_product, ensure};
 
 /// The shape of a convolution's input side, checked: sizes, strides, dilations, pads, groups and layout.
 ///
@@ -95,7 +95,7 @@ impl Geometry {
         self.axes.iter().all(Axis::is_identity)
     }
 
-    #[doc(hidden)]
+    /// Depth, height and width. With fewer spatial axes, the first are unused and have size 1.
     pub fn axes(&self) -> &[Axis; 3] {
         &self.axes
     }

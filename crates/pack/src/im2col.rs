@@ -1,14 +1,12 @@
-use std::iter::once;
 use std::ops::Range;
 
 use half::{bf16, f16};
 
 use crate::buffer::{Buffer, zeros};
-use crate::convert::{Bytes, Conversion};
-use crate::copy::SumBytes;
-use crate::simd::dispatch;
-use crate::source::{Rows, Source, Strides, flattened};
-use crate::{Block, BlockSize, Element, Geometry, Isa, Result, checked_product, ensure};
+use crate::conversion::{Bytes, Conversion};
+use crate::cpu::{Routine, Simd};
+use crate::tensor::{Rows, Strides, Tensor};
+use crate::{Axis, Block, BlockSize, Element, Geometry, Isa, Result, checked_product, ensure};
 
 /// An input type of [`Im2col`].
 pub trait Packable: Element {
@@ -31,7 +29,7 @@ packable! {
     f32 => f32, Conversion::F32;
     f16 => f32, Conversion::F16;
     bf16 => f32, Conversion::Bf16;
-    u8 => u8, Conversion::Bytes(Bytes { flip: 0, zero: 0 });
+    u8 => u8, Conversion::Bytes(Bytes::new(false, 0));
 }
 
 /// Packs blocks of the virtual matrix that a [`Geometry`] defines over a batch of images.
@@ -53,8 +51,7 @@ struct Input<'a, T> {
     images: &'a [T],
     rows: usize,
     block_size: BlockSize,
-    conversion: Conversion,
-    isa: Isa,
+    tensor: Tensor<'a>,
 }
 
 #[derive(Clone, Debug)]
@@ -74,8 +71,10 @@ impl<'a, T: Packable> Im2col<'a, T> {
         ensure!(len % image == 0, "{len} input elements are not a whole number of images of {image}");
         ensure!(checked_product("a block", &[block_size.rows, block_size.depth])? > 0, "{block_size:?} is empty");
         let rows = checked_product("a column of the virtual matrix", &[len / image, geometry.rows_per_image()])?;
-        let input =
-            Input { geometry: geometry.clone(), images, rows, block_size, conversion: T::CONVERSION, isa: Isa::best() };
+        let strides = Strides::dense(geometry.layout(), geometry.channels(), image / geometry.channels());
+        let size = Axis::flattened(geometry.axes()).map(|axis| axis.input);
+        let tensor = Tensor::new(bytemuck::cast_slice(images), T::CONVERSION, strides, size);
+        let input = Input { geometry: geometry.clone(), images, rows, block_size, tensor };
         Ok(Im2col { input, buffer: Buffer::default(), offsets: Vec::new(), summed: None, wants_offsets: false })
     }
 
@@ -84,7 +83,7 @@ impl<'a, T: Packable> Im2col<'a, T> {
     /// # Errors
     /// The CPU lacks it.
     pub fn with_isa(mut self, isa: Isa) -> Result<Self> {
-        self.input.isa = isa.require()?;
+        self.input.tensor = self.input.tensor.with_isa(isa)?;
         Ok(self)
     }
 
@@ -164,7 +163,7 @@ impl Im2col<'_, u8> {
     /// The value that fills the padding. Default 0.
     #[must_use]
     pub fn with_zero_point(mut self, zero_point: u8) -> Self {
-        self.input.conversion = Conversion::Bytes(Bytes::new(false, zero_point.into()));
+        self.input.tensor.conversion = Conversion::Bytes(Bytes::new(false, zero_point.into()));
         self
     }
 
@@ -219,14 +218,9 @@ impl<'a, T: Packable> Input<'a, T> {
         Ok(Place { group, rows, columns })
     }
 
-    fn strides(&self) -> Strides {
-        let channels = self.geometry.channels();
-        Strides::dense(self.geometry.layout(), channels, self.geometry.input_len() / channels)
-    }
-
     fn view(&self, place: &Place) -> Option<Block<'a, T::Packed>> {
-        let (rows, depth, strides) = (place.rows.len(), place.columns.len(), self.strides());
-        let as_it_lies = self.geometry.is_pointwise() && strides.channel == 1 && self.conversion.is_identity();
+        let (rows, depth, strides) = (place.rows.len(), place.columns.len(), self.tensor.strides);
+        let as_it_lies = self.geometry.is_pointwise() && strides.channel == 1 && self.tensor.conversion.is_identity();
         (as_it_lies && Self::padded(depth) == depth).then(|| {
             let start = strides.at(0, place.rows.start, place.group * self.geometry.depth() + place.columns.start);
             let data = bytemuck::cast_slice(&self.images[start..][..(rows - 1) * strides.pixel + depth]);
@@ -240,29 +234,31 @@ impl<'a, T: Packable> Input<'a, T> {
         let data = &mut buffer[..rows * depth];
         data.chunks_exact_mut(depth).for_each(|row| bytemuck::fill_zeroes(&mut row[place.columns.len()..]));
 
-        let axes = flattened(self.geometry.axes());
         let channels = self.geometry.channels() / self.geometry.groups();
-        let source = Source {
-            data: self.images.as_ptr().cast(),
-            strides: self.strides(),
-            size: axes.map(|axis| axis.input),
-            conversion: self.conversion,
-            isa: self.isa,
-        };
-        let to = Rows { start: data.as_mut_ptr().cast(), pitch: depth * size_of::<T::Packed>() };
         let group = place.group * channels..(place.group + 1) * channels;
-        // SAFETY: `check` put the block inside the matrix of whole images, `data` holds it, and `isa` was required.
-        unsafe { source.im2col(&axes, group, channels, place.rows.clone(), place.columns.clone(), to) };
+        let to = Rows { data: bytemuck::cast_slice_mut(data), pitch: depth * size_of::<T::Packed>() };
+        let block = [place.rows.clone(), place.columns.clone()];
+        self.tensor.copy_im2col(&Axis::flattened(self.geometry.axes()), group, channels, block, to)?;
         Ok(Block { data, rows, depth, row_stride: depth, row_offsets: None })
     }
 
     fn add_row_offsets<'b>(&self, place: &Place, block: &mut Block<'b, T::Packed>, offsets: &'b mut [i32]) {
         for (row, offset) in block.data.chunks(block.row_stride).zip(&mut *offsets) {
             let bytes: &[u8] = bytemuck::cast_slice(&row[..block.depth]);
-            // SAFETY: the run is a slice, and `isa` was required.
-            let sum = unsafe { dispatch(self.isa, SumBytes(once((bytes.as_ptr(), bytes.len())))) };
+            let sum = self.tensor.cpu().run(SumBytes(bytes));
             *offset = if place.columns.start == 0 { sum } else { offset.wrapping_add(sum) };
         }
         block.row_offsets = Some(offsets);
+    }
+}
+
+struct SumBytes<'a>(&'a [u8]);
+
+impl Routine for SumBytes<'_> {
+    type Output = i32;
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) -> i32 {
+        simd.sum_bytes(std::iter::once(self.0))
     }
 }

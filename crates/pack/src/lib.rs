@@ -6,6 +6,7 @@
 //! - [`Geometry`] checks a layer's shape once.
 //! - [`Im2col`] packs any block of at most MCB rows and KCB columns of the virtual matrix, and sums its rows for
 //!   quantized layers. The whole matrix never exists.
+//! - [`Tensor`] is the view underneath, for any strides. It also copies lines and windows of an image.
 //! - [`Panels`] holds the weights, or a plain [`Matrix`], in the order that a microkernel reads them.
 //!
 //! ```
@@ -23,39 +24,41 @@
 //! ```
 //!
 //! Nothing here starts a thread.
+#![deny(unsafe_code)]
 
+mod axis;
 mod block;
+mod buffer;
+mod conversion;
+mod copy;
 mod element;
 mod error;
 mod geometry;
 mod im2col;
-mod isa;
 mod matrix;
 mod options;
 mod panels;
+mod tensor;
 
+pub use axis::{Axis, Span};
 pub use block::{Block, BlockSize};
+pub use conversion::{Bytes, Conversion};
+pub use cpu::Isa;
 pub use element::Element;
 pub use error::{Error, Result};
 pub use geometry::{Geometry, GeometryBuilder};
 pub use im2col::{Im2col, Packable};
-pub use isa::Isa;
 pub use matrix::{Matrix, MatrixMut};
 pub use options::{Layout, Padding, PerAxis};
 pub use panels::{PanelShape, Panels};
+pub use tensor::{Rows, Strides, Tensor};
 
-// What follows serves conv-gemm, which pins this crate's exact version. It may change in any release.
+// The vectors, their memory and three checks serve conv-gemm, which pins this crate's exact version. They may change.
 #[doc(hidden)]
-pub mod axis;
+pub mod cpu;
 #[doc(hidden)]
-pub mod buffer;
-#[doc(hidden)]
-pub mod convert;
-#[doc(hidden)]
-pub mod copy;
-#[doc(hidden)]
-pub mod simd;
-#[doc(hidden)]
-pub mod source;
-#[doc(hidden)]
-pub use {element::Format, error::checked_product};
+pub use {
+    buffer::{Buffer, zeros},
+    element::Format,
+    error::{checked_extent, checked_product},
+};

@@ -27,6 +27,15 @@ impl PanelShape {
 /// wide as it needs, and filled up with zeros. Types under 32 bits are interleaved: a row of a panel holds, for each
 /// column, as many consecutive rows of the matrix as fill 32 bits, and the depth is rounded up to that with zeros. The
 /// first panel starts on a cache line.
+///
+/// ```text
+/// a matrix of 3 rows       panel 0: 2 vectors of 2 lanes      panel 1: 1 vector
+/// a0 a1 a2 a3 a4           a0 a1 a2 a3                        a4 0
+/// b0 b1 b2 b3 b4           b0 b1 b2 b3                        b4 0
+/// c0 c1 c2 c3 c4           c0 c1 c2 c3                        c4 0
+///
+/// panel 0 of bytes:        a0 b0 c0 0   a1 b1 c1 0   a2 b2 c2 0   a3 b3 c3 0
+/// ```
 #[derive(Clone, Debug)]
 pub struct Panels<T> {
     buffer: Buffer,

@@ -13,7 +13,7 @@ const DETECTION_INTRINSICS: [&str; 2] = ["cpuid", "xgetbv"];
 pub struct Kernel<'a> {
     /// The instruction set and the operation.
     pub family: String,
-    /// Rows x vectors, or for groups the bytes of a word x the kind of load.
+    /// Rows x vectors, or for depthwise kernels the bytes of a word x the kind of load.
     pub shape: String,
     pub inner_loops: Vec<Vec<Instruction<'a>>>,
     has_frame_pointer: bool,
@@ -24,7 +24,7 @@ impl<'a> Kernel<'a> {
     pub fn recognize(function: &Function<'a>) -> Option<Self> {
         let (module, tile) = function.name.split_once(TILE)?;
         let (tile, entry) = tile.split_once("> as ")?;
-        let kind = if module.ends_with("groups") { " groups" } else { "" };
+        let kind = if module.ends_with("depthwise") { " depthwise" } else { "" };
         let instruction_set = INSTRUCTION_SETS.into_iter().find(|set| entry.contains(set))?;
         let extension = if entry.contains("Vnni") { "-vnni" } else { "" };
         let (operation, shape) = tile.split_once(", ")?;

@@ -1,0 +1,80 @@
+//! All that the planner knows of an algorithm.
+
+use std::fmt::Display;
+
+use conv_pack::Result;
+use conv_pack::cpu::Counts;
+
+use crate::exec::schedule::Runner;
+use crate::layer::algorithm::Algorithm;
+use crate::layer::check::Part;
+use crate::layer::problem::Problem;
+
+/// One variant of an algorithm, or one size of its tiles. It displays as the plan's name.
+pub trait Candidate: Display {
+    fn algorithm(&self) -> Algorithm;
+
+    /// Whether it can do a problem of this shape. This is asked first.
+    fn check(&self, problem: &Problem) -> Result<(), Refusal>;
+
+    /// The work of one core for a batch.
+    fn counts(&self, problem: &Problem, batch: usize) -> Counts;
+
+    /// The size of its weights after their transform. `None` if it adds up the plain products.
+    fn transformed_bytes(&self, _: &Problem) -> Option<f64> {
+        None
+    }
+
+    /// Why these weights rule it out, if they do. This is asked last, since it has to read them.
+    fn objection(&self, _: &Part<'_>) -> Result<Option<Refusal>> {
+        Ok(None)
+    }
+
+    /// Packs the weights, unless the layer has kept that packing.
+    fn prepare(&self, part: &Part<'_>) -> Result<Box<dyn Runner>>;
+}
+
+/// Why a candidate cannot do a layer.
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+pub enum Refusal {
+    #[error("this variant is for other layers")]
+    OtherVariant,
+    #[error("strict allows only plain sums")]
+    Strict,
+    #[error("it rounds, and integers must be exact")]
+    Rounds,
+    #[error("it needs stride 1 in height and width, not {0:?}")]
+    Stride([usize; 2]),
+    #[error("it needs a 3x3 filter, not {0}x{1}")]
+    NotThreeByThree(usize, usize),
+    #[error("it needs a 2-D filter, not one of depth {0}")]
+    Depth(usize),
+    #[error("its filters are at most {0}x{0}, not {1}x{2}")]
+    LongFilter(usize, usize, usize),
+    #[error("the transformed weights would take {:.0} MiB, and do not fit the limit of {} MiB", .0 / 1048576.0, .1 >> 20)]
+    WeightMemory(f64, usize),
+    #[error("one tile of {0} channels does not fit the limit of 24 MiB of scratch")]
+    Scratch(usize),
+    #[error("its sums would not be exact")]
+    InexactSums,
+    #[error("a weight is not finite")]
+    NotFinite,
+    #[error("its error would be too large")]
+    LargeError,
+}
+
+impl Refusal {
+    /// How far the candidate got. The user is told of the one that got furthest.
+    pub fn progress(self) -> u8 {
+        match self {
+            Refusal::OtherVariant => 0,
+            Refusal::InexactSums | Refusal::NotFinite | Refusal::LargeError => 2,
+            _ => 1,
+        }
+    }
+
+    /// `Ok` if the candidate's condition holds.
+    pub fn unless(self, condition: bool) -> Result<(), Refusal> {
+        if condition { Ok(()) } else { Err(self) }
+    }
+}

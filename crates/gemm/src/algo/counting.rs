@@ -1,0 +1,78 @@
+//! Counts of the work that several algorithms have in common.
+
+use conv_pack::cpu::Counts;
+use conv_pack::{Axis, Format, Layout};
+
+use crate::kernel::product::Kernels;
+use crate::kernel::word::Word;
+use crate::layer::problem::Problem;
+
+/// Weights up to this size are taken to stay in the last cache from one block to the next.
+const CACHED_BYTES: f64 = 12e6;
+
+/// The steps that starting and finishing a tile of the product is worth.
+pub const TILE_STEPS: f64 = 3.0;
+
+/// With fewer rows than this, the product waits for its weights.
+const BUSY_ROWS: f64 = 3.3;
+
+/// The vectors that `count` words take.
+pub fn vectors(problem: &Problem, count: usize) -> f64 {
+    count.div_ceil(problem.cpu.lanes) as f64
+}
+
+/// The taps of an average output that lie inside the image.
+pub fn taps_inside(axis: &Axis) -> f64 {
+    (0..axis.kernel).map(|tap| axis.outputs_reached(tap).len() as f64).sum::<f64>() / axis.output as f64
+}
+
+pub fn multiplies(word: Word, count: f64) -> Counts {
+    match word {
+        Word::Float => Counts { multiplies: count, ..Counts::default() },
+        Word::Shorts => Counts { short_multiplies: count, ..Counts::default() },
+        Word::Bytes => Counts { byte_multiplies: count, ..Counts::default() },
+    }
+}
+
+/// One row of a product with `columns` columns, in a block of `rows` rows: `words` of depth, and `idle` steps.
+pub fn product_row(problem: &Problem, word: Word, [rows, words, idle]: [f64; 3], columns: usize) -> Counts {
+    let step = Kernels::of(problem.cpu, word).multiplies(columns) * (BUSY_ROWS / rows).max(1.0);
+    Counts { idle_steps: step * idle, ..multiplies(word, step * words) }
+}
+
+/// The size of `per_filter` words for each filter, packed into panels.
+pub fn panel_bytes(problem: &Problem, per_filter: f64) -> f64 {
+    4.0 * per_filter * problem.groups as f64 * problem.filters.next_multiple_of(problem.cpu.lanes) as f64
+}
+
+/// Reading the weights once for each block. They first arrive cold, as they do in a network.
+pub fn weight_reads(bytes: f64, blocks: f64) -> Counts {
+    let again = (blocks - 1.0).max(0.0) * bytes;
+    let (cold, cached) = if bytes <= CACHED_BYTES { (0.0, again) } else { (again, 0.0) };
+    Counts { cold_bytes: bytes + cold, cached_bytes: cached, ..Counts::default() }
+}
+
+/// The pixels of one image that are read at all.
+pub fn pixels_read(problem: &Problem) -> f64 {
+    (problem.input_pixels() as f64).min(problem.output_pixels() as f64 * problem.taps() as f64)
+}
+
+/// Getting each input of one image into a row of its group's channels `times` over, and each output out of such a row.
+/// With `gathered`, the pixels that are copied together do not lie side by side.
+pub fn copies(problem: &Problem, times: f64, gathered: bool) -> Counts {
+    let (lanes, channels) = (problem.cpu.lanes as f64, problem.channels as f64);
+    let [input_vectors, output_vectors] = [problem.channels, problem.filters].map(|count| vectors(problem, count));
+    let (mut input, mut output) = (Counts::default(), Counts::default());
+    if problem.layout == Layout::Nchw {
+        match problem.channels {
+            _ if gathered => input.elements_moved = 2.0 * channels,
+            ..=3 => input.elements_moved = channels,
+            _ => input.inputs_transposed = input_vectors * lanes,
+        }
+        output.outputs_transposed = if problem.groups * problem.filters > 1 { output_vectors * lanes } else { 0.0 };
+    } else if problem.input != Format::F32 {
+        (input.vectors_copied, output.vectors_copied) = (input_vectors, output_vectors);
+    }
+    (input.times(times * pixels_read(problem)) + output.times(problem.output_pixels() as f64))
+        .times(problem.groups as f64)
+}

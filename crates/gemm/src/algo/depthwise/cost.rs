@@ -1,0 +1,37 @@
+//! The work of the sliding tiles.
+
+use conv_pack::cpu::{ByteProducts, Counts};
+
+use super::pack::{NARROW, groups};
+use crate::algo::counting::{copies, multiplies, taps_inside};
+use crate::kernel::depthwise::{Lanes, PIXELS, Slide};
+use crate::kernel::word::Word;
+use crate::layer::problem::Problem;
+
+/// The share of its loads that each further word of a group repeats, where the registers can keep the others.
+const RELOADED: f64 = 0.4;
+/// Three lines that the kernel zips together take as long as this many.
+const ZIPPED_LINES: f64 = 1.5;
+
+/// For one image.
+pub fn counts(problem: &Problem) -> Counts {
+    let lanes = Lanes::of(problem.cpu, groups(problem, Word::Bytes)).expect(NARROW);
+    let ([planes, height, width], [deep, down, across]) = (problem.output_size(), &problem.axes);
+    let loads = Slide::of_line(across).0.iter().map(|slide| slide.inputs() + slide.taps).sum::<usize>() as f64;
+    let words = lanes.words as f64;
+    let spare_registers = !problem.is_integer() || problem.cpu.byte_products == ByteProducts::Exact;
+    let line = Counts {
+        sliding_loads: loads * if spare_registers { 1.0 + RELOADED * (words - 1.0) } else { words },
+        ..multiplies(lanes.word, words * (PIXELS * across.kernel) as f64)
+    };
+    let lines = match lanes.stacked {
+        1 => taps_inside(deep) * taps_inside(down),
+        _ if lanes.zipped => ZIPPED_LINES,
+        stacked => down.kernel.div_ceil(stacked) as f64,
+    };
+    let vectors_copied = if lanes.copies_stacks() { PIXELS as f64 } else { 0.0 };
+    let tile = Counts { sliding_outputs: PIXELS as f64, vectors_copied, ..line.times(lines) };
+    let tiles = planes as f64 * height as f64 * width.div_ceil(PIXELS) as f64 * lanes.vectors as f64;
+    let [channels, filters] = [problem.channels, problem.filters].map(|count| count * problem.groups);
+    tile.times(tiles) + copies(&Problem { groups: 1, channels, filters, ..*problem }, 1.0, false)
+}

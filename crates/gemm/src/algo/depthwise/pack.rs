@@ -1,0 +1,67 @@
+//! The weights, each in the lane of its filter.
+//!
+//! ```text
+//! vector 0     [tap 0, word 0: lanes] [tap 0, word 1] [tap 1, word 0] ... [the sum of each lane's integers]
+//! vector 1     ...
+//! ```
+
+use std::sync::Arc;
+
+use conv_pack::{Buffer, Result, checked_product};
+
+use crate::kernel::depthwise::{Groups, Lanes};
+use crate::kernel::word::Word;
+use crate::layer::check::Part;
+use crate::layer::problem::Problem;
+
+pub const NARROW: &str = "the candidate has checked that the groups are narrow";
+
+/// A problem's groups, whose weights fit `integers` unless they are floats.
+pub fn groups(problem: &Problem, integers: Word) -> Groups {
+    let word = if problem.is_integer() { integers } else { Word::Float };
+    Groups { count: problem.groups, channels: problem.channels, filters: problem.filters, axes: problem.axes, word }
+}
+
+#[derive(Debug)]
+pub struct LaneWeights {
+    pub words: Buffer,
+    /// The narrowest integers that they fit.
+    pub integers: Word,
+    /// Whether leaving out a tap is the same as multiplying it by zero.
+    pub finite: bool,
+}
+
+impl LaneWeights {
+    pub fn of(part: &Part<'_>) -> Result<Arc<LaneWeights>> {
+        part.filters.packed(&[], || LaneWeights::new(part))
+    }
+
+    fn new(Part { problem, filters }: &Part<'_>) -> Result<LaneWeights> {
+        let integers =
+            if filters.all().all(|weight| (-128.0..=127.0).contains(&weight)) { Word::Bytes } else { Word::Shorts };
+        let lanes = Lanes::of(problem.cpu, groups(problem, integers)).expect(NARROW);
+        let ([_, height, width], Lanes { stacked, rows, .. }) = (problem.kernel(), lanes);
+        // Stacks end on the filter's last line.
+        let (above, bits) = (height.next_multiple_of(stacked) - height, 32 / lanes.word_channels.max(stacked).max(2));
+        let mut buffer = Buffer::zeros::<u32>(checked_product("the weights", &[lanes.vectors, rows, lanes.lanes])?)?;
+        for (column, (group, filter)) in filters.each().enumerate() {
+            let words = &mut buffer.as_mut_slice::<u32>()[column / lanes.columns * rows * lanes.lanes..];
+            let at = |row: usize| row * lanes.lanes + column % lanes.columns;
+            for tap in 0..problem.taps() {
+                for channel in 0..problem.channels {
+                    let weight = filters.get(group, filter, channel, tap);
+                    let (line, word) = (tap / width + above, channel / lanes.word_channels);
+                    let word = &mut words[at((line / stacked * width + tap % width) * lanes.words + word)];
+                    if !problem.is_integer() {
+                        *word = weight.to_bits();
+                        continue;
+                    }
+                    let part = channel % lanes.word_channels + stacked - 1 - line % stacked;
+                    *word |= (weight as i32 as u32 & ((1 << bits) - 1)) << (part * bits);
+                    words[at(rows - 1)] = words[at(rows - 1)].wrapping_add_signed(weight as i32);
+                }
+            }
+        }
+        Ok(LaneWeights { words: buffer, integers, finite: filters.all().all(f32::is_finite) })
+    }
+}

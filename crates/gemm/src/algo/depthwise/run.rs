@@ -1,0 +1,152 @@
+//! Hands the kernel the pixels under a block: in place, in a window, or in stacks.
+
+use std::sync::Arc;
+
+use conv_pack::Result;
+use conv_pack::cpu::MAX_LANES;
+
+use super::pack::{LaneWeights, NARROW, groups};
+use crate::exec::block::largest_box;
+use crate::exec::division::Task;
+use crate::exec::input::{Input, Reader};
+use crate::exec::schedule::Runner;
+use crate::exec::scratch::{Scratch, spread_pitch};
+use crate::exec::split::{Columns, Cuts, Split};
+use crate::kernel::depthwise::{Image, Lanes, PIXELS, Slider, Table, Target, stack, stack_bytes, within};
+use crate::kernel::word::Word;
+use crate::layer::check::Part;
+use crate::layer::problem::Problem;
+
+/// The most memory for copies of the input.
+const COPY_BYTES: usize = 1 << 20;
+/// Rows of weights in a task, which stay in the second-level cache. Long stretches of each pixel are read fastest.
+const WEIGHT_ROWS: usize = 4096;
+/// The vectors of a task that copies its input, and the tiles of all vectors of any task.
+const COPIED_VECTORS: usize = 8;
+const TILES: usize = 1024;
+
+#[derive(Debug)]
+pub struct Depthwise {
+    problem: Problem,
+    weights: Arc<LaneWeights>,
+    slider: Slider,
+    /// The largest block, with its width in tiles, and the most vectors of a task.
+    extent: [usize; 4],
+    vectors: usize,
+}
+
+/// The kernel reads integers as the bytes that they are, and widens them itself.
+fn stored_word(problem: &Problem) -> Word {
+    if problem.is_integer() { Word::Bytes } else { Word::Float }
+}
+
+fn in_place(problem: &Problem, lanes: &Lanes) -> bool {
+    problem.lies_as(stored_word(problem), problem.groups * problem.channels) && lanes.all_words >= lanes.lanes
+}
+
+fn in_pixels([images, depth, height, tiles]: [usize; 4]) -> [usize; 4] {
+    [images, depth, height, tiles * PIXELS]
+}
+
+/// The bytes from pixel to pixel in a window, and in stacks.
+fn pitches(lanes: &Lanes, vectors: usize) -> [usize; 2] {
+    [lanes.most_loaded(vectors) * lanes.word_bytes, 4 * lanes.lanes * vectors].map(spread_pitch)
+}
+
+/// The window of a block, and its stacks.
+fn copy_bytes(problem: &Problem, lanes: &Lanes, extent: [usize; 4], vectors: usize) -> [usize; 2] {
+    let (extent, [window_pitch, stack_pitch]) = (in_pixels(extent), pitches(lanes, vectors));
+    let pixels = if in_place(problem, lanes) { 0 } else { problem.window_pixels(extent) };
+    let stacks = if lanes.copies_stacks() { stack_bytes(&problem.axes, extent[2], extent[3], stack_pitch) } else { 0 };
+    [pixels.saturating_mul(window_pitch), stacks]
+}
+
+/// Whether the copies of a block, whose width is given in tiles, stay within their bound.
+pub fn fits(problem: &Problem, lanes: &Lanes, extent: [usize; 4], vectors: usize) -> bool {
+    let [window, stacks] = copy_bytes(problem, lanes, extent, vectors);
+    window.saturating_add(stacks) <= COPY_BYTES
+}
+
+impl Depthwise {
+    pub fn new(part: &Part<'_>) -> Result<Depthwise> {
+        let (weights, problem) = (LaneWeights::of(part)?, part.problem.flattened());
+        let slider = Slider::new(problem.cpu, groups(&problem, weights.integers)).expect(NARROW);
+        let (lanes, [_, height, width]) = (slider.lanes(), problem.output_size());
+        let copies = !in_place(&problem, lanes) || lanes.copies_stacks();
+        let most =
+            (WEIGHT_ROWS / lanes.rows).clamp(1, if copies { COPIED_VECTORS } else { TILES / 4 }).min(lanes.vectors);
+        let vectors = (1..=most).rev().find(|&vectors| fits(&problem, lanes, [1; 4], vectors)).unwrap_or(1);
+        let extent = largest_box([1, 1, height, width.div_ceil(PIXELS)], [0, 0, 1, 4], |extent| {
+            extent[2].saturating_mul(extent[3] * vectors) <= TILES && fits(&problem, lanes, extent, vectors)
+        });
+        Ok(Depthwise { problem, weights, slider, extent, vectors })
+    }
+
+    /// The words from one pixel's sums to the next.
+    fn sums_pitch(&self) -> usize {
+        let lanes = self.slider.lanes();
+        spread_pitch(4 * ((self.vectors - 1) * lanes.columns + lanes.lanes).next_multiple_of(MAX_LANES)) / 4
+    }
+
+    /// The table of a tile; a pixel of padding, the window and the stacks; and the sums.
+    fn buffers<'a>(&self, scratch: &mut Scratch<'a>) -> (Table<'a>, [&'a mut [u8]; 3], &'a mut [f32]) {
+        let (lanes, (slides, inputs)) = (self.slider.lanes(), self.slider.table_size());
+        let table = Table { slides: scratch.take(slides), inputs: scratch.take(inputs), skips: false };
+        let [window, stacks] = copy_bytes(&self.problem, lanes, self.extent, self.vectors);
+        let copies = [pitches(lanes, self.vectors)[0], window, stacks].map(|bytes| scratch.take(bytes));
+        (table, copies, scratch.take(in_pixels(self.extent).iter().product::<usize>() * self.sums_pitch()))
+    }
+}
+
+impl Runner for Depthwise {
+    fn problem(&self) -> &Problem {
+        &self.problem
+    }
+
+    fn weight_bytes(&self) -> usize {
+        self.weights.words.bytes()
+    }
+
+    fn scratch_bytes(&self) -> usize {
+        Scratch::measure(|scratch| self.buffers(scratch))
+    }
+
+    fn split(&self, batch: usize, threads: usize) -> Split {
+        let (problem, width) = (&self.problem, self.slider.lanes().columns);
+        let columns = Columns { groups: 1, count: problem.groups * problem.filters, width, panels: self.vectors };
+        let cuts = Cuts { tasks_each: 1, tolerance: 0.03, few_rows: 4, columns_per_row: 4 };
+        Split::of_boxes(batch, problem.output_size(), in_pixels(self.extent), PIXELS, columns).balanced(threads, cuts)
+    }
+
+    fn run(&self, input: &Input<'_>, scratch: &mut Scratch<'_>, tasks: &mut dyn Iterator<Item = Task<'_>>) {
+        let (problem, lanes) = (&self.problem, self.slider.lanes());
+        let (mut table, [padding, window, stacks], sums) = self.buffers(scratch);
+        let mut reader = Reader::new(input.tensor(problem, stored_word(problem)), window);
+        let (zero, [window_pitch, stack_pitch]) = (reader.tensor.conversion.padding(), pitches(lanes, self.vectors));
+        padding.fill(zero);
+        table.skips = self.weights.finite && zero == 0 && !lanes.zipped;
+        for task in tasks {
+            let (block, columns) = (task.block(), task.columns());
+            let vectors = columns.start / lanes.columns..columns.end.div_ceil(lanes.columns);
+            let (words, spans) = (lanes.loaded(&vectors), block.window(&problem.axes));
+            let channels = words.start * lanes.word_channels..words.end.min(lanes.all_words) * lanes.word_channels;
+            let window =
+                reader.read(block.images.clone(), spans, channels, (!in_place(problem, lanes)).then_some(window_pitch));
+            let axes = [0, 1, 2]
+                .map(|axis| within(&problem.axes[axis], spans[axis], block.along[axis].start, block.along[axis].len()));
+            let mut image = Image { axes, data: window.data, steps: [1, 2, 3].map(|axis| window.steps[axis]), padding };
+            if lanes.copies_stacks() {
+                image = stack(problem.cpu, lanes, &image, &vectors, stacks, stack_pitch);
+            }
+            let region = task.output().region().expect("a problem of one phase lies inside the output");
+            let weights = &self.weights.words.as_slice()[vectors.start * lanes.rows * lanes.lanes..];
+            self.slider.convolve(
+                &image,
+                weights,
+                vectors,
+                &mut table,
+                Target { region: &region, sums, pitch: self.sums_pitch() },
+            );
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! Block sizes. None of them changes a bit of the result, so they are free to follow the caches and the threads.
+
+use conv_pack::cpu::level2_cache_bytes;
+
+use super::operand::{Access, LeftOperand};
+use super::pack::{GemmWeights, uses_matrixmultiply};
+use crate::exec::block::largest_box;
+use crate::exec::split::{Columns, Cuts, Split};
+use crate::kernel::bounds::ZEROS;
+use crate::kernel::word::Word;
+use crate::layer::problem::Problem;
+
+/// MCB, and the bounds on its growth.
+const ROWS: usize = 256;
+const MAX_ROWS: usize = 1024;
+const MAX_SUMS: usize = ROWS * MAX_COLUMNS;
+/// KCB, in words.
+const DEPTH: usize = 640;
+/// Below this many rows, reading the weights for each block starts to show.
+const FEW_ROWS: usize = 48;
+/// The most memory for a window.
+const WINDOW_BYTES: usize = 1280 << 10;
+/// KCB and NCB for im2col, whose copy should serve many columns. `matrixmultiply` rounds at each KCB, so it is fixed.
+const IM2COL_DEPTH: usize = 256;
+const MAX_COLUMNS: usize = 512;
+
+const _: () = assert!(DEPTH <= ZEROS.len(), "a row in the padding reads the zeros");
+
+fn pixels(extent: [usize; 4]) -> usize {
+    extent.iter().product()
+}
+
+/// MCB grows where rows take so little work that setting a block up would show.
+fn rows(problem: &Problem) -> usize {
+    let words = (problem.taps() * problem.channels).div_ceil(if problem.is_integer() { 4 } else { 1 });
+    (MAX_SUMS / problem.filters / words.div_ceil(32)).clamp(ROWS, MAX_ROWS)
+}
+
+fn whole_images(problem: &Problem) -> [usize; 4] {
+    let [depth, height, width] = problem.output_size();
+    [(rows(problem) / problem.output_pixels()).max(1), depth, height, width]
+}
+
+/// The largest block whose pixels are consecutive rows of the virtual matrix.
+fn consecutive_rows(problem: &Problem) -> [usize; 4] {
+    largest_box(whole_images(problem), [0; 4], |extent| pixels(extent) <= rows(problem))
+}
+
+/// Squat boxes share more of their input, but their lines must stay long enough to be copied with vectors.
+fn rows_for_window(problem: &Problem, window: LeftOperand) -> [usize; 4] {
+    let [z, y, x] = problem.axes.map(|axis| usize::from(axis.kernel > 1));
+    largest_box(whole_images(problem), [0, z, y, (z | y | x) * 16], |extent| {
+        let room = if pixels(extent) > 2 * FEW_ROWS { level2_cache_bytes() / 2 } else { WINDOW_BYTES };
+        pixels(extent) <= rows(problem) && window.buffer_bytes(problem, extent, 0) <= room
+    })
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Blocking {
+    pub operand: LeftOperand,
+    /// The largest block: MCB as a box of images and pixels.
+    pub extent: [usize; 4],
+    /// KCB, in words.
+    pub depth: usize,
+    /// NCB, in panels.
+    pub panels: usize,
+}
+
+impl Blocking {
+    pub fn new(problem: &Problem, weights: &GemmWeights) -> Blocking {
+        let (words, width) = (weights.matrices.panels.depth(), weights.matrices.width());
+        let (operand, extent) = Self::access(problem, weights.word, 4 * weights.tap_words);
+        let limit = if operand.access == Access::Im2col { IM2COL_DEPTH } else { DEPTH };
+        let depth = words.div_ceil(words.div_ceil(limit)).next_multiple_of(16).min(words);
+        // The weights in use and those being fetched take half of the second-level cache.
+        let share = if operand.access == Access::Im2col { 2 } else { 4 };
+        let columns = (level2_cache_bytes() / share / (4 * depth)).min(MAX_COLUMNS);
+        let panels = ((columns + width / 2) / width).clamp(1, problem.filters.div_ceil(width));
+        Blocking { operand, extent, depth, panels }
+    }
+
+    /// How the rows are read, and the largest block.
+    fn access(problem: &Problem, word: Word, tap_bytes: usize) -> (LeftOperand, [usize; 4]) {
+        let [in_place, window, im2col] =
+            [Access::InPlace, Access::Window, Access::Im2col].map(|access| LeftOperand { access, tap_bytes });
+        if uses_matrixmultiply(problem) {
+            return (im2col, consecutive_rows(problem));
+        }
+        if problem.lies_as(word, problem.channels) && problem.channels.is_multiple_of(word.operands()) {
+            return (in_place, consecutive_rows(problem));
+        }
+        let extent = rows_for_window(problem, window);
+        let fits = window.buffer_bytes(problem, extent, 0) <= WINDOW_BYTES;
+        let copies_less = problem.window_pixels(extent) <= pixels(extent) * problem.taps();
+        let tall_enough = 2 * pixels(extent) >= FEW_ROWS.min(problem.output_pixels());
+        if fits && copies_less && tall_enough { (window, extent) } else { (im2col, consecutive_rows(problem)) }
+    }
+
+    /// The tasks of a batch.
+    pub fn split(&self, problem: &Problem, batch: usize, width: usize, threads: usize) -> Split {
+        let columns = Columns { groups: problem.groups, count: problem.filters, width, panels: self.panels };
+        let cuts = Cuts { tasks_each: 2, tolerance: 0.03, few_rows: FEW_ROWS / 2, columns_per_row: 1 };
+        Split::of_boxes(batch, problem.output_size(), self.extent, 1, columns).balanced(threads, cuts)
+    }
+}

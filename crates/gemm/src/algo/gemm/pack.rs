@@ -1,0 +1,94 @@
+//! Packs the weights for the product, and picks the kind of word that they allow.
+//!
+//! ```text
+//! the depth of a group's matrix     [tap 0: channels] [tap 1: channels] ...     each tap rounded up to words
+//! ```
+
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use conv_pack::cpu::ByteProducts;
+use conv_pack::{Panels, Result, zeros};
+
+use super::zero_points::ZeroPoints;
+use crate::kernel::product::{Kernels, MATRIXMULTIPLY_PANELS, PackedWeights};
+use crate::kernel::word::Word;
+use crate::layer::check::Part;
+use crate::layer::problem::Problem;
+
+/// A matrix for each group.
+#[derive(Debug)]
+pub struct GemmWeights {
+    pub word: Word,
+    pub matrices: PackedWeights,
+    /// The words of depth in one tap.
+    pub tap_words: usize,
+    /// Whether leaving out a tap in the padding is the same as multiplying it by zero.
+    pub finite: bool,
+    /// For bytes. Other words have lost their zero points by the time they are multiplied.
+    pub zero_points: Option<ZeroPoints>,
+}
+
+pub fn uses_matrixmultiply(problem: &Problem) -> bool {
+    problem.cpu.prefers_matrixmultiply && !problem.is_integer()
+}
+
+impl GemmWeights {
+    pub fn of(part @ Part { problem, filters }: &Part<'_>) -> Result<Arc<GemmWeights>> {
+        filters.packed(&[], || match problem.is_integer() {
+            true => Self::integers(part),
+            false => {
+                Self::new(problem, Word::Float, |group, filter, channel, tap| filters.get(group, filter, channel, tap))
+            }
+        })
+    }
+
+    fn integers(part @ Part { problem, filters }: &Part<'_>) -> Result<GemmWeights> {
+        // What each filter's bytes keep of their zero point: nothing if the differences fit i8.
+        let mut kept: Vec<i32> = zeros(problem.groups * problem.filters)?;
+        for ((group, filter), kept) in filters.each().zip(&mut kept) {
+            let fits = filters.signed_zero_point(group, filter) == 0
+                || filters.of(group, filter).all(|weight| (-128.0..=127.0).contains(&weight));
+            *kept = if fits { 0 } else { filters.signed_zero_point(group, filter) };
+        }
+        let byte = |group: usize, filter: usize, channel: usize, tap: usize| {
+            (filters.get(group, filter, channel, tap) as i32 + kept[group * problem.filters + filter]) as i8
+        };
+        // 255 times the pair must fit 16 bits, and so must 255 times either alone, which always holds.
+        let pair_is_safe = |group, filter, channel, tap| {
+            let sum = i32::from(byte(group, filter, channel, tap)) + i32::from(byte(group, filter, channel + 1, tap));
+            sum.abs() <= 128
+        };
+        let pairs_are_safe = |(group, filter)| {
+            (0..problem.channels / 2)
+                .all(|pair| (0..problem.taps()).all(|tap| pair_is_safe(group, filter, 2 * pair, tap)))
+        };
+        if problem.cpu.byte_products == ByteProducts::SaturatingPairs && !filters.each().all(pairs_are_safe) {
+            return Self::new(problem, Word::Shorts, |group, filter, channel, tap| {
+                filters.get(group, filter, channel, tap) as i16
+            });
+        }
+        Ok(GemmWeights { zero_points: Some(ZeroPoints::new(part, &kept)?), ..Self::new(problem, Word::Bytes, byte)? })
+    }
+
+    fn new<T: Pod>(
+        problem: &Problem,
+        word: Word,
+        weight: impl Fn(usize, usize, usize, usize) -> T,
+    ) -> Result<GemmWeights> {
+        let tap_width = problem.channels.next_multiple_of(word.operands());
+        let shape = match uses_matrixmultiply(problem) {
+            true => MATRIXMULTIPLY_PANELS,
+            false => Kernels::of(problem.cpu, word).shape(problem.filters),
+        };
+        let panels =
+            Panels::from_rows(problem.groups, problem.taps() * tap_width, problem.filters, shape, |group, row| {
+                let (tap, channel, weight) = (row / tap_width, row % tap_width, &weight);
+                move |filter| if channel < problem.channels { weight(group, filter, channel, tap) } else { T::zeroed() }
+            })?;
+        let matrices = PackedWeights::new(problem.cpu, word, panels.into_words());
+        let finite = problem.is_integer()
+            || matrices.panels.as_slice().iter().fold(true, |all, weight| all & weight.is_finite());
+        Ok(GemmWeights { word, matrices, tap_words: tap_width / word.operands(), finite, zero_points: None })
+    }
+}

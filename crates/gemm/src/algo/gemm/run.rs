@@ -1,0 +1,177 @@
+//! The blocked loop.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use conv_pack::Result;
+
+use super::blocking::Blocking;
+use super::cost;
+use super::operand::Addresses;
+use super::pack::{GemmWeights, uses_matrixmultiply};
+use super::strips::{Segmenter, Strips};
+use super::zero_points::Seed;
+use crate::exec::division::Task;
+use crate::exec::input::{Input, Reader};
+use crate::exec::schedule::Runner;
+use crate::exec::scratch::{Scratch, odd_lines};
+use crate::exec::split::Split;
+use crate::kernel::product::{NextPanels, Pass, Start, matrixmultiply};
+use crate::layer::check::Part;
+use crate::layer::problem::Problem;
+
+#[derive(Debug)]
+pub struct Gemm {
+    problem: Problem,
+    weights: Arc<GemmWeights>,
+    blocking: Blocking,
+}
+
+/// One thread's lists and sums.
+struct Buffers<'a> {
+    strips: Strips<'a>,
+    segmenter: Segmenter<'a>,
+    /// A row for each pixel, and one more that all pixels of a strip can start from.
+    sums: &'a mut [f32],
+    shared_sums: &'a mut [f32],
+}
+
+impl Gemm {
+    pub fn new(part: &Part<'_>) -> Result<Gemm> {
+        Ok(Gemm::with_weights(&part.problem, GemmWeights::of(part)?))
+    }
+
+    /// The same weights on other images, or in another layout.
+    pub fn resized(&self, problem: &Problem) -> Gemm {
+        Gemm::with_weights(problem, self.weights.clone())
+    }
+
+    /// The planner's estimate for one image.
+    pub fn cycles(&self) -> f64 {
+        cost::counts(&self.problem, 1).cycles(self.problem.cpu.prices)
+    }
+
+    fn with_weights(problem: &Problem, weights: Arc<GemmWeights>) -> Gemm {
+        let problem = problem.flattened();
+        Gemm { problem, blocking: Blocking::new(&problem, &weights), weights }
+    }
+
+    /// The buffers, and the room for a copy of the input.
+    fn buffers<'a>(&self, scratch: &mut Scratch<'a>) -> (Buffers<'a>, &'a mut [u8]) {
+        let Gemm { problem, weights, blocking } = self;
+        let rows = blocking.extent.iter().product();
+        let pitch = odd_lines(problem.filters.min(blocking.panels * weights.matrices.width()));
+        let strips = Strips::new(scratch, rows, weights.matrices.tile_rows);
+        let segments = scratch.take(blocking.depth);
+        let segmenter =
+            Segmenter { kernel: problem.kernel(), tap_words: weights.tap_words, skips: weights.finite, segments };
+        let buffers = Buffers { strips, segmenter, shared_sums: scratch.take(pitch), sums: scratch.take(rows * pitch) };
+        (buffers, scratch.take(blocking.operand.buffer_bytes(problem, blocking.extent, blocking.depth)))
+    }
+
+    /// MCB rows and NCB columns, KCB words of the depth at a time.
+    fn run_task(&self, task: &Task<'_>, reader: &mut Reader<'_>, buffers: &mut Buffers<'_>) {
+        let Gemm { problem, weights, blocking } = self;
+        let (block, group, columns, output) = (task.block(), task.group(), task.columns(), task.output());
+        let region = output.region().filter(|region| region.takes_tiles() && !uses_matrixmultiply(problem));
+        let (words, pitch) = (weights.matrices.panels.depth(), buffers.shared_sums.len());
+        let input_zero = reader.tensor.conversion.padding();
+        for start in (0..words).step_by(blocking.depth) {
+            let depth = start..words.min(start + blocking.depth);
+            let channels = group * problem.channels..(group + 1) * problem.channels;
+            let (input, addresses) =
+                blocking.operand.read(problem, reader, (block, channels), (&depth, blocking.depth));
+            let last = depth.end == words;
+            let next = match last {
+                true => NextPanels { matrix: group, column: columns.end, depth: 0..blocking.depth },
+                false => NextPanels { matrix: group, column: columns.start, depth: depth.end..depth.end + depth.len() },
+            };
+            let panels = weights.matrices.view(group, &columns, next);
+            if uses_matrixmultiply(problem) {
+                let rows = (bytemuck::cast_slice(input), addresses.row_steps[3] / 4);
+                matrixmultiply(rows, block.pixels(), depth, &panels, (buffers.sums, pitch));
+                continue;
+            }
+            if start == 0 {
+                buffers.strips.arrange(
+                    &problem.axes,
+                    block,
+                    &addresses,
+                    region.map_or([0; 4], |region| region.steps()),
+                );
+            }
+            let start = if start == 0 { Start::Zero } else { Start::Sums };
+            let pass =
+                Pass { input, origin: addresses.origin, panels, start, output: region.as_ref().filter(|_| last) };
+            let first = group * problem.filters + columns.start;
+            self.multiply(pass, (&addresses, depth), (first, input_zero), buffers);
+        }
+        if region.is_none() {
+            output.finish_rows(buffers.sums, pitch);
+        }
+    }
+
+    /// One pass over all strips, for the output channels from `first` on.
+    fn multiply(
+        &self,
+        pass: Pass<'_>,
+        (addresses, depth): (&Addresses, Range<usize>),
+        (first, input_zero): (usize, u8),
+        buffers: &mut Buffers<'_>,
+    ) {
+        let Buffers { strips, segmenter, sums, shared_sums } = buffers;
+        let zero_points =
+            self.weights.zero_points.as_ref().filter(|tables| tables.matter(input_zero, depth.start == 0));
+        let pitch = shared_sums.len();
+        for (strip, zones) in strips.iter() {
+            let (segments, rows, mut pass) = (segmenter.cut(zones, addresses, &depth), strip.rows(), pass);
+            if 4 * rows.len() < strips.row_count() {
+                // The border has too few tiles to spread a fetch over.
+                (pass.panels.ahead, pass.panels.ahead_depth) = (0, 0);
+            }
+            if let Some(zero_points) = zero_points {
+                let seed = Seed {
+                    zero_points,
+                    input_zero,
+                    pass: &pass,
+                    first,
+                    zones,
+                    rows,
+                    segments,
+                    sums,
+                    shared: shared_sums,
+                };
+                pass.start = self.problem.cpu.run(seed);
+            }
+            let changes_nothing = segments.is_empty() && matches!(pass.start, Start::Sums) && pass.output.is_none();
+            if !changes_nothing {
+                pass.multiply(strip, segments, sums, pitch);
+            }
+        }
+    }
+}
+
+impl Runner for Gemm {
+    fn problem(&self) -> &Problem {
+        &self.problem
+    }
+
+    fn weight_bytes(&self) -> usize {
+        self.weights.matrices.bytes() + self.weights.zero_points.as_ref().map_or(0, |tables| tables.bytes())
+    }
+
+    fn scratch_bytes(&self) -> usize {
+        Scratch::measure(|scratch| self.buffers(scratch))
+    }
+
+    fn split(&self, batch: usize, threads: usize) -> Split {
+        self.blocking.split(&self.problem, batch, self.weights.matrices.width(), threads)
+    }
+
+    fn run(&self, input: &Input<'_>, scratch: &mut Scratch<'_>, tasks: &mut dyn Iterator<Item = Task<'_>>) {
+        let (mut buffers, copy) = self.buffers(scratch);
+        let mut reader = Reader::new(input.tensor(&self.problem, self.weights.word), copy);
+        self.blocking.operand.clear(&self.problem, &mut reader);
+        tasks.for_each(|task| self.run_task(&task, &mut reader, &mut buffers));
+    }
+}

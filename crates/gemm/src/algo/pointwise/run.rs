@@ -1,0 +1,124 @@
+//! Copies some pixels into panels, and multiplies rows of weights by them.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use conv_pack::{PanelShape, Result, Rows, Span, Tensor};
+
+use super::pack::WeightRows;
+use crate::exec::division::Task;
+use crate::exec::input::{COPY_FITS, Input};
+use crate::exec::schedule::Runner;
+use crate::exec::scratch::{Scratch, spread_pitch};
+use crate::exec::split::{Columns, Cuts, Split};
+use crate::kernel::product::{Kernels, PanelView, Pass, RowTable, Segment};
+use crate::kernel::word::Word;
+use crate::layer::check::Part;
+use crate::layer::problem::Problem;
+
+/// The words of input in a block, unless one panel has more, and the most pixels.
+const INPUT_WORDS: usize = 32 << 10;
+const MAX_PIXELS: usize = 512;
+/// The most weights and filters of a task.
+const WEIGHT_WORDS: usize = 64 << 10;
+const MAX_FILTERS: usize = 256;
+
+#[derive(Debug)]
+pub struct Pointwise {
+    problem: Problem,
+    weights: Arc<WeightRows>,
+    kernels: &'static Kernels,
+    shape: PanelShape,
+    /// The most pixels and filters of a task.
+    pixels: usize,
+    filters: usize,
+}
+
+impl Pointwise {
+    pub fn new(part: &Part<'_>) -> Result<Pointwise> {
+        let problem = part.problem.flattened();
+        let (kernels, depth) = (Kernels::of(problem.cpu, Word::Float), problem.channels + 1);
+        let shape = kernels.shape(problem.output_pixels());
+        let pixels = ((INPUT_WORDS / depth).min(MAX_PIXELS) / shape.width()).max(1) * shape.width();
+        let filters = (WEIGHT_WORDS / depth).min(MAX_FILTERS).min(problem.filters);
+        Ok(Pointwise { problem, weights: WeightRows::of(part)?, kernels, shape, pixels, filters })
+    }
+
+    /// The words from one filter's row to the next.
+    fn pitch(&self) -> usize {
+        spread_pitch(4 * (self.problem.channels + 1)) / 4
+    }
+
+    /// The list of a task's filters, their weights, its input, and a row of sums that the product never needs.
+    fn buffers<'a>(&self, scratch: &mut Scratch<'a>) -> (RowTable<'a>, [&'a mut [f32]; 3]) {
+        let table = RowTable::new(scratch.take(self.filters), scratch.take(1), self.kernels.rows(self.shape.vectors));
+        let words = [self.filters * self.pitch(), (self.problem.channels + 1) * self.pixels, self.pixels];
+        (table, words.map(|words| scratch.take(words)))
+    }
+
+    /// Copies some pixels of a group into panels, each with a row of ones at the end.
+    fn copy_input(&self, swapped: &Tensor<'_>, image: usize, group: usize, pixels: &Range<usize>, to: &mut [f32]) {
+        let (channels, width) = (self.problem.channels, self.shape.width());
+        let span = Span { first: (group * channels) as isize, count: channels, step: 1 };
+        for (first, panel) in pixels.clone().step_by(width).zip(to.chunks_mut((channels + 1) * width)) {
+            let pixels = first..pixels.end.min(first + width);
+            let width = pixels.len().next_multiple_of(self.shape.lanes);
+            panel[channels * width..][..width].fill(1.0);
+            let rows = Rows { data: bytemuck::cast_slice_mut(panel), pitch: 4 * width };
+            swapped.copy_line(image, [0, 0], span, pixels, rows).expect(COPY_FITS);
+        }
+    }
+}
+
+impl Runner for Pointwise {
+    fn problem(&self) -> &Problem {
+        &self.problem
+    }
+
+    fn weight_bytes(&self) -> usize {
+        size_of_val(&self.weights.0[..])
+    }
+
+    fn scratch_bytes(&self) -> usize {
+        Scratch::measure(|scratch| self.buffers(scratch))
+    }
+
+    fn split(&self, batch: usize, threads: usize) -> Split {
+        let (problem, lanes) = (&self.problem, self.shape.lanes);
+        let columns = Columns { groups: problem.groups, count: problem.filters, width: 1, panels: self.filters };
+        let cuts = Cuts { tasks_each: 1, tolerance: 0.03, few_rows: self.shape.vectors, columns_per_row: lanes };
+        Split::of_boxes(batch, problem.output_size(), [1, 1, 1, self.pixels], lanes, columns).balanced(threads, cuts)
+    }
+
+    fn run(&self, input: &Input<'_>, scratch: &mut Scratch<'_>, tasks: &mut dyn Iterator<Item = Task<'_>>) {
+        let (Problem { groups, channels, .. }, (mut table, [weights, panels, sums])) =
+            (self.problem, self.buffers(scratch));
+        let mut swapped = input.tensor(&self.problem, Word::Float);
+        (swapped.strides, swapped.size) = (swapped.strides.swapped(), [1, 1, groups * channels]);
+        let (mut held_weights, mut held_input) = (None, None);
+        for task in tasks {
+            let (image, pixels, group, filters) =
+                (task.block().images.start, &task.block().along[2], task.group(), task.columns());
+            let region = task.output().region().expect("the problem is dense");
+            let output = region.swapped();
+            let first = group * self.problem.filters + filters.start;
+            if held_weights.replace(first) != Some(first) {
+                for (filter, row) in weights.chunks_mut(self.pitch()).take(filters.len()).enumerate() {
+                    row[..channels].copy_from_slice(&self.weights.0[(first + filter) * channels..][..channels]);
+                    row[channels] = region.bias(filter);
+                }
+                table.clear(output.extent(), output.steps());
+                table.push_line([0; 4], filters.len(), 0, 4 * self.pitch());
+                table.cut(filters.len());
+            }
+            if held_input.replace((image, pixels.start, group)) != Some((image, pixels.start, group)) {
+                self.copy_input(&swapped, image, group, pixels, panels);
+            }
+            let (kernels, depth, vectors) = (self.kernels, channels + 1, self.shape.vectors);
+            let panels =
+                PanelView { kernels, words: panels, depth, vectors, columns: pixels.len(), ahead: 0, ahead_depth: 0 };
+            let pass = Pass { output: Some(&output), ..Pass::new(bytemuck::cast_slice(weights), panels) };
+            table.strips().for_each(|strip| pass.multiply(strip, &[Segment::new(0, 0, depth)], sums, 0));
+        }
+    }
+}

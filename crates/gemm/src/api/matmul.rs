@@ -1,0 +1,181 @@
+//! The matrix product, which is a point-wise convolution: rows of A are pixels, and columns of B are filters.
+
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use conv_pack::{Axis, Bytes, Element, Format, Isa, Layout, Matrix, MatrixMut, Result, Strides, ensure};
+
+use crate::algo::gemm::Gemm;
+use crate::exec::input::Input;
+use crate::exec::schedule::{Runner, Tensors, run_one};
+use crate::exec::workspace::Workspace;
+use crate::kernel::epilogue::Epilogue;
+use crate::kernel::region::Residual;
+use crate::layer::description::Layer;
+use crate::layer::element::{Byte, Weight};
+use crate::layer::packings::Packings;
+use crate::layer::problem::{Placement, Problem};
+use crate::layer::quantization::Quantization;
+use crate::layer::weights::Weights;
+
+/// The right operand B of `C = A * B`, packed once for any number of products. A has type `X`, and C type `Y`.
+///
+/// Sums are f32 or exact i32. A row of C has the same bits whatever the other rows and the threads.
+///
+/// ```
+/// use conv_gemm::{Matrix, MatrixMut, PackedMatrix, Workspace};
+///
+/// let (a, b) = ([1.0_f32, 2.0, 3.0, 4.0, 5.0, 6.0], [1.0_f32, 0.0, 1.0, 0.0, 1.0, 0.0]);
+/// let b = PackedMatrix::new(Matrix::new(&b, 2, 3)?.transposed())?;
+/// let mut c = [0.0; 4];
+/// b.multiply(Matrix::new(&a, 2, 3)?, MatrixMut::new(&mut c, 2, 2)?, &mut Workspace::new())?;
+/// assert_eq!(c, [4.0, 2.0, 10.0, 5.0]);
+/// # Ok::<(), conv_gemm::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct PackedMatrix<X = f32, Y = X> {
+    shared: Arc<Shared>,
+    types: PhantomData<fn(X) -> Y>,
+}
+
+#[derive(Debug)]
+struct Shared {
+    gemm: Gemm,
+    epilogue: Epilogue,
+    input: Bytes,
+}
+
+impl<X: Element, Y: Element> PackedMatrix<X, Y> {
+    /// Packs B for the CPU's best instruction set. Floats multiply their own type, and bytes multiply `u8` into `i32`.
+    ///
+    /// # Errors
+    /// B is empty, integer sums could pass 32 bits, or memory cannot be allocated.
+    pub fn new<W: Weight<Input = X, Output = Y>>(b: Matrix<'_, W>) -> Result<Self> {
+        Self::with_isa(b, Isa::best())
+    }
+
+    /// Packs B for one instruction set.
+    ///
+    /// # Errors
+    /// Those of [`new`](Self::new), or the CPU lacks it.
+    pub fn with_isa<W: Weight<Input = X, Output = Y>>(b: Matrix<'_, W>, isa: Isa) -> Result<Self> {
+        Self::pack(b, 0, &[0], isa)
+    }
+
+    fn pack<W: Weight>(b: Matrix<'_, W>, a_zero_point: i32, b_zero_points: &[i32], isa: Isa) -> Result<Self> {
+        let (depth, columns, [down, across]) = (b.rows(), b.columns(), b.strides());
+        ensure!(depth > 0 && columns > 0, "B is {depth} x {columns}: it needs a row and a column");
+        // Copied in the order that it lies in. Row-major, that is the order of a transposed layer's weights.
+        let ([outer, inner], step) = if across == 1 { ([depth, columns], down) } else { ([columns, depth], across) };
+        let lines = (0..outer).map(|line| &b.as_slice()[line * step..][..inner]);
+        let mut layer = Layer::new(Weights::copy(outer * inner, lines), &[outer, inner, 1]);
+        (layer.transposed, layer.isa, layer.weight_zero_points) = (across == 1, Some(isa), b_zero_points.to_vec());
+        let shared = Shared::new(&layer, [X::FORMAT, Y::FORMAT], a_zero_point)?;
+        Ok(PackedMatrix { shared: Arc::new(shared), types: PhantomData })
+    }
+
+    /// `C = A * B`.
+    ///
+    /// # Errors
+    /// The sizes do not match, or the workspace cannot grow. C is then untouched.
+    pub fn multiply(&self, a: Matrix<'_, X>, c: MatrixMut<'_, Y>, workspace: &mut Workspace) -> Result<()> {
+        self.product(a, c, false, workspace)
+    }
+
+    /// `C += A * B`. Adding to an `i32` wraps.
+    ///
+    /// # Errors
+    /// Those of [`multiply`](Self::multiply).
+    pub fn multiply_add(&self, a: Matrix<'_, X>, c: MatrixMut<'_, Y>, workspace: &mut Workspace) -> Result<()> {
+        self.product(a, c, true, workspace)
+    }
+
+    fn product(&self, a: Matrix<'_, X>, c: MatrixMut<'_, Y>, add: bool, workspace: &mut Workspace) -> Result<()> {
+        let (rows, depth, columns) = (a.rows(), self.rows(), self.columns());
+        ensure!(
+            (a.columns(), c.rows(), c.columns()) == (depth, rows, columns),
+            "A of {rows} x {} times B of {depth} x {columns} does not give C of {} x {}",
+            a.columns(),
+            c.rows(),
+            c.columns()
+        );
+        if rows == 0 {
+            return Ok(());
+        }
+        let [pixel, channel] = a.strides();
+        let input = Input {
+            data: bytemuck::cast_slice(a.as_slice()),
+            strides: Strides { image: 0, pixel, channel },
+            bytes: self.shared.input,
+        };
+        let strides = Strides { image: 0, pixel: c.row_stride(), channel: 1 };
+        let residual = if add { Residual::Output } else { Residual::None };
+        self.shared.run(
+            rows,
+            Tensors { batch: 1, input, output: (bytemuck::cast_slice_mut(c.into_slice()), strides), residual },
+            workspace,
+        )
+    }
+
+    /// The rows of B, and so the columns of A.
+    pub fn rows(&self) -> usize {
+        self.shared.gemm.problem().channels
+    }
+
+    /// The columns of B and C.
+    pub fn columns(&self) -> usize {
+        self.shared.gemm.problem().filters
+    }
+
+    /// The instruction set that B is packed for.
+    pub fn isa(&self) -> Isa {
+        self.shared.gemm.problem().cpu.isa()
+    }
+
+    /// The size of the packed matrix.
+    pub fn weight_bytes(&self) -> usize {
+        self.shared.gemm.weight_bytes()
+    }
+}
+
+impl PackedMatrix<u8, i32> {
+    /// Packs B for `C = (A - a_zero_point) * (B - b_zero_points)`, with one zero point for all of B or one for each
+    /// column.
+    ///
+    /// # Errors
+    /// Those of [`new`](Self::new), or a zero point is outside its type, or their number is wrong.
+    pub fn with_zero_points<W: Byte>(b: Matrix<'_, W>, a_zero_point: i32, b_zero_points: &[i32]) -> Result<Self> {
+        Self::with_zero_points_and_isa(b, a_zero_point, b_zero_points, Isa::best())
+    }
+
+    /// The same for one instruction set.
+    ///
+    /// # Errors
+    /// Those of [`with_zero_points`](Self::with_zero_points), or the CPU lacks it.
+    pub fn with_zero_points_and_isa<W: Byte>(
+        b: Matrix<'_, W>,
+        a_zero_point: i32,
+        b_zero_points: &[i32],
+        isa: Isa,
+    ) -> Result<Self> {
+        Self::pack(b, a_zero_point, b_zero_points, isa)
+    }
+}
+
+impl Shared {
+    fn new(layer: &Layer, formats: [Format; 2], a_zero_point: i32) -> Result<Shared> {
+        let packings = Packings::default();
+        let checked = layer.check(&packings, formats[0], &[1])?;
+        let (part, input) = (&checked.lowerings[0][0], Quantization::new(1.0, a_zero_point));
+        let epilogue = layer.stage.epilogue(formats, part.problem.filters, input, &checked.magnitudes()?)?;
+        Ok(Shared { gemm: Gemm::new(part)?, epilogue, input: input.bytes(formats[0]) })
+    }
+
+    fn run(&self, rows: usize, tensors: Tensors<'_>, workspace: &mut Workspace) -> Result<()> {
+        let axes = [1, 1, rows].map(Axis::identity);
+        let layout = if tensors.input.strides.channel == 1 { Layout::Nhwc } else { Layout::Nchw };
+        let gemm =
+            self.gemm.resized(&Problem { axes, placement: Placement::dense(&axes), layout, ..*self.gemm.problem() });
+        run_one(&gemm, gemm.cycles(), &self.epilogue, tensors, workspace)
+    }
+}

@@ -1,0 +1,10 @@
+//! The public types. They check their arguments and hold no arithmetic.
+
+pub mod conv;
+pub mod matmul;
+pub mod plan;
+pub mod quantized_weights;
+mod ready;
+pub mod run;
+#[cfg(feature = "serde")]
+mod serialize;

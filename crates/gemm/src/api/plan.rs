@@ -1,0 +1,123 @@
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use conv_pack::cpu::Counts;
+use conv_pack::{Element, Isa, Result, checked_product, zeros};
+
+use super::ready::{Numbers, Ready};
+use super::run::Run;
+use crate::exec::workspace::Workspace;
+use crate::layer::algorithm::Algorithm;
+use crate::layer::element::Byte;
+use crate::layer::quantization::Quantization;
+
+/// A layer made ready for one image size. It is immutable, cheap to clone, and may run on many threads at once.
+///
+/// It shares the packed weights with its [`Conv`](crate::Conv), but not the originals. An image gives the same bits
+/// whatever the threads, the batch and its place in the batch.
+#[derive(Clone, Debug)]
+pub struct Plan<X = f32, Y = X> {
+    ready: Arc<Ready>,
+    numbers: Arc<Numbers>,
+    types: PhantomData<fn(X) -> Y>,
+}
+
+impl<X: Element, Y: Element> Plan<X, Y> {
+    pub(super) fn new((ready, numbers): (Ready, Numbers)) -> Self {
+        Plan { ready: Arc::new(ready), numbers: Arc::new(numbers), types: PhantomData }
+    }
+
+    /// Convolves any number of whole images into a new vector.
+    ///
+    /// # Errors
+    /// The slice is not a whole number of images, or memory cannot be allocated.
+    pub fn run(&self, images: &[X]) -> Result<Vec<Y>> {
+        let batch = self.ready.batch(images.len(), self.ready.input.channels)?;
+        let mut output = zeros(checked_product("the output", &self.output_shape(batch))?)?;
+        self.run_into(images, &mut output, &mut Workspace::new())?;
+        Ok(output)
+    }
+
+    /// Convolves any number of whole images into `output`.
+    ///
+    /// # Errors
+    /// A length is wrong, or the workspace cannot grow. The output is then untouched.
+    pub fn run_into(&self, images: &[X], output: &mut [Y], workspace: &mut Workspace) -> Result<()> {
+        self.run_with(Run::new(images, output), workspace)
+    }
+
+    /// The same with a residual, or with tensors that are part of wider ones.
+    ///
+    /// # Errors
+    /// A length or a range of channels is wrong, or the workspace cannot grow. The output is then untouched.
+    pub fn run_with(&self, run: Run<'_, X, Y>, workspace: &mut Workspace) -> Result<()> {
+        self.ready.run(&self.numbers, run.into_bytes(), workspace)
+    }
+
+    /// The elements of one input image.
+    pub fn input_len(&self) -> usize {
+        self.ready.input.len()
+    }
+
+    /// The elements of one output image.
+    pub fn output_len(&self) -> usize {
+        self.ready.output.len()
+    }
+
+    /// The shape of a batch of inputs, in the order of the layout.
+    pub fn input_shape(&self, batch: usize) -> Vec<usize> {
+        self.ready.layout.shape(batch, self.ready.input.channels, &self.ready.input.size)
+    }
+
+    /// The shape of a batch of outputs, in the order of the layout.
+    pub fn output_shape(&self, batch: usize) -> Vec<usize> {
+        self.ready.layout.shape(batch, self.ready.output.channels, &self.ready.output.size)
+    }
+
+    /// The spatial size of the output, which the next layer is planned for.
+    pub fn output_size(&self) -> &[usize] {
+        &self.ready.output.size
+    }
+
+    /// The algorithm that was chosen. It is never [`Algorithm::Auto`].
+    pub fn algorithm(&self) -> Algorithm {
+        self.ready.algorithm
+    }
+
+    /// The algorithm's name, and then its variant or tile, in words that may change.
+    pub fn name(&self) -> &str {
+        &self.ready.name
+    }
+
+    /// The instruction set that the plan runs on.
+    pub fn isa(&self) -> Isa {
+        self.ready.isa
+    }
+
+    /// The size of the packed weights.
+    pub fn weight_bytes(&self) -> usize {
+        self.ready.schedule.weight_bytes()
+    }
+
+    /// The most that a [`Workspace`] grows to for this plan, on all threads of the current pool and for any batch.
+    pub fn workspace_bytes(&self) -> usize {
+        self.ready.schedule.workspace_bytes()
+    }
+
+    /// The work that the planner counted, for fitting its prices.
+    #[doc(hidden)]
+    pub fn counts(&self) -> Counts {
+        self.ready.counts
+    }
+}
+
+impl<X: Byte, Y: Element> Plan<X, Y> {
+    /// The same plan for another scale and zero point of the input. Nothing is packed again, so this suits dynamic
+    /// quantization.
+    ///
+    /// # Errors
+    /// The scale or zero point is not valid, or with them the sums could pass 32 bits.
+    pub fn with_input_quantization(&self, input: Quantization) -> Result<Self> {
+        Ok(Plan { numbers: Arc::new(self.ready.numbers(input)?), ..self.clone() })
+    }
+}

@@ -1,0 +1,44 @@
+//! Boxes of outputs.
+
+use std::ops::Range;
+
+use conv_pack::{Axis, Span};
+
+/// Some images, and a range of outputs along the depth, the height and the width.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Block {
+    pub images: Range<usize>,
+    pub along: [Range<usize>; 3],
+}
+
+impl Block {
+    #[inline]
+    pub fn extent(&self) -> [usize; 4] {
+        [self.images.len(), self.along[0].len(), self.along[1].len(), self.along[2].len()]
+    }
+
+    pub fn pixels(&self) -> usize {
+        self.extent().iter().product()
+    }
+
+    /// The part of the input under it, without the padding.
+    #[inline]
+    pub fn window(&self, axes: &[Axis; 3]) -> [Span; 3] {
+        [0, 1, 2].map(|axis| axes[axis].window(&self.along[axis]).clipped(axes[axis].input))
+    }
+}
+
+/// The largest box within `size` that `fits`, or a single pixel. It shrinks the axis whose extent is largest against
+/// its weight. Axes of weight 0 go first, from the outermost.
+pub fn largest_box(size: [usize; 4], weights: [usize; 4], fits: impl Fn([usize; 4]) -> bool) -> [usize; 4] {
+    let mut extent = size;
+    while !fits(extent) {
+        let excess = |axis: usize| extent[axis] as f64 / weights[axis] as f64;
+        let Some(axis) = (0..4).rev().filter(|&axis| extent[axis] > 1).max_by(|&a, &b| excess(a).total_cmp(&excess(b)))
+        else {
+            break;
+        };
+        extent[axis] -= (extent[axis] / 8).max(1);
+    }
+    extent
+}

@@ -1,0 +1,147 @@
+//! Divides the output among threads.
+//!
+//! A [`Region`] cannot leave its thread, so this is the one place where threads come to share an output. They never
+//! write the same element: each task goes to one thread, the tasks of a [`Split`] do not overlap, and the problems of a
+//! layer lie in different phases.
+
+use std::ops::Range;
+
+use conv_pack::Span;
+
+use super::block::Block;
+use super::output::Output;
+use super::split::Split;
+use super::threads::Team;
+use super::tiling::TileRun;
+use crate::kernel::region::Region;
+use crate::layer::problem::Problem;
+
+/// Some outputs of a problem, which one thread computes.
+pub struct Task<'a> {
+    whole: &'a Region<'a>,
+    problem: &'a Problem,
+    split: &'a Split,
+    block: Block,
+    group: usize,
+    columns: Range<usize>,
+}
+
+impl<'a> Task<'a> {
+    /// Its box of outputs. If it has tiles, the width is their numbers.
+    pub fn block(&self) -> &Block {
+        &self.block
+    }
+
+    pub fn group(&self) -> usize {
+        self.group
+    }
+
+    /// Its columns, within the group.
+    pub fn columns(&self) -> Range<usize> {
+        self.columns.clone()
+    }
+
+    #[inline]
+    fn output_at(&self, images: Range<usize>, [z, y, x]: [Span; 3]) -> Output<'a> {
+        let before = self.split.columns_before(self.group);
+        Output::new(
+            self.whole,
+            self.problem,
+            [span(&images), z, y, x],
+            before + self.columns.start..before + self.columns.end,
+        )
+    }
+
+    /// The outputs of its box.
+    #[inline]
+    pub fn output(&self) -> Output<'a> {
+        assert!(self.split.tiling.is_none(), "the task has tiles");
+        self.output_at(self.block.images.clone(), self.block.along.each_ref().map(span))
+    }
+
+    /// Its tiles, at most `longest` at a time, with their outputs.
+    pub fn tiles(&self, longest: usize) -> impl Iterator<Item = (TileRun, Output<'a>)> + Clone {
+        let runs = self.split.tiling.as_ref().expect("the task has tiles").runs(self.block.along[2].clone(), longest);
+        runs.map(|run| (run, self.output_at(run.image..run.image + 1, run.outputs)))
+    }
+}
+
+fn span(range: &Range<usize>) -> Span {
+    Span { first: range.start as isize, count: range.len(), step: 1 }
+}
+
+/// The work of one thread on tasks of the problem with this index, given its memory.
+pub(super) type Work<'a> = dyn Fn(usize, &mut [u8], &mut dyn Iterator<Item = Task<'_>>) + Sync + 'a;
+
+/// Problems that have no output in common.
+#[derive(Debug)]
+pub(super) struct Disjoint(Vec<Problem>);
+
+struct SharedRegion<'a>(&'a Region<'a>);
+
+impl<'a> SharedRegion<'a> {
+    fn get(&self) -> &'a Region<'a> {
+        self.0
+    }
+}
+
+#[allow(unsafe_code)]
+// SAFETY: threads reach the region only through their tasks, whose outputs are disjoint. It outlives them all.
+unsafe impl Sync for SharedRegion<'_> {}
+
+impl Disjoint {
+    pub fn new(problems: Vec<Problem>) -> Disjoint {
+        // Two outputs differ if their remainders by the step do. So it is enough that no box of remainders comes twice.
+        let remainders = |problem: &Problem| {
+            problem.placement.map(|along| {
+                let remainder = |phase| along.of(Span::all(1), phase).first.rem_euclid(along.step as isize);
+                (0..along.phases).map(remainder).collect::<Vec<_>>()
+            })
+        };
+        let mut boxes: Vec<_> = problems.iter().map(remainders).collect();
+        for axis in 0..3 {
+            let mut runs: Vec<&[isize]> = boxes.iter().map(|each| &each[axis][..]).collect();
+            runs.sort_unstable();
+            runs.dedup();
+            let mut all = runs.concat();
+            all.sort_unstable();
+            let same_step =
+                problems.iter().all(|problem| problem.placement[axis].step == problems[0].placement[axis].step);
+            assert!(same_step && all.is_sorted_by(|a, b| a < b), "phases overlap");
+        }
+        boxes.sort_unstable();
+        assert!(boxes.is_sorted_by(|a, b| a < b), "problems overlap");
+        Disjoint(problems)
+    }
+
+    /// Spreads the tasks of each problem's split over the team.
+    pub fn spread(&self, whole: &Region<'_>, splits: &[Split], team: &mut Team<'_>, work: &Work<'_>) {
+        spread(&self.0, whole, splits, team, work);
+    }
+}
+
+/// The same for a single problem.
+pub(super) fn spread_one(problem: &Problem, whole: &Region<'_>, split: Split, team: &mut Team<'_>, work: &Work<'_>) {
+    assert!(problem.is_dense());
+    spread(std::slice::from_ref(problem), whole, &[split], team, work);
+}
+
+fn spread(problems: &[Problem], whole: &Region<'_>, splits: &[Split], team: &mut Team<'_>, work: &Work<'_>) {
+    let (shared, count) = (SharedRegion(whole), problems.len());
+    let longest = splits.iter().map(Split::len).max().unwrap_or(0);
+    team.spread(longest * count, &|memory, numbers| {
+        let task = |index: usize, number: usize| {
+            let (block, group, columns) = splits[index].get(number);
+            Task { whole: shared.get(), problem: &problems[index], split: &splits[index], block, group, columns }
+        };
+        if count == 1 {
+            return work(0, memory, &mut numbers.map(|number| task(0, number)));
+        }
+        // The problems take turns, and so meet the same input and output in the cache.
+        for (index, number) in numbers.map(|number| (number % count, number / count)) {
+            if number < splits[index].len() {
+                work(index, memory, &mut std::iter::once(task(index, number)));
+            }
+        }
+    });
+}

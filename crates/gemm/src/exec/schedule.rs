@@ -1,0 +1,117 @@
+//! Runs the parts of a layer on the caller's pool.
+
+use std::fmt::Debug;
+
+use conv_pack::{Result, Strides};
+
+use super::division::{Disjoint, Task, spread_one};
+use super::gaps::Gaps;
+use super::input::Input;
+use super::scratch::Scratch;
+use super::split::Split;
+use super::threads::threads_for;
+use super::workspace::Workspace;
+use crate::kernel::epilogue::Epilogue;
+use crate::kernel::region::{Region, Residual};
+use crate::layer::problem::Problem;
+
+/// An algorithm with its weights packed, ready for one problem.
+pub trait Runner: Debug + Send + Sync {
+    /// The problem as its tasks see it.
+    fn problem(&self) -> &Problem;
+
+    /// The packed weights.
+    fn weight_bytes(&self) -> usize;
+
+    /// What each thread needs, whatever the batch.
+    fn scratch_bytes(&self) -> usize;
+
+    /// The tasks of a batch.
+    fn split(&self, batch: usize, threads: usize) -> Split;
+
+    /// Does some of those tasks, and writes each of their outputs once.
+    fn run(&self, input: &Input<'_>, scratch: &mut Scratch<'_>, tasks: &mut dyn Iterator<Item = Task<'_>>);
+}
+
+/// The tensors of one run, each from the layer's first channel on.
+pub struct Tensors<'a> {
+    pub batch: usize,
+    pub input: Input<'a>,
+    pub output: (&'a mut [u8], Strides),
+    pub residual: Residual<(&'a [u8], Strides)>,
+}
+
+impl<'a> Tensors<'a> {
+    /// The whole output of the layer that has this problem.
+    fn into_region(self, problem: &Problem, epilogue: &'a Epilogue) -> Region<'a> {
+        let [depth, height, width] = problem.placement.map(|along| along.size);
+        let channels = problem.groups * problem.phase_filters();
+        Region::new(problem.cpu, epilogue, self.output, self.residual, [self.batch, depth, height, width], channels)
+    }
+}
+
+/// All that a layer runs.
+#[derive(Debug)]
+pub struct Schedule {
+    runners: Vec<Box<dyn Runner>>,
+    problems: Disjoint,
+    gaps: Option<Gaps>,
+    scratch_bytes: usize,
+    /// The planner's estimate for one image, which decides how many threads are worth waking.
+    cycles: f64,
+}
+
+impl Schedule {
+    /// It needs a runner or gaps.
+    pub fn new(runners: Vec<Box<dyn Runner>>, gaps: Option<Gaps>, cycles: f64) -> Schedule {
+        let problems = Disjoint::new(runners.iter().map(|runner| *runner.problem()).collect());
+        let scratch_bytes = runners.iter().map(|runner| runner.scratch_bytes()).max().unwrap_or(0);
+        Schedule { runners, problems, gaps, scratch_bytes, cycles }
+    }
+
+    pub fn weight_bytes(&self) -> usize {
+        self.runners.iter().map(|runner| runner.weight_bytes()).sum()
+    }
+
+    /// The scratch of all threads of the current pool.
+    pub fn workspace_bytes(&self) -> usize {
+        self.scratch_bytes.saturating_mul(rayon::current_num_threads())
+    }
+
+    pub fn run(&self, epilogue: &Epilogue, tensors: Tensors<'_>, workspace: &mut Workspace) -> Result<()> {
+        let any = self.runners.first().map(|runner| runner.problem()).or(self.gaps.as_ref().map(|gaps| &gaps.whole));
+        let (batch, input) = (tensors.batch, tensors.input);
+        let whole = tensors.into_region(any.expect("the layer has outputs"), epilogue);
+        let threads = threads_for(batch as f64 * self.cycles);
+        let (mut team, splits) = workspace.team(threads, self.scratch_bytes)?;
+        splits.clear();
+        splits.extend(self.runners.iter().map(|runner| runner.split(batch, threads.div_ceil(self.runners.len()))));
+        self.problems.spread(&whole, splits, &mut team, &|index, memory, tasks| {
+            self.runners[index].run(&input, &mut Scratch::new(memory), tasks)
+        });
+        if let Some(gaps) = &self.gaps {
+            spread_one(&gaps.whole, &whole, gaps.split(batch), &mut team, &|_, _, tasks| {
+                tasks.for_each(|task| gaps.fill(&task))
+            });
+        }
+        Ok(())
+    }
+}
+
+/// Runs a layer of one part, without the allocations of a [`Schedule`].
+pub fn run_one(
+    runner: &dyn Runner,
+    cycles: f64,
+    epilogue: &Epilogue,
+    tensors: Tensors<'_>,
+    workspace: &mut Workspace,
+) -> Result<()> {
+    let (threads, input) = (threads_for(cycles), tensors.input);
+    let split = runner.split(tensors.batch, threads);
+    let whole = tensors.into_region(runner.problem(), epilogue);
+    let (mut team, _) = workspace.team(threads, runner.scratch_bytes())?;
+    spread_one(runner.problem(), &whole, split, &mut team, &|_, memory, tasks| {
+        runner.run(&input, &mut Scratch::new(memory), tasks)
+    });
+    Ok(())
+}

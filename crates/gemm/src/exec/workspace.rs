@@ -1,0 +1,43 @@
+use conv_pack::{Buffer, Result};
+
+use super::split::Split;
+use super::threads::{Share, Team};
+
+/// Scratch memory for runs. It grows on demand, and one serves any number of plans, one run at a time.
+///
+/// Once it has grown, a run from inside a rayon pool allocates nothing, except on [`Isa::Portable`](crate::Isa).
+#[derive(Debug, Default)]
+pub struct Workspace {
+    memory: Buffer,
+    shares: Vec<Share>,
+    splits: Vec<Split>,
+}
+
+impl Workspace {
+    /// An empty workspace.
+    pub fn new() -> Workspace {
+        Workspace::default()
+    }
+
+    /// The size that it has grown to.
+    pub fn bytes(&self) -> usize {
+        self.memory.bytes()
+    }
+
+    /// Memory for the threads of one run, with any contents, and a list to keep its tasks in.
+    pub(super) fn team(&mut self, threads: usize, bytes_each: usize) -> Result<(Team<'_>, &mut Vec<Split>)> {
+        let bytes = bytes_each.saturating_mul(threads);
+        if self.memory.bytes() < bytes {
+            // Free first, so that the old and the new never add up.
+            self.memory = Buffer::default();
+            self.memory = Buffer::zeros::<u8>(bytes)?;
+        }
+        self.shares.resize_with(threads, Share::default);
+        let memory = &mut self.memory.as_mut_slice()[..bytes];
+        if cfg!(debug_assertions) {
+            // As NaN, which shows in the output if anything is read before it is written.
+            memory.fill(0xff);
+        }
+        Ok((Team { memory, shares: &mut self.shares }, &mut self.splits))
+    }
+}

@@ -1,0 +1,125 @@
+//! The pixels that a block reads, and the table through which a tile finds them.
+
+use bytemuck::{Pod, Zeroable};
+use conv_pack::{Axis, Span};
+
+use crate::kernel::bounds::{assert_holds, part};
+
+/// The outputs of a tile. Fewer sums would wait on each other.
+pub const PIXELS: usize = 8;
+
+/// Pixels in place or in a copy, as an image of their own whose output is the block.
+#[derive(Clone, Copy)]
+pub struct Image<'a> {
+    pub axes: [Axis; 3],
+    /// Starts with the first word that the block loads of the first pixel.
+    pub data: &'a [u8],
+    /// The bytes from pixel to pixel along each axis.
+    pub steps: [usize; 3],
+    /// The same words of a pixel of padding.
+    pub padding: &'a [u8],
+}
+
+impl Image<'_> {
+    /// Panics unless every pixel has `bytes` bytes.
+    pub(super) fn assert_holds(&self, bytes: usize) {
+        assert_holds(self.data.len(), self.axes.map(|axis| axis.input), self.steps, bytes);
+        assert!(bytes <= self.padding.len());
+    }
+
+    /// Where a line starts in `data`, unless it is padding.
+    #[inline(always)]
+    pub(super) fn line(&self, depth: isize, height: isize) -> Option<usize> {
+        let (depth, height) = (depth as usize, height as usize);
+        let start = depth.wrapping_mul(self.steps[0]).wrapping_add(height.wrapping_mul(self.steps[1]));
+        (depth < self.axes[0].input && height < self.axes[1].input).then_some(start)
+    }
+}
+
+/// An axis for `outputs` outputs from `first` on, in memory that holds only the positions of `span`.
+#[inline]
+pub fn within(axis: &Axis, span: Span, first: usize, outputs: usize) -> Axis {
+    let whole = Axis { input: span.count, output: outputs, pad: span.first - axis.position(first, 0), ..*axis };
+    match span.step {
+        1 => whole,
+        step => {
+            Axis { stride: axis.stride / step, dilation: axis.dilation / step, pad: whole.pad / step as isize, ..whole }
+        }
+    }
+}
+
+/// Taps of one line of the filter that lie a stride apart. They meet the same inputs, which are so loaded only once.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Slide {
+    pub first: usize,
+    pub taps: usize,
+}
+
+impl Slide {
+    pub const MAX_TAPS: usize = 4;
+    pub const MAX_INPUTS: usize = PIXELS + Slide::MAX_TAPS - 1;
+
+    /// The slides of a line of the filter, and the step from one tap of a slide to the next.
+    pub fn of_line(axis: &Axis) -> (Vec<Slide>, usize) {
+        // Taps share their inputs if a whole number of them makes a stride.
+        let period = if axis.stride.is_multiple_of(axis.dilation) { axis.stride / axis.dilation } else { axis.kernel };
+        let period = period.min(axis.kernel);
+        let of_phase = |phase: usize| {
+            let taps = (axis.kernel - phase).div_ceil(period);
+            let count = taps.div_ceil(Slide::MAX_TAPS);
+            let parts = (0..count).map(move |index| part(taps, count, index));
+            parts.map(move |part| Slide { first: phase + part.start * period, taps: part.len() })
+        };
+        ((0..period).flat_map(of_phase).collect(), period)
+    }
+
+    /// The pixels that a tile reads for it.
+    #[inline(always)]
+    pub fn inputs(&self) -> usize {
+        PIXELS + self.taps - 1
+    }
+}
+
+/// Room for the slides of one tile, and the addresses of their inputs.
+pub struct Table<'a> {
+    pub slides: &'a mut [Slide],
+    pub inputs: &'a mut [usize],
+    /// Whether lines of padding are left out.
+    pub skips: bool,
+}
+
+impl Table<'_> {
+    /// Lists the tile at an output of the image, given the slides of one line of the filter. Tells how many slides
+    /// there are, and whether any lies in a line of padding.
+    #[inline]
+    pub(super) fn fill(&mut self, image: &Image<'_>, slides: &[Slide], [z, y, x]: [usize; 3]) -> (usize, bool) {
+        let [deep, down, across] = image.axes;
+        let (data, padding) = (image.data.as_ptr().expose_provenance(), image.padding.as_ptr().expose_provenance());
+        let (pitch, mut count, mut filled, mut padded_lines) = (image.steps[2], 0, 0, false);
+        for depth_tap in 0..deep.kernel {
+            for height_tap in 0..down.kernel {
+                let (line, width) = match image.line(deep.position(z, depth_tap), down.position(y, height_tap)) {
+                    Some(line) => (data.wrapping_add(line), across.input),
+                    None if self.skips => continue,
+                    None => (padding, 0),
+                };
+                padded_lines |= width == 0;
+                for slide in slides {
+                    let first = (depth_tap * down.kernel + height_tap) * across.kernel + slide.first;
+                    self.slides[count] = Slide { first, ..*slide };
+                    let mut column = across.position(x, slide.first) as usize;
+                    let mut pixel = line.wrapping_add(column.wrapping_mul(pitch));
+                    // A loop of fixed length unrolls. The next slide overwrites what is too much.
+                    for input in &mut self.inputs[filled..][..Slide::MAX_INPUTS] {
+                        *input = std::hint::select_unpredictable(column < width, pixel, padding);
+                        column = column.wrapping_add(across.stride);
+                        pixel = pixel.wrapping_add(across.stride.wrapping_mul(pitch));
+                    }
+                    (count, filled) = (count + 1, filled + slide.inputs());
+                }
+            }
+        }
+        (count, padded_lines)
+    }
+}

@@ -1,0 +1,117 @@
+//! How groups lie in the lanes of a vector.
+
+use std::ops::Range;
+
+use conv_pack::Axis;
+use conv_pack::cpu::{ByteProducts, Cpu, MAX_LANES};
+
+use crate::kernel::word::Word;
+
+/// A layer, as far as its lanes depend on it.
+#[derive(Clone, Copy, Debug)]
+pub struct Groups {
+    pub count: usize,
+    /// The input and output channels of one group.
+    pub channels: usize,
+    pub filters: usize,
+    pub axes: [Axis; 3],
+    /// The narrowest operands that its weights fit.
+    pub word: Word,
+}
+
+/// Each vector of outputs holds whole groups, whose inputs one load can fetch.
+#[derive(Clone, Copy, Debug)]
+pub struct Lanes {
+    pub lanes: usize,
+    pub word: Word,
+    /// The channels that a lane multiplies at once, and the bytes that they are stored in.
+    pub word_channels: usize,
+    pub word_bytes: usize,
+    /// The lines of the image that are stacked in a word, and whether the kernel does that and not a copy.
+    pub stacked: usize,
+    pub zipped: bool,
+    /// The input words of one group, and those of all.
+    pub words: usize,
+    pub all_words: usize,
+    /// The input words and the output channels of one vector.
+    span: usize,
+    pub columns: usize,
+    pub vectors: usize,
+    /// The rows of one vector's weights: one for each tap and word of a group, and one for the sums of its integers.
+    pub rows: usize,
+    /// For each lane, the first word of its group in the vector's span.
+    pub indices: [u32; MAX_LANES],
+}
+
+impl Lanes {
+    /// `None` if a group is wider than a vector.
+    pub fn of(cpu: Cpu, Groups { count, channels, filters, axes, word }: Groups) -> Option<Lanes> {
+        let saturates = word == Word::Bytes && cpu.byte_products == ByteProducts::SaturatingPairs;
+        let most = if saturates { Word::Shorts } else { word }.operands();
+        let word_channels = most.min(1 << channels.trailing_zeros());
+        let [deep, down, across] = axes;
+        let flat = channels == 1 && deep.kernel == 1;
+        // With fewer lines than this for each that an output moves on, stacking costs what it saves.
+        let tall = flat && down.dilation == 1 && down.kernel > 3 * down.stride;
+        let zipped = flat && down.kernel == 3 && most == 4;
+        let stacked = if tall || zipped { most } else { 1 };
+        let words = channels / word_channels;
+        let together = Some(cpu.lanes / words.max(filters)).filter(|&groups| groups > 0)?;
+        Some(Lanes {
+            lanes: cpu.lanes,
+            word: if word == Word::Bytes && word_channels.max(stacked) < 4 { Word::Shorts } else { word },
+            word_channels,
+            word_bytes: if word == Word::Float { 4 } else { word_channels },
+            stacked,
+            zipped,
+            words,
+            all_words: count.checked_mul(words)?,
+            span: together * words,
+            columns: together * filters,
+            vectors: count.div_ceil(together),
+            rows: [deep.kernel, down.kernel.div_ceil(stacked), across.kernel]
+                .into_iter()
+                .try_fold(words, usize::checked_mul)?
+                .checked_add(1)?,
+            indices: std::array::from_fn(|lane| (lane / filters * words) as u32),
+        })
+    }
+
+    /// The word of a pixel that a vector is loaded from, and how many words later its own begin. Loads stay within the
+    /// pixel, and on a multiple of their length if they can.
+    #[inline(always)]
+    pub(super) fn load(&self, vector: usize) -> (usize, usize) {
+        let first = vector * self.span;
+        let within = first & (self.lanes - 1);
+        let start = if within + self.span <= self.lanes { first - within } else { first };
+        let start = start.min(self.all_words.saturating_sub(self.lanes));
+        (start, first - start)
+    }
+
+    /// The words of a pixel that some vectors load.
+    pub fn loaded(&self, vectors: &Range<usize>) -> Range<usize> {
+        self.load(vectors.start).0..self.load(vectors.end - 1).0 + self.lanes
+    }
+
+    /// A bound on that for any `count` vectors.
+    pub fn most_loaded(&self, count: usize) -> usize {
+        (count - 1) * self.span + self.lanes + if self.span == self.lanes { 0 } else { self.lanes }
+    }
+
+    pub fn copies_stacks(&self) -> bool {
+        self.stacked > 1 && !self.zipped
+    }
+
+    pub(super) fn holds_one_group(&self) -> bool {
+        self.span == self.words
+    }
+
+    /// How many vectors, from the first, are loaded with each word in its own lane already.
+    pub(super) fn unpermuted(&self) -> usize {
+        match self.words {
+            _ if self.copies_stacks() => self.vectors,
+            1 if self.span == self.lanes && self.columns == self.lanes => self.all_words / self.lanes,
+            _ => 0,
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! The checked entry to the depthwise kernel: it slides tiles along the lines of a block.
+
+use std::ops::Range;
+
+use conv_pack::cpu::{ByteProducts, Cpu, Cursor, CursorMut, Simd, Visitor};
+
+use super::image::{Image, PIXELS, Slide, Table};
+use super::lanes::{Groups, Lanes};
+use super::tile::{BROADCAST, Call, PERMUTED, PLAIN, Tile};
+use crate::kernel::bounds::{assert_holds, dense_steps, offset};
+use crate::kernel::region::{Region, Sums};
+use crate::kernel::word::{Bytes, Floats, Shorts, Word};
+
+type Kernel = unsafe fn(&Call<'_>);
+
+/// The kernels for one layer.
+#[derive(Debug)]
+pub struct Slider {
+    lanes: Lanes,
+    /// For the vectors that need no permuting, and for the others.
+    kernels: [Kernel; 2],
+    /// The taps along each axis of the image that it is given, in which lines may be stacked.
+    filter: [usize; 3],
+    /// Those of the filter's first line, and the step between the taps of each.
+    slides: Vec<Slide>,
+    tap_step: usize,
+    line_inputs: usize,
+}
+
+/// Where a block's results go.
+pub struct Target<'a> {
+    /// One image, and the channels of whole vectors.
+    pub region: &'a Region<'a>,
+    /// A row for each pixel, for a region that takes no tiles.
+    pub sums: &'a mut [f32],
+    pub pitch: usize,
+}
+
+struct Lookup<'a>(&'a Lanes);
+
+impl Visitor for Lookup<'_> {
+    type Output = [Kernel; 2];
+
+    fn visit<S: Simd>(self, _: S) -> [Kernel; 2] {
+        let lanes = self.0;
+        match lanes.word {
+            Word::Float if lanes.holds_one_group() => [Tile::<Floats, 4, BROADCAST>::kernel::<S::Base>; 2],
+            Word::Float => {
+                [Tile::<Floats, 4, PLAIN>::kernel::<S::Base>, Tile::<Floats, 4, PERMUTED>::kernel::<S::Base>]
+            }
+            Word::Bytes if const { matches!(S::CPU.byte_products, ByteProducts::Exact) } => match lanes.stacked {
+                1 if lanes.holds_one_group() => [Tile::<Bytes, 4, BROADCAST>::kernel::<S>; 2],
+                1 => [Tile::<Bytes, 4, PERMUTED>::kernel::<S>; 2],
+                _ if lanes.zipped => {
+                    [Tile::<Bytes, 1, PLAIN, true>::kernel::<S>, Tile::<Bytes, 1, PERMUTED, true>::kernel::<S>]
+                }
+                _ => [Tile::<Bytes, 4, PLAIN>::kernel::<S>; 2],
+            },
+            _ if lanes.word_channels == 2 => [Tile::<Shorts, 2, PERMUTED>::kernel::<S>; 2],
+            _ if lanes.stacked == 2 => [Tile::<Shorts, 4, PLAIN>::kernel::<S>; 2],
+            _ => [Tile::<Shorts, 1, PLAIN>::kernel::<S>, Tile::<Shorts, 1, PERMUTED>::kernel::<S>],
+        }
+    }
+}
+
+impl Slider {
+    /// `None` if a group is wider than a vector.
+    pub fn new(cpu: Cpu, groups: Groups) -> Option<Slider> {
+        let lanes = Lanes::of(cpu, groups)?;
+        let [depth, height, width] = groups.axes.map(|axis| axis.kernel);
+        let filter = [depth, if lanes.copies_stacks() { height.div_ceil(lanes.stacked) } else { height }, width];
+        let (slides, tap_step) = Slide::of_line(&groups.axes[2]);
+        let line_inputs = slides.iter().map(Slide::inputs).sum();
+        Some(Slider { kernels: cpu.visit(Lookup(&lanes)), lanes, filter, slides, tap_step, line_inputs })
+    }
+
+    pub fn lanes(&self) -> &Lanes {
+        &self.lanes
+    }
+
+    /// The slides and the inputs that a [`Table`] needs room for.
+    pub fn table_size(&self) -> (usize, usize) {
+        let lines = self.filter[0] * self.filter[1];
+        (lines * self.slides.len(), lines * self.line_inputs + Slide::MAX_INPUTS)
+    }
+
+    /// Convolves an image for some vectors, whose weights are `[vector][row][lane]` from the first of them on.
+    pub fn convolve(
+        &self,
+        image: &Image<'_>,
+        weights: &[f32],
+        vectors: Range<usize>,
+        table: &mut Table<'_>,
+        to: Target<'_>,
+    ) {
+        let (lanes, [deep, down, across], region) = (&self.lanes, image.axes, to.region);
+        assert!(image.axes.map(|axis| axis.kernel) == self.filter && !(lanes.zipped && table.skips));
+        assert!(vectors.start < vectors.end && vectors.end <= lanes.vectors);
+        assert_holds(
+            weights.len(),
+            [vectors.len(), lanes.rows],
+            [lanes.rows.saturating_mul(lanes.lanes), lanes.lanes],
+            lanes.lanes,
+        );
+        let (words, word_bytes) = match lanes.copies_stacks() {
+            true => (vectors.start * lanes.lanes..vectors.end * lanes.lanes, 4),
+            false => (lanes.loaded(&vectors), lanes.word_bytes),
+        };
+        image.assert_holds(words.len().saturating_mul(word_bytes));
+        assert!(region.extent() == [1, deep.output, down.output, across.output]);
+        let before_last = (vectors.len() - 1) * lanes.columns;
+        assert!(before_last < region.channels() && region.channels() <= before_last + lanes.columns);
+        let sink = region.takes_tiles().then(|| region.sink(lanes.word != Word::Float));
+        let steps = if sink.is_some() { region.steps() } else { dense_steps(region.extent(), to.pitch) };
+        if sink.is_none() {
+            assert_holds(to.sums.len(), region.extent(), steps, before_last + lanes.lanes);
+        }
+
+        let inside = across.outputs_reached(0).start..across.outputs_reached(across.kernel - 1).end;
+        let middle = lanes.unpermuted().clamp(vectors.start, vectors.end);
+        let sums = CursorMut::from(&mut *to.sums);
+        for (z, y) in (0..deep.output).flat_map(|z| (0..down.output).map(move |y| (z, y))) {
+            let mut x = 0;
+            while x < across.output {
+                let (slides, padded_lines) = table.fill(image, &self.slides, [z, y, x]);
+                // Tiles that meet no padding share a table.
+                let tiles =
+                    if padded_lines || x < inside.start { 1 } else { (inside.end.saturating_sub(x) / PIXELS).max(1) };
+                assert!(tiles == 1 || self.stays_inside(&across, x, tiles));
+                let mut call = Call {
+                    lanes,
+                    weights: Cursor::from(weights),
+                    first_vector: vectors.start,
+                    first_word: words.start,
+                    vectors: 0..0,
+                    slides: &table.slides[..if lanes.zipped { slides / 3 } else { slides }],
+                    tap_step: self.tap_step,
+                    inputs: Cursor::from(&*table.inputs),
+                    line_inputs: self.line_inputs,
+                    memory: [image.data, image.padding],
+                    tiles,
+                    tile_bytes: across.stride.wrapping_mul(PIXELS).wrapping_mul(image.steps[2]),
+                    outputs: PIXELS.min(across.output - x),
+                    sink,
+                    channels: region.channels(),
+                    sums,
+                    first: offset([0, z, y, x], steps),
+                    step: steps[3],
+                };
+                for (kernel, vectors) in self.kernels.into_iter().zip([vectors.start..middle, middle..vectors.end]) {
+                    if !vectors.is_empty() {
+                        call.vectors = vectors;
+                        // SAFETY: the kernel is the one for these vectors on a detected CPU, the table points at
+                        // pixels of the image or at its padding, and all else was checked above.
+                        unsafe { kernel(&call) };
+                    }
+                }
+                x += tiles * PIXELS;
+            }
+        }
+        if sink.is_none() {
+            region.finish(Sums { words: to.sums, steps, floats: false });
+        }
+    }
+
+    /// Whether every slide of `tiles` tiles from output `x` on reads the image and no padding.
+    #[inline]
+    fn stays_inside(&self, across: &conv_pack::Axis, x: usize, tiles: usize) -> bool {
+        self.slides.iter().all(|slide| {
+            let reach = ((tiles - 1) * PIXELS + slide.inputs() - 1).saturating_mul(across.stride);
+            (across.position(x, slide.first) as usize).saturating_add(reach) < across.input
+        })
+    }
+}

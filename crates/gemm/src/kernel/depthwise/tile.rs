@@ -1,0 +1,218 @@
+//! The one body of the depthwise kernels: eight pixels of a line, by one vector of output channels.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use conv_pack::cpu::{Cursor, CursorMut, Routine, Simd};
+
+use super::image::{PIXELS, Slide};
+use super::lanes::Lanes;
+use crate::kernel::sink::{Sink, TilePlace, TileSums};
+use crate::kernel::word::Multiply;
+
+/// How each lane gets its word: as it lies, from another lane, or the same for all.
+pub const PLAIN: u8 = 0;
+pub const PERMUTED: u8 = 1;
+pub const BROADCAST: u8 = 2;
+
+/// The arguments of a kernel: tiles side by side in one line.
+#[derive(Clone)]
+pub struct Call<'a> {
+    pub lanes: &'a Lanes,
+    /// The weights, the sink and the sums start with `first_vector`, and the pixels with `first_word`.
+    pub weights: Cursor<'a, f32>,
+    pub first_vector: usize,
+    pub first_word: usize,
+    pub vectors: Range<usize>,
+    pub slides: &'a [Slide],
+    /// From one tap of a slide to the next.
+    pub tap_step: usize,
+    /// The addresses of the first tile's pixels, slide after slide.
+    pub inputs: Cursor<'a, usize>,
+    /// The inputs for one line of the filter. A zipping kernel gets the slides of the first, and the inputs of all three.
+    pub line_inputs: usize,
+    /// The image and its pixel of padding.
+    pub memory: [&'a [u8]; 2],
+    pub tiles: usize,
+    /// From each input to the next tile's.
+    pub tile_bytes: usize,
+    /// How many outputs of each tile are kept.
+    pub outputs: usize,
+    /// Takes the results, unless they go to `sums`, and has so many channels.
+    pub sink: Option<&'a Sink<'a>>,
+    pub channels: usize,
+    pub sums: CursorMut<'a, f32>,
+    /// The first output and the step to the next, in pixels of the sink or in words of the sums.
+    pub first: usize,
+    pub step: usize,
+}
+
+/// A call that keeps the contract of [`kernel`](Self::kernel). A word is stored in `WORD_BYTES`, and with `ZIPS` it is
+/// made of three lines.
+pub struct Tile<'a, M, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool = false>(&'a Call<'a>, PhantomData<M>);
+
+/// What a slide reads.
+#[derive(Clone)]
+struct Operands<'a> {
+    inputs: Cursor<'a, usize>,
+    /// The bytes from each input to the vector, and the words of the vector's first group there.
+    offset: usize,
+    words: Range<usize>,
+    weights: Cursor<'a, f32>,
+    tap_pitch: usize,
+}
+
+impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Routine
+    for Tile<'_, M, WORD_BYTES, LOAD, ZIPS>
+{
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) {
+        // Copies, which the compiler knows that no store can change.
+        let (call, lanes) = (&self.0.clone(), *self.0.lanes);
+        let words = if LOAD == PLAIN { 1 } else { lanes.words };
+        let input_zero = simd.splat_i32(if M::INTEGER { call.memory[1][0].into() } else { 0 });
+        for tile in 0..call.tiles {
+            for vector in call.vectors.clone() {
+                let (start, shift) = if LOAD == PLAIN { (vector * S::LANES, 0) } else { lanes.load(vector) };
+                let offset = tile.wrapping_mul(call.tile_bytes).wrapping_add((start - call.first_word) * WORD_BYTES);
+                let weights = call.weights.skip((vector - call.first_vector) * lanes.rows * S::LANES);
+                let channel = (vector - call.first_vector) * lanes.columns;
+                let columns = lanes.columns.min(call.channels - channel);
+                let mut sums = [[simd.zero()]; PIXELS];
+                // SAFETY: the vector, the slides and the outputs are the call's.
+                unsafe {
+                    if M::INTEGER {
+                        let total = weights.skip((lanes.rows - 1) * S::LANES).load(simd);
+                        let [bias] = match call.sink {
+                            Some(sink) => sink.integer_start(simd, channel, columns),
+                            None => [simd.zero()],
+                        };
+                        sums = [[simd.sub_i32(bias, simd.mul_i32(total, input_zero))]; PIXELS];
+                    }
+                    let (mut inputs, tap_pitch) = (call.inputs, call.tap_step * words * S::LANES);
+                    for slide in call.slides {
+                        let weights = weights.skip(slide.first * words * S::LANES);
+                        let operands = Operands { inputs, offset, words: shift..shift + words, weights, tap_pitch };
+                        match slide.taps {
+                            1 => Self::slide::<S, 1>(simd, call, operands, &mut sums),
+                            2 => Self::slide::<S, 2>(simd, call, operands, &mut sums),
+                            3 => Self::slide::<S, 3>(simd, call, operands, &mut sums),
+                            _ => Self::slide::<S, { Slide::MAX_TAPS }>(simd, call, operands, &mut sums),
+                        }
+                        inputs = inputs.skip(slide.inputs());
+                    }
+                    let mut at = TilePlace { pixels: [0; PIXELS], rows: call.outputs, channel, columns };
+                    for pixel in 0..PIXELS {
+                        at.pixels[pixel] = call.first.wrapping_add((tile * PIXELS + pixel).wrapping_mul(call.step));
+                    }
+                    if let Some(sink) = call.sink {
+                        sink.store_tile::<S, M, PIXELS, 1>(simd, sums, at);
+                        continue;
+                    }
+                    for pixel in 0..PIXELS {
+                        if pixel < at.rows {
+                            call.sums.skip(at.pixels[pixel] + channel).write(sums[pixel]);
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Tile<'_, M, WORD_BYTES, LOAD, ZIPS> {
+    /// Each sum takes its terms in the order of the slides, then of a group's words, then of a slide's taps.
+    ///
+    /// # Safety
+    /// - The CPU has `S`, and this is the kernel for these lanes and vectors.
+    /// - What the vectors load lies in the call's memory at every input of every tile, and the weights have every slide.
+    /// - A sink takes tiles of this kind of sums, and owns these outputs. The sums have room for a whole vector at each,
+    ///   whose spare lanes the next vector overwrites.
+    ///
+    /// Debug builds assert this at each access.
+    pub unsafe fn kernel<S: Simd>(call: &Call<'_>) {
+        // SAFETY: passed on from the caller.
+        unsafe { S::assume() }.run(Tile::<M, WORD_BYTES, LOAD, ZIPS>(call, PhantomData))
+    }
+
+    /// # Safety
+    /// The operands are those of one of the call's slides, which has `TAPS` taps.
+    #[inline(always)]
+    unsafe fn slide<S: Simd, const TAPS: usize>(
+        simd: S,
+        call: &Call<'_>,
+        operands: Operands<'_>,
+        sums: &mut TileSums<S, PIXELS, 1>,
+    ) {
+        let Operands { mut inputs, offset, words, mut weights, tap_pitch } = operands;
+        for word in words {
+            if const { LOAD == PERMUTED && S::CPU.registers <= 16 } {
+                // The inputs are the same for each word, but would not fit the registers.
+                inputs = std::hint::black_box(inputs);
+            }
+            let indices = simd.add_i32(simd.load(&call.lanes.indices), simd.splat_i32(word as i32));
+            let mut loaded = [simd.zero(); TAPS];
+            // SAFETY: passed on from the caller.
+            unsafe {
+                for tap in 0..TAPS {
+                    loaded[tap] = weights.skip(tap * tap_pitch).load(simd);
+                }
+                for index in 0..PIXELS + TAPS - 1 {
+                    let input = inputs.skip(index);
+                    let input = match LOAD {
+                        PLAIN => Self::load(simd, call, input, offset),
+                        PERMUTED => simd.permute(Self::load(simd, call, input, offset), indices),
+                        _ => simd.splat(Cursor::from(Self::bytes(call, input, offset + 4 * word, 4)).cast().read()),
+                    };
+                    for tap in 0..TAPS {
+                        if tap <= index && index - tap < PIXELS {
+                            sums[index - tap][0] = M::multiply_add(simd, input, loaded[tap], sums[index - tap][0]);
+                        }
+                    }
+                }
+            }
+            weights = weights.skip(S::LANES);
+        }
+    }
+
+    /// A word for each lane.
+    ///
+    /// # Safety
+    /// That of [`bytes`](Self::bytes) for a vector of words, and with `ZIPS` for the same input of the next two lines.
+    #[inline(always)]
+    unsafe fn load<S: Simd>(simd: S, call: &Call<'_>, input: Cursor<'_, usize>, offset: usize) -> S::Vector {
+        let mut lines = [simd.zero(); 3];
+        for line in 0..if ZIPS { 3 } else { 1 } {
+            // SAFETY: passed on from the caller.
+            lines[line] = simd.load_bytes(unsafe {
+                Self::bytes(call, input.skip(line * call.line_inputs), offset, WORD_BYTES * S::LANES)
+            });
+        }
+        let [stored, middle, lowest] = lines;
+        match WORD_BYTES {
+            _ if ZIPS => simd.zip_bytes(lowest, middle, stored),
+            1 => simd.widen_u8(stored),
+            2 => simd.widen_u8_to_u16(stored),
+            _ => stored,
+        }
+    }
+
+    /// # Safety
+    /// `input` lies in the table, and `len` bytes at `offset` from the address there lie in the call's memory.
+    #[inline(always)]
+    unsafe fn bytes<'a>(call: &Call<'a>, input: Cursor<'_, usize>, offset: usize, len: usize) -> &'a [u8] {
+        // SAFETY: passed on from the caller.
+        unsafe {
+            let start = std::ptr::with_exposed_provenance::<u8>(input.read()).wrapping_add(offset);
+            debug_assert!(lies_in(&call.memory, start, len));
+            &*std::ptr::slice_from_raw_parts(start, len)
+        }
+    }
+}
+
+#[inline(never)]
+fn lies_in(memory: &[&[u8]; 2], start: *const u8, len: usize) -> bool {
+    memory.iter().any(|slice| start.addr().wrapping_sub(slice.as_ptr().addr()).saturating_add(len) <= slice.len())
+}

@@ -1,0 +1,200 @@
+//! The epilogue as a pass of its own, from sums in memory into any layout.
+
+use std::marker::PhantomData;
+
+use conv_pack::cpu::{Cursor, MAX_LANES, Routine, Simd};
+
+use super::bounds::offset;
+use super::epilogue::{Finish, Terms};
+use super::sink::{Place, Sink};
+
+/// Lines of pixels, and their sums.
+#[derive(Clone, Copy)]
+pub struct Lines<'a> {
+    pub sink: &'a Sink<'a>,
+    /// Images, planes, lines and pixels.
+    pub extent: [usize; 4],
+    /// The pixels from one to the next of each of those.
+    pub steps: [usize; 4],
+    pub channels: usize,
+    /// A row for each pixel, with the channels side by side.
+    pub sums: Cursor<'a, f32>,
+    pub sum_steps: [usize; 4],
+    /// Whether integer sums arrive as f32.
+    pub float_sums: bool,
+}
+
+pub struct FinishLines<'a, F>(Lines<'a>, PhantomData<F>);
+
+impl<'a, F: Finish> FinishLines<'a, F> {
+    /// # Safety
+    /// The lines are the sink's own, and `F` its kind. Each row of sums can be read up to a whole number of vectors.
+    /// Debug builds assert that at each access.
+    pub unsafe fn new(lines: Lines<'a>) -> Self {
+        FinishLines(lines, PhantomData)
+    }
+}
+
+impl<F: Finish> Routine for FinishLines<'_, F> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) {
+        let Lines { extent: [images, depth, height, count], steps: [_, deep, down, step], channels, sum_steps, .. } =
+            self.0;
+        // Copies, which the compiler knows that no store can change.
+        let limits = &{ *self.0.sink.limits };
+        let sink = Sink { limits, ..*self.0.sink };
+        let channels_last = sink.strides.channel == 1 && sink.residual_strides.channel == 1;
+        let pixels_last = step == 1 && sink.strides.pixel == 1 && sink.residual_strides.pixel == 1;
+        let (pitch, float_sums) = (sum_steps[3], self.0.float_sums);
+        for image in 0..images {
+            for z in 0..depth {
+                for y in 0..height {
+                    let (pixel, sums) = (z * deep + y * down, self.0.sums.skip(offset([image, z, y, 0], sum_steps)));
+                    let line =
+                        Line::<F> { sink, image, pixel, step, count, channels, sums, pitch, float_sums, kind: self.1 };
+                    match (pixels_last, channels_last) {
+                        (true, _) if channels == 1 && pitch == 1 => line.along_pixels(simd),
+                        (_, true) if channels > 1 => line.along_channels(simd),
+                        (true, _) => line.transposed(simd),
+                        _ => line.one_by_one(simd),
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// One of the lines. It keeps the contract of [`FinishLines::new`].
+struct Line<'a, F> {
+    sink: Sink<'a>,
+    image: usize,
+    pixel: usize,
+    step: usize,
+    count: usize,
+    channels: usize,
+    sums: Cursor<'a, f32>,
+    pitch: usize,
+    float_sums: bool,
+    kind: PhantomData<F>,
+}
+
+impl<F: Finish> Line<'_, F> {
+    #[inline(always)]
+    fn place(&self, index: usize, channel: usize) -> Place {
+        self.sink.place(self.image, self.pixel + index * self.step, channel)
+    }
+
+    /// # Safety
+    /// The pixel and the channel are the line's, and the channel starts a vector.
+    #[inline(always)]
+    unsafe fn load<S: Simd>(&self, simd: S, index: usize, channel: usize) -> S::Vector {
+        // SAFETY: a row can be read up to a whole number of vectors.
+        self.as_sums(simd, unsafe { self.sums.skip(index * self.pitch + channel).load(simd) })
+    }
+
+    #[inline(always)]
+    fn as_sums<S: Simd>(&self, simd: S, loaded: S::Vector) -> S::Vector {
+        if F::INTEGER && self.float_sums { simd.round_to_i32(loaded) } else { loaded }
+    }
+
+    /// The terms of one channel in every lane.
+    ///
+    /// # Safety
+    /// The channel is the line's.
+    #[inline(always)]
+    unsafe fn splat_terms<S: Simd>(&self, simd: S, channel: usize) -> Terms<S::Vector> {
+        // SAFETY: the tables have each channel.
+        unsafe {
+            let scale = if F::INTEGER { simd.splat(self.sink.scale.skip(channel).read()) } else { simd.zero() };
+            Terms { bias: simd.splat(self.sink.bias.skip(channel).read()), scale }
+        }
+    }
+
+    /// [`Sink::store`], with the short code for a whole vector apart.
+    ///
+    /// # Safety
+    /// The `count` elements, or a vector of them if that is fewer, are the line's.
+    #[inline(always)]
+    unsafe fn store<S: Simd>(&self, simd: S, sum: S::Vector, terms: Terms<S::Vector>, at: Place, count: usize) {
+        // SAFETY: passed on from the caller.
+        unsafe {
+            match count >= S::LANES {
+                true => self.sink.store::<S, F>(simd, sum, terms, at, S::LANES),
+                false => self.sink.store::<S, F>(simd, sum, terms, at, count),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn along_channels<S: Simd>(&self, simd: S) {
+        for index in 0..self.count {
+            let (start, mut channel) = (self.place(index, 0), 0);
+            while channel < self.channels {
+                let at = Place { output: start.output + channel, residual: start.residual + channel };
+                // SAFETY: the pixel and the channels are the line's, and these lie side by side.
+                unsafe {
+                    let terms = self.sink.terms::<S, F>(simd, channel);
+                    self.store(simd, self.load(simd, index, channel), terms, at, self.channels - channel);
+                }
+                channel += S::LANES;
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn along_pixels<S: Simd>(&self, simd: S) {
+        let (start, mut index) = (self.place(0, 0), 0);
+        // SAFETY: the line has one channel, whose pixels lie side by side in the sums and in the sink.
+        unsafe {
+            let terms = self.splat_terms(simd, 0);
+            while index < self.count {
+                let at = Place { output: start.output + index, residual: start.residual + index };
+                self.store(simd, self.load(simd, index, 0), terms, at, self.count - index);
+                index += S::LANES;
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn one_by_one<S: Simd>(&self, simd: S) {
+        for channel in 0..self.channels {
+            // SAFETY: the pixels and the channel are the line's.
+            unsafe {
+                let terms = self.splat_terms(simd, channel);
+                for index in 0..self.count {
+                    let sum = self.as_sums(simd, simd.splat(self.sums.skip(index * self.pitch + channel).read()));
+                    self.sink.store::<S, F>(simd, sum, terms, self.place(index, channel), 1);
+                }
+            }
+        }
+    }
+
+    /// Turns rows of channels into planes, square by square.
+    #[inline(always)]
+    fn transposed<S: Simd>(&self, simd: S) {
+        let (strides, mut square) = (self.sink.strides, [simd.zero(); MAX_LANES]);
+        for first in (0..self.channels).step_by(S::LANES) {
+            let channels = S::LANES.min(self.channels - first);
+            // The next channels' stores, if there are any, would each begin a stream that the hardware has not seen.
+            let ahead = S::LANES * if first + S::LANES + channels <= self.channels { strides.channel } else { 1 };
+            for index in (0..self.count).step_by(S::LANES) {
+                // SAFETY: only the line's pixels and channels are read and written, and the pixels lie side by side.
+                unsafe {
+                    for row in 0..S::LANES {
+                        square[row] = self.load(simd, (index + row).min(self.count - 1), first);
+                    }
+                    simd.transpose(&mut square);
+                    let mut at = self.place(index, first);
+                    for row in 0..channels {
+                        self.sink.output.cast::<F::Output>().skip(at.output + ahead).prefetch();
+                        self.store(simd, square[row], self.splat_terms(simd, first + row), at, self.count - index);
+                        at.output += strides.channel;
+                        at.residual += self.sink.residual_strides.channel;
+                    }
+                }
+            }
+        }
+    }
+}

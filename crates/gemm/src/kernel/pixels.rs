@@ -1,0 +1,200 @@
+//! The kernel with pixels in the lanes and broadcast weights.
+//!
+//! A tile is four *slots*, each a few vectors of one line of one filter's outputs. Slots share their loads, whether
+//! they are different filters or neighbouring lines of the same one.
+//!
+//! ```text
+//! line of the plane     0    1    2    3        two filters a and b of three rows, on two lines of outputs
+//! slot 0: a, line 0    a0   a1   a2    -
+//! slot 1: b, line 0    b0   b1   b2    -
+//! slot 2: a, line 1     -   a0   a1   a2
+//! slot 3: b, line 1     -   b0   b1   b2
+//! ```
+
+use std::collections::BTreeMap;
+
+use conv_pack::cpu::{Cpu, Cursor, CursorMut, Routine, Simd};
+
+use super::bounds::assert_holds;
+
+pub const SLOTS: usize = 4;
+
+/// A line of the plane that a tile reads, and the row of the filter that each slot meets there, if any.
+#[derive(Clone, Copy, Debug)]
+struct Visit {
+    plane: usize,
+    weights: [Option<usize>; SLOTS],
+}
+
+/// Where a filter's taps lie in a plane.
+#[derive(Debug)]
+pub struct Stencil {
+    /// The filters of a tile: 1, 2 or 4. It has as many lines of each as fill the slots.
+    filters: usize,
+    visits: Vec<Visit>,
+    columns: Vec<usize>,
+    pitch: usize,
+    taps: usize,
+    /// The furthest word of the plane that the first output of a tile's first line makes it read.
+    reach: usize,
+}
+
+/// The sums of a block, as `[filter][line][pixel]`, and how many of each are wanted.
+pub struct PlaneSums<'a> {
+    pub sums: &'a mut [f32],
+    pub filter_pitch: usize,
+    pub line_pitch: usize,
+    pub filters: usize,
+    pub lines: usize,
+    pub width: usize,
+}
+
+impl Stencil {
+    /// For a plane whose lines are `pitch` words apart. The filter's rows lie in the `lines` of the plane, and its
+    /// columns at the offsets `columns`.
+    pub fn new(filters: usize, lines: &[usize], columns: Vec<usize>, pitch: usize) -> Stencil {
+        assert!(SLOTS.is_multiple_of(filters));
+        let taps = lines.len().checked_mul(columns.len()).expect("the filter fits memory");
+        let mut visits = BTreeMap::new();
+        for (row, line) in lines.iter().enumerate() {
+            for slot in 0..SLOTS {
+                let plane = (line + slot / filters) * pitch;
+                let visit = visits.entry(plane).or_insert(Visit { plane, weights: [None; SLOTS] });
+                visit.weights[slot] = Some(slot % filters * taps + row * columns.len());
+            }
+        }
+        let reach = visits.keys().max().unwrap_or(&0).saturating_add(*columns.iter().max().unwrap_or(&0));
+        Stencil { filters, visits: visits.into_values().collect(), columns, pitch, taps, reach }
+    }
+
+    /// Multiplies a plane by weights of `[filter][tap]`, and adds that to the sums if `resume`. Filters, lines and
+    /// pixels are rounded up to whole tiles and vectors, in the plane and the weights too.
+    pub fn multiply(&self, cpu: Cpu, plane: &[f32], weights: &[f32], block: PlaneSums<'_>, resume: bool) {
+        let tile_lines = SLOTS / self.filters;
+        let (filters, lines) = (block.filters.next_multiple_of(self.filters), block.lines.next_multiple_of(tile_lines));
+        let width = block.width.next_multiple_of(cpu.lanes);
+        assert_holds(
+            plane.len(),
+            [lines / tile_lines],
+            [self.pitch.saturating_mul(tile_lines)],
+            self.reach.saturating_add(width),
+        );
+        assert_holds(weights.len(), [filters], [self.taps], self.taps);
+        assert_holds(block.sums.len(), [filters, lines], [block.filter_pitch, block.line_pitch], width);
+        let PlaneSums { filter_pitch, line_pitch, .. } = block;
+        let (plane, weights, sums) = (plane.into(), weights.into(), block.sums.into());
+        cpu.run(Sweep { stencil: self, plane, weights, sums, filter_pitch, line_pitch, filters, lines, width, resume })
+    }
+}
+
+/// The arguments of [`Stencil::multiply`], checked and rounded up.
+struct Sweep<'a> {
+    stencil: &'a Stencil,
+    plane: Cursor<'a, f32>,
+    weights: Cursor<'a, f32>,
+    sums: CursorMut<'a, f32>,
+    filter_pitch: usize,
+    line_pitch: usize,
+    filters: usize,
+    lines: usize,
+    width: usize,
+    resume: bool,
+}
+
+impl Routine for Sweep<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) {
+        let vectors = self.width / S::LANES;
+        let tiles = vectors.div_ceil(S::CPU.pixel_vectors);
+        for y in (0..self.lines).step_by(SLOTS / self.stencil.filters) {
+            for filter in (0..self.filters).step_by(self.stencil.filters) {
+                let mut done = 0;
+                for tile in 0..tiles {
+                    let width = if tiles == 1 { vectors } else { (vectors - done).div_ceil(tiles - tile) };
+                    let x = done * S::LANES;
+                    // SAFETY: the tile lies within the filters, the lines and the width.
+                    unsafe {
+                        match width {
+                            1 => self.tile::<S, 1>(simd, filter, y, x),
+                            2 => self.tile::<S, 2>(simd, filter, y, x),
+                            4 if const { S::CPU.pixel_vectors == 4 } => self.tile::<S, 4>(simd, filter, y, x),
+                            _ => self.tile::<S, 3>(simd, filter, y, x),
+                        }
+                    }
+                    done += width;
+                }
+            }
+        }
+    }
+}
+
+impl Sweep<'_> {
+    /// # Safety
+    /// The tile that starts at this filter, line and pixel lies within the sweep.
+    #[inline(always)]
+    unsafe fn tile<S: Simd, const VECTORS: usize>(&self, simd: S, filter: usize, y: usize, x: usize) {
+        let stencil = self.stencil;
+        let (mut sums, mut places) = ([[simd.zero(); VECTORS]; SLOTS], [self.sums; SLOTS]);
+        // SAFETY: the slots are the tile's, and the visits stay within the stencil's reach and its taps.
+        unsafe {
+            for slot in 0..SLOTS {
+                let own_filter = filter + (slot & (stencil.filters - 1));
+                let own_line = y + (slot >> stencil.filters.trailing_zeros());
+                places[slot] = self.sums.skip(own_filter * self.filter_pitch + own_line * self.line_pitch + x);
+                for vector in 0..VECTORS {
+                    if self.resume {
+                        sums[slot][vector] = places[slot].skip(vector * S::LANES).load(simd);
+                    }
+                }
+            }
+            let (plane, weights) = (self.plane.skip(y * stencil.pitch + x), self.weights.skip(filter * stencil.taps));
+            for visit in &stencil.visits {
+                let line = plane.skip(visit.plane);
+                // The usual case gets a loop without branches.
+                if let [Some(a), Some(b), Some(c), Some(d)] = visit.weights {
+                    self.taps(simd, line, weights, [Some(a), Some(b), Some(c), Some(d)], &mut sums);
+                } else {
+                    self.taps(simd, line, weights, visit.weights, &mut sums);
+                }
+            }
+            for slot in 0..SLOTS {
+                for vector in 0..VECTORS {
+                    places[slot].skip(vector * S::LANES).write(sums[slot][vector]);
+                }
+            }
+        }
+    }
+
+    /// One line of the plane. A slot without a row is left out, not multiplied by zero, which would spread a NaN.
+    ///
+    /// # Safety
+    /// The line and the rows are those of one of a tile's visits.
+    #[inline(always)]
+    unsafe fn taps<S: Simd, const VECTORS: usize>(
+        &self,
+        simd: S,
+        line: Cursor<'_, f32>,
+        weights: Cursor<'_, f32>,
+        rows: [Option<usize>; SLOTS],
+        sums: &mut [[S::Vector; VECTORS]; SLOTS],
+    ) {
+        for (tap, &offset) in self.stencil.columns.iter().enumerate() {
+            let mut inputs = [simd.zero(); VECTORS];
+            // SAFETY: passed on from the caller.
+            unsafe {
+                for vector in 0..VECTORS {
+                    inputs[vector] = line.skip(offset).skip(vector * S::LANES).load(simd);
+                }
+                for slot in 0..SLOTS {
+                    let Some(row) = rows[slot] else { continue };
+                    let weight = simd.splat(weights.skip(row + tap).read());
+                    for vector in 0..VECTORS {
+                        sums[slot][vector] = simd.mul_add(inputs[vector], weight, sums[slot][vector]);
+                    }
+                }
+            }
+        }
+    }
+}

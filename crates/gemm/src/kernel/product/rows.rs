@@ -1,0 +1,154 @@
+//! The left operand: rows in strips, and the segments of their depth.
+
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::kernel::bounds::{dense_steps, offset};
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Row {
+    /// Bytes from the origin of the input, wrapping.
+    pub input: usize,
+    /// The pixel that it is finished into, counted from the region's first.
+    pub pixel: usize,
+    /// Its row in the block of sums.
+    pub slot: usize,
+}
+
+/// A stretch of the depth that lies in one piece in every row.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Segment {
+    /// Bytes from the row's address, wrapping.
+    pub input: usize,
+    /// The first row of the panels that it meets.
+    pub depth: usize,
+    pub words: u32,
+    /// A bit for each row of a tile that reads zeros instead.
+    pub padded_rows: u32,
+}
+
+impl Segment {
+    pub const ALL_ROWS: u32 = u8::MAX as u32;
+
+    /// A segment that every row reads, `input` words from its address.
+    pub fn new(input: usize, depth: usize, words: usize) -> Segment {
+        Segment { input: 4 * input, depth, words: words as u32, padded_rows: 0 }
+    }
+}
+
+/// What is worked out once for a strip, so that each pass over it can be checked in constant time.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct StripBounds {
+    start: usize,
+    end: usize,
+    pub(super) lowest_input: usize,
+    pub(super) highest_input: usize,
+    pub(super) tiles: usize,
+    /// The height of its tiles, of which the first `taller` have one row more.
+    pub(super) height: usize,
+    pub(super) taller: usize,
+}
+
+/// The pixels of a box as rows in any order, cut into strips. No row's pixel or slot lies outside the box.
+pub struct RowTable<'a> {
+    rows: &'a mut [Row],
+    strips: &'a mut [StripBounds],
+    row_count: usize,
+    strip_count: usize,
+    tile_rows: usize,
+    extent: [usize; 4],
+    steps: [usize; 4],
+    slots: usize,
+}
+
+/// Rows that have the same segments.
+#[derive(Clone, Copy)]
+pub struct Strip<'a> {
+    table: &'a RowTable<'a>,
+    index: usize,
+}
+
+impl<'a> RowTable<'a> {
+    /// An empty table in this memory, for tiles of at most `tile_rows` rows.
+    pub fn new(rows: &'a mut [Row], strips: &'a mut [StripBounds], tile_rows: usize) -> RowTable<'a> {
+        RowTable { rows, strips, row_count: 0, strip_count: 0, tile_rows, extent: [0; 4], steps: [0; 4], slots: 0 }
+    }
+
+    /// Starts again for a box of this extent, whose pixels lie these steps apart in the output.
+    pub fn clear(&mut self, extent: [usize; 4], steps: [usize; 4]) {
+        (self.row_count, self.strip_count) = (0, 0);
+        (self.extent, self.steps) = (extent, steps);
+        self.slots = extent.into_iter().fold(1, usize::saturating_mul);
+    }
+
+    /// Adds `count` pixels of a line from the place `first` on, whose inputs start at `input`, `input_step` apart.
+    #[inline]
+    pub fn push_line(&mut self, first: [usize; 4], count: usize, input: usize, input_step: usize) {
+        let rows = &mut self.rows[self.row_count..][..count];
+        assert!((0..4).all(|axis| first[axis] < self.extent[axis]) && count <= self.extent[3] - first[3]);
+        let mut next =
+            Row { input, pixel: offset(first, self.steps), slot: offset(first, dense_steps(self.extent, 1)) };
+        for row in rows {
+            *row = next;
+            next.input = next.input.wrapping_add(input_step);
+            next.pixel = next.pixel.wrapping_add(self.steps[3]);
+            next.slot += 1;
+        }
+        self.row_count += count;
+    }
+
+    /// Makes a strip of the next `count` rows that are in none yet.
+    pub fn cut(&mut self, count: usize) {
+        let start = self.strips[..self.strip_count].last().map_or(0, |last| last.end);
+        let inputs = self.rows[..self.row_count][start..][..count].iter().map(|row| row.input);
+        let (lowest_input, highest_input) = inputs.fold((usize::MAX, 0), |(low, high), at| (at.min(low), at.max(high)));
+        // Even heights, as in 16 = 6 + 5 + 5: a short last tile would wait on its own sums.
+        let tiles = count.div_ceil(self.tile_rows);
+        let (height, taller) = (count / tiles, count % tiles);
+        self.strips[self.strip_count] =
+            StripBounds { start, end: start + count, lowest_input, highest_input, tiles, height, taller };
+        self.strip_count += 1;
+    }
+
+    pub fn row_count(&self) -> usize {
+        self.row_count
+    }
+
+    pub fn strips(&self) -> impl Iterator<Item = Strip<'_>> {
+        (0..self.strip_count).map(|index| Strip { table: self, index })
+    }
+}
+
+impl<'a> Strip<'a> {
+    #[inline]
+    pub(super) fn bounds(&self) -> &'a StripBounds {
+        &self.table.strips[self.index]
+    }
+
+    /// Its places among all the rows of the table.
+    #[inline]
+    pub fn range(&self) -> Range<usize> {
+        self.bounds().start..self.bounds().end
+    }
+
+    #[inline]
+    pub fn rows(&self) -> &'a [Row] {
+        &self.table.rows[self.range()]
+    }
+
+    /// A bound on the slots of its rows.
+    #[inline]
+    pub(super) fn slots(&self) -> usize {
+        self.table.slots
+    }
+
+    /// Whether its pixels were numbered for a region of this extent and these steps.
+    #[inline]
+    pub(super) fn lies_in(&self, extent: [usize; 4], steps: [usize; 4]) -> bool {
+        self.table.extent == extent && self.table.steps == steps
+    }
+}

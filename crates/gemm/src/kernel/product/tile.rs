@@ -1,0 +1,227 @@
+//! The one body of the product's kernels, for every shape of tile, kind of word and CPU.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use conv_pack::cpu::{Cursor, CursorMut, LINE, Routine, Simd};
+
+use super::rows::{Row, Segment};
+use crate::kernel::bounds::ZEROS;
+use crate::kernel::sink::{Sink, TilePlace, TileSums};
+use crate::kernel::word::Multiply;
+
+/// Words of depth in one turn of the inner loop.
+pub const UNROLL: usize = 4;
+
+/// Panels outgrow the first-level cache, and Intel's cores do not fetch them in time by themselves. In words.
+const WEIGHTS_AHEAD: usize = 12 * LINE / 4;
+
+/// Which weights to fetch for the next pass, in bytes.
+#[derive(Clone, Copy)]
+pub struct Prefetch {
+    /// From the start of each panel to what the first tile fetches, wrapping.
+    pub ahead: usize,
+    pub per_tile: usize,
+    /// For each [`UNROLL`] words of depth.
+    pub per_turn: usize,
+}
+
+/// The arguments of a kernel.
+pub struct Call<'a> {
+    pub input: Cursor<'a, u8>,
+    pub rows: &'a [Row],
+    pub segments: &'a [Segment],
+    /// The panel of column 0, and the rows of each panel.
+    pub weights: Cursor<'a, f32>,
+    pub depth: usize,
+    pub prefetch: Prefetch,
+    /// What the sums start from, if not from zero.
+    pub initial: Option<Cursor<'a, f32>>,
+    pub initial_pitch: usize,
+    pub sums: CursorMut<'a, f32>,
+    pub pitch: usize,
+    /// Takes the results instead of `sums`.
+    pub sink: Option<&'a Sink<'a>>,
+    pub columns: Range<usize>,
+}
+
+/// A call that keeps the contract of [`kernel`](Self::kernel).
+pub struct Tile<'a, M, const ROWS: usize, const VECTORS: usize>(&'a Call<'a>, PhantomData<M>);
+
+impl<M: Multiply, const ROWS: usize, const VECTORS: usize> Routine for Tile<'_, M, ROWS, VECTORS> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) {
+        let (call, width) = (self.0, VECTORS * S::LANES);
+        let mut ahead = call.prefetch.ahead;
+        for rows in call.rows.as_chunks::<ROWS>().0 {
+            let mut column = call.columns.start;
+            while column < call.columns.end {
+                let columns = if call.columns.end - column < width { call.columns.end - column } else { width };
+                // SAFETY: these are a tile of the call's rows, and one of its panels.
+                unsafe {
+                    let mut sums = self.start(simd, rows, column, columns);
+                    self.accumulate(simd, rows, call.weights.skip(column * call.depth), ahead, &mut sums);
+                    self.store(simd, rows, column, columns, sums);
+                }
+                column += width;
+            }
+            ahead = ahead.wrapping_add(call.prefetch.per_tile);
+        }
+    }
+}
+
+impl<M: Multiply, const ROWS: usize, const VECTORS: usize> Tile<'_, M, ROWS, VECTORS> {
+    /// Multiplies the rows by the panels, one tile at a time, with the tile's sums in registers.
+    ///
+    /// # Safety
+    /// - The CPU has `S`. The columns are panels of `VECTORS` vectors, and only the last vector may be cut short.
+    /// - Every segment lies within the panels, and within the input in every row that does not read zeros.
+    /// - `initial` and `sums` hold every slot for the whole width of the panels.
+    /// - A sink takes tiles of this kind of sums, and owns these pixels and channels.
+    ///
+    /// Debug builds assert this at each access.
+    pub unsafe fn kernel<S: Simd>(call: &Call<'_>) {
+        debug_assert!(call.rows.len().is_multiple_of(ROWS));
+        // SAFETY: passed on from the caller.
+        unsafe { S::assume() }.run(Tile::<M, ROWS, VECTORS>(call, PhantomData))
+    }
+
+    /// # Safety
+    /// The rows are the call's, and the columns one of its panels.
+    #[inline(always)]
+    unsafe fn start<S: Simd>(
+        &self,
+        simd: S,
+        rows: &[Row; ROWS],
+        column: usize,
+        columns: usize,
+    ) -> TileSums<S, ROWS, VECTORS> {
+        let (call, mut sums) = (self.0, [[simd.zero(); VECTORS]; ROWS]);
+        if M::INTEGER
+            && let Some(sink) = call.sink
+        {
+            // SAFETY: the sink owns the call's channels.
+            sums = [unsafe { sink.integer_start(simd, column, columns) }; ROWS];
+        }
+        if let Some(initial) = call.initial {
+            for row in 0..ROWS {
+                let start = initial.skip(rows[row].slot * call.initial_pitch + column);
+                for vector in 0..VECTORS {
+                    // SAFETY: `initial` holds every slot for the width of the panels.
+                    let initial = unsafe { start.skip(vector * S::LANES).load(simd) };
+                    sums[row][vector] = if M::INTEGER { simd.add_i32(sums[row][vector], initial) } else { initial };
+                }
+            }
+        }
+        sums
+    }
+
+    /// # Safety
+    /// The rows and the panel are the call's.
+    #[inline(always)]
+    unsafe fn accumulate<S: Simd>(
+        &self,
+        simd: S,
+        rows: &[Row; ROWS],
+        panel: Cursor<'_, f32>,
+        ahead: usize,
+        sums: &mut TileSums<S, ROWS, VECTORS>,
+    ) {
+        let (call, width, zeros) = (self.0, VECTORS * S::LANES, Cursor::from(&ZEROS[..]));
+        let mut coming = panel.cast::<u8>().skip(ahead);
+        for segment in call.segments {
+            let mut inputs = [zeros; ROWS];
+            for row in 0..ROWS {
+                inputs[row] = call.input.skip(segment.input).skip(rows[row].input).cast();
+            }
+            if segment.padded_rows != 0 {
+                for row in 0..ROWS {
+                    inputs[row] = if segment.padded_rows >> row & 1 == 1 { zeros } else { inputs[row] };
+                }
+            }
+            let (words, mut word) = (segment.words as usize, 0);
+            let mut weights = panel.skip(segment.depth * width);
+            while word + UNROLL <= words {
+                // Enough for two tiles to cover all the coming weights. Eight tiles need only a quarter each.
+                let lines = const { (2 * UNROLL * VECTORS * S::LANES).div_ceil(LINE) };
+                let few = const { (2 * UNROLL * VECTORS * S::LANES).div_ceil(4 * LINE) };
+                for line in 0..lines {
+                    if line == few && call.prefetch.per_turn <= few * LINE {
+                        break;
+                    }
+                    coming.skip(line * LINE).prefetch();
+                }
+                coming = coming.skip(call.prefetch.per_turn);
+                for turn in 0..UNROLL {
+                    // SAFETY: the word lies within the segment.
+                    unsafe { Self::step(simd, &inputs, word + turn, weights.skip(turn * width), sums) };
+                }
+                (word, weights) = (word + UNROLL, weights.skip(UNROLL * width));
+            }
+            while word < words {
+                // SAFETY: the word lies within the segment.
+                unsafe { Self::step(simd, &inputs, word, weights, sums) };
+                (word, weights) = (word + 1, weights.skip(width));
+            }
+        }
+    }
+
+    /// # Safety
+    /// Every input has the word, and `weights` is a row of a panel.
+    #[inline(always)]
+    unsafe fn step<S: Simd>(
+        simd: S,
+        inputs: &[Cursor<'_, f32>; ROWS],
+        word: usize,
+        weights: Cursor<'_, f32>,
+        sums: &mut TileSums<S, ROWS, VECTORS>,
+    ) {
+        let mut loaded = [simd.zero(); VECTORS];
+        // SAFETY: passed on from the caller.
+        unsafe {
+            for vector in 0..VECTORS {
+                loaded[vector] = weights.skip(vector * S::LANES).load(simd);
+                if (4 * vector * S::LANES).is_multiple_of(LINE) {
+                    weights.skip(vector * S::LANES + WEIGHTS_AHEAD).prefetch_near();
+                }
+            }
+            for row in 0..ROWS {
+                let input = simd.splat(inputs[row].skip(word).read());
+                for vector in 0..VECTORS {
+                    sums[row][vector] = M::multiply_add(simd, input, loaded[vector], sums[row][vector]);
+                }
+            }
+        }
+    }
+
+    /// # Safety
+    /// The rows are the call's, and the columns one of its panels.
+    #[inline(always)]
+    unsafe fn store<S: Simd>(
+        &self,
+        simd: S,
+        rows: &[Row; ROWS],
+        column: usize,
+        columns: usize,
+        sums: TileSums<S, ROWS, VECTORS>,
+    ) {
+        let Call { sums: block, pitch, sink, .. } = *self.0;
+        if let Some(sink) = sink {
+            let mut at = TilePlace { pixels: [0; ROWS], rows: ROWS, channel: column, columns };
+            for row in 0..ROWS {
+                at.pixels[row] = rows[row].pixel;
+            }
+            // SAFETY: the sink owns these pixels and channels.
+            return unsafe { sink.store_tile::<S, M, ROWS, VECTORS>(simd, sums, at) };
+        }
+        for row in 0..ROWS {
+            let start = block.skip(rows[row].slot * pitch + column);
+            for vector in 0..VECTORS {
+                // SAFETY: the block holds every slot for the width of the panels.
+                unsafe { start.skip(vector * S::LANES).write(sums[row][vector]) };
+            }
+        }
+    }
+}

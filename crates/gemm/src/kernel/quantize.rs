@@ -1,0 +1,45 @@
+//! The conversion of whole slices between floats and bytes.
+
+use conv_pack::Bytes;
+use conv_pack::cpu::convert::{BytesToF32, Convert};
+use conv_pack::cpu::{Routine, Simd};
+
+use super::epilogue::{Limits, round_to_bytes};
+
+pub struct Quantize<'a> {
+    pub values: &'a [f32],
+    pub bytes: &'a mut [u8],
+    pub scale: f32,
+    pub limits: Limits,
+}
+
+impl Routine for Quantize<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) {
+        for (values, bytes) in self.values.chunks(S::LANES).zip(self.bytes.chunks_mut(S::LANES)) {
+            let steps = simd.div(simd.load(values), simd.splat(self.scale));
+            simd.store(bytes, round_to_bytes(simd, &self.limits, steps));
+        }
+    }
+}
+
+pub struct Dequantize<'a> {
+    pub bytes: &'a [u8],
+    pub values: &'a mut [f32],
+    pub scale: f32,
+    pub zero_point: Bytes,
+}
+
+impl Routine for Dequantize<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) {
+        for (bytes, values) in self.bytes.chunks(S::LANES).zip(self.values.chunks_mut(S::LANES)) {
+            let steps = BytesToF32(self.zero_point).spread(simd, simd.load(bytes));
+            simd.store(values, simd.mul(steps, simd.splat(self.scale)));
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! The check of a layer for one image size, and its lowering to the problems that algorithms solve.
+
+use std::sync::Arc;
+
+use conv_pack::{Axis, Error, Format, Geometry, Isa, Layout, Result, checked_product, ensure};
+
+use super::description::Layer;
+use super::filters::{Filters, Magnitudes, Order, Taps};
+use super::packings::Packings;
+use super::phases::{self, Phases};
+use super::problem::{Placement, Problem};
+use super::quantization::check_zero_point;
+use super::weights::Weights;
+
+/// The channels and spatial size of one image.
+#[derive(Clone, Debug)]
+pub struct ImageShape {
+    pub channels: usize,
+    pub size: Vec<usize>,
+}
+
+impl ImageShape {
+    pub fn pixels(&self) -> usize {
+        self.size.iter().product()
+    }
+
+    pub fn len(&self) -> usize {
+        self.channels * self.pixels()
+    }
+}
+
+/// An ordinary convolution, with its weights.
+pub struct Part<'a> {
+    pub problem: Problem,
+    pub filters: Filters<'a>,
+}
+
+/// A layer that has passed its checks for one image size.
+pub struct Checked<'a> {
+    pub input: ImageShape,
+    pub output: ImageShape,
+    /// The whole layer. The axes of a transposed one are those that [`phases::complete`] gives.
+    pub whole: Problem,
+    /// The ways to divide it into ordinary convolutions, of which there is at least one.
+    pub lowerings: Vec<Vec<Part<'a>>>,
+}
+
+impl Checked<'_> {
+    /// What bounds the sums, if they are integers.
+    pub fn magnitudes(&self) -> Result<Vec<Arc<Magnitudes>>> {
+        let parts = self.lowerings[0].iter().filter(|_| self.whole.is_integer());
+        parts.map(|part| part.filters.magnitudes()).collect()
+    }
+}
+
+impl Layer {
+    pub fn check<'a>(&'a self, packings: &'a Packings, input: Format, input_size: &[usize]) -> Result<Checked<'a>> {
+        let (shape, groups) = (&self.shape, self.groups);
+        let cpu = self.isa.unwrap_or_else(Isa::best).require()?;
+        let weights = self.checked_weights()?;
+        let (inner, kernel_size) = match self.weight_layout {
+            Layout::Nhwc => (shape[shape.len() - 1], &shape[1..shape.len() - 1]),
+            _ => (shape[1], &shape[2..]),
+        };
+        let side = if self.transposed { "input" } else { "output" };
+        ensure!(groups > 0 && shape[0] % groups == 0, "{groups} groups do not divide {} {side} channels", shape[0]);
+        ensure!(self.expected_batch > 0, "an expected batch of 0: it must be at least 1");
+        let outer = shape[0] / groups;
+        let (filters, channels) = if self.transposed { (inner, outer) } else { (outer, inner) };
+        self.check_zero_points(weights, groups * filters)?;
+
+        let axes = self.checked_axes(groups * channels, input_size, kernel_size)?;
+        let size = axes[3 - kernel_size.len()..].iter().map(|axis| axis.output).collect();
+        let output = ImageShape { channels: groups * filters, size };
+        checked_product("one output image", &self.layout.shape(1, output.channels, &output.size))?;
+
+        // With one pixel, the layouts are the same memory.
+        let layout = if input_size.iter().all(|&size| size == 1) { Layout::Nhwc } else { self.layout };
+        let whole = Problem { axes, placement: Placement::dense(&axes), groups, channels, filters, layout, input, cpu };
+        let taps = whole.taps();
+        let (inner_step, tap) = if self.weight_layout == Layout::Nhwc { (1, inner) } else { (taps, 1) };
+        let [filter, channel] = if self.transposed { [inner_step, inner * taps] } else { [inner * taps, inner_step] };
+        let order = Order { group: outer * inner * taps, filter, channel, tap, kernel: whole.kernel() };
+        let part = |problem: Problem, taps: [Taps; 3]| {
+            Ok(Part {
+                problem,
+                filters: Filters::new(weights, &self.weight_zero_points, packings, &problem, order, taps)?,
+            })
+        };
+        let lower = |phases: &Phases| phases.parts(&whole)?.map(|(problem, taps)| part(problem, taps)).collect();
+        let lowerings = match self.transposed {
+            true => Phases::choices(&axes).iter().map(lower).collect::<Result<_>>()?,
+            false => vec![vec![part(whole, whole.kernel().map(Taps::all))?]],
+        };
+        let input = ImageShape { channels: groups * channels, size: input_size.to_vec() };
+        Ok(Checked { input, output, whole, lowerings })
+    }
+
+    fn checked_axes(&self, channels: usize, input_size: &[usize], kernel_size: &[usize]) -> Result<[Axis; 3]> {
+        let geometry = Geometry::builder(channels, input_size, kernel_size)
+            .stride(self.stride.clone())
+            .dilation(self.dilation.clone())
+            .padding(self.padding.clone());
+        if self.transposed {
+            return phases::complete(geometry.unpadded_axes()?, kernel_size.len(), &self.padding, &self.output_padding);
+        }
+        let axes = *geometry.build()?.axes();
+        let extra = self.output_padding.resolve("output padding", kernel_size.len())?;
+        ensure!(extra.iter().all(|&extra| extra == 0), "output padding {extra:?} needs a transposed layer");
+        Ok(axes)
+    }
+
+    fn checked_weights(&self) -> Result<&Weights> {
+        let shape = &self.shape;
+        ensure!(
+            (3..=5).contains(&shape.len()),
+            "the weight shape {shape:?} has rank {}: it needs two axes of channels and 1 to 3 spatial axes",
+            shape.len()
+        );
+        ensure!(!shape.contains(&0), "the weight shape {shape:?} has an axis of size 0");
+        let len = checked_product("a weight tensor", shape)?;
+        let lost = || Error::TooLarge(format!("cannot allocate memory for a copy of the weights of shape {shape:?}"));
+        let weights = self.weights.as_ref().ok_or_else(lost)?;
+        ensure!(
+            weights.len() == len,
+            "the weight shape {shape:?} has {len} elements, but the slice has {}",
+            weights.len()
+        );
+        Ok(weights)
+    }
+
+    fn check_zero_points(&self, weights: &Weights, filters: usize) -> Result<()> {
+        let count = self.weight_zero_points.len();
+        ensure!(
+            [1, filters].contains(&count),
+            "{count} weight zero points: give 1, or {filters} for the output channels"
+        );
+        self.weight_zero_points.iter().try_for_each(|&zero| check_zero_point("the weight", zero, weights.format()))
+    }
+}

@@ -1,0 +1,13 @@
+//! The checked problem, the weights with their kept packings, and the numbers of the epilogue.
+
+pub mod algorithm;
+pub mod check;
+pub mod description;
+pub mod element;
+pub mod filters;
+pub mod packings;
+pub mod phases;
+pub mod problem;
+pub mod quantization;
+pub mod stage;
+pub mod weights;

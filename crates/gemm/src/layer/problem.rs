@@ -1,0 +1,109 @@
+//! What every algorithm is given.
+
+use conv_pack::cpu::Cpu;
+use conv_pack::{Axis, Format, Layout, Span};
+
+use crate::kernel::word::Word;
+
+/// An ordinary convolution of one image, checked.
+#[derive(Clone, Copy, Debug)]
+pub struct Problem {
+    pub axes: [Axis; 3],
+    pub placement: [Placement; 3],
+    pub groups: usize,
+    /// The input channels of one group.
+    pub channels: usize,
+    /// The output channels of one group, phase after phase.
+    pub filters: usize,
+    pub layout: Layout,
+    pub input: Format,
+    pub cpu: Cpu,
+}
+
+/// Where a problem's outputs lie along one axis of the layer's: output `o` of phase `p` at
+/// `first + o * step + p * phase_step`. Those that fall outside its `size` are dropped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Placement {
+    pub first: isize,
+    pub step: usize,
+    pub phases: usize,
+    pub phase_step: usize,
+    pub size: usize,
+}
+
+impl Placement {
+    /// That of a layer which is not transposed.
+    pub fn dense(axes: &[Axis; 3]) -> [Placement; 3] {
+        axes.map(|axis| Placement { first: 0, step: 1, phases: 1, phase_step: 1, size: axis.output })
+    }
+
+    /// Where some outputs of a phase lie.
+    #[inline]
+    pub fn of(&self, outputs: Span, phase: usize) -> Span {
+        let first = self.first + outputs.first * self.step as isize + (phase * self.phase_step) as isize;
+        Span { first, count: outputs.count, step: if outputs.count > 1 { outputs.step * self.step } else { 1 } }
+    }
+}
+
+impl Problem {
+    pub fn kernel(&self) -> [usize; 3] {
+        self.axes.map(|axis| axis.kernel)
+    }
+
+    pub fn taps(&self) -> usize {
+        self.kernel().iter().product()
+    }
+
+    pub fn phases(&self) -> usize {
+        self.placement.iter().map(|along| along.phases).product()
+    }
+
+    /// The filters of one group in each phase.
+    pub fn phase_filters(&self) -> usize {
+        self.filters / self.phases()
+    }
+
+    pub fn output_size(&self) -> [usize; 3] {
+        self.axes.map(|axis| axis.output)
+    }
+
+    pub fn output_pixels(&self) -> usize {
+        self.output_size().iter().product()
+    }
+
+    pub fn input_pixels(&self) -> usize {
+        self.axes.iter().map(|axis| axis.input).product()
+    }
+
+    pub fn is_integer(&self) -> bool {
+        self.input.bytes() == 1
+    }
+
+    /// Whether its outputs are all of the layer's.
+    pub fn is_dense(&self) -> bool {
+        let dense =
+            |(along, axis): (&Placement, &Axis)| along.first == 0 && along.phases == 1 && along.size == axis.output;
+        self.placement.iter().zip(&self.axes).all(dense)
+    }
+
+    /// Whether a kernel can read `channels` consecutive channels as these words from where they lie.
+    pub fn lies_as(&self, word: Word, channels: usize) -> bool {
+        let stored = matches!((word, self.input), (Word::Float, Format::F32) | (Word::Bytes, Format::U8));
+        stored && (self.layout == Layout::Nhwc || channels == 1)
+    }
+
+    /// The most pixels in the *window* of a block of this extent: the part of the input under it, without the padding.
+    pub fn window_pixels(&self, extent: [usize; 4]) -> usize {
+        let along = self.axes.iter().zip(&extent[1..]).map(|(axis, &outputs)| {
+            let span = axis.window(&(0..outputs));
+            span.count.min(axis.input.div_ceil(span.step))
+        });
+        along.fold(extent[0], usize::saturating_mul)
+    }
+
+    /// The same problem, as one long line if it is point-wise.
+    pub fn flattened(self) -> Problem {
+        let axes = Axis::flattened(&self.axes);
+        if self.is_dense() { Problem { axes, placement: Placement::dense(&axes), ..self } } else { self }
+    }
+}

@@ -1,0 +1,136 @@
+//! Turns a layer's bias, scales and clamp into the tables that finishing reads.
+
+use std::sync::Arc;
+
+use conv_pack::cpu::MAX_LANES;
+use conv_pack::{Format, Result, ensure, zeros};
+
+use super::filters::Magnitudes;
+use super::quantization::{Quantization, check_scale};
+use crate::kernel::epilogue::{Epilogue, Finishing, Limits};
+
+#[derive(Clone, Debug)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+pub enum Bias {
+    Real(Vec<f32>),
+    Integer(Vec<i32>),
+}
+
+/// What the user asked to be done to the sums.
+#[derive(Clone, Debug)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+pub struct OutputStage {
+    pub bias: Option<Bias>,
+    pub clamp: [f32; 2],
+    pub weight_scales: Vec<f32>,
+    pub output: Quantization,
+    pub residual: Option<Quantization>,
+}
+
+impl Default for OutputStage {
+    fn default() -> OutputStage {
+        let clamp = [f32::NEG_INFINITY, f32::INFINITY];
+        OutputStage { bias: None, clamp, weight_scales: vec![1.0], output: Quantization::default(), residual: None }
+    }
+}
+
+impl OutputStage {
+    /// Checks the stage, and works it out for one quantization of the input. `magnitudes` are those of each part of an
+    /// integer layer.
+    pub fn epilogue(
+        &self,
+        [input_format, output_format]: [Format; 2],
+        channels: usize,
+        input: Quantization,
+        magnitudes: &[Arc<Magnitudes>],
+    ) -> Result<Epilogue> {
+        let [low, high] = self.clamp;
+        ensure!(low <= high, "the clamp from {low} to {high} is empty");
+        let given = match &self.bias {
+            Some(Bias::Real(bias)) => bias.len(),
+            Some(Bias::Integer(bias)) => bias.len(),
+            None => channels,
+        };
+        ensure!(given == channels, "the bias has {given} values, but there are {channels} output channels");
+
+        let integer = input_format.bytes() == 1;
+        let finishing = match output_format {
+            Format::F32 if integer => Finishing::Dequantize,
+            Format::F32 => Finishing::F32,
+            Format::F16 => Finishing::F16,
+            Format::Bf16 => Finishing::Bf16,
+            Format::I32 => Finishing::I32,
+            Format::U8 | Format::I8 => Finishing::Requantize,
+        };
+        let limits = match finishing {
+            Finishing::Requantize => self.requantizing_limits(output_format)?,
+            Finishing::I32 => {
+                ensure!(low.ceil() <= high.floor(), "the clamp from {low} to {high} holds no integer");
+                let [low, high] = [low.ceil(), high.floor()].map(|bound| f32::from_bits(bound as i32 as u32));
+                Limits { low, high, ..Limits::default() }
+            }
+            _ => Limits { low, high, ..Limits::default() },
+        };
+        let (bias, scale) = (zeros(channels + MAX_LANES)?, zeros(if integer { channels + MAX_LANES } else { 0 })?);
+        let mut epilogue = Epilogue { finishing, limits, bias, scale };
+        if integer {
+            input.check("the input", input_format)?;
+            self.fill_integer_terms(&mut epilogue, input.scale, input.bytes(input_format).zero(), magnitudes)?;
+        } else if let Some(Bias::Real(bias)) = &self.bias {
+            // Skipping a padded tap can change the sign of a zero sum. Adding a bias of +0, never -0, hides that.
+            epilogue.bias.iter_mut().zip(bias).for_each(|(slot, bias)| *slot = bias + 0.0);
+        }
+        Ok(epilogue)
+    }
+
+    fn fill_integer_terms(
+        &self,
+        epilogue: &mut Epilogue,
+        input_scale: f32,
+        input_zero: u8,
+        magnitudes: &[Arc<Magnitudes>],
+    ) -> Result<()> {
+        let (count, channels) = (self.weight_scales.len(), epilogue.bias.len() - MAX_LANES);
+        ensure!([1, channels].contains(&count), "{count} weight scales: give 1, or {channels} for the output channels");
+        let (below, above) = (f64::from(input_zero), f64::from(255 - input_zero));
+        for (channel, &weight_scale) in self.weight_scales.iter().cycle().take(channels).enumerate() {
+            check_scale("the weight", weight_scale)?;
+            let unit = input_scale * weight_scale;
+            epilogue.scale[channel] = unit / self.output.scale;
+            ensure!(
+                epilogue.scale[channel].is_finite() && unit > 0.0,
+                "the input scale {input_scale}, weight scale {weight_scale} and output scale {} leave the range of f32",
+                self.output.scale
+            );
+            let bias = match &self.bias {
+                Some(Bias::Real(bias)) => f64::from((bias[channel] / unit).round_ties_even()),
+                Some(Bias::Integer(bias)) => f64::from(bias[channel]),
+                None => 0.0,
+            };
+            for [up, down] in magnitudes.iter().flat_map(|part| part.of_channel(channel)).chain([[0.0; 2]]) {
+                let (least, most) = (bias - below * up - above * down, bias + above * up + below * down);
+                ensure!(
+                    least >= i32::MIN.into() && most <= i32::MAX.into(),
+                    "the sums of output channel {channel} could overflow 32 bits: \
+                     its weights and its bias of {bias} allow {least} to {most}"
+                );
+            }
+            epilogue.bias[channel] = f32::from_bits(bias as i32 as u32);
+        }
+        Ok(())
+    }
+
+    fn requantizing_limits(&self, format: Format) -> Result<Limits> {
+        let (output, residual) = (self.output, self.residual.unwrap_or(self.output));
+        output.check("the output", format)?;
+        residual.check("the residual", format)?;
+        let residual_scale = residual.scale / output.scale;
+        ensure!(
+            residual_scale.is_finite(),
+            "the residual scale {} over the output scale {} leaves the range of f32",
+            residual.scale,
+            output.scale
+        );
+        Ok(Limits { residual: residual.bytes(format), residual_scale, ..output.limits(format, self.clamp) })
+    }
+}

@@ -1,0 +1,194 @@
+//! AVX2 with FMA and F16C: Intel since Haswell, and AMD since Zen.
+
+use std::arch::x86_64::*;
+use std::convert::identity;
+
+use bytemuck::cast;
+
+use super::descriptor::{ByteProducts, Counts, Descriptor};
+use super::short::{read_short, write_short};
+use super::simd::{MAX_LANES, Routine, Simd};
+
+#[derive(Clone, Copy)]
+pub struct Avx2(());
+
+const PRICES: Counts = Counts {
+    multiplies: 0.6,
+    short_multiplies: 0.6,
+    byte_multiplies: 0.9,
+    idle_steps: 0.6,
+    cold_bytes: 0.333,
+    cached_bytes: 0.167,
+    copied_weight_bytes: 0.333,
+    rows: 14.0,
+    ragged_rows: 10.0,
+    calls: 160.0,
+    tasks: 1300.0,
+    filter_lines: 1.3,
+    edge_multiplies: 3.7,
+    sliding_loads: 0.3,
+    sliding_outputs: 5.0,
+    lines_copied: 110.0,
+    lines_finished: 80.0,
+    vectors_copied: 2.0,
+    panel_vectors: 3.0,
+    inputs_transposed: 0.3,
+    outputs_transposed: 1.0,
+    elements_moved: 1.4,
+    winograd_steps: 1.23,
+    fft_steps: 1.11,
+    far_fft_steps: 2.45,
+    fft_calls: 65.0,
+};
+
+entry_point!(Enter, has_avx2, Avx2(()), "avx2", "fma", "f16c");
+
+integer_dots!("avx2", __m256i, ymm_reg);
+
+impl Simd for Avx2 {
+    type Vector = __m256;
+    type Base = Avx2;
+    const CPU: Descriptor = Descriptor {
+        detect: has_avx2,
+        lanes: 8,
+        registers: 16,
+        tile_rows: [8, 6, 3, 0],
+        panel_vectors: &[2, 3, 1],
+        pixel_vectors: 3,
+        byte_products: ByteProducts::SaturatingPairs,
+        prefers_matrixmultiply: false,
+        prices: PRICES,
+    };
+
+    #[inline(always)]
+    unsafe fn assume() -> Avx2 {
+        Avx2(())
+    }
+
+    #[inline(always)]
+    fn run<R: Routine>(self, routine: R) -> R::Output {
+        // SAFETY: the token proves that the CPU has the features.
+        unsafe { Enter::enter(routine) }
+    }
+
+    #[inline(always)]
+    fn load_bytes(self, from: &[u8]) -> __m256 {
+        let start = from.as_ptr();
+        // SAFETY: no arm reads more than the slice has.
+        unsafe {
+            match from.len() {
+                32.. => _mm256_loadu_ps(start.cast()),
+                16.. => _mm256_set_m128(cast(read_short(&from[16..])), _mm_loadu_ps(start.cast())),
+                8 => _mm256_zextps128_ps256(_mm_castsi128_ps(_mm_loadl_epi64(start.cast()))),
+                _ => _mm256_zextps128_ps256(cast(read_short(from))),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn store_bytes(self, to: &mut [u8], vector: __m256) {
+        // SAFETY: no arm writes more than the slice has.
+        unsafe {
+            let low = _mm256_castps256_ps128(vector);
+            match to.len() {
+                32.. => _mm256_storeu_ps(to.as_mut_ptr().cast(), vector),
+                16.. => {
+                    _mm_storeu_ps(to.as_mut_ptr().cast(), low);
+                    write_short(&mut to[16..], cast(_mm256_extractf128_ps::<1>(vector)));
+                }
+                8 => _mm_storel_epi64(to.as_mut_ptr().cast(), _mm_castps_si128(low)),
+                _ => write_short(to, cast(low)),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> __m256 {
+        // SAFETY: the token proves that the CPU has AVX.
+        unsafe { _mm256_set1_ps(value) }
+    }
+
+    operations! { identity, identity;
+        add(a, b) = _mm256_add_ps(a, b);
+        sub(a, b) = _mm256_sub_ps(a, b);
+        mul(a, b) = _mm256_mul_ps(a, b);
+        div(a, b) = _mm256_div_ps(a, b);
+        mul_add(a, b, c) = _mm256_fmadd_ps(a, b, c);
+        neg_mul_add(a, b, c) = _mm256_fnmadd_ps(a, b, c);
+        permute(a, indices) = _mm256_permutevar8x32_ps(a, _mm256_castps_si256(indices));
+        max(a, b) = _mm256_max_ps(a, b);
+        min(a, b) = _mm256_min_ps(a, b);
+        even_then_odd(a, b) = {
+            let by_halves = _mm256_castps_pd(_mm256_shuffle_ps::<0b11_01_10_00>(a, b));
+            _mm256_castpd_ps(_mm256_permute4x64_pd::<0b11_01_10_00>(by_halves))
+        };
+    }
+
+    operations! { _mm256_castps_si256, identity;
+        i32_to_f32(a) = _mm256_cvtepi32_ps(a);
+        widen_f16(a) = _mm256_cvtph_ps(_mm256_castsi256_si128(a));
+    }
+
+    operations! { identity, _mm256_castsi256_ps;
+        round_to_i32(a) = _mm256_cvtps_epi32(a);
+        narrow_f16(a) = _mm256_zextsi128_si256(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a));
+    }
+
+    operations! { _mm256_castps_si256, _mm256_castsi256_ps;
+        add_i32(a, b) = _mm256_add_epi32(a, b);
+        sub_i32(a, b) = _mm256_sub_epi32(a, b);
+        mul_i32(a, b) = _mm256_mullo_epi32(a, b);
+        max_i32(a, b) = _mm256_max_epi32(a, b);
+        min_i32(a, b) = _mm256_min_epi32(a, b);
+        add_i16(a, b) = _mm256_add_epi16(a, b);
+        sub_i16(a, b) = _mm256_sub_epi16(a, b);
+        mul_i16(a, b) = _mm256_mullo_epi16(a, b);
+        and(a, b) = _mm256_and_si256(a, b);
+        or(a, b) = _mm256_or_si256(a, b);
+        xor(a, b) = _mm256_xor_si256(a, b);
+        shift_left(a, bits) = _mm256_sllv_epi32(a, bits);
+        shift_right(a, bits) = _mm256_srlv_epi32(a, bits);
+        shift_right_signed(a, bits) = _mm256_srav_epi32(a, bits);
+        dot_i16(a, b, sum) = dot_i16(a, b, sum);
+        dot_bytes(a, b, sum) =
+            dot_byte_pairs(a, b, _mm256_set1_epi16(1), sum);
+        widen_u8(a) = _mm256_cvtepu8_epi32(_mm256_castsi256_si128(a));
+        widen_u8_to_u16(a) = _mm256_cvtepu8_epi16(_mm256_castsi256_si128(a));
+        widen_u16(a) = _mm256_cvtepu16_epi32(_mm256_castsi256_si128(a));
+        narrow_u8(a) = {
+            let by_halves = _mm256_shuffle_epi8(a, _mm256_set1_epi32(0x0c_08_04_00));
+            _mm256_permutevar8x32_epi32(by_halves, _mm256_setr_epi32(0, 4, 0, 0, 0, 0, 0, 0))
+        };
+        narrow_four(a, b, c, d, floor, base) = {
+            let ab = _mm256_subs_epi16(_mm256_packs_epi32(a, b), floor);
+            let cd = _mm256_subs_epi16(_mm256_packs_epi32(c, d), floor);
+            let by_halves = _mm256_add_epi8(_mm256_packus_epi16(ab, cd), base);
+            _mm256_permutevar8x32_epi32(by_halves, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7))
+        };
+        narrow_u16(a) = {
+            let by_halves = _mm256_shuffle_epi8(a, _mm256_set1_epi64x(0x0d0c_0908_0504_0100));
+            _mm256_permute4x64_epi64::<0b10_00_10_00>(by_halves)
+        };
+    }
+
+    #[inline(always)]
+    fn transpose(self, rows: &mut [__m256; MAX_LANES]) {
+        let mut mixed = *rows;
+        // SAFETY: the token proves that the CPU has AVX.
+        unsafe {
+            for at in [0, 4] {
+                let [a, b, c, d] = [rows[at], rows[at + 1], rows[at + 2], rows[at + 3]];
+                let (ab_low, ab_high) = (_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+                let (cd_low, cd_high) = (_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
+                mixed[at] = _mm256_shuffle_ps::<0x44>(ab_low, cd_low);
+                mixed[at + 1] = _mm256_shuffle_ps::<0xee>(ab_low, cd_low);
+                mixed[at + 2] = _mm256_shuffle_ps::<0x44>(ab_high, cd_high);
+                mixed[at + 3] = _mm256_shuffle_ps::<0xee>(ab_high, cd_high);
+            }
+            for at in 0..4 {
+                rows[at] = _mm256_permute2f128_ps::<0x20>(mixed[at], mixed[at + 4]);
+                rows[at + 4] = _mm256_permute2f128_ps::<0x31>(mixed[at], mixed[at + 4]);
+            }
+        }
+    }
+}

@@ -1,0 +1,234 @@
+//! AVX-512 F, BW, DQ and VL, with or without VNNI: Intel's servers since Skylake, and AMD since Zen 4.
+
+use std::arch::x86_64::*;
+use std::convert::identity;
+
+use super::descriptor::{ByteProducts, Counts, Descriptor};
+use super::simd::{MAX_LANES, Routine, Simd};
+
+#[derive(Clone, Copy)]
+pub struct Avx512<const VNNI: bool>(());
+
+const PRICES: Counts = Counts {
+    multiplies: 0.6,
+    short_multiplies: 1.2,
+    byte_multiplies: 1.8,
+    idle_steps: 0.6,
+    cold_bytes: 0.19,
+    cached_bytes: 0.095,
+    copied_weight_bytes: 0.19,
+    rows: 14.0,
+    ragged_rows: 10.0,
+    calls: 160.0,
+    tasks: 1300.0,
+    filter_lines: 1.3,
+    edge_multiplies: 3.7,
+    sliding_loads: 0.3,
+    sliding_outputs: 5.0,
+    lines_copied: 110.0,
+    lines_finished: 80.0,
+    vectors_copied: 2.0,
+    panel_vectors: 3.0,
+    inputs_transposed: 0.3,
+    outputs_transposed: 1.0,
+    elements_moved: 1.4,
+    winograd_steps: 0.98,
+    fft_steps: 1.55,
+    far_fft_steps: 3.43,
+    fft_calls: 65.0,
+};
+
+/// With VNNI, an integer product is one instruction.
+const VNNI_PRICES: Counts = Counts { short_multiplies: 0.6, byte_multiplies: 0.6, ..PRICES };
+
+entry_point!(
+    Enter,
+    has_avx512,
+    Avx512::<false>(()),
+    "avx2",
+    "fma",
+    "f16c",
+    "avx512f",
+    "avx512bw",
+    "avx512dq",
+    "avx512vl"
+);
+entry_point!(
+    EnterVnni,
+    has_vnni,
+    Avx512::<true>(()),
+    "avx2",
+    "fma",
+    "f16c",
+    "avx512f",
+    "avx512bw",
+    "avx512dq",
+    "avx512vl",
+    "avx512vnni"
+);
+
+integer_dots!("avx512bw", __m512i, zmm_reg);
+
+/// Hides a constant. The optimiser rewrites shuffles whose indices it knows into three times as many.
+#[target_feature(enable = "avx512f")]
+#[inline]
+fn opaque(mut indices: __m512i) -> __m512i {
+    // SAFETY: there is no instruction.
+    unsafe { std::arch::asm!("/* {0} */", inout(zmm_reg) indices, options(pure, nomem, nostack, preserves_flags)) };
+    indices
+}
+
+impl<const VNNI: bool> Simd for Avx512<VNNI> {
+    type Vector = __m512;
+    type Base = Avx512<false>;
+    const CPU: Descriptor = Descriptor {
+        detect: if VNNI { has_vnni } else { has_avx512 },
+        lanes: 16,
+        registers: 32,
+        // Six rows of four vectors run at peak, and narrower tiles gain from eight.
+        tile_rows: [8, 8, 8, 6],
+        panel_vectors: &[4, 3, 2, 1],
+        pixel_vectors: 4,
+        byte_products: if VNNI { ByteProducts::Exact } else { ByteProducts::SaturatingPairs },
+        prefers_matrixmultiply: false,
+        prices: if VNNI { VNNI_PRICES } else { PRICES },
+    };
+
+    #[inline(always)]
+    unsafe fn assume() -> Self {
+        Avx512(())
+    }
+
+    #[inline(always)]
+    fn run<R: Routine>(self, routine: R) -> R::Output {
+        // SAFETY: the token proves that the CPU has the features.
+        unsafe { if VNNI { EnterVnni::enter(routine) } else { Enter::enter(routine) } }
+    }
+
+    #[inline(always)]
+    fn load_bytes(self, from: &[u8]) -> __m512 {
+        let start = from.as_ptr();
+        // SAFETY: no arm reads more than the slice has. Masked bytes do not fault.
+        unsafe {
+            match from.len() {
+                64.. => _mm512_loadu_ps(start.cast()),
+                32 => _mm512_zextps256_ps512(_mm256_loadu_ps(start.cast())),
+                16 => _mm512_zextps128_ps512(_mm_loadu_ps(start.cast())),
+                count => _mm512_castsi512_ps(_mm512_maskz_loadu_epi8((1 << count) - 1, start.cast())),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn store_bytes(self, to: &mut [u8], vector: __m512) {
+        let start = to.as_mut_ptr();
+        // SAFETY: no arm writes more than the slice has. Masked bytes are not touched.
+        unsafe {
+            match to.len() {
+                64.. => _mm512_storeu_ps(start.cast(), vector),
+                32 => _mm256_storeu_ps(start.cast(), _mm512_castps512_ps256(vector)),
+                16 => _mm_storeu_ps(start.cast(), _mm512_castps512_ps128(vector)),
+                count => _mm512_mask_storeu_epi8(start.cast(), (1 << count) - 1, _mm512_castps_si512(vector)),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> __m512 {
+        // SAFETY: the token proves that the CPU has AVX-512.
+        unsafe { _mm512_set1_ps(value) }
+    }
+
+    operations! { identity, identity;
+        add(a, b) = _mm512_add_ps(a, b);
+        sub(a, b) = _mm512_sub_ps(a, b);
+        mul(a, b) = _mm512_mul_ps(a, b);
+        div(a, b) = _mm512_div_ps(a, b);
+        mul_add(a, b, c) = _mm512_fmadd_ps(a, b, c);
+        neg_mul_add(a, b, c) = _mm512_fnmadd_ps(a, b, c);
+        permute(a, indices) = _mm512_permutexvar_ps(_mm512_castps_si512(indices), a);
+        max(a, b) = _mm512_max_ps(a, b);
+        min(a, b) = _mm512_min_ps(a, b);
+        even_then_odd(a, b) =
+            _mm512_permutex2var_ps(a, _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 17, 19, 21, 23, 25, 27, 29, 31), b);
+    }
+
+    operations! { _mm512_castps_si512, identity;
+        i32_to_f32(a) = _mm512_cvtepi32_ps(a);
+        widen_f16(a) = _mm512_cvtph_ps(_mm512_castsi512_si256(a));
+    }
+
+    operations! { identity, _mm512_castsi512_ps;
+        round_to_i32(a) = _mm512_cvtps_epi32(a);
+        narrow_f16(a) = _mm512_zextsi256_si512(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a));
+    }
+
+    operations! { _mm512_castps_si512, _mm512_castsi512_ps;
+        add_i32(a, b) = _mm512_add_epi32(a, b);
+        sub_i32(a, b) = _mm512_sub_epi32(a, b);
+        mul_i32(a, b) = _mm512_mullo_epi32(a, b);
+        max_i32(a, b) = _mm512_max_epi32(a, b);
+        min_i32(a, b) = _mm512_min_epi32(a, b);
+        add_i16(a, b) = _mm512_add_epi16(a, b);
+        sub_i16(a, b) = _mm512_sub_epi16(a, b);
+        mul_i16(a, b) = _mm512_mullo_epi16(a, b);
+        and(a, b) = _mm512_and_si512(a, b);
+        or(a, b) = _mm512_or_si512(a, b);
+        xor(a, b) = _mm512_xor_si512(a, b);
+        shift_left(a, bits) = _mm512_sllv_epi32(a, bits);
+        shift_right(a, bits) = _mm512_srlv_epi32(a, bits);
+        shift_right_signed(a, bits) = _mm512_srav_epi32(a, bits);
+        dot_i16(a, b, sum) =
+            if VNNI { _mm512_dpwssd_epi32(sum, a, b) } else { dot_i16(a, b, sum) };
+        dot_bytes(a, b, sum) = if VNNI {
+            _mm512_dpbusd_epi32(sum, a, b)
+        } else {
+            dot_byte_pairs(a, b, _mm512_set1_epi16(1), sum)
+        };
+        widen_u8(a) = _mm512_cvtepu8_epi32(_mm512_castsi512_si128(a));
+        widen_u8_to_u16(a) = _mm512_cvtepu8_epi16(_mm512_castsi512_si256(a));
+        widen_u16(a) = _mm512_cvtepu16_epi32(_mm512_castsi512_si256(a));
+        narrow_u8(a) = _mm512_zextsi128_si512(_mm512_cvtepi32_epi8(a));
+        narrow_u16(a) = _mm512_zextsi256_si512(_mm512_cvtepi32_epi16(a));
+        narrow_four(a, b, c, d, floor, base) = {
+            let ab = _mm512_subs_epi16(_mm512_packs_epi32(a, b), floor);
+            let cd = _mm512_subs_epi16(_mm512_packs_epi32(c, d), floor);
+            let by_quarters = _mm512_add_epi8(_mm512_packus_epi16(ab, cd), base);
+            let in_order = opaque(_mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15));
+            _mm512_permutexvar_epi32(in_order, by_quarters)
+        };
+        zip_bytes(a, b, c) = {
+            let ab = _mm256_inserti128_si256::<1>(_mm512_castsi512_si256(a), _mm512_castsi512_si128(b));
+            let words = opaque(_mm512_setr_epi32(0, 4, 16, 16, 1, 5, 17, 17, 2, 6, 18, 18, 3, 7, 19, 19));
+            let by_quarters = _mm512_permutex2var_epi32(_mm512_castsi256_si512(ab), words, c);
+            _mm512_shuffle_epi8(by_quarters, _mm512_set4_epi32(0x0f0b_0703, 0x0e0a_0602, 0x0d09_0501, 0x0c08_0400))
+        };
+    }
+
+    #[inline(always)]
+    fn transpose(self, rows: &mut [__m512; MAX_LANES]) {
+        let mut mixed = *rows;
+        // SAFETY: the token proves that the CPU has AVX-512.
+        unsafe {
+            // Four by four within each quarter of a vector, then the quarters four by four.
+            for at in [0, 4, 8, 12] {
+                let [a, b, c, d] = [rows[at], rows[at + 1], rows[at + 2], rows[at + 3]];
+                let (ab_low, ab_high) = (_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b));
+                let (cd_low, cd_high) = (_mm512_unpacklo_ps(c, d), _mm512_unpackhi_ps(c, d));
+                mixed[at] = _mm512_shuffle_ps::<0x44>(ab_low, cd_low);
+                mixed[at + 1] = _mm512_shuffle_ps::<0xee>(ab_low, cd_low);
+                mixed[at + 2] = _mm512_shuffle_ps::<0x44>(ab_high, cd_high);
+                mixed[at + 3] = _mm512_shuffle_ps::<0xee>(ab_high, cd_high);
+            }
+            for at in 0..4 {
+                let [a, b, c, d] = [mixed[at], mixed[at + 4], mixed[at + 8], mixed[at + 12]];
+                let (ab_even, ab_odd) = (_mm512_shuffle_f32x4::<0x88>(a, b), _mm512_shuffle_f32x4::<0xdd>(a, b));
+                let (cd_even, cd_odd) = (_mm512_shuffle_f32x4::<0x88>(c, d), _mm512_shuffle_f32x4::<0xdd>(c, d));
+                rows[at] = _mm512_shuffle_f32x4::<0x88>(ab_even, cd_even);
+                rows[at + 4] = _mm512_shuffle_f32x4::<0x88>(ab_odd, cd_odd);
+                rows[at + 8] = _mm512_shuffle_f32x4::<0xdd>(ab_even, cd_even);
+                rows[at + 12] = _mm512_shuffle_f32x4::<0xdd>(ab_odd, cd_odd);
+            }
+        }
+    }
+}

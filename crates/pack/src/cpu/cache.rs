@@ -1,0 +1,30 @@
+//! The sizes of the caches, and hints to them.
+
+/// The bytes in a cache line.
+pub const LINE: usize = 64;
+
+/// Asks for a line to be brought to the first-level cache if `NEAR`, and else to the second. Any address is allowed,
+/// but an unmapped one is slow.
+#[inline(always)]
+pub fn prefetch<const NEAR: bool>(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: SSE is part of x86-64, and a prefetch never faults.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
+        if NEAR { _mm_prefetch::<_MM_HINT_T0>(address.cast()) } else { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+    };
+    let _ = address;
+}
+
+/// The size of one core's second-level cache, kept within the range that block sizes were chosen for.
+pub fn level2_cache_bytes() -> usize {
+    static KIB: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| {
+        #[cfg(target_arch = "x86_64")]
+        #[allow(unused_unsafe, reason = "newer compilers call cpuid safe")]
+        // SAFETY: every x86-64 CPU has cpuid. Intel and AMD both give the size in KiB in this leaf.
+        return unsafe { std::arch::x86_64::__cpuid(0x8000_0006).ecx as usize >> 16 };
+        #[cfg(not(target_arch = "x86_64"))]
+        512
+    });
+    (*KIB).clamp(256, 2048) << 10
+}

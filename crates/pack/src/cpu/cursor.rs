@@ -1,0 +1,161 @@
+//! The pointer of the inner loops.
+
+use std::marker::PhantomData;
+
+use bytemuck::Pod;
+
+use super::cache::prefetch;
+use super::simd::Simd;
+
+/// A place in a slice, or near it, at any alignment.
+///
+/// A kernel checks its slices once, and then walks them with cursors. In a release build a cursor is a bare pointer. In
+/// a debug build it remembers its slice, and every access asserts that it stays inside.
+#[derive(Debug)]
+pub struct Cursor<'a, T, const WRITABLE: bool = false> {
+    at: *mut T,
+    #[cfg(debug_assertions)]
+    slice: (usize, usize),
+    lifetime: PhantomData<&'a [T]>,
+}
+
+/// A [`Cursor`] that may write. It can be copied, but never leaves its thread.
+pub type CursorMut<'a, T> = Cursor<'a, T, true>;
+
+impl<T, const WRITABLE: bool> Copy for Cursor<'_, T, WRITABLE> {}
+
+impl<T, const WRITABLE: bool> Clone for Cursor<'_, T, WRITABLE> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<'a, T: Pod> From<&'a [T]> for Cursor<'a, T> {
+    #[inline(always)]
+    fn from(slice: &'a [T]) -> Self {
+        Cursor::at_start(std::ptr::from_ref(slice).cast_mut())
+    }
+}
+
+impl<'a, T: Pod> From<&'a mut [T]> for CursorMut<'a, T> {
+    #[inline(always)]
+    fn from(slice: &'a mut [T]) -> Self {
+        Cursor::at_start(slice)
+    }
+}
+
+impl<'a, T: Pod, const WRITABLE: bool> Cursor<'a, T, WRITABLE> {
+    #[inline(always)]
+    fn at_start(slice: *mut [T]) -> Self {
+        Cursor {
+            at: slice.cast(),
+            #[cfg(debug_assertions)]
+            slice: (slice.addr(), slice.addr() + slice.len() * size_of::<T>()),
+            lifetime: PhantomData,
+        }
+    }
+
+    #[inline(always)]
+    fn moved<U, const STILL_WRITABLE: bool>(self, at: *mut U) -> Cursor<'a, U, STILL_WRITABLE> {
+        Cursor {
+            at,
+            #[cfg(debug_assertions)]
+            slice: self.slice,
+            lifetime: PhantomData,
+        }
+    }
+
+    /// Moves on by `count` elements. It wraps, so a negative count moves back.
+    #[inline(always)]
+    pub fn skip(self, count: usize) -> Self {
+        self.moved(self.at.wrapping_add(count))
+    }
+
+    #[inline(always)]
+    pub fn cast<U: Pod>(self) -> Cursor<'a, U, WRITABLE> {
+        self.moved(self.at.cast())
+    }
+
+    #[inline(always)]
+    pub fn read_only(self) -> Cursor<'a, T> {
+        self.moved(self.at)
+    }
+
+    /// Asks for the line to be brought to the second-level cache. The place may lie anywhere.
+    #[inline(always)]
+    pub fn prefetch(self) {
+        prefetch::<false>(self.at.cast());
+    }
+
+    /// The same for a line that is about to be loaded, and so belongs in the first level.
+    #[inline(always)]
+    pub fn prefetch_near(self) {
+        prefetch::<true>(self.at.cast());
+    }
+
+    #[inline(always)]
+    fn checked(self, _bytes: usize) -> *mut u8 {
+        #[cfg(debug_assertions)]
+        if self.at.addr() < self.slice.0 || self.at.addr() > self.slice.1.wrapping_sub(_bytes) {
+            outside();
+        }
+        self.at.cast()
+    }
+
+    /// # Safety
+    /// The element lies in the slice.
+    #[inline(always)]
+    pub unsafe fn read(self) -> T {
+        // SAFETY: the slice is borrowed for `'a`.
+        unsafe { self.checked(size_of::<T>()).cast::<T>().read_unaligned() }
+    }
+
+    /// As [`Simd::load_bytes`], for `count` elements.
+    ///
+    /// # Safety
+    /// They lie in the slice.
+    #[inline(always)]
+    pub unsafe fn load_first<S: Simd>(self, simd: S, count: usize) -> S::Vector {
+        let bytes = count * size_of::<T>();
+        // SAFETY: the slice is borrowed for `'a`, and this reference ends before any cursor can write.
+        simd.load_bytes(unsafe { &*std::ptr::slice_from_raw_parts(self.checked(bytes), bytes) })
+    }
+
+    /// # Safety
+    /// The whole vector lies in the slice.
+    #[inline(always)]
+    pub unsafe fn load<S: Simd>(self, simd: S) -> S::Vector {
+        let _ = simd;
+        // SAFETY: the slice is borrowed for `'a`, and any bits are a vector.
+        unsafe { self.checked(size_of::<S::Vector>()).cast::<S::Vector>().read_unaligned() }
+    }
+}
+
+impl<T: Pod> CursorMut<'_, T> {
+    /// # Safety
+    /// The value lies in the slice.
+    #[inline(always)]
+    pub unsafe fn write<U: Pod>(self, value: U) {
+        // SAFETY: the slice is borrowed exclusively, and only cursors point into it.
+        unsafe { self.checked(size_of::<U>()).cast::<U>().write_unaligned(value) }
+    }
+
+    /// As [`Simd::store_bytes`], for `count` elements.
+    ///
+    /// # Safety
+    /// They lie in the slice.
+    #[inline(always)]
+    pub unsafe fn store_first<S: Simd>(self, simd: S, count: usize, vector: S::Vector) {
+        let bytes = count * size_of::<T>();
+        // SAFETY: the slice is borrowed exclusively, and this reference ends before any other cursor is used.
+        simd.store_bytes(unsafe { &mut *std::ptr::slice_from_raw_parts_mut(self.checked(bytes), bytes) }, vector)
+    }
+}
+
+#[cfg(debug_assertions)]
+#[cold]
+#[inline(never)]
+extern "C" fn outside() -> ! {
+    // This cannot unwind, which spares each of a kernel's accesses a landing pad.
+    panic!("a kernel left its slice");
+}

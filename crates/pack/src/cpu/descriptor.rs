@@ -1,0 +1,136 @@
+//! All that the engine knows about a CPU.
+
+/// The numbers that depend on the CPU. No code outside this folder guesses one of them from another.
+#[derive(Clone, Copy, Debug)]
+pub struct Descriptor {
+    /// Whether this process may use the instructions.
+    pub detect: fn() -> bool,
+    /// The 32-bit lanes of a vector.
+    pub lanes: usize,
+    /// The vector registers that a kernel can count on.
+    pub registers: usize,
+    /// The most rows in a tile of the product that is 1, 2, 3 and 4 vectors wide, as far as the registers allow. Each
+    /// shape costs build time.
+    pub tile_rows: [usize; 4],
+    /// The widths of panels to consider, in vectors. Of equally fast ones, the first is taken.
+    pub panel_vectors: &'static [usize],
+    /// The vectors in each line of a tile that has pixels in its lanes: 3 or 4.
+    pub pixel_vectors: usize,
+    pub byte_products: ByteProducts,
+    /// Whether plain float products go to `matrixmultiply`, which has kernels for CPUs that have none here.
+    pub prefers_matrixmultiply: bool,
+    /// The cycles that one of each count takes. `cargo xtask bench prices` fits them.
+    pub prices: Counts,
+}
+
+/// How [`dot_bytes`](super::simd::Simd::dot_bytes) adds its four products.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ByteProducts {
+    Exact,
+    /// The first two and the last two are each added with saturation at 16 bits.
+    SaturatingPairs,
+}
+
+macro_rules! counts {
+    ($($(#[$doc:meta])* $name:ident,)*) => {
+        /// The kinds of work that algorithms do: how much a run does of each, or what one of each costs.
+        #[derive(Clone, Copy, Debug, Default, PartialEq)]
+        pub struct Counts {
+            $($(#[$doc])* pub $name: f64,)*
+        }
+
+        impl Counts {
+            /// Each number with its name.
+            pub fn named(&mut self) -> [(&'static str, &mut f64); size_of::<Counts>() / size_of::<f64>()] {
+                [$((stringify!($name), &mut self.$name)),*]
+            }
+
+            /// Combines the numbers of the same name.
+            pub fn zip(self, other: Counts, combine: impl Fn(f64, f64) -> f64) -> Counts {
+                Counts { $($name: combine(self.$name, other.$name)),* }
+            }
+
+            fn total(self) -> f64 {
+                0.0 $(+ self.$name)*
+            }
+        }
+    };
+}
+
+counts! {
+    /// Multiplications of vectors of f32, with those that a tile wastes or waits for.
+    multiplies,
+    /// The same for vectors of i16.
+    short_multiplies,
+    /// The same for vectors of bytes.
+    byte_multiplies,
+    /// Steps in which a tile of the product multiplies nothing, for each vector of its sums.
+    idle_steps,
+    /// Bytes of weights that come from memory.
+    cold_bytes,
+    /// Bytes of weights that come from the last cache.
+    cached_bytes,
+    /// Bytes of weights that are copied before they are multiplied.
+    copied_weight_bytes,
+    /// Pixels that are listed and finished as rows of a product.
+    rows,
+    /// Those of them that end in part of a vector.
+    ragged_rows,
+    /// Calls of the product on a block of tiles.
+    calls,
+    /// Groups of an image that are set up as tasks.
+    tasks,
+    /// Loops over a line of the filter, for each vector of pixels.
+    filter_lines,
+    /// Multiplications at the top and bottom of a filter, where a tile of several lines is not full.
+    edge_multiplies,
+    /// Vectors that a sliding tile loads.
+    sliding_loads,
+    /// Vectors of outputs that a sliding tile lists and stores.
+    sliding_outputs,
+    /// Lines of pixels that are copied one at a time.
+    lines_copied,
+    /// Lines of pixels that are finished one at a time.
+    lines_finished,
+    /// Vectors that are copied or converted in the order that they lie in.
+    vectors_copied,
+    /// Vectors of pixels that are copied into panels.
+    panel_vectors,
+    /// Inputs that are transposed into rows of channels.
+    inputs_transposed,
+    /// Outputs that are transposed into planes.
+    outputs_transposed,
+    /// Elements that are moved one by one.
+    elements_moved,
+    /// Vectors through a Winograd transform, times the side of their tile.
+    winograd_steps,
+    /// Complex vectors through an FFT, times its levels of butterflies.
+    fft_steps,
+    /// Those of them that have left the second-level cache on the way.
+    far_fft_steps,
+    /// Calls of an FFT on one row or column.
+    fft_calls,
+}
+
+impl Counts {
+    /// The time that this work takes one core at these prices.
+    pub fn cycles(self, prices: Counts) -> f64 {
+        let cycles = self.zip(prices, |count, price| count * price);
+        let multiplying = cycles.multiplies + cycles.short_multiplies + cycles.byte_multiplies + cycles.idle_steps;
+        let reading = cycles.cold_bytes + cycles.cached_bytes;
+        // Weights are fetched while others are multiplied. The two overlap, but not perfectly.
+        cycles.total() - multiplying - reading + (multiplying * multiplying + reading * reading).sqrt()
+    }
+
+    pub fn times(self, factor: f64) -> Counts {
+        self.zip(self, |count, _| count * factor)
+    }
+}
+
+impl std::ops::Add for Counts {
+    type Output = Counts;
+
+    fn add(self, other: Counts) -> Counts {
+        self.zip(other, |a, b| a + b)
+    }
+}

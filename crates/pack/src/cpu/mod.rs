@@ -1,0 +1,31 @@
+//! The CPUs and their vectors. Intrinsics, and the names of instruction sets, appear in this folder only.
+//!
+//! A CPU is one file, with an implementation of [`Simd`] and its [`Descriptor`], and one line in `list.rs`.
+#![allow(unsafe_code)]
+
+#[macro_use]
+mod lanewise;
+#[cfg(target_arch = "x86_64")]
+#[macro_use]
+mod x86;
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod cache;
+pub mod convert;
+mod cursor;
+mod descriptor;
+mod list;
+#[cfg(feature = "plain-vnni")]
+mod plain_vnni;
+mod portable;
+mod short;
+mod simd;
+
+pub use cache::{LINE, level2_cache_bytes};
+pub use cursor::{Cursor, CursorMut};
+pub use descriptor::{ByteProducts, Counts, Descriptor};
+pub use list::{Cpu, Isa, Visitor};
+pub use simd::{MAX_LANES, Routine, Simd};

@@ -1,0 +1,160 @@
+//! The vector operations that all packers and kernels are written in.
+//!
+//! A vector is a row of 32-bit lanes, which each operation reads as floats or as integers. A generic body is a
+//! [`Routine`], and reaches full speed only through [`Simd::run`], which compiles it with the instruction set switched
+//! on. Whatever it calls must be `#[inline(always)]`: in a closure or function that is not inlined, each intrinsic
+//! silently becomes a call.
+
+use bytemuck::Pod;
+
+use super::descriptor::Descriptor;
+
+const _: () = assert!(cfg!(target_endian = "little"), "lanes are laid out in little-endian order");
+
+/// The most lanes that any instruction set has.
+pub const MAX_LANES: usize = 16;
+
+/// A piece of work with one generic body for all instruction sets.
+pub trait Routine {
+    type Output;
+
+    /// Does the work. Implementations are `#[inline(always)]`.
+    fn run<S: Simd>(self, simd: S) -> Self::Output;
+}
+
+/// A token that proves that the CPU has an instruction set.
+pub trait Simd: Copy + 'static {
+    type Vector: Pod;
+    /// The same vectors without any extension for integer products. All other code is compiled for these alone.
+    type Base: Simd<Vector = Self::Vector>;
+    const CPU: Descriptor;
+    const LANES: usize = Self::CPU.lanes;
+
+    /// # Safety
+    /// The CPU has the instruction set. Debug builds assert that in [`run`](Self::run).
+    unsafe fn assume() -> Self;
+
+    /// Runs `routine` in a function of its own, compiled for this instruction set.
+    fn run<R: Routine>(self, routine: R) -> R::Output;
+
+    /// Fills the start of a vector with the start of `from`, and any rest with zeros.
+    fn load_bytes(self, from: &[u8]) -> Self::Vector;
+    /// Fills the start of `to` with the start of a vector.
+    fn store_bytes(self, to: &mut [u8], vector: Self::Vector);
+
+    fn splat(self, value: f32) -> Self::Vector;
+    fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn div(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// `a * b + c`, rounded once where the CPU has an instruction for that.
+    fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+    /// `c - a * b`, likewise.
+    fn neg_mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+    /// `b` where either is NaN.
+    fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// `b` where either is NaN.
+    fn min(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+
+    // Integer arithmetic wraps.
+    fn add_i32(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn sub_i32(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn mul_i32(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn max_i32(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn min_i32(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn add_i16(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn sub_i16(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn mul_i16(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn and(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn or(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn xor(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn shift_left(self, a: Self::Vector, bits: Self::Vector) -> Self::Vector;
+    /// Shifts zeros in.
+    fn shift_right(self, a: Self::Vector, bits: Self::Vector) -> Self::Vector;
+    /// Shifts copies of the sign in.
+    fn shift_right_signed(self, a: Self::Vector, bits: Self::Vector) -> Self::Vector;
+
+    /// Adds to each lane of `sum` the two products of the i16 in that lane of `a` and `b`.
+    fn dot_i16(self, a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector;
+    /// Adds to each lane of `sum` the four products of the u8 in that lane of `a` and the i8 in `b`, in the way
+    /// that [`Descriptor::byte_products`] says.
+    fn dot_bytes(self, a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector;
+
+    fn i32_to_f32(self, a: Self::Vector) -> Self::Vector;
+    /// Takes ties to even. A value below the range gives `i32::MIN`; one above it is not allowed.
+    fn round_to_i32(self, a: Self::Vector) -> Self::Vector;
+    // Widening reads the start of a vector, and narrowing fills it. Integers are zero-extended and truncated.
+    fn widen_u8(self, a: Self::Vector) -> Self::Vector;
+    fn widen_u8_to_u16(self, a: Self::Vector) -> Self::Vector;
+    fn widen_u16(self, a: Self::Vector) -> Self::Vector;
+    fn widen_f16(self, a: Self::Vector) -> Self::Vector;
+    fn narrow_u8(self, a: Self::Vector) -> Self::Vector;
+    fn narrow_u16(self, a: Self::Vector) -> Self::Vector;
+    fn narrow_f16(self, a: Self::Vector) -> Self::Vector;
+
+    /// A byte for each i32 of four vectors, in order: `base` plus how far it lies above `floor`, from 0 to 255. The
+    /// sum wraps. `floor` is one i16 of at most 2^14 in size, repeated, and `base` one byte.
+    fn narrow_four(
+        self,
+        a: Self::Vector,
+        b: Self::Vector,
+        c: Self::Vector,
+        d: Self::Vector,
+        floor: Self::Vector,
+        base: Self::Vector,
+    ) -> Self::Vector;
+
+    /// Lanes 0, 2, 4... of `a`, then lanes 1, 3, 5... of `b`.
+    fn even_then_odd(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// For each lane of `indices`, that lane of `a`. Indices count modulo the lanes.
+    fn permute(self, a: Self::Vector, indices: Self::Vector) -> Self::Vector;
+    /// Transposes the square of the first `LANES` vectors.
+    fn transpose(self, rows: &mut [Self::Vector; MAX_LANES]);
+
+    #[inline(always)]
+    fn zero(self) -> Self::Vector {
+        self.splat(0.0)
+    }
+
+    #[inline(always)]
+    fn splat_i32(self, value: i32) -> Self::Vector {
+        self.splat(f32::from_bits(value as u32))
+    }
+
+    #[inline(always)]
+    fn base(self) -> Self::Base {
+        // SAFETY: an instruction set includes its base.
+        unsafe { Self::Base::assume() }
+    }
+
+    /// As [`load_bytes`](Self::load_bytes), from elements of any type.
+    #[inline(always)]
+    fn load<T: Pod>(self, from: &[T]) -> Self::Vector {
+        self.load_bytes(bytemuck::must_cast_slice(from))
+    }
+
+    /// As [`store_bytes`](Self::store_bytes), into elements of any type.
+    #[inline(always)]
+    fn store<T: Pod>(self, to: &mut [T], vector: Self::Vector) {
+        self.store_bytes(bytemuck::must_cast_slice_mut(to), vector)
+    }
+
+    /// Widens the bytes at the start of three vectors into the three low bytes of each lane. The fourth is undefined.
+    #[inline(always)]
+    fn zip_bytes(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector {
+        let high = self.or(self.widen_u8(b), self.shift_left(self.widen_u8(c), self.splat_i32(8)));
+        self.or(self.widen_u8(a), self.shift_left(high, self.splat_i32(8)))
+    }
+
+    /// The wrapping sum of the unsigned bytes in some slices.
+    #[inline(always)]
+    fn sum_bytes<'a>(self, slices: impl Iterator<Item = &'a [u8]>) -> i32 {
+        let mut sums = self.zero();
+        for slice in slices {
+            for bytes in slice.chunks(4 * Self::LANES) {
+                sums = self.dot_bytes(self.load_bytes(bytes), self.splat_i32(0x0101_0101), sums);
+            }
+        }
+        bytemuck::must_cast_slice(&[sums]).iter().fold(0_i32, |total, &lane| total.wrapping_add(lane))
+    }
+}

@@ -1,0 +1,267 @@
+//! A view of a batch of images, and the copies that can be made from it: a line, a window, or a block of im2col.
+
+use std::ops::Range;
+
+use crate::axis::{Axis, Span};
+use crate::conversion::Conversion;
+use crate::copy::PixelRun;
+use crate::cpu::{Cpu, Isa};
+use crate::error::{Error, Result};
+use crate::options::Layout;
+
+/// Where a tensor's elements lie, counted in elements. Pixels are numbered in row-major order within their image.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Strides {
+    /// From one image to the next.
+    pub image: usize,
+    /// From one pixel to the next.
+    pub pixel: usize,
+    /// From one channel to the next.
+    pub channel: usize,
+}
+
+impl Strides {
+    /// The strides of a tensor without gaps. With one pixel or one channel, both layouts count as channels-last.
+    #[inline]
+    pub fn dense(layout: Layout, channels: usize, pixels: usize) -> Strides {
+        let image = channels.saturating_mul(pixels);
+        match layout {
+            Layout::Nchw if pixels > 1 && channels > 1 => Strides { image, pixel: 1, channel: pixels },
+            _ => Strides { image, pixel: channels, channel: 1 },
+        }
+    }
+
+    /// The index of an element. It wraps.
+    #[inline(always)]
+    pub fn at(&self, image: usize, pixel: usize, channel: usize) -> usize {
+        let within = pixel.wrapping_mul(self.pixel).wrapping_add(channel.wrapping_mul(self.channel));
+        image.wrapping_mul(self.image).wrapping_add(within)
+    }
+
+    /// The strides under which channels count as pixels, and pixels as channels.
+    #[must_use]
+    pub fn swapped(self) -> Strides {
+        Strides { pixel: self.channel, channel: self.pixel, ..self }
+    }
+}
+
+/// Rows of operands to be written, as bytes. A row holds the channels of one pixel.
+#[derive(Debug)]
+pub struct Rows<'a> {
+    /// The first row starts here.
+    pub data: &'a mut [u8],
+    /// The bytes from one row to the next: a whole number of operands.
+    pub pitch: usize,
+}
+
+impl Rows<'_> {
+    /// The rows from `row` on, without the first `bytes` of each.
+    #[inline]
+    fn skip(&mut self, row: usize, bytes: usize) -> Option<Rows<'_>> {
+        Some(Rows { data: self.data.get_mut(row.checked_mul(self.pitch)?.checked_add(bytes)?..)?, pitch: self.pitch })
+    }
+
+    #[inline]
+    fn fill(&mut self, rows: Range<usize>, bytes: usize, value: u8) -> Option<()> {
+        let (count, bytes) =
+            if bytes == self.pitch { (rows.len().min(1), bytes.checked_mul(rows.len())?) } else { (rows.len(), bytes) };
+        for row in rows.take(count) {
+            self.skip(row, 0)?.data.get_mut(..bytes)?.fill(value);
+        }
+        Some(())
+    }
+}
+
+/// A batch of images in a slice of bytes, with any strides. [`Im2col`](crate::Im2col) and the convolutions of
+/// `conv-gemm` make all their copies through it.
+///
+/// Each copy converts the elements, and fills what lies outside the image with padding. It fails if it would leave
+/// either slice, and may then have been made in part.
+///
+/// ```
+/// use conv_pack::{Conversion, Layout, Rows, Span, Strides, Tensor};
+///
+/// // Two channels of three pixels become rows of channels, after a pixel of padding.
+/// let planes = [1.0_f32, 2.0, 3.0, 10.0, 20.0, 30.0];
+/// let strides = Strides::dense(Layout::Nchw, 2, 3);
+/// let tensor = Tensor::new(bytemuck::cast_slice(&planes), Conversion::F32, strides, [1, 1, 3]);
+/// let mut copy = [f32::NAN; 6];
+/// let to = Rows { data: bytemuck::cast_slice_mut(&mut copy), pitch: 8 };
+/// tensor.copy_line(0, [0, 0], Span { first: -1, count: 3, step: 1 }, 0..2, to)?;
+/// assert_eq!(copy, [0.0, 0.0, 1.0, 10.0, 2.0, 20.0]);
+/// # Ok::<(), conv_pack::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub struct Tensor<'a> {
+    /// The elements.
+    pub data: &'a [u8],
+    /// Their type, and what they become.
+    pub conversion: Conversion,
+    /// Where they lie.
+    pub strides: Strides,
+    /// The depth, height and width of an image.
+    pub size: [usize; 3],
+    cpu: Cpu,
+}
+
+#[cold]
+fn outside(channels: &Range<usize>, image: usize) -> Error {
+    Error::Invalid(format!("a copy of channels {channels:?} of image {image} leaves the tensor or its rows"))
+}
+
+impl<'a> Tensor<'a> {
+    /// A view that copies with the CPU's best instruction set.
+    pub fn new(data: &'a [u8], conversion: Conversion, strides: Strides, size: [usize; 3]) -> Tensor<'a> {
+        Tensor::on(Cpu::best(), data, conversion, strides, size)
+    }
+
+    #[doc(hidden)]
+    #[inline]
+    pub fn on(cpu: Cpu, data: &'a [u8], conversion: Conversion, strides: Strides, size: [usize; 3]) -> Tensor<'a> {
+        Tensor { data, conversion, strides, size, cpu }
+    }
+
+    /// The same view with another instruction set.
+    ///
+    /// # Errors
+    /// The CPU lacks it.
+    pub fn with_isa(self, isa: Isa) -> Result<Self> {
+        Ok(Tensor { cpu: isa.require()?, ..self })
+    }
+
+    pub(crate) fn cpu(&self) -> Cpu {
+        self.cpu
+    }
+
+    /// All from one element on, if the slice has it.
+    #[inline]
+    pub fn from(&self, image: usize, pixel: usize, channel: usize) -> Option<&'a [u8]> {
+        self.data.get(self.strides.at(image, pixel, channel).checked_mul(self.conversion.stored_bytes())?..)
+    }
+
+    /// The number of the first pixel in the line at a depth and height, unless it lies in the padding.
+    #[inline]
+    pub fn line_start(&self, [depth, height]: [isize; 2]) -> Option<usize> {
+        let (depth, height) = (depth as usize, height as usize);
+        let line = depth.wrapping_mul(self.size[1]).wrapping_add(height);
+        (depth < self.size[0] && height < self.size[1]).then_some(line.wrapping_mul(self.size[2]))
+    }
+
+    /// Copies some pixels of the line at a depth and height, a row for each.
+    ///
+    /// # Errors
+    /// The copy leaves a slice, or has no channel.
+    pub fn copy_line(
+        &self,
+        image: usize,
+        line: [isize; 2],
+        span: Span,
+        channels: Range<usize>,
+        to: Rows,
+    ) -> Result<()> {
+        self.line(image, line, span, &channels, to).ok_or_else(|| outside(&channels, image))
+    }
+
+    fn line(&self, image: usize, line: [isize; 2], span: Span, channels: &Range<usize>, mut to: Rows) -> Option<()> {
+        let start = self.line_start(line);
+        let inside = start.map_or(0..0, |_| span.inside(self.size[2]));
+        let operand = self.conversion.operand_bytes();
+        if inside.len() < span.count {
+            let bytes = channels.len().checked_mul(operand)?;
+            to.fill(0..inside.start, bytes, self.conversion.padding())?;
+            to.fill(inside.end..span.count, bytes, self.conversion.padding())?;
+        }
+        let Some(start) = start.filter(|_| !inside.is_empty()) else { return Some(()) };
+        let run = PixelRun {
+            count: inside.len(),
+            channels: channels.len(),
+            pixel_stride: span.step.min(self.size[2]).wrapping_mul(self.strides.pixel),
+            channel_stride: self.strides.channel,
+            pitch: to.pitch >> operand.trailing_zeros(),
+        };
+        let from = self.from(image, start.wrapping_add_signed(span.at(inside.start)), channels.start)?;
+        run.copy(self.cpu, self.conversion, from, to.skip(inside.start, 0)?.data)
+    }
+
+    /// Copies a box of one image, a row for each pixel in row-major order.
+    ///
+    /// # Errors
+    /// The copy leaves a slice, or has no channel.
+    pub fn copy_window(&self, image: usize, spans: [Span; 3], channels: Range<usize>, to: Rows) -> Result<()> {
+        self.window(image, spans, &channels, to).ok_or_else(|| outside(&channels, image))
+    }
+
+    fn window(&self, image: usize, spans: [Span; 3], channels: &Range<usize>, mut to: Rows) -> Option<()> {
+        let [depths, mut heights, mut widths] = spans;
+        let mut tensor = *self;
+        let [depth, height, width] = self.size;
+        // Whole lines follow each other, and are copied as one long line.
+        if widths == Span::all(width) && heights.step == 1 {
+            tensor.size = [depth, 1, height.checked_mul(width)?];
+            let first = heights.first.checked_mul(width as isize)?;
+            (heights, widths) = (Span::all(1), Span { first, count: heights.count.checked_mul(width)?, step: 1 });
+        }
+        let mut row = 0_usize;
+        for plane in 0..if widths.count == 0 { 0 } else { depths.count } {
+            for line in 0..heights.count {
+                tensor.line(image, [depths.at(plane), heights.at(line)], widths, channels, to.skip(row, 0)?)?;
+                row = row.checked_add(widths.count)?;
+            }
+        }
+        Some(())
+    }
+
+    /// Copies a block of the virtual matrix that `axes` define over some channels. Each tap takes `tap_width` columns,
+    /// of which those past the channels are left as they are.
+    ///
+    /// # Errors
+    /// The copy leaves a slice, or a size is 0.
+    pub fn copy_im2col(
+        &self,
+        axes: &[Axis; 3],
+        channels: Range<usize>,
+        tap_width: usize,
+        [rows, columns]: [Range<usize>; 2],
+        to: Rows,
+    ) -> Result<()> {
+        self.im2col(axes, &channels, tap_width, rows, columns, to).ok_or_else(|| outside(&channels, 0))
+    }
+
+    fn im2col(
+        &self,
+        [depth, height, width]: &[Axis; 3],
+        channels: &Range<usize>,
+        tap_width: usize,
+        rows: Range<usize>,
+        columns: Range<usize>,
+        mut to: Rows,
+    ) -> Option<()> {
+        let divide = |value: usize, by: usize| Some((value.checked_div(by)?, value % by));
+        let mut row = rows.start;
+        while row < rows.end {
+            let (line, x) = divide(row, width.output)?;
+            let (plane, y) = divide(line, height.output)?;
+            let (image, z) = divide(plane, depth.output)?;
+            let count = (rows.end - row).min(width.output - x);
+            let (mut column, (mut tap, mut channel)) = (columns.start, divide(columns.start, tap_width)?);
+            while column < columns.end {
+                let taken = (tap_width - channel).min(columns.end - column);
+                let (tap_line, tap_x) = divide(tap, width.kernel)?;
+                let (tap_z, tap_y) = divide(tap_line, height.kernel)?;
+                let span = Span { first: width.position(x, tap_x), count, step: width.stride };
+                let first = channels.start.checked_add(channel)?;
+                let own = first..channels.end.min(first.saturating_add(taken));
+                if !own.is_empty() {
+                    let to = to.skip(
+                        row - rows.start,
+                        (column - columns.start).checked_mul(self.conversion.operand_bytes())?,
+                    )?;
+                    self.line(image, [depth.position(z, tap_z), height.position(y, tap_y)], span, &own, to)?;
+                }
+                (column, tap, channel) = (column + taken, tap + 1, 0);
+            }
+            row += count;
+        }
+        Some(())
+    }
+}
