@@ -1,8 +1,9 @@
 //! Finds the tools that the checks need, and installs the missing ones when allowed to.
 
 use std::env;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
 pub struct Dependencies<'a> {
@@ -29,6 +30,39 @@ impl<'a> Dependencies<'a> {
             "{component} is missing: pass --install-deps, or run `rustup component add {component}`"
         );
         Ok(cmd!(self.shell, "rustup component add {component}").run()?)
+    }
+
+    /// Makes sure of this version of Rust, and returns the folder that holds its `cargo` and `rustc`.
+    pub fn require_rust(&self, version: &str) -> Result<PathBuf> {
+        let prefix = self.shell.current_dir().join(format!("target/rust-{version}"));
+        let find = || {
+            let by_rustup = [version.to_owned(), format!("{version}.0")].map(|name| {
+                let which = cmd!(self.shell, "rustup which rustc --toolchain {name}").env("RUSTUP_AUTO_INSTALL", "0");
+                which.quiet().ignore_stderr().read().ok().map(PathBuf::from)
+            });
+            let current = cmd!(self.shell, "rustc --print sysroot").quiet().read().ok().map(PathBuf::from);
+            let by_prefix = [current, Some(prefix.clone())].map(|root| Some(root?.join("bin/rustc")));
+            let rustc = by_rustup.into_iter().chain(by_prefix).flatten().find(|rustc| self.is_rust(rustc, version))?;
+            rustc.parent().map(Path::to_owned)
+        };
+        if let Some(folder) = find() {
+            return Ok(folder);
+        }
+        // micromamba comes first, because some machines have a rustup that cannot fetch toolchains.
+        let install = if is_on_path("micromamba") {
+            cmd!(self.shell, "micromamba create --yes --quiet --prefix {prefix} --channel conda-forge rust={version}")
+        } else {
+            ensure!(is_on_path("rustup"), "Rust {version} is missing, and installing it needs rustup or micromamba");
+            cmd!(self.shell, "rustup toolchain install {version} --profile minimal --no-self-update")
+        };
+        ensure!(self.may_install, "Rust {version} is missing: pass --install-deps, or run `{install}`");
+        install.run()?;
+        find().with_context(|| format!("Rust {version} is still missing after `{install}`"))
+    }
+
+    fn is_rust(&self, rustc: &Path, version: &str) -> bool {
+        let answer = cmd!(self.shell, "{rustc} --version").quiet().ignore_stderr().read().unwrap_or_default();
+        answer.strip_prefix(&format!("rustc {version}")).is_some_and(|rest| rest.starts_with(['.', ' ']))
     }
 
     /// Makes sure that `program` is on the path.

@@ -4,6 +4,9 @@ mod asm;
 mod bench;
 mod deps;
 mod emulation;
+mod mpi;
+mod oldest_rust;
+mod structure;
 mod test;
 
 use std::ffi::OsString;
@@ -17,9 +20,9 @@ use xshell::Shell;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Run every check: rustfmt, clippy, rustdoc, the tests, `asm`, older CPUs under qemu, and the tests under mpirun
+    /// Run every check: structure, lints, docs, the tests, the oldest Rust, older CPUs under qemu, `asm`, and MPI
     Test {
-        /// Install the tools that are missing, with rustup or apt-get
+        /// Install the tools that are missing, with rustup, micromamba or apt-get
         #[arg(long)]
         install_deps: bool,
     },
@@ -34,6 +37,8 @@ enum Task {
         /// Print the loops of the kernels whose name contains this, instead of a summary
         filter: Option<String>,
     },
+    /// Check the order of conv-gemm's floors, and that only the CPUs' files name an instruction set
+    Structure,
 }
 
 fn main() -> ExitCode {
@@ -50,5 +55,6 @@ fn run(task: Task) -> Result<()> {
         Task::Test { install_deps } => test::run(&shell, install_deps),
         Task::Bench { arguments } => bench::run(&shell, &arguments),
         Task::Asm { filter } => asm::run(&shell, filter.as_deref()),
+        Task::Structure => structure::run(&shell),
     }
 }

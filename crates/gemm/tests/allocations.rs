@@ -1,9 +1,14 @@
 //! A run allocates nothing once its workspace has grown. This counts the whole process, so it is a program of its own.
 
+#[expect(dead_code, reason = "the guard pages and the random cases are for the other tests")]
+#[path = "conv/common/mod.rs"]
+mod common;
+
 use std::alloc::{GlobalAlloc, Layout as Allocation, System};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use conv_gemm::{Algorithm, Conv, Isa, Layout, Workspace};
+use common::{instruction_sets, notice};
+use conv_gemm::{Algorithm, Conv, Element, Isa, Layout, Quantization, Weight, Workspace};
 
 struct Counting;
 
@@ -35,6 +40,43 @@ fn allocated_by(work: impl FnOnce()) -> usize {
     ALLOCATED.load(Relaxed) - before
 }
 
+/// A layer of each kind, with every algorithm that can do it in both floats and integers.
+fn layers<X: Element, Y: Element>(weight: impl Weight<Input = X, Output = Y>) -> Vec<(&'static str, Conv<X, Y>)> {
+    let conv = |shape: [usize; 4]| Conv::new(&vec![weight; shape.iter().product()], &shape).padding(1);
+    let mut layers = vec![("winograd", conv([64, 64, 3, 3]).algorithm(Algorithm::Winograd))];
+    for algorithm in [Algorithm::Auto, Algorithm::Gemm, Algorithm::Direct] {
+        let kinds = [
+            ("dense", conv([64, 64, 3, 3])),
+            ("depthwise", conv([128, 1, 15, 15]).groups(128)),
+            ("transposed", conv([64, 64, 4, 4]).transposed().stride(2)),
+        ];
+        layers.extend(kinds.map(|(kind, conv)| (kind, conv.algorithm(algorithm))));
+    }
+    layers
+}
+
+fn check_layer<X: Element, Y: Element>(kind: &str, conv: &Conv<X, Y>, workspace: &mut Workspace) {
+    for isa in instruction_sets() {
+        for layout in [Layout::Nchw, Layout::Nhwc] {
+            let conv = conv.clone().isa(isa).layout(layout);
+            let plan = conv.plan(&[40, 40]).unwrap();
+            let name =
+                format!("{kind} layer of {} in {layout}, as {} on {isa}", std::any::type_name::<X>(), plan.name());
+            let bytes = allocated_by(|| drop(conv.plan(&[39, 40]).unwrap()));
+            assert!(bytes < plan.weight_bytes() / 4, "a second plan allocated {bytes} bytes: {name}");
+
+            if isa == Isa::Portable {
+                notice("the allocations of a run are not checked on portable, where `matrixmultiply` makes its own");
+                continue;
+            }
+            let (input, mut output) = (vec![X::zeroed(); plan.input_len()], vec![Y::zeroed(); plan.output_len()]);
+            plan.run_into(&input, &mut output, workspace).unwrap();
+            let bytes = allocated_by(|| plan.run_into(&input, &mut output, workspace).unwrap());
+            assert_eq!(bytes, 0, "a second run allocated: {name}");
+        }
+    }
+}
+
 #[test]
 fn only_first_runs_and_first_plans_allocate() {
     let pool = rayon::ThreadPoolBuilder::new().num_threads(2).build().unwrap();
@@ -44,24 +86,19 @@ fn only_first_runs_and_first_plans_allocate() {
         IN_POOL.set(true);
     });
     pool.install(|| {
+        assert!(allocated_by(|| drop(std::hint::black_box(vec![1_u8; 100]))) >= 100, "nothing is counted");
         let mut workspace = Workspace::new();
-        for (&algorithm, layout) in
-            Algorithm::ALL.iter().flat_map(|algorithm| [(algorithm, Layout::Nchw), (algorithm, Layout::Nhwc)])
-        {
-            let kernel = if algorithm.to_string() == "fft" { 7 } else { 3 };
-            let weights = vec![0.5_f32; 64 * 64 * kernel * kernel];
-            let conv = Conv::new(&weights, &[64, 64, kernel, kernel]).padding(1).layout(layout).algorithm(algorithm);
+        let fft = Conv::new(&vec![0.5_f32; 64 * 64 * 7 * 7], &[64, 64, 7, 7]).padding(1).algorithm(Algorithm::Fft);
+        check_layer("fft", &fft, &mut workspace);
+        for (kind, conv) in layers(0.5_f32) {
+            check_layer(kind, &conv, &mut workspace);
+        }
+        for (kind, conv) in layers(100_i8) {
+            let conv = conv.input_quantization(Quantization::new(0.5, 3)).requantize(Quantization::new(9.0, 4));
+            check_layer(kind, &conv, &mut workspace);
             let plan = conv.plan(&[40, 40]).unwrap();
-            assert!(
-                allocated_by(|| drop(conv.plan(&[41, 40]).unwrap())) < plan.weight_bytes() / 4,
-                "{algorithm} packed again"
-            );
-
-            let (input, mut output) = (vec![1.0; plan.input_len()], vec![0.0; plan.output_len()]);
-            plan.run_into(&input, &mut output, &mut workspace).unwrap();
-            let bytes = allocated_by(|| plan.run_into(&input, &mut output, &mut workspace).unwrap());
-            // `matrixmultiply` allocates for itself.
-            assert!(bytes == 0 || plan.isa() == Isa::Portable, "{algorithm} in {layout} allocated {bytes} bytes");
+            let bytes = allocated_by(|| drop(plan.with_input_quantization(Quantization::new(0.25, 7)).unwrap()));
+            assert!(bytes < plan.weight_bytes() / 4, "a new zero point allocated {bytes} bytes: {kind} layer");
         }
     });
 }

@@ -1,6 +1,14 @@
 //! A `Conv` through `serde`.
 
-use conv_gemm::{Conv, Layout, Quantization};
+#[expect(dead_code, reason = "the guard pages and the random cases are for the other tests")]
+#[path = "conv/common/mod.rs"]
+mod common;
+mod stored;
+
+use std::path::Path;
+
+use conv_gemm::{Conv, Element, Isa, Layout, Quantization, Run, Workspace};
+use stored::{Built, Sample};
 
 #[test]
 fn a_layer_survives_the_trip() {
@@ -19,3 +27,63 @@ fn other_element_types_are_refused() {
     bytes[0] = bytes[1];
     assert!(postcard::from_bytes::<Conv<f32>>(&bytes).is_err());
 }
+
+fn read_stored(name: &str, extension: &str) -> Vec<u8> {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stored");
+    std::fs::read(folder.join(name).with_extension(extension)).unwrap()
+}
+
+fn output_bytes<X: Element + Sample, Y: Element + Sample>(conv: &Conv<X, Y>, size: &[usize]) -> Vec<u8> {
+    let plan = conv.plan(size).unwrap();
+    let (input, mut output) = (X::samples(plan.input_len()), Y::samples(plan.output_len()));
+    // With a residual, so that its quantization counts too.
+    plan.run_with(Run::new(&input, &mut output).accumulate(), &mut Workspace::new()).unwrap();
+    bytemuck::cast_slice(&output).to_vec()
+}
+
+fn assert_same_layer<X: Element + Sample, Y: Element + Sample>(name: &str, opened: &Conv<X, Y>, built: &Built<X, Y>) {
+    // Postcard keeps every bit, also of the options that change no output.
+    assert_eq!(postcard::to_stdvec(opened).unwrap(), postcard::to_stdvec(&built.conv).unwrap());
+    let forced_isa = name.split_once("_on_").map(|(_, isa)| isa.parse::<Isa>().unwrap());
+    match forced_isa.filter(|isa| !isa.is_available()) {
+        Some(isa) => common::notice(&format!("{name} is compared but not run, because this CPU lacks {isa}")),
+        None => assert_eq!(output_bytes(opened, built.size), output_bytes(&built.conv, built.size)),
+    }
+}
+
+fn stored_postcard_opens<X: Element + Sample, Y: Element + Sample>(name: &str, built: Built<X, Y>) {
+    assert_same_layer(name, &postcard::from_bytes(&read_stored(name, "postcard")).unwrap(), &built);
+}
+
+fn postcard_is_written_as_stored<X: Element, Y: Element>(name: &str, built: Built<X, Y>) {
+    assert_eq!(postcard::to_stdvec(&built.conv).unwrap(), read_stored(name, "postcard"));
+}
+
+fn stored_json_opens<X: Element + Sample, Y: Element + Sample>(name: &str, built: Built<X, Y>) {
+    assert_same_layer(name, &serde_json::from_slice(&read_stored(name, "json")).unwrap(), &built);
+}
+
+fn json_round_trips<X: Element + Sample, Y: Element + Sample>(name: &str, built: Built<X, Y>) {
+    assert_same_layer(name, &serde_json::from_str(&serde_json::to_string(&built.conv).unwrap()).unwrap(), &built);
+}
+
+/// Makes a module for each layer, with a test for each check.
+macro_rules! test_layers {
+    ($checks:tt for $($layer:ident),*) => {$(
+        mod $layer {
+            test_layers!($layer: $checks);
+        }
+    )*};
+    ($layer:ident: [$($check:ident),*]) => {$(
+        #[test]
+        fn $check() {
+            crate::$check(stringify!($layer), crate::stored::$layer());
+        }
+    )*};
+}
+
+test_layers!(
+    [stored_postcard_opens, postcard_is_written_as_stored, stored_json_opens, json_round_trips] for
+    f32_strided, f16_transposed, bf16_volume, f32_fft_on_portable, u8_to_i32_winograd_on_avx2, i8_to_f32_on_avx512,
+    u8_requantized_on_avx512vnni, i8_requantized, f32_defaults, f32_open_below, u8_open_above
+);

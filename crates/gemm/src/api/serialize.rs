@@ -1,5 +1,5 @@
-//! `serde` for a [`Conv`]: its element types, its description and its weights, but no packing. The format may change
-//! from one version to the next.
+//! `serde` for a [`Conv`]: its element types, its description and its weights, but no packing. Every later release reads what
+//! an earlier one wrote, so fields and variants keep their names, their order and their meaning.
 
 use std::borrow::Cow;
 use std::marker::PhantomData;

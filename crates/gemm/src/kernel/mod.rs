@@ -15,5 +15,7 @@ pub mod product;
 pub mod quantize;
 pub mod region;
 mod sink;
+#[cfg(test)]
+mod tests;
 pub mod winograd;
 pub mod word;

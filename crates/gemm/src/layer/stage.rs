@@ -21,10 +21,29 @@ pub enum Bias {
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct OutputStage {
     pub bias: Option<Bias>,
+    #[cfg_attr(feature = "serde", serde(deserialize_with = "read_clamp"))]
     pub clamp: [f32; 2],
     pub weight_scales: Vec<f32>,
     pub output: Quantization,
     pub residual: Option<Quantization>,
+}
+
+/// JSON has no infinities, and writes an open bound as `null`.
+#[cfg(feature = "serde")]
+fn read_clamp<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<[f32; 2], D::Error> {
+    use serde::Deserialize;
+
+    /// Being untagged, it takes a bare number also in formats that spell `Some` out.
+    #[derive(Deserialize)]
+    #[serde(untagged)]
+    enum Bound {
+        Number(Option<f32>),
+    }
+    if !deserializer.is_human_readable() {
+        return Deserialize::deserialize(deserializer);
+    }
+    let [Bound::Number(low), Bound::Number(high)] = Deserialize::deserialize(deserializer)?;
+    Ok([low.unwrap_or(f32::NEG_INFINITY), high.unwrap_or(f32::INFINITY)])
 }
 
 impl Default for OutputStage {

@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use conv_gemm::{Conv, Element, Layout, Plan, Run, Workspace};
+use conv_gemm::{Algorithm, Conv, Element, Isa, Layout, Plan, Run, Workspace};
 use proptest::prelude::*;
 use proptest::sample::select;
 use rayon::{ThreadPool, ThreadPoolBuilder};
@@ -24,6 +24,21 @@ pub enum Residual {
     None,
     Other,
     Output,
+}
+
+/// Which of a layer's plans to test.
+#[derive(Clone, Copy, Debug)]
+pub enum Way {
+    Forced(Algorithm),
+    Named(&'static str),
+    /// Any that the engine has, by a number that wraps.
+    Numbered(usize),
+}
+
+impl From<Algorithm> for Way {
+    fn from(algorithm: Algorithm) -> Way {
+        Way::Forced(algorithm)
+    }
 }
 
 /// Tensors that belong to a case are channels-first. [`Case::run`] converts them.
@@ -152,6 +167,26 @@ impl Case {
 
     pub fn plan<X: Element, Y: Element>(&self, conv: &Conv<X, Y>) -> Plan<X, Y> {
         conv.plan(&self.along(|axis| axis.input)).unwrap()
+    }
+
+    /// Plans in that way, and asserts that it is the plan that was asked for.
+    pub fn plan_as<X: Element, Y: Element>(&self, conv: &Conv<X, Y>, way: impl Into<Way>, isa: Isa) -> Plan<X, Y> {
+        let (conv, size) = (conv.clone().isa(isa), self.along(|axis| axis.input));
+        let name = match way.into() {
+            Way::Forced(algorithm) => {
+                let plan = self.plan(&conv.algorithm(algorithm));
+                assert!([Algorithm::Auto, plan.algorithm()].contains(&algorithm) && plan.isa() == isa);
+                return plan;
+            }
+            Way::Named(name) => name.to_owned(),
+            Way::Numbered(number) => {
+                let mut names = conv.variants(&size).unwrap();
+                names.swap_remove(number % names.len())
+            }
+        };
+        let plan = conv.plan_variant(&size, &name).unwrap_or_else(|error| panic!("{name} on {isa}: {error}"));
+        assert_eq!((plan.name(), plan.isa()), (&*name, isa));
+        plan
     }
 
     /// Runs between guard pages, with all ones (a NaN) in the output and in the foreign channels.

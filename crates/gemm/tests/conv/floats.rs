@@ -36,11 +36,15 @@ fn widened<T: Real>(values: &[T]) -> Vec<f64> {
 }
 
 /// Holds a case to the promised error on every instruction set.
-pub fn check<T: Real>(case: &Case, algorithm: Algorithm) {
-    check_input::<T>(case, algorithm, uniform(case.seed, case.input_len()));
+pub fn check<T: Real>(case: &Case, way: impl Into<Way>) {
+    check_input::<T>(case, way, uniform(case.seed, case.input_len()));
 }
 
-pub fn check_input<T: Real>(case: &Case, algorithm: Algorithm, input: Vec<f32>) {
+pub fn check_input<T: Real>(case: &Case, way: impl Into<Way>, input: Vec<f32>) {
+    check_on::<T>(&instruction_sets(), case, way.into(), input);
+}
+
+pub fn check_on<T: Real>(isas: &[Isa], case: &Case, way: Way, input: Vec<f32>) {
     let typed = |values: Vec<f32>| values.into_iter().map(<T as Real>::from).collect::<Vec<T>>();
     let (input, residual) = (typed(input), typed(uniform(case.seed ^ 1, case.output_len())));
     let (weights, bias) = (uniform(case.seed ^ 2, case.weights_len()), uniform(case.seed ^ 3, case.output_channels()));
@@ -53,10 +57,9 @@ pub fn check_input<T: Real>(case: &Case, algorithm: Algorithm, input: Vec<f32>) 
     let loudest: Vec<f64> = images.clone().map(|image| image.iter().fold(0.0, |most, x| x.abs().max(most))).collect();
     let poisoned: Vec<bool> = images.map(|image| image.iter().any(|x| x.is_nan())).collect();
 
-    let conv = case.conv(&weights).activations::<T>().bias(&bias).clamp(low, high).algorithm(algorithm);
-    for isa in instruction_sets() {
-        let plan = case.plan(&conv.clone().isa(isa));
-        assert!([Algorithm::Auto, plan.algorithm()].contains(&algorithm) && plan.isa() == isa);
+    let conv = case.conv(&weights).activations::<T>().bias(&bias).clamp(low, high);
+    for &isa in isas {
+        let plan = case.plan_as(&conv, way, isa);
         let transforms = ![Algorithm::Gemm, Algorithm::Direct].contains(&plan.algorithm());
         for (index, got) in widened(&case.run(&plan, &input, &residual)).into_iter().enumerate() {
             let (channel, image) = (case.channel_of_output(index), index / (case.output_len() / case.batch));
@@ -86,7 +89,7 @@ pub const SIXTEEN: Family = Family {
     ..ANY
 };
 
-fn any_kind() -> impl Strategy<Value = Case> {
+pub fn any_kind() -> impl Strategy<Value = Case> {
     prop_oneof![3 => ANY.cases(), 1 => POINTWISE.cases(), 1 => TRANSPOSED.cases(), 1 => DEPTHWISE.cases(), 1 => NARROW.cases()]
 }
 

@@ -1,9 +1,15 @@
-use conv_gemm::{Algorithm, Byte, Conv, Element, Quantization, QuantizedWeights};
+use conv_gemm::{Algorithm, Byte, Conv, Element, Isa, Quantization, QuantizedWeights};
 use proptest::prelude::*;
 
+use crate::allocator::with_last_buffer;
 use crate::case::*;
-use crate::common::{instruction_sets, noise, seeded, uniform};
+use crate::common::{self, noise, seeded, uniform};
 use crate::transforms::winograd_cases;
+
+/// With the stand-in for VNNI, so that its kernels are tested on every CPU.
+fn instruction_sets() -> Vec<Isa> {
+    [common::instruction_sets(), vec![Isa::PlainVnni]].concat()
+}
 
 fn bytes<T: Byte>(seed: u64, len: usize) -> Vec<T> {
     noise(seed, len).map(|bits| bytemuck::cast((bits >> 24) as u8)).collect()
@@ -27,8 +33,12 @@ fn exact_sums<X: Byte, W: Byte>(
 }
 
 fn expect<X: Byte, Y: Element>(case: &Case, conv: Conv<X, Y>, input: &[X], residual: &[Y], wanted: &[Y]) {
+    expect_as(case, Algorithm::Auto.into(), conv, input, residual, wanted);
+}
+
+fn expect_as<X: Byte, Y: Element>(case: &Case, way: Way, conv: Conv<X, Y>, input: &[X], residual: &[Y], wanted: &[Y]) {
     for isa in instruction_sets() {
-        let plan = case.plan(&conv.clone().isa(isa));
+        let plan = case.plan_as(&conv, way, isa);
         let got = case.run(&plan, input, residual);
         let wrong = (0..got.len()).find(|&index| got[index] != wanted[index]);
         assert_eq!(wrong.map(|at| (at, got[at], wanted[at])), None, "{} on {isa}\n{case:?}", plan.name());
@@ -41,7 +51,7 @@ struct Style {
     weight_zeros: u8,
     input_zero: bool,
     seven_bits: bool,
-    algorithm: Algorithm,
+    way: Way,
 }
 
 fn check<X: Byte, W: Byte<Input = u8, Output = i32>>(
@@ -65,7 +75,7 @@ fn check<X: Byte, W: Byte<Input = u8, Output = i32>>(
     let scales: Vec<f32> = uniform(seed ^ 5, channels).iter().map(|value| 0.003 + value * 0.004).collect();
     let conv =
         typed(case.conv(&weights)).input_quantization(from).weight_zero_points(&weight_zeros).weight_scales(&scales);
-    let conv = conv.integer_bias(&bias).algorithm(style.algorithm);
+    let conv = conv.integer_bias(&bias);
 
     let sums = exact_sums(case, &input, from.zero_point, &weights, &weight_zeros).into_iter().enumerate();
     let sums = sums.map(|(index, sum)| {
@@ -77,14 +87,21 @@ fn check<X: Byte, W: Byte<Input = u8, Output = i32>>(
             let residual: Vec<i32> = noise(seed ^ 6, len).map(|bits| bits as i32 >> 12).collect();
             let wanted: Vec<i32> =
                 sums.map(|(index, sum, _)| (sum + residual[index] * i32::from(adds)).max(-7000)).collect();
-            expect(case, conv.clamp(-7000.5, f32::INFINITY), &input, &residual, &wanted);
+            expect_as(case, style.way, conv.clamp(-7000.5, f32::INFINITY), &input, &residual, &wanted);
         }
         1 => {
             let residual = uniform(seed ^ 6, len);
             let real = |(index, sum, unit): (usize, i32, f32)| {
                 (sum as f32 * unit + residual[index] * f32::from(adds)).clamp(-3.0, 6.0)
             };
-            expect(case, conv.dequantize().clamp(-3.0, 6.0), &input, &residual, &sums.map(real).collect::<Vec<_>>());
+            expect_as(
+                case,
+                style.way,
+                conv.dequantize().clamp(-3.0, 6.0),
+                &input,
+                &residual,
+                &sums.map(real).collect::<Vec<_>>(),
+            );
         }
         _ => {
             let to = Quantization::new(0.02 * ((case.taps() * case.channels) as f32).sqrt(), zero_point(7));
@@ -98,15 +115,23 @@ fn check<X: Byte, W: Byte<Input = u8, Output = i32>>(
                 )
             };
             let conv = conv.requantize(to).residual_quantization(other).clamp(low, f32::INFINITY);
-            expect(case, conv, &input, &residual, &sums.map(byte).collect::<Vec<X>>());
+            expect_as(case, style.way, conv, &input, &residual, &sums.map(byte).collect::<Vec<X>>());
         }
     }
 }
 
-fn cases() -> impl Strategy<Value = (Algorithm, Case)> {
-    let algorithms = proptest::sample::select(&[Algorithm::Auto, Algorithm::Gemm, Algorithm::Direct][..]);
+/// Requantizes with zero points on both sides.
+pub fn check_named(case: &Case, name: &'static str) {
+    for seven_bits in [false, true] {
+        let style = Style { output: 2, weight_zeros: 2, input_zero: true, seven_bits, way: Way::Named(name) };
+        check::<u8, i8>(case, style, |conv| conv);
+    }
+}
+
+fn cases() -> impl Strategy<Value = (Way, Case)> {
+    let ways = prop_oneof![Just(Algorithm::Auto.into()), (0..60_usize).prop_map(Way::Numbered)];
     let layers = prop_oneof![3 => ANY.cases(), 1 => POINTWISE.cases(), 1 => TRANSPOSED.cases(), 1 => DEPTHWISE.cases(), 1 => TALL.cases(), 2 => NARROW.cases()];
-    prop_oneof![5 => (algorithms, layers), 1 => (Just(Algorithm::Winograd), winograd_cases())]
+    prop_oneof![5 => (ways, layers), 1 => (Just(Algorithm::Winograd.into()), winograd_cases())]
 }
 
 proptest! {
@@ -114,11 +139,11 @@ proptest! {
 
     #[test]
     fn every_mix_of_types_is_exact(
-        (algorithm, case) in cases(),
+        (way, case) in cases(),
         (output, weight_zeros, input_zero, seven_bits) in (0..4_u8, 0..3_u8, any::<bool>(), any::<bool>()),
         types in 0..5,
     ) {
-        let style = Style { output, weight_zeros, input_zero, seven_bits, algorithm };
+        let style = Style { output, weight_zeros, input_zero, seven_bits, way };
         match types {
             0 => check::<i8, i8>(&case, style, Conv::signed_input),
             1 => check::<i8, u8>(&case, style, Conv::signed_input),
@@ -131,14 +156,12 @@ proptest! {
 #[test]
 fn every_tile_and_tail() {
     for (filters, pixels) in (1..=81).flat_map(|filters| (1..=9).map(move |pixels| (filters, pixels))) {
-        let case = Case {
-            residual: Residual::Other,
-            threads: 1,
-            ..Case::plain(1 + (filters + pixels) % 23, filters, &[pixels], 1, 0)
-        };
-        for seven_bits in [false, true] {
-            let style = Style { output: 2, weight_zeros: 0, input_zero: true, seven_bits, algorithm: Algorithm::Gemm };
-            check::<u8, i8>(&case, style, |conv| conv);
+        let case = Case { threads: 1, ..Case::plain(1 + (filters + pixels) % 23, filters, &[pixels], 1, 0) };
+        for residual in [Residual::None, Residual::Other] {
+            for seven_bits in [false, true] {
+                let style = Style { output: 2, weight_zeros: 0, input_zero: true, seven_bits, way: Way::Named("gemm") };
+                check::<u8, i8>(&Case { residual, ..case.clone() }, style, |conv| conv);
+            }
         }
     }
 }
@@ -147,7 +170,7 @@ fn every_tile_and_tail() {
 fn a_layer_too_large_for_a_window_is_exact() {
     for case in Case::plain(2701, 5, &[24, 24], 3, 11).with_axes(|axis| axis.dilation = 11).layouts() {
         for seven_bits in [false, true] {
-            let style = Style { output: 0, weight_zeros: 2, input_zero: true, seven_bits, algorithm: Algorithm::Gemm };
+            let style = Style { output: 0, weight_zeros: 2, input_zero: true, seven_bits, way: Way::Named("gemm") };
             check::<i8, i8>(&case, style, Conv::signed_input);
         }
     }
@@ -171,8 +194,8 @@ fn extremes_at_the_greatest_depth_are_exact() {
 #[test]
 fn winograd_is_exact_in_several_blocks_of_the_depth() {
     for case in Case::plain(1031, 70, &[5, 9], 3, 1).layouts() {
-        let algorithm = Algorithm::Winograd;
-        let style = Style { output: 2, weight_zeros: 2, input_zero: true, seven_bits: true, algorithm };
+        let way = Algorithm::Winograd.into();
+        let style = Style { output: 2, weight_zeros: 2, input_zero: true, seven_bits: true, way };
         check::<u8, i8>(&case, style, |conv| conv);
     }
 }
@@ -180,7 +203,7 @@ fn winograd_is_exact_in_several_blocks_of_the_depth() {
 #[test]
 fn winograd_is_exact_at_the_extremes_of_its_tiles() {
     // 255 * 255 * 9 * 57 is the last such sum under 2^25, and 917 channels the last under 2^29.
-    for (channels, tile) in [(57, "F(4x4)"), (58, "F(2x2)"), (917, "F(2x2)")] {
+    for (channels, name) in [(57, "winograd F(4x4)"), (58, "winograd F(2x2)"), (917, "winograd F(2x2)")] {
         let case = Case::plain(channels, 16, &[24, 24], 3, 1);
         // Each period of 0 and 255 drives another position of the transformed input to its limit.
         let stripes = |period: usize| {
@@ -189,10 +212,17 @@ fn winograd_is_exact_at_the_extremes_of_its_tiles() {
         };
         for (period, weight, input_zero) in [(24, 127, 0), (24, -128, 0), (1, 127, 255), (2, -128, 255)] {
             let (input, weights, zeros) = (stripes(period), vec![weight as i8; case.weights_len()], [-1 - weight]);
-            let conv = case.conv(&weights).weight_zero_points(&zeros).algorithm(Algorithm::Winograd).expected_batch(64);
+            let conv = case.conv(&weights).weight_zero_points(&zeros);
             let conv = conv.input_quantization(Quantization::new(1.0, input_zero));
-            assert!(case.plan(&conv).name().ends_with(tile));
-            expect(&case, conv, &input, &[], &exact_sums(&case, &input, input_zero, &weights, &zeros));
+            assert_eq!(conv.variants(&[24, 24]).unwrap().contains(&"winograd F(4x4)".into()), channels == 57);
+            expect_as(
+                &case,
+                Way::Named(name),
+                conv,
+                &input,
+                &[],
+                &exact_sums(&case, &input, input_zero, &weights, &zeros),
+            );
         }
     }
 }
@@ -206,8 +236,18 @@ fn every_zero_point_fills_the_border_without_packing_again() {
         let (input, weights) = (bytes::<u8>(1, case.input_len()), bytes::<i8>(2, case.weights_len()));
         for isa in instruction_sets() {
             for zero in 0..=255 {
-                let plan = case.plan(&case.conv(&weights).weight_zero_points(&[zero - 128]).isa(isa));
-                let plan = plan.with_input_quantization(Quantization::new(1.0, zero)).unwrap();
+                let conv = case.conv(&weights).weight_zero_points(&[zero - 128]).isa(isa);
+                // A pool of one thread keeps all packing where it is seen.
+                let plan = pool(1).install(|| {
+                    let (plan, packed) = with_last_buffer(|| case.plan(&conv));
+                    // `direct pixels` packs into a plain vector, which the test of allocations watches.
+                    let has_buffer = plan.name() != "direct pixels";
+                    assert!(packed.is_some() || !has_buffer, "the packing of {} on {isa} is not seen", plan.name());
+                    let input = Quantization::new(1.0, zero);
+                    let (plan, packed) = with_last_buffer(|| plan.with_input_quantization(input).unwrap());
+                    assert_eq!(packed, None, "{} on {isa} packed again", plan.name());
+                    plan
+                });
                 assert_eq!(case.run(&plan, &input, &[]), exact_sums(&case, &input, zero, &weights, &[zero - 128]));
             }
         }
@@ -237,7 +277,7 @@ fn a_real_bias_follows_the_input_scale() {
 fn seven_bit_weights_stay_bytes() {
     for isa in instruction_sets() {
         let size = |weight: i8| Conv::new(&[weight; 64 * 64], &[64, 64, 1]).isa(isa).plan(&[9]).unwrap().weight_bytes();
-        let widens = [conv_gemm::Isa::Avx2, conv_gemm::Isa::Avx512].contains(&isa);
+        let widens = [Isa::Avx2, Isa::Avx512].contains(&isa);
         assert_eq!(
             [size(64), size(-64), size(65), size(-65)].map(|bytes| bytes >= 2 * 64 * 64),
             [false, false, widens, widens]

@@ -1,12 +1,16 @@
 //! The public API against plain loops in f64.
 
-// A link to conv-pack's file, so that the package holds a copy.
+// A link to conv-pack's folder, so that the package holds a copy.
 mod common;
 
+mod allocator;
 mod case;
 mod floats;
+#[cfg(unix)]
+mod guards;
 mod integers;
 mod matmul;
 mod promises;
 mod refusals;
 mod transforms;
+mod variants;

@@ -7,13 +7,13 @@ use crate::case::*;
 use crate::common::{instruction_sets, seeded, uniform};
 use crate::floats::{SIXTEEN, check_input};
 
-pub fn check_same_bits(case: &Case, algorithm: Algorithm, change_weights: impl Fn(&mut [f32])) {
+pub fn check_same_bits(case: &Case, way: impl Into<Way> + Copy, change_weights: impl Fn(&mut [f32])) {
     let case = Case { batch: 3, ..case.clone() };
     let (input, residual, mut weights) =
         (uniform(1, case.input_len()), uniform(2, case.output_len()), uniform(3, case.weights_len()));
     change_weights(&mut weights);
     for isa in instruction_sets() {
-        let plan = case.plan(&case.conv(&weights).algorithm(algorithm).isa(isa));
+        let plan = case.plan_as(&case.conv(&weights), way, isa);
         let bits = |threads: usize, first: usize| -> Vec<u32> {
             let case = Case { threads, batch: 3 - first, ..case.clone() };
             let output = case.run(&plan, &input[first * plan.input_len()..], &residual[first * plan.output_len()..]);

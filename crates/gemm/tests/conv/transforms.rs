@@ -66,23 +66,16 @@ proptest! {
 }
 
 #[test]
-fn every_tile_size_and_several_blocks() {
+fn several_blocks_of_tiles_channels_and_filters() {
     let layers = [
-        (Case::plain(24, 24, &[2, 2], 3, 1), "winograd F(2x2)"),
-        (Case::plain(24, 24, &[16, 16], 3, 1), "winograd F(4x4)"),
-        (Case::plain(48, 80, &[42, 114], 3, 1), "winograd F(6x6)"),
-        (Case::plain(600, 270, &[4, 4], 3, 1), "winograd"),
-        (Case::plain(3, 270, &[20, 20], 7, 3), "fft"),
-        (Case::plain(8, 8, &[64, 113], 16, 0), "fft 64x64"),
-        (Case::plain(8, 8, &[100, 100], 5, 2), "fft"),
-        (Case::plain(1, 2, &[66, 70], 64, 0), "fft 64x64"),
+        (Case::plain(48, 80, &[42, 114], 3, 1), Algorithm::Winograd),
+        (Case::plain(600, 270, &[4, 4], 3, 1), Algorithm::Winograd),
+        (Case::plain(3, 270, &[20, 20], 7, 3), Algorithm::Fft),
+        (Case::plain(8, 8, &[64, 113], 16, 0), Algorithm::Fft),
+        (Case::plain(8, 8, &[100, 100], 5, 2), Algorithm::Fft),
+        (Case::plain(1, 2, &[66, 70], 64, 0), Algorithm::Fft),
     ];
-    for (layer, name) in layers {
-        let algorithm = name.split(' ').next().unwrap().parse().unwrap();
-        let conv = layer.conv(&uniform(layer.seed ^ 2, layer.weights_len())).algorithm(algorithm);
-        let names: Vec<String> =
-            instruction_sets().into_iter().map(|isa| layer.plan(&conv.clone().isa(isa)).name().into()).collect();
-        assert!(names.iter().any(|chosen| chosen.starts_with(name)), "{names:?} lack {name}");
+    for (layer, algorithm) in layers {
         layer.layouts().iter().for_each(|case| check::<f32>(case, algorithm));
     }
 }

@@ -1,18 +1,29 @@
 //! Guard pages, seeded cases and the list of instruction sets, for the tests of conv-pack and conv-gemm.
 
+pub mod pages;
+
+use std::alloc::Layout;
+use std::collections::BTreeSet;
 use std::io::Write;
 use std::ops::{Deref, DerefMut};
+use std::sync::Mutex;
 
 use conv_pack::Isa;
 use proptest::test_runner::{Config, RngSeed};
 
-/// The instruction sets that this CPU has. Those that it lacks are named, past the test harness's capture.
+/// Says once what is not checked. It writes to standard error itself, as the test harness captures `eprintln!`.
+pub fn notice(text: &str) {
+    static GIVEN: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    if GIVEN.lock().unwrap().insert(text.to_owned()) {
+        std::io::stderr().write_all(format!("{text}\n").as_bytes()).unwrap();
+    }
+}
+
+/// The instruction sets that this CPU has. Those that it lacks are named in a notice.
 pub fn instruction_sets() -> Vec<Isa> {
-    static NOTICE: std::sync::Once = std::sync::Once::new();
     let (present, absent): (Vec<Isa>, Vec<Isa>) = Isa::ALL.iter().partition(|isa| isa.is_available());
     if !absent.is_empty() {
-        let notice = format!("not tested, because this CPU lacks them: {absent:?}\n");
-        NOTICE.call_once(|| std::io::stderr().write_all(notice.as_bytes()).unwrap());
+        notice(&format!("not tested, because this CPU lacks them: {absent:?}"));
     }
     present
 }
@@ -33,24 +44,19 @@ pub fn seeded(cases: u32) -> Config {
 
 /// A copy of a slice that touches an inaccessible page, so that one element too many is a crash.
 pub struct Guarded<T> {
-    mapping: (*mut libc::c_void, usize),
+    layout: Layout,
     slice: *mut [T],
 }
 
 impl<T: Copy> Guarded<T> {
     pub fn new(values: &[T], at_end: bool) -> Guarded<T> {
-        // SAFETY: a private mapping is made, and all but its first and last page are opened and then filled.
-        unsafe {
-            let page = libc::sysconf(libc::_SC_PAGESIZE) as usize;
-            let open = size_of_val(values).next_multiple_of(page);
-            let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
-            let base = libc::mmap(std::ptr::null_mut(), open + 2 * page, libc::PROT_NONE, flags, -1, 0);
-            assert_ne!(base, libc::MAP_FAILED);
-            assert_eq!(libc::mprotect(base.add(page), open, libc::PROT_READ | libc::PROT_WRITE), 0);
-            let start = base.add(if at_end { page + open - size_of_val(values) } else { page }).cast::<T>();
-            start.copy_from(values.as_ptr(), values.len());
-            Guarded { mapping: (base, open + 2 * page), slice: std::ptr::slice_from_raw_parts_mut(start, values.len()) }
-        }
+        pages::notice_if_unguarded();
+        let layout = Layout::for_value(values);
+        let start = pages::allocate(layout, at_end).cast::<T>();
+        assert!(!start.is_null(), "no memory for {layout:?}");
+        // SAFETY: the new memory has the layout of the values.
+        unsafe { start.copy_from(values.as_ptr(), values.len()) };
+        Guarded { layout, slice: std::ptr::slice_from_raw_parts_mut(start, values.len()) }
     }
 }
 
@@ -58,22 +64,22 @@ impl<T> Deref for Guarded<T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
-        // SAFETY: the slice lives as long as the mapping.
+        // SAFETY: the slice lives as long as this value.
         unsafe { &*self.slice }
     }
 }
 
 impl<T> DerefMut for Guarded<T> {
     fn deref_mut(&mut self) -> &mut [T] {
-        // SAFETY: the slice lives as long as the mapping.
+        // SAFETY: the slice lives as long as this value.
         unsafe { &mut *self.slice }
     }
 }
 
 impl<T> Drop for Guarded<T> {
     fn drop(&mut self) {
-        // SAFETY: the mapping is this value's own.
-        unsafe { libc::munmap(self.mapping.0, self.mapping.1) };
+        // SAFETY: the memory is this value's own.
+        unsafe { pages::free(self.slice.cast(), self.layout) };
     }
 }
 

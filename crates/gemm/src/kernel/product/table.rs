@@ -13,13 +13,15 @@ const MAX_VECTORS: usize = 4;
 /// So many sums keep two multipliers with a latency of four cycles busy.
 const BUSY_SUMS: usize = 8;
 
+type Kernel = unsafe fn(&Call<'_>);
+
 /// The kernels of one CPU for one kind of word, by vectors and rows.
 #[derive(Debug)]
 pub struct Kernels {
     word: Word,
     lanes: usize,
     panel_vectors: &'static [usize],
-    table: [[Option<unsafe fn(&Call<'_>)>; MAX_ROWS]; MAX_VECTORS],
+    table: [[Option<Kernel>; MAX_ROWS]; MAX_VECTORS],
 }
 
 struct Lookup(Word);
@@ -42,7 +44,7 @@ impl Kernels {
     }
 
     const fn new<S: Simd, M: Multiply>() -> Kernels {
-        const fn tile<S: Simd, M: Multiply, const ROWS: usize, const VECTORS: usize>() -> Option<unsafe fn(&Call<'_>)> {
+        const fn tile<S: Simd, M: Multiply, const ROWS: usize, const VECTORS: usize>() -> Option<Kernel> {
             // Registers hold the sums, a row of the panel and the broadcast word.
             let fits = ROWS * VECTORS + VECTORS + 1 + M::WORD.spare_registers(&S::CPU) <= S::CPU.registers;
             if fits && ROWS <= S::CPU.tile_rows[VECTORS - 1] {
@@ -67,7 +69,7 @@ impl Kernels {
     }
 
     #[inline]
-    pub(super) fn kernel(&self, rows: usize, vectors: usize) -> unsafe fn(&Call<'_>) {
+    pub(super) fn kernel(&self, rows: usize, vectors: usize) -> Kernel {
         self.table[vectors - 1][rows - 1].expect("the tile fits the registers")
     }
 

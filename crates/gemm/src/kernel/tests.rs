@@ -1,0 +1,90 @@
+//! A slice that is one element too short is a panic before any kernel runs.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use bytemuck::Zeroable;
+use conv_pack::cpu::{Cpu, MAX_LANES};
+use conv_pack::{Layout, Span, Strides};
+
+use super::epilogue::{Epilogue, Finishing, Limits};
+use super::fft::{Fft, Points};
+use super::pixels::{PlaneSums, Stencil};
+use super::product::{Kernels, PanelView, Pass, Row, RowTable, Segment};
+use super::region::{Region, Residual, Sums};
+use super::word::Word;
+
+/// Runs a call on slices of these lengths, and then with each of them one shorter.
+fn needs_exactly<const N: usize>(lengths: [usize; N], call: impl Fn([&mut [f32]; N])) {
+    let works = |lengths: [usize; N]| {
+        let mut slices = lengths.map(|len| vec![0.0; len]);
+        catch_unwind(AssertUnwindSafe(|| call(slices.each_mut().map(|slice| &mut slice[..])))).is_ok()
+    };
+    assert!(works(lengths));
+    for short in 0..N {
+        assert!(!works(std::array::from_fn(|index| lengths[index] - usize::from(index == short))), "slice {short}");
+    }
+}
+
+/// Three pixels of five channels.
+fn with_region(output: &mut [f32], body: impl FnOnce(Region<'_>)) {
+    let epilogue = Epilogue {
+        finishing: Finishing::F32,
+        limits: Limits::default(),
+        bias: vec![0.0; 5 + MAX_LANES],
+        scale: vec![],
+    };
+    let output = (bytemuck::cast_slice_mut(output), Strides::dense(Layout::Nhwc, 5, 3));
+    body(Region::new(Cpu::best(), &epilogue, output, Residual::None, [1, 1, 1, 3], 5))
+}
+
+#[test]
+fn the_product_checks_its_input_weights_and_sums() {
+    let (kernels, lanes) = (Kernels::of(Cpu::best(), Word::Float), Cpu::best().lanes);
+    needs_exactly([3 * 7, 7 * lanes, 3 * lanes], |[input, words, sums]| {
+        let (mut rows, mut strips) = ([Row::zeroed(); 3], [Zeroable::zeroed()]);
+        let mut table = RowTable::new(&mut rows, &mut strips, kernels.rows(1));
+        table.clear([1, 1, 1, 3], [0; 4]);
+        table.push_line([0; 4], 3, 0, 4 * 7);
+        table.cut(3);
+        let panels = PanelView { kernels, words, depth: 7, vectors: 1, columns: lanes, ahead: 0, ahead_depth: 0 };
+        let pass = Pass::new(bytemuck::cast_slice(input), panels);
+        table.strips().for_each(|strip| pass.multiply(strip, &[Segment::new(0, 0, 7)], sums, lanes));
+    });
+}
+
+#[test]
+fn a_region_checks_its_output_and_sums() {
+    needs_exactly([3 * 5, 2 * 5 + 5_usize.next_multiple_of(Cpu::best().lanes)], |[output, words]| {
+        with_region(output, |region| region.finish(Sums { words, steps: [0, 0, 0, 5], floats: false }))
+    });
+}
+
+#[test]
+fn a_region_cannot_be_widened() {
+    let selects = |pixels: Span, channels: usize| {
+        let places = [Span::all(1), Span::all(1), Span::all(1), pixels];
+        catch_unwind(|| with_region(&mut [0.0; 15], |region| _ = region.select(places, 0..channels))).is_ok()
+    };
+    assert!(selects(Span::all(3), 5) && selects(Span { first: 0, count: 2, step: 2 }, 5));
+    assert!(!selects(Span::all(4), 5) && !selects(Span::all(3), 6));
+    assert!(!selects(Span { first: -1, count: 2, step: 1 }, 5) && !selects(Span { first: 1, count: 2, step: 2 }, 5));
+}
+
+#[test]
+fn a_stencil_checks_its_plane_weights_and_sums() {
+    let width = Cpu::best().lanes;
+    let stencil = Stencil::new(4, &[0, 1], vec![0, 1, 2], width + 2);
+    needs_exactly([2 * (width + 2), 4 * 6, 4 * width], |[plane, weights, sums]| {
+        let block = PlaneSums { sums, filter_pitch: width, line_pitch: width, filters: 4, lines: 1, width };
+        stencil.multiply(Cpu::best(), plane, weights, block, false)
+    });
+}
+
+#[test]
+fn an_fft_checks_both_its_sides() {
+    let lanes = Cpu::best().lanes;
+    needs_exactly([16 * lanes; 2], |sides| {
+        let [from, to] = sides.map(|words| Points { words, stride: 2 * lanes, gap: lanes });
+        Fft { cpu: Cpu::best(), points: 8, channels: 1 }.inverse(from, to)
+    });
+}

@@ -1,1 +1,0 @@
-../../../pack/tests/common/mod.rs
