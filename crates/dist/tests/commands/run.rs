@@ -54,10 +54,14 @@ fn the_layout_orders_the_input_and_the_output_but_not_the_weights() {
     assert_eq!(folder.output(), (vec![1, 3, 2], vec![1f32, 2., 3., 4., 31., 42.]));
 }
 
+fn half(value: u8) -> f16 {
+    f16::from_f32_const(value.into())
+}
+
 #[test]
 fn floats_keep_their_type_except_float64() {
-    assert_eq!(result::<f16>(&line(f16::from, f64::from), ""), [21u8, 32, 43].map(f16::from));
-    let folder = line(f64::from, f16::from);
+    assert_eq!(result::<f16>(&line(half, f64::from), ""), [21u8, 32, 43].map(half));
+    let folder = line(f64::from, half);
     assert_eq!(
         String::from_utf8(run(&folder, "").stderr).unwrap(),
         "note: the float64 input was narrowed to float32\n"

@@ -70,7 +70,8 @@ fn any_batch_on_any_ranks_has_the_bits_of_one_process() {
 fn every_element_type_has_the_bits_of_one_process() {
     on_ranks("library::every_element_type_has_the_bits_of_one_process", &[3], |world| {
         let cluster = Cluster::new(world).unwrap();
-        let (half, brain) = (|rng: &mut _| f16::from_f32(floats(rng)), |rng: &mut _| bf16::from_f32(floats(rng)));
+        let (half, brain) =
+            (|rng: &mut _| f16::from_f32_const(floats(rng)), |rng: &mut _| bf16::from_f32_const(floats(rng)));
         compare(&cluster, layer().activations::<f16>(), half, half);
         compare(&cluster, Conv::new(&draw(4 * 2 * 6, brain)[..], &[4, 2, 3, 2]).groups(2).stride([2, 1]), brain, brain);
 

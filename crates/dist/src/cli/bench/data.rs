@@ -11,16 +11,17 @@ use crate::aligned::Aligned;
 pub const FLOAT_BOUND: f64 = 0.5;
 
 /// An element type that benchmarks can draw and check.
-pub trait Sample: Element + Into<f64> {
+pub trait Sample: Element {
     /// What an output holds before it is written.
     const UNWRITTEN: Self;
     /// Rounding to this type errs by at most this share of the value, plus this much. `None` for integers.
     const ROUNDING: Option<[f64; 2]>;
     fn draw(rng: &mut Rng) -> Self;
+    fn widen(self) -> f64;
 }
 
 macro_rules! floats {
-    ($($float:ty: $from_f32:expr),*) => {$(
+    ($($float:ty: $from_f32:expr, $to_f64:expr),*) => {$(
         impl Sample for $float {
             const UNWRITTEN: Self = Self::NAN;
             const ROUNDING: Option<[f64; 2]> = {
@@ -33,10 +34,18 @@ macro_rules! floats {
                 let steps = 1u32 << Self::MANTISSA_DIGITS;
                 $from_f32(rng.u32(..steps) as f32 / steps as f32 - FLOAT_BOUND as f32)
             }
+            fn widen(self) -> f64 {
+                $to_f64(self)
+            }
         }
     )*};
 }
-floats!(f32: f32::from, f16: f16::from_f32, bf16: bf16::from_f32);
+// The other conversions of `half` use F16C wherever the CPU has it, which traps if the system has AVX off.
+floats!(
+    f32: f32::from, f64::from,
+    f16: f16::from_f32_const, f16::to_f64_const,
+    bf16: bf16::from_f32_const, bf16::to_f64_const
+);
 
 macro_rules! integers {
     ($($integer:ty: $draw:expr),*) => {$(
@@ -45,6 +54,9 @@ macro_rules! integers {
             const ROUNDING: Option<[f64; 2]> = None;
             fn draw(rng: &mut Rng) -> Self {
                 $draw(rng, ..).into()
+            }
+            fn widen(self) -> f64 {
+                self.into()
             }
         }
     )*};

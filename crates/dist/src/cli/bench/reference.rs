@@ -146,12 +146,12 @@ impl<W: Sample> Reference<'_, W> {
 
         let mismatch = |index: usize| {
             let place = target.place(index);
-            let extras = [self.epilogue.bias.get(place.channel).copied(), addend.map(|addend| addend[index].into())];
+            let extras = [self.epilogue.bias.get(place.channel).copied(), addend.map(|addend| addend[index].widen())];
             let (mut sum, mut magnitude) = self.sum(input, &source, place);
             for extra in extras.into_iter().flatten() {
                 (sum, magnitude) = (sum + extra, magnitude + extra.abs());
             }
-            let (wanted, got) = (self.finish(sum, place.channel), output[index].into());
+            let (wanted, got) = (self.finish(sum, place.channel), output[index].widen());
             let allowed = Y::ROUNDING.map_or(0.0, |[relative, absolute]| {
                 let before_rounding = summing_error * magnitude + transform_errors[place.channel];
                 before_rounding + (wanted.abs() + before_rounding) * relative + absolute
@@ -174,7 +174,7 @@ impl<W: Sample> Reference<'_, W> {
         let suspects = (first_wrong.unwrap_or(compared)..compared).map(index_of);
         // A NaN needs no sum to be found, so every output is searched for one.
         let first_nan =
-            first_wrong.is_none().then(|| output.par_iter().position_first(|&y| y.into().is_nan())).flatten();
+            first_wrong.is_none().then(|| output.par_iter().position_first(|&y| y.widen().is_nan())).flatten();
         let mismatches = suspects.chain(first_nan).filter_map(mismatch).take(MISMATCHES_SHOWN).collect();
         Verdict { compared, outputs: output.len(), mismatches }
     }
@@ -195,7 +195,7 @@ impl<W: Sample> Reference<'_, W> {
         let (start, step) = self.filter_start(filter);
         let inputs = self.problem.channels / self.problem.groups;
         let taps = self.problem.depth() / inputs;
-        (0..inputs).flat_map(|channel| &self.weights[start + channel * step..][..taps]).map(|&w| w.into().abs()).sum()
+        (0..inputs).flat_map(|channel| &self.weights[start + channel * step..][..taps]).map(|&w| w.widen().abs()).sum()
     }
 
     /// The taps along an axis that meet the input at this output position, each with the position it reads.
@@ -227,8 +227,8 @@ impl<W: Sample> Reference<'_, W> {
                     let pixel = source.index(Place { image: place.image, channel: first_channel, position: [d, h, w] });
                     let tap = filter + (t * height.kernel + r) * width.kernel + s;
                     for channel in 0..channels / groups {
-                        let x = input[pixel + channel * source.channel_stride].into() - input_zero;
-                        let product = x * (self.weights[tap + channel * weight_step].into() - weight_zero);
+                        let x = input[pixel + channel * source.channel_stride].widen() - input_zero;
+                        let product = x * (self.weights[tap + channel * weight_step].widen() - weight_zero);
                         (sum, magnitude) = (sum + product, magnitude + product.abs());
                     }
                 }

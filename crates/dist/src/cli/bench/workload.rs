@@ -115,5 +115,5 @@ impl<'a> Bench<'a> {
 }
 
 fn widened<T: Sample>(values: &[T]) -> Vec<f64> {
-    values.iter().map(|&value| value.into()).collect()
+    values.iter().map(|&value| value.widen()).collect()
 }

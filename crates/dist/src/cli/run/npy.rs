@@ -64,7 +64,7 @@ impl Array {
     /// Any float, rounded to f32.
     pub fn floats(self) -> Result<Aligned<f32>> {
         match self.dtype.as_str() {
-            "float16" => self.converted(|value: f16| Ok(value.to_f32())),
+            "float16" => self.converted(|value: f16| Ok(value.to_f32_const())),
             "float32" => self.converted(Ok),
             "float64" => self.converted(|value: f64| Ok(value as f32)),
             _ => self.wrong_type("float16, float32 or float64"),
