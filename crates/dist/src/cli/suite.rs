@@ -31,7 +31,9 @@ impl Suite {
     /// Reads a file. The notation does not say whether its layers are transposed.
     pub fn read(path: &Path, transposed: bool) -> Result<Self> {
         let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-        Self::parse(&String::from_utf8_lossy(&bytes), transposed).with_context(|| path.display().to_string())
+        // A byte-order mark overrides the encoding, so this reads UTF-16 too.
+        let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+        Self::parse(&text, transposed).with_context(|| path.display().to_string())
     }
 
     /// Reads the text of a file.

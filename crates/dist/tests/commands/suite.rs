@@ -1,5 +1,5 @@
 use conv_dist::cli::problem::{Axis, Problem};
-use conv_dist::cli::suite::Suite;
+use conv_dist::cli::suite::{Layer, Suite};
 
 fn problem(descriptor: &str, transposed: bool) -> Problem {
     Suite::parse(descriptor, transposed).unwrap().layers.remove(0).problem
@@ -44,6 +44,18 @@ fn names_comments_and_windows_files_are_read() {
     let names: Vec<_> = suite.layers.iter().map(|layer| (layer.name.as_str(), layer.count)).collect();
     assert_eq!(names, [("a #1", 3), ("bare", 2), ("ic1oc1iw1kw1", 1)]);
     assert_eq!(suite.skipped, ["skipping line 6, whose leading pad is negative"]);
+}
+
+#[test]
+fn a_byte_order_mark_gives_the_encoding() {
+    let text = "\u{feff}ic3oc8ih9kh3n\"größe*2\"\r\n";
+    let utf16 = |bytes: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(bytes).collect::<Vec<_>>();
+    let expected = [Layer { name: "größe".into(), count: 2, problem: problem("ic3oc8ih9kh3", false) }];
+    for bytes in [text.into(), utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)] {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, bytes).unwrap();
+        assert_eq!(Suite::read(file.path(), false).unwrap().layers, expected);
+    }
 }
 
 #[test]
