@@ -1,6 +1,8 @@
 //! Runs the two commands as users do.
 
 mod bench;
+#[cfg(unix)]
+mod destination;
 mod folder;
 mod run;
 mod suite;

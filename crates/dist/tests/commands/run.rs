@@ -4,17 +4,17 @@ use conv_gemm::f16;
 
 use crate::folder::{FILES, Folder, RUN, assert_refused, succeeded};
 
-fn run(folder: &Folder, flags: &str) -> Output {
+pub fn run(folder: &Folder, flags: &str) -> Output {
     folder.command(RUN, &format!("{FILES} {flags}")).output().unwrap()
 }
 
-fn result<T: npyz::Deserialize>(folder: &Folder, flags: &str) -> Vec<T> {
+pub fn result<T: npyz::Deserialize>(folder: &Folder, flags: &str) -> Vec<T> {
     succeeded(run(folder, flags));
     folder.output().1
 }
 
 /// The signal 1 2 3 4 and the filter 1 10, so that an output's digits tell which inputs it saw.
-fn line<X: npyz::AutoSerialize + Copy, W: npyz::AutoSerialize + Copy>(x: fn(u8) -> X, w: fn(u8) -> W) -> Folder {
+pub fn line<X: npyz::AutoSerialize + Copy, W: npyz::AutoSerialize + Copy>(x: fn(u8) -> X, w: fn(u8) -> W) -> Folder {
     let folder = Folder::new();
     folder.save("x.npy", &[1, 1, 4], &[1, 2, 3, 4].map(x)).save("w.npy", &[1, 1, 2], &[1, 10].map(w));
     folder
@@ -165,13 +165,4 @@ fn damaged_files_are_refused() {
     assert_refused_without_loss(&folder, "", 1, "x.npy");
     std::fs::remove_file(folder.path("x.npy")).unwrap();
     assert_refused_without_loss(&folder, "", 1, "x.npy");
-}
-
-#[test]
-fn an_output_that_cannot_be_written_is_refused() {
-    let folder = line(f32::from, f32::from);
-    for (path, status) in [("absent/y.npy", 1), (".", 2)] {
-        let output = folder.command(RUN, "--input x.npy --weight w.npy --output").arg(path).output().unwrap();
-        assert_refused(&output, status, &format!("--output {path}"));
-    }
 }

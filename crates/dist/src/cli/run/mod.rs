@@ -1,5 +1,6 @@
 //! `conv-run`: convolves NumPy files.
 
+mod destination;
 mod flags;
 mod npy;
 
@@ -12,9 +13,10 @@ use super::memory::{elements, ensure_room};
 use super::progress::Progress;
 use super::{Command, Engine, SharedFlags, tell};
 use crate::aligned::Aligned;
+use destination::Destination;
 pub use flags::Flags;
 use flags::PerChannel;
-use npy::{Array, Destination, Stored};
+use npy::{Array, Stored};
 
 /// The multiply-adds of a thread between two updates of the progress bar.
 const WORK_OF_A_STEP: usize = 20_000_000_000;

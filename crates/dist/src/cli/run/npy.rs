@@ -1,14 +1,13 @@
-//! NumPy files, with errors that name them.
+//! Reads NumPy files, with errors that name them.
 
 use std::fs::File;
-use std::io::{self, BufReader, BufWriter, Write};
-use std::path::{Path, PathBuf};
+use std::io::{self, BufReader};
+use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use bytemuck::Pod;
 use conv_gemm::{Element, f16};
-use npyz::{DType, NpyFile, Order, TypeChar, WriterBuilder};
-use tempfile::NamedTempFile;
+use npyz::{DType, NpyFile, Order, TypeChar};
 
 use crate::aligned::Aligned;
 use crate::cli::memory::elements;
@@ -129,43 +128,3 @@ fn dtype_name(dtype: &DType) -> String {
 pub trait Stored: Element + npyz::AutoSerialize + npyz::Deserialize {}
 
 impl<T: Element + npyz::AutoSerialize + npyz::Deserialize> Stored for T {}
-
-/// A file that is replaced all at once, or not at all.
-pub struct Destination(PathBuf);
-
-impl Destination {
-    /// Finds out before the work whether its result could be written.
-    pub fn new(path: &Path) -> Result<Self> {
-        ensure!(path.is_file() || !path.exists(), "--output {} is not a regular file", path.display());
-        // Through a symbolic link, it is the target that is replaced.
-        let destination =
-            Self(if path.is_symlink() { path.canonicalize().unwrap_or(path.into()) } else { path.into() });
-        destination.draft().with_context(|| destination.complaint())?;
-        Ok(destination)
-    }
-
-    fn complaint(&self) -> String {
-        format!("cannot write --output {}", self.0.display())
-    }
-
-    fn draft(&self) -> io::Result<NamedTempFile> {
-        // An ordinary file, so that its permissions follow the umask.
-        tempfile::Builder::new().make_in(self.0.parent().unwrap_or(Path::new(".")), |path| File::create_new(path))
-    }
-
-    pub fn write<T: Stored>(&self, shape: &[usize], values: &[T]) -> Result<()> {
-        let write = || {
-            let mut draft = self.draft()?;
-            let shape: Vec<_> = shape.iter().map(|&size| size as u64).collect();
-            let mut buffered = BufWriter::with_capacity(1 << 16, draft.as_file_mut());
-            let mut writer =
-                npyz::WriteOptions::new().default_dtype().shape(&shape).writer(&mut buffered).begin_nd()?;
-            writer.extend(values.iter().copied())?;
-            writer.finish()?;
-            buffered.flush()?;
-            drop(buffered);
-            draft.persist(&self.0).map(drop).map_err(io::Error::from)
-        };
-        write().with_context(|| self.complaint())
-    }
-}
