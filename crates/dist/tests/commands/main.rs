@@ -4,5 +4,6 @@ mod bench;
 #[cfg(unix)]
 mod destination;
 mod folder;
+mod npy;
 mod run;
 mod suite;

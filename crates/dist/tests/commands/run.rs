@@ -83,20 +83,6 @@ fn the_scales_choose_the_type_of_a_quantized_output() {
     assert_eq!(result::<i8>(&signed, "--input-scale 1 --weight-scale 1 --output-scale 1"), [-21, -32, -43]);
 }
 
-fn write_raw(folder: &Folder, header: &str, data: &[u8]) {
-    let bytes = [b"\x93NUMPY\x01\x00", &(header.len() as u16).to_le_bytes()[..], header.as_bytes(), data].concat();
-    std::fs::write(folder.path("x.npy"), bytes).unwrap();
-}
-
-#[test]
-fn fortran_order_and_big_endian_files_are_read() {
-    let folder = Folder::new();
-    folder.save("w.npy", &[1, 1, 1, 1], &[1f32]);
-    let data = [1f32, 4., 2., 5., 3., 6.].map(f32::to_be_bytes).concat();
-    write_raw(&folder, "{'descr': '>f4', 'fortran_order': True, 'shape': (1, 1, 2, 3)}", &data);
-    assert_eq!(result::<f32>(&folder, ""), [1., 2., 3., 4., 5., 6.]);
-}
-
 #[test]
 fn an_empty_batch_gives_an_empty_output() {
     let folder = line(f32::from, f32::from);
@@ -104,7 +90,7 @@ fn an_empty_batch_gives_an_empty_output() {
     assert_eq!(folder.output::<f32>(), (vec![0, 1, 3], vec![]));
 }
 
-fn assert_refused_without_loss(folder: &Folder, flags: &str, status: i32, mention: &str) {
+pub fn assert_refused_without_loss(folder: &Folder, flags: &str, status: i32, mention: &str) {
     std::fs::write(folder.path("y.npy"), "earlier").unwrap();
     let files = || std::fs::read_dir(folder.path("")).unwrap().count();
     let files_before = files();
@@ -152,17 +138,4 @@ fn wrong_integer_calls_are_refused() {
         assert_refused_without_loss(&folder, flags, 2, mention);
     }
     assert_refused_without_loss(&line(u8::from, f32::from), "", 2, "--weight w.npy has type float32");
-}
-
-#[test]
-fn damaged_files_are_refused() {
-    let folder = line(f32::from, f32::from);
-    for shape in ["(1, 1, 4)", "(1000000, 1, 1000000000)"] {
-        write_raw(&folder, &format!("{{'descr': '<f4', 'fortran_order': False, 'shape': {shape}}}"), &[0; 15]);
-        assert_refused_without_loss(&folder, "", 1, "x.npy");
-    }
-    std::fs::write(folder.path("x.npy"), "1,2\n3,4\n").unwrap();
-    assert_refused_without_loss(&folder, "", 1, "x.npy");
-    std::fs::remove_file(folder.path("x.npy")).unwrap();
-    assert_refused_without_loss(&folder, "", 1, "x.npy");
 }

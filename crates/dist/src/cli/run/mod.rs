@@ -2,6 +2,7 @@
 
 mod destination;
 mod flags;
+mod header;
 mod npy;
 
 use std::io::IsTerminal;

@@ -9,6 +9,7 @@ use bytemuck::Pod;
 use conv_gemm::{Element, f16};
 use npyz::{DType, NpyFile, Order, TypeChar};
 
+use super::header;
 use crate::aligned::Aligned;
 use crate::cli::memory::elements;
 
@@ -29,13 +30,16 @@ impl Array {
     }
 
     fn read_header(label: String, path: &Path) -> io::Result<Self> {
-        let file = File::open(path)?;
-        let metadata = file.metadata()?;
-        let file = NpyFile::new(BufReader::with_capacity(1 << 16, file))?;
+        let mut reader = BufReader::with_capacity(1 << 16, File::open(path)?);
+        let metadata = reader.get_ref().metadata()?;
+        let (header, header_len) = header::read(&mut reader)?;
+        let file = NpyFile::with_header(header, reader);
         let shape: Vec<_> = file.shape().iter().map(|&size| usize::try_from(size).unwrap_or(usize::MAX)).collect();
         let promised = elements(&shape).saturating_mul(file.dtype().num_bytes().unwrap_or(0));
-        if metadata.is_file() && promised as u64 > metadata.len() {
-            return Err(io::Error::other(format!("{} bytes are too few for its shape {shape:?}", metadata.len())));
+        let found = metadata.len().saturating_sub(header_len as u64);
+        if metadata.is_file() && found < promised as u64 {
+            let cause = format!("it is cut short: its shape {shape:?} takes {promised} bytes, and it has {found}");
+            return Err(io::Error::other(cause));
         }
         Ok(Self { label, shape, dtype: dtype_name(&file.dtype()), file })
     }
@@ -99,7 +103,8 @@ impl Array {
             let mut tensor = Aligned::filled(elements(&shape), T::zeroed())?;
             let fortran = file.order() == Order::Fortran;
             for (index, value) in file.data::<S>()?.enumerate() {
-                tensor[if fortran { c_index(index, &shape) } else { index }] = convert(value?)?;
+                tensor[if fortran { c_index(index, &shape) } else { index }] =
+                    convert(value.map_err(header::name_early_end)?)?;
             }
             anyhow::Ok(tensor)
         };

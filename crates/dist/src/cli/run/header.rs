@@ -1,0 +1,49 @@
+//! Reads the header of a NumPy file, and names what is wrong with a file that has none.
+
+use std::io::{self, Read};
+
+use npyz::NpyHeader;
+
+const MAGIC: &[u8] = b"\x93NUMPY";
+/// NumPy writes a longer header only for a record type. `npyz` would allocate whatever length a file claims.
+const LONGEST_TEXT: usize = u16::MAX as usize;
+/// The dictionary, the shape and the unit of a date. The time to parse multiplies with each bracket.
+const MOST_BRACKETS: usize = 3;
+
+/// The header, and its length in bytes.
+pub fn read(file: &mut impl Read) -> io::Result<(NpyHeader, usize)> {
+    let mut start = Vec::new();
+    file.take(MAGIC.len() as u64).read_to_end(&mut start)?;
+    if !MAGIC.starts_with(&start) {
+        let found = if start.starts_with(b"PK") { "a ZIP archive, such as an .npz" } else { "not a NumPy file" };
+        return Err(io::Error::other(format!("it is {found}; expected one array, as numpy.save writes it")));
+    }
+    let version = next_bytes(file, 2)?;
+    let length = next_bytes(file, if version[0] == 1 { 2 } else { 4 })?;
+    let text_len = length.iter().rfold(0, |sum, &byte| sum << 8 | usize::from(byte));
+    if text_len > LONGEST_TEXT {
+        return Err(io::Error::other(format!("its header claims {text_len} bytes; expected at most {LONGEST_TEXT}")));
+    }
+    let text = next_bytes(file, text_len)?;
+    if text.iter().filter(|byte| b"{[(".contains(byte)).count() > MOST_BRACKETS {
+        return Err(io::Error::other("its header nests brackets, as for a record type; expected an array of numbers"));
+    }
+    let bytes = [start, version, length, text].concat();
+    let header = NpyHeader::from_reader(&bytes[..]).map_err(|error| {
+        // A syntax error goes on to quote the whole header.
+        let cause: String = error.to_string().chars().take_while(|&letter| letter != '\n').take(100).collect();
+        io::Error::other(format!("its header is not valid: {cause}"))
+    })?;
+    Ok((header, bytes.len()))
+}
+
+fn next_bytes(file: &mut impl Read, count: usize) -> io::Result<Vec<u8>> {
+    let mut bytes = vec![0; count];
+    file.read_exact(&mut bytes).map_err(name_early_end)?;
+    Ok(bytes)
+}
+
+/// The standard library's words for an early end speak of a buffer.
+pub fn name_early_end(error: io::Error) -> io::Error {
+    if error.kind() == io::ErrorKind::UnexpectedEof { io::Error::other("it is cut short") } else { error }
+}
