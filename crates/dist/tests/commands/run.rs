@@ -30,6 +30,7 @@ fn geometry_and_epilogue_flags_mean_what_onnx_says() {
         ("--dilation 2", &[31., 42.]),
         ("--pad 2,0", &[0., 10., 21., 32., 43.]),
         ("--pad same-upper", &[21., 32., 43., 4.]),
+        ("--pad same", &[21., 32., 43., 4.]),
         ("--pad same-lower", &[10., 21., 32., 43.]),
         ("--bias b.npy --relu", &[0., 2., 13.]),
         ("--bias b.npy --residual r.npy --clamp -5,15", &[-5., 4., 15.]),
@@ -70,6 +71,76 @@ fn floats_keep_their_type_except_float64() {
 }
 
 #[test]
+fn integer_images_give_float32_unless_the_filter_is_8_bit_too() {
+    for (folder, expected) in [
+        (line(|x| x + 250, f32::from), [2771., 2782., 2793.]),
+        (line(|x| -(x as i8), half), [-21., -32., -43.]),
+        (line(|x| u16::from(x) + 60_000, f64::from), [660_021., 660_032., 660_043.]),
+        (line(|x| i16::from(x) * -1000, u8::from), [-21_000., -32_000., -43_000.]),
+        (line(u8::from, i64::from), [21., 32., 43.]),
+    ] {
+        assert_eq!(result::<f32>(&folder, ""), expected);
+    }
+}
+
+#[test]
+fn a_filter_and_a_bias_may_be_typed_as_integers() {
+    for folder in
+        [line(f32::from, u8::from), line(f32::from, u16::from), line(f32::from, u32::from), line(f32::from, u64::from)]
+    {
+        assert_eq!(result::<f32>(folder.save("b.npy", &[1], &[-1i64]), "--bias b.npy"), [20., 31., 42.]);
+    }
+    assert_eq!(result::<f32>(&line(f32::from, |w| -i32::from(w)), ""), [-21., -32., -43.]);
+    assert_eq!(result::<f16>(&line(half, |w| w as i8), ""), [21, 32, 43].map(half));
+}
+
+#[test]
+fn float64_past_float32_is_refused_in_weights_and_noted_in_an_input() {
+    let folder = line(f32::from, |w| f64::from(w) * 1e38);
+    assert_refused_without_loss(&folder, "", 2, "--weight w.npy: 1e39 is past the range of float32");
+    let folder = line(|x| if x == 1 { f64::MIN } else { x.into() }, f32::from);
+    let notes = String::from_utf8(run(&folder, "--strict").stderr).unwrap();
+    assert!(notes.contains("1 of the values of --input x.npy are past the range of float32"), "{notes}");
+    assert_eq!(folder.output::<f32>().1, [f32::NEG_INFINITY, 32., 43.]);
+}
+
+#[test]
+fn the_output_lacks_the_axes_that_the_input_lacks() {
+    let folder = Folder::new();
+    for (input, weight, flags, shape, expected) in [
+        (&[4][..], &[2][..], "", &[3][..], &[21f32, 32., 43.][..]),
+        (&[4], &[2], "--transposed --layout nhwc", &[5], &[1., 12., 23., 34., 40.]),
+        (&[2, 2], &[1, 2], "", &[2, 1], &[21., 43.]),
+        (&[2, 2], &[2, 1], "--layout nhwc", &[1, 2], &[31., 42.]),
+        (&[2, 2], &[1, 2, 1], "", &[1, 2], &[31., 42.]),
+        (&[2, 2], &[1, 2, 1], "--layout nhwc", &[2, 1], &[21., 43.]),
+        (&[1, 2, 2], &[1, 1, 1, 2], "", &[1, 2, 1], &[21., 43.]),
+        (&[2, 1, 1, 2], &[2, 1, 1, 1, 1], "--groups 2", &[2, 1, 1, 2], &[1., 2., 30., 40.]),
+    ] {
+        folder.save("x.npy", input, &[1f32, 2., 3., 4.]).save("w.npy", weight, &[1f32, 10.]);
+        succeeded(run(&folder, flags));
+        assert_eq!(folder.output(), (shape.to_vec(), expected.to_vec()), "{input:?} {weight:?} {flags}");
+        folder.save("r.npy", shape, expected);
+        let doubled: Vec<_> = expected.iter().map(|value| 2. * value).collect();
+        assert_eq!(result::<f32>(&folder, &format!("{flags} --residual r.npy")), doubled);
+    }
+}
+
+#[test]
+fn axes_that_cannot_be_matched_are_refused() {
+    let folder = Folder::new();
+    for (input, weight, mention) in [
+        (&[2, 2][..], &[2][..], "--weight w.npy has shape [2]"),
+        (&[1, 2, 2], &[1, 2], "--weight w.npy has shape [1, 2]"),
+        (&[2, 2], &[1, 1, 1, 2], "--input x.npy has shape [2, 2]"),
+        (&[1, 1, 2, 2], &[1, 1, 2], "--input x.npy has shape [1, 1, 2, 2]"),
+    ] {
+        folder.save("x.npy", input, &[0f32; 4]).save("w.npy", weight, &[0f32; 2]);
+        assert_refused_without_loss(&folder, "", 2, mention);
+    }
+}
+
+#[test]
 fn the_scales_choose_the_type_of_a_quantized_output() {
     let folder = line(u8::from, |w| w as i8);
     folder.save("b.npy", &[1], &[100i64]).save("s.npy", &[1], &[0.25f32]).save("r.npy", &[1, 1, 3], &[5u8, 6, 7]);
@@ -101,18 +172,20 @@ pub fn assert_refused_without_loss(folder: &Folder, flags: &str, status: i32, me
 #[test]
 fn wrong_float_calls_are_refused() {
     let folder = line(f32::from, f32::from);
-    folder.save("two.npy", &[2], &[0f32; 2]).save("r.npy", &[1, 3, 1], &[0f32; 3]).save("i.npy", &[1], &[0i32]);
+    folder.save("two.npy", &[2], &[0f32; 2]).save("r.npy", &[1, 3, 1], &[0f32; 3]).save("huge.npy", &[1], &[-1e39]);
+    folder.save("bytes.npy", &[1, 1, 3], &[0u8; 3]);
     for (flags, mention) in [
         ("--layout nhwc", "4 channels"),
         ("--groups 0", "--groups"),
         ("--stride 1,1", "stride"),
         ("--dilation 4", "filter"),
-        ("--pad same", "same"),
+        ("--pad full", "full"),
         ("--pad 2000000000000000", "too large"),
         ("--clamp 2,1", "clamp"),
         ("--bias two.npy", "bias"),
-        ("--bias i.npy", "int32"),
+        ("--bias huge.npy", "--bias huge.npy: -1e39 is past the range of float32"),
         ("--residual r.npy", "[1, 3, 1]"),
+        ("--residual bytes.npy", "has type uint8; expected float32"),
         ("--input-scale 0.5", "--input-scale needs uint8 or int8"),
     ] {
         assert_refused_without_loss(&folder, flags, 2, mention);
@@ -132,10 +205,12 @@ fn wrong_integer_calls_are_refused() {
         ("--output-zero-point 3", "needs --output-scale"),
         ("--input-scale 1 --weight-scale 1 --output-scale 1 --residual r.npy", "needs --residual-scale"),
         ("--residual r.npy", "expected int32"),
+        ("--input-scale 1 --weight-scale big.npy", "has type int64"),
         ("--bias f.npy", "float32"),
         ("--bias big.npy", "1099511627776"),
     ] {
         assert_refused_without_loss(&folder, flags, 2, mention);
     }
-    assert_refused_without_loss(&line(u8::from, f32::from), "", 2, "--weight w.npy has type float32");
+    assert_refused_without_loss(&line(u8::from, f32::from), "--input-zero-point 3", 2, "int8 input and weights");
+    assert_refused_without_loss(&line(i32::from, f32::from), "", 2, "--input x.npy has type int32");
 }

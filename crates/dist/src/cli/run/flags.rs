@@ -9,6 +9,7 @@ use crate::cli::flags::{SharedFlags, positive, whole};
 
 const EXAMPLES: &str = "\
 Examples:
+  conv-run --input image.npy --weight filter.npy --output blurred.npy --pad same
   conv-run --input x.npy --weight w.npy --output y.npy --pad same-upper --bias b.npy --relu
   conv-run --input x.npy --weight w.npy --output y.npy --transposed --stride 2 --layout nhwc
   conv-run --input xq.npy --weight wq.npy --output yq.npy --input-zero-point 128 \\
@@ -18,10 +19,10 @@ Examples:
 #[derive(clap::Parser)]
 #[command(name = "conv-run", version, after_help = EXAMPLES, allow_negative_numbers = true)]
 pub struct Flags {
-    /// The batch: float32, float16, float64, uint8 or int8
+    /// The batch: floats, or integers of 8 or 16 bits; one image may lack the batch axis
     #[arg(long, value_name = "FILE")]
     pub input: PathBuf,
-    /// K x C/G x kernel in either layout, or C x K/G x kernel when transposed
+    /// K x C/G x kernel in either layout, or C x K/G x kernel when transposed; or a bare 1-D or 2-D filter
     #[arg(long, value_name = "FILE")]
     pub weight: PathBuf,
     /// Written only once the result is whole
@@ -39,7 +40,7 @@ pub struct Flags {
     /// One number, or one per axis
     #[arg(long, default_value = "1", value_delimiter = ',', value_parser = positive, action = clap::ArgAction::Set)]
     dilation: Vec<usize>,
-    /// One number; one per axis; all beginnings, then all ends; same-upper, same-lower or valid
+    /// One number; one per axis; all beginnings, then all ends; same-upper (or same), same-lower or valid
     #[arg(long, default_value = "valid", value_parser = padding, allow_hyphen_values = true)]
     pad: Padding,
     /// Extra outputs at the end of a transposed layer: one number, or one per axis
@@ -58,7 +59,7 @@ pub struct Flags {
 }
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "For uint8 and int8 input")]
+#[command(next_help_heading = "For input and weights of uint8 or int8")]
 pub struct QuantizationFlags {
     /// The input that stands for 0, and for padding [default: 0]
     #[arg(long, value_name = "Z")]
@@ -99,7 +100,7 @@ fn per_channel<T: FromStr>(text: &str) -> Result<PerChannel<T>, T::Err> {
 
 fn padding(text: &str) -> Result<Padding, &'static str> {
     match text {
-        "same-upper" => Ok(Padding::SameUpper),
+        "same" | "same-upper" => Ok(Padding::SameUpper),
         "same-lower" => Ok(Padding::SameLower),
         "valid" => Ok(0.into()),
         _ => text
@@ -107,7 +108,7 @@ fn padding(text: &str) -> Result<Padding, &'static str> {
             .map(str::parse)
             .collect::<Result<Vec<usize>, _>>()
             .map(Padding::from)
-            .map_err(|_| "expected whole numbers like 1,2, or same-upper, same-lower or valid"),
+            .map_err(|_| "expected whole numbers like 1,2, or same, same-upper, same-lower or valid"),
     }
 }
 
@@ -142,7 +143,7 @@ impl Flags {
         let output_scale = ("--output-scale", q.output_scale.is_some());
         let residual_scale = ("--residual-scale", q.residual_scale.is_some());
         let residual = ("--residual", self.residual.is_some());
-        let integers = ("uint8 or int8 input", integers);
+        let integers = ("uint8 or int8 input and weights", integers);
         let needs = [
             (("--input-zero-point", q.input_zero_point.is_some()), integers),
             (("--weight-zero-point", q.weight_zero_point.is_some()), integers),

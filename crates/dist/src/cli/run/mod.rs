@@ -4,11 +4,12 @@ mod destination;
 mod flags;
 mod header;
 mod npy;
+mod shapes;
 
 use std::io::IsTerminal;
 
 use anyhow::{Result, bail, ensure};
-use conv_gemm::{Byte, Conv, Layout, Quantization, f16};
+use conv_gemm::{Byte, Conv, Quantization, f16};
 
 use super::memory::{elements, ensure_room};
 use super::progress::Progress;
@@ -18,6 +19,7 @@ use destination::Destination;
 pub use flags::Flags;
 use flags::PerChannel;
 use npy::{Array, Stored};
+use shapes::Shapes;
 
 /// The multiply-adds of a thread between two updates of the progress bar.
 const WORK_OF_A_STEP: usize = 20_000_000_000;
@@ -29,15 +31,16 @@ impl Command for Flags {
 
     fn execute(&self, engine: &Engine) -> Result<()> {
         let (input, weight) = (Array::open("--input", &self.input)?, Array::open("--weight", &self.weight)?);
-        let integers = match input.dtype.as_str() {
-            "float16" | "float32" | "float64" => false,
-            "uint8" | "int8" => true,
-            _ => return input.wrong_type("float32, float16, float64, uint8 or int8"),
-        };
+        // Wider integers would lose digits in float32.
+        if !(input.is_float() || input.is_byte() || matches!(input.dtype.as_str(), "uint16" | "int16")) {
+            return input.wrong_type("float32, float16, float64, or integers of 8 or 16 bits");
+        }
+        let integers = input.is_byte() && weight.is_byte();
         if let Some((flag, need)) = self.unmet_need(integers) {
             bail!("{flag} needs {need}");
         }
-        let task = Task::new(self, engine, input, &weight)?;
+        let shapes = Shapes::new(&input, &weight, &self.shared)?;
+        let task = Task { flags: self, engine, input, shapes, destination: Destination::new(&self.output)? };
         if integers { task.integers(weight) } else { task.floats(weight) }
     }
 }
@@ -47,40 +50,17 @@ struct Task<'a> {
     flags: &'a Flags,
     engine: &'a Engine,
     input: Array,
-    /// The spatial size of an image.
-    size: Vec<usize>,
-    weight_shape: Vec<usize>,
+    shapes: Shapes,
     destination: Destination,
 }
 
-impl<'a> Task<'a> {
-    fn new(flags: &'a Flags, engine: &'a Engine, input: Array, weight: &Array) -> Result<Self> {
-        let SharedFlags { layout, groups, transposed, .. } = flags.shared;
-        let (x, w) = (&input.shape, &weight.shape);
-        ensure!((3..=5).contains(&w.len()), "{} has shape {w:?}; expected 3 to 5 axes: K x C/G x kernel", weight.label);
-        ensure!(
-            x.len() == w.len(),
-            "{} has shape {x:?}; expected {} axes as the weights have, the batch first",
-            input.label,
-            w.len()
-        );
-        let mut size = x[1..].to_vec();
-        let channels = size.remove(if layout == Layout::Nhwc { size.len() - 1 } else { 0 });
-        let expected = if transposed { w[0] } else { w[1].saturating_mul(groups) };
-        ensure!(
-            channels == expected,
-            "{} of shape {x:?} has {channels} channels with --layout {layout}; weights of shape {w:?} with --groups {groups} take {expected}",
-            input.label
-        );
-        Ok(Self { flags, engine, input, size, weight_shape: w.clone(), destination: Destination::new(&flags.output)? })
-    }
-
+impl Task<'_> {
     fn bias(&self) -> Result<Option<Array>> {
         self.flags.bias.as_ref().map(|path| Array::open("--bias", path)?.vector()).transpose()
     }
 
     fn floats(self, weight: Array) -> Result<()> {
-        let mut conv = Conv::new(&weight.floats()?[..], &self.weight_shape);
+        let mut conv = Conv::new(&weight.floats()?[..], &self.shapes.weight);
         if let Some(bias) = self.bias()? {
             conv = conv.bias(&bias.floats()?);
         }
@@ -88,10 +68,10 @@ impl<'a> Task<'a> {
     }
 
     fn integers(self, weight: Array) -> Result<()> {
-        let conv = match weight.dtype.as_str() {
-            "int8" => Conv::new(&weight.values::<i8>()?[..], &self.weight_shape),
-            "uint8" => Conv::new(&weight.values::<u8>()?[..], &self.weight_shape),
-            _ => return weight.wrong_type("int8 or uint8, as the input is quantized"),
+        let conv = if weight.dtype == "int8" {
+            Conv::new(&weight.values::<i8>()?[..], &self.shapes.weight)
+        } else {
+            Conv::new(&weight.values::<u8>()?[..], &self.shapes.weight)
         };
         if self.input.dtype == "int8" { self.quantized(conv.signed_input()) } else { self.quantized(conv) }
     }
@@ -104,7 +84,7 @@ impl<'a> Task<'a> {
             conv = conv.weight_zero_points(&per_channel("--weight-zero-point", zero_points, Array::integers)?);
         }
         if let Some(scales) = &flags.weight_scale {
-            conv = conv.weight_scales(&per_channel("--weight-scale", scales, Array::floats)?);
+            conv = conv.weight_scales(&per_channel("--weight-scale", scales, Array::scales)?);
         }
         conv = match self.bias()? {
             None => conv,
@@ -124,9 +104,9 @@ impl<'a> Task<'a> {
     }
 
     fn convolve<X: Stored, Y: Stored>(self, conv: Conv<X, Y>) -> Result<()> {
-        let (plan, job) = self.engine.plan(&self.flags.configure(conv), &self.size)?;
-        let batch = self.input.shape[0];
-        let shape = plan.output_shape(batch);
+        let (plan, job) = self.engine.plan(&self.flags.configure(conv), &self.shapes.size)?;
+        let batch = self.shapes.batch;
+        let shape = self.shapes.of_output_file(plan.output_shape(batch));
         let residual = self.flags.residual.as_ref().map(|path| Array::open("--residual", path)).transpose()?;
         if let Some(Array { label, shape: found, .. }) = &residual {
             ensure!(*found == shape, "{label} has shape {found:?}; expected the output's, {shape:?}");
@@ -140,7 +120,8 @@ impl<'a> Task<'a> {
 
         let step = self.images_of_a_step(plan.output_len());
         let narrowed = self.input.dtype == "float64";
-        let (residual, input) = (residual.map(Array::values::<Y>).transpose()?, self.input.values::<X>()?);
+        let residual = residual.map(Array::values_of_type::<Y>).transpose()?;
+        let input = self.input.values::<X>()?;
         if narrowed {
             tell("note: the float64 input was narrowed to float32");
         }
@@ -161,7 +142,7 @@ impl<'a> Task<'a> {
         if !std::io::stderr().is_terminal() {
             return usize::MAX;
         }
-        let work_of_an_image = output_len.saturating_mul(elements(&self.weight_shape[1..]));
+        let work_of_an_image = output_len.saturating_mul(elements(&self.shapes.weight[1..]));
         WORK_OF_A_STEP.div_ceil(work_of_an_image.max(1)) * self.engine.threads().iter().sum::<usize>()
     }
 }

@@ -12,6 +12,7 @@ use npyz::{DType, NpyFile, Order, TypeChar};
 use super::header;
 use crate::aligned::Aligned;
 use crate::cli::memory::elements;
+use crate::cli::tell;
 
 /// A file whose header has been read.
 pub struct Array {
@@ -48,6 +49,10 @@ impl Array {
         self.dtype.starts_with("float")
     }
 
+    pub fn is_byte(&self) -> bool {
+        matches!(self.dtype.as_str(), "uint8" | "int8")
+    }
+
     pub fn wrong_type<T>(&self, expected: &str) -> Result<T> {
         bail!("{} has type {}; expected {expected}", self.label, self.dtype)
     }
@@ -64,40 +69,80 @@ impl Array {
         Ok(self)
     }
 
-    /// Any float, rounded to f32.
+    /// Any numbers, rounded to f32, whose range must hold them.
     pub fn floats(self) -> Result<Aligned<f32>> {
-        match self.dtype.as_str() {
-            "float16" => self.converted(|value: f16| Ok(value.to_f32_const())),
-            "float32" => self.converted(Ok),
-            "float64" => self.converted(|value: f64| Ok(value as f32)),
-            _ => self.wrong_type("float16, float32 or float64"),
-        }
+        self.numbers(|value| {
+            ensure!(!overflows_f32(value), "{value:e} is past the range of float32, which ends at {:e}", f32::MAX);
+            Ok(value as f32)
+        })
+    }
+
+    /// Refuses integers, which are more likely the file of the zero points.
+    pub fn scales(self) -> Result<Aligned<f32>> {
+        if self.is_float() { self.floats() } else { self.wrong_type("float16, float32 or float64") }
     }
 
     /// Integers that fit 32 bits.
     pub fn integers(self) -> Result<Aligned<i32>> {
-        match self.dtype.as_str() {
-            "uint8" => self.converted(|value: u8| Ok(value.into())),
-            "int8" => self.converted(|value: i8| Ok(value.into())),
-            "int32" => self.converted(Ok),
-            "int64" => self
-                .converted(|value: i64| value.try_into().ok().with_context(|| format!("{value} does not fit 32 bits"))),
-            _ => self.wrong_type("uint8, int8, int32 or int64"),
+        if self.is_float() {
+            return self.wrong_type("integers");
         }
+        self.numbers(|value| {
+            ensure!(f64::from(value as i32) == value, "{value} does not fit 32 bits");
+            Ok(value as i32)
+        })
     }
 
-    /// Elements of type `T`, for which float64 passes as float32.
+    /// Elements of type `T`. Other numbers pass as float32, where a no-data value past its range becomes infinite.
     pub fn values<T: Stored>(self) -> Result<Aligned<T>> {
         let expected = dtype_name(&T::default_dtype());
-        match (self.dtype.as_str(), expected.as_str()) {
-            ("float64", "float32") => self.converted(|value: f64| Ok(bytemuck::cast(value as f32))),
-            (found, _) if found == expected => self.converted(Ok),
-            _ => self.wrong_type(&expected),
+        if self.dtype == expected {
+            return self.converted(Ok);
+        }
+        if expected != "float32" {
+            return self.wrong_type(&expected);
+        }
+        let label = self.label.clone();
+        let mut overflows = 0_usize;
+        let values = self.numbers(|value| {
+            overflows += usize::from(overflows_f32(value));
+            Ok(bytemuck::cast(value as f32))
+        })?;
+        if overflows > 0 {
+            tell(format_args!(
+                "note: {overflows} of the values of {label} are past the range of float32, and became infinite"
+            ));
+        }
+        Ok(values)
+    }
+
+    /// Elements of type `T`, for which only float64 passes as float32.
+    pub fn values_of_type<T: Stored>(self) -> Result<Aligned<T>> {
+        let expected = dtype_name(&T::default_dtype());
+        if self.dtype == expected || self.dtype == "float64" { self.values() } else { self.wrong_type(&expected) }
+    }
+
+    /// An f64 holds every float, and every integer of up to 53 bits.
+    fn numbers<T: Pod>(self, mut convert: impl FnMut(f64) -> Result<T>) -> Result<Aligned<T>> {
+        match self.dtype.as_str() {
+            // The other conversions of `half` trap where the CPU has F16C and the system has AVX off.
+            "float16" => self.converted(|value: f16| convert(value.to_f64_const())),
+            "float32" => self.converted(|value: f32| convert(value.into())),
+            "float64" => self.converted(convert),
+            "uint8" => self.converted(|value: u8| convert(value.into())),
+            "int8" => self.converted(|value: i8| convert(value.into())),
+            "uint16" => self.converted(|value: u16| convert(value.into())),
+            "int16" => self.converted(|value: i16| convert(value.into())),
+            "uint32" => self.converted(|value: u32| convert(value.into())),
+            "int32" => self.converted(|value: i32| convert(value.into())),
+            "uint64" => self.converted(|value: u64| convert(value as f64)),
+            "int64" => self.converted(|value: i64| convert(value as f64)),
+            _ => self.wrong_type("floats or integers of up to 64 bits"),
         }
     }
 
     /// The elements in C order.
-    fn converted<S: npyz::Deserialize, T: Pod>(self, convert: impl Fn(S) -> Result<T>) -> Result<Aligned<T>> {
+    fn converted<S: npyz::Deserialize, T: Pod>(self, mut convert: impl FnMut(S) -> Result<T>) -> Result<Aligned<T>> {
         let Self { label, shape, file, .. } = self;
         let read = || {
             let mut tensor = Aligned::filled(elements(&shape), T::zeroed())?;
@@ -110,6 +155,10 @@ impl Array {
         };
         read().with_context(|| format!("cannot read {label}"))
     }
+}
+
+fn overflows_f32(value: f64) -> bool {
+    value.is_finite() && (value as f32).is_infinite()
 }
 
 /// Where an element of a Fortran-order array stands in C order.
