@@ -77,7 +77,18 @@ impl ClusterBuilder {
     }
 
     /// Starts the threads and settles on an instruction set. *Collective.*
+    ///
+    /// Below [`Threading::Serialized`], only the thread that initialised MPI may call it. Any other gets an error at
+    /// once. That thread may not use MPI, so the error has rank 0 and the other ranks do not learn of it.
     pub fn build(self, communicator: &impl Communicator) -> Result<Cluster, Error> {
+        let threading = mpi::environment::threading_support();
+        if threading < Threading::Serialized && !is_main_thread() {
+            let message = format!(
+                "Threading::{threading:?} allows MPI only on the thread that initialised it; \
+                 make the cluster there, or initialise MPI with Serialized or more"
+            );
+            return Err(Error { rank: ROOT, message });
+        }
         if communicator.test_inter() {
             return Err(Error {
                 rank: ROOT,
@@ -119,8 +130,16 @@ impl ClusterBuilder {
     }
 }
 
+/// Whether this thread initialised MPI. The `mpi` crate has no wrapper for this.
+fn is_main_thread() -> bool {
+    let mut flag = 0;
+    // SAFETY: any thread may make this call, which writes one int.
+    unsafe { mpi::ffi::MPI_Is_thread_main(&mut flag) };
+    flag != 0
+}
+
 impl Cluster {
-    /// A cluster with the default options. *Collective.*
+    /// A cluster with the default options, as [`ClusterBuilder::build`] makes it. *Collective.*
     pub fn new(communicator: &impl Communicator) -> Result<Self, Error> {
         Self::builder().build(communicator)
     }

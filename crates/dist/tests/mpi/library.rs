@@ -2,6 +2,7 @@ use bytemuck::cast_slice;
 use conv_dist::{Cluster, Error};
 use conv_gemm::{Conv, Element, Isa, Layout, Matrix, MatrixMut, PackedMatrix, Quantization, Run, Workspace, bf16, f16};
 use fastrand::Rng;
+use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator, Destination, Source};
 
 use crate::launch::{is_rank, on_ranks, relaunch};
@@ -216,4 +217,27 @@ fn mpi_without_threads_is_refused() {
     }
     let output = relaunch("library::mpi_without_threads_is_refused", 2);
     assert_eq!(String::from_utf8_lossy(&output.stdout).matches("expected Funneled").count(), 2, "{output:?}");
+}
+
+/// The number of ranks of a cluster that is made on a new thread.
+fn ranks_off_the_main_thread() -> Result<usize, Error> {
+    std::thread::spawn(|| Ok(Cluster::new(&SimpleCommunicator::world())?.ranks())).join().unwrap()
+}
+
+#[test]
+fn funneled_mpi_is_refused_off_the_main_thread() {
+    on_ranks("library::funneled_mpi_is_refused_off_the_main_thread", &[2], |world| {
+        assert_fails(ranks_off_the_main_thread(), 0, "only on the thread that initialised it");
+        assert_eq!(Cluster::new(world).unwrap().ranks(), 2);
+    });
+}
+
+#[test]
+fn serialized_mpi_works_off_the_main_thread() {
+    if is_rank() {
+        let _universe = mpi::initialize_with_threading(mpi::Threading::Serialized).unwrap();
+        return println!("{:?}", ranks_off_the_main_thread());
+    }
+    let output = relaunch("library::serialized_mpi_works_off_the_main_thread", 2);
+    assert_eq!(String::from_utf8_lossy(&output.stdout).matches("Ok(2)").count(), 2, "{output:?}");
 }
