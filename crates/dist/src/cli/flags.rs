@@ -33,6 +33,9 @@ pub struct SharedFlags {
     /// Batch that the planner assumes [default: 1 in conv-run, the whole batch in conv-bench]
     #[arg(long, value_name = "N", value_parser = positive)]
     pub expected_batch: Option<usize>,
+    /// Ignore mpirun or srun: each process does its own whole job, without MPI
+    #[arg(long)]
+    pub alone: bool,
 }
 
 impl SharedFlags {

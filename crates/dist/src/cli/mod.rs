@@ -41,11 +41,21 @@ trait Command: clap::Parser + Sync {
 }
 
 fn start<C: Command>(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
-    let command = C::try_parse_from(arguments);
-    let launcher = Launcher::detect();
+    let arguments: Vec<_> = arguments.into_iter().collect();
+    let command = C::try_parse_from(&arguments);
+    let alone = match &command {
+        Ok(command) => command.shared().alone,
+        // A wrong call must not wait for ranks that work alone.
+        Err(_) => arguments.iter().any(|argument| argument == "--alone"),
+    };
+    let launcher = if alone { None } else { Launcher::detect() };
+    // Help and version need no MPI, which may be missing or unable to start.
+    let informs = command.as_ref().is_err_and(|usage| !usage.use_stderr());
     ExitCode::from(match &launcher {
+        Some(launcher) if informs && launcher.follows_root() => 0,
+        _ if informs => conclude(command.map(drop).map_err(Into::into)),
         #[cfg(feature = "mpi")]
-        Some(launcher) if launcher.ranks > 1 => ranks::start(command, launcher),
+        Some(launcher) if launcher.ranks > 1 || !launcher.counted => ranks::start(command, launcher),
         #[cfg(not(feature = "mpi"))]
         Some(launcher) if launcher.ranks > 1 => {
             launcher.refuse("this build has no MPI; rebuild it with `cargo build --release --features mpi`")

@@ -75,9 +75,9 @@ fn pack<'c, W: Factor>(
 pub fn start(command: Result<impl Command, clap::Error>, launcher: &Launcher) -> u8 {
     let (universe, _) = mpi::initialize_with_threading(mpi::Threading::Funneled).expect("MPI is initialised only here");
     let world = universe.world();
-    if world.size() as usize != launcher.ranks {
-        return launcher
-            .refuse(&format!("MPI sees {}; use the launcher of the MPI that this was built with", world.size()));
+    let size = world.size() as usize;
+    if size < launcher.ranks || (launcher.counted && size > launcher.ranks) {
+        return launcher.refuse(&format!("MPI sees {size}; use the launcher of the MPI that this was built with"));
     }
     // Unwinding would finalise MPI, which waits for the other ranks. A rank that dies makes the launcher end them.
     let print = std::panic::take_hook();

@@ -132,10 +132,3 @@ fn a_closed_pipe_ends_the_program_quietly() {
     let output = child.wait_with_output().unwrap();
     assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
 }
-
-#[cfg(not(feature = "mpi"))]
-#[test]
-fn a_build_without_mpi_refuses_to_be_one_of_several_ranks() {
-    let output = Folder::new().command(BENCH, "").env("PMI_SIZE", "2").env("PMI_RANK", "0").output().unwrap();
-    assert_refused(&output, 2, "--features mpi");
-}

@@ -4,6 +4,7 @@ mod bench;
 #[cfg(unix)]
 mod destination;
 mod folder;
+mod launcher;
 mod npy;
 mod run;
 mod suite;

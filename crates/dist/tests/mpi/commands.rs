@@ -91,9 +91,28 @@ fn a_killed_rank_ends_the_job() {
 
 #[test]
 fn a_launcher_that_mpi_does_not_recognise_is_reported() {
-    let mut command = Folder::new().command(BENCH, "");
-    let output = finish(command.current_dir(".").env("OMPI_COMM_WORLD_SIZE", "2"));
-    assert_refused(&output, 2, "launcher");
+    for variable in ["OMPI_COMM_WORLD_SIZE", "PALS_RANKID"] {
+        assert_refused(&finish(Folder::new().command(BENCH, "").env(variable, "2")), 2, "launcher");
+    }
+}
+
+#[test]
+fn mpi_counts_the_ranks_of_a_launcher_that_does_not() {
+    // Open MPI's launcher then leaves only PMIx's variables. MPICH needs its own, and keeps them.
+    let hidden = ["env", "-u", "OMPI_COMM_WORLD_SIZE", "-u", "OMPI_COMM_WORLD_RANK"];
+    for ranks in [1, 3] {
+        let rows =
+            json_rows(finish(mpirun().args(["-np", &ranks.to_string()]).args(hidden).args([BENCH, "-v", "--json"])));
+        assert!(matches!(&rows[..], [row] if row["ranks"] == ranks && row["valid"] == true), "{rows:?}");
+    }
+}
+
+#[test]
+fn ranks_that_work_alone_each_do_their_own_job() {
+    let mut rows = json_rows(launch(&Folder::new(), BENCH, &["--alone --json 1", "--alone --json 2"]));
+    rows.sort_by_key(|row| row["name"].to_string());
+    let jobs: Vec<_> = rows.iter().map(|row| (row["name"].as_str().unwrap(), row["ranks"].as_u64().unwrap())).collect();
+    assert_eq!(jobs, [("conv 1x8x8x8x8x3x3", 1), ("conv 2x8x8x8x8x3x3", 1)]);
 }
 
 #[cfg(target_os = "linux")]
