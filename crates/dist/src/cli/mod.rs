@@ -10,6 +10,8 @@ mod progress;
 #[cfg(feature = "mpi")]
 mod ranks;
 mod run;
+#[cfg(feature = "mpi")]
+mod same_arguments;
 pub mod suite;
 
 use std::ffi::OsString;
@@ -55,7 +57,7 @@ fn start<C: Command>(arguments: impl IntoIterator<Item = OsString>) -> ExitCode 
         Some(launcher) if informs && launcher.follows_root() => 0,
         _ if informs => conclude(command.map(drop).map_err(Into::into)),
         #[cfg(feature = "mpi")]
-        Some(launcher) if launcher.ranks > 1 || !launcher.counted => ranks::start(command, launcher),
+        Some(launcher) if launcher.ranks > 1 || !launcher.counted => ranks::start(command, &arguments, launcher),
         #[cfg(not(feature = "mpi"))]
         Some(launcher) if launcher.ranks > 1 => {
             launcher.refuse("this build has no MPI; rebuild it with `cargo build --release --features mpi`")

@@ -2,6 +2,7 @@
 
 use std::any::TypeId;
 use std::cell::Cell;
+use std::ffi::OsString;
 use std::rc::Rc;
 use std::time::Instant;
 
@@ -12,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::engine::{Engine, Factor, Job, Timing};
 use super::launcher::Launcher;
-use super::{Command, conclude};
+use super::{Command, conclude, same_arguments};
 use crate::{Cluster, Error, ShardedMatrix, cores};
 
 #[derive(Serialize, Deserialize)]
@@ -72,7 +73,7 @@ fn pack<'c, W: Factor>(
 }
 
 /// Runs this rank's side of the command, and gives its exit status.
-pub fn start(command: Result<impl Command, clap::Error>, launcher: &Launcher) -> u8 {
+pub fn start<C: Command>(command: Result<C, clap::Error>, arguments: &[OsString], launcher: &Launcher) -> u8 {
     let (universe, _) = mpi::initialize_with_threading(mpi::Threading::Funneled).expect("MPI is initialised only here");
     let world = universe.world();
     let size = world.size() as usize;
@@ -99,7 +100,7 @@ pub fn start(command: Result<impl Command, clap::Error>, launcher: &Launcher) ->
         Err(_) => return 2,
     };
     let idle_cpus = cluster.channel.greatest(&[cores::idle_cpus(&cores::users(&world)) as u64])[0];
-    let agreed = cluster.agree(command.as_ref().map(drop).map_err(first_line));
+    let agreed = same_arguments::check(&cluster, C::command(), arguments);
     if !cluster.is_root() {
         return serve(&cluster).unwrap_or(2);
     }
@@ -111,10 +112,6 @@ pub fn start(command: Result<impl Command, clap::Error>, launcher: &Launcher) ->
         command.execute(&Engine::Sharded(ranks.clone()))
     }));
     ranks.order(Order::Stop(status)).map_or(2, |()| status)
-}
-
-fn first_line(error: &clap::Error) -> String {
-    error.to_string().lines().next().unwrap_or_default().trim_start_matches("error: ").to_owned()
 }
 
 fn next_order(cluster: &Cluster, order: Option<Order>) -> Result<Order, Error> {

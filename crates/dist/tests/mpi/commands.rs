@@ -42,9 +42,39 @@ fn files_are_read_and_written_by_the_root_alone() {
     let folder = Folder::new();
     folder.save("x.npy", &[3, 1, 2], &[1i8, 2, 3, 4, 5, 6]).save("w.npy", &[1, 1, 2], &[1i8, 10]);
     folder.save("r.npy", &[3, 1, 1], &[100i32, 200, 300]);
-    succeeded(launch(&folder, RUN, &[&format!("{FILES} --residual r.npy"), "--input a --weight b --output c"]));
+    let elsewhere = Folder::new();
+    let arguments = format!("{FILES} --residual r.npy");
+    let mut command = mpirun();
+    for (separator, place) in [(None, &folder), (Some(":"), &elsewhere)] {
+        command.args(separator).args(["-np", "1", "-wdir"]).arg(place.path("")).arg(RUN).args(arguments.split(' '));
+    }
+    succeeded(finish(&mut command));
     assert_eq!(folder.output(), (vec![3, 1, 1], vec![121, 243, 365]));
-    assert!(!folder.path("c").exists());
+    assert!(!elsewhere.path("y.npy").exists());
+}
+
+#[test]
+fn ranks_with_different_arguments_are_refused() {
+    let folder = Folder::new();
+    for (program, command_lines, mention) in [
+        (
+            RUN,
+            &[FILES, "--input x.npy --weight w.npy --output z.npy"][..],
+            "rank 1: got 'z.npy' for --output, but rank 0 got 'y.npy'",
+        ),
+        (BENCH, &["2 4", "2 4", "4 2"], "rank 2: got '4 2' for sizes"),
+        (BENCH, &["-v -n 2", "-v"], "rank 1: got none for --iterations"),
+        (BENCH, &["", "--strict"], "rank 1: got 'true' for --strict"),
+    ] {
+        assert_refused(&launch(&folder, program, command_lines), 2, mention);
+    }
+}
+
+#[test]
+fn ranks_may_differ_in_threads_instruction_set_and_spelling() {
+    let command_lines = ["--json -p 1 --threads 2", "--isa portable --pad=1 -s 1 --json --threads 1"];
+    let row = &json_rows(launch(&Folder::new(), BENCH, &command_lines))[0];
+    assert_eq!((&row["rank_threads"], &row["isa"]), (&[2, 1].into(), &"portable".into()));
 }
 
 #[test]
