@@ -77,6 +77,16 @@ impl Case {
         [self.problem.axes[0].input, self.problem.filters, self.problem.channels]
     }
 
+    /// What its descriptor does not tell, such as "nhwc int8 transposed".
+    pub fn variety(&self) -> String {
+        format!(
+            "{} {}{}",
+            self.settings.layout,
+            self.settings.dtype,
+            if self.problem.transposed { " transposed" } else { "" }
+        )
+    }
+
     /// A line of a suite file, or MxNxK for a product.
     pub fn descriptor(&self) -> String {
         if self.kind == Kind::Product {

@@ -14,7 +14,8 @@ Examples:
   cargo xtask bench --filter 3,5,7,11,15,21,31 --algo direct,gemm,winograd,fft
   cargo xtask bench my_layers.txt --batch 8 --ranks 1,2,4
   cargo xtask bench resnet50 --baseline before/run.json
-  cargo xtask bench planner cold";
+  cargo xtask bench planner cold
+  cargo xtask bench prices --shapes 600";
 
 /// Times suites of layers under every combination of the given settings, and saves the results with plots
 #[derive(Parser)]
@@ -33,6 +34,8 @@ pub struct Flags {
 pub enum Mode {
     /// Compare the algorithm that `auto` chooses with every forced one, on random layers
     Planner(crate::planner::Flags),
+    /// Fit the prices of the cost model to this machine, and print their table
+    Prices(crate::prices::Flags),
 }
 
 #[derive(Clone, Copy, ValueEnum)]

@@ -8,9 +8,11 @@ mod machine;
 mod peak;
 mod peers;
 mod planner;
+mod prices;
 mod progress;
 mod report;
 mod run;
+mod shapes;
 mod sweep;
 mod text;
 
@@ -36,6 +38,7 @@ fn run(flags: &Flags) -> Result<()> {
     let conv_bench = ConvBench::new(flags.conv_bench.as_deref())?;
     match &flags.mode {
         Some(Mode::Planner(planner)) => planner::run(planner, &conv_bench),
+        Some(Mode::Prices(prices)) => prices::run(prices),
         None => sweep::run(&flags.sweep, &conv_bench),
     }
 }

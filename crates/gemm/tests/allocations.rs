@@ -13,6 +13,7 @@ use conv_gemm::{Algorithm, Conv, Element, Isa, Layout, Quantization, Weight, Wor
 struct Counting;
 
 static ALLOCATED: AtomicUsize = AtomicUsize::new(0);
+static FREED: AtomicUsize = AtomicUsize::new(0);
 
 // SAFETY: every call goes to the system's allocator unchanged.
 unsafe impl GlobalAlloc for Counting {
@@ -24,6 +25,7 @@ unsafe impl GlobalAlloc for Counting {
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Allocation) {
+        FREED.fetch_add(layout.size() * usize::from(IN_POOL.get()), Relaxed);
         // SAFETY: passed on from the caller.
         unsafe { System.dealloc(pointer, layout) }
     }
@@ -38,6 +40,13 @@ fn allocated_by(work: impl FnOnce()) -> usize {
     let before = ALLOCATED.load(Relaxed);
     work();
     ALLOCATED.load(Relaxed) - before
+}
+
+/// The memory that a value holds of its own.
+fn held_by<T>(make: impl FnOnce() -> T) -> usize {
+    let live = || ALLOCATED.load(Relaxed).wrapping_sub(FREED.load(Relaxed));
+    let (before, _value) = (live(), make());
+    live().wrapping_sub(before)
 }
 
 /// A layer of each kind, with every algorithm that can do it in both floats and integers.
@@ -62,8 +71,8 @@ fn check_layer<X: Element, Y: Element>(kind: &str, conv: &Conv<X, Y>, workspace:
             let plan = conv.plan(&[40, 40]).unwrap();
             let name =
                 format!("{kind} layer of {} in {layout}, as {} on {isa}", std::any::type_name::<X>(), plan.name());
-            let bytes = allocated_by(|| drop(conv.plan(&[39, 40]).unwrap()));
-            assert!(bytes < plan.weight_bytes() / 4, "a second plan allocated {bytes} bytes: {name}");
+            let bytes = held_by(|| conv.plan_variant(&[40, 40], plan.name()).unwrap());
+            assert!(bytes < plan.weight_bytes() / 4, "a second plan holds {bytes} bytes: {name}");
 
             if isa == Isa::Portable {
                 notice("the allocations of a run are not checked on portable, where `matrixmultiply` makes its own");
@@ -90,6 +99,8 @@ fn only_first_runs_and_first_plans_allocate() {
         let mut workspace = Workspace::new();
         let fft = Conv::new(&vec![0.5_f32; 64 * 64 * 7 * 7], &[64, 64, 7, 7]).padding(1).algorithm(Algorithm::Fft);
         check_layer("fft", &fft, &mut workspace);
+        let depthwise = Conv::new(&vec![0.5_f32; 64 * 21 * 21], &[64, 1, 21, 21]).groups(64).algorithm(Algorithm::Fft);
+        check_layer("depthwise fft", &depthwise, &mut workspace);
         for (kind, conv) in layers(0.5_f32) {
             check_layer(kind, &conv, &mut workspace);
         }
@@ -97,8 +108,8 @@ fn only_first_runs_and_first_plans_allocate() {
             let conv = conv.input_quantization(Quantization::new(0.5, 3)).requantize(Quantization::new(9.0, 4));
             check_layer(kind, &conv, &mut workspace);
             let plan = conv.plan(&[40, 40]).unwrap();
-            let bytes = allocated_by(|| drop(plan.with_input_quantization(Quantization::new(0.25, 7)).unwrap()));
-            assert!(bytes < plan.weight_bytes() / 4, "a new zero point allocated {bytes} bytes: {kind} layer");
+            let bytes = held_by(|| plan.with_input_quantization(Quantization::new(0.25, 7)).unwrap());
+            assert!(bytes < plan.weight_bytes() / 4, "a new zero point holds {bytes} bytes: {kind} layer");
         }
     });
 }

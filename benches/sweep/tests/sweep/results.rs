@@ -74,6 +74,12 @@ fn wrong_calls_are_refused() {
 }
 
 #[test]
+fn a_fit_prints_the_table_of_prices() {
+    let report = crate::Outcome::from(Folder::new("").command("prices --shapes 2").output().unwrap()).succeeded();
+    assert!(report.contains("of 2 choices") && report.contains("Counts {\n    multiplies: "), "{report}");
+}
+
+#[test]
 fn the_planner_prints_a_suite() {
     let folder = Folder::new("");
     let output = folder.command("planner warm --shapes 1 --rounds 1").output().unwrap();

@@ -43,22 +43,16 @@ pub enum Refusal {
     Strict,
     #[error("it rounds, and integers must be exact")]
     Rounds,
-    #[error("it needs stride 1 in height and width, not {0:?}")]
-    Stride([usize; 2]),
-    #[error("it needs a 3x3 filter, not {0}x{1}")]
-    NotThreeByThree(usize, usize),
-    #[error("it needs a 2-D filter, not one of depth {0}")]
-    Depth(usize),
-    #[error("its filters are at most {0}x{0}, not {1}x{2}")]
-    LongFilter(usize, usize, usize),
+    #[error("it needs 2 or more taps a stride apart along some axis, which a filter of {0:?} at stride {1:?} lacks")]
+    SingleTaps([usize; 3], [usize; 3]),
     #[error("the transformed weights would take {:.0} MiB, and do not fit the limit of {} MiB", .0 / 1048576.0, .1 >> 20)]
     WeightMemory(f64, usize),
-    #[error("one tile of {0} channels does not fit the limit of 24 MiB of scratch")]
-    Scratch(usize),
+    #[error("one tile of {0} channels does not fit the limit of {1} MiB of scratch")]
+    Scratch(usize, usize),
     #[error("its sums would not be exact")]
     InexactSums,
-    #[error("a weight is not finite")]
-    NotFinite,
+    #[error("a weight of {0:e} is not finite, or not below 2^60")]
+    LargeWeight(f64),
     #[error("its error would be too large")]
     LargeError,
 }
@@ -68,7 +62,7 @@ impl Refusal {
     pub fn progress(self) -> u8 {
         match self {
             Refusal::OtherVariant => 0,
-            Refusal::InexactSums | Refusal::NotFinite | Refusal::LargeError => 2,
+            Refusal::InexactSums | Refusal::LargeWeight(_) | Refusal::LargeError => 2,
             _ => 1,
         }
     }

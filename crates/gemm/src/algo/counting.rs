@@ -10,6 +10,9 @@ use crate::layer::problem::Problem;
 /// Weights up to this size are taken to stay in the last cache from one block to the next.
 const CACHED_BYTES: f64 = 12e6;
 
+/// Of a buffer of this size, half is taken to stay in the second-level cache.
+const NEAR_BYTES: f64 = 1e6;
+
 /// The steps that starting and finishing a tile of the product is worth.
 pub const TILE_STEPS: f64 = 3.0;
 
@@ -50,6 +53,11 @@ pub fn weight_reads(bytes: f64, blocks: f64) -> Counts {
     let again = (blocks - 1.0).max(0.0) * bytes;
     let (cold, cached) = if bytes <= CACHED_BYTES { (0.0, again) } else { (again, 0.0) };
     Counts { cold_bytes: bytes + cold, cached_bytes: cached, ..Counts::default() }
+}
+
+/// The share of a buffer of this size that has left the second-level cache when it is needed again.
+pub fn far_share(bytes: f64) -> f64 {
+    bytes / (bytes + NEAR_BYTES)
 }
 
 /// The pixels of one image that are read at all.

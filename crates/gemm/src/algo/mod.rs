@@ -7,20 +7,22 @@
 //! | `pack.rs` | the weights for a candidate, which depend on no image size |
 //! | `run.rs` | one task, as a [`Runner`](crate::exec::schedule::Runner) |
 
+mod accuracy;
 pub mod candidate;
 mod counting;
 mod depthwise;
 mod fft;
 pub mod gemm;
+mod marks;
 mod pixels;
 mod pointwise;
-mod transformed;
 mod winograd;
 
+use crate::layer::problem::Problem;
 use candidate::Candidate;
 
-/// Every way to compute a layer. Of two that cost the same, the earlier is taken.
-pub fn candidates() -> Vec<Box<dyn Candidate>> {
+/// The ways worth trying on a layer whose first part is this problem. Of two that cost the same, the earlier is taken.
+pub fn candidates(problem: &Problem) -> Vec<Box<dyn Candidate>> {
     let lists = [
         gemm::candidates,
         pointwise::candidates,
@@ -29,5 +31,5 @@ pub fn candidates() -> Vec<Box<dyn Candidate>> {
         winograd::candidates,
         fft::candidates,
     ];
-    lists.into_iter().flat_map(|list| list()).collect()
+    lists.into_iter().flat_map(|list| list(problem)).collect()
 }

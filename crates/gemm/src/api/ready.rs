@@ -66,7 +66,7 @@ impl Ready {
             output: checked.output.clone(),
             isa: checked.whole.cpu.isa(),
             algorithm: choice.candidate.algorithm(),
-            name: choice.candidate.to_string(),
+            name: choice.name(),
             counts: choice.counts,
             schedule: Schedule::new(runners, gaps, choice.cycles / layer.expected_batch as f64),
             stage: layer.stage.clone(),

@@ -59,10 +59,16 @@ impl<'a> Task<'a> {
         self.output_at(self.block.images.clone(), self.block.along.each_ref().map(span))
     }
 
-    /// Its tiles, at most `longest` at a time, with their outputs.
+    /// Its tiles, at most `longest` at a time.
+    #[inline]
+    pub fn runs(&self, longest: usize) -> impl Iterator<Item = TileRun> + Clone {
+        self.split.tiling.as_ref().expect("the task has tiles").runs(self.block.along[2].clone(), longest)
+    }
+
+    /// The same with their outputs.
+    #[inline]
     pub fn tiles(&self, longest: usize) -> impl Iterator<Item = (TileRun, Output<'a>)> + Clone {
-        let runs = self.split.tiling.as_ref().expect("the task has tiles").runs(self.block.along[2].clone(), longest);
-        runs.map(|run| (run, self.output_at(run.image..run.image + 1, run.outputs)))
+        self.runs(longest).map(|run| (run, self.output_at(run.image..run.image + 1, run.outputs)))
     }
 }
 

@@ -10,6 +10,7 @@ pub mod depthwise;
 pub mod epilogue;
 pub mod fft;
 mod finish;
+pub mod marks;
 pub mod pixels;
 pub mod product;
 pub mod quantize;

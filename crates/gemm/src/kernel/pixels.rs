@@ -11,7 +11,7 @@
 //! slot 3: b, line 1     -   b0   b1   b2
 //! ```
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use conv_pack::cpu::{Cpu, Cursor, CursorMut, Routine, Simd};
 
@@ -19,10 +19,11 @@ use super::bounds::assert_holds;
 
 pub const SLOTS: usize = 4;
 
-/// A line of the plane that a tile reads, and the row of the filter that each slot meets there, if any.
+/// A line of the plane that a tile reads, and the row of `taps` weights that each slot meets there, if any.
 #[derive(Clone, Copy, Debug)]
 struct Visit {
     plane: usize,
+    taps: usize,
     weights: [Option<usize>; SLOTS],
 }
 
@@ -34,9 +35,22 @@ pub struct Stencil {
     visits: Vec<Visit>,
     columns: Vec<usize>,
     pitch: usize,
-    taps: usize,
+    /// The weights from one filter to the next, and how many from its first the visits of a tile span.
+    filter_pitch: usize,
+    weight_reach: usize,
     /// The furthest word of the plane that the first output of a tile's first line makes it read.
     reach: usize,
+}
+
+/// How products join the sums.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Adding {
+    /// They replace them.
+    Afresh,
+    /// One by one.
+    Onwards,
+    /// They are added up from zero first.
+    Apart,
 }
 
 /// The sums of a block, as `[filter][line][pixel]`, and how many of each are wanted.
@@ -50,26 +64,35 @@ pub struct PlaneSums<'a> {
 }
 
 impl Stencil {
-    /// For a plane whose lines are `pitch` words apart. The filter's rows lie in the `lines` of the plane, and its
-    /// columns at the offsets `columns`.
-    pub fn new(filters: usize, lines: &[usize], columns: Vec<usize>, pitch: usize) -> Stencil {
+    /// For a plane in which the lines of outputs are `pitch` words apart. Each row of the filter is given by where it
+    /// starts in the plane and in the weights, and its taps lie at the offsets `columns` from there.
+    pub fn new(filters: usize, rows: &[[usize; 2]], columns: Vec<usize>, pitch: usize, filter_pitch: usize) -> Stencil {
         assert!(SLOTS.is_multiple_of(filters));
-        let taps = lines.len().checked_mul(columns.len()).expect("the filter fits memory");
+        // Taps that lie side by side can be visited in parts, so that lines which overlap share what they can.
+        let dense = columns.iter().copied().eq(0..columns.len());
+        let starts =
+            || rows.iter().flat_map(|row| (0..SLOTS).map(move |slot| (row[0] + slot / filters * pitch, row[1], slot)));
+        let cuts: BTreeSet<usize> = starts().flat_map(|(start, ..)| [start, start + columns.len()]).collect();
         let mut visits = BTreeMap::new();
-        for (row, line) in lines.iter().enumerate() {
-            for slot in 0..SLOTS {
-                let plane = (line + slot / filters) * pitch;
-                let visit = visits.entry(plane).or_insert(Visit { plane, weights: [None; SLOTS] });
-                visit.weights[slot] = Some(slot % filters * taps + row * columns.len());
+        for (start, weights, slot) in starts() {
+            let (mut plane, end) = (start, start + columns.len());
+            for &cut in cuts.range(if dense { start + 1..=end } else { end..=end }) {
+                let visit = visits.entry(plane).or_insert(Visit { plane, taps: cut - plane, weights: [None; SLOTS] });
+                visit.weights[slot] = Some(slot % filters * filter_pitch + weights + plane - start);
+                plane = cut;
             }
         }
-        let reach = visits.keys().max().unwrap_or(&0).saturating_add(*columns.iter().max().unwrap_or(&0));
-        Stencil { filters, visits: visits.into_values().collect(), columns, pitch, taps, reach }
+        let visits: Vec<Visit> = visits.into_values().collect();
+        let furthest = |visit: &Visit| visit.plane.saturating_add(*columns[..visit.taps].iter().max().unwrap_or(&0));
+        let weights_end = |visit: &Visit| visit.weights.iter().flatten().max().unwrap_or(&0).saturating_add(visit.taps);
+        let (reach, weight_reach) = (visits.iter().map(furthest).max(), visits.iter().map(weights_end).max());
+        let [reach, weight_reach] = [reach, weight_reach].map(Option::unwrap_or_default);
+        Stencil { filters, visits, columns, pitch, filter_pitch, weight_reach, reach }
     }
 
-    /// Multiplies a plane by weights of `[filter][tap]`, and adds that to the sums if `resume`. Filters, lines and
+    /// Multiplies a plane by weights of `[filter][tap]`. Filters, lines and
     /// pixels are rounded up to whole tiles and vectors, in the plane and the weights too.
-    pub fn multiply(&self, cpu: Cpu, plane: &[f32], weights: &[f32], block: PlaneSums<'_>, resume: bool) {
+    pub fn multiply(&self, cpu: Cpu, plane: &[f32], weights: &[f32], block: PlaneSums<'_>, adding: Adding) {
         let tile_lines = SLOTS / self.filters;
         let (filters, lines) = (block.filters.next_multiple_of(self.filters), block.lines.next_multiple_of(tile_lines));
         let width = block.width.next_multiple_of(cpu.lanes);
@@ -79,11 +102,16 @@ impl Stencil {
             [self.pitch.saturating_mul(tile_lines)],
             self.reach.saturating_add(width),
         );
-        assert_holds(weights.len(), [filters], [self.taps], self.taps);
+        assert_holds(
+            weights.len(),
+            [filters / self.filters],
+            [self.filters.saturating_mul(self.filter_pitch)],
+            self.weight_reach,
+        );
         assert_holds(block.sums.len(), [filters, lines], [block.filter_pitch, block.line_pitch], width);
         let PlaneSums { filter_pitch, line_pitch, .. } = block;
         let (plane, weights, sums) = (plane.into(), weights.into(), block.sums.into());
-        cpu.run(Sweep { stencil: self, plane, weights, sums, filter_pitch, line_pitch, filters, lines, width, resume })
+        cpu.run(Sweep { stencil: self, plane, weights, sums, filter_pitch, line_pitch, filters, lines, width, adding })
     }
 }
 
@@ -98,7 +126,7 @@ struct Sweep<'a> {
     filters: usize,
     lines: usize,
     width: usize,
-    resume: bool,
+    adding: Adding,
 }
 
 impl Routine for Sweep<'_> {
@@ -144,24 +172,29 @@ impl Sweep<'_> {
                 let own_line = y + (slot >> stencil.filters.trailing_zeros());
                 places[slot] = self.sums.skip(own_filter * self.filter_pitch + own_line * self.line_pitch + x);
                 for vector in 0..VECTORS {
-                    if self.resume {
+                    if self.adding == Adding::Onwards {
                         sums[slot][vector] = places[slot].skip(vector * S::LANES).load(simd);
                     }
                 }
             }
-            let (plane, weights) = (self.plane.skip(y * stencil.pitch + x), self.weights.skip(filter * stencil.taps));
+            let (plane, weights) =
+                (self.plane.skip(y * stencil.pitch + x), self.weights.skip(filter * stencil.filter_pitch));
             for visit in &stencil.visits {
-                let line = plane.skip(visit.plane);
+                let (line, columns) = (plane.skip(visit.plane), stencil.columns.get_unchecked(..visit.taps));
                 // The usual case gets a loop without branches.
                 if let [Some(a), Some(b), Some(c), Some(d)] = visit.weights {
-                    self.taps(simd, line, weights, [Some(a), Some(b), Some(c), Some(d)], &mut sums);
+                    Self::taps(simd, line, columns, weights, [Some(a), Some(b), Some(c), Some(d)], &mut sums);
                 } else {
-                    self.taps(simd, line, weights, visit.weights, &mut sums);
+                    Self::taps(simd, line, columns, weights, visit.weights, &mut sums);
                 }
             }
             for slot in 0..SLOTS {
                 for vector in 0..VECTORS {
-                    places[slot].skip(vector * S::LANES).write(sums[slot][vector]);
+                    let place = places[slot].skip(vector * S::LANES);
+                    if self.adding == Adding::Apart {
+                        sums[slot][vector] = simd.add(place.load(simd), sums[slot][vector]);
+                    }
+                    place.write(sums[slot][vector]);
                 }
             }
         }
@@ -173,14 +206,14 @@ impl Sweep<'_> {
     /// The line and the rows are those of one of a tile's visits.
     #[inline(always)]
     unsafe fn taps<S: Simd, const VECTORS: usize>(
-        &self,
         simd: S,
         line: Cursor<'_, f32>,
+        columns: &[usize],
         weights: Cursor<'_, f32>,
         rows: [Option<usize>; SLOTS],
         sums: &mut [[S::Vector; VECTORS]; SLOTS],
     ) {
-        for (tap, &offset) in self.stencil.columns.iter().enumerate() {
+        for (tap, &offset) in columns.iter().enumerate() {
             let mut inputs = [simd.zero(); VECTORS];
             // SAFETY: passed on from the caller.
             unsafe {

@@ -7,8 +7,8 @@ use conv_pack::cpu::{Cpu, MAX_LANES};
 use conv_pack::{Layout, Span, Strides};
 
 use super::epilogue::{Epilogue, Finishing, Limits};
-use super::fft::{Fft, Points};
-use super::pixels::{PlaneSums, Stencil};
+use super::fft::{Fft, LaneProduct, Passes, Points};
+use super::pixels::{Adding, PlaneSums, Stencil};
 use super::product::{Kernels, PanelView, Pass, Row, RowTable, Segment};
 use super::region::{Region, Residual, Sums};
 use super::word::Word;
@@ -73,10 +73,10 @@ fn a_region_cannot_be_widened() {
 #[test]
 fn a_stencil_checks_its_plane_weights_and_sums() {
     let width = Cpu::best().lanes;
-    let stencil = Stencil::new(4, &[0, 1], vec![0, 1, 2], width + 2);
+    let stencil = Stencil::new(4, &[[0, 0], [width + 2, 3]], vec![0, 1, 2], width + 2, 6);
     needs_exactly([2 * (width + 2), 4 * 6, 4 * width], |[plane, weights, sums]| {
         let block = PlaneSums { sums, filter_pitch: width, line_pitch: width, filters: 4, lines: 1, width };
-        stencil.multiply(Cpu::best(), plane, weights, block, false)
+        stencil.multiply(Cpu::best(), plane, weights, block, Adding::Afresh)
     });
 }
 
@@ -84,7 +84,17 @@ fn a_stencil_checks_its_plane_weights_and_sums() {
 fn an_fft_checks_both_its_sides() {
     let lanes = Cpu::best().lanes;
     needs_exactly([16 * lanes; 2], |sides| {
-        let [from, to] = sides.map(|words| Points { words, stride: 2 * lanes, gap: lanes });
-        Fft { cpu: Cpu::best(), points: 8, channels: 1 }.inverse(from, to)
+        let [from, to] = sides.map(|words| Points { words, pitch: 0, stride: 2 * lanes, gap: lanes });
+        Fft { cpu: Cpu::best(), passes: &Passes::new(&[8], true), part: 0, count: 1, channels: 1 }
+            .inverse_into(from, to)
     });
+}
+
+#[test]
+fn a_product_of_lanes_checks_its_slots_and_weights() {
+    let (cpu, width) = (Cpu::best(), Cpu::best().lanes);
+    let (slot, gaps, weight_steps) = (4 * width, [2 * width, width], [4, 4]);
+    let product =
+        LaneProduct { cpu, frequencies: 3, sources: 2, filters: 1, width, slot, gaps, weight_words: 1, weight_steps };
+    needs_exactly([4 * slot, 3 * 4], |[slots, weights]| product.multiply(slots, weights));
 }

@@ -18,7 +18,7 @@ use super::filters::Taps;
 use super::problem::{Placement, Problem};
 
 /// More convolutions than this take longer to plan than to run.
-const MANY_PARTS: usize = 1024;
+const MANY_PARTS: usize = 64;
 /// A bound on the memory that a plan needs for each, besides its weights.
 const PART_BYTES: usize = 4096;
 
@@ -113,7 +113,11 @@ impl Phases {
         // Joined phases also compute what the padding cuts off, which a wide dilation can make nearly all.
         let longest = |runs: &Vec<Run>| runs.iter().map(|run| run.axis.output).max().unwrap_or(0);
         let wasteful = (0..3).any(|axis| longest(&joined.0[axis]) > 16 * longest(&apart.0[axis]));
-        if apart.len() <= MANY_PARTS || wasteful { vec![apart] } else { vec![joined] }
+        match apart.len() {
+            parts if wasteful || parts <= joined.len() => vec![apart],
+            ..=MANY_PARTS => vec![apart, joined],
+            _ => vec![joined],
+        }
     }
 
     fn len(&self) -> usize {

@@ -5,6 +5,9 @@ use conv_pack::{Axis, Format, Layout, Span};
 
 use crate::kernel::word::Word;
 
+/// The most terms that a [long sum](Problem::has_long_sums) adds one by one.
+pub const PIECE_TERMS: usize = 512;
+
 /// An ordinary convolution of one image, checked.
 #[derive(Clone, Copy, Debug)]
 pub struct Problem {
@@ -77,6 +80,12 @@ impl Problem {
 
     pub fn is_integer(&self) -> bool {
         self.input.bytes() == 1
+    }
+
+    /// Whether plain sums go piece by piece. Under a large filter the terms are often alike, and then every addition
+    /// rounds the same way.
+    pub fn has_long_sums(&self) -> bool {
+        !self.is_integer() && self.taps() > 64 && self.taps() * self.channels > PIECE_TERMS
     }
 
     /// Whether its outputs are all of the layer's.

@@ -24,6 +24,11 @@ pub struct Choice<'a> {
 }
 
 impl Choice<'_> {
+    pub fn name(&self) -> String {
+        let joined = self.parts.iter().any(|part| part.problem.phases() > 1);
+        format!("{}{}", self.candidate, if joined { " joined" } else { "" })
+    }
+
     /// Why the weights rule it out, if they do.
     fn objection(&self) -> Result<Option<Refusal>> {
         self.parts.iter().find_map(|part| self.candidate.objection(part).transpose()).transpose()
@@ -42,9 +47,8 @@ fn check(layer: &Layer, candidate: &dyn Candidate, parts: &[Part<'_>]) -> Result
 fn rank<'a>(layer: &Layer, checked: &'a Checked<'a>) -> (Vec<Choice<'a>>, Vec<Refusal>) {
     let (mut choices, mut refusals) = (Vec::new(), Vec::new());
     for parts in &checked.lowerings {
-        for candidate in
-            candidates().into_iter().filter(|each| [Algorithm::Auto, each.algorithm()].contains(&layer.algorithm))
-        {
+        let candidates = candidates(parts.first().map_or(&checked.whole, |part| &part.problem)).into_iter();
+        for candidate in candidates.filter(|each| [Algorithm::Auto, each.algorithm()].contains(&layer.algorithm)) {
             if let Err(refusal) = check(layer, &*candidate, parts) {
                 refusals.push(refusal);
                 continue;
@@ -62,7 +66,7 @@ fn rank<'a>(layer: &Layer, checked: &'a Checked<'a>) -> (Vec<Choice<'a>>, Vec<Re
 /// The cheapest choice that the weights allow too, of those with this name if one is given.
 pub fn choose<'a>(layer: &Layer, checked: &'a Checked<'a>, name: Option<&str>) -> Result<Choice<'a>> {
     let (choices, mut refusals) = rank(layer, checked);
-    for choice in choices.into_iter().filter(|choice| name.is_none_or(|name| choice.candidate.to_string() == name)) {
+    for choice in choices.into_iter().filter(|choice| name.is_none_or(|name| choice.name() == name)) {
         match choice.objection()? {
             Some(refusal) => refusals.push(refusal),
             None => return Ok(choice),
@@ -78,6 +82,6 @@ pub fn choose<'a>(layer: &Layer, checked: &'a Checked<'a>, name: Option<&str>) -
 
 /// The names of all choices that can do the layer, from the cheapest.
 pub fn names(layer: &Layer, checked: &Checked<'_>) -> Result<Vec<String>> {
-    let allowed = |choice: Choice<'_>| Ok(choice.objection()?.is_none().then(|| choice.candidate.to_string()));
+    let allowed = |choice: Choice<'_>| Ok(choice.objection()?.is_none().then(|| choice.name()));
     rank(layer, checked).0.into_iter().filter_map(|choice| allowed(choice).transpose()).collect()
 }

@@ -35,10 +35,15 @@ const PRICES: Counts = Counts {
     inputs_transposed: 0.3,
     outputs_transposed: 1.0,
     elements_moved: 1.4,
-    winograd_steps: 1.23,
-    fft_steps: 1.11,
-    far_fft_steps: 2.45,
-    fft_calls: 65.0,
+    winograd_vectors: 2.0,
+    winograd_steps: 0.3,
+    winograd_inputs: 3.0,
+    far_vectors: 5.0,
+    fft_steps: 0.7,
+    far_fft_steps: 0.3,
+    fft_calls: 50.0,
+    lane_products: 3.0,
+    lane_vectors: 4.0,
 };
 
 entry_point!(Enter, has_avx2, Avx2(()), "avx2", "fma", "f16c");

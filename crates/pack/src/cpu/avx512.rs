@@ -32,10 +32,15 @@ const PRICES: Counts = Counts {
     inputs_transposed: 0.3,
     outputs_transposed: 1.0,
     elements_moved: 1.4,
-    winograd_steps: 0.98,
-    fft_steps: 1.55,
-    far_fft_steps: 3.43,
-    fft_calls: 65.0,
+    winograd_vectors: 2.8,
+    winograd_steps: 0.42,
+    winograd_inputs: 3.0,
+    far_vectors: 7.0,
+    fft_steps: 0.98,
+    far_fft_steps: 0.42,
+    fft_calls: 50.0,
+    lane_products: 4.2,
+    lane_vectors: 5.6,
 };
 
 /// With VNNI, an integer product is one instruction.

@@ -102,14 +102,24 @@ counts! {
     outputs_transposed,
     /// Elements that are moved one by one.
     elements_moved,
-    /// Vectors through a Winograd transform, times the side of their tile.
+    /// Vectors that a Winograd transform loads and stores.
+    winograd_vectors,
+    /// Vectors through a Winograd transform, times the points of their tile along each axis.
     winograd_steps,
-    /// Complex vectors through an FFT, times its levels of butterflies.
+    /// Pixels that are looked up for a Winograd transform.
+    winograd_inputs,
+    /// Transformed vectors that have left the second-level cache when they are needed again.
+    far_vectors,
+    /// Complex vectors through an FFT, times its levels of butterflies and passes.
     fft_steps,
-    /// Those of them that have left the second-level cache on the way.
+    /// Those of them that have left the first-level cache.
     far_fft_steps,
-    /// Calls of an FFT on one row or column.
+    /// Calls of one pass of an FFT.
     fft_calls,
+    /// Complex products of vectors, lane by lane.
+    lane_products,
+    /// Vectors that are transposed between tiles and lanes.
+    lane_vectors,
 }
 
 impl Counts {

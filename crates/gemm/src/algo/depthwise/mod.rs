@@ -22,7 +22,7 @@ const MAX_TAPS: usize = 4096;
 
 struct GroupsInLanes;
 
-pub fn candidates() -> Vec<Box<dyn Candidate>> {
+pub fn candidates(_: &Problem) -> Vec<Box<dyn Candidate>> {
     vec![Box::new(GroupsInLanes)]
 }
 

@@ -15,7 +15,7 @@ use crate::exec::split::{Columns, Cuts, Split};
 use crate::kernel::depthwise::{Image, Lanes, PIXELS, Slider, Table, Target, stack, stack_bytes, within};
 use crate::kernel::word::Word;
 use crate::layer::check::Part;
-use crate::layer::problem::Problem;
+use crate::layer::problem::{PIECE_TERMS, Problem};
 
 /// The most memory for copies of the input.
 const COPY_BYTES: usize = 1 << 20;
@@ -70,7 +70,8 @@ pub fn fits(problem: &Problem, lanes: &Lanes, extent: [usize; 4], vectors: usize
 impl Depthwise {
     pub fn new(part: &Part<'_>) -> Result<Depthwise> {
         let (weights, problem) = (LaneWeights::of(part)?, part.problem.flattened());
-        let slider = Slider::new(problem.cpu, groups(&problem, weights.integers)).expect(NARROW);
+        let piece_terms = problem.has_long_sums().then_some(PIECE_TERMS);
+        let slider = Slider::new(problem.cpu, groups(&problem, weights.integers), piece_terms).expect(NARROW);
         let (lanes, [_, height, width]) = (slider.lanes(), problem.output_size());
         let copies = !in_place(&problem, lanes) || lanes.copies_stacks();
         let most =

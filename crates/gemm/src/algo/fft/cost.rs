@@ -1,41 +1,104 @@
 //! The work of the FFTs and their products.
 
+use conv_pack::Layout;
 use conv_pack::cpu::Counts;
 
-use super::tiles::{BUNDLE, MAX_COLUMNS, Tiles, frequencies, weight_bytes};
-use crate::algo::counting::{TILE_STEPS, copies, pixels_read, product_row, vectors, weight_reads};
+use super::tiles::{InLanes, Tiles};
+use crate::algo::counting::{TILE_STEPS, copies, far_share, pixels_read, product_row, vectors, weight_reads};
+use crate::kernel::fft::radices;
 use crate::kernel::word::Word;
+use crate::layer::problem::Problem;
 
-/// Moving a vector through all the stages is worth this many levels of butterflies.
-const MOVING_LEVELS: f64 = 16.0;
-/// Of spectra of this size, half have left the second-level cache when they are needed again.
-const NEAR_BYTES: f64 = 2e6;
-/// Few tiles share out badly, however many threads there are: as if there were this many more.
-const IDLE_TILES: f64 = 0.3;
+/// Loading and storing a vector in a pass is worth this many levels of butterflies.
+const PASS_LEVELS: f64 = 2.0;
+/// Of a transform of this size, half has left the first-level cache by its next pass.
+const NEAR_BYTES: f64 = 64e3;
+/// Few tasks share out badly, however many threads there are: as if there were this many more.
+const IDLE_TASKS: f64 = 0.4;
+
+/// For each complex vector of a transform whose points take `bytes`.
+fn steps(sizes: &[usize], bytes: usize) -> (Counts, f64) {
+    let levels = |radix: usize| [0.0, 0.0, 1.0, 1.6, 2.0, 2.8, 2.6, 0.0, 3.0][radix] + PASS_LEVELS;
+    let radices = sizes.iter().flat_map(|&size| radices(size));
+    let (fft_steps, bytes) = (radices.clone().map(levels).sum::<f64>(), bytes as f64);
+    let far_fft_steps = fft_steps * bytes * bytes / (bytes * bytes + NEAR_BYTES * NEAR_BYTES);
+    (Counts { fft_steps, far_fft_steps, ..Counts::default() }, radices.count() as f64)
+}
 
 pub fn counts(tiles: &Tiles, batch: usize) -> Counts {
-    let (problem, [height, width], frequencies) = (&tiles.problem, tiles.size, frequencies(tiles.size) as f64);
-    let (groups, count) = (problem.groups as f64, batch as f64 * tiles.tiling.used() as f64);
-    let block = count.min(tiles.block_tiles() as f64);
-    let products =
-        product_row(problem, Word::Float, [2.0 * block, 2.0 * problem.channels as f64, TILE_STEPS], problem.filters);
-
-    let spectra = 8.0
-        * block
-        * frequencies
-        * problem.channels.max(problem.filters.min(MAX_COLUMNS)).next_multiple_of(problem.cpu.lanes) as f64;
-    // The inverse leaves out the rows that hold no output.
-    let transformed = vectors(problem, problem.channels) + 0.8 * vectors(problem, problem.filters);
-    let fft_steps = frequencies * transformed * (MOVING_LEVELS + f64::from((height * width).ilog2()));
-    let tile = Counts {
-        fft_steps,
-        far_fft_steps: fft_steps * spectra / (spectra + NEAR_BYTES),
-        fft_calls: ((height + width) * (problem.channels.div_ceil(BUNDLE) + problem.filters.div_ceil(BUNDLE))) as f64,
-        calls: frequencies / block,
-        ..products.times(2.0 * frequencies)
+    let (problem @ Problem { groups, channels, filters, .. }, [deep, down, across]) = (&tiles.problem, &tiles.tiling.0);
+    let ([depth, height, width], frequencies) = (tiles.tiling.points(), tiles.frequencies() as f64);
+    let [pieces, rounds, lines] =
+        [tiles.tiling.pieces(), tiles.rounds().len(), tiles.lines()].map(|count| count as f64);
+    let count = batch as f64 * tiles.tiling.used() as f64;
+    let units = (count / tiles.unit_tiles() as f64).ceil();
+    let block = units.min(tiles.block_units as f64);
+    // What a unit does for each group, or bundle of groups.
+    let (sets, column_words) = match tiles.in_lanes {
+        InLanes::Groups => (groups.div_ceil(tiles.width), tiles.width),
+        _ => (*groups, filters * tiles.unit_tiles()),
     };
-    let times = (tiles.tiling.used() as f64 * (height * width) as f64 / pixels_read(problem)).max(1.0);
-    let copies = copies(problem, times, problem.axes[2].dilation > 1).times(batch as f64);
-    let all = tile.times(groups * count) + weight_reads(weight_bytes(problem, tiles.size), count / block) + copies;
-    all.times(1.0 + IDLE_TILES / (groups * count))
+    let inputs = pieces * column_words.div_ceil(tiles.output_words) as f64;
+    let [input_vectors, output_vectors] =
+        [inputs * vectors(problem, tiles.input_words), rounds * vectors(problem, column_words)];
+    let input_bundles = inputs * tiles.input_words.div_ceil(tiles.width) as f64;
+    let output_bundles = rounds * column_words.div_ceil(tiles.width) as f64;
+
+    // Lines of padding are not transformed, nor are those without outputs transformed back.
+    let filled =
+        [deep, down].map(|along| (along.axis.input as f64 / along.side.points as f64).min(1.0)).iter().product::<f64>();
+    let kept = [deep, down]
+        .map(|along| along.axis.output as f64 / (along.used() * along.side.points) as f64)
+        .iter()
+        .product::<f64>();
+    let is_signal = tiles.lines() == 1;
+    let (line, line_passes) = steps(&[width / 2 / if is_signal { tiles.column } else { 1 }], 4 * tiles.line);
+    let (column, column_passes) =
+        steps(&if is_signal { [1, tiles.column] } else { [depth, height] }, 8 * tiles.column * tiles.width);
+    let all_vectors = frequencies * (input_vectors + output_vectors);
+    let transforms =
+        line.times(frequencies * (filled * input_vectors + kept * output_vectors)) + column.times(all_vectors);
+    let bunches = (lines * tiles.line as f64 / 4096.0).clamp(depth as f64, lines);
+    let column_calls = tiles.columns() as f64 * (column_passes + 1.0)
+        / (1365.0 / (tiles.column * tiles.width) as f64).clamp(1.0, block);
+    let mut unit = Counts {
+        fft_calls: (input_bundles + output_bundles) * (bunches * (line_passes + 1.0) + column_calls),
+        far_vectors: 2.0 * all_vectors * far_share(4.0 * block * tiles.unit_words() as f64),
+        lines_copied: input_bundles * filled * lines * tiles.unit_tiles() as f64,
+        lines_finished: output_bundles / rounds * bunches * tiles.unit_tiles() as f64,
+        ..transforms
+    };
+
+    let reads = inputs * (tiles.tiling.used() as f64 * filled * 2.0 * frequencies) / pixels_read(problem);
+    let gathered = across.step * across.axis.stride > 1;
+    let mut moves = Counts::default();
+    match tiles.in_lanes {
+        InLanes::Channels => {
+            let row = product_row(
+                problem,
+                Word::Float,
+                [2.0 * block, 2.0 * pieces * *channels as f64, TILE_STEPS * rounds],
+                *filters,
+            );
+            unit = unit + Counts { calls: rounds * frequencies / block, ..row.times(2.0 * frequencies) };
+            moves = copies(problem, reads, gathered);
+        }
+        InLanes::Groups => {
+            unit.lane_products = frequencies * input_vectors;
+            moves = copies(&Problem { groups: 1, channels: *groups, filters: *groups, ..*problem }, reads, gathered);
+        }
+        InLanes::Tiles => {
+            unit.lane_products = frequencies * pieces * (channels * filters) as f64;
+            unit.lane_vectors = 2.0 * frequencies * (filled * input_vectors + kept * *filters as f64);
+            let planar = |channels: usize| problem.layout == Layout::Nchw || groups * channels == 1;
+            let singly =
+                [!planar(*channels) || gathered, !planar(*filters) || problem.placement[2].step > 1].map(f64::from);
+            let outputs = 2.0 * (filters * problem.output_pixels()) as f64;
+            moves.elements_moved =
+                *groups as f64 * (singly[0] * reads * pixels_read(problem) * *channels as f64 + singly[1] * outputs);
+        }
+    }
+    let all =
+        unit.times(sets as f64 * units) + weight_reads(tiles.weight_bytes(), units / block) + moves.times(batch as f64);
+    all.times(1.0 + IDLE_TASKS / (sets as f64 * units))
 }

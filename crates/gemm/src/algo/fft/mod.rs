@@ -1,39 +1,71 @@
-//! Overlap-save convolution for large filters, with the channels in the lanes.
+//! Overlap-save convolution for large filters, along one to three axes.
 //!
-//! A block of tiles goes through three stages. First every row is transformed. Then, for one column of frequencies at
+//! A block of tiles goes through three stages. First every line is transformed. Then, for one column of frequencies at
 //! a time and so within the cache, come the transform down the column, a product for each frequency, and the inverse.
-//! Last, the rows that hold outputs are transformed back.
+//! Last, the lines that hold outputs are transformed back. Strides, and filters longer than a tile, come in
+//! [pieces](crate::exec::tiling), which are more channels.
 
 mod cost;
+mod lines;
 mod pack;
 mod run;
+mod sizes;
 mod tiles;
+mod transform;
 
 use std::fmt;
 
 use conv_pack::Result;
 use conv_pack::cpu::Counts;
 
+use super::accuracy::{Norms, SHORT_SUM, Summing};
 use super::candidate::{Candidate, Refusal};
-use super::transformed::concentration;
 use crate::exec::schedule::Runner;
-use crate::kernel::fft::MAX_POINTS;
 use crate::layer::algorithm::Algorithm;
 use crate::layer::check::Part;
 use crate::layer::problem::Problem;
-use tiles::Tiles;
+use sizes::sizes;
+use tiles::{InLanes, Tiles};
 
-/// The height and width of a tile's input.
-struct TileSize([usize; 2]);
+/// The most points of a tile.
+const MAX_POINTS: usize = 1 << 19;
+/// An FFT spreads the errors of its products evenly, but their largest is several times their mean.
+const ERROR_GAIN: f64 = 2.0;
 
-pub fn candidates() -> Vec<Box<dyn Candidate>> {
-    const SIDES: [usize; 4] = [8, 16, 32, MAX_POINTS];
-    SIDES.into_iter().flat_map(|height| SIDES.map(|width| Box::new(TileSize([height, width])) as _)).collect()
+struct TileSize {
+    points: [usize; 3],
+    in_lanes: InLanes,
+}
+
+pub fn candidates(problem: &Problem) -> Vec<Box<dyn Candidate>> {
+    if problem.is_integer() {
+        return vec![Box::new(TileSize { points: [1, 1, 8], in_lanes: InLanes::Channels })];
+    }
+    let Problem { groups, channels, filters, .. } = *problem;
+    let ways = [
+        (InLanes::Channels, channels.max(filters) > 2),
+        (InLanes::Groups, groups > 2 && (channels, filters) == (1, 1)),
+        (InLanes::Tiles, channels <= SHORT_SUM && channels.min(filters) < problem.cpu.lanes),
+    ];
+    let [depths, heights, widths] = [0, 1, 2].map(|axis| sizes(&problem.axes, axis));
+    let planes = depths.iter().flat_map(|&depth| heights.iter().map(move |&height| [depth, height]));
+    let all = planes.flat_map(|[depth, height]| widths.iter().map(move |&width| [depth, height, width]));
+    let each_way = |points| {
+        ways.into_iter().filter(|way| way.1).map(move |(in_lanes, _)| Box::new(TileSize { points, in_lanes }) as _)
+    };
+    all.flat_map(each_way).collect()
 }
 
 impl fmt::Display for TileSize {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "fft {}x{}", self.0[0], self.0[1])
+        let sizes: Vec<_> = self.points.iter().skip_while(|&&points| points == 1).map(usize::to_string).collect();
+        write!(f, "fft {}{}", sizes.join("x"), ["", " groups", " tiles"][self.in_lanes as usize])
+    }
+}
+
+impl TileSize {
+    fn tiles(&self, problem: &Problem) -> Tiles {
+        Tiles::new(problem, self.points, self.in_lanes)
     }
 }
 
@@ -43,28 +75,28 @@ impl Candidate for TileSize {
     }
 
     fn check(&self, problem: &Problem) -> Result<(), Refusal> {
-        let ([depth, height, width], strides) = (problem.kernel(), [1, 2].map(|axis| problem.axes[axis].stride));
         Refusal::Rounds.unless(!problem.is_integer())?;
-        Refusal::Stride(strides).unless(strides == [1, 1])?;
-        Refusal::Depth(depth).unless(depth == 1)?;
-        Refusal::LongFilter(MAX_POINTS, height, width).unless(height.max(width) <= MAX_POINTS)?;
-        Refusal::OtherVariant.unless(height <= self.0[0] && width <= self.0[1])?;
-        Refusal::Scratch(problem.channels).unless(Tiles::new(problem, self.0).block_tiles() > 0)
+        Refusal::OtherVariant.unless(self.in_lanes != InLanes::Groups || problem.filters == 1)?;
+        let fits = self.points.iter().product::<usize>() <= MAX_POINTS && self.tiles(problem).block_units > 0;
+        Refusal::Scratch(problem.channels, 24).unless(fits)
     }
 
     fn counts(&self, problem: &Problem, batch: usize) -> Counts {
-        cost::counts(&Tiles::new(problem, self.0), batch)
+        cost::counts(&self.tiles(problem), batch)
     }
 
     fn transformed_bytes(&self, problem: &Problem) -> Option<f64> {
-        Some(tiles::weight_bytes(problem, self.0))
+        Some(self.tiles(problem).weight_bytes())
     }
 
     fn objection(&self, part: &Part<'_>) -> Result<Option<Refusal>> {
-        Ok(concentration(part)?.is_none().then_some(Refusal::NotFinite))
+        Ok(Norms::of(part)?.err())
     }
 
     fn prepare(&self, part: &Part<'_>) -> Result<Box<dyn Runner>> {
-        Ok(Box::new(run::OverlapSave::new(part, self.0)?))
+        let tiles = self.tiles(&part.problem);
+        let terms = 2 * tiles.round_pieces * part.problem.channels;
+        let whole = Norms::of(part)?.is_ok_and(|norms| norms.allow(ERROR_GAIN, terms, Summing::Whole));
+        Ok(Box::new(run::OverlapSave::new(part, tiles, if whole { Summing::Whole } else { Summing::Short })?))
     }
 }

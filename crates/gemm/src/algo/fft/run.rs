@@ -3,56 +3,70 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use conv_pack::{Result, Rows, Span, Tensor};
+use conv_pack::cpu::MAX_LANES;
+use conv_pack::{Result, Span, Tensor};
 
-use super::pack::FftWeights;
-use super::tiles::{Bundle, MAX_COLUMNS, Sizes, Spectra, Tiles};
+use super::lines::{Lines, STAGE_PITCH, Tile};
+use super::pack::{FftWeights, Spectra};
+use super::tiles::{InLanes, MAX_TILES, Tiles};
+use crate::algo::accuracy::Summing;
+use crate::algo::marks::{MarkBuffers, PlainSums};
 use crate::exec::division::Task;
-use crate::exec::input::{COPY_FITS, Input};
-use crate::exec::output::Output;
+use crate::exec::input::Input;
 use crate::exec::schedule::Runner;
 use crate::exec::scratch::Scratch;
 use crate::exec::split::{Columns, Cuts, Split};
-use crate::exec::tiling::TileRun;
-use crate::kernel::fft::{Fft, Points};
-use crate::kernel::product::{NextPanels, Pass, RowTable, Segment};
-use crate::kernel::region::Sums;
+use crate::kernel::fft::{LaneProduct, Points};
+use crate::kernel::product::{NextPanels, PackedWeights, Pass, RowTable, Segment};
 use crate::kernel::word::Word;
 use crate::layer::check::Part;
 use crate::layer::problem::Problem;
 
-/// How early a column of spectra is fetched from the last cache.
-const BUNDLES_AHEAD: usize = 4;
+/// The words that go through all their passes together, within the first-level cache.
+const NEAR_WORDS: usize = 4096;
 
 #[derive(Debug)]
 pub struct OverlapSave {
     tiles: Tiles,
     weights: Arc<FftWeights>,
-    block_tiles: usize,
+    summing: Summing,
+    plain: PlainSums,
 }
 
 /// One thread's state.
 struct Worker<'a> {
     plan: &'a OverlapSave,
-    /// Those of the current block.
-    sizes: Sizes,
-    table: RowTable<'a>,
-    spectra: &'a mut [f32],
+    lines: &'a mut [f32],
     slots: &'a mut [f32],
+    totals: &'a mut [f32],
     stage: &'a mut [f32],
+    table: RowTable<'a>,
+    segments: &'a mut [Segment],
+    marks: MarkBuffers<'a>,
+}
+
+/// A task, as the stages see it.
+struct Block {
+    units: usize,
+    group: usize,
+    columns: Range<usize>,
+    /// The words in use of a piece's inputs in a pixel, and of its outputs.
+    input_words: usize,
+    output_words: usize,
 }
 
 impl OverlapSave {
-    pub fn new(part: &Part<'_>, size: [usize; 2]) -> Result<OverlapSave> {
-        let tiles = Tiles::new(&part.problem, size);
-        Ok(OverlapSave { tiles, weights: FftWeights::of(part, size)?, block_tiles: tiles.block_tiles() })
+    pub fn new(part: &Part<'_>, tiles: Tiles, summing: Summing) -> Result<OverlapSave> {
+        let (weights, plain) = (FftWeights::of(part, &tiles)?, PlainSums::new(part, tiles.tiling, 1)?);
+        Ok(OverlapSave { tiles, weights, summing, plain })
     }
 
     fn worker<'a: 'b, 'b>(&'b self, scratch: &mut Scratch<'a>) -> Worker<'b> {
-        let sizes = self.tiles.sizes(self.block_tiles);
-        let [spectra, slots, stage] = sizes.buffers.map(|words| scratch.take(words));
-        let table = RowTable::new(scratch.take(2 * self.block_tiles), scratch.take(1), self.weights.0.tile_rows);
-        Worker { plan: self, sizes, table, spectra, slots, stage }
+        let [lines, slots, totals] = self.tiles.buffers(self.tiles.block_units).map(|words| scratch.take(words));
+        let tile_rows = if let Spectra::Matrices(matrices) = &self.weights.spectra { matrices.tile_rows } else { 1 };
+        let table = RowTable::new(scratch.take(2 * self.tiles.block_units), scratch.take(1), tile_rows);
+        let (stage, segments) = (scratch.take(MAX_LANES * STAGE_PITCH), scratch.take(2 * self.tiles.round_pieces));
+        Worker { plan: self, lines, slots, totals, stage, table, segments, marks: self.plain.buffers(scratch) }
     }
 }
 
@@ -62,7 +76,7 @@ impl Runner for OverlapSave {
     }
 
     fn weight_bytes(&self) -> usize {
-        self.weights.0.bytes()
+        self.weights.bytes() + self.plain.weight_bytes()
     }
 
     fn scratch_bytes(&self) -> usize {
@@ -70,11 +84,18 @@ impl Runner for OverlapSave {
     }
 
     fn split(&self, batch: usize, threads: usize) -> Split {
-        let (problem, width) = (&self.tiles.problem, self.weights.0.width());
-        let columns = Columns { groups: problem.groups, count: problem.filters, width, panels: MAX_COLUMNS / width };
+        let (tiles, Problem { groups, filters: count, .. }) = (&self.tiles, self.tiles.problem);
+        let columns = match (&self.weights.spectra, tiles.in_lanes) {
+            (Spectra::Matrices(matrices), _) => {
+                Columns { groups, count, width: matrices.width(), panels: 256 / matrices.width() }
+            }
+            (_, InLanes::Groups) => Columns { groups: 1, count: groups, width: tiles.width, panels: 1 },
+            _ => Columns { groups, count, width: 4, panels: 4 },
+        };
         // Cutting the columns repeats the input's transform, and cutting the tiles the reading of the weights.
         let cuts = Cuts { tasks_each: 1, tolerance: 0.12, few_rows: 1, columns_per_row: 16 };
-        Split::of_tiles(batch, self.tiles.tiling, self.block_tiles, 1, columns).balanced(threads, cuts)
+        let unit = tiles.unit_tiles();
+        Split::of_tiles(batch, tiles.tiling, tiles.block_units * unit, unit, columns).balanced(threads, cuts)
     }
 
     fn run(&self, input: &Input<'_>, scratch: &mut Scratch<'_>, tasks: &mut dyn Iterator<Item = Task<'_>>) {
@@ -85,115 +106,217 @@ impl Runner for OverlapSave {
 
 impl Worker<'_> {
     fn run(&mut self, task: &Task<'_>, tensor: &Tensor<'_>) {
-        let (count, width) = (task.tiles(1).count(), self.plan.tiles.size[1]);
-        if count == 0 {
-            return;
-        }
-        self.sizes = self.plan.tiles.sizes(count);
-        // A tile is `im, re, -im`. Against weights of `re` over `im`, its last two thirds give the real part of the
-        // product, and its first two the imaginary part.
-        let third = 4 * self.sizes.input.padded;
-        self.table.clear([1, 1, 1, 2 * count], [0; 4]);
-        (0..count).for_each(|tile| {
-            self.table.push_line([0, 0, 0, 2 * tile], 2, (3 * tile + 1) * third, third.wrapping_neg())
-        });
-        self.table.cut(2 * count);
-
-        task.tiles(1)
-            .enumerate()
-            .for_each(|(index, (tile, _))| self.transform_rows(index, &tile, task.group(), tensor));
-        (0..=width / 2).for_each(|column| self.multiply_column(count, task.group(), column, &task.columns()));
-        task.tiles(1)
-            .enumerate()
-            .for_each(|(index, (_, output))| self.finish_rows(index, output, task.columns().len()));
-    }
-
-    /// The transform of a bundle's rows, two rows of pixels in the stage, and where their spectra lie.
-    fn row_pair(&mut self, layout: Spectra, bundle: &Bundle, row: usize) -> (Fft, Points<'_>, Points<'_>) {
-        let (width, points) = (layout.width, self.plan.tiles.size[1]);
-        let spectra = Points {
-            words: &mut self.spectra[bundle.start + 2 * width * row..],
-            stride: self.sizes.column,
-            gap: width,
+        let (tiles, mut list) = (&self.plan.tiles, [None; MAX_TILES]);
+        let count = task.tiles(1).zip(&mut list).map(|(tile, slot)| *slot = Some(tile)).count();
+        let (list, columns, unit) = (&mut list[..count], task.columns(), tiles.unit_tiles());
+        let input_words = if tiles.in_lanes == InLanes::Groups { columns.len() } else { tiles.input_words };
+        let block = Block {
+            units: count.div_ceil(unit),
+            group: task.group(),
+            input_words,
+            output_words: unit * columns.len(),
+            columns,
         };
-        let fft = Fft { cpu: self.plan.tiles.problem.cpu, points, channels: bundle.channels };
-        (fft, Points { words: self.stage, stride: width, gap: points * width }, spectra)
+        let (mut marked, rounds) = (false, tiles.rounds().len());
+        for (round, pieces) in tiles.rounds().enumerate().filter(|_| count > 0) {
+            for (unit, list) in list.chunks(unit).enumerate() {
+                marked |= self.transform_lines(&block, (unit, list), pieces.clone(), tensor);
+            }
+            self.multiply_columns(&block, pieces);
+            if marked && round + 1 == rounds {
+                list.iter_mut().for_each(|tile| self.sum_plainly_if_marked(&block, tile, tensor));
+            }
+            for (unit, list) in list.chunks(unit).enumerate() {
+                self.finish_lines(&block, (unit, list), [round == 0, round + 1 == rounds]);
+            }
+        }
     }
 
-    fn transform_rows(&mut self, index: usize, tile: &TileRun, group: usize, tensor: &Tensor<'_>) {
-        let Tiles { problem, size, .. } = &self.plan.tiles;
-        let first = |axis: usize| problem.axes[axis].position(tile.outputs[axis].first as usize, 0);
-        let step = |axis: usize| if problem.axes[axis].kernel == 1 { 1 } else { problem.axes[axis].dilation };
-        let span = |axis: usize| Span { first: first(axis), count: size[axis - 1], step: step(axis) };
-        for bundle in self.sizes.input.bundles(index, problem.channels) {
-            let channel = group * problem.channels + bundle.first;
-            for row in (0..size[0]).step_by(2) {
-                let (fft, pair, spectra) = self.row_pair(self.sizes.input, &bundle, row);
-                for half in 0..2 {
-                    let to = Rows {
-                        data: bytemuck::cast_slice_mut(&mut pair.words[half * pair.gap..]),
-                        pitch: 4 * pair.stride,
-                    };
-                    let line = [first(0), span(1).at(row + half)];
-                    tensor
-                        .copy_line(tile.image, line, span(2), channel..channel + bundle.channels, to)
-                        .expect(COPY_FITS);
+    /// Cuts the first lines of a tile's first planes into bunches that fit the first-level cache. Each comes with the
+    /// word at which it starts.
+    fn bunches(tiles: &Tiles, [planes, lines]: [usize; 2]) -> impl Iterator<Item = (usize, Lines)> + use<> {
+        let (together, height, line) = ((NEAR_WORDS / tiles.line).max(1), tiles.tiling.points()[1], tiles.line);
+        (0..planes).flat_map(move |z| {
+            (0..lines)
+                .step_by(together)
+                .map(move |y| ((z * height + y) * line, Lines { z, ys: y..lines.min(y + together) }))
+        })
+    }
+
+    /// Tells whether the unit holds a mark.
+    fn transform_lines(
+        &mut self,
+        block: &Block,
+        (unit, list): (usize, &[Tile<'_>]),
+        pieces: Range<usize>,
+        tensor: &Tensor<'_>,
+    ) -> bool {
+        let (tiles, transform, mut marked) = (&self.plan.tiles, &self.plan.weights.transform, false);
+        let ([depth, height, _], first) = (tiles.tiling.points(), block.group * tiles.problem.channels);
+        let (mut images, mut inputs) = ([0; MAX_LANES], [[Span::all(0); 3]; MAX_LANES]);
+        for bundle in tiles.bundles(pieces, block.input_words) {
+            for (lane, (run, _)) in list.iter().flatten().enumerate() {
+                (images[lane], inputs[lane]) = (run.image, tiles.tiling.inputs(run, tiles.tiling.piece(bundle.piece)));
+            }
+            let (first, channels, used) = match tiles.in_lanes {
+                InLanes::Channels => (first + bundle.words.start, bundle.words.len(), bundle.words.len()),
+                InLanes::Groups => (block.columns.start, bundle.words.len(), bundle.words.len()),
+                InLanes::Tiles => (first + bundle.words.start / tiles.width, 1, list.len()),
+            };
+            let inputs = &inputs[..list.len()];
+            let inside = |axis: usize| {
+                let all = inputs.iter().map(|spans| spans[axis].inside(tensor.size[axis]));
+                all.reduce(|all, one| all.start.min(one.start)..all.end.max(one.end)).unwrap_or_default()
+            };
+            let (planes, rows) = (inside(0), inside(1));
+            for (start, Lines { z, ys }) in Self::bunches(tiles, [depth, height]) {
+                let words =
+                    &mut self.lines[unit * tiles.unit_words() + bundle.start + start..][..ys.len() * tiles.line];
+                // Lines of padding are their own transform.
+                let first_row = if planes.contains(&z) { rows.start.clamp(ys.start, ys.end) } else { ys.end };
+                let own = first_row..rows.end.clamp(first_row, ys.end);
+                let (before, words) = words.split_at_mut((own.start - ys.start) * tiles.line);
+                let (words, after) = words.split_at_mut(own.len() * tiles.line);
+                [before, after].into_iter().for_each(|padding| padding.fill(0.0));
+                if !own.is_empty() {
+                    let fft = transform.of_lines(tiles, own.len(), used);
+                    tiles.load(
+                        (tensor, first..first + channels),
+                        (&images, inputs),
+                        Lines { z, ys: own },
+                        words,
+                        self.stage,
+                    );
+                    marked |= fft.finds_mark(tiles.line_points(words, tiles.line));
+                    fft.forward(tiles.line_points(words, tiles.line));
                 }
-                fft.forward_rows(pair, spectra);
+            }
+        }
+        marked
+    }
+
+    /// For each column of frequencies: the rest of the transform, the products, and the first of the way back.
+    fn multiply_columns(&mut self, block: &Block, pieces: Range<usize>) {
+        let (tiles, FftWeights { transform, spectra }) = (&self.plan.tiles, &*self.plan.weights);
+        let (slot, gaps, steps, unit_words) =
+            (tiles.slot(block.units), tiles.gaps(), tiles.slot_steps(), tiles.unit_words());
+        let together = (NEAR_WORDS / (3 * tiles.column * tiles.width)).max(1);
+        let units = || (0..block.units).step_by(together).map(|first| (first, together.min(block.units - first)));
+        let segments = if let Spectra::Matrices(_) = spectra { self.list_rows(block, &pieces) } else { 0 };
+        for column in 0..tiles.columns() {
+            for (unit, count) in units() {
+                for bundle in tiles.bundles(pieces.clone(), block.input_words) {
+                    let from =
+                        tiles.column_points(&mut self.lines[unit * unit_words + bundle.start..], column, unit_words);
+                    let words = &mut self.slots[slot + unit * steps[0] + bundle.in_slot..];
+                    let (to, negate) = (Points { words, pitch: steps[0], stride: slot, gap: gaps[0] }, segments > 0);
+                    let fft = transform.of_column(tiles, column, count, bundle.words.len());
+                    fft.forward_into(from, to, negate, tiles.column_step().max(MAX_LANES));
+                }
+            }
+            match spectra {
+                Spectra::Matrices(matrices) => self.multiply_matrices(matrices, block, column, segments),
+                Spectra::Lanes(weights) => self.multiply_lanes(weights.as_slice(), block, column, &pieces),
+            }
+            for (unit, count) in units() {
+                for bundle in tiles.bundles(0..1, block.output_words) {
+                    let words = &mut self.slots[unit * steps[1] + bundle.in_slot..];
+                    let from = Points { words, pitch: steps[1], stride: slot, gap: gaps[1] };
+                    let to =
+                        tiles.column_points(&mut self.lines[unit * unit_words + bundle.start..], column, unit_words);
+                    transform.of_column(tiles, column, count, bundle.words.len()).inverse_into(from, to);
+                }
             }
         }
     }
 
-    fn multiply_column(&mut self, tiles: usize, group: usize, column: usize, columns: &Range<usize>) {
-        let (Tiles { problem, size: [points, width], .. }, Sizes { input, output, slot, .. }) =
-            (self.plan.tiles, self.sizes);
-        let spectra = &mut self.spectra[column * self.sizes.column..];
-        let fft = |bundle: &Bundle| Fft { cpu: problem.cpu, points, channels: bundle.channels };
-        for tile in 0..tiles {
-            for bundle in input.bundles(tile, problem.channels) {
-                let (ahead, all) = (BUNDLES_AHEAD * input.bundle_words(), tiles * input.tile_words());
-                let coming = if bundle.start + ahead < all { ahead } else { self.sizes.column + ahead - all };
-                let from = Points { words: &mut spectra[bundle.start..], stride: 2 * input.width, gap: input.width };
-                let words = &mut self.slots[slot + 3 * input.padded * tile + bundle.first..];
-                fft(&bundle).forward(from, Points { words, stride: slot, gap: input.padded }, coming);
-            }
-        }
-        let segments = match problem.channels {
-            whole if whole == input.padded => &[Segment::new(0, 0, 2 * whole)][..],
-            ragged => &[Segment::new(0, 0, ragged), Segment::new(input.padded, ragged, ragged)],
+    /// A tile is `re, im, -re`. Against weights of `re` over `im`, its first two thirds give the real part of the
+    /// product with their conjugate, and its last two the imaginary part. Tells how many segments that takes.
+    fn list_rows(&mut self, block: &Block, pieces: &Range<usize>) -> usize {
+        let tiles = &self.plan.tiles;
+        let (third, channels) = (tiles.gaps()[0], tiles.problem.channels);
+        self.table.clear([1, 1, 1, 2 * block.units], [0; 4]);
+        (0..block.units).for_each(|tile| self.table.push_line([0, 0, 0, 2 * tile], 2, 4 * 3 * tile * third, 4 * third));
+        self.table.cut(2 * block.units);
+        let segment = |part: usize, piece: usize| {
+            let input = part * third + (piece - pieces.start) * tiles.piece_words();
+            Segment::new(input, (part * tiles.tiling.pieces() + piece) * channels, channels)
         };
-        let strip = self.table.strips().next().expect("the block has tiles");
-        for frequency in 0..points {
-            let matrix = (group * (width / 2 + 1) + column) * points + frequency;
-            let next = NextPanels { matrix: matrix + 1, column: columns.start, depth: 0..2 * problem.channels };
-            let (sums, operand) = self.slots[frequency * slot..].split_at_mut(slot);
-            let pass = Pass::new(bytemuck::cast_slice(operand), self.plan.weights.0.view(matrix, columns, next));
-            pass.multiply(strip, segments, sums, output.padded);
-        }
-        for tile in 0..tiles {
-            for bundle in output.bundles(tile, columns.len()) {
-                let from = Points {
-                    words: &mut self.slots[2 * output.padded * tile + bundle.first..],
-                    stride: slot,
-                    gap: output.padded,
-                };
-                fft(&bundle).inverse(
-                    from,
-                    Points { words: &mut spectra[bundle.start..], stride: 2 * output.width, gap: output.width },
-                );
-            }
+        Segment::joined((0..2).flat_map(|part| pieces.clone().map(move |piece| segment(part, piece))), self.segments)
+            .len()
+    }
+
+    fn multiply_matrices(&mut self, matrices: &PackedWeights, block: &Block, column: usize, segments: usize) {
+        let (tiles, strip) = (&self.plan.tiles, self.table.strips().next().expect("the block has tiles"));
+        let (slot, pitch, first) =
+            (tiles.slot(block.units), tiles.gaps()[1], block.group * tiles.frequencies() + column * tiles.column);
+        for index in 0..tiles.column {
+            let next = NextPanels {
+                matrix: first + index + 1,
+                column: block.columns.start,
+                depth: 0..matrices.panels.depth(),
+            };
+            let (sums, operand) = self.slots[index * slot..].split_at_mut(slot);
+            let pass = Pass::new(bytemuck::cast_slice(operand), matrices.view(first + index, &block.columns, next));
+            self.plan.summing.multiply(pass, strip, &self.segments[..segments], sums, pitch);
         }
     }
 
-    fn finish_rows(&mut self, index: usize, output: Output<'_>, columns: usize) {
-        let height = output.extent()[2];
-        for bundle in self.sizes.output.bundles(index, columns) {
-            let output = output.columns(bundle.first..bundle.first + bundle.channels);
-            for row in (0..height).step_by(2) {
-                let (fft, pair, spectra) = self.row_pair(self.sizes.output, &bundle, row);
-                let steps = [0, 0, pair.gap, pair.stride];
-                fft.inverse_rows(spectra, pair);
-                output.along(1, row..height.min(row + 2)).finish(Sums { words: self.stage, steps, floats: false });
+    fn multiply_lanes(&mut self, weights: &[f32], block: &Block, column: usize, pieces: &Range<usize>) {
+        let (tiles, Problem { cpu, channels, filters: all_filters, .. }) = (&self.plan.tiles, self.plan.tiles.problem);
+        let (group, filters, weight_words) = match tiles.in_lanes {
+            InLanes::Groups => (block.columns.start / tiles.width, 0..1, tiles.width),
+            _ => (block.group, block.columns.clone(), 1),
+        };
+        let piece = channels * 2 * weight_words;
+        let weight_steps = [all_filters * tiles.tiling.pieces() * piece, tiles.tiling.pieces() * piece];
+        let frequency = group * tiles.frequencies() + column * tiles.column;
+        let weights = &weights[frequency * weight_steps[0] + filters.start * weight_steps[1] + pieces.start * piece..];
+        let (frequencies, sources, filters) = (tiles.column, pieces.len() * channels, filters.len());
+        let (width, slot, gaps) = (tiles.width, tiles.slot(1), tiles.gaps());
+        LaneProduct { cpu, frequencies, sources, filters, width, slot, gaps, weight_words, weight_steps }
+            .multiply(self.slots, weights);
+    }
+
+    #[cold]
+    fn sum_plainly_if_marked(&mut self, block: &Block, tile: &mut Tile<'_>, tensor: &Tensor<'_>) {
+        let (plain, in_groups) = (&self.plan.plain, self.plan.tiles.in_lanes == InLanes::Groups);
+        let groups = if in_groups { block.columns.clone() } else { block.group..block.group + 1 };
+        let Some((run, output)) =
+            tile.take_if(|(run, _)| plain.are_marked(tensor, run, groups.clone(), &mut self.marks))
+        else {
+            return;
+        };
+        for (index, group) in groups.enumerate() {
+            let (output, filters) =
+                if in_groups { (output.columns(index..index + 1), 0..1) } else { (output, block.columns.clone()) };
+            plain.convolve(tensor, (&run, output), (group, filters), &mut self.marks);
+        }
+    }
+
+    /// Transforms the lines that hold outputs back. After the last round it finishes them.
+    fn finish_lines(&mut self, block: &Block, (unit, list): (usize, &[Tile<'_>]), [is_first, is_last]: [bool; 2]) {
+        let (tiles, transform) = (&self.plan.tiles, &self.plan.weights.transform);
+        let most = |axis: usize| list.iter().flatten().map(|(run, _)| run.outputs[axis].count).max().unwrap_or(0);
+        let totals = unit * (self.totals.len() / tiles.block_units);
+        for bundle in tiles.bundles(0..1, block.output_words) {
+            let columns = bundle.words.start / tiles.unit_tiles()..bundle.words.end / tiles.unit_tiles();
+            for (start, lines) in Self::bunches(tiles, [most(0), most(1)]) {
+                let (words, len) =
+                    (&mut self.lines[unit * tiles.unit_words() + bundle.start + start..], lines.ys.len() * tiles.line);
+                transform
+                    .of_lines(tiles, lines.ys.len(), bundle.words.len())
+                    .inverse(tiles.line_points(words, tiles.line));
+                if !is_first {
+                    words
+                        .iter_mut()
+                        .zip(&self.totals[totals + bundle.start + start..][..len])
+                        .for_each(|(word, total)| *word += total);
+                }
+                match is_last {
+                    true => tiles.store(words, list, columns.clone(), lines, self.stage),
+                    false => self.totals[totals + bundle.start + start..][..len].copy_from_slice(&words[..len]),
+                }
             }
         }
     }

@@ -1,131 +1,200 @@
-//! The tiles of a problem, and where the spectra of a block of them lie.
+//! The tiles of a problem, what lies in the lanes, and the sizes of a block.
 
+use std::ops::Range;
+
+use super::sizes::side;
+use crate::algo::accuracy::SHORT_SUM;
 use crate::algo::counting::panel_bytes;
 use crate::exec::scratch::odd_lines;
 use crate::exec::tiling::Tiling;
-use crate::kernel::fft::MAX_POINTS;
+use crate::kernel::fft::radices;
 use crate::layer::problem::Problem;
 
-/// The most memory for a block, and its most filters.
-const BLOCK_BYTES: usize = 23 << 20;
-pub const MAX_COLUMNS: usize = 256;
-/// Channels that are transformed together, so that two rows of them fit the first-level cache.
-pub const BUNDLE: usize = 32;
+/// The most memory for a block, and its most tiles.
+const BLOCK_BYTES: usize = 22 << 20;
+pub const MAX_TILES: usize = 24;
+/// The words of a line from which on its halves would crowd into the same sets of the cache.
+const LONG_LINE: usize = 4096;
 
+/// What the lanes of a vector hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum InLanes {
+    /// Channels on the way in and filters on the way out. The products are those of a matrix.
+    Channels,
+    /// The groups of a depthwise layer.
+    Groups,
+    /// One channel of several tiles.
+    Tiles,
+}
+
+/// A *bundle* is the words of a pixel that are transformed together. A *unit* is a tile, or a vector of tiles.
+///
+/// ```text
+/// lines     [unit][bundle][line][first half of the pixels: bundle] [second half]      real, and imaginary
+/// slots     [frequency of a column][unit][re: piece 0, piece 1, ...] [im] [-re]
+/// ```
 #[derive(Clone, Copy, Debug)]
 pub struct Tiles {
     pub problem: Problem,
     pub tiling: Tiling,
-    /// The height and width of a tile's input.
-    pub size: [usize; 2],
-}
-
-/// How the row transforms of a block lie within one column of frequencies.
-///
-/// ```text
-/// tile 0     bundle 0     row 0: [re: channels] [im: channels]
-///                         row 1: ...
-///            bundle 1     ...
-/// ```
-#[derive(Clone, Copy, Debug)]
-pub struct Spectra {
-    /// The channels rounded up to vectors, and those of a bundle.
-    pub padded: usize,
+    pub in_lanes: InLanes,
+    /// The words of a bundle, of a piece's inputs in a pixel, and of the most columns of a task.
     pub width: usize,
-    rows: usize,
-}
-
-/// Some channels of a tile, and the word at which their spectra start.
-pub struct Bundle {
-    pub start: usize,
-    pub first: usize,
-    pub channels: usize,
-}
-
-impl Spectra {
-    fn new(problem: &Problem, channels: usize, rows: usize) -> Spectra {
-        let padded = channels.next_multiple_of(problem.cpu.lanes);
-        Spectra { padded, width: padded.min(BUNDLE), rows }
-    }
-
-    pub fn bundle_words(&self) -> usize {
-        self.rows * 2 * self.width
-    }
-
-    pub fn tile_words(&self) -> usize {
-        self.padded.div_ceil(self.width) * self.bundle_words()
-    }
-
-    /// Those of a tile's first `channels` channels.
-    pub fn bundles(self, tile: usize, channels: usize) -> impl Iterator<Item = Bundle> {
-        (0..channels).step_by(self.width).enumerate().map(move |(index, first)| Bundle {
-            start: tile * self.tile_words() + index * self.bundle_words(),
-            first,
-            channels: self.width.min(channels - first),
-        })
-    }
-}
-
-/// The sizes of a block's buffers, in words.
-#[derive(Clone, Copy, Debug)]
-pub struct Sizes {
-    pub input: Spectra,
-    pub output: Spectra,
-    /// Of one column of frequencies, whose output overwrites its input.
+    pub input_words: usize,
+    pub output_words: usize,
+    /// The words from the first half of a line to the second, and from line to line.
+    pub gap: usize,
+    pub line: usize,
+    /// The frequencies that go through the products together.
     pub column: usize,
-    /// Of one frequency's operand. Its product overwrites the operand of the frequency before.
-    pub slot: usize,
-    /// Of all columns, of all slots, and of two rows of a bundle's pixels.
-    pub buffers: [usize; 3],
+    /// The most pieces that go through together, in a *round*, and the most units of a block. That is 0 if none fits.
+    pub round_pieces: usize,
+    pub block_units: usize,
 }
 
-pub fn frequencies([height, width]: [usize; 2]) -> usize {
-    height * (width / 2 + 1)
-}
-
-pub fn weight_bytes(problem: &Problem, size: [usize; 2]) -> f64 {
-    panel_bytes(problem, 2.0 * frequencies(size) as f64 * problem.channels as f64)
+/// Some words of a unit's pixels.
+pub struct Bundle {
+    /// Where its lines start within the unit, and where its words lie in a part of a slot.
+    pub start: usize,
+    pub in_slot: usize,
+    pub piece: usize,
+    pub words: Range<usize>,
 }
 
 impl Tiles {
-    pub fn new(problem: &Problem, size: [usize; 2]) -> Tiles {
-        let [_, height, width] = problem.kernel();
-        Tiles {
+    pub fn new(problem: &Problem, points: [usize; 3], in_lanes: InLanes) -> Tiles {
+        let tiling = Tiling::new(&problem.axes, [0, 1, 2].map(|axis| side(&problem.axes[axis], points[axis])));
+        let lanes = problem.cpu.lanes;
+        let (width, input_words, output_words) = match in_lanes {
+            InLanes::Channels => {
+                let width = problem.channels.max(problem.filters).next_multiple_of(lanes).min(32);
+                (width, problem.channels, problem.filters.min(256))
+            }
+            InLanes::Groups => (16, 16, 16),
+            InLanes::Tiles => (lanes, lanes * problem.channels, lanes * problem.filters.min(16)),
+        };
+        let half = points[2] / 2 * width;
+        let gap = if 2 * half < LONG_LINE { half } else { odd_lines(half) };
+        let column = match points[0] * points[1] {
+            1 => {
+                // The last passes along the line.
+                let most = if in_lanes == InLanes::Channels { 8 } else { 128 };
+                let mut left = radices(points[2] / 2)
+                    .scan(points[2] / 2, |left, radix| Some(std::mem::replace(left, *left / radix)));
+                left.find(|&left| left <= most).unwrap_or(1)
+            }
+            lines => lines,
+        };
+        let (line, round_pieces) = (odd_lines(gap + half), tiling.pieces());
+        let mut tiles = Tiles {
             problem: *problem,
-            tiling: Tiling::new(&problem.axes, [1, size[0] + 1 - height, size[1] + 1 - width]),
-            size,
-        }
-    }
-
-    /// For a block of `tiles` tiles.
-    pub fn sizes(&self, tiles: usize) -> Sizes {
-        let (problem, [height, width]) = (&self.problem, self.size);
-        let input = Spectra::new(problem, problem.channels, height);
-        let output = Spectra::new(
-            problem,
-            problem.filters.min(MAX_COLUMNS),
-            (height + 1 - problem.axes[1].kernel).next_multiple_of(2),
-        );
-        // The inverse also writes the rows that hold no output, each bundle's under the next bundle.
-        let column =
-            odd_lines((tiles * input.tile_words()).max(tiles * output.tile_words() + 2 * height * output.width));
-        let slot = odd_lines(tiles * (3 * input.padded).max(2 * output.padded));
-        Sizes {
-            input,
-            output,
+            tiling,
+            in_lanes,
+            width,
+            input_words,
+            output_words,
+            gap,
+            line,
             column,
-            slot,
-            buffers: [(width / 2 + 1) * column, (height + 1) * slot, 2 * MAX_POINTS * BUNDLE],
+            round_pieces,
+            block_units: 1,
+        };
+        let wanted = match in_lanes {
+            // Weights that come from further away are worth using on more tiles.
+            InLanes::Channels if tiles.weight_bytes() > 8e6 => MAX_TILES,
+            InLanes::Channels => ((64 << 10) / tiles.unit_words() / 3 * 3).clamp(6, MAX_TILES),
+            _ => 1,
+        };
+        let fits = |tiles: &Tiles, units: usize| tiles.buffers(units).iter().sum::<usize>() <= BLOCK_BYTES / 4;
+        let is_short =
+            |tiles: &Tiles| in_lanes == InLanes::Channels || tiles.round_pieces * problem.channels <= SHORT_SUM;
+        while tiles.round_pieces > 1 && !(is_short(&tiles) && fits(&tiles, wanted.min(3))) {
+            tiles.round_pieces = tiles.round_pieces.div_ceil(2);
         }
+        tiles.block_units = (1..=wanted).rev().find(|&units| fits(&tiles, units)).unwrap_or(0);
+        tiles
     }
 
-    /// The most tiles in a block, which is 0 if not even one fits.
-    pub fn block_tiles(&self) -> usize {
-        // Weights that come from further away are worth using on more tiles.
-        let wanted = if weight_bytes(&self.problem, self.size) <= 8e6 { 6 } else { 24 };
-        (1..=wanted)
-            .rev()
-            .find(|&tiles| 4 * self.sizes(tiles).buffers.iter().sum::<usize>() <= BLOCK_BYTES)
-            .unwrap_or(0)
+    pub fn lines(&self) -> usize {
+        self.tiling.points()[..2].iter().product()
+    }
+
+    pub fn frequencies(&self) -> usize {
+        self.lines() * self.tiling.points()[2] / 2
+    }
+
+    pub fn unit_tiles(&self) -> usize {
+        if self.in_lanes == InLanes::Tiles { self.width } else { 1 }
+    }
+
+    pub fn rounds(&self) -> impl ExactSizeIterator<Item = Range<usize>> + use<> {
+        let (pieces, most) = (self.tiling.pieces(), self.round_pieces);
+        (0..pieces).step_by(most).map(move |first| first..pieces.min(first + most))
+    }
+
+    /// The words that a piece takes in a part of a slot.
+    pub fn piece_words(&self) -> usize {
+        self.input_words.next_multiple_of(self.problem.cpu.lanes)
+    }
+
+    /// The words from part to part of a slot's inputs, and of its products.
+    pub fn gaps(&self) -> [usize; 2] {
+        [self.round_pieces * self.piece_words(), self.output_words.next_multiple_of(self.problem.cpu.lanes)]
+    }
+
+    /// The words from unit to unit in a slot's inputs, and in its products.
+    pub fn slot_steps(&self) -> [usize; 2] {
+        [self.gaps()[0] * if self.in_lanes == InLanes::Channels { 3 } else { 2 }, 2 * self.gaps()[1]]
+    }
+
+    /// The words from slot to slot. The products of a frequency overwrite the inputs of the one before.
+    pub fn slot(&self, units: usize) -> usize {
+        odd_lines(units * self.slot_steps()[0].max(self.slot_steps()[1]))
+    }
+
+    fn bundle_words(&self) -> usize {
+        odd_lines(self.lines() * self.line)
+    }
+
+    /// The words from unit to unit in the lines, whose outputs overwrite their inputs.
+    pub fn unit_words(&self) -> usize {
+        let bundles =
+            (self.round_pieces * self.input_words.div_ceil(self.width)).max(self.output_words.div_ceil(self.width));
+        bundles * self.bundle_words()
+    }
+
+    /// The bundles of some pieces with `words` words each.
+    #[inline]
+    pub fn bundles(&self, pieces: Range<usize>, words: usize) -> impl Iterator<Item = Bundle> + use<> {
+        let (width, piece_words, bundle_words, first) =
+            (self.width, self.piece_words(), self.bundle_words(), pieces.start);
+        let all = pieces.flat_map(move |piece| (0..words).step_by(width).map(move |word| (piece, word)));
+        all.enumerate().map(move |(index, (piece, word))| Bundle {
+            start: index * bundle_words,
+            in_slot: (piece - first) * piece_words + word,
+            piece,
+            words: word..words.min(word + width),
+        })
+    }
+
+    /// The words of the lines, of the slots, and of the outputs of earlier rounds. Finishing reads a vector further.
+    pub fn buffers(&self, units: usize) -> [usize; 3] {
+        let totals = self.output_words.div_ceil(self.width) * self.bundle_words();
+        let has_rounds = self.round_pieces < self.tiling.pieces();
+        [
+            units * self.unit_words() + 16,
+            (self.column + 1) * self.slot(units),
+            if has_rounds { units * totals } else { 0 },
+        ]
+    }
+
+    pub fn weight_bytes(&self) -> f64 {
+        let Problem { groups, channels, filters, .. } = self.problem;
+        let per_filter = 2.0 * self.frequencies() as f64 * self.tiling.pieces() as f64 * channels as f64;
+        match self.in_lanes {
+            InLanes::Channels => panel_bytes(&self.problem, per_filter),
+            InLanes::Groups => 4.0 * per_filter * groups.next_multiple_of(self.width) as f64,
+            InLanes::Tiles => 4.0 * per_filter * groups as f64 * filters as f64,
+        }
     }
 }

@@ -1,4 +1,5 @@
-//! Block sizes. None of them changes a bit of the result, so they are free to follow the caches and the threads.
+//! Block sizes. They change no bit of the result, and so may follow the caches and the threads. The exception is the KCB
+//! of long sums and of `matrixmultiply`, which is fixed.
 
 use conv_pack::cpu::level2_cache_bytes;
 
@@ -8,7 +9,7 @@ use crate::exec::block::largest_box;
 use crate::exec::split::{Columns, Cuts, Split};
 use crate::kernel::bounds::ZEROS;
 use crate::kernel::word::Word;
-use crate::layer::problem::Problem;
+use crate::layer::problem::{PIECE_TERMS, Problem};
 
 /// MCB, and the bounds on its growth.
 const ROWS: usize = 256;
@@ -33,7 +34,7 @@ fn pixels(extent: [usize; 4]) -> usize {
 /// MCB grows where rows take so little work that setting a block up would show.
 fn rows(problem: &Problem) -> usize {
     let words = (problem.taps() * problem.channels).div_ceil(if problem.is_integer() { 4 } else { 1 });
-    (MAX_SUMS / problem.filters / words.div_ceil(32)).clamp(ROWS, MAX_ROWS)
+    (MAX_SUMS / problem.filters / words.div_ceil(32)).clamp(ROWS, if problem.has_long_sums() { ROWS } else { MAX_ROWS })
 }
 
 fn whole_images(problem: &Problem) -> [usize; 4] {
@@ -71,7 +72,10 @@ impl Blocking {
         let (words, width) = (weights.matrices.panels.depth(), weights.matrices.width());
         let (operand, extent) = Self::access(problem, weights.word, 4 * weights.tap_words);
         let limit = if operand.access == Access::Im2col { IM2COL_DEPTH } else { DEPTH };
-        let depth = words.div_ceil(words.div_ceil(limit)).next_multiple_of(16).min(words);
+        let depth = match problem.has_long_sums() && !uses_matrixmultiply(problem) {
+            true => PIECE_TERMS,
+            false => words.div_ceil(words.div_ceil(limit)).next_multiple_of(16).min(words),
+        };
         // The weights in use and those being fetched take half of the second-level cache.
         let share = if operand.access == Access::Im2col { 2 } else { 4 };
         let columns = (level2_cache_bytes() / share / (4 * depth)).min(MAX_COLUMNS);

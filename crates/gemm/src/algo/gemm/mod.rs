@@ -27,7 +27,7 @@ pub use run::Gemm;
 /// The product's tile is the best direct kernel for many filters too, so it answers to both names.
 struct ChannelsInLanes(Algorithm);
 
-pub fn candidates() -> Vec<Box<dyn Candidate>> {
+pub fn candidates(_: &Problem) -> Vec<Box<dyn Candidate>> {
     vec![Box::new(ChannelsInLanes(Algorithm::Gemm)), Box::new(ChannelsInLanes(Algorithm::Direct))]
 }
 

@@ -100,7 +100,13 @@ impl Gemm {
                     region.map_or([0; 4], |region| region.steps()),
                 );
             }
-            let start = if start == 0 { Start::Zero } else { Start::Sums };
+            let start = if start == 0 {
+                Start::Zero
+            } else if problem.has_long_sums() {
+                Start::Apart
+            } else {
+                Start::Sums
+            };
             let pass =
                 Pass { input, origin: addresses.origin, panels, start, output: region.as_ref().filter(|_| last) };
             let first = group * problem.filters + columns.start;
@@ -143,7 +149,8 @@ impl Gemm {
                 };
                 pass.start = self.problem.cpu.run(seed);
             }
-            let changes_nothing = segments.is_empty() && matches!(pass.start, Start::Sums) && pass.output.is_none();
+            let changes_nothing =
+                segments.is_empty() && matches!(pass.start, Start::Sums | Start::Apart) && pass.output.is_none();
             if !changes_nothing {
                 pass.multiply(strip, segments, sums, pitch);
             }

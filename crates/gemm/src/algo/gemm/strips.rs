@@ -161,19 +161,9 @@ impl Segmenter<'_> {
                 let start = tap * self.tap_words;
                 let (depth, end) = (start.max(words.start), words.end.min(start + self.tap_words));
                 let input = offset([z, y, x], addresses.tap_steps).wrapping_add(4 * (depth - start));
-                let next = Segment { input, depth, words: (end - depth) as u32, padded_rows };
-                match self.segments[..count].last_mut() {
-                    Some(last) if continues(last, &next) => last.words += next.words,
-                    _ => (self.segments[count], count) = (next, count + 1),
-                }
+                Segment { input, depth, words: (end - depth) as u32, padded_rows }.append_to(self.segments, &mut count);
             }
         }
         &self.segments[..count]
     }
-}
-
-fn continues(last: &Segment, next: &Segment) -> bool {
-    let words = last.words as usize;
-    (last.input.wrapping_add(4 * words), last.depth + words, last.padded_rows)
-        == (next.input, next.depth, next.padded_rows)
 }

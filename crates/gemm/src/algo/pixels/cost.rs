@@ -3,8 +3,7 @@
 use conv_pack::cpu::Counts;
 use conv_pack::{Axis, Layout};
 
-use super::pack::tile_filters;
-use super::run::{BLOCK_FILTERS, EXTENT};
+use super::blocking::{BLOCK_FILTERS, Blocking};
 use crate::algo::counting::{TILE_STEPS, vectors};
 use crate::kernel::pixels::SLOTS;
 use crate::layer::problem::Problem;
@@ -12,22 +11,36 @@ use crate::layer::problem::Problem;
 /// A tile of one vector waits for its own sums, and takes as long as one of this many.
 const BUSY_VECTORS: f64 = 1.6;
 
-/// The positions that `outputs` consecutive outputs read.
-fn reach(axis: &Axis, outputs: usize) -> f64 {
-    outputs as f64 * axis.stride.min(axis.kernel) as f64 + (axis.kernel - 1) as f64 * outputs.min(axis.dilation) as f64
+/// The positions that `outputs` consecutive outputs read with so many taps.
+fn reach(axis: &Axis, outputs: usize, taps: usize) -> f64 {
+    outputs as f64 * axis.stride.min(taps) as f64 + (taps - 1) as f64 * outputs.min(axis.dilation) as f64
 }
 
 /// For one image.
 pub fn counts(problem: &Problem) -> Counts {
-    let ([planes, height, width], [deep, down, across]) = (problem.output_size(), &problem.axes);
-    let (filters, taps) = (tile_filters(problem), problem.taps() as f64);
-    let lines = planes as f64 * height.next_multiple_of(SLOTS / filters) as f64;
-    let sums = lines * vectors(problem, width).max(BUSY_VECTORS) * problem.filters.next_multiple_of(filters) as f64;
+    let ([planes, height, width], [_, down, across]) = (problem.output_size(), &problem.axes);
+    let blocking @ Blocking { tile_filters, fold, piece, extent, .. } = Blocking::new(problem);
+    // Pieces that meet only padding are left out.
+    let [deep_pieces, down_pieces, across_pieces] = [0, 1, 2].map(|index| {
+        let (axis, piece) = (&problem.axes[index], piece[index] as f64);
+        let met = (axis.input as f64 + extent[index + 1] as f64 * axis.stride as f64) / axis.dilation as f64;
+        (axis.kernel as f64 / piece).min(met / piece + 1.0)
+    });
+    let (pieces, taps) = (deep_pieces * down_pieces * across_pieces, piece.iter().product::<usize>() as f64);
+    let [_, lines, pixels] = blocking.rounded([height, width]);
+    let lines = planes as f64 * lines as f64;
+    let sums =
+        lines * vectors(problem, pixels).max(BUSY_VECTORS) * problem.filters.next_multiple_of(tile_filters) as f64;
+    let edge = match fold {
+        Some(fold) if across.stride == 1 && across.dilation == 1 => taps * (fold as f64 / piece[2] as f64).min(0.5),
+        Some(_) => 0.5 * taps,
+        None => taps / (piece[1] as f64).max(2.0),
+    };
     let sum = Counts {
         multiplies: taps,
         idle_steps: TILE_STEPS,
-        filter_lines: taps / across.kernel as f64,
-        edge_multiplies: if filters < SLOTS { taps / down.kernel as f64 } else { 0.0 },
+        filter_lines: taps / piece[2] as f64,
+        edge_multiplies: edge * (SLOTS / tile_filters - 1) as f64 / (SLOTS - 1) as f64,
         ..Counts::default()
     };
 
@@ -36,17 +49,22 @@ pub fn counts(problem: &Problem) -> Counts {
         true => Counts { vectors_copied: count / problem.cpu.lanes as f64, ..Counts::default() },
         false => Counts { elements_moved: count, ..Counts::default() },
     };
-    let blocks = (height as f64 / EXTENT[2] as f64).max(1.0) * problem.filters.div_ceil(BLOCK_FILTERS) as f64;
-    let lines_read = planes as f64 * deep.kernel as f64 * reach(down, height.min(EXTENT[2])) * blocks;
+    let [down_blocks, across_blocks] = [(height, 2), (width, 3)].map(|(size, axis)| size.div_ceil(extent[axis]));
+    let blocks =
+        planes as f64 * down_blocks as f64 * across_blocks as f64 * problem.filters.div_ceil(BLOCK_FILTERS) as f64;
+    let lines_read = blocks * piece[0] as f64 * reach(down, height.div_ceil(down_blocks), piece[1]);
     let line = Counts {
-        lines_copied: across.stride.min(across.kernel) as f64,
-        ..moved(reach(across, width), planar(problem.channels) && across.stride <= 2)
+        lines_copied: across.stride.min(piece[2]) as f64,
+        ..moved(reach(across, width.div_ceil(across_blocks), piece[2]), planar(problem.channels) && across.stride <= 2)
     };
     let outputs = match planar(problem.filters) && problem.placement[2].step == 1 {
         true => moved(problem.output_pixels() as f64, true),
         // A lone store through the epilogue is worth two copies.
         false => moved(2.0 * problem.output_pixels() as f64, false),
     };
-    let (channel, filter) = (sum.times(sums) + line.times(lines_read), Counts { lines_finished: lines, ..outputs });
-    (channel.times(problem.channels as f64) + filter.times(problem.filters as f64)).times(problem.groups as f64)
+    let channel =
+        (sum.times(sums) + line.times(lines_read) + Counts { calls: blocks, ..Counts::default() }).times(pieces);
+    let filter = Counts { lines_finished: lines * across_blocks as f64, ..outputs };
+    let group = channel.times(problem.channels as f64) + filter.times(problem.filters as f64);
+    (group + Counts { calls: 2.0 * blocks, ..Counts::default() }).times(problem.groups as f64)
 }

@@ -1,8 +1,9 @@
 //! The direct path for few output channels, down to one grey image: pixels in the lanes, weights broadcast.
 //!
 //! Each input channel of a block is copied into a padded plane in which the stride is undone, so that every tap is a
-//! plain vector load.
+//! plain vector load. A long filter goes piece by piece, which bounds both that plane and the length of a sum.
 
+mod blocking;
 mod cost;
 mod pack;
 mod plane;
@@ -18,10 +19,12 @@ use crate::exec::schedule::Runner;
 use crate::layer::algorithm::Algorithm;
 use crate::layer::check::Part;
 use crate::layer::problem::Problem;
+pub use blocking::BLOCK_FILTERS;
+pub use run::{PixelBuffers, Pixels};
 
 struct PixelsInLanes;
 
-pub fn candidates() -> Vec<Box<dyn Candidate>> {
+pub fn candidates(_: &Problem) -> Vec<Box<dyn Candidate>> {
     vec![Box::new(PixelsInLanes)]
 }
 
@@ -51,6 +54,6 @@ impl Candidate for PixelsInLanes {
     }
 
     fn prepare(&self, part: &Part<'_>) -> Result<Box<dyn Runner>> {
-        Ok(Box::new(run::Pixels::new(part)?))
+        Ok(Box::new(Pixels::new(part)?))
     }
 }

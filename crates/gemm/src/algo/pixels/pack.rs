@@ -4,31 +4,22 @@ use std::sync::Arc;
 
 use conv_pack::{Result, zeros};
 
-use crate::kernel::pixels::SLOTS;
 use crate::layer::check::Part;
-use crate::layer::problem::Problem;
-
-/// The filters of a tile: as many as waste the fewest slots.
-pub fn tile_filters(problem: &Problem) -> usize {
-    let slots = |filters: usize| {
-        problem.filters.next_multiple_of(filters) as u128
-            * problem.axes[1].output.next_multiple_of(SLOTS / filters) as u128
-    };
-    [4, 2, 1].into_iter().min_by_key(|&filters| slots(filters)).unwrap_or(1)
-}
 
 /// `[group][channel][filter][tap]`, with filters of zeros up to a whole number of tiles.
 #[derive(Debug)]
 pub struct BroadcastWeights {
     pub values: Vec<f32>,
     pub filters: usize,
+    /// Whether leaving out a tap in the padding is the same as multiplying it by zero.
+    pub finite: bool,
 }
 
 impl BroadcastWeights {
-    pub fn of(Part { problem, filters }: &Part<'_>) -> Result<Arc<BroadcastWeights>> {
-        let (padded, taps) = (problem.filters.next_multiple_of(tile_filters(problem)), problem.taps());
+    pub fn of(Part { problem, filters }: &Part<'_>, tile_filters: usize) -> Result<Arc<BroadcastWeights>> {
+        let (padded, taps) = (problem.filters.next_multiple_of(tile_filters), problem.taps());
         filters.packed(&[padded], || {
-            let mut values = zeros(problem.groups * problem.channels * padded * taps)?;
+            let mut values: Vec<f32> = zeros(problem.groups * problem.channels * padded * taps)?;
             for (row, weights) in values.chunks_mut(taps).enumerate().filter(|(row, _)| row % padded < problem.filters)
             {
                 let (group, channel) = (row / padded / problem.channels, row / padded % problem.channels);
@@ -37,7 +28,8 @@ impl BroadcastWeights {
                     .enumerate()
                     .for_each(|(tap, weight)| *weight = filters.get(group, row % padded, channel, tap));
             }
-            Ok(BroadcastWeights { values, filters: padded })
+            let finite = values.iter().fold(true, |all, weight| all & weight.is_finite());
+            Ok(BroadcastWeights { values, filters: padded, finite })
         })
     }
 }

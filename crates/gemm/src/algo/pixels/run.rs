@@ -1,59 +1,140 @@
-//! Adds up a block, one input channel after another.
+//! Adds up a block, one input channel and one piece of the filter after another.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use conv_pack::Result;
 use conv_pack::cpu::MAX_LANES;
+use conv_pack::{Axis, Result, Tensor};
 
-use super::pack::{BroadcastWeights, tile_filters};
+use super::blocking::{BLOCK_FILTERS, Blocking};
+use super::pack::BroadcastWeights;
 use super::plane::Plane;
-use crate::exec::block::largest_box;
 use crate::exec::division::Task;
 use crate::exec::input::Input;
+use crate::exec::output::Output;
 use crate::exec::schedule::Runner;
 use crate::exec::scratch::Scratch;
 use crate::exec::split::{Columns, Cuts, Split};
-use crate::kernel::pixels::{PlaneSums, SLOTS, Stencil};
+use crate::kernel::bounds::{dense_steps, offset};
+use crate::kernel::pixels::{Adding, PlaneSums, SLOTS, Stencil};
 use crate::kernel::region::Sums;
 use crate::kernel::word::Word;
 use crate::layer::check::Part;
 use crate::layer::problem::Problem;
 
-/// The most filters that share a copy of the input.
-pub const BLOCK_FILTERS: usize = 16;
-/// The largest block, and the most words in its plane unless one tile needs more.
-pub const EXTENT: [usize; 4] = [1, 1, 32, 192];
+/// The most words in a plane unless one tile needs more, and the same beside a transform's own scratch.
 const PLANE_WORDS: usize = 1 << 17;
+const SMALL_PLANE_WORDS: usize = 1 << 15;
 
 #[derive(Debug)]
 pub struct Pixels {
     problem: Problem,
     weights: Arc<BroadcastWeights>,
-    extent: [usize; 4],
+    blocking: Blocking,
     plane: Plane,
-    stencil: Stencil,
-    tile_filters: usize,
+    /// For a whole piece, and for the last along some axes: the index has a bit for each axis.
+    stencils: [Option<Stencil>; 8],
+}
+
+pub struct PixelBuffers<'a> {
+    plane: &'a mut [f32],
+    sums: &'a mut [f32],
 }
 
 impl Pixels {
     pub fn new(part: &Part<'_>) -> Result<Pixels> {
-        let (problem, tile_filters) = (part.problem, tile_filters(&part.problem));
-        // The extent fixes the order of the taps, so it follows the problem alone, not the caches or the threads.
-        let ([_, height, width], unit) = (problem.output_size(), [1, 1, SLOTS / tile_filters, problem.cpu.lanes]);
-        let in_units = [1, 1, height.min(EXTENT[2]).div_ceil(unit[2]), width.min(EXTENT[3]).div_ceil(unit[3])];
-        let scaled = |extent: [usize; 4]| [0, 1, 2, 3].map(|axis| extent[axis] * unit[axis]);
-        let extent = scaled(largest_box(in_units, [1; 4], |extent| {
-            Plane::new(&problem.axes, scaled(extent)).words() <= PLANE_WORDS
-        }));
-        let plane = Plane::new(&problem.axes, extent);
-        let stencil = Stencil::new(tile_filters, &plane.lines(), plane.0[2].offsets.clone(), plane.0[2].len);
-        Ok(Pixels { problem, weights: BroadcastWeights::of(part)?, extent, plane, stencil, tile_filters })
+        Pixels::within(part, part.problem.axes, PLANE_WORDS)
     }
 
-    /// The plane, and the sums with room for the vector that finishing reads from the last.
-    fn buffers<'a>(&self, scratch: &mut Scratch<'a>) -> [&'a mut [f32]; 2] {
-        let sums = BLOCK_FILTERS.min(self.weights.filters) * self.extent[2] * self.extent[3] + MAX_LANES;
-        [self.plane.words(), sums].map(|words| scratch.take(words))
+    /// For outputs that lie these steps apart, at most this many lines and pixels at a time.
+    pub fn for_sheets(part: &Part<'_>, steps: [usize; 3], [height, width]: [usize; 2]) -> Result<Pixels> {
+        let axes = [0, 1, 2].map(|index| {
+            let axis = part.problem.axes[index];
+            Axis { stride: axis.stride * steps[index], output: axis.output.min([1, height, width][index]), ..axis }
+        });
+        Pixels::within(part, axes, SMALL_PLANE_WORDS)
+    }
+
+    fn within(part: &Part<'_>, axes: [Axis; 3], plane_words: usize) -> Result<Pixels> {
+        let problem = part.problem;
+        let (blocking, plane) = Blocking::new(&Problem { axes, ..problem }).fitted(&axes, plane_words);
+        let stencils = std::array::from_fn(|last| {
+            let taps = [0, 1, 2].map(|axis| match last >> axis & 1 {
+                0 => blocking.piece[axis],
+                _ => axes[axis].kernel % blocking.piece[axis],
+            });
+            (!taps.contains(&0)).then(|| plane.stencil((blocking.tile_filters, blocking.fold), taps, problem.kernel()))
+        });
+        Ok(Pixels { problem, weights: BroadcastWeights::of(part, blocking.tile_filters)?, blocking, plane, stencils })
+    }
+
+    pub fn bytes(&self) -> usize {
+        size_of_val(&self.weights.values[..])
+    }
+
+    /// The largest block.
+    pub fn extent(&self) -> [usize; 4] {
+        self.blocking.extent
+    }
+
+    /// The sums have room for the vector that finishing reads from the last.
+    pub fn buffers<'a>(&self, scratch: &mut Scratch<'a>) -> PixelBuffers<'a> {
+        let [_, _, height, width] = self.extent();
+        let sums = BLOCK_FILTERS.min(self.weights.filters) * height * width + MAX_LANES;
+        PixelBuffers { plane: scratch.take(self.plane.words()), sums: scratch.take(sums) }
+    }
+
+    /// Computes one block, which starts at this output of an image, for some filters of a group.
+    pub fn convolve(
+        &self,
+        tensor: &Tensor<'_>,
+        (image, start): (usize, [usize; 3]),
+        (group, filters): (usize, Range<usize>),
+        output: Output<'_>,
+        PixelBuffers { plane, sums }: &mut PixelBuffers<'_>,
+    ) {
+        let (Pixels { problem, weights, blocking, .. }, [_, _, height, width]) = (self, output.extent());
+        let (filter_pitch, counts) = (blocking.extent[2] * blocking.extent[3], blocking.rounded([height, width]));
+        let (line_pitch, lines, pixels) = match blocking.fold {
+            Some(fold) => (fold, width.div_ceil(fold), fold),
+            None => (blocking.extent[3], height, width),
+        };
+        let [zs, ys, xs] = [0, 1, 2].map(|axis| self.pieces(axis, start[axis], output.extent()[axis + 1]));
+        let mut adding = Adding::Afresh;
+        for channel in group * problem.channels..(group + 1) * problem.channels {
+            let weights = &weights.values[(channel * weights.filters + filters.start) * problem.taps()..];
+            for (z, y) in zs.clone().flat_map(|z| ys.clone().map(move |y| (z, y))) {
+                for taps in xs.clone().map(|x| [z, y, x]) {
+                    let first = [0, 1, 2].map(|axis| problem.axes[axis].position(start[axis], taps[axis]));
+                    self.plane.copy(tensor, (image, channel), first, counts, plane);
+                    let is_last = |axis: usize| taps[axis] + blocking.piece[axis] > problem.axes[axis].kernel;
+                    let stencil = &self.stencils[(0..3).map(|axis| usize::from(is_last(axis)) << axis).sum::<usize>()];
+                    let block =
+                        PlaneSums { sums, filter_pitch, line_pitch, filters: filters.len(), lines, width: pixels };
+                    let weights = &weights[offset(taps, dense_steps(problem.kernel(), 1))..];
+                    stencil.as_ref().expect("each piece has one").multiply(problem.cpu, plane, weights, block, adding);
+                    adding = if problem.has_long_sums() { Adding::Apart } else { Adding::Onwards };
+                }
+            }
+        }
+        if adding == Adding::Afresh {
+            sums.fill(0.0);
+        }
+        for filter in 0..filters.len() {
+            let sums = Sums { words: &sums[filter * filter_pitch..], steps: [0, 0, line_pitch, 1], floats: true };
+            output.columns(filter..filter + 1).finish(sums);
+        }
+    }
+
+    /// The first tap of each piece along an axis, without those that only meet padding from `count` outputs.
+    #[inline]
+    fn pieces(&self, index: usize, first: usize, count: usize) -> std::iter::StepBy<Range<usize>> {
+        let (axis, piece) = (&self.problem.axes[index], self.blocking.piece[index]);
+        if piece == axis.kernel || !self.weights.finite {
+            return (0..axis.kernel).step_by(piece);
+        }
+        let last = first + (count - 1) * (self.plane.0[index].stride / axis.stride);
+        (axis.taps(last).start / piece * piece..axis.taps(first).end).step_by(piece)
     }
 }
 
@@ -63,7 +144,7 @@ impl Runner for Pixels {
     }
 
     fn weight_bytes(&self) -> usize {
-        size_of_val(&self.weights.values[..])
+        self.bytes()
     }
 
     fn scratch_bytes(&self) -> usize {
@@ -71,32 +152,18 @@ impl Runner for Pixels {
     }
 
     fn split(&self, batch: usize, threads: usize) -> Split {
-        let (problem, width) = (&self.problem, self.tile_filters);
+        let (problem, Blocking { tile_filters: width, extent, fold, .. }) = (&self.problem, self.blocking);
         let columns = Columns { groups: problem.groups, count: problem.filters, width, panels: BLOCK_FILTERS / width };
-        let cuts =
-            Cuts { tasks_each: 1, tolerance: 0.05, few_rows: SLOTS * self.extent[3], columns_per_row: usize::MAX };
-        Split::of_boxes(batch, problem.output_size(), self.extent, 1, columns).balanced(threads, cuts)
+        let (unit, few_rows) = fold.map_or((1, SLOTS * extent[3]), |fold| (SLOTS * fold, 1));
+        let cuts = Cuts { tasks_each: 1, tolerance: 0.05, few_rows, columns_per_row: usize::MAX };
+        Split::of_boxes(batch, problem.output_size(), extent, unit, columns).balanced(threads, cuts)
     }
 
     fn run(&self, input: &Input<'_>, scratch: &mut Scratch<'_>, tasks: &mut dyn Iterator<Item = Task<'_>>) {
-        let (problem, [plane, sums]) = (&self.problem, self.buffers(scratch));
-        let tensor = input.tensor(problem, Word::Float);
-        let (filter_pitch, line_pitch) = (self.extent[2] * self.extent[3], self.extent[3]);
+        let (tensor, mut buffers) = (input.tensor(&self.problem, Word::Float), self.buffers(scratch));
         for task in tasks {
-            let ([_, _, lines, width], filters) = (task.block().extent(), task.columns());
-            let counts =
-                [1, lines.next_multiple_of(SLOTS / self.tile_filters), width.next_multiple_of(problem.cpu.lanes)];
-            let channels = task.group() * problem.channels..(task.group() + 1) * problem.channels;
-            for channel in channels.clone() {
-                self.plane.copy((&tensor, channel), &problem.axes, task.block(), counts, plane);
-                let weights = &self.weights.values[(channel * self.weights.filters + filters.start) * problem.taps()..];
-                let block = PlaneSums { sums, filter_pitch, line_pitch, filters: filters.len(), lines, width };
-                self.stencil.multiply(problem.cpu, plane, weights, block, channel > channels.start);
-            }
-            for filter in 0..filters.len() {
-                let sums = Sums { words: &sums[filter * filter_pitch..], steps: [0, 0, line_pitch, 1], floats: true };
-                task.output().columns(filter..filter + 1).finish(sums);
-            }
+            let start = (task.block().images.start, task.block().along.each_ref().map(|outputs| outputs.start));
+            self.convolve(&tensor, start, (task.group(), task.columns()), task.output(), &mut buffers);
         }
     }
 }

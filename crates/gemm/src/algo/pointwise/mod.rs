@@ -31,7 +31,7 @@ const MAX_CHANNELS: usize = 2048;
 
 struct SwappedProduct;
 
-pub fn candidates() -> Vec<Box<dyn Candidate>> {
+pub fn candidates(_: &Problem) -> Vec<Box<dyn Candidate>> {
     vec![Box::new(SwappedProduct)]
 }
 

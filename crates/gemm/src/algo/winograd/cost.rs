@@ -2,21 +2,43 @@
 
 use conv_pack::cpu::Counts;
 
-use super::tiles::Tiles;
-use crate::algo::counting::{TILE_STEPS, copies, product_row, taps_inside, vectors, weight_reads};
+use super::tiles::{Tiles, products_along};
+use crate::algo::accuracy::{SHORT_SUM, Summing};
+use crate::algo::counting::{TILE_STEPS, copies, far_share, product_row, taps_inside, vectors, weight_reads};
+use crate::exec::tiling::Along;
 
-/// Finding the pixels under a tile is worth this many vectors of them.
-const LISTING_VECTORS: f64 = 0.5;
-
-pub fn counts(tiles: &Tiles, batch: usize) -> Counts {
-    let (problem, size, positions) = (&tiles.problem, tiles.size as f64, tiles.positions() as f64);
-    let (count, planes) = (batch as f64 * tiles.tiling.used() as f64, taps_inside(&problem.axes[0]));
+pub fn counts(tiles: &Tiles, summing: Summing, batch: usize) -> Counts {
+    let (problem, [deep, down, across]) = (&tiles.problem, &tiles.tiling.0);
+    let ([depth, height, width], positions) = (tiles.tiling.points(), tiles.positions() as f64);
+    let count = batch as f64 * tiles.tiling.used() as f64;
     let blocks = (count / tiles.block_tiles as f64).max(1.0);
-    let transformed =
-        planes * (vectors(problem, tiles.pixel_words) + LISTING_VECTORS) + vectors(problem, problem.filters);
-    let products = product_row(problem, tiles.word, [count, tiles.pixel_words as f64, TILE_STEPS], problem.filters);
-    let position = Counts { winograd_steps: transformed * size, ..products.times(planes) };
-    let group = Counts { calls: blocks * positions * planes, ..position.times(count * positions) };
-    let copies = copies(problem, size / (size - 2.0), problem.axes[2].dilation > 1);
-    group.times(problem.groups as f64) + weight_reads(tiles.weight_bytes(), blocks) + copies.times(batch as f64)
+    // Without a transform in depth, the planes of padding are left out.
+    let deep_pieces = if depth == 1 { taps_inside(&deep.axis) } else { deep.pieces as f64 };
+    let pieces = deep_pieces * tiles.pieces as f64;
+    let passes = match summing {
+        Summing::Whole => deep_pieces * tiles.blocks().count() as f64,
+        Summing::Short => 1.01 * pieces * tiles.pixel_words.div_ceil(SHORT_SUM) as f64,
+    };
+    let live = (products_along(down) * products_along(across)) as f64 / (height * width * tiles.pieces) as f64;
+    let words = live * pieces * tiles.pixel_words as f64;
+    let products = product_row(problem, tiles.word, [count, words, TILE_STEPS * passes], problem.filters);
+
+    let column_blocks = problem.filters.div_ceil(tiles.block_columns) as f64;
+    let repeats = if tiles.block_words * tiles.pieces == tiles.depth() { 1.0 } else { column_blocks };
+    let transformed = repeats * pieces * vectors(problem, tiles.pixel_words) + vectors(problem, problem.filters);
+    let own_passes = f64::from(depth > 1) + f64::from(height > 1 && height != width);
+    let block_words = (tiles.pieces * tiles.block_words + tiles.block_columns.min(problem.filters)) as f64;
+    let position = Counts {
+        winograd_steps: transformed * (depth + height + width - 3) as f64,
+        winograd_vectors: transformed * (1.0 + own_passes),
+        far_vectors: transformed * far_share(4.0 * positions * block_words * count / blocks),
+        winograd_inputs: repeats * pieces,
+        ..products
+    };
+    let group = Counts { calls: blocks * positions * passes * column_blocks, ..position.times(count * positions) };
+    let overlap = |along: &Along| along.side.points as f64 / along.side.outputs as f64;
+    let reads = overlap(deep) * deep_pieces / deep.axis.stride.min(deep.axis.kernel) as f64 * overlap(down);
+    let apart = across.step * if tiles.shares_copies { 1 } else { across.axis.stride };
+    let copies = copies(problem, repeats * reads, apart > 1);
+    group.times(problem.groups as f64) + weight_reads(live * tiles.weight_bytes(), blocks) + copies.times(batch as f64)
 }

@@ -1,7 +1,8 @@
-//! Winograd's minimal filtering for 3x3 filters, as Lavin and Gray applied it to convolutional networks.
+//! Winograd's minimal filtering, as Lavin and Gray applied it to convolutional networks.
 //!
-//! The output is cut into tiles. The input under each is transformed, multiplied by the transformed weights position by
-//! position on the packed product, and transformed back. Further taps in depth add to the depth of the product.
+//! The output is cut into tiles, which are an F(m, r) along each axis. The input under each is transformed, multiplied
+//! by the transformed weights position by position on the packed product, and transformed back. Longer filters and
+//! strides come in [pieces](crate::exec::tiling), which add to the depth of the product.
 
 mod cost;
 mod pack;
@@ -13,35 +14,61 @@ use std::fmt;
 use conv_pack::Result;
 use conv_pack::cpu::Counts;
 
+use super::accuracy::{Norms, Summing};
 use super::candidate::{Candidate, Refusal};
-use super::transformed::concentration;
 use crate::exec::schedule::Runner;
+use crate::exec::tiling::phase_taps;
 use crate::kernel::winograd::Points;
 use crate::layer::algorithm::Algorithm;
 use crate::layer::check::Part;
 use crate::layer::problem::Problem;
 use tiles::Tiles;
 
-/// What the transforms may add to the error, over `max|x| * sum|w|`.
-const ALLOWED_ERROR: f64 = 5e-6;
-/// The largest tile that 16 bits hold.
-const MAX_INTEGER_SIZE: usize = 6;
+/// The most pieces in height and width.
+const MAX_PIECES: usize = 512;
 
 struct TileSize {
-    /// The side of a tile's input.
-    size: usize,
-    /// Its largest error over `max|x|` times a filter's Euclidean norm, as measured on inputs of random sign and with a
-    /// margin.
-    error: f64,
+    /// Along the depth, and along the height and the width.
+    points: [usize; 2],
+    summing: Summing,
+    /// The outputs of a tile, from the first axis that the layer has.
+    outputs: Vec<usize>,
+    /// Why the layer has no use for a transform.
+    refusal: Option<Refusal>,
 }
 
-pub fn candidates() -> Vec<Box<dyn Candidate>> {
-    [(4, 2e-6), (6, 1.1e-5), (8, 6e-5)].map(|(size, error)| Box::new(TileSize { size, error }) as _).into()
+pub fn candidates(problem: &Problem) -> Vec<Box<dyn Candidate>> {
+    let [deep, down, across] = problem.axes.each_ref().map(|axis| phase_taps(axis) > 1);
+    let sizes = |wanted: bool| {
+        &[1, 4, 6, 8][..if !wanted {
+            1
+        } else if problem.is_integer() {
+            3
+        } else {
+            4
+        }]
+    };
+    let all = sizes(deep).iter().flat_map(|&depth| sizes(down || across).iter().map(move |&flat| [depth, flat]));
+    let single_taps = Refusal::SingleTaps(problem.kernel(), problem.axes.map(|axis| axis.stride));
+    let summings = &[Summing::Whole, Summing::Short][..if problem.is_integer() { 1 } else { 2 }];
+    let candidate = |(points, summing): ([usize; 2], Summing)| {
+        let outputs = Tiles::new(problem, points).tiling.0.map(|along| along.side.outputs);
+        let first = (0..2).find(|&axis| outputs[axis] > 1 || (axis == 1 && problem.axes[1].output > 1)).unwrap_or(2);
+        Box::new(TileSize {
+            points,
+            summing,
+            outputs: outputs[first..].to_vec(),
+            refusal: (points == [1, 1]).then_some(single_taps),
+        }) as _
+    };
+    let all = all.filter(|&[depth, flat]| flat > 1 || !(down || across) && (depth > 1 || !deep));
+    all.flat_map(|points| summings.iter().map(move |&summing| (points, summing))).map(candidate).collect()
 }
 
 impl fmt::Display for TileSize {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "winograd F({0}x{0})", self.size - 2)
+        let outputs: Vec<_> = self.outputs.iter().map(usize::to_string).collect();
+        write!(f, "winograd F({}){}", outputs.join("x"), if self.summing == Summing::Short { " short" } else { "" })
     }
 }
 
@@ -51,33 +78,39 @@ impl Candidate for TileSize {
     }
 
     fn check(&self, problem: &Problem) -> Result<(), Refusal> {
-        let [_, down, across] = problem.axes;
-        Refusal::OtherVariant.unless(!problem.is_integer() || self.size <= MAX_INTEGER_SIZE)?;
-        Refusal::Stride([down.stride, across.stride]).unless([down.stride, across.stride] == [1, 1])?;
-        Refusal::NotThreeByThree(down.kernel, across.kernel).unless([down.kernel, across.kernel] == [3, 3])
+        self.refusal.map_or(Ok(()), Err)?;
+        let tiles = Tiles::new(problem, self.points);
+        Refusal::Scratch(tiles.pieces * problem.channels, 4).unless(tiles.pieces <= MAX_PIECES && tiles.block_tiles > 0)
     }
 
     fn counts(&self, problem: &Problem, batch: usize) -> Counts {
-        cost::counts(&Tiles::new(problem, self.size), batch)
+        cost::counts(&Tiles::new(problem, self.points), self.summing, batch)
     }
 
     fn transformed_bytes(&self, problem: &Problem) -> Option<f64> {
-        Some(Tiles::new(problem, self.size).weight_bytes())
+        Some(Tiles::new(problem, self.points).weight_bytes())
     }
 
     fn objection(&self, part: &Part<'_>) -> Result<Option<Refusal>> {
-        if part.problem.is_integer() {
-            let too_large =
-                |[up, down]: &[f64; 2]| 255.0 * up.max(*down) >= Points::of(self.size, true).exact_below() as f64;
-            return Ok(part.filters.magnitudes()?.sums.iter().any(too_large).then_some(Refusal::InexactSums));
+        let (tiles, exact) = (Tiles::new(&part.problem, self.points), part.problem.is_integer());
+        let sides = tiles.tiling.0.map(|along| (Points::of(along.side.points, exact), along.side.taps));
+        if exact {
+            let growth = |which: usize| sides.iter().map(|(points, taps)| points.growth(*taps)[which]).product::<f64>();
+            let limit = run::transforms(&tiles).division.exact_below() as f64;
+            let sums_fit = part.filters.magnitudes()?.sums.iter().all(|[up, down]| 255.0 * up.max(*down) < limit);
+            return Ok(Refusal::InexactSums
+                .unless(255.0 * growth(0).max(growth(1)) <= i16::MAX.into() && sums_fit)
+                .err());
         }
-        Ok(match concentration(part)? {
-            None => Some(Refusal::NotFinite),
-            Some(concentration) => (self.error * concentration > ALLOWED_ERROR).then_some(Refusal::LargeError),
-        })
+        let gain = sides.iter().map(|(points, taps)| points.error_gain(*taps)).product();
+        // With short sums, the smallest tiles err no more than plain sums do.
+        let is_safe = self.summing == Summing::Short && self.points.iter().product::<usize>() == 4;
+        let keeps_bound =
+            |norms: Norms| Refusal::LargeError.unless(is_safe || norms.allow(gain, tiles.depth(), self.summing));
+        Ok(Norms::of(part)?.and_then(keeps_bound).err())
     }
 
     fn prepare(&self, part: &Part<'_>) -> Result<Box<dyn Runner>> {
-        Ok(Box::new(run::Winograd::new(part, self.size)?))
+        Ok(Box::new(run::Winograd::new(part, Tiles::new(&part.problem, self.points), self.summing)?))
     }
 }

@@ -1,52 +1,126 @@
 //! The tiles of a problem, and how many of them make a block.
 
+use std::ops::Range;
+
+use conv_pack::Axis;
+
 use crate::algo::counting::panel_bytes;
 use crate::exec::scratch::odd_lines;
-use crate::exec::tiling::Tiling;
+use crate::exec::tiling::{Along, Side, Tiling, phase_taps};
 use crate::kernel::word::Word;
 use crate::layer::problem::Problem;
 
-/// The most memory for the transformed inputs and products of a block.
-const BLOCK_BYTES: usize = 3700 << 10;
-/// Up to this many words of channels are transformed once for all filters.
+/// The most memory for the transformed inputs and products of a block, and what the second-level cache holds easily.
+pub const BLOCK_BYTES: usize = 3200 << 10;
+const SMALL_BLOCK_BYTES: usize = 240 << 10;
+/// Up to this many words of depth are transformed once for all filters. Twice as many fit if tiles have one axis.
 const WHOLE_DEPTH: usize = 512;
+/// The longest run of tiles, and the most pixels that a run copies at a time.
+const RUN_TILES: usize = 16;
+pub const STAGED_PIXELS: usize = 1024;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Tiles {
     pub problem: Problem,
     pub tiling: Tiling,
-    /// The side of a tile's input.
-    pub size: usize,
     pub word: Word,
     /// The words that a pixel's channels take.
     pub pixel_words: usize,
+    /// The pieces in height and width, which lie side by side in the depth of one product.
+    pub pieces: usize,
     /// The most tiles, words of channels and columns in a block.
     pub block_tiles: usize,
     pub block_words: usize,
     pub block_columns: usize,
+    pub run_tiles: usize,
+    /// Whether the pieces along the width share one copy of their inputs.
+    pub shares_copies: bool,
+}
+
+/// The pieces that take the fewest multiplications with tiles of so many points.
+fn side(axis: &Axis, points: usize, is_integer: bool) -> Side {
+    if points == 1 || phase_taps(axis) == 1 {
+        return Side::PLAIN;
+    }
+    // Longer pieces would err too much, or leave 16 bits.
+    let longest = if is_integer { 3 } else { points / 2 + 1 };
+    let cost = |side: &Side| products_along(&Along::new(*axis, *side)) * 420 / side.outputs;
+    (2..=longest.min(phase_taps(axis)))
+        .rev()
+        .map(|taps| Side::new(points, taps))
+        .min_by_key(cost)
+        .unwrap_or(Side::PLAIN)
+}
+
+/// The products of one tile along an axis. A piece that lacks its last tap has none at infinity.
+pub fn products_along(along: &Along) -> usize {
+    along.pieces * along.side.points - along.short_pieces()
 }
 
 impl Tiles {
-    pub fn new(problem: &Problem, size: usize) -> Tiles {
+    /// With this many points along the depth, and along the height and the width.
+    pub fn new(problem: &Problem, [deep, flat]: [usize; 2]) -> Tiles {
         let word = if problem.is_integer() { Word::Shorts } else { Word::Float };
-        let (pixel_words, positions, planes) =
-            (problem.channels.div_ceil(word.operands()), size * size, problem.axes[0].kernel);
+        let sides = [0, 1, 2].map(|axis| side(&problem.axes[axis], [deep, flat, flat][axis], problem.is_integer()));
+        let (tiling, pixel_words) = (Tiling::new(&problem.axes, sides), problem.channels.div_ceil(word.operands()));
+        let ([deep, down, across], positions) = (&tiling.0, tiling.points().iter().product::<usize>());
+        let (pieces, whole) = (down.pieces * across.pieces, if positions <= 8 { 2 * WHOLE_DEPTH } else { WHOLE_DEPTH });
         // When the depth takes several blocks, all of a task's sums have to wait for the last.
-        let (block_words, block_columns) =
-            if planes == 1 && pixel_words <= WHOLE_DEPTH { (pixel_words, 64) } else { (pixel_words.min(128), 256) };
-        let tile_bytes = 4 * positions * (odd_lines(block_words) + odd_lines(block_columns.min(problem.filters)));
+        let (block_words, block_columns) = match deep.pieces == 1 && pieces * pixel_words <= whole {
+            true => (pixel_words, 64),
+            false => (pixel_words.min((whole / 4).min(whole / pieces).next_multiple_of(16).max(16)), 256),
+        };
+        let inputs = pieces * block_words.next_multiple_of(problem.cpu.lanes);
+        let tile_bytes = 4 * positions * (odd_lines(inputs) + odd_lines(block_columns.min(problem.filters)));
         // Weights that come from further away are worth using on more tiles.
-        let wanted = if 4 * positions * planes * pixel_words * problem.filters <= 8 << 20 { 18 } else { 60 };
-        let (tiling, block_tiles) =
-            (Tiling::new(&problem.axes, [1, size - 2, size - 2]), wanted.min(BLOCK_BYTES / tile_bytes));
-        Tiles { problem: *problem, tiling, size, word, pixel_words, block_tiles, block_words, block_columns }
+        let wanted = match 4 * positions * tiling.pieces() * pixel_words * problem.filters <= 8 << 20 {
+            true => (SMALL_BLOCK_BYTES / tile_bytes / 6 * 6).clamp(18, 96),
+            false => 60,
+        };
+        let block_tiles = wanted.min(BLOCK_BYTES / tile_bytes);
+
+        let shared_copy_fits = |tiles: &usize| {
+            let inputs = across.all_inputs(conv_pack::Span::all(1), *tiles);
+            inputs.is_some_and(|inputs| inputs.count * down.side.points <= STAGED_PIXELS)
+        };
+        let shared = (4..=RUN_TILES).rev().find(shared_copy_fits).filter(|_| across.pieces > 1);
+        let (run_tiles, shares_copies) = (shared.unwrap_or(RUN_TILES), shared.is_some());
+        let problem = *problem;
+        Tiles {
+            problem,
+            tiling,
+            word,
+            pixel_words,
+            pieces,
+            block_tiles,
+            block_words,
+            block_columns,
+            run_tiles,
+            shares_copies,
+        }
     }
 
     pub fn positions(&self) -> usize {
-        self.size * self.size
+        self.tiling.points().iter().product()
+    }
+
+    /// The words of a pixel in each block of the depth.
+    pub fn blocks(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+        let Tiles { pixel_words, block_words, .. } = *self;
+        (0..pixel_words).step_by(block_words).map(move |first| first..pixel_words.min(first + block_words))
+    }
+
+    /// Where a block starts in the depth of the weights, for a piece along the depth of the filter.
+    pub fn depth_of(&self, deep_piece: usize, block: &Range<usize>) -> usize {
+        (deep_piece * self.pixel_words + block.start) * self.pieces
+    }
+
+    /// The words of depth in all blocks.
+    pub fn depth(&self) -> usize {
+        self.tiling.pieces() * self.pixel_words
     }
 
     pub fn weight_bytes(&self) -> f64 {
-        panel_bytes(&self.problem, (self.positions() * self.problem.axes[0].kernel * self.pixel_words) as f64)
+        panel_bytes(&self.problem, self.positions() as f64 * self.depth() as f64)
     }
 }

@@ -25,6 +25,8 @@ pub struct Slider {
     slides: Vec<Slide>,
     tap_step: usize,
     line_inputs: usize,
+    /// The slides in a piece of a sum.
+    piece: usize,
 }
 
 /// Where a block's results go.
@@ -64,14 +66,15 @@ impl Visitor for Lookup<'_> {
 }
 
 impl Slider {
-    /// `None` if a group is wider than a vector.
-    pub fn new(cpu: Cpu, groups: Groups) -> Option<Slider> {
+    /// `None` if a group is wider than a vector. Sums of floats are added up in pieces of at most `piece_terms`.
+    pub fn new(cpu: Cpu, groups: Groups, piece_terms: Option<usize>) -> Option<Slider> {
         let lanes = Lanes::of(cpu, groups)?;
         let [depth, height, width] = groups.axes.map(|axis| axis.kernel);
         let filter = [depth, if lanes.copies_stacks() { height.div_ceil(lanes.stacked) } else { height }, width];
         let (slides, tap_step) = Slide::of_line(&groups.axes[2]);
         let line_inputs = slides.iter().map(Slide::inputs).sum();
-        Some(Slider { kernels: cpu.visit(Lookup(&lanes)), lanes, filter, slides, tap_step, line_inputs })
+        let piece = piece_terms.map_or(usize::MAX, |terms| (terms / (Slide::MAX_TAPS * lanes.words)).max(1));
+        Some(Slider { kernels: cpu.visit(Lookup(&lanes)), lanes, filter, slides, tap_step, line_inputs, piece })
     }
 
     pub fn lanes(&self) -> &Lanes {
@@ -134,6 +137,7 @@ impl Slider {
                     first_word: words.start,
                     vectors: 0..0,
                     slides: &table.slides[..if lanes.zipped { slides / 3 } else { slides }],
+                    piece: self.piece,
                     tap_step: self.tap_step,
                     inputs: Cursor::from(&*table.inputs),
                     line_inputs: self.line_inputs,

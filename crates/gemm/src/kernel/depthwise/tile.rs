@@ -1,6 +1,7 @@
 //! The one body of the depthwise kernels: eight pixels of a line, by one vector of output channels.
 
 use std::marker::PhantomData;
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use conv_pack::cpu::{Cursor, CursorMut, Routine, Simd};
@@ -25,6 +26,8 @@ pub struct Call<'a> {
     pub first_word: usize,
     pub vectors: Range<usize>,
     pub slides: &'a [Slide],
+    /// The slides that are added up from zero, before their sum joins that of the earlier ones. Only for floats.
+    pub piece: usize,
     /// From one tap of a slide to the next.
     pub tap_step: usize,
     /// The addresses of the first tile's pixels, slide after slide.
@@ -81,7 +84,7 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Rou
                 let channel = (vector - call.first_vector) * lanes.columns;
                 let columns = lanes.columns.min(call.channels - channel);
                 let mut sums = [[simd.zero()]; PIXELS];
-                // SAFETY: the vector, the slides and the outputs are the call's.
+                // SAFETY: the vector, the slides and the outputs are the call's. `earlier` is read only once written.
                 unsafe {
                     if M::INTEGER {
                         let total = weights.skip((lanes.rows - 1) * S::LANES).load(simd);
@@ -92,6 +95,11 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Rou
                         sums = [[simd.sub_i32(bias, simd.mul_i32(total, input_zero))]; PIXELS];
                     }
                     let (mut inputs, tap_pitch) = (call.inputs, call.tap_step * words * S::LANES);
+                    let (mut earlier, mut left) = (MaybeUninit::<TileSums<S, PIXELS, 1>>::uninit(), call.piece);
+                    let in_pieces = !M::INTEGER && call.slides.len() > call.piece;
+                    if in_pieces {
+                        earlier.write(sums);
+                    }
                     for slide in call.slides {
                         let weights = weights.skip(slide.first * words * S::LANES);
                         let operands = Operands { inputs, offset, words: shift..shift + words, weights, tap_pitch };
@@ -102,6 +110,20 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Rou
                             _ => Self::slide::<S, { Slide::MAX_TAPS }>(simd, call, operands, &mut sums),
                         }
                         inputs = inputs.skip(slide.inputs());
+                        left -= 1;
+                        if in_pieces && left == 0 {
+                            // The hint keeps the earlier sums in memory, where they take no registers.
+                            let earlier = std::hint::black_box(earlier.assume_init_mut());
+                            for pixel in 0..PIXELS {
+                                earlier[pixel][0] = simd.add(earlier[pixel][0], sums[pixel][0]);
+                            }
+                            (sums, left) = ([[simd.zero()]; PIXELS], call.piece);
+                        }
+                    }
+                    if in_pieces {
+                        for pixel in 0..PIXELS {
+                            sums[pixel][0] = simd.add(earlier.assume_init_ref()[pixel][0], sums[pixel][0]);
+                        }
                     }
                     let mut at = TilePlace { pixels: [0; PIXELS], rows: call.outputs, channel, columns };
                     for pixel in 0..PIXELS {

@@ -15,6 +15,8 @@ pub enum Start<'a> {
     Zero,
     /// What the block of sums holds.
     Sums,
+    /// Zero, and what the block of sums holds is added at the end. Only for floats.
+    Apart,
     /// The same row for all.
     Row(&'a [f32]),
 }
@@ -22,7 +24,7 @@ pub enum Start<'a> {
 /// A visit to some panels.
 ///
 /// Each sum takes its terms one by one, in the order of the segments. Its bits therefore depend neither on the tile's
-/// shape, nor on the row's place, nor on where the depth is cut into passes.
+/// shape, nor on the row's place, nor on where the depth is cut into passes that start from the sums.
 #[derive(Clone, Copy)]
 pub struct Pass<'a> {
     pub input: &'a [u8],
@@ -56,7 +58,7 @@ impl<'a> Pass<'a> {
 
         let sums = CursorMut::from(sums);
         let (initial, initial_pitch) = match self.start {
-            Start::Zero => (None, 0),
+            Start::Zero | Start::Apart => (None, 0),
             Start::Sums => (Some(sums.read_only()), pitch),
             Start::Row(row) => (Some(Cursor::from(&row[..padded])), 0),
         };
@@ -75,6 +77,7 @@ impl<'a> Pass<'a> {
             initial_pitch,
             sums,
             pitch,
+            adds_sums: matches!(self.start, Start::Apart),
             sink,
             columns: 0..0,
         };

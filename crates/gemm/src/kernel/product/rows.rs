@@ -37,6 +37,28 @@ impl Segment {
     pub fn new(input: usize, depth: usize, words: usize) -> Segment {
         Segment { input: 4 * input, depth, words: words as u32, padded_rows: 0 }
     }
+
+    /// Lists some segments in `room`, with those that continue each other as one.
+    #[inline]
+    pub fn joined(segments: impl Iterator<Item = Segment>, room: &mut [Segment]) -> &[Segment] {
+        let mut count = 0;
+        segments.for_each(|next| next.append_to(room, &mut count));
+        &room[..count]
+    }
+
+    /// Adds it to the first `count` segments of a list.
+    #[inline]
+    pub fn append_to(self, list: &mut [Segment], count: &mut usize) {
+        let follows = |last: &Segment| {
+            let words = last.words as usize;
+            (last.input.wrapping_add(4 * words), last.depth + words, last.padded_rows)
+                == (self.input, self.depth, self.padded_rows)
+        };
+        match list[..*count].last_mut() {
+            Some(last) if follows(last) => last.words += self.words,
+            _ => (list[*count], *count) = (self, *count + 1),
+        }
+    }
 }
 
 /// What is worked out once for a strip, so that each pass over it can be checked in constant time.

@@ -40,6 +40,8 @@ pub struct Call<'a> {
     pub initial_pitch: usize,
     pub sums: CursorMut<'a, f32>,
     pub pitch: usize,
+    /// Whether `sums` are added to the results.
+    pub adds_sums: bool,
     /// Takes the results instead of `sums`.
     pub sink: Option<&'a Sink<'a>>,
     pub columns: Range<usize>,
@@ -205,9 +207,18 @@ impl<M: Multiply, const ROWS: usize, const VECTORS: usize> Tile<'_, M, ROWS, VEC
         rows: &[Row; ROWS],
         column: usize,
         columns: usize,
-        sums: TileSums<S, ROWS, VECTORS>,
+        mut sums: TileSums<S, ROWS, VECTORS>,
     ) {
-        let Call { sums: block, pitch, sink, .. } = *self.0;
+        let Call { sums: block, pitch, sink, adds_sums, .. } = *self.0;
+        if !M::INTEGER && adds_sums {
+            for row in 0..ROWS {
+                for vector in 0..VECTORS {
+                    // SAFETY: the block holds every slot for the width of the panels.
+                    let earlier = unsafe { block.skip(rows[row].slot * pitch + column + vector * S::LANES).load(simd) };
+                    sums[row][vector] = simd.add(earlier, sums[row][vector]);
+                }
+            }
+        }
         if let Some(sink) = sink {
             let mut at = TilePlace { pixels: [0; ROWS], rows: ROWS, channel: column, columns };
             for row in 0..ROWS {

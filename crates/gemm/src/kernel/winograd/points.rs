@@ -1,9 +1,10 @@
-//! The tables of Winograd's minimal filtering, F(m, 3), for tiles of `m + 2` inputs.
+//! The tables of Winograd's minimal filtering, F(m, r), for tiles of `m + r - 1` inputs along an axis.
 //!
-//! A tile size is nothing but its interpolation points: 0, then pairs of `p` and `-p`, then infinity.
+//! A tile size is nothing but its interpolation points: 0, then pairs of `p` and `-p`, then infinity. They serve any
+//! number of taps. A size of 1 is no transform.
 //!
 //! Integers cannot divide while they interpolate. They compute a whole multiple of each output, modulo 2^32, and divide
-//! at the end. Transformed inputs grow to at most 100 * 255 and weights to 49 * 255, so both fit i16.
+//! at the end.
 
 /// The tiles of one size, in floats or in exact integers.
 #[derive(Clone, Copy, Debug)]
@@ -13,13 +14,14 @@ pub struct Points {
     /// What the inverse multiplies by at 0, at each pair and at infinity: the part of `multiple` that would not fit the
     /// weights' 16 bits.
     pub gains: &'static [f32],
-    /// How many times too large the outputs come out, along each axis.
-    multiple: u32,
+    /// How many times too large the outputs come out.
+    pub multiple: u32,
 }
 
 impl Points {
     pub const fn of(size: usize, exact: bool) -> Points {
         let (pairs, gains, multiple): (&[f32], &[f32], u32) = match (size, exact) {
+            (1, _) => (&[], &[1.0; 2], 1),
             (4, false) => (&[1.0], &[1.0; 3], 1),
             // These err two to four times less than the usual 1 and 2.
             (6, false) => (&[0.625, 1.5], &[1.0; 4], 1),
@@ -48,31 +50,74 @@ impl Points {
         rows
     }
 
-    /// The transform of the weights along one axis: for each position, the factor of each tap.
-    pub fn basis(self) -> Vec<[f64; 3]> {
-        let pairs = self.pairs.iter().flat_map(|&point| [f64::from(point), f64::from(-point)]);
-        let finite: Vec<f64> = std::iter::once(0.0).chain(pairs).collect();
-        let row = |&point: &f64| {
-            let scale: f64 = finite.iter().filter(|&&other| other != point).map(|other| point - other).product();
-            ([1.0, point, point * point], scale)
+    fn finite(self) -> impl Iterator<Item = f64> + Clone {
+        std::iter::once(0.0).chain(self.pairs.iter().flat_map(|&point| [f64::from(point), f64::from(-point)]))
+    }
+
+    /// The transform of the weights: for each position, the factor of each tap.
+    pub fn basis(self, taps: usize) -> Vec<Vec<f64>> {
+        let row = |point: f64| {
+            let scale: f64 = self.finite().filter(|&other| other != point).map(|other| point - other).product();
+            (std::iter::successors(Some(1.0), |power| Some(power * point)).take(taps).collect(), scale)
         };
-        let rows = finite.iter().map(row).chain([([0.0, 0.0, 1.0], 1.0)]).enumerate();
+        let last_tap: Vec<f64> = (0..taps).map(|tap| f64::from(tap + 1 == taps)).collect();
+        let rows = self.finite().map(row).chain((!self.pairs.is_empty()).then_some((last_tap, 1.0))).enumerate();
         rows.map(|(index, (powers, scale))| {
             let gain = f64::from(self.gains[index.div_ceil(2)]);
-            powers.map(|power| power * f64::from(self.multiple) / (scale * gain))
+            powers.into_iter().map(|power| power * f64::from(self.multiple) / (scale * gain)).collect()
         })
         .collect()
     }
 
-    /// Undoes the multiple of both axes: a factor that cancels its odd part modulo 2^32, and a shift for the rest.
-    pub const fn division(self) -> (i32, u32) {
-        let shift = 2 * self.multiple.trailing_zeros();
-        // The order of any odd number divides 2^30.
-        (((self.multiple * self.multiple) >> shift).wrapping_pow((1 << 30) - 1) as i32, shift)
+    /// For each position, the sum of some function of the factors of its inputs.
+    fn input_factors(self, function: fn(f64) -> f64) -> impl Iterator<Item = f64> {
+        let (rows, count) = (self.polynomials(), self.pairs.len());
+        let sum = move |row: usize, scale: f32| -> f64 {
+            rows[row].iter().map(|&factor| function((scale * factor).into())).sum()
+        };
+        let pairs = (0..count).flat_map(move |pair| [sum(pair, 1.0) + sum(pair, self.pairs[pair]); 2]);
+        std::iter::once(sum(count, 1.0)).chain(pairs).chain([sum(count, 1.0)])
     }
 
-    /// Integer outputs are exact while their magnitude stays below this.
+    /// How many times larger the inputs, and the weights, can get.
+    pub fn growth(self, taps: usize) -> [f64; 2] {
+        let weights = self.basis(taps).into_iter().map(|factors| factors.into_iter().map(f64::abs).sum());
+        [self.input_factors(f64::abs).fold(0.0, f64::max), weights.fold(0.0, f64::max)]
+    }
+
+    /// How many times larger independent rounding errors of the products come out, at the worst output and tap.
+    pub fn error_gain(self, taps: usize) -> f64 {
+        let (basis, inputs) = (self.basis(taps), self.input_factors(|factor| factor * factor).collect::<Vec<_>>());
+        let mut reach: Vec<f64> = self.finite().map(|_| 1.0).collect();
+        let mut worst: f64 = 0.0;
+        for later_outputs in (0..=basis.len() - taps).rev() {
+            for tap in 0..taps {
+                let factors = reach.iter().copied().chain([f64::from(later_outputs == 0)]).zip(&basis);
+                let squares = factors.map(|(reach, basis)| reach * basis[tap]).map(|factor| factor * factor);
+                worst = worst.max(squares.zip(&inputs).map(|(square, inputs)| square * inputs).sum());
+            }
+            reach.iter_mut().zip(self.finite()).for_each(|(reach, point)| *reach *= point);
+        }
+        worst.sqrt()
+    }
+}
+
+/// Undoes a multiple: a factor that cancels its odd part modulo 2^32, and a shift for the rest.
+#[derive(Clone, Copy, Debug)]
+pub struct Division {
+    pub factor: i32,
+    pub shift: u32,
+}
+
+impl Division {
+    pub fn by(multiple: u32) -> Division {
+        let shift = multiple.trailing_zeros();
+        // The order of any odd number divides 2^30.
+        Division { factor: (multiple >> shift).wrapping_pow((1 << 30) - 1) as i32, shift }
+    }
+
+    /// The outputs are exact while their magnitude stays below this.
     pub fn exact_below(self) -> i64 {
-        1 << (31 - self.division().1)
+        1 << (31 - self.shift)
     }
 }

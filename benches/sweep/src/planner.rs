@@ -1,7 +1,5 @@
 //! `cargo xtask bench planner`: how near `auto` comes to the best forced algorithm, on random layers.
 
-mod shapes;
-
 use std::fmt;
 use std::io::{self, Write};
 
@@ -10,9 +8,10 @@ use clap::ValueEnum;
 use conv_gemm::Algorithm;
 use itertools::Itertools;
 
-use crate::case::{Case, Kind, Settings};
+use crate::case::{Case, Settings};
 use crate::conv_bench::{ConvBench, Failure};
 use crate::progress::Progress;
+use crate::shapes;
 
 /// A choice this near to the best counts as right.
 const NEAR: f64 = 1.1;
@@ -27,30 +26,19 @@ enum Mode {
     Cold,
     /// Batch 16, with the weights in cache
     Warm,
+    /// Batches of 1 to 100,000, with the weights in cache
+    Batches,
 }
 
 #[derive(clap::Args)]
 pub struct Flags {
-    #[arg(default_values = ["cold", "warm"], value_name = "MODE")]
+    #[arg(default_values = ["cold", "warm", "batches"], value_name = "MODE")]
     modes: Vec<Mode>,
-    /// Number of layers
-    #[arg(long, default_value_t = 200, value_parser = crate::flags::count)]
-    shapes: usize,
-    /// Seed of the layers
-    #[arg(long, default_value_t = 1)]
-    seed: u64,
+    #[command(flatten)]
+    layers: shapes::Flags,
     /// Most rounds; only close contests get more than one
     #[arg(long, default_value_t = 2, value_parser = crate::flags::count)]
     rounds: usize,
-    /// How many of the worst layers to list
-    #[arg(long, default_value_t = 20)]
-    worst: usize,
-    /// Highest instruction set
-    #[arg(long, default_value = "auto", value_parser = crate::flags::isa)]
-    isa: String,
-    /// Threads [default: all cores]
-    #[arg(long, value_parser = crate::flags::workers)]
-    threads: Option<usize>,
 }
 
 struct Entrant {
@@ -74,7 +62,7 @@ struct Contest(Vec<Entrant>);
 
 pub fn run(flags: &Flags, conv_bench: &ConvBench) -> Result<()> {
     for &mode in &flags.modes {
-        let progress = Progress::new(flags.shapes)?;
+        let progress = Progress::new(flags.layers.shapes)?;
         let mut contests = Vec::new();
         for case in cases(flags, mode) {
             progress.start(&case.descriptor());
@@ -82,31 +70,21 @@ pub fn run(flags: &Flags, conv_bench: &ConvBench) -> Result<()> {
             if progress.is_interrupted() {
                 break;
             }
-            contests.push(contest.with_context(|| format!("{} in {}", case.descriptor(), case.settings.layout))?);
+            contests.push(contest.with_context(|| format!("{} in {}", case.descriptor(), case.variety()))?);
             progress.advance();
         }
         let is_interrupted = progress.finish();
-        print(mode, &mut contests, flags.worst)?;
+        print(mode, &mut contests, flags.layers.worst)?;
         ensure!(!is_interrupted, "interrupted");
     }
     Ok(())
 }
 
 fn cases(flags: &Flags, mode: Mode) -> impl Iterator<Item = Case> {
-    let mut rng = fastrand::Rng::with_seed(flags.seed);
-    (0..flags.shapes).map(move |index| {
-        let mut problem = shapes::random_layer(&mut rng);
-        problem.batch = if mode == Mode::Cold { 1 } else { 16 };
-        let settings = Settings {
-            dtype: "f32".into(),
-            layout: ["nhwc", "nchw"][index % 2].into(),
-            isa: flags.isa.clone(),
-            threads: flags.threads.unwrap_or_else(crate::machine::cores),
-            ranks: 1,
-            cold: mode == Mode::Cold,
-            ..Settings::default()
-        };
-        Case { suite: "planner".into(), name: index.to_string(), count: 1, kind: Kind::Convolution, problem, settings }
+    flags.layers.cases(mode == Mode::Batches).map(move |mut case| {
+        case.settings.cold = mode == Mode::Cold;
+        case.problem.batch *= if mode == Mode::Warm { 16 } else { 1 };
+        case
     })
 }
 
@@ -144,7 +122,7 @@ impl Contest {
                 report => report?,
             };
             // Timing one plan a second time, under either of its names, would only measure the noise.
-            let name = if report.algo == "direct channels" { "gemm".into() } else { report.algo };
+            let name = report.algo.replace("direct channels", "gemm");
             if entrants.iter().all(|entrant| entrant.name != name) {
                 entrants.push(Entrant { case, name, screening: report.seconds, seconds: f64::INFINITY });
             }
@@ -178,14 +156,14 @@ fn print(mode: Mode, contests: &mut [Contest], worst: usize) -> io::Result<()> {
     writeln!(
         out,
         "# {}: auto is within 10% of the best on {near} of {} layers ({:.1}%), and at worst takes {:.2} times as long",
-        if mode == Mode::Cold { "Cold at batch 1" } else { "Warm at batch 16" },
+        ["Cold at batch 1", "Warm at batch 16", "Warm at any batch"][mode as usize],
         contests.len(),
         100.0 * near as f64 / contests.len() as f64,
         first.ratio()
     )?;
     for contest in contests.iter().take(worst) {
         let (case, times) = (&contest.0[0].case, contest.0.iter().join(", "));
-        writeln!(out, "{}  # {:.2}x {}, auto = {times}", case.descriptor(), contest.ratio(), case.settings.layout)?;
+        writeln!(out, "{}  # {:.2}x {}, auto = {times}", case.descriptor(), contest.ratio(), case.variety())?;
     }
     Ok(())
 }

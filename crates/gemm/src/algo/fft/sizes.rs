@@ -1,0 +1,67 @@
+//! The sizes of tile that are worth trying along an axis.
+
+use conv_pack::Axis;
+
+use crate::exec::tiling::{Along, Side, phase_taps};
+
+/// The most points along the width of a signal, and along any axis of anything else.
+const MAX_SIGNAL_POINTS: usize = 1 << 16;
+const MAX_POINTS: usize = 1 << 10;
+/// Starting a line is worth this many of its points.
+const LINE_POINTS: usize = 12;
+
+/// The pieces that take the fewest transforms with tiles of so many points.
+pub fn side(axis: &Axis, points: usize) -> Side {
+    let taps = phase_taps(axis);
+    if points == 1 {
+        return Side::PLAIN;
+    }
+    let halves = Side::new(points, taps.div_ceil(taps.div_ceil(points / 2)));
+    if taps > points {
+        return halves;
+    }
+    // The transform wraps around. If all that wraps is padding, the zeros before the input serve as those after it.
+    let reach = (axis.output + taps - 1).saturating_sub(axis.pad.max(0) as usize).max(axis.output);
+    let holds_all = axis.pad >= 0 && points >= reach.max(axis.input + axis.pad as usize);
+    if holds_all && axis.stride == 1 && axis.dilation == 1 {
+        return Side { points, taps, outputs: axis.output };
+    }
+    let transforms = |side: &Side| work(axis, *side, 0);
+    std::cmp::min_by(Side::new(points, taps), halves, |a, b| transforms(a).total_cmp(&transforms(b)))
+}
+
+fn work(axis: &Axis, side: Side, overhead: usize) -> f64 {
+    let along = Along::new(*axis, side);
+    along.pieces as f64 * along.used() as f64 * (side.points + overhead) as f64
+}
+
+/// Larger tiles have more weights and leave the caches, so each has to save work over all the smaller ones.
+pub fn sizes(axes: &[Axis; 3], index: usize) -> Vec<usize> {
+    let (axis, is_width) = (&axes[index], index == 2);
+    let is_signal = axes[..2].iter().all(|axis| phase_taps(axis) == 1);
+    let most = if is_width && is_signal { MAX_SIGNAL_POINTS } else { MAX_POINTS };
+    let smooth = (0..14).flat_map(|doublings| [8, 9, 10, 12].map(|points| points << doublings));
+    // A line is transformed as half as many complex points.
+    let all = [1, 4, 6].into_iter().filter(|_| !is_width).chain(smooth.filter(|&points| !is_width || points != 9));
+    let mut kept: Vec<(usize, f64)> = Vec::new();
+    for points in all.take_while(|&points| points <= most) {
+        let side = side(axis, points);
+        let work = work(axis, side, if is_width { LINE_POINTS } else { 0 });
+        // Powers of two take the fewest passes, and fill vectors.
+        let gain = if points.is_power_of_two() { 1.0 } else { 0.96 };
+        if kept.last().is_none_or(|&(_, least)| work < gain * least) {
+            kept.push((points, work));
+        }
+        if side.outputs >= axis.output && side.taps == phase_taps(axis) && points.is_power_of_two() {
+            break;
+        }
+    }
+    // The first stays for weights that fit in no other.
+    let (least, smallest) =
+        (kept[kept.len() - 1].1, kept.iter().find(|(points, _)| *points >= phase_taps(axis)).copied());
+    let slack = if is_signal { 16.0 } else { 2.0 };
+    kept.into_iter()
+        .filter(|&each| each.1 <= slack * least || Some(each) == smallest)
+        .map(|(points, _)| points)
+        .collect()
+}

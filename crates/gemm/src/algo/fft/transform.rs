@@ -1,0 +1,79 @@
+//! The transform of a bundle: first along each line, then column by column of frequencies.
+
+use super::tiles::Tiles;
+use crate::kernel::fft::{Fft, Passes, Points};
+
+#[derive(Debug)]
+pub struct Transform {
+    lines: Passes,
+    /// Down the depth and the height. If there is only one line, these are its last passes.
+    columns: Passes,
+}
+
+impl Transform {
+    pub fn new(tiles: &Tiles) -> Transform {
+        let [depth, height, width] = tiles.tiling.points();
+        let mut lines = Passes::new(&[width / 2], true);
+        let columns =
+            if tiles.lines() == 1 { lines.split_off(tiles.column) } else { Passes::new(&[depth, height], false) };
+        Transform { lines, columns }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.lines.bytes() + self.columns.bytes()
+    }
+
+    /// For `count` lines of `channels` words each.
+    pub fn of_lines(&self, tiles: &Tiles, count: usize, channels: usize) -> Fft<'_> {
+        Fft { cpu: tiles.problem.cpu, passes: &self.lines, part: 0, count, channels }
+    }
+
+    /// For one column of `count` units.
+    pub fn of_column(&self, tiles: &Tiles, column: usize, count: usize, channels: usize) -> Fft<'_> {
+        Fft { cpu: tiles.problem.cpu, passes: &self.columns, part: column, count, channels }
+    }
+}
+
+impl Tiles {
+    pub fn columns(&self) -> usize {
+        self.frequencies() / self.column
+    }
+
+    /// Lines from the start of `words` on, `pitch` words apart.
+    pub fn line_points<'a>(&self, words: &'a mut [f32], pitch: usize) -> Points<'a> {
+        Points { words, pitch, stride: self.width, gap: self.gap }
+    }
+
+    /// The words from column to column.
+    pub fn column_step(&self) -> usize {
+        if self.lines() == 1 { self.column * self.width } else { self.width }
+    }
+
+    /// A column of the bundle at the start of `words`, and of the same bundle in further units.
+    pub fn column_points<'a>(&self, words: &'a mut [f32], column: usize, pitch: usize) -> Points<'a> {
+        let stride = if self.lines() == 1 { self.width } else { self.line };
+        Points { words: &mut words[column * self.column_step()..], pitch, stride, gap: self.gap }
+    }
+
+    /// Where a pixel lies in its line.
+    pub fn pixel(&self, x: usize) -> usize {
+        let half = self.tiling.points()[2] / 2;
+        if x < half { x * self.width } else { self.gap + (x - half) * self.width }
+    }
+
+    /// Cuts the first `count` pixels of a line into stretches that lie side by side, of at most `longest`.
+    #[inline]
+    pub fn stretches(
+        &self,
+        count: usize,
+        longest: usize,
+    ) -> impl Iterator<Item = std::ops::Range<usize>> + Clone + use<> {
+        let half = self.tiling.points()[2] / 2;
+        let (seam, mut first) = (if self.gap == half * self.width { count } else { half.min(count) }, 0);
+        std::iter::from_fn(move || {
+            let stretch = first..(first + longest).min(if first < seam { seam } else { count });
+            first = stretch.end;
+            (!stretch.is_empty()).then_some(stretch)
+        })
+    }
+}

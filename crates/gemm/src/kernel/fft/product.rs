@@ -1,0 +1,116 @@
+//! The product of spectra where the lanes hold tiles or groups, and so are multiplied one by one.
+
+use conv_pack::cpu::{Cpu, Cursor, CursorMut, Routine, Simd};
+
+use crate::kernel::bounds::assert_holds;
+
+/// For each frequency and filter, the sum over some sources of their spectrum times the conjugate of the weights'.
+///
+/// ```text
+/// slot f + 1     [re: source 0, source 1, ...] [im: ...]     each of `width` words
+/// slot f         [re: filter 0, filter 1, ...] [im: ...]     the results
+/// weights        [frequency][filter][source][re, im]         each one word for all lanes, or `width` words
+/// ```
+#[derive(Clone, Copy)]
+pub struct LaneProduct {
+    pub cpu: Cpu,
+    pub frequencies: usize,
+    pub sources: usize,
+    pub filters: usize,
+    pub width: usize,
+    /// The words from slot to slot, and from the real to the imaginary parts of the sources and of the results.
+    pub slot: usize,
+    pub gaps: [usize; 2],
+    /// The words of a part of a weight, and those from one frequency's weights to the next, and from one filter's.
+    pub weight_words: usize,
+    pub weight_steps: [usize; 2],
+}
+
+impl LaneProduct {
+    pub fn multiply(&self, slots: &mut [f32], weights: &[f32]) {
+        let LaneProduct { frequencies, sources, filters, width, slot, gaps, weight_words, weight_steps, .. } = *self;
+        assert!(width.is_multiple_of(self.cpu.lanes) && [1, width].contains(&weight_words));
+        assert_holds(slots.len().saturating_sub(slot), [frequencies, 2, sources], [slot, gaps[0], width], width);
+        assert_holds(slots.len(), [frequencies, 2, filters], [slot, gaps[1], width], width);
+        let steps = [weight_steps[0], weight_steps[1], 2 * weight_words];
+        assert_holds(weights.len(), [frequencies, filters, sources], steps, 2 * weight_words);
+        match weight_words {
+            1 => self.cpu.run(Multiply::<true>(*self, slots.into(), weights.into())),
+            _ => self.cpu.run(Multiply::<false>(*self, slots.into(), weights.into())),
+        }
+    }
+}
+
+struct Multiply<'a, const BROADCAST: bool>(LaneProduct, CursorMut<'a, f32>, Cursor<'a, f32>);
+
+impl<const BROADCAST: bool> Routine for Multiply<'_, BROADCAST> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) {
+        let LaneProduct { frequencies, sources, filters, width, slot, gaps, weight_steps, .. } = self.0;
+        // The commonest case has no loops but one.
+        if BROADCAST && (sources, filters, width) == (1, 1, S::LANES) {
+            for frequency in 0..frequencies {
+                let (to, weights) = (self.1.skip(frequency * slot), self.2.skip(frequency * weight_steps[0]));
+                // SAFETY: the slots and the weights have this frequency.
+                unsafe { Self::sum(simd, &self.0, 1, to.skip(slot), weights, to, gaps) };
+            }
+            return;
+        }
+        for frequency in 0..frequencies {
+            for filter in 0..filters {
+                let (to, mut word) = (self.1.skip(frequency * slot), 0);
+                let weights = self.2.skip(frequency * weight_steps[0] + filter * weight_steps[1]);
+                while word < width {
+                    let weights = weights.skip(if BROADCAST { 0 } else { word });
+                    // SAFETY: the slots and the weights have this frequency, filter and vector.
+                    unsafe {
+                        Self::sum(
+                            simd,
+                            &self.0,
+                            sources,
+                            to.skip(slot + word),
+                            weights,
+                            to.skip(filter * width + word),
+                            gaps,
+                        )
+                    };
+                    word += S::LANES;
+                }
+            }
+        }
+    }
+}
+
+impl<const BROADCAST: bool> Multiply<'_, BROADCAST> {
+    /// # Safety
+    /// The cursors lie at one vector of the product's first source, of its weights, and of its result.
+    #[inline(always)]
+    unsafe fn sum<S: Simd>(
+        simd: S,
+        &LaneProduct { width, weight_words, .. }: &LaneProduct,
+        sources: usize,
+        mut from: CursorMut<'_, f32>,
+        mut weights: Cursor<'_, f32>,
+        to: CursorMut<'_, f32>,
+        gaps: [usize; 2],
+    ) {
+        let mut sums = [simd.zero(); 2];
+        // SAFETY: passed on from the caller.
+        unsafe {
+            for _ in 0..sources {
+                let (re, im) = (from.load(simd), from.skip(gaps[0]).load(simd));
+                let (cosine, sine) = match BROADCAST {
+                    true => (simd.splat(weights.read()), simd.splat(weights.skip(1).read())),
+                    false => (weights.load(simd), weights.skip(weight_words).load(simd)),
+                };
+                sums[0] = simd.mul_add(im, sine, simd.mul_add(re, cosine, sums[0]));
+                sums[1] = simd.neg_mul_add(re, sine, simd.mul_add(im, cosine, sums[1]));
+                (from, weights) = (from.skip(width), weights.skip(2 * weight_words));
+            }
+            to.write(sums[0]);
+            to.skip(gaps[1]).write(sums[1]);
+        }
+    }
+}
