@@ -69,7 +69,7 @@ pub fn pixels_read(problem: &Problem) -> f64 {
 /// With `gathered`, the pixels that are copied together do not lie side by side.
 pub fn copies(problem: &Problem, times: f64, gathered: bool) -> Counts {
     let (lanes, channels) = (problem.cpu.lanes as f64, problem.channels as f64);
-    let [input_vectors, output_vectors] = [problem.channels, problem.filters].map(|count| vectors(problem, count));
+    let (input_vectors, output_vectors) = (vectors(problem, problem.channels), vectors(problem, problem.filters));
     let (mut input, mut output) = (Counts::default(), Counts::default());
     if problem.layout == Layout::Nchw {
         match problem.channels {
@@ -78,8 +78,12 @@ pub fn copies(problem: &Problem, times: f64, gathered: bool) -> Counts {
             _ => input.inputs_transposed = input_vectors * lanes,
         }
         output.outputs_transposed = if problem.groups * problem.filters > 1 { output_vectors * lanes } else { 0.0 };
+        output.elements_moved = if problem.placement[2].step > 1 { problem.filters as f64 } else { 0.0 };
     } else if problem.input != Format::F32 {
         (input.vectors_copied, output.vectors_copied) = (input_vectors, output_vectors);
+    }
+    if problem.phases() > 1 {
+        output.vectors_copied = problem.phases() as f64 * vectors(problem, problem.phase_filters());
     }
     (input.times(times * pixels_read(problem)) + output.times(problem.output_pixels() as f64))
         .times(problem.groups as f64)

@@ -91,14 +91,25 @@ impl<'a> Output<'a> {
     pub fn finish(&self, sums: Sums<'_>) {
         let (size, mut done) = (self.whole.extent(), 0);
         while done < self.columns {
-            let (places, channels) = self.phase_of(self.first_column + done);
+            let (mut places, channels) = self.phase_of(self.first_column + done);
+            let (mut sums, mut phases) = (sums, 1);
+            if self.problem.placement[2].phases > 1
+                && places[3].count == 1
+                && channels.len() == self.problem.phase_filters()
+            {
+                // The phases of a single output are a line.
+                let (across, own) = (&self.problem.placement[2], channels.len());
+                phases =
+                    ((self.columns - done) / own).min(across.phases - (self.first_column + done) / own % across.phases);
+                (places[3].count, places[3].step, sums.steps[3]) = (phases, across.phase_step, own);
+            }
             let skipped = [0, 1, 2, 3].map(|axis| places[axis].inside(size[axis]).start);
             let places = [0, 1, 2, 3].map(|axis| places[axis].clipped(size[axis]));
             if places.iter().all(|span| span.count > 0) {
                 let words = &sums.words[offset(skipped, sums.steps) + done..];
                 self.whole.select(places, channels.clone()).finish(Sums { words, ..sums });
             }
-            done += channels.len();
+            done += phases * channels.len();
         }
     }
 }

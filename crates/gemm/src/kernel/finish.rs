@@ -46,7 +46,6 @@ impl<F: Finish> Routine for FinishLines<'_, F> {
         let limits = &{ *self.0.sink.limits };
         let sink = Sink { limits, ..*self.0.sink };
         let channels_last = sink.strides.channel == 1 && sink.residual_strides.channel == 1;
-        let pixels_last = step == 1 && sink.strides.pixel == 1 && sink.residual_strides.pixel == 1;
         let (pitch, float_sums) = (sum_steps[3], self.0.float_sums);
         for image in 0..images {
             for z in 0..depth {
@@ -54,11 +53,10 @@ impl<F: Finish> Routine for FinishLines<'_, F> {
                     let (pixel, sums) = (z * deep + y * down, self.0.sums.skip(offset([image, z, y, 0], sum_steps)));
                     let line =
                         Line::<F> { sink, image, pixel, step, count, channels, sums, pitch, float_sums, kind: self.1 };
-                    match (pixels_last, channels_last) {
-                        (true, _) if channels == 1 && pitch == 1 => line.along_pixels(simd),
-                        (_, true) if channels > 1 => line.along_channels(simd),
-                        (true, _) => line.transposed(simd),
-                        _ => line.one_by_one(simd),
+                    match channels {
+                        1 if pitch == 1 => line.along_pixels(simd),
+                        2.. if channels_last => line.along_channels(simd),
+                        _ => line.transposed(simd),
                     }
                 }
             }
@@ -143,30 +141,49 @@ impl<F: Finish> Line<'_, F> {
         }
     }
 
+    /// The same for one channel of the pixels from `index` on, which need not lie side by side.
+    ///
+    /// # Safety
+    /// The first pixel and the channel are the line's.
     #[inline(always)]
-    fn along_pixels<S: Simd>(&self, simd: S) {
-        let (start, mut index) = (self.place(0, 0), 0);
-        // SAFETY: the line has one channel, whose pixels lie side by side in the sums and in the sink.
+    unsafe fn store_pixels<S: Simd>(&self, simd: S, sum: S::Vector, terms: Terms<S::Vector>, at: Place, index: usize) {
+        let (sink, count) = (&self.sink, self.count - index);
+        let steps = [sink.strides.pixel, sink.residual_strides.pixel].map(|stride| stride * self.step);
+        // SAFETY: only pixels of the line are read and written.
         unsafe {
-            let terms = self.splat_terms(simd, 0);
-            while index < self.count {
-                let at = Place { output: start.output + index, residual: start.residual + index };
-                self.store(simd, self.load(simd, index, 0), terms, at, self.count - index);
-                index += S::LANES;
+            if steps == [1, 1] {
+                return self.store(simd, sum, terms, at, count);
+            }
+            // The hint keeps the loops rolled.
+            let (count, mut lanes) = (std::hint::black_box(count).min(S::LANES), [simd.zero()]);
+            if let Some(residual) = sink.residual {
+                for (lane, value) in bytemuck::cast_slice_mut(&mut lanes)[..count].iter_mut().enumerate() {
+                    *value = residual.cast::<F::Output>().skip(at.residual + lane * steps[1]).read();
+                }
+            }
+            let outputs = [F::apply(simd, sink.limits, sum, terms, sink.residual.and(Some(lanes[0])))];
+            for (lane, &value) in bytemuck::cast_slice::<_, F::Output>(&outputs)[..count].iter().enumerate() {
+                sink.output.cast::<F::Output>().skip(at.output + lane * steps[0]).write(value);
             }
         }
     }
 
     #[inline(always)]
-    fn one_by_one<S: Simd>(&self, simd: S) {
-        for channel in 0..self.channels {
-            // SAFETY: the pixels and the channel are the line's.
-            unsafe {
-                let terms = self.splat_terms(simd, channel);
-                for index in 0..self.count {
-                    let sum = self.as_sums(simd, simd.splat(self.sums.skip(index * self.pitch + channel).read()));
-                    self.sink.store::<S, F>(simd, sum, terms, self.place(index, channel), 1);
+    fn along_pixels<S: Simd>(&self, simd: S) {
+        let (start, mut index) = (self.place(0, 0), 0);
+        // SAFETY: the line has one channel, whose pixels lie side by side in the sums.
+        unsafe {
+            let terms = self.splat_terms(simd, 0);
+            if self.step == 1 && self.sink.strides.pixel == 1 && self.sink.residual_strides.pixel == 1 {
+                while index + S::LANES <= self.count {
+                    let at = Place { output: start.output + index, residual: start.residual + index };
+                    self.sink.store::<S, F>(simd, self.load(simd, index, 0), terms, at, S::LANES);
+                    index += S::LANES;
                 }
+            }
+            while index < self.count {
+                self.store_pixels(simd, self.load(simd, index, 0), terms, self.place(index, 0), index);
+                index += S::LANES;
             }
         }
     }
@@ -180,7 +197,7 @@ impl<F: Finish> Line<'_, F> {
             // The next channels' stores, if there are any, would each begin a stream that the hardware has not seen.
             let ahead = S::LANES * if first + S::LANES + channels <= self.channels { strides.channel } else { 1 };
             for index in (0..self.count).step_by(S::LANES) {
-                // SAFETY: only the line's pixels and channels are read and written, and the pixels lie side by side.
+                // SAFETY: only the line's pixels and channels are read and written.
                 unsafe {
                     for row in 0..S::LANES {
                         square[row] = self.load(simd, (index + row).min(self.count - 1), first);
@@ -189,7 +206,7 @@ impl<F: Finish> Line<'_, F> {
                     let mut at = self.place(index, first);
                     for row in 0..channels {
                         self.sink.output.cast::<F::Output>().skip(at.output + ahead).prefetch();
-                        self.store(simd, square[row], self.splat_terms(simd, first + row), at, self.count - index);
+                        self.store_pixels(simd, square[row], self.splat_terms(simd, first + row), at, index);
                         at.output += strides.channel;
                         at.residual += self.sink.residual_strides.channel;
                     }

@@ -96,6 +96,7 @@ impl Stencil {
         let tile_lines = SLOTS / self.filters;
         let (filters, lines) = (block.filters.next_multiple_of(self.filters), block.lines.next_multiple_of(tile_lines));
         let width = block.width.next_multiple_of(cpu.lanes);
+        assert!(width > 0);
         assert_holds(
             plane.len(),
             [lines / tile_lines],
@@ -136,11 +137,12 @@ impl Routine for Sweep<'_> {
     fn run<S: Simd>(self, simd: S) {
         let vectors = self.width / S::LANES;
         let tiles = vectors.div_ceil(S::CPU.pixel_vectors);
+        let (narrow, wider) = (vectors / tiles, vectors % tiles);
         for y in (0..self.lines).step_by(SLOTS / self.stencil.filters) {
             for filter in (0..self.filters).step_by(self.stencil.filters) {
                 let mut done = 0;
                 for tile in 0..tiles {
-                    let width = if tiles == 1 { vectors } else { (vectors - done).div_ceil(tiles - tile) };
+                    let width = narrow + usize::from(tile < wider);
                     let x = done * S::LANES;
                     // SAFETY: the tile lies within the filters, the lines and the width.
                     unsafe {
@@ -181,11 +183,20 @@ impl Sweep<'_> {
                 (self.plane.skip(y * stencil.pitch + x), self.weights.skip(filter * stencil.filter_pitch));
             for visit in &stencil.visits {
                 let (line, columns) = (plane.skip(visit.plane), stencil.columns.get_unchecked(..visit.taps));
-                // The usual case gets a loop without branches.
-                if let [Some(a), Some(b), Some(c), Some(d)] = visit.weights {
-                    Self::taps(simd, line, columns, weights, [Some(a), Some(b), Some(c), Some(d)], &mut sums);
-                } else {
-                    Self::taps(simd, line, columns, weights, visit.weights, &mut sums);
+                macro_rules! taps {
+($($rows:tt)*) => { Self::taps(simd, line, columns, weights, [$($rows)*], &mut sums) };
+}
+                // The usual cases get loops without branches. Narrower tiles are too rare to be worth their code.
+                match visit.weights {
+                    [Some(a), Some(b), Some(c), Some(d)] => taps![Some(a), Some(b), Some(c), Some(d)],
+                    [a, b, c, d] if VECTORS + 1 < S::CPU.pixel_vectors => taps![a, b, c, d],
+                    [Some(a), None, None, None] => taps![Some(a), None, None, None],
+                    [Some(a), Some(b), None, None] => taps![Some(a), Some(b), None, None],
+                    [Some(a), Some(b), Some(c), None] => taps![Some(a), Some(b), Some(c), None],
+                    [None, Some(b), Some(c), Some(d)] => taps![None, Some(b), Some(c), Some(d)],
+                    [None, None, Some(c), Some(d)] => taps![None, None, Some(c), Some(d)],
+                    [None, None, None, Some(d)] => taps![None, None, None, Some(d)],
+                    [a, b, c, d] => taps![a, b, c, d],
                 }
             }
             for slot in 0..SLOTS {

@@ -1,5 +1,6 @@
 //! The stores through the epilogue: of one vector, and of a kernel's tile.
 
+use bytemuck::Pod;
 use conv_pack::Strides;
 use conv_pack::cpu::{Cursor, CursorMut, Routine, Simd};
 
@@ -94,6 +95,12 @@ impl Sink<'_> {
         }
     }
 
+    /// Whether storing an output twice would change it.
+    #[inline(always)]
+    pub fn accumulates(&self) -> bool {
+        self.residual.is_some_and(|residual| residual.is_at(self.output.read_only()))
+    }
+
     /// What an integer tile of `columns` channels starts from. Starting from the bias saves adding it.
     ///
     /// # Safety
@@ -124,7 +131,7 @@ impl Sink<'_> {
         &self,
         simd: S,
         sums: TileSums<S, ROWS, VECTORS>,
-        at: TilePlace<ROWS>,
+        at: TilePlace<impl TilePixels<ROWS>>,
     ) {
         if at.columns == VECTORS * S::LANES && self.finishes_in_registers(M::INTEGER) {
             // SAFETY: passed on from the caller.
@@ -133,7 +140,7 @@ impl Sink<'_> {
             };
         }
         // Only these copies have an address, which leaves the originals in registers.
-        let (spilled, pixels) = (sums, at.pixels);
+        let (spilled, pixels) = (sums, at.pixels.list());
         let sums = Cursor::from(spilled.as_flattened()).cast();
         simd.base().run(SpilledTile {
             sink: self,
@@ -153,7 +160,7 @@ impl Sink<'_> {
         self,
         simd: S,
         mut sums: TileSums<S, ROWS, VECTORS>,
-        at: TilePlace<ROWS>,
+        at: TilePlace<impl TilePixels<ROWS>>,
     ) {
         let limits = *self.limits;
         // SAFETY: only the first `at.rows` pixels are touched.
@@ -165,8 +172,9 @@ impl Sink<'_> {
                 }
             }
             if let Some(residual) = self.residual {
+                let mut last = residual.cast::<f32>().skip(at.channel);
                 for row in 0..ROWS {
-                    let start = residual.cast::<f32>().skip(self.place_of_pixel(at.pixels[row], at.channel).residual);
+                    let start = at.pixels.row(row, &mut last, self.residual_strides.pixel);
                     for vector in 0..VECTORS {
                         if row < at.rows {
                             sums[row][vector] = simd.add(sums[row][vector], start.skip(vector * S::LANES).load(simd));
@@ -174,8 +182,9 @@ impl Sink<'_> {
                     }
                 }
             }
+            let mut last = self.output.cast::<f32>().skip(at.channel);
             for row in 0..ROWS {
-                let start = self.output.cast::<f32>().skip(self.place_of_pixel(at.pixels[row], at.channel).output);
+                let start = at.pixels.row(row, &mut last, self.strides.pixel);
                 for vector in 0..VECTORS {
                     if row < at.rows {
                         start.skip(vector * S::LANES).write(clamp(simd, &limits, sums[row][vector]));
@@ -194,7 +203,7 @@ impl Sink<'_> {
         self,
         simd: S,
         sums: TileSums<S, ROWS, VECTORS>,
-        at: TilePlace<ROWS>,
+        at: TilePlace<impl TilePixels<ROWS>>,
     ) {
         let limits = *self.limits;
         let (mut scales, mut four, mut bytes) = ([simd.zero(); 4], [simd.zero(); 4], [simd.zero(); ROWS]);
@@ -209,6 +218,7 @@ impl Sink<'_> {
             }
             bytes[group] = requantize_four(simd, &limits, four, scales);
         }
+        let mut last = self.output.skip(at.channel);
         for row in 0..ROWS {
             let mut own = bytes[if VECTORS == 1 { row / 4 } else { row }];
             if VECTORS == 1 && row % 4 > 0 {
@@ -217,7 +227,7 @@ impl Sink<'_> {
                 own = simd.permute(own, quarter);
             }
             if row < at.rows {
-                let start = self.output.skip(self.place_of_pixel(at.pixels[row], at.channel).output);
+                let start = at.pixels.row(row, &mut last, self.strides.pixel);
                 // SAFETY: these are the tile's channels in one of its pixels.
                 unsafe { start.store_first(simd, VECTORS * S::LANES, own) };
             }
@@ -227,11 +237,65 @@ impl Sink<'_> {
 
 /// Where a tile goes: its first `rows` rows into these pixels, and `columns` channels from `channel` on.
 #[derive(Clone, Copy)]
-pub struct TilePlace<const ROWS: usize> {
-    pub pixels: [usize; ROWS],
+pub struct TilePlace<P> {
+    pub pixels: P,
     pub rows: usize,
     pub channel: usize,
     pub columns: usize,
+}
+
+/// The pixel of each row of a tile.
+pub trait TilePixels<const ROWS: usize>: Copy {
+    fn list(self) -> [usize; ROWS];
+
+    /// Where a row lies in a tensor whose pixels are `stride` apart. `last` is pixel 0 for the first row, and then the
+    /// result for the row before.
+    fn row<'a, T: Pod, const W: bool>(self, row: usize, last: &mut Cursor<'a, T, W>, stride: usize)
+    -> Cursor<'a, T, W>;
+}
+
+impl<const ROWS: usize> TilePixels<ROWS> for [usize; ROWS] {
+    #[inline(always)]
+    fn list(self) -> [usize; ROWS] {
+        self
+    }
+
+    #[inline(always)]
+    fn row<'a, T: Pod, const W: bool>(
+        self,
+        row: usize,
+        last: &mut Cursor<'a, T, W>,
+        stride: usize,
+    ) -> Cursor<'a, T, W> {
+        last.skip(self[row].wrapping_mul(stride))
+    }
+}
+
+/// Pixels at a constant step.
+#[derive(Clone, Copy)]
+pub struct Spaced {
+    pub first: usize,
+    pub step: usize,
+}
+
+impl<const ROWS: usize> TilePixels<ROWS> for Spaced {
+    #[inline(always)]
+    fn list(self) -> [usize; ROWS] {
+        // The hint keeps this work out of the loops that have no use for it.
+        let Spaced { first, step } = std::hint::black_box(self);
+        std::array::from_fn(|row| first.wrapping_add(row.wrapping_mul(step)))
+    }
+
+    #[inline(always)]
+    fn row<'a, T: Pod, const W: bool>(
+        self,
+        row: usize,
+        last: &mut Cursor<'a, T, W>,
+        stride: usize,
+    ) -> Cursor<'a, T, W> {
+        *last = last.step(if row == 0 { self.first } else { self.step }.wrapping_mul(stride));
+        *last
+    }
 }
 
 /// A tile that has left the registers for the first-level cache. All its elements are the sink's own.

@@ -86,7 +86,7 @@ fn an_fft_checks_both_its_sides() {
     needs_exactly([16 * lanes; 2], |sides| {
         let [from, to] = sides.map(|words| Points { words, pitch: 0, stride: 2 * lanes, gap: lanes });
         Fft { cpu: Cpu::best(), passes: &Passes::new(&[8], true), part: 0, count: 1, channels: 1 }
-            .inverse_into(from, to)
+            .inverse_into(from, to, None)
     });
 }
 

@@ -42,6 +42,10 @@ pub fn complete(mut axes: [Axis; 3], rank: usize, padding: &Padding, output_padd
             "pads {before} and {after} on axis {index} leave nothing of the {whole} outputs"
         );
         (axis.output, axis.pad) = (whole - before - after, before as isize);
+        if input == 1 {
+            // A single input has no stride. With one that is wide enough, each tap is a phase, and no product is wasted.
+            axis.stride = whole.next_multiple_of(dilation);
+        }
     }
     Ok(axes)
 }

@@ -23,10 +23,14 @@ const PRICES: Counts = Counts {
     rows: 14.0,
     ragged_rows: 10.0,
     calls: 160.0,
-    tasks: 1300.0,
+    tasks: 700.0,
+    tile_runs: 300.0,
     filter_lines: 1.3,
     edge_multiplies: 3.7,
     sliding_loads: 0.3,
+    permuted_loads: 0.3,
+    integer_loads: 0.3,
+    sliding_addresses: 2.0,
     sliding_outputs: 5.0,
     lines_copied: 110.0,
     lines_finished: 80.0,
@@ -49,6 +53,14 @@ const PRICES: Counts = Counts {
 entry_point!(Enter, has_avx2, Avx2(()), "avx2", "fma", "f16c");
 
 integer_dots!("avx2", __m256i, ymm_reg);
+
+#[target_feature(enable = "avx2")]
+#[inline]
+fn settled(mut vector: __m256) -> __m256 {
+    // SAFETY: there is no instruction.
+    unsafe { std::arch::asm!("/* {0} */", inout(ymm_reg) vector, options(nostack, preserves_flags)) };
+    vector
+}
 
 impl Simd for Avx2 {
     type Vector = __m256;
@@ -114,6 +126,7 @@ impl Simd for Avx2 {
     }
 
     operations! { identity, identity;
+        settled(a) = settled(a);
         add(a, b) = _mm256_add_ps(a, b);
         sub(a, b) = _mm256_sub_ps(a, b);
         mul(a, b) = _mm256_mul_ps(a, b);

@@ -28,3 +28,15 @@ pub fn level2_cache_bytes() -> usize {
     });
     (*KIB).clamp(256, 2048) << 10
 }
+
+/// The same address, which the compiler knows nothing about. Unlike `black_box`, this leaves it in its register.
+#[inline(always)]
+pub(super) fn hidden<T>(#[allow(unused_mut)] mut address: *mut T) -> *mut T {
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    #[allow(clippy::pointers_in_nomem_asm_block, reason = "it reads nothing")]
+    // SAFETY: there is no instruction.
+    unsafe {
+        std::arch::asm!("/* {0} */", inout(reg) address, options(nomem, nostack, preserves_flags))
+    };
+    address
+}

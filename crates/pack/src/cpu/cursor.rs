@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use bytemuck::Pod;
 
-use super::cache::prefetch;
+use super::cache::{hidden, prefetch};
 use super::simd::Simd;
 
 /// A place in a slice, or near it, at any alignment.
@@ -71,6 +71,13 @@ impl<'a, T: Pod, const WRITABLE: bool> Cursor<'a, T, WRITABLE> {
         self.moved(self.at.wrapping_add(count))
     }
 
+    /// As [`skip`](Self::skip), but the compiler cannot tell where it lands. It would otherwise keep an address of its own
+    /// for each access of an unrolled loop, and those do not fit the registers.
+    #[inline(always)]
+    pub fn step(self, count: usize) -> Self {
+        self.moved(hidden(self.at.wrapping_add(count)))
+    }
+
     #[inline(always)]
     pub fn cast<U: Pod>(self) -> Cursor<'a, U, WRITABLE> {
         self.moved(self.at.cast())
@@ -79,6 +86,11 @@ impl<'a, T: Pod, const WRITABLE: bool> Cursor<'a, T, WRITABLE> {
     #[inline(always)]
     pub fn read_only(self) -> Cursor<'a, T> {
         self.moved(self.at)
+    }
+
+    #[inline(always)]
+    pub fn is_at(self, other: Self) -> bool {
+        self.at == other.at
     }
 
     /// Asks for the line to be brought to the second-level cache. The place may lie anywhere.

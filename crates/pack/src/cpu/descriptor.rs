@@ -78,14 +78,22 @@ counts! {
     ragged_rows,
     /// Calls of the product on a block of tiles.
     calls,
-    /// Groups of an image that are set up as tasks.
+    /// Blocks of rows that are set up as tasks.
     tasks,
+    /// Runs of tiles that are located and finished.
+    tile_runs,
     /// Loops over a line of the filter, for each vector of pixels.
     filter_lines,
     /// Multiplications at the top and bottom of a filter, where a tile of several lines is not full.
     edge_multiplies,
     /// Vectors that a sliding tile loads.
     sliding_loads,
+    /// Those of them that are permuted.
+    permuted_loads,
+    /// Those of them that are integers.
+    integer_loads,
+    /// Addresses that are listed for sliding tiles.
+    sliding_addresses,
     /// Vectors of outputs that a sliding tile lists and stores.
     sliding_outputs,
     /// Lines of pixels that are copied one at a time.

@@ -116,6 +116,12 @@ pub trait Simd: Copy + 'static {
         self.splat(0.0)
     }
 
+    /// The same vector, computed here and no later. The compiler would put work off until its inputs fill the registers.
+    #[inline(always)]
+    fn settled(self, vector: Self::Vector) -> Self::Vector {
+        vector
+    }
+
     #[inline(always)]
     fn splat_i32(self, value: i32) -> Self::Vector {
         self.splat(f32::from_bits(value as u32))

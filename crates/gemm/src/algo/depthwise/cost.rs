@@ -20,8 +20,12 @@ pub fn counts(problem: &Problem) -> Counts {
     let loads = Slide::of_line(across).0.iter().map(|slide| slide.inputs() + slide.taps).sum::<usize>() as f64;
     let words = lanes.words as f64;
     let spare_registers = !problem.is_integer() || problem.cpu.byte_products == ByteProducts::Exact;
+    let sliding_loads = loads * if spare_registers { 1.0 + RELOADED * (words - 1.0) } else { words };
     let line = Counts {
-        sliding_loads: loads * if spare_registers { 1.0 + RELOADED * (words - 1.0) } else { words },
+        sliding_loads,
+        permuted_loads: if lanes.is_plain() { 0.0 } else { loads * words },
+        integer_loads: if problem.is_integer() { loads * words } else { 0.0 },
+        sliding_addresses: loads / lanes.vectors.min(32) as f64 * (2.0 * PIXELS as f64 / width as f64).min(1.0),
         ..multiplies(lanes.word, words * (PIXELS * across.kernel) as f64)
     };
     let lines = match lanes.stacked {
@@ -33,5 +37,6 @@ pub fn counts(problem: &Problem) -> Counts {
     let tile = Counts { sliding_outputs: PIXELS as f64, vectors_copied, ..line.times(lines) };
     let tiles = planes as f64 * height as f64 * width.div_ceil(PIXELS) as f64 * lanes.vectors as f64;
     let [channels, filters] = [problem.channels, problem.filters].map(|count| count * problem.groups);
-    tile.times(tiles) + copies(&Problem { groups: 1, channels, filters, ..*problem }, 1.0, false)
+    Counts { tasks: planes as f64, ..tile.times(tiles) }
+        + copies(&Problem { groups: 1, channels, filters, ..*problem }, 1.0, false)
 }

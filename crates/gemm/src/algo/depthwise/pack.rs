@@ -44,9 +44,17 @@ impl LaneWeights {
         // Stacks end on the filter's last line.
         let (above, bits) = (height.next_multiple_of(stacked) - height, 32 / lanes.word_channels.max(stacked).max(2));
         let mut buffer = Buffer::zeros::<u32>(checked_product("the weights", &[lanes.vectors, rows, lanes.lanes])?)?;
-        for (column, (group, filter)) in filters.each().enumerate() {
-            let words = &mut buffer.as_mut_slice::<u32>()[column / lanes.columns * rows * lanes.lanes..];
-            let at = |row: usize| row * lanes.lanes + column % lanes.columns;
+        let first_column = |vector: usize| {
+            vector * lanes.columns - if lanes.is_plain() { lanes.plain_load(vector * lanes.lanes).1 } else { 0 }
+        };
+        let own_lanes =
+            |vector: usize| (first_column(vector)..problem.groups * problem.filters).take(lanes.columns).enumerate();
+        for (vector, (lane, column)) in
+            (0..lanes.vectors).flat_map(|vector| own_lanes(vector).map(move |own| (vector, own)))
+        {
+            let (group, filter) = (column / problem.filters, column % problem.filters);
+            let words = &mut buffer.as_mut_slice::<u32>()[vector * rows * lanes.lanes..];
+            let at = |row: usize| row * lanes.lanes + lane;
             for tap in 0..problem.taps() {
                 for channel in 0..problem.channels {
                     let weight = filters.get(group, filter, channel, tap);

@@ -64,6 +64,7 @@ pub fn counts(tiles: &Tiles, batch: usize) -> Counts {
     let mut unit = Counts {
         fft_calls: (input_bundles + output_bundles) * (bunches * (line_passes + 1.0) + column_calls),
         far_vectors: 2.0 * all_vectors * far_share(4.0 * block * tiles.unit_words() as f64),
+        tile_runs: (input_bundles + output_bundles) * tiles.unit_tiles() as f64,
         lines_copied: input_bundles * filled * lines * tiles.unit_tiles() as f64,
         lines_finished: output_bundles / rounds * bunches * tiles.unit_tiles() as f64,
         ..transforms

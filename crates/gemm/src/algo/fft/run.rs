@@ -203,6 +203,7 @@ impl Worker<'_> {
         let together = (NEAR_WORDS / (3 * tiles.column * tiles.width)).max(1);
         let units = || (0..block.units).step_by(together).map(|first| (first, together.min(block.units - first)));
         let segments = if let Spectra::Matrices(_) = spectra { self.list_rows(block, &pieces) } else { 0 };
+        let ahead = tiles.column_step().max(MAX_LANES);
         for column in 0..tiles.columns() {
             for (unit, count) in units() {
                 for bundle in tiles.bundles(pieces.clone(), block.input_words) {
@@ -211,7 +212,7 @@ impl Worker<'_> {
                     let words = &mut self.slots[slot + unit * steps[0] + bundle.in_slot..];
                     let (to, negate) = (Points { words, pitch: steps[0], stride: slot, gap: gaps[0] }, segments > 0);
                     let fft = transform.of_column(tiles, column, count, bundle.words.len());
-                    fft.forward_into(from, to, negate, tiles.column_step().max(MAX_LANES));
+                    fft.forward_into(from, to, negate, ahead);
                 }
             }
             match spectra {
@@ -219,12 +220,18 @@ impl Worker<'_> {
                 Spectra::Lanes(weights) => self.multiply_lanes(weights.as_slice(), block, column, &pieces),
             }
             for (unit, count) in units() {
-                for bundle in tiles.bundles(0..1, block.output_words) {
+                for (index, bundle) in tiles.bundles(0..1, block.output_words).enumerate() {
+                    // The first bundles overwrite inputs that have just been read.
+                    let is_far = index >= pieces.len() * block.input_words.div_ceil(tiles.width);
                     let words = &mut self.slots[unit * steps[1] + bundle.in_slot..];
                     let from = Points { words, pitch: steps[1], stride: slot, gap: gaps[1] };
                     let to =
                         tiles.column_points(&mut self.lines[unit * unit_words + bundle.start..], column, unit_words);
-                    transform.of_column(tiles, column, count, bundle.words.len()).inverse_into(from, to);
+                    transform.of_column(tiles, column, count, bundle.words.len()).inverse_into(
+                        from,
+                        to,
+                        is_far.then_some(ahead),
+                    );
                 }
             }
         }

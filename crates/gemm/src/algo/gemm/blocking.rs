@@ -12,7 +12,7 @@ use crate::kernel::word::Word;
 use crate::layer::problem::{PIECE_TERMS, Problem};
 
 /// MCB, and the bounds on its growth.
-const ROWS: usize = 256;
+pub const ROWS: usize = 256;
 const MAX_ROWS: usize = 1024;
 const MAX_SUMS: usize = ROWS * MAX_COLUMNS;
 /// KCB, in words.

@@ -3,6 +3,7 @@
 use conv_pack::cpu::{ByteProducts, Counts};
 use conv_pack::{Format, Layout};
 
+use super::blocking::ROWS;
 use crate::algo::counting::{TILE_STEPS, copies, panel_bytes, product_row, taps_inside, weight_reads};
 use crate::kernel::word::Word;
 use crate::layer::problem::Problem;
@@ -31,8 +32,22 @@ pub fn counts(problem: &Problem, batch: usize) -> Counts {
         elements_moved: if copies_im2col { taps * (problem.channels + 4) as f64 } else { 0.0 },
         ..product_row(problem, word, [f64::INFINITY, taps * tap_words, segments + TILE_STEPS], problem.filters)
     };
-    let group = Counts { tasks: 1.0, ..pixel.times(problem.output_pixels() as f64) };
+    let pixels = batch as f64 * problem.output_pixels() as f64;
+    let group =
+        Counts { tasks: (pixels / ROWS as f64).ceil(), ..pixel.times(pixels) } + border(problem).times(batch as f64);
     let in_place = problem.channels == 1 && problem.input == Format::F32;
-    let image = group.times(problem.groups as f64) + copies(problem, f64::from(!in_place), false);
-    image.times(batch as f64) + weight_reads(panel_bytes(problem, problem.taps() as f64 * tap_words), 1.0)
+    let copies = copies(problem, f64::from(!in_place), across.kernel == 1 && across.stride > 2).times(batch as f64);
+    group.times(problem.groups as f64)
+        + copies
+        + weight_reads(panel_bytes(problem, problem.taps() as f64 * tap_words), 1.0)
+}
+
+/// Each output at the ends of a line has taps of its own. If the lines are few they share tiles, tap by tap.
+fn border(problem: &Problem) -> Counts {
+    let [deep, down, across] = &problem.axes;
+    let whole = across.outputs_reached(0).start..across.outputs_reached(across.kernel - 1).end;
+    let outputs = (across.output - whole.len()) as f64 * deep.output as f64 * down.output as f64;
+    let alone = deep.output * down.output < 4 && across.dilation == 1;
+    let steps = if alone { outputs * problem.taps() as f64 } else { 0.0 };
+    Counts { sliding_addresses: steps, ..Counts::default() }
 }

@@ -48,6 +48,10 @@ impl Blocking {
 
         let (unit, largest) = match fold {
             Some(fold) => ([1, SLOTS * fold], [1, LINES * PIXELS / problem.filters.min(4)]),
+            // Short filters wait for memory, which delivers long lines fastest.
+            None if problem.taps() * problem.filters <= 49 && height <= 7 => {
+                ([SLOTS / tile_filters, lanes], [LINES / 2, 4 * PIXELS])
+            }
             None => ([SLOTS / tile_filters, lanes], [LINES, PIXELS]),
         };
         let [lines, pixels] = [0, 1].map(|axis| [lines, pixels][axis].min(largest[axis]).next_multiple_of(unit[axis]));

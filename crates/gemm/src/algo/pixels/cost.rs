@@ -66,5 +66,5 @@ pub fn counts(problem: &Problem) -> Counts {
         (sum.times(sums) + line.times(lines_read) + Counts { calls: blocks, ..Counts::default() }).times(pieces);
     let filter = Counts { lines_finished: lines * across_blocks as f64, ..outputs };
     let group = channel.times(problem.channels as f64) + filter.times(problem.filters as f64);
-    (group + Counts { calls: 2.0 * blocks, ..Counts::default() }).times(problem.groups as f64)
+    (group + Counts { tile_runs: blocks, ..Counts::default() }).times(problem.groups as f64)
 }

@@ -14,7 +14,11 @@ pub fn counts(problem: &Problem, batch: usize) -> Counts {
     let idle = TILE_STEPS + channels * channels / SLOW_DEPTH;
     let products =
         product_row(problem, Word::Float, [filters, channels + 1.0, idle], problem.output_pixels()).times(filters);
-    let group = Counts { tasks: 1.0, panel_vectors: vectors(problem, problem.output_pixels()) * channels, ..products };
+    let group = Counts {
+        tasks: (problem.output_pixels() as f64 / 512.0).ceil(),
+        panel_vectors: vectors(problem, problem.output_pixels()) * channels,
+        ..products
+    };
     // The weights are copied before they are multiplied, so nothing hides their reading.
     let bytes = 4.0 * groups * channels * filters;
     Counts { copied_weight_bytes: bytes, ..group.times(batch as f64 * groups) }

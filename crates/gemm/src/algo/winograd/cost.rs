@@ -35,7 +35,12 @@ pub fn counts(tiles: &Tiles, summing: Summing, batch: usize) -> Counts {
         winograd_inputs: repeats * pieces,
         ..products
     };
-    let group = Counts { calls: blocks * positions * passes * column_blocks, ..position.times(count * positions) };
+    let runs = count / across.used().min(tiles.run_tiles) as f64 * (depth as f64 * pieces + column_blocks) / 2.0;
+    let group = Counts {
+        tile_runs: runs,
+        calls: blocks * positions * passes * column_blocks,
+        ..position.times(count * positions)
+    };
     let overlap = |along: &Along| along.side.points as f64 / along.side.outputs as f64;
     let reads = overlap(deep) * deep_pieces / deep.axis.stride.min(deep.axis.kernel) as f64 * overlap(down);
     let apart = across.step * if tiles.shares_copies { 1 } else { across.axis.stride };

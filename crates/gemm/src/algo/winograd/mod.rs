@@ -17,7 +17,7 @@ use conv_pack::cpu::Counts;
 use super::accuracy::{Norms, Summing};
 use super::candidate::{Candidate, Refusal};
 use crate::exec::schedule::Runner;
-use crate::exec::tiling::phase_taps;
+use crate::exec::tiling::{Side, phase_taps};
 use crate::kernel::winograd::Points;
 use crate::layer::algorithm::Algorithm;
 use crate::layer::check::Part;
@@ -31,8 +31,8 @@ struct TileSize {
     /// Along the depth, and along the height and the width.
     points: [usize; 2],
     summing: Summing,
-    /// The outputs of a tile, from the first axis that the layer has.
-    outputs: Vec<usize>,
+    /// Those of the first part, from the first axis that the layer has.
+    sides: Vec<Side>,
     /// Why the layer has no use for a transform.
     refusal: Option<Refusal>,
 }
@@ -52,12 +52,13 @@ pub fn candidates(problem: &Problem) -> Vec<Box<dyn Candidate>> {
     let single_taps = Refusal::SingleTaps(problem.kernel(), problem.axes.map(|axis| axis.stride));
     let summings = &[Summing::Whole, Summing::Short][..if problem.is_integer() { 1 } else { 2 }];
     let candidate = |(points, summing): ([usize; 2], Summing)| {
-        let outputs = Tiles::new(problem, points).tiling.0.map(|along| along.side.outputs);
+        let sides = Tiles::new(problem, points).tiling.0.map(|along| along.side);
+        let outputs = sides.map(|side| side.outputs);
         let first = (0..2).find(|&axis| outputs[axis] > 1 || (axis == 1 && problem.axes[1].output > 1)).unwrap_or(2);
         Box::new(TileSize {
             points,
             summing,
-            outputs: outputs[first..].to_vec(),
+            sides: sides[first..].to_vec(),
             refusal: (points == [1, 1]).then_some(single_taps),
         }) as _
     };
@@ -67,8 +68,14 @@ pub fn candidates(problem: &Problem) -> Vec<Box<dyn Candidate>> {
 
 impl fmt::Display for TileSize {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let outputs: Vec<_> = self.outputs.iter().map(usize::to_string).collect();
-        write!(f, "winograd F({}){}", outputs.join("x"), if self.summing == Summing::Short { " short" } else { "" })
+        let list = |number: fn(&Side) -> usize| {
+            self.sides.iter().map(|side| number(side).to_string()).collect::<Vec<_>>().join("x")
+        };
+        write!(f, "winograd F({}", list(|side| side.outputs))?;
+        if !self.sides.iter().map(|side| side.taps).eq([3, 3]) {
+            write!(f, ", {}", list(|side| side.taps))?;
+        }
+        f.write_str(if self.summing == Summing::Short { ") short" } else { ")" })
     }
 }
 

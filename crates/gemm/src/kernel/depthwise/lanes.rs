@@ -39,6 +39,8 @@ pub struct Lanes {
     pub vectors: usize,
     /// The rows of one vector's weights: one for each tap and word of a group, and one for the sums of its integers.
     pub rows: usize,
+    /// The last word that a plain vector is loaded from.
+    last_load: usize,
     /// For each lane, the first word of its group in the vector's span.
     pub indices: [u32; MAX_LANES],
 }
@@ -73,6 +75,7 @@ impl Lanes {
                 .into_iter()
                 .try_fold(words, usize::checked_mul)?
                 .checked_add(1)?,
+            last_load: if stacked > 1 && !zipped { usize::MAX } else { count.saturating_sub(cpu.lanes) },
             indices: std::array::from_fn(|lane| (lane / filters * words) as u32),
         })
     }
@@ -106,12 +109,16 @@ impl Lanes {
         self.span == self.words
     }
 
-    /// How many vectors, from the first, are loaded with each word in its own lane already.
-    pub(super) fn unpermuted(&self) -> usize {
-        match self.words {
-            _ if self.copies_stacks() => self.vectors,
-            1 if self.span == self.lanes && self.columns == self.lanes => self.all_words / self.lanes,
-            _ => 0,
-        }
+    /// Whether each lane's word lies in that lane as it is loaded.
+    pub fn is_plain(&self) -> bool {
+        self.copies_stacks()
+            || (self.words == 1 && self.word_channels == 1 && self.span == self.lanes && self.columns == self.lanes)
+    }
+
+    /// [`load`](Self::load) for plain lanes, given the vector's first word. Its weights are packed where they are loaded.
+    #[inline(always)]
+    pub fn plain_load(&self, first: usize) -> (usize, usize) {
+        let start = first.min(self.last_load);
+        (start, first - start)
     }
 }

@@ -13,12 +13,11 @@ use crate::kernel::word::{Bytes, Floats, Shorts, Word};
 
 type Kernel = unsafe fn(&Call<'_>);
 
-/// The kernels for one layer.
+/// The kernel for one layer.
 #[derive(Debug)]
 pub struct Slider {
     lanes: Lanes,
-    /// For the vectors that need no permuting, and for the others.
-    kernels: [Kernel; 2],
+    kernel: Kernel,
     /// The taps along each axis of the image that it is given, in which lines may be stacked.
     filter: [usize; 3],
     /// Those of the filter's first line, and the step between the taps of each.
@@ -41,26 +40,25 @@ pub struct Target<'a> {
 struct Lookup<'a>(&'a Lanes);
 
 impl Visitor for Lookup<'_> {
-    type Output = [Kernel; 2];
+    type Output = Kernel;
 
-    fn visit<S: Simd>(self, _: S) -> [Kernel; 2] {
-        let lanes = self.0;
+    fn visit<S: Simd>(self, _: S) -> Kernel {
+        let (lanes, plain) = (self.0, self.0.is_plain());
         match lanes.word {
-            Word::Float if lanes.holds_one_group() => [Tile::<Floats, 4, BROADCAST>::kernel::<S::Base>; 2],
-            Word::Float => {
-                [Tile::<Floats, 4, PLAIN>::kernel::<S::Base>, Tile::<Floats, 4, PERMUTED>::kernel::<S::Base>]
-            }
+            Word::Float if lanes.holds_one_group() => Tile::<Floats, 4, BROADCAST>::kernel::<S::Base>,
+            Word::Float if plain => Tile::<Floats, 4, PLAIN>::kernel::<S::Base>,
+            Word::Float => Tile::<Floats, 4, PERMUTED>::kernel::<S::Base>,
             Word::Bytes if const { matches!(S::CPU.byte_products, ByteProducts::Exact) } => match lanes.stacked {
-                1 if lanes.holds_one_group() => [Tile::<Bytes, 4, BROADCAST>::kernel::<S>; 2],
-                1 => [Tile::<Bytes, 4, PERMUTED>::kernel::<S>; 2],
-                _ if lanes.zipped => {
-                    [Tile::<Bytes, 1, PLAIN, true>::kernel::<S>, Tile::<Bytes, 1, PERMUTED, true>::kernel::<S>]
-                }
-                _ => [Tile::<Bytes, 4, PLAIN>::kernel::<S>; 2],
+                1 if lanes.holds_one_group() => Tile::<Bytes, 4, BROADCAST>::kernel::<S>,
+                1 => Tile::<Bytes, 4, PERMUTED>::kernel::<S>,
+                _ if lanes.zipped && plain => Tile::<Bytes, 1, PLAIN, true>::kernel::<S>,
+                _ if lanes.zipped => Tile::<Bytes, 1, PERMUTED, true>::kernel::<S>,
+                _ => Tile::<Bytes, 4, PLAIN>::kernel::<S>,
             },
-            _ if lanes.word_channels == 2 => [Tile::<Shorts, 2, PERMUTED>::kernel::<S>; 2],
-            _ if lanes.stacked == 2 => [Tile::<Shorts, 4, PLAIN>::kernel::<S>; 2],
-            _ => [Tile::<Shorts, 1, PLAIN>::kernel::<S>, Tile::<Shorts, 1, PERMUTED>::kernel::<S>],
+            _ if lanes.word_channels == 2 => Tile::<Shorts, 2, PERMUTED>::kernel::<S>,
+            _ if lanes.stacked == 2 => Tile::<Shorts, 4, PLAIN>::kernel::<S>,
+            _ if plain => Tile::<Shorts, 1, PLAIN>::kernel::<S>,
+            _ => Tile::<Shorts, 1, PERMUTED>::kernel::<S>,
         }
     }
 }
@@ -74,7 +72,7 @@ impl Slider {
         let (slides, tap_step) = Slide::of_line(&groups.axes[2]);
         let line_inputs = slides.iter().map(Slide::inputs).sum();
         let piece = piece_terms.map_or(usize::MAX, |terms| (terms / (Slide::MAX_TAPS * lanes.words)).max(1));
-        Some(Slider { kernels: cpu.visit(Lookup(&lanes)), lanes, filter, slides, tap_step, line_inputs, piece })
+        Some(Slider { kernel: cpu.visit(Lookup(&lanes)), lanes, filter, slides, tap_step, line_inputs, piece })
     }
 
     pub fn lanes(&self) -> &Lanes {
@@ -120,7 +118,6 @@ impl Slider {
         }
 
         let inside = across.outputs_reached(0).start..across.outputs_reached(across.kernel - 1).end;
-        let middle = lanes.unpermuted().clamp(vectors.start, vectors.end);
         let sums = CursorMut::from(&mut *to.sums);
         for (z, y) in (0..deep.output).flat_map(|z| (0..down.output).map(move |y| (z, y))) {
             let mut x = 0;
@@ -130,12 +127,12 @@ impl Slider {
                 let tiles =
                     if padded_lines || x < inside.start { 1 } else { (inside.end.saturating_sub(x) / PIXELS).max(1) };
                 assert!(tiles == 1 || self.stays_inside(&across, x, tiles));
-                let mut call = Call {
+                let call = Call {
                     lanes,
                     weights: Cursor::from(weights),
                     first_vector: vectors.start,
                     first_word: words.start,
-                    vectors: 0..0,
+                    vectors: vectors.clone(),
                     slides: &table.slides[..if lanes.zipped { slides / 3 } else { slides }],
                     piece: self.piece,
                     tap_step: self.tap_step,
@@ -151,14 +148,9 @@ impl Slider {
                     first: offset([0, z, y, x], steps),
                     step: steps[3],
                 };
-                for (kernel, vectors) in self.kernels.into_iter().zip([vectors.start..middle, middle..vectors.end]) {
-                    if !vectors.is_empty() {
-                        call.vectors = vectors;
-                        // SAFETY: the kernel is the one for these vectors on a detected CPU, the table points at
-                        // pixels of the image or at its padding, and all else was checked above.
-                        unsafe { kernel(&call) };
-                    }
-                }
+                // SAFETY: the kernel is the one for these lanes on a detected CPU, the table points at pixels of the
+                // image or at its padding, and all else was checked above.
+                unsafe { (self.kernel)(&call) };
                 x += tiles * PIXELS;
             }
         }

@@ -8,7 +8,7 @@ use conv_pack::cpu::{Cursor, CursorMut, Routine, Simd};
 
 use super::image::{PIXELS, Slide};
 use super::lanes::Lanes;
-use crate::kernel::sink::{Sink, TilePlace, TileSums};
+use crate::kernel::sink::{Sink, Spaced, TilePixels, TilePlace, TileSums};
 use crate::kernel::word::Multiply;
 
 /// How each lane gets its word: as it lies, from another lane, or the same for all.
@@ -76,12 +76,18 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Rou
         let (call, lanes) = (&self.0.clone(), *self.0.lanes);
         let words = if LOAD == PLAIN { 1 } else { lanes.words };
         let input_zero = simd.splat_i32(if M::INTEGER { call.memory[1][0].into() } else { 0 });
+        let may_overlap = call.sink.is_some_and(|sink| !sink.accumulates());
         for tile in 0..call.tiles {
+            let pixels =
+                Spaced { first: call.first.wrapping_add((tile * PIXELS).wrapping_mul(call.step)), step: call.step };
             for vector in call.vectors.clone() {
-                let (start, shift) = if LOAD == PLAIN { (vector * S::LANES, 0) } else { lanes.load(vector) };
+                let (start, shift) =
+                    if LOAD == PLAIN { lanes.plain_load(vector * S::LANES) } else { lanes.load(vector) };
                 let offset = tile.wrapping_mul(call.tile_bytes).wrapping_add((start - call.first_word) * WORD_BYTES);
                 let weights = call.weights.skip((vector - call.first_vector) * lanes.rows * S::LANES);
-                let channel = (vector - call.first_vector) * lanes.columns;
+                // A last vector that was loaded early also has outputs of the one before, which may be stored again.
+                let overlaps = LOAD == PLAIN && may_overlap && vector > call.first_vector;
+                let channel = (vector - call.first_vector) * lanes.columns - if overlaps { shift } else { 0 };
                 let columns = lanes.columns.min(call.channels - channel);
                 let mut sums = [[simd.zero()]; PIXELS];
                 // SAFETY: the vector, the slides and the outputs are the call's. `earlier` is read only once written.
@@ -125,17 +131,21 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Rou
                             sums[pixel][0] = simd.add(earlier.assume_init_ref()[pixel][0], sums[pixel][0]);
                         }
                     }
-                    let mut at = TilePlace { pixels: [0; PIXELS], rows: call.outputs, channel, columns };
-                    for pixel in 0..PIXELS {
-                        at.pixels[pixel] = call.first.wrapping_add((tile * PIXELS + pixel).wrapping_mul(call.step));
+                    if LOAD == PLAIN && shift > 0 && !overlaps {
+                        let indices = simd.add_i32(simd.load(&call.lanes.indices), simd.splat_i32(shift as i32));
+                        for pixel in 0..PIXELS {
+                            sums[pixel][0] = simd.permute(sums[pixel][0], indices);
+                        }
                     }
+                    let at = TilePlace { pixels, rows: call.outputs, channel, columns };
                     if let Some(sink) = call.sink {
                         sink.store_tile::<S, M, PIXELS, 1>(simd, sums, at);
                         continue;
                     }
+                    let mut last = call.sums.skip(channel);
                     for pixel in 0..PIXELS {
                         if pixel < at.rows {
-                            call.sums.skip(at.pixels[pixel] + channel).write(sums[pixel]);
+                            TilePixels::<PIXELS>::row(pixels, pixel, &mut last, 1).write(sums[pixel]);
                         }
                     }
                 }

@@ -1,5 +1,7 @@
 //! DFTs of 2 to 8 points in registers.
 
+use std::f32::consts::FRAC_1_SQRT_2;
+
 use conv_pack::cpu::Simd;
 
 #[derive(Clone, Copy)]
@@ -30,6 +32,11 @@ impl<S: Simd> Complex<S> {
         let factor = simd.splat(factor);
         let sum = Complex(simd.mul_add(factor, other.0, self.0), simd.mul_add(factor, other.1, self.1));
         [sum, Complex(simd.neg_mul_add(factor, other.0, self.0), simd.neg_mul_add(factor, other.1, self.1))]
+    }
+
+    #[inline(always)]
+    fn settled(self, simd: S) -> Self {
+        Complex(simd.settled(self.0), simd.settled(self.1))
     }
 
     /// `self + factor * other`.
@@ -79,33 +86,67 @@ fn five_points<S: Simd>(simd: S, [a, b, c, d, e]: [Complex<S>; 5]) -> [Complex<S
     [a.plus(simd, 1.0, outer).plus(simd, 1.0, inner), second, third, fourth, fifth]
 }
 
-/// The DFT of the first `RADIX` values.
 #[inline(always)]
-pub fn small_dft<S: Simd, const RADIX: usize>(simd: S, mut x: [Complex<S>; 8]) -> [Complex<S>; 8] {
-    match RADIX {
-        2 => [x[0], x[1]] = x[0].butterfly(simd, x[1]),
-        3 => [x[0], x[1], x[2]] = three_points(simd, [x[0], x[1], x[2]]),
-        4 => [x[0], x[1], x[2], x[3]] = four_points(simd, [x[0], x[1], x[2], x[3]]),
-        5 => [x[0], x[1], x[2], x[3], x[4]] = five_points(simd, [x[0], x[1], x[2], x[3], x[4]]),
-        6 => {
-            // Good and Thomas's order needs no twiddles between 3 and 2.
-            let (even, odd) = (three_points(simd, [x[0], x[2], x[4]]), three_points(simd, [x[3], x[5], x[1]]));
-            [x[0], x[3]] = even[0].butterfly(simd, odd[0]);
-            [x[4], x[1]] = even[1].butterfly(simd, odd[1]);
-            [x[2], x[5]] = even[2].butterfly(simd, odd[2]);
-        }
-        _ => {
-            let (even, odd) =
-                (four_points(simd, [x[0], x[2], x[4], x[6]]), four_points(simd, [x[1], x[3], x[5], x[7]]));
-            let half_root = std::f32::consts::FRAC_1_SQRT_2;
-            // Times `1 - i`, and times `1 + i`.
-            let first = Complex(simd.add(odd[1].0, odd[1].1), simd.sub(odd[1].1, odd[1].0));
-            let third = Complex(simd.sub(odd[3].0, odd[3].1), simd.add(odd[3].0, odd[3].1));
-            [x[0], x[4]] = even[0].butterfly(simd, odd[0]);
-            [x[1], x[5]] = even[1].scaled_butterfly(simd, half_root, first);
-            [x[2], x[6]] = even[2].turned_butterfly(simd, odd[2]);
-            [x[7], x[3]] = even[3].scaled_butterfly(simd, half_root, third);
+fn settled<S: Simd, const N: usize>(simd: S, mut values: [Complex<S>; N]) -> [Complex<S>; N] {
+    for index in 0..N {
+        values[index] = values[index].settled(simd);
+    }
+    values
+}
+
+/// Where the values of a DFT come from and go to.
+pub trait Values<S: Simd> {
+    /// # Safety
+    /// The index is below the radix that the values were made for.
+    unsafe fn get(&self, index: usize) -> Complex<S>;
+    /// # Safety
+    /// Likewise.
+    unsafe fn set(&self, index: usize, value: Complex<S>);
+}
+
+/// A DFT of `RADIX` points. It gets each value as late and sets it as early as it can, since 16 registers are few.
+///
+/// # Safety
+/// The values were made for this radix.
+#[inline(always)]
+pub unsafe fn small_dft<S: Simd, const RADIX: usize>(simd: S, values: impl Values<S>) {
+    macro_rules! get {
+        ($($index:literal),*) => { [$(values.get($index)),*] };
+    }
+    macro_rules! set {
+        ($indices:expr, $results:expr) => {{
+            let (indices, results) = ($indices, $results);
+            for at in 0..indices.len() {
+                values.set(indices[at], results[at]);
+            }
+        }};
+    }
+    // SAFETY: each arm stays below its radix.
+    unsafe {
+        match RADIX {
+            2 => set!([0, 1], values.get(0).butterfly(simd, values.get(1))),
+            3 => set!([0, 1, 2], three_points(simd, get![0, 1, 2])),
+            4 => set!([0, 1, 2, 3], four_points(simd, get![0, 1, 2, 3])),
+            5 => set!([0, 1, 2, 3, 4], five_points(simd, get![0, 1, 2, 3, 4])),
+            6 => {
+                // Good and Thomas's order needs no twiddles between 3 and 2.
+                let even = settled(simd, three_points(simd, get![0, 2, 4]));
+                let odd = three_points(simd, get![3, 5, 1]);
+                set!([0, 3], even[0].butterfly(simd, odd[0]));
+                set!([4, 1], even[1].butterfly(simd, odd[1]));
+                set!([2, 5], even[2].butterfly(simd, odd[2]));
+            }
+            _ => {
+                let even = settled(simd, four_points(simd, get![0, 2, 4, 6]));
+                let odd = settled(simd, four_points(simd, get![1, 3, 5, 7]));
+                set!([0, 4], even[0].butterfly(simd, odd[0]));
+                set!([2, 6], even[2].turned_butterfly(simd, odd[2]));
+                // Times `1 - i`, and times `1 + i`.
+                let first = Complex(simd.add(odd[1].0, odd[1].1), simd.sub(odd[1].1, odd[1].0));
+                set!([1, 5], even[1].scaled_butterfly(simd, FRAC_1_SQRT_2, first));
+                let third = Complex(simd.sub(odd[3].0, odd[3].1), simd.add(odd[3].0, odd[3].1));
+                set!([7, 3], even[3].scaled_butterfly(simd, FRAC_1_SQRT_2, third));
+            }
         }
     }
-    x
 }

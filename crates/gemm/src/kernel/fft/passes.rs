@@ -2,7 +2,7 @@
 
 use conv_pack::cpu::{Cpu, Cursor, CursorMut, Routine, Simd};
 
-use super::butterfly::{Complex, small_dft};
+use super::butterfly::{Complex, Values, small_dft};
 use super::twiddles::{Pass, Passes};
 use crate::kernel::bounds::assert_holds;
 use crate::kernel::marks::{LEAST_MARK, first_lanes, reaches};
@@ -52,13 +52,13 @@ impl Fft<'_> {
     /// Transforms in place.
     pub fn forward(&self, points: Points<'_>) {
         let points = self.checked(points, 2);
-        self.passes.list.iter().for_each(|pass| self.pass::<false>(pass, points, points, Extra::None));
+        self.passes.list.iter().for_each(|pass| self.pass(pass, FORWARD, [points; 2], None));
     }
 
     /// The way back, without scaling.
     pub fn inverse(&self, points: Points<'_>) {
         let points = self.checked(points, 2);
-        self.passes.list.iter().rev().for_each(|pass| self.pass::<true>(pass, points, points, Extra::None));
+        self.passes.list.iter().rev().for_each(|pass| self.pass(pass, INVERSE, [points; 2], None));
     }
 
     /// Transforms into other points, which with `negate` get their negated real part as a third. Meanwhile it fetches
@@ -66,21 +66,22 @@ impl Fft<'_> {
     pub fn forward_into(&self, from: Points<'_>, to: Points<'_>, negate: bool, ahead: usize) {
         let (mut from, to) = (self.checked(from, 2), self.checked(to, 2 + usize::from(negate)));
         for (index, pass) in self.passes.list.iter().enumerate() {
-            let extra = match negate && index + 1 == self.passes.list.len() {
-                true => Extra::Negate,
-                false if index == 0 => Extra::Fetch(ahead),
-                false => Extra::None,
-            };
-            self.pass::<false>(pass, from, to, extra);
+            let last = index + 1 == self.passes.list.len();
+            self.pass(
+                pass,
+                if negate && last { NEGATING } else { FORWARD },
+                [from, to],
+                Some(ahead).filter(|_| index == 0),
+            );
             from = to;
         }
     }
 
-    /// The way back, without scaling. It overwrites `from` too.
-    pub fn inverse_into(&self, from: Points<'_>, to: Points<'_>) {
+    /// The way back, without scaling. It overwrites `from` too, and fetches what lies `ahead` of `to`.
+    pub fn inverse_into(&self, from: Points<'_>, to: Points<'_>, ahead: Option<usize>) {
         let (from, to) = (self.checked(from, 2), self.checked(to, 2));
         for (index, pass) in self.passes.list.iter().enumerate().rev() {
-            self.pass::<true>(pass, from, if index == 0 { to } else { from }, Extra::None);
+            self.pass(pass, INVERSE, [from, if index == 0 { to } else { from }], ahead.filter(|_| index == 0));
         }
     }
 
@@ -90,31 +91,36 @@ impl Fft<'_> {
     }
 
     #[inline]
-    fn pass<const INVERSE: bool>(&self, pass: &Pass, from: Checked<'_>, to: Checked<'_>, extra: Extra) {
+    fn pass(&self, pass: &Pass, way: u8, [from, to]: [Checked<'_>; 2], ahead: Option<usize>) {
         let first = if pass.period > pass.blocks { self.part.saturating_mul(pass.blocks) } else { 0 };
         assert!(first <= pass.period.saturating_sub(pass.blocks), "the transform has no such part");
         // Points that follow each other are more channels.
         let dense = from.stride == self.padded() && to.stride == self.padded();
         let [offsets, words] = if dense { [1, pass.span * self.padded()] } else { [pass.span, self.channels] };
-        let call = Call { pass, first, count: self.count, offsets, words, from, to, extra };
-        match pass.radix {
-            2 => self.cpu.run(Butterflies::<2, INVERSE>(&call)),
-            3 => self.cpu.run(Butterflies::<3, INVERSE>(&call)),
-            4 => self.cpu.run(Butterflies::<4, INVERSE>(&call)),
-            5 => self.cpu.run(Butterflies::<5, INVERSE>(&call)),
-            6 => self.cpu.run(Butterflies::<6, INVERSE>(&call)),
-            _ => self.cpu.run(Butterflies::<8, INVERSE>(&call)),
+        let call = Call { pass, first, count: self.count, offsets, words, from, to, ahead };
+        macro_rules! in_radix {
+            ($way:expr, $twiddled:expr; $($radix:literal)*) => {
+                match pass.radix {
+                    $($radix => self.cpu.run(Butterflies::<$radix, $way, $twiddled>(&call)),)*
+                    radix => unreachable!("no pass has radix {radix}"),
+                }
+            };
+        }
+        // A branch within a butterfly would make the compiler spill all its values.
+        match (way, pass.all_ones) {
+            (FORWARD, true) => in_radix!(FORWARD, false; 2 3 4 5 6 8),
+            (FORWARD, false) => in_radix!(FORWARD, true; 2 3 4 5 6 8),
+            (INVERSE, true) => in_radix!(INVERSE, false; 2 3 4 5 6 8),
+            (INVERSE, false) => in_radix!(INVERSE, true; 2 3 4 5 6 8),
+            _ => in_radix!(NEGATING, true; 2 3 4 5 6 8),
         }
     }
 }
 
-/// What a forward pass does besides.
-#[derive(Clone, Copy)]
-enum Extra {
-    None,
-    Fetch(usize),
-    Negate,
-}
+/// The ways of a pass. The second also stores the negated real parts.
+const FORWARD: u8 = 0;
+const NEGATING: u8 = 1;
+const INVERSE: u8 = 2;
 
 /// One pass between checked points, which may be the same.
 #[derive(Clone, Copy)]
@@ -128,92 +134,105 @@ struct Call<'a> {
     words: usize,
     from: Checked<'a>,
     to: Checked<'a>,
-    extra: Extra,
+    /// What to fetch meanwhile.
+    ahead: Option<usize>,
 }
 
-struct Butterflies<'a, const RADIX: usize, const INVERSE: bool>(&'a Call<'a>);
+struct Butterflies<'a, const RADIX: usize, const WAY: u8, const TWIDDLED: bool>(&'a Call<'a>);
 
-impl<const RADIX: usize, const INVERSE: bool> Routine for Butterflies<'_, RADIX, INVERSE> {
+impl<const RADIX: usize, const WAY: u8, const TWIDDLED: bool> Routine for Butterflies<'_, RADIX, WAY, TWIDDLED> {
     type Output = ();
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
         // A copy, which the compiler knows that no store can change.
         let call @ Call { pass, from, to, .. } = &{ *self.0 };
-        assert!(pass.radix == RADIX);
+        // This aligns the stack. Vectors that are spilled across two cache lines are slow to load again.
+        std::hint::black_box(&std::mem::MaybeUninit::<S::Vector>::uninit());
         let (steps, all) = ([pass.span * from.stride, pass.span * to.stride], Cursor::from(&pass.twiddles[..]));
-        let (blocks, period, has_twiddles) = (pass.blocks, pass.period, !pass.twiddles.is_empty());
-        for transform in 0..call.count {
-            let (mut source, mut target) =
-                (from.start.skip(transform * from.pitch), to.start.skip(transform * to.pitch));
-            let mut number = call.first;
+        let (blocks, period) = (pass.blocks, pass.period);
+        let mut starts = [from.start, to.start];
+        for _ in 0..call.count {
+            let (mut block, mut number) = (starts, call.first);
             for _ in 0..blocks {
-                let twiddles = has_twiddles.then_some(all.skip(number * (RADIX - 1)));
-                for offset in 0..call.offsets {
-                    let (source, target, mut word) =
-                        (source.skip(offset * from.stride), target.skip(offset * to.stride), 0);
+                let (twiddles, mut point) = (all.step(number * (RADIX - 1)), block);
+                for _ in 0..call.offsets {
+                    let mut word = 0;
                     while word < call.words {
+                        let [source, target] = [point[0].step(word), point[1].step(word)];
+                        if let Some(ahead) = call.ahead {
+                            let (far, step, gap) =
+                                if WAY == INVERSE { (target, steps[1], to.gap) } else { (source, steps[0], from.gap) };
+                            for index in 0..RADIX {
+                                let coming = far.step(ahead + index * step);
+                                coming.prefetch();
+                                coming.skip(gap).prefetch();
+                            }
+                        }
                         // SAFETY: these are a butterfly and a vector of the checked points, and the block's twiddles.
-                        unsafe { Self::butterfly(simd, call, [source.skip(word), target.skip(word)], steps, twiddles) };
+                        unsafe {
+                            small_dft::<S, RADIX>(
+                                simd,
+                                Butterfly::<S, WAY, TWIDDLED> { simd, call, source, target, steps, twiddles },
+                            )
+                        };
                         word += S::LANES;
                     }
+                    point = [point[0].step(from.stride), point[1].step(to.stride)];
                 }
-                (source, target) = (source.skip(RADIX * steps[0]), target.skip(RADIX * steps[1]));
+                block = [block[0].step(RADIX * steps[0]), block[1].step(RADIX * steps[1])];
                 number = if number + 1 == period { 0 } else { number + 1 };
             }
+            starts = [starts[0].step(from.pitch), starts[1].step(to.pitch)];
         }
     }
 }
 
-impl<const RADIX: usize, const INVERSE: bool> Butterflies<'_, RADIX, INVERSE> {
-    /// Swapping the parts before and after a transform makes it the inverse.
-    ///
+/// One vector of one butterfly of a call. Swapping the parts before and after a transform makes it the inverse.
+struct Butterfly<'a, S, const WAY: u8, const TWIDDLED: bool> {
+    simd: S,
+    call: &'a Call<'a>,
+    source: CursorMut<'a, f32>,
+    target: CursorMut<'a, f32>,
+    steps: [usize; 2],
+    twiddles: Cursor<'a, [f32; 2]>,
+}
+
+impl<S: Simd, const WAY: u8, const TWIDDLED: bool> Butterfly<'_, S, WAY, TWIDDLED> {
     /// # Safety
-    /// The call's points have a vector at `RADIX` steps from each cursor on, and there are `RADIX - 1` twiddles.
+    /// The index is below the radix of the call.
     #[inline(always)]
-    unsafe fn butterfly<S: Simd>(
-        simd: S,
-        call: &Call<'_>,
-        [source, target]: [CursorMut<'_, f32>; 2],
-        [source_step, target_step]: [usize; 2],
-        twiddles: Option<Cursor<'_, [f32; 2]>>,
-    ) {
-        let mut values = [Complex::<S>(simd.zero(), simd.zero()); 8];
-        // SAFETY: passed on from the caller.
+    unsafe fn twiddled(&self, index: usize, value: Complex<S>) -> Complex<S> {
+        if !TWIDDLED || index == 0 {
+            return value;
+        }
+        let twiddle = self.twiddles.skip(index - 1).cast::<f32>();
+        // SAFETY: the block has a twiddle for each index but 0.
+        unsafe { value.times(self.simd, twiddle.read(), twiddle.skip(1).read()) }
+    }
+}
+
+impl<S: Simd, const WAY: u8, const TWIDDLED: bool> Values<S> for Butterfly<'_, S, WAY, TWIDDLED> {
+    #[inline(always)]
+    unsafe fn get(&self, index: usize) -> Complex<S> {
+        let at = self.source.step(index * self.steps[0]);
+        // SAFETY: this is one of the checked points.
         unsafe {
-            if !INVERSE && let Extra::Fetch(ahead) = call.extra {
-                for index in 0..RADIX {
-                    source.skip(ahead).skip(index * source_step).prefetch();
-                    source.skip(ahead + call.from.gap).skip(index * source_step).prefetch();
-                }
-            }
-            for index in 0..RADIX {
-                let (re, im) = (source.skip(index * source_step), source.skip(call.from.gap).skip(index * source_step));
-                let (re, im) = (re.load(simd), im.load(simd));
-                values[index] = if INVERSE { Complex(im, re) } else { Complex(re, im) };
-            }
-            if INVERSE {
-                values = small_dft::<S, RADIX>(simd, values);
-            }
-            if let Some(twiddles) = twiddles {
-                for index in 1..RADIX {
-                    let twiddle = twiddles.skip(index - 1).cast::<f32>();
-                    values[index] = values[index].times(simd, twiddle.read(), twiddle.skip(1).read());
-                }
-            }
-            if !INVERSE {
-                values = small_dft::<S, RADIX>(simd, values);
-            }
-            for index in 0..RADIX {
-                let Complex(re, im) = values[index];
-                target.skip(index * target_step).write(if INVERSE { im } else { re });
-                target.skip(call.to.gap).skip(index * target_step).write(if INVERSE { re } else { im });
-            }
-            if !INVERSE && let Extra::Negate = call.extra {
-                for index in 0..RADIX {
-                    let negated = simd.xor(values[index].0, simd.splat(-0.0));
-                    target.skip(2 * call.to.gap).skip(index * target_step).write(negated);
-                }
+            let (re, im) = (at.load(self.simd), at.skip(self.call.from.gap).load(self.simd));
+            if WAY == INVERSE { Complex(im, re) } else { self.twiddled(index, Complex(re, im)) }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn set(&self, index: usize, value: Complex<S>) {
+        let (at, gap) = (self.target.step(index * self.steps[1]), self.call.to.gap);
+        // SAFETY: this is one of the checked points, which have a third part if it is wanted.
+        unsafe {
+            let Complex(first, second) = if WAY == INVERSE { self.twiddled(index, value) } else { value };
+            at.write(if WAY == INVERSE { second } else { first });
+            at.skip(gap).write(if WAY == INVERSE { first } else { second });
+            if WAY == NEGATING {
+                at.skip(2 * gap).write(self.simd.xor(first, self.simd.splat(-0.0)));
             }
         }
     }

@@ -33,9 +33,10 @@ pub(super) struct Pass {
     /// The blocks in one transform, and the points between the inputs of a butterfly.
     pub blocks: usize,
     pub span: usize,
-    /// The blocks after which the twiddles repeat, and `radix - 1` twiddles for each, unless they are all 1.
+    /// The blocks after which the twiddles repeat, and `radix - 1` twiddles for each.
     pub period: usize,
     pub twiddles: Vec<[f32; 2]>,
+    pub all_ones: bool,
 }
 
 /// The passes of a transform of `points` points.
@@ -59,9 +60,16 @@ impl Passes {
                     let first = product(coarse[angle / radix / fine.len()], fine[angle / radix % fine.len()]);
                     std::iter::successors(Some(first), move |&power| Some(product(power, first))).take(radix - 1)
                 };
-                let twiddles = angles.iter().filter(|_| angles != [0]).flat_map(powers);
+                let twiddles = angles.iter().flat_map(powers);
                 let twiddles = twiddles.map(|twiddle| twiddle.map(|part| part as f32)).collect();
-                list.push(Pass { radix, blocks, span: points / blocks / radix, period: angles.len(), twiddles });
+                list.push(Pass {
+                    radix,
+                    blocks,
+                    span: points / blocks / radix,
+                    period: angles.len(),
+                    twiddles,
+                    all_ones: angles == [0],
+                });
                 let roots =
                     |&angle: &usize| (0..radix).map(move |index| (angle / radix + turn - index * turn / radix) % turn);
                 (angles, blocks) = (angles.iter().flat_map(roots).collect(), blocks * radix);

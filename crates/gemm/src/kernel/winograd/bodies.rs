@@ -10,7 +10,7 @@ use super::numbers::Number;
 use super::points::Division;
 use crate::kernel::bounds::ZEROS;
 use crate::kernel::marks::{LEAST_MARK, first_lanes, reaches};
-use crate::kernel::sink::{Sink, TilePlace};
+use crate::kernel::sink::{Sink, Spaced, TilePixels, TilePlace};
 
 /// Words to fetch ahead in each plane. The planes are more streams than the hardware follows.
 const AHEAD: usize = 32;
@@ -107,7 +107,7 @@ impl<T: Number, const HEIGHT: usize, const WIDTH: usize> Routine for Forward<'_,
                         // SAFETY: every plane has this tile and this vector.
                         unsafe { to.write(values[y]) };
                         to.skip(AHEAD).prefetch();
-                        to = to.skip(planes.plane);
+                        to = to.step(planes.plane);
                     }
                 }
                 word += S::LANES;
@@ -162,7 +162,7 @@ impl<T: Number, const HEIGHT: usize, const WIDTH: usize, const MOST: usize> Rout
                         // SAFETY: every plane has this tile and this vector.
                         products[y] = unsafe { from.load(simd) };
                         from.skip(AHEAD).prefetch();
-                        from = from.skip(planes.plane);
+                        from = from.step(planes.plane);
                     }
                     let outputs = inverse::<S, T, HEIGHT, MOST>(simd, &products, tile[0]);
                     for y in 0..MOST.min(HEIGHT) {
@@ -170,10 +170,9 @@ impl<T: Number, const HEIGHT: usize, const WIDTH: usize, const MOST: usize> Rout
                     }
                 }
                 for y in 0..height.min(MOST).min(HEIGHT) {
-                    let mut at = TilePlace { pixels: [0; MOST], rows, channel, columns: S::LANES };
-                    for x in 0..MOST {
-                        at.pixels[x] = y.wrapping_mul(down).wrapping_add((first + x).wrapping_mul(across));
-                    }
+                    let pixels =
+                        Spaced { first: y.wrapping_mul(down).wrapping_add(first.wrapping_mul(across)), step: across };
+                    let at = TilePlace { pixels, rows, channel, columns: S::LANES };
                     // SAFETY: these are outputs of the call.
                     unsafe { self.store(simd, inverse::<S, T, WIDTH, MOST>(simd, &half[y], tile[1]), at) };
                 }
@@ -189,22 +188,23 @@ impl<T: Number, const HEIGHT: usize, const WIDTH: usize, const MOST: usize> Inve
     /// # Safety
     /// The place lies within the call's outputs and columns.
     #[inline(always)]
-    unsafe fn store<S: Simd>(&self, simd: S, outputs: [S::Vector; WIDTH], at: TilePlace<MOST>) {
+    unsafe fn store<S: Simd>(&self, simd: S, outputs: [S::Vector; WIDTH], at: TilePlace<Spaced>) {
         match self.0.to {
             Outputs::Sink(_) if T::EXACT => unreachable!(),
             Outputs::Sink(sink) => {
                 let mut sums = [[simd.zero()]; MOST];
+                // The same outputs of the next tile.
+                let next = sink.place_of_pixel(at.pixels.step.wrapping_mul(self.0.tile[1]), at.channel);
+                let mut last = sink.output.cast::<f32>().skip(next.output);
                 for x in 0..MOST {
                     sums[x][0] = outputs[x];
-                    // The same output of the next tile.
-                    let next = at.pixels[x].wrapping_add(self.0.steps[1].wrapping_mul(self.0.tile[1]));
-                    sink.output.cast::<f32>().skip(sink.place_of_pixel(next, at.channel).output).prefetch();
+                    TilePixels::<MOST>::row(at.pixels, x, &mut last, sink.strides.pixel).prefetch();
                 }
                 // SAFETY: the sink is f32 and owns the place.
                 unsafe { sink.store_floats(simd, sums, at) }
             }
             Outputs::Sums(sums) => {
-                let Division { factor, shift } = self.0.division;
+                let (Division { factor, shift }, mut last) = (self.0.division, sums.skip(at.channel));
                 for x in 0..MOST {
                     let sum = match T::EXACT {
                         true => simd.shift_right_signed(
@@ -215,7 +215,7 @@ impl<T: Number, const HEIGHT: usize, const WIDTH: usize, const MOST: usize> Inve
                     };
                     if x < at.rows {
                         // SAFETY: the sums have a whole vector at each output.
-                        unsafe { sums.skip(at.pixels[x] + at.channel).write(sum) };
+                        unsafe { TilePixels::<MOST>::row(at.pixels, x, &mut last, 1).write(sum) };
                     }
                 }
             }
