@@ -1,4 +1,5 @@
 //! A run allocates nothing once its workspace has grown. This counts the whole process, so it is a program of its own.
+//! Nothing in it may start the global pool.
 
 #[expect(dead_code, reason = "the guard pages and the random cases are for the other tests")]
 #[path = "conv/common/mod.rs"]
@@ -97,6 +98,9 @@ fn only_first_runs_and_first_plans_allocate() {
     pool.install(|| {
         assert!(allocated_by(|| drop(std::hint::black_box(vec![1_u8; 100]))) >= 100, "nothing is counted");
         let mut workspace = Workspace::new();
+        let patches = Conv::new(&vec![1.0_f32; 700 * 700], &[1, 1, 700, 700]).transposed().stride(700);
+        let bytes = allocated_by(|| drop(patches.plan(&[2, 2]).unwrap()));
+        assert!(bytes < 100 * 700 * 700, "{bytes} bytes to plan a layer of many phases");
         let fft = Conv::new(&vec![0.5_f32; 64 * 64 * 7 * 7], &[64, 64, 7, 7]).padding(1).algorithm(Algorithm::Fft);
         check_layer("fft", &fft, &mut workspace);
         let depthwise = Conv::new(&vec![0.5_f32; 64 * 21 * 21], &[64, 1, 21, 21]).groups(64).algorithm(Algorithm::Fft);
@@ -111,5 +115,28 @@ fn only_first_runs_and_first_plans_allocate() {
             let bytes = held_by(|| plan.with_input_quantization(Quantization::new(0.25, 7)).unwrap());
             assert!(bytes < plan.weight_bytes() / 4, "a new zero point holds {bytes} bytes: {kind} layer");
         }
+    });
+}
+
+/// Either could deadlock a caller who plans under a lock.
+#[test]
+fn planning_neither_starts_the_global_pool_nor_runs_other_tasks() {
+    let plan =
+        |algorithm| Conv::new(&vec![0.5_f32; 256 * 256 * 9], &[256, 256, 3, 3]).algorithm(algorithm).plan(&[20, 20]);
+    let plan_all = || Algorithm::ALL.iter().for_each(|&algorithm| drop(plan(algorithm).unwrap()));
+    plan_all();
+    assert!(rayon::ThreadPoolBuilder::new().num_threads(1).build_global().is_ok(), "the global pool has started");
+
+    thread_local!(static PLANNING: std::cell::Cell<bool> = const { std::cell::Cell::new(false) });
+    rayon::ThreadPoolBuilder::new().num_threads(4).build().unwrap().scope(|scope| {
+        for _ in 0..2000 {
+            scope.spawn(|_| {
+                assert!(!PLANNING.get(), "planning ran another task");
+                std::thread::sleep(std::time::Duration::from_micros(500));
+            });
+        }
+        PLANNING.set(true);
+        plan_all();
+        PLANNING.set(false);
     });
 }

@@ -220,9 +220,11 @@ impl<'a, C: Convert> CopyPixels<'a, C> {
             }
         }
         simd.transpose(&mut words);
-        for (index, row) in words[..pixels].iter().enumerate() {
+        let mut to = self.to.step(pixel * self.run.pitch + channel);
+        for row in &words[..pixels] {
             // SAFETY: these are the square's channels in one of its rows.
-            unsafe { self.to.skip((pixel + index) * self.run.pitch + channel).store_first(simd, channels, *row) };
+            unsafe { to.store_first(simd, channels, *row) };
+            to = to.step(self.run.pitch);
         }
     }
 
@@ -232,7 +234,7 @@ impl<'a, C: Convert> CopyPixels<'a, C> {
     /// The first and the last of them are the run's, and `count` is from 1 to the number of lanes.
     #[inline(always)]
     unsafe fn load_strided<S: Simd, const STRIDE: usize>(self, simd: S, at: usize, count: usize) -> S::Vector {
-        let (from, length) = (self.from.skip(at), (count - 1) * STRIDE + 1);
+        let (from, length) = (self.from.step(at), (count - 1) * STRIDE + 1);
         // SAFETY: no load goes past `length` elements.
         unsafe {
             let first = self.convert.spread(simd, from.load_first(simd, length.min(S::LANES)));

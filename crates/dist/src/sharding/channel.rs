@@ -19,6 +19,8 @@ use crate::aligned::Aligned;
 /// The pieces of one transfer that are under way at a time. With more, the handshakes of the opposite direction
 /// queue behind them.
 const IN_FLIGHT: usize = 4;
+/// The same on one host, where nothing queues and a single poll can finish them all.
+const IN_FLIGHT_ON_ONE_HOST: usize = 256;
 
 pub struct Channel {
     pub communicator: SimpleCommunicator,
@@ -26,6 +28,8 @@ pub struct Channel {
     pub ranks: usize,
     /// The longest message, the same on every rank. MPI counts in 32 bits.
     pub piece_bytes: usize,
+    /// Whether all ranks share their memory, so that a transfer is a copy by the receiver.
+    pub one_host: bool,
 }
 
 /// Bytes for or from one rank. Transfers of one exchange between the same two ranks need different tags.
@@ -95,12 +99,12 @@ impl Channel {
         mpi::request::scope(|scope| {
             let mut streams: Vec<_> =
                 transfers.into_iter().map(|transfer| (self.pieces(transfer, scope), VecDeque::new())).collect();
-            let mut pace = Pace::new();
+            let (mut pace, most) = (Pace::new(), if self.one_host { IN_FLIGHT_ON_ONE_HOST } else { IN_FLIGHT });
             while !streams.is_empty() {
                 let mut finished = 0;
                 streams.retain_mut(|(pieces, in_flight)| {
                     loop {
-                        in_flight.extend(pieces.take(IN_FLIGHT - in_flight.len()));
+                        in_flight.extend(pieces.take(most - in_flight.len()));
                         let Some(oldest) = in_flight.pop_front() else { return false };
                         if let Err(unfinished) = oldest.test() {
                             in_flight.push_front(unfinished);

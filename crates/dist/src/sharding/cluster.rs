@@ -96,7 +96,9 @@ impl ClusterBuilder {
             });
         }
         let (rank, ranks) = (communicator.rank() as usize, communicator.size() as usize);
-        let mut channel = Channel { communicator: communicator.duplicate(), rank, ranks, piece_bytes: PIECE_BYTES };
+        let one_host = communicator.split_shared(0).size() == communicator.size();
+        let mut channel =
+            Channel { communicator: communicator.duplicate(), rank, ranks, piece_bytes: PIECE_BYTES, one_host };
         let users = cores::users(&channel.communicator);
         let pool = channel.agree(self.start_threads(&users))?;
         [channel.piece_bytes] = channel.broadcast_numbers(ROOT, [self.piece_bytes.unwrap_or(PIECE_BYTES)]);

@@ -25,6 +25,9 @@ use crate::aligned::{Aligned, CACHE_LINE};
 const INPUT: i32 = 0;
 const OUTPUT: i32 = 1;
 
+/// The most input and output of a chunk of several items, unless the weights are larger.
+const MAX_CHUNK_BYTES: usize = 32 << 20;
+
 /// What is added to the result.
 #[derive(Clone, Copy)]
 pub enum Addend<'a, Y> {
@@ -79,11 +82,14 @@ fn scaled(items: &Range<usize>, size: usize) -> Range<usize> {
 }
 
 /// Nothing hides the transfer of the first and the last chunk, while each chunk costs a hand-over and a pass over the
-/// weights. Counting both in bytes of transfer, their sum is least at the geometric mean.
-fn chunk_items(shard_items: usize, item_bytes: usize, weight_bytes: usize) -> usize {
-    let cost_of_a_chunk = (128 << 10) + weight_bytes / 16;
+/// weights. Counting both in bytes of transfer, their sum is least at the geometric mean. The first chunk is half of one,
+/// and may be the whole shard.
+fn chunk_items(shard_items: usize, item_bytes: usize, weight_bytes: usize, one_host: bool) -> usize {
+    // Within a host, a byte of weights takes longer than a byte of transfer, since it is also multiplied by few tiles.
+    let cost_of_a_chunk =
+        if one_host { (1 << 20) + weight_bytes.saturating_mul(2) } else { (128 << 10) + weight_bytes / 16 };
     let items = (shard_items as f64 * cost_of_a_chunk as f64 / item_bytes as f64).sqrt();
-    (items.round() as usize).min(shard_items).max(1)
+    (items.round() as usize).min(2 * shard_items).min(MAX_CHUNK_BYTES.max(weight_bytes) / item_bytes).max(1)
 }
 
 /// A rank's compute over a run.
@@ -111,8 +117,12 @@ impl Cluster {
             item_bytes[1],
         ];
         let [items, adds, weight_bytes, input_bytes, output_bytes] = self.channel.broadcast_numbers(ROOT, proposal);
-        let chunk_items =
-            chunk_items(items.div_ceil(self.ranks()), input_bytes.saturating_add(output_bytes), weight_bytes);
+        let chunk_items = chunk_items(
+            items.div_ceil(self.ranks()),
+            input_bytes.saturating_add(output_bytes),
+            weight_bytes,
+            self.channel.one_host,
+        );
         let schedule = Schedule { items, chunk_items, adds: adds != 0, item_bytes };
 
         let scratch = &mut *self.scratch.borrow_mut();
@@ -303,7 +313,7 @@ mod tests {
 
     #[test]
     fn a_rank_holds_a_small_part_of_a_large_shard() {
-        let chunk_items = chunk_items(1000, 1 << 20, 10 << 20);
+        let chunk_items = chunk_items(1000, 1 << 20, 10 << 20, true);
         let schedule = Schedule { items: 8000, chunk_items, adds: true, item_bytes: [1 << 19; 2] };
         let held: usize = buffer_bytes(schedule, 1000).iter().sum();
         assert!(held < 100 << 20, "{held} bytes of 1000 MiB");

@@ -50,9 +50,20 @@ impl<F: Finish> Routine for FinishLines<'_, F> {
         for image in 0..images {
             for z in 0..depth {
                 for y in 0..height {
-                    let (pixel, sums) = (z * deep + y * down, self.0.sums.skip(offset([image, z, y, 0], sum_steps)));
-                    let line =
-                        Line::<F> { sink, image, pixel, step, count, channels, sums, pitch, float_sums, kind: self.1 };
+                    let (start, sums) = (
+                        sink.place(image, z * deep + y * down, 0),
+                        self.0.sums.step(offset([image, z, y, 0], sum_steps)),
+                    );
+                    let line = Line::<F> {
+                        sink: sink.moved::<F>(start),
+                        step,
+                        count,
+                        channels,
+                        sums,
+                        pitch,
+                        float_sums,
+                        kind: self.1,
+                    };
                     match channels {
                         1 if pitch == 1 => line.along_pixels(simd),
                         2.. if channels_last => line.along_channels(simd),
@@ -66,9 +77,8 @@ impl<F: Finish> Routine for FinishLines<'_, F> {
 
 /// One of the lines. It keeps the contract of [`FinishLines::new`].
 struct Line<'a, F> {
+    /// From the line's first pixel on.
     sink: Sink<'a>,
-    image: usize,
-    pixel: usize,
     step: usize,
     count: usize,
     channels: usize,
@@ -81,7 +91,7 @@ struct Line<'a, F> {
 impl<F: Finish> Line<'_, F> {
     #[inline(always)]
     fn place(&self, index: usize, channel: usize) -> Place {
-        self.sink.place(self.image, self.pixel + index * self.step, channel)
+        self.sink.place(0, index * self.step, channel)
     }
 
     /// # Safety
@@ -192,6 +202,7 @@ impl<F: Finish> Line<'_, F> {
     #[inline(always)]
     fn transposed<S: Simd>(&self, simd: S) {
         let (strides, mut square) = (self.sink.strides, [simd.zero(); MAX_LANES]);
+        let is_plain = self.step * strides.pixel == 1 && self.sink.residual.is_none();
         for first in (0..self.channels).step_by(S::LANES) {
             let channels = S::LANES.min(self.channels - first);
             // The next channels' stores, if there are any, would each begin a stream that the hardware has not seen.
@@ -199,16 +210,42 @@ impl<F: Finish> Line<'_, F> {
             for index in (0..self.count).step_by(S::LANES) {
                 // SAFETY: only the line's pixels and channels are read and written.
                 unsafe {
+                    let (mut sums, left) = (self.sums.step(index * self.pitch + first), self.count - index);
                     for row in 0..S::LANES {
-                        square[row] = self.load(simd, (index + row).min(self.count - 1), first);
+                        square[row] = self.as_sums(simd, sums.load(simd));
+                        sums = sums.step(if row + 1 < left { self.pitch } else { 0 });
                     }
                     simd.transpose(&mut square);
-                    let mut at = self.place(index, first);
+                    let mut line = Line { sink: self.sink.moved::<F>(self.place(index, first)), ..*self };
+                    if is_plain && left >= S::LANES && channels == S::LANES {
+                        let mut to = line.sink.output.cast::<F::Output>();
+                        for row in 0..S::LANES {
+                            to.skip(ahead).prefetch();
+                            let outputs = F::apply(
+                                simd,
+                                self.sink.limits,
+                                square[row],
+                                self.splat_terms(simd, first + row),
+                                None,
+                            );
+                            to.store_first(simd, S::LANES, outputs);
+                            to = to.step(strides.channel);
+                        }
+                        continue;
+                    }
+                    // Only this copy is indexed at run time, which leaves the square in registers.
+                    let mut spilled = [simd.zero(); MAX_LANES];
+                    spilled[..S::LANES].copy_from_slice(&square[..S::LANES]);
                     for row in 0..channels {
-                        self.sink.output.cast::<F::Output>().skip(at.output + ahead).prefetch();
-                        self.store_pixels(simd, square[row], self.splat_terms(simd, first + row), at, index);
-                        at.output += strides.channel;
-                        at.residual += self.sink.residual_strides.channel;
+                        line.sink.output.cast::<F::Output>().skip(ahead).prefetch();
+                        line.store_pixels(
+                            simd,
+                            spilled[row],
+                            self.splat_terms(simd, first + row),
+                            Place::default(),
+                            index,
+                        );
+                        line.sink = line.sink.moved::<F>(self.place(0, 1));
                     }
                 }
             }

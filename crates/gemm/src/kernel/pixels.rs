@@ -112,7 +112,20 @@ impl Stencil {
         assert_holds(block.sums.len(), [filters, lines], [block.filter_pitch, block.line_pitch], width);
         let PlaneSums { filter_pitch, line_pitch, .. } = block;
         let (plane, weights, sums) = (plane.into(), weights.into(), block.sums.into());
-        cpu.run(Sweep { stencil: self, plane, weights, sums, filter_pitch, line_pitch, filters, lines, width, adding })
+        let slots = std::array::from_fn(|slot| slot % self.filters * filter_pitch + slot / self.filters * line_pitch);
+        cpu.run(Sweep {
+            stencil: self,
+            plane,
+            weights,
+            sums,
+            filter_pitch,
+            line_pitch,
+            slots,
+            filters,
+            lines,
+            width,
+            adding,
+        })
     }
 }
 
@@ -124,6 +137,8 @@ struct Sweep<'a> {
     sums: CursorMut<'a, f32>,
     filter_pitch: usize,
     line_pitch: usize,
+    /// Where the sums of each slot lie, from those of the first.
+    slots: [usize; SLOTS],
     filters: usize,
     lines: usize,
     width: usize,
@@ -165,14 +180,12 @@ impl Sweep<'_> {
     /// The tile that starts at this filter, line and pixel lies within the sweep.
     #[inline(always)]
     unsafe fn tile<S: Simd, const VECTORS: usize>(&self, simd: S, filter: usize, y: usize, x: usize) {
-        let stencil = self.stencil;
+        let (stencil, first) = (self.stencil, filter * self.filter_pitch + y * self.line_pitch + x);
         let (mut sums, mut places) = ([[simd.zero(); VECTORS]; SLOTS], [self.sums; SLOTS]);
         // SAFETY: the slots are the tile's, and the visits stay within the stencil's reach and its taps.
         unsafe {
             for slot in 0..SLOTS {
-                let own_filter = filter + (slot & (stencil.filters - 1));
-                let own_line = y + (slot >> stencil.filters.trailing_zeros());
-                places[slot] = self.sums.skip(own_filter * self.filter_pitch + own_line * self.line_pitch + x);
+                places[slot] = self.sums.step(first + self.slots[slot]);
                 for vector in 0..VECTORS {
                     if self.adding == Adding::Onwards {
                         sums[slot][vector] = places[slot].skip(vector * S::LANES).load(simd);
@@ -180,7 +193,7 @@ impl Sweep<'_> {
                 }
             }
             let (plane, weights) =
-                (self.plane.skip(y * stencil.pitch + x), self.weights.skip(filter * stencil.filter_pitch));
+                (self.plane.step(y * stencil.pitch + x), self.weights.step(filter * stencil.filter_pitch));
             for visit in &stencil.visits {
                 let (line, columns) = (plane.skip(visit.plane), stencil.columns.get_unchecked(..visit.taps));
                 macro_rules! taps {

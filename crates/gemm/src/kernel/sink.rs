@@ -23,7 +23,7 @@ pub struct Sink<'a> {
 }
 
 /// The index of an element in the output and in the residual.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Place {
     pub output: usize,
     pub residual: usize,
@@ -39,6 +39,16 @@ impl Sink<'_> {
             output: self.strides.at(image, pixel, channel),
             residual: self.residual_strides.at(image, pixel, channel),
         }
+    }
+
+    /// The same sink from an element on. The bias and the scales stay.
+    #[inline(always)]
+    pub fn moved<F: Finish>(mut self, to: Place) -> Self {
+        self.output = self.output.step(to.output * size_of::<F::Output>());
+        if let Some(residual) = &mut self.residual {
+            *residual = residual.step(to.residual * size_of::<F::Output>());
+        }
+        self
     }
 
     #[inline(always)]

@@ -45,17 +45,21 @@ pub fn check_input<T: Real>(case: &Case, way: impl Into<Way>, input: Vec<f32>) {
 }
 
 pub fn check_on<T: Real>(isas: &[Isa], case: &Case, way: Way, input: Vec<f32>) {
+    check_weights::<T>(isas, case, way, input, uniform(case.seed ^ 2, case.weights_len()));
+}
+
+pub fn check_weights<T: Real>(isas: &[Isa], case: &Case, way: Way, input: Vec<f32>, weights: Vec<f32>) {
     let typed = |values: Vec<f32>| values.into_iter().map(<T as Real>::from).collect::<Vec<T>>();
     let (input, residual) = (typed(input), typed(uniform(case.seed ^ 1, case.output_len())));
-    let (weights, bias) = (uniform(case.seed ^ 2, case.weights_len()), uniform(case.seed ^ 3, case.output_channels()));
+    let bias = uniform(case.seed ^ 3, case.output_channels());
     let [low, high] = [[f32::NEG_INFINITY, f32::INFINITY], [0.0, f32::INFINITY], [-0.25, 0.5]][case.seed as usize % 3];
     let (x, w, r) = (widened(&input), widened(&weights), widened(&residual));
     let reference = case.reference(&x, &w);
     let mut norms = vec![0.0; case.output_channels()];
     w.iter().enumerate().for_each(|(index, weight)| norms[case.channel_of_weight(index)] += weight.abs());
     let images = x.chunks(x.len() / case.batch);
-    let loudest: Vec<f64> = images.clone().map(|image| image.iter().fold(0.0, |most, x| x.abs().max(most))).collect();
-    let poisoned: Vec<bool> = images.map(|image| image.iter().any(|x| x.is_nan())).collect();
+    let ordinary = |x: &f64| Some(x.abs()).filter(|&size| size < 2_f64.powi(60));
+    let loudest: Vec<f64> = images.map(|image| image.iter().filter_map(ordinary).fold(0.0, f64::max)).collect();
 
     let conv = case.conv(&weights).activations::<T>().bias(&bias).clamp(low, high);
     for &isa in isas {
@@ -70,12 +74,11 @@ pub fn check_on<T: Real>(isas: &[Isa], case: &Case, way: Way, input: Vec<f32>) {
                 + if transforms { 5e-6 * loudest[image] * norms[channel] } else { 0.0 }
                 + wanted.abs() * T::ROUNDING[0]
                 + T::ROUNDING[1];
-            let excused = got.is_nan() && (wanted.is_nan() || (transforms && poisoned[image]));
-            assert!(
-                (got - wanted).abs() <= allowed || excused,
-                "{} on {isa}: {got} at {index}, not {wanted}\n{case:?}",
-                plan.name()
-            );
+            let is_right = match magnitude.is_finite() {
+                true => (got - wanted).abs() <= allowed,
+                false => got == wanted || got.is_nan() && wanted.is_nan(),
+            };
+            assert!(is_right, "{} on {isa}: {got} at {index}, not {wanted}\n{case:?}", plan.name());
         }
     }
 }
@@ -162,6 +165,14 @@ fn awkward_shapes() {
         Case { groups: 20, ..Case::plain(1, 1, &[3, 9], 2, 0) }
             .with_axes(|axis| (axis.dilation, axis.pads) = (1 << 54, [1 << 54, 0])),
         Case { groups: 300, ..Case::plain(1, 1, &[40, 70], 3, 1) },
+        // Filters far longer than their input, in pieces.
+        Case::plain(2, 1, &[10], 3000, 2999),
+        Case::plain(1, 2, &[5, 70], 60, 40),
+        Case { transposed: true, ..Case::plain(2, 3, &[7], 2000, 0) },
+        // A single pixel, whose every tap is a phase.
+        Case { transposed: true, batch: 5, ..Case::plain(9, 1, &[1, 1], 28, 0) },
+        Case { transposed: true, residual: Residual::Other, ..Case::plain(4, 20, &[1, 3], 5, 2) }
+            .with_axes(|axis| (axis.dilation, axis.output_padding) = (2, 1)),
         // Too deep and too dilated for a window.
         Case::plain(900, 9, &[24, 24], 3, 11).with_axes(|axis| axis.dilation = 11),
         Case { batch: 300, ..Case::plain(5, 9, &[1, 2], 1, 0) },

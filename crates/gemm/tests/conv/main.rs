@@ -8,6 +8,7 @@ mod case;
 mod floats;
 #[cfg(unix)]
 mod guards;
+mod hard_data;
 mod integers;
 mod matmul;
 mod promises;

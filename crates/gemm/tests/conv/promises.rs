@@ -7,11 +7,11 @@ use crate::case::*;
 use crate::common::{instruction_sets, seeded, uniform};
 use crate::floats::{SIXTEEN, check_input};
 
-pub fn check_same_bits(case: &Case, way: impl Into<Way> + Copy, change_weights: impl Fn(&mut [f32])) {
+pub fn check_same_bits(case: &Case, way: impl Into<Way> + Copy, change: impl Fn(&mut [f32], &mut [f32])) {
     let case = Case { batch: 3, ..case.clone() };
-    let (input, residual, mut weights) =
+    let (mut input, residual, mut weights) =
         (uniform(1, case.input_len()), uniform(2, case.output_len()), uniform(3, case.weights_len()));
-    change_weights(&mut weights);
+    change(&mut input, &mut weights);
     for isa in instruction_sets() {
         let plan = case.plan_as(&case.conv(&weights), way, isa);
         let bits = |threads: usize, first: usize| -> Vec<u32> {
@@ -38,7 +38,7 @@ proptest! {
         case in prop_oneof![ANY.cases(), POINTWISE.cases(), SIXTEEN.cases(), TRANSPOSED.cases(), DEPTHWISE.cases(), NARROW.cases()],
         algorithm in proptest::sample::select(&[Algorithm::Auto, Algorithm::Gemm, Algorithm::Direct][..]),
     ) {
-        check_same_bits(&case, algorithm, |_| ());
+        check_same_bits(&case, algorithm, |_, _| ());
     }
 
     #[test]
@@ -56,8 +56,8 @@ proptest! {
 #[test]
 fn skipping_padding_changes_no_bit_of_infinities_or_zeros() {
     for case in Case::plain(24, 40, &[7, 9], 3, 1).layouts() {
-        check_same_bits(&case, Algorithm::Gemm, |weights| weights[0] = f32::INFINITY);
-        check_same_bits(&case, Algorithm::Gemm, |weights| weights.iter_mut().for_each(|weight| *weight *= 3e-45));
+        check_same_bits(&case, Algorithm::Gemm, |_, weights| weights[0] = f32::INFINITY);
+        check_same_bits(&case, Algorithm::Gemm, |_, weights| weights.iter_mut().for_each(|weight| *weight *= 3e-45));
     }
 }
 
@@ -87,6 +87,8 @@ fn scratch_is_bounded_whatever_the_image() {
         (4, 600, 1, 1),
         (32, 32, 16, 1),
         (1, 1, 16, 40),
+        (1, 1, 1001, 1),
+        (2, 3, 301, 3),
     ];
     let narrow = [(1, 1, 3, 1), (1, 1, 31, 1), (1, 1, 63, 2), (1, 2, 7, 50), (8, 8, 3, 1)];
     let layers = dense.map(|layer| (1, layer)).into_iter().chain(narrow.map(|layer| (200, layer)));

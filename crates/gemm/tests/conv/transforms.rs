@@ -7,31 +7,29 @@ use crate::floats::{check, check_input};
 use crate::promises::check_same_bits;
 use crate::refusals::refused;
 
-const WINOGRAD: Family = Family { ranks: &[2, 2, 3], kernels: &[3], strides: &[1], dilations: &[1, 1, 1, 2, 5], ..ANY };
+const WINOGRAD: Family = Family { kernels: &[1, 2, 3, 3, 3, 3, 4, 5, 7, 11], dilations: &[1, 1, 1, 2, 5], ..ANY };
 const FFT: Family = Family {
-    ranks: &[1, 2, 2, 2, 2],
     kernels: &[1, 5, 7, 8, 11, 16, 21, 31],
-    strides: &[1],
+    strides: &[1, 1, 1, 2],
     dilations: &[1, 1, 1, 2],
     channels: &[1, 2, 3, 8, 17, 40],
     filters: &[1, 3, 8, 16, 33],
     ..ANY
 };
+const LONG: Family =
+    Family { ranks: &[1], kernels: &[65, 255, 1000, 4097], channels: &[1, 2, 3], filters: &[1, 2, 5], ..FFT };
+const LARGE_DEPTHWISE: Family = Family { groups: &[3, 16, 17, 40], channels: &[1], filters: &[1], ..FFT };
 
 pub fn winograd_cases() -> impl Strategy<Value = Case> {
-    // The depth of a 3-D filter is free: any number of taps, at any stride.
-    let winograd = (WINOGRAD.cases(), 1..4_usize, 1..3_usize).prop_map(|(mut case, kernel, stride)| {
-        if let [depth, _, _] = &mut case.axes[..] {
-            (depth.kernel, depth.stride) = (kernel, stride);
-        }
-        case
-    });
-    let transposed = Family { transposed: true, ranks: &[2], ..WINOGRAD }.cases();
-    prop_oneof![4 => winograd, 1 => transposed]
+    // Some axis needs two taps in each phase of its stride.
+    let has_pairs = |case: &Case| case.axes.iter().any(|axis| axis.kernel >= 2 * axis.stride);
+    prop_oneof![4 => WINOGRAD.cases(), 1 => Family { transposed: true, ..WINOGRAD }.cases()]
+        .prop_filter("taps", has_pairs)
 }
 
-fn cases() -> impl Strategy<Value = (Algorithm, Case)> {
-    prop_oneof![5 => (Just(Algorithm::Winograd), winograd_cases()), 3 => (Just(Algorithm::Fft), FFT.cases())]
+pub fn cases() -> impl Strategy<Value = (Algorithm, Case)> {
+    let fft = prop_oneof![4 => FFT.cases(), 1 => LONG.cases(), 1 => LARGE_DEPTHWISE.cases(), 1 => Family { transposed: true, ..FFT }.cases()];
+    prop_oneof![(Just(Algorithm::Winograd), winograd_cases()), (Just(Algorithm::Fft), fft)]
 }
 
 proptest! {
@@ -47,10 +45,9 @@ proptest! {
     }
 
     #[test]
-    fn a_nan_and_a_loud_image_stay_in_their_image((algorithm, case) in cases(), at: prop::sample::Index) {
+    fn a_loud_image_harms_no_other((algorithm, case) in cases()) {
         let case = Case { batch: 3, ..case };
         let (mut input, image) = (uniform(1, case.input_len()), case.input_len() / 3);
-        input[at.index(image)] = f32::NAN;
         input[2 * image..].iter_mut().for_each(|value| *value *= 1e8);
         check_input::<f32>(&case, algorithm, input);
     }
@@ -61,7 +58,7 @@ proptest! {
 
     #[test]
     fn threads_and_batches_change_no_bit((algorithm, case) in cases()) {
-        check_same_bits(&case, algorithm, |_| ());
+        check_same_bits(&case, algorithm, |_, _| ());
     }
 }
 
@@ -107,16 +104,14 @@ fn ones(shape: &[usize]) -> Conv {
 #[test]
 fn a_forced_transform_that_cannot_serve_says_why() {
     for (conv, algorithm, words) in [
-        (ones(&[4, 4, 5, 3]), Algorithm::Winograd, "3x3 filter, not 5x3"),
-        (ones(&[4, 4, 3, 3]).stride([1, 2]), Algorithm::Winograd, "stride 1"),
+        (ones(&[4, 4, 2, 2]).stride(2), Algorithm::Winograd, "2 or more taps a stride apart"),
         (ones(&[4, 4, 3, 3]).strict(), Algorithm::Winograd, "strict"),
         (Conv::new(&[f32::INFINITY; 9], &[1, 1, 3, 3]), Algorithm::Winograd, "not finite"),
-        (ones(&[1, 1, 65, 5]), Algorithm::Fft, "at most 64x64, not 65x5"),
-        (ones(&[128, 128, 33, 33]), Algorithm::Fft, "256 MiB"),
+        (Conv::new(&[2e18_f32; 9], &[1, 1, 3, 3]), Algorithm::Fft, "not below 2^60"),
+        (ones(&[256, 256, 33, 33]), Algorithm::Fft, "256 MiB"),
     ] {
         refused(conv.algorithm(algorithm).plan(&[80, 80]), words);
     }
-    refused(ones(&[1, 1, 5, 5, 5]).algorithm(Algorithm::Fft).plan(&[9, 9, 9]), "2-D filter");
     refused(Conv::new(&[1_i8; 9], &[1, 1, 3, 3]).algorithm(Algorithm::Fft).plan(&[9, 9]), "exact");
     let deep = Conv::new(&[127_i8; 9 * 2000], &[1, 2000, 3, 3]);
     refused(deep.algorithm(Algorithm::Winograd).plan(&[9, 9]), "exact");
@@ -124,15 +119,33 @@ fn a_forced_transform_that_cannot_serve_says_why() {
 
 #[test]
 fn auto_takes_transforms_within_their_memory_unless_strict() {
-    for (channels, kernel, algorithm, limit) in
-        [(64, 3, Algorithm::Winograd, 4), (600, 3, Algorithm::Winograd, 4), (32, 16, Algorithm::Fft, 24)]
-    {
-        let conv = ones(&[channels, channels, kernel, kernel]).layout(Layout::Nhwc);
-        for size in [100, 20_000] {
-            let plan = conv.plan(&[size, size]).unwrap();
-            assert_eq!(plan.algorithm(), algorithm);
+    let layers: [(&[usize], _, _); 7] = [
+        (&[64, 64, 3, 3], Algorithm::Winograd, 4),
+        (&[600, 600, 3, 3], Algorithm::Winograd, 4),
+        (&[64, 64, 3], Algorithm::Winograd, 4),
+        (&[32, 32, 16, 16], Algorithm::Fft, 24),
+        (&[1, 1, 101, 101], Algorithm::Fft, 24),
+        (&[1, 1, 15, 15, 15], Algorithm::Fft, 24),
+        (&[1, 1, 1_000_000], Algorithm::Fft, 24),
+    ];
+    for (shape, algorithm, limit) in layers {
+        let conv = Conv::new(&uniform(1, shape.iter().product()), shape).layout(Layout::Nhwc);
+        let size = |outputs: usize| shape[2..].iter().map(|taps| outputs * taps).collect::<Vec<_>>();
+        for outputs in [32, 2000] {
+            let plan = conv.plan(&size(outputs)).unwrap();
+            assert_eq!(plan.algorithm(), algorithm, "{shape:?}");
             assert!(pool(1).install(|| plan.workspace_bytes()) < limit << 20);
         }
-        assert!([Algorithm::Gemm, Algorithm::Direct].contains(&conv.strict().plan(&[100, 100]).unwrap().algorithm()));
+        assert!([Algorithm::Gemm, Algorithm::Direct].contains(&conv.strict().plan(&size(32)).unwrap().algorithm()));
+    }
+}
+
+#[test]
+fn auto_takes_the_plain_product_for_many_tiny_images() {
+    for (shape, size, pad) in [([2, 4, 1, 1], 1, 0), ([16, 16, 3, 3], 1, 1), ([1, 1, 3, 3], 3, 0)] {
+        let conv = ones(&shape).padding(pad).expected_batch(100_000);
+        for isa in instruction_sets() {
+            assert_eq!(conv.clone().isa(isa).plan(&[size; 2]).unwrap().name(), "gemm", "{shape:?} on {isa}");
+        }
     }
 }

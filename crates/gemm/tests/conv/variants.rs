@@ -23,7 +23,7 @@ proptest! {
 
     #[test]
     fn any_candidate_keeps_its_bits(case in any_kind(), number in 0..1000_usize) {
-        check_same_bits(&case, Way::Numbered(number), |_| ());
+        check_same_bits(&case, Way::Numbered(number), |_, _| ());
     }
 }
 
@@ -46,11 +46,47 @@ fn each_tile_in_floats() {
     let conv = case.conv(&uniform(case.seed ^ 2, case.weights_len()));
     let names = conv.variants(&[9, 70]).unwrap();
     assert!(
-        ["winograd F(6x6)", "fft 8x8", "fft 64x64"].iter().all(|name| names.contains(&name.to_string())),
+        ["winograd F(6x6)", "winograd F(6x6) short", "fft 8x8", "fft 10x72"]
+            .iter()
+            .all(|name| names.contains(&name.to_string())),
         "{names:?}"
     );
     for name in names {
         let name = name.leak();
+        case.layouts().iter().for_each(|case| check::<f32>(case, Way::Named(name)));
+    }
+}
+
+#[test]
+fn each_kind_of_tile() {
+    let plain = |size: &[usize], kernel| Case { residual: Residual::Other, ..Case::plain(24, 21, size, kernel, 1) };
+    let strided = |size: &[usize], kernel| plain(size, kernel).with_axes(|axis| axis.stride = 2);
+    let mut tall = plain(&[30, 9], 3);
+    tall.axes[1].kernel = 1;
+    let exact = [
+        (plain(&[70], 3), "winograd F(4, 3)"),
+        (tall, "winograd F(4x1, 3x1)"),
+        (plain(&[5, 6, 9], 3), "winograd F(2x2x2, 3x3x3)"),
+        (strided(&[19, 30], 3), "winograd F(3x3, 2x2)"),
+        (Case { transposed: true, ..strided(&[9, 8], 4) }, "winograd F(3x3, 2x2) joined"),
+        (Case { transposed: true, ..strided(&[9, 8], 3) }, "gemm joined"),
+    ];
+    for (case, name) in exact.iter().flat_map(|(case, name)| case.layouts().map(|case| (case, *name))) {
+        check::<f32>(&case, Way::Named(name));
+        check_named(&case, name);
+    }
+    let rounding = [
+        (plain(&[70], 7), "winograd F(5, 4)"),
+        (plain(&[300], 11), "fft 32"),
+        (Case::plain(2, 1, &[40, 90], 9, 4), "fft 16x32 tiles"),
+        (Case::plain(1, 1, &[30_000], 1000, 0), "fft 4096 tiles"),
+        // Its pieces take several rounds.
+        (Case::plain(5, 2, &[2000], 1200, 0), "fft 256 tiles"),
+        (Case::plain(1, 1, &[20, 20, 20], 5, 2), "fft 12x12x24 tiles"),
+        // All that wraps around is padding.
+        (Case { groups: 21, ..Case::plain(1, 1, &[14, 14], 27, 13) }, "fft 32x32 groups"),
+    ];
+    for (case, name) in rounding {
         case.layouts().iter().for_each(|case| check::<f32>(case, Way::Named(name)));
     }
 }

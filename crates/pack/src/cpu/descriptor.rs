@@ -76,6 +76,8 @@ counts! {
     rows,
     /// Those of them that end in part of a vector.
     ragged_rows,
+    /// Stretches of the depth that a row of the product begins, for each panel.
+    segments,
     /// Calls of the product on a block of tiles.
     calls,
     /// Blocks of rows that are set up as tasks.
@@ -92,7 +94,7 @@ counts! {
     permuted_loads,
     /// Those of them that are integers.
     integer_loads,
-    /// Addresses that are listed for sliding tiles.
+    /// Addresses of taps that are listed.
     sliding_addresses,
     /// Vectors of outputs that a sliding tile lists and stores.
     sliding_outputs,

@@ -14,7 +14,7 @@ const PASS_LEVELS: f64 = 2.0;
 /// Of a transform of this size, half has left the first-level cache by its next pass.
 const NEAR_BYTES: f64 = 64e3;
 /// Few tasks share out badly, however many threads there are: as if there were this many more.
-const IDLE_TASKS: f64 = 0.4;
+const IDLE_TASKS: f64 = 0.6;
 
 /// For each complex vector of a transform whose points take `bytes`.
 fn steps(sizes: &[usize], bytes: usize) -> (Counts, f64) {
@@ -63,7 +63,9 @@ pub fn counts(tiles: &Tiles, batch: usize) -> Counts {
         / (1365.0 / (tiles.column * tiles.width) as f64).clamp(1.0, block);
     let mut unit = Counts {
         fft_calls: (input_bundles + output_bundles) * (bunches * (line_passes + 1.0) + column_calls),
-        far_vectors: 2.0 * all_vectors * far_share(4.0 * block * tiles.unit_words() as f64),
+        far_vectors: 2.0
+            * all_vectors
+            * tiles.buffers(block as usize).map(|words| far_share(4.0 * words as f64)).iter().sum::<f64>(),
         tile_runs: (input_bundles + output_bundles) * tiles.unit_tiles() as f64,
         lines_copied: input_bundles * filled * lines * tiles.unit_tiles() as f64,
         lines_finished: output_bundles / rounds * bunches * tiles.unit_tiles() as f64,

@@ -4,7 +4,7 @@ use conv_pack::cpu::{ByteProducts, Counts};
 use conv_pack::{Format, Layout};
 
 use super::blocking::ROWS;
-use crate::algo::counting::{TILE_STEPS, copies, panel_bytes, product_row, taps_inside, weight_reads};
+use crate::algo::counting::{TILE_STEPS, copies, panel_bytes, product_row, taps_inside, vectors, weight_reads};
 use crate::kernel::word::Word;
 use crate::layer::problem::Problem;
 
@@ -20,7 +20,7 @@ pub fn counts(problem: &Problem, batch: usize) -> Counts {
     };
     let ([planes, lines, columns], [_, down, across]) = (problem.axes.each_ref().map(taps_inside), problem.axes);
     let skipped = (down.kernel * across.kernel) as f64 - lines * columns;
-    let taps = planes * (lines * columns + skipped * LOST_AT_BORDERS / across.dilation as f64);
+    let taps = planes * (lines * columns + skipped.min(lines * columns) * LOST_AT_BORDERS / across.dilation as f64);
     let taps_follow = across.dilation == 1 && (problem.groups == 1 || problem.layout == Layout::Nchw);
     let segments = if taps_follow { taps / columns.max(1.0) } else { taps };
     let tap_words = problem.channels.div_ceil(word.operands()) as f64;
@@ -28,26 +28,21 @@ pub fn counts(problem: &Problem, batch: usize) -> Counts {
     let copies_im2col = word == Word::Float && problem.cpu.prefers_matrixmultiply;
     let pixel = Counts {
         rows: 1.0,
+        segments: segments * (vectors(problem, problem.filters) / 2.0).ceil(),
         ragged_rows: f64::from(!problem.filters.is_multiple_of(problem.cpu.lanes)),
         elements_moved: if copies_im2col { taps * (problem.channels + 4) as f64 } else { 0.0 },
-        ..product_row(problem, word, [f64::INFINITY, taps * tap_words, segments + TILE_STEPS], problem.filters)
+        ..product_row(problem, word, [f64::INFINITY, taps * tap_words, TILE_STEPS], problem.filters)
     };
     let pixels = batch as f64 * problem.output_pixels() as f64;
-    let group =
-        Counts { tasks: (pixels / ROWS as f64).ceil(), ..pixel.times(pixels) } + border(problem).times(batch as f64);
+    let tasks = (pixels / ROWS as f64).ceil();
+    // Each strip of a task goes through all the taps, and each output near the end of a line has a strip of its own.
+    let whole = across.outputs_reached(0).start..across.outputs_reached(across.kernel - 1).end;
+    let strips =
+        tasks + (across.output - whole.len()).min(across.kernel) as f64 * tasks.min(pixels / across.output as f64);
+    let group = Counts { tasks, sliding_addresses: strips * problem.taps() as f64, ..pixel.times(pixels) };
     let in_place = problem.channels == 1 && problem.input == Format::F32;
     let copies = copies(problem, f64::from(!in_place), across.kernel == 1 && across.stride > 2).times(batch as f64);
     group.times(problem.groups as f64)
         + copies
         + weight_reads(panel_bytes(problem, problem.taps() as f64 * tap_words), 1.0)
-}
-
-/// Each output at the ends of a line has taps of its own. If the lines are few they share tiles, tap by tap.
-fn border(problem: &Problem) -> Counts {
-    let [deep, down, across] = &problem.axes;
-    let whole = across.outputs_reached(0).start..across.outputs_reached(across.kernel - 1).end;
-    let outputs = (across.output - whole.len()) as f64 * deep.output as f64 * down.output as f64;
-    let alone = deep.output * down.output < 4 && across.dilation == 1;
-    let steps = if alone { outputs * problem.taps() as f64 } else { 0.0 };
-    Counts { sliding_addresses: steps, ..Counts::default() }
 }

@@ -1,5 +1,6 @@
 //! The blocked loop.
 
+use conv_pack::cpu::MAX_LANES;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -65,7 +66,9 @@ impl Gemm {
         let segments = scratch.take(blocking.depth);
         let segmenter =
             Segmenter { kernel: problem.kernel(), tap_words: weights.tap_words, skips: weights.finite, segments };
-        let buffers = Buffers { strips, segmenter, shared_sums: scratch.take(pitch), sums: scratch.take(rows * pitch) };
+        // Joined phases are finished from the middle of a row, and so read up to a vector past its end.
+        let (shared_sums, sums) = (scratch.take(pitch), scratch.take(rows * pitch + MAX_LANES));
+        let buffers = Buffers { strips, segmenter, shared_sums, sums };
         (buffers, scratch.take(blocking.operand.buffer_bytes(problem, blocking.extent, blocking.depth)))
     }
 

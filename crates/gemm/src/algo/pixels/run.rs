@@ -13,7 +13,7 @@ use crate::exec::division::Task;
 use crate::exec::input::Input;
 use crate::exec::output::Output;
 use crate::exec::schedule::Runner;
-use crate::exec::scratch::Scratch;
+use crate::exec::scratch::{Scratch, odd_lines};
 use crate::exec::split::{Columns, Cuts, Split};
 use crate::kernel::bounds::{dense_steps, offset};
 use crate::kernel::pixels::{Adding, PlaneSums, SLOTS, Stencil};
@@ -80,7 +80,7 @@ impl Pixels {
     /// The sums have room for the vector that finishing reads from the last.
     pub fn buffers<'a>(&self, scratch: &mut Scratch<'a>) -> PixelBuffers<'a> {
         let [_, _, height, width] = self.extent();
-        let sums = BLOCK_FILTERS.min(self.weights.filters) * height * width + MAX_LANES;
+        let sums = BLOCK_FILTERS.min(self.weights.filters) * odd_lines(height * width) + MAX_LANES;
         PixelBuffers { plane: scratch.take(self.plane.words()), sums: scratch.take(sums) }
     }
 
@@ -94,7 +94,8 @@ impl Pixels {
         PixelBuffers { plane, sums }: &mut PixelBuffers<'_>,
     ) {
         let (Pixels { problem, weights, blocking, .. }, [_, _, height, width]) = (self, output.extent());
-        let (filter_pitch, counts) = (blocking.extent[2] * blocking.extent[3], blocking.rounded([height, width]));
+        let (filter_pitch, counts) =
+            (odd_lines(blocking.extent[2] * blocking.extent[3]), blocking.rounded([height, width]));
         let (line_pitch, lines, pixels) = match blocking.fold {
             Some(fold) => (fold, width.div_ceil(fold), fold),
             None => (blocking.extent[3], height, width),

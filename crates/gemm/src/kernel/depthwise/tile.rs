@@ -1,7 +1,6 @@
 //! The one body of the depthwise kernels: eight pixels of a line, by one vector of output channels.
 
 use std::marker::PhantomData;
-use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use conv_pack::cpu::{Cursor, CursorMut, Routine, Simd};
@@ -75,6 +74,7 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Rou
         // Copies, which the compiler knows that no store can change.
         let (call, lanes) = (&self.0.clone(), *self.0.lanes);
         let words = if LOAD == PLAIN { 1 } else { lanes.words };
+        let width = if LOAD == PLAIN && !M::INTEGER { S::LANES } else { lanes.columns };
         let input_zero = simd.splat_i32(if M::INTEGER { call.memory[1][0].into() } else { 0 });
         let may_overlap = call.sink.is_some_and(|sink| !sink.accumulates());
         for tile in 0..call.tiles {
@@ -87,10 +87,10 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Rou
                 let weights = call.weights.skip((vector - call.first_vector) * lanes.rows * S::LANES);
                 // A last vector that was loaded early also has outputs of the one before, which may be stored again.
                 let overlaps = LOAD == PLAIN && may_overlap && vector > call.first_vector;
-                let channel = (vector - call.first_vector) * lanes.columns - if overlaps { shift } else { 0 };
-                let columns = lanes.columns.min(call.channels - channel);
+                let channel = (vector - call.first_vector) * width - if overlaps { shift } else { 0 };
+                let columns = width.min(call.channels - channel);
                 let mut sums = [[simd.zero()]; PIXELS];
-                // SAFETY: the vector, the slides and the outputs are the call's. `earlier` is read only once written.
+                // SAFETY: the vector, the slides and the outputs are the call's.
                 unsafe {
                     if M::INTEGER {
                         let total = weights.skip((lanes.rows - 1) * S::LANES).load(simd);
@@ -100,36 +100,22 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Rou
                         };
                         sums = [[simd.sub_i32(bias, simd.mul_i32(total, input_zero))]; PIXELS];
                     }
-                    let (mut inputs, tap_pitch) = (call.inputs, call.tap_step * words * S::LANES);
-                    let (mut earlier, mut left) = (MaybeUninit::<TileSums<S, PIXELS, 1>>::uninit(), call.piece);
-                    let in_pieces = !M::INTEGER && call.slides.len() > call.piece;
-                    if in_pieces {
-                        earlier.write(sums);
-                    }
-                    for slide in call.slides {
-                        let weights = weights.skip(slide.first * words * S::LANES);
-                        let operands = Operands { inputs, offset, words: shift..shift + words, weights, tap_pitch };
-                        match slide.taps {
-                            1 => Self::slide::<S, 1>(simd, call, operands, &mut sums),
-                            2 => Self::slide::<S, 2>(simd, call, operands, &mut sums),
-                            3 => Self::slide::<S, 3>(simd, call, operands, &mut sums),
-                            _ => Self::slide::<S, { Slide::MAX_TAPS }>(simd, call, operands, &mut sums),
-                        }
-                        inputs = inputs.skip(slide.inputs());
-                        left -= 1;
-                        if in_pieces && left == 0 {
+                    let tap_pitch = call.tap_step * words * S::LANES;
+                    let operands =
+                        Operands { inputs: call.inputs, offset, words: shift..shift + words, weights, tap_pitch };
+                    if !M::INTEGER && call.slides.len() > call.piece {
+                        let mut operands = operands;
+                        for piece in call.slides.chunks(call.piece) {
                             // The hint keeps the earlier sums in memory, where they take no registers.
-                            let earlier = std::hint::black_box(earlier.assume_init_mut());
+                            let mut earlier = std::mem::replace(&mut sums, [[simd.zero()]; PIXELS]);
+                            let earlier = std::hint::black_box(&mut earlier);
+                            operands.inputs = Self::slides(simd, call, piece, operands.clone(), &mut sums);
                             for pixel in 0..PIXELS {
-                                earlier[pixel][0] = simd.add(earlier[pixel][0], sums[pixel][0]);
+                                sums[pixel][0] = simd.add(earlier[pixel][0], sums[pixel][0]);
                             }
-                            (sums, left) = ([[simd.zero()]; PIXELS], call.piece);
                         }
-                    }
-                    if in_pieces {
-                        for pixel in 0..PIXELS {
-                            sums[pixel][0] = simd.add(earlier.assume_init_ref()[pixel][0], sums[pixel][0]);
-                        }
+                    } else {
+                        Self::slides(simd, call, call.slides, operands, &mut sums);
                     }
                     if LOAD == PLAIN && shift > 0 && !overlaps {
                         let indices = simd.add_i32(simd.load(&call.lanes.indices), simd.splat_i32(shift as i32));
@@ -167,6 +153,43 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Til
     pub unsafe fn kernel<S: Simd>(call: &Call<'_>) {
         // SAFETY: passed on from the caller.
         unsafe { S::assume() }.run(Tile::<M, WORD_BYTES, LOAD, ZIPS>(call, PhantomData))
+    }
+
+    /// Adds some consecutive slides, and tells where the inputs of the next lie.
+    ///
+    /// # Safety
+    /// The slides are the call's. The operands have the inputs of the first, and the weights of tap 0.
+    #[inline(always)]
+    unsafe fn slides<'a, S: Simd>(
+        simd: S,
+        call: &Call<'_>,
+        slides: &[Slide],
+        mut first: Operands<'a>,
+        sums: &mut TileSums<S, PIXELS, 1>,
+    ) -> Cursor<'a, usize> {
+        let words = if LOAD == PLAIN { 1 } else { first.words.len() };
+        for slide in slides {
+            let operands = Operands {
+                weights: first.weights.skip(slide.first * words * S::LANES),
+                words: if LOAD == PLAIN { 0..1 } else { first.words.clone() },
+                ..first
+            };
+            // SAFETY: passed on from the caller.
+            unsafe {
+                if slide.taps == 3 {
+                    Self::slide::<S, 3>(simd, call, operands, sums);
+                    first.inputs = first.inputs.skip(PIXELS + 2);
+                    continue;
+                }
+                match slide.taps {
+                    1 => Self::slide::<S, 1>(simd, call, operands, sums),
+                    2 => Self::slide::<S, 2>(simd, call, operands, sums),
+                    _ => Self::slide::<S, { Slide::MAX_TAPS }>(simd, call, operands, sums),
+                }
+            }
+            first.inputs = first.inputs.skip(slide.inputs());
+        }
+        first.inputs
     }
 
     /// # Safety
