@@ -35,8 +35,8 @@ impl Visitor for Peak {
     fn visit<S: Simd>(self, simd: S) -> usize {
         match (self.integers, S::CPU.byte_products) {
             (false, _) => simd.run(Chains::<1>),
-            (true, ByteProducts::SaturatingPairs) => simd.run(Chains::<2>),
-            (true, ByteProducts::Exact) => simd.run(Chains::<4>),
+            (true, ByteProducts::SaturatingPairs | ByteProducts::Slow) => simd.run(Chains::<2>),
+            (true, ByteProducts::Exact | ByteProducts::ExactSigned) => simd.run(Chains::<4>),
         }
     }
 }

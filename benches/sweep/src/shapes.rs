@@ -15,6 +15,7 @@ const ELEMENTS: usize = 4 << 20;
 
 /// Which layers to draw, and where they run.
 #[derive(clap::Args)]
+#[group(skip)]
 pub struct Flags {
     /// Number of layers
     #[arg(long, default_value_t = 200, value_parser = crate::flags::count)]

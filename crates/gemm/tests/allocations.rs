@@ -125,6 +125,8 @@ fn planning_neither_starts_the_global_pool_nor_runs_other_tasks() {
         |algorithm| Conv::new(&vec![0.5_f32; 256 * 256 * 9], &[256, 256, 3, 3]).algorithm(algorithm).plan(&[20, 20]);
     let plan_all = || Algorithm::ALL.iter().for_each(|&algorithm| drop(plan(algorithm).unwrap()));
     plan_all();
+    let (image, alone) = (vec![1.0; 256 * 20 * 20], &mut Workspace::single_threaded());
+    plan(Algorithm::Auto).unwrap().run_into(&image, &mut vec![0.0; 256 * 18 * 18], alone).unwrap();
     assert!(rayon::ThreadPoolBuilder::new().num_threads(1).build_global().is_ok(), "the global pool has started");
 
     thread_local!(static PLANNING: std::cell::Cell<bool> = const { std::cell::Cell::new(false) });

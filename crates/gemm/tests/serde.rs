@@ -7,7 +7,7 @@ mod stored;
 
 use std::path::Path;
 
-use conv_gemm::{Conv, Element, Isa, Layout, Quantization, Run, Workspace};
+use conv_gemm::{Activation, Conv, Element, Isa, Layout, PaddingMode, Quantization, Run, Workspace};
 use stored::{Built, Sample};
 
 #[test]
@@ -16,6 +16,33 @@ fn a_layer_survives_the_trip() {
     let conv = conv.weight_scales(&[0.5, 2.0]).requantize(Quantization::new(1.0, 9)).relu();
     let copy: Conv<u8> = postcard::from_bytes(&postcard::to_stdvec(&conv).unwrap()).unwrap();
     assert_eq!(copy.plan(&[2]).unwrap().run(&[1, 2]).unwrap(), [11, 33, 11, 47]);
+}
+
+#[test]
+fn later_options_are_stored_beside_version_1() {
+    let plain = Conv::new(&[1.0_f32, -3.0], &[1, 1, 2]).padding(1);
+    let conv = plain
+        .clone()
+        .reproducible()
+        .padding_mode(PaddingMode::Circular)
+        .activation(Activation::LeakyRelu(0.5))
+        .residual_last();
+    let (bytes, json) = (postcard::to_stdvec(&conv).unwrap(), serde_json::to_string(&conv).unwrap());
+    let head = [0, 6, 0, 4, 0, 1, 4, 2, 0, 0, 0, 0, 0x3f, 3];
+    assert_eq!(bytes, [&head, &postcard::to_stdvec(&plain).unwrap()[2..]].concat());
+    let head = r#"[["F32",{"With":["F32",["Reproducible",{"PaddingMode":"Circular"},{"Activation":{"LeakyRelu":0.5}},"ResidualLast"]]}],"#;
+    assert!(json.starts_with(head), "{json}");
+    for copy in [postcard::from_bytes::<Conv>(&bytes).unwrap(), serde_json::from_str(&json).unwrap()] {
+        assert_eq!(postcard::to_stdvec(&copy).unwrap(), bytes);
+    }
+}
+
+#[test]
+fn instruction_sets_keep_their_numbers_and_their_order() {
+    let names = ["portable", "avx2", "avx512", "avx512vnni", "avxvnni", "neon", "neondot"];
+    let isas = names.map(|name| name.parse::<Isa>().unwrap());
+    assert_eq!(postcard::to_stdvec(&isas).unwrap(), [0, 1, 2, 3, 4, 5, 6]);
+    assert!(isas[..4].is_sorted() && Isa::ALL.is_sorted());
 }
 
 #[test]

@@ -14,6 +14,12 @@ impl Bytes {
         Bytes { flip, zero: zero_point as u8 ^ flip }
     }
 
+    /// The same bytes seen as `i8`, for which it is a `u8` that has to be flipped.
+    #[doc(hidden)]
+    pub const fn as_signed(self) -> Bytes {
+        Bytes { flip: self.flip ^ 0x80, zero: self.zero ^ 0x80 }
+    }
+
     /// The bit to flip: 0x80 for `i8`, and else 0.
     #[inline(always)]
     pub fn flip(self) -> u8 {

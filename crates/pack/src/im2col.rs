@@ -259,6 +259,6 @@ impl Routine for SumBytes<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) -> i32 {
-        simd.sum_bytes(std::iter::once(self.0))
+        simd.sum_bytes(std::iter::once(self.0), false)
     }
 }

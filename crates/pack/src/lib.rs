@@ -35,6 +35,7 @@ mod element;
 mod error;
 mod geometry;
 mod im2col;
+mod margins;
 mod matrix;
 mod options;
 mod panels;
@@ -48,12 +49,13 @@ pub use element::Element;
 pub use error::{Error, Result};
 pub use geometry::{Geometry, GeometryBuilder};
 pub use im2col::{Im2col, Packable};
+pub use margins::PaddingMode;
 pub use matrix::{Matrix, MatrixMut};
 pub use options::{Layout, Padding, PerAxis};
 pub use panels::{PanelShape, Panels};
 pub use tensor::{Rows, Strides, Tensor};
 
-// The vectors, their memory and three checks serve conv-gemm, which pins this crate's exact version. They may change.
+// The vectors, their memory, margins and three checks serve conv-gemm, which pins this crate's exact version. They may change.
 #[doc(hidden)]
 pub mod cpu;
 #[doc(hidden)]
@@ -61,4 +63,5 @@ pub use {
     buffer::{Buffer, zeros},
     element::Format,
     error::{checked_extent, checked_product},
+    margins::Margins,
 };

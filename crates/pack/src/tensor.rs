@@ -7,6 +7,7 @@ use crate::conversion::Conversion;
 use crate::copy::PixelRun;
 use crate::cpu::{Cpu, Isa};
 use crate::error::{Error, Result};
+use crate::margins::Margins;
 use crate::options::Layout;
 
 /// Where a tensor's elements lie, counted in elements. Pixels are numbered in row-major order within their image.
@@ -62,6 +63,13 @@ impl Rows<'_> {
     }
 
     #[inline]
+    fn repeat(&mut self, from: usize, to: usize, bytes: usize) -> Option<()> {
+        self.skip(from.max(to), bytes)?;
+        self.data.copy_within(from * self.pitch..from * self.pitch + bytes, to * self.pitch);
+        Some(())
+    }
+
+    #[inline]
     fn fill(&mut self, rows: Range<usize>, bytes: usize, value: u8) -> Option<()> {
         let (count, bytes) =
             if bytes == self.pitch { (rows.len().min(1), bytes.checked_mul(rows.len())?) } else { (rows.len(), bytes) };
@@ -101,6 +109,7 @@ pub struct Tensor<'a> {
     pub strides: Strides,
     /// The depth, height and width of an image.
     pub size: [usize; 3],
+    margins: Option<Margins>,
     cpu: Cpu,
 }
 
@@ -118,7 +127,14 @@ impl<'a> Tensor<'a> {
     #[doc(hidden)]
     #[inline]
     pub fn on(cpu: Cpu, data: &'a [u8], conversion: Conversion, strides: Strides, size: [usize; 3]) -> Tensor<'a> {
-        Tensor { data, conversion, strides, size, cpu }
+        Tensor { data, conversion, strides, size, margins: None, cpu }
+    }
+
+    /// The same view, whose size includes these margins. Only copies may then be made of it.
+    #[doc(hidden)]
+    #[inline]
+    pub fn with_margins(self, margins: Option<Margins>) -> Tensor<'a> {
+        Tensor { margins, ..self }
     }
 
     /// The same view with another instruction set.
@@ -172,15 +188,61 @@ impl<'a> Tensor<'a> {
             to.fill(inside.end..span.count, bytes, self.conversion.padding())?;
         }
         let Some(start) = start.filter(|_| !inside.is_empty()) else { return Some(()) };
+        let (span, to) =
+            (Span { first: span.at(inside.start), count: inside.len(), ..span }, to.skip(inside.start, 0)?);
+        match &self.margins {
+            None => self.pixels(image, start, span, channels, to),
+            Some(margins) => self.line_with_margins(margins, (image, line), span, channels, to),
+        }
+    }
+
+    /// Copies stored pixels of the line that starts with the pixel `start`.
+    #[inline]
+    fn pixels(&self, image: usize, start: usize, span: Span, channels: &Range<usize>, to: Rows) -> Option<()> {
         let run = PixelRun {
-            count: inside.len(),
+            count: span.count,
             channels: channels.len(),
             pixel_stride: span.step.min(self.size[2]).wrapping_mul(self.strides.pixel),
             channel_stride: self.strides.channel,
-            pitch: to.pitch >> operand.trailing_zeros(),
+            pitch: to.pitch >> self.conversion.operand_bytes().trailing_zeros(),
         };
-        let from = self.from(image, start.wrapping_add_signed(span.at(inside.start)), channels.start)?;
-        run.copy(self.cpu, self.conversion, from, to.skip(inside.start, 0)?.data)
+        run.copy(
+            self.cpu,
+            self.conversion,
+            self.from(image, start.wrapping_add_signed(span.first), channels.start)?,
+            to.data,
+        )
+    }
+
+    #[inline(never)]
+    fn line_with_margins(
+        &self,
+        margins: &Margins,
+        (image, [z, y]): (usize, [isize; 2]),
+        span: Span,
+        channels: &Range<usize>,
+        mut to: Rows,
+    ) -> Option<()> {
+        let [_, height, width] = margins.stored;
+        let start = (margins.source(0, z as usize) * height + margins.source(1, y as usize)) * width;
+        let shifted = Span { first: span.first - margins.before[2] as isize, ..span };
+        let (inside, stored) = (shifted.inside(width), shifted.clipped(width));
+        if !inside.is_empty() {
+            self.pixels(image, start, stored, channels, to.skip(inside.start, 0)?)?;
+        }
+        let bytes = channels.len() * self.conversion.operand_bytes();
+        for row in (0..inside.start).chain(inside.end..span.count) {
+            let source = Span { first: margins.source(2, span.at(row) as usize) as isize, count: 1, step: 1 };
+            // A row that is there already needs no converting or gathering.
+            match usize::try_from(source.first - stored.first)
+                .ok()
+                .filter(|&index| span.step == 1 && index < stored.count)
+            {
+                Some(index) => to.repeat(inside.start + index, row, bytes)?,
+                None => self.pixels(image, start, source, channels, to.skip(row, 0)?)?,
+            }
+        }
+        Some(())
     }
 
     /// Copies a box of one image, a row for each pixel in row-major order.
@@ -196,7 +258,7 @@ impl<'a> Tensor<'a> {
         let mut tensor = *self;
         let [depth, height, width] = self.size;
         // Whole lines follow each other, and are copied as one long line.
-        if widths == Span::all(width) && heights.step == 1 {
+        if widths == Span::all(width) && heights.step == 1 && self.margins.is_none() {
             tensor.size = [depth, 1, height.checked_mul(width)?];
             let first = heights.first.checked_mul(width as isize)?;
             (heights, widths) = (Span::all(1), Span { first, count: heights.count.checked_mul(width)?, step: 1 });

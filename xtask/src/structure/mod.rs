@@ -13,7 +13,7 @@ use xshell::Shell;
 
 /// The folders of conv-gemm, from the top down.
 const FLOORS: [&str; 6] = ["api", "planner", "algo", "exec", "layer", "kernel"];
-const INSTRUCTION_SETS: [&str; 4] = ["avx2", "avx512", "vnni", "portable"];
+const INSTRUCTION_SETS: [&str; 5] = ["avx2", "avx512", "vnni", "neon", "portable"];
 
 /// The code of each file of a crate, by its path under `src`.
 type Sources = BTreeMap<String, TokenStream>;

@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::num::NonZeroUsize;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use conv_gemm::{Algorithm, Conv, Element, Isa, Layout};
+use conv_gemm::{Activation, Algorithm, Conv, Element, Isa, Layout, PaddingMode};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Layer and engine")]
@@ -18,12 +18,21 @@ pub struct SharedFlags {
     /// Number of channel groups
     #[arg(long, value_name = "G", default_value = "1", value_parser = positive)]
     pub groups: usize,
+    /// What lies in the padding
+    #[arg(long, default_value = "zeros", value_parser = one_of(PaddingMode::ALL.iter().copied()))]
+    pub pad_mode: PaddingMode,
+    /// leaky-relu[:SLOPE], elu[:ALPHA], sigmoid, tanh, silu, hard-swish, gelu or gelu-tanh; in a suite it replaces the ReLU
+    #[arg(long, value_name = "NAME[:VALUE]")]
+    pub activation: Option<Activation>,
     /// Algorithm; one that cannot do the problem is an error
     #[arg(long, default_value = "auto", value_parser = one_of(Algorithm::ALL.iter().copied()))]
     pub algo: Algorithm,
     /// Keep to algorithms that add up the plain products
     #[arg(long)]
     pub strict: bool,
+    /// Give the same bits on every instruction set and CPU
+    #[arg(long)]
+    pub reproducible: bool,
     /// Highest instruction set to use
     #[arg(long, default_value = "auto", value_parser = instruction_set())]
     pub isa: Isa,
@@ -42,7 +51,11 @@ impl SharedFlags {
     /// Applies every flag but the groups, which a suite gives for each layer.
     pub fn configure<X: Element, Y: Element>(&self, conv: Conv<X, Y>, default_batch: usize) -> Conv<X, Y> {
         let batch = self.expected_batch.unwrap_or(default_batch.max(1));
-        let conv = conv.layout(self.layout).algorithm(self.algo).isa(self.isa).expected_batch(batch);
+        let conv = conv.layout(self.layout).padding_mode(self.pad_mode).algorithm(self.algo).expected_batch(batch);
+        // The best of this CPU is no limit for other ranks.
+        let conv = if self.isa == Isa::best() { conv } else { conv.isa(self.isa) };
+        let conv = if self.reproducible { conv.reproducible() } else { conv };
+        let conv = if let Some(activation) = self.activation { conv.activation(activation) } else { conv };
         let conv = if self.transposed { conv.transposed() } else { conv };
         if self.strict { conv.strict() } else { conv }
     }

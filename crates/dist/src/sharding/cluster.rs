@@ -47,7 +47,9 @@ pub struct Cluster {
     pub(crate) scratch: RefCell<Scratch>,
     pub(super) compute_time: Cell<Duration>,
     threads: Vec<usize>,
-    isa: Isa,
+    /// The instruction sets that all ranks offer, and those that this one does.
+    pub(super) shared_isas: Vec<Isa>,
+    pub(super) own_isas: Vec<Isa>,
 }
 
 /// The options of a [`Cluster`]. They may differ from rank to rank.
@@ -110,8 +112,17 @@ impl ClusterBuilder {
         let lacks = |isa: &Isa| u64::from(!isa.is_available() || self.isa.is_some_and(|highest| *isa > highest));
         let lacking = channel.greatest(&Isa::ALL.iter().map(lacks).collect::<Vec<_>>());
         let common = Isa::ALL.iter().zip(lacking).filter(|&(_, lacking)| lacking == 0).map(|(&isa, _)| isa);
-        let isa = common.max().unwrap_or(Isa::Portable);
-        Ok(Cluster { channel, pool, scratch: RefCell::default(), compute_time: Cell::default(), threads, isa })
+        let (shared_isas, own_isas) =
+            (common.collect(), Isa::ALL.iter().copied().filter(|isa| lacks(isa) == 0).collect());
+        Ok(Cluster {
+            channel,
+            pool,
+            scratch: RefCell::default(),
+            compute_time: Cell::default(),
+            threads,
+            shared_isas,
+            own_isas,
+        })
     }
 
     fn start_threads(&self, users: &[u32]) -> Local<ThreadPool> {
@@ -171,9 +182,10 @@ impl Cluster {
         &self.threads
     }
 
-    /// The highest instruction set that every rank has. No plan goes above it.
+    /// The highest instruction set that every rank has. Only [reproducible](conv_gemm::Conv::reproducible)
+    /// plans go above it.
     pub fn isa(&self) -> Isa {
-        self.isa
+        self.shared_isas.iter().copied().max().unwrap_or(Isa::Portable)
     }
 
     /// The images of a batch that this rank computes. [`shard`](crate::shard) tells those of any rank.
@@ -223,7 +235,7 @@ impl fmt::Debug for Cluster {
         fields
             .field("rank", &self.rank())
             .field("threads", &self.threads)
-            .field("isa", &self.isa)
+            .field("isa", &self.isa())
             .finish_non_exhaustive()
     }
 }

@@ -27,12 +27,12 @@ impl Cluster {
         self.agree_on_types::<(X, Y)>()?;
         let conv = self.of_root(conv, "a layer")?;
         let encoded = self.channel.publish(conv.map(|conv| (conv, size)))?;
-        let isa = self.isa();
+        let (shared, own) = (&self.shared_isas, &self.own_isas);
         // The root too plans what it sent, so that all ranks start from the same description.
         let plan = self.install(|| {
             without_unwinding(|| {
                 let (conv, size): (Conv<X, Y>, Vec<usize>) = encoded.decode()?;
-                Ok(conv.isa_at_most(isa).plan(&size)?)
+                Ok(conv.isa_among(shared, own).plan(&size)?)
             })
         });
         Ok(ShardedPlan { cluster: self, plan: self.agree(plan)? })
@@ -64,7 +64,7 @@ impl<X: Element, Y: Element> ShardedPlan<'_, X, Y> {
         self.cluster.pipeline(&self.plan, images, Addend::Nothing, output)
     }
 
-    /// Adds `residual`, which has the output's shape, after the bias and before the clamp.
+    /// Adds `residual`, which has the output's shape, as [`Run::residual`] does.
     pub fn run_with_residual(&self, images: &[X], residual: &[Y], output: &mut [Y]) -> Result<(), Error> {
         self.cluster.pipeline(&self.plan, images, Addend::Residual(residual), output)
     }

@@ -115,6 +115,19 @@ fn products_have_the_bits_of_one_process() {
 }
 
 #[test]
+fn unlike_ranks_each_use_their_best_for_a_reproducible_layer() {
+    on_ranks("library::unlike_ranks_each_use_their_best_for_a_reproducible_layer", &[2], |world| {
+        let offer = if world.rank() == 0 { Isa::Portable } else { Isa::best() };
+        let (cluster, layer) = (Cluster::builder().isa(offer).build(world).unwrap(), layer().reproducible());
+        let plan = cluster.plan(Some(&layer), &[5, 5]).unwrap();
+        assert_eq!(plan.local().isa(), offer);
+
+        let images = draw(if cluster.is_root() { 6 * 100 } else { 0 }, floats);
+        assert_same_bits(&plan.run(&images).unwrap(), &layer.plan(&[5, 5]).unwrap().run(&images).unwrap());
+    });
+}
+
+#[test]
 fn ranks_settle_on_the_lowest_instruction_set_and_share_the_cores() {
     on_ranks("library::ranks_settle_on_the_lowest_instruction_set_and_share_the_cores", &[2], |world| {
         let offer = if world.rank() == 1 { Isa::Portable } else { Isa::best() };

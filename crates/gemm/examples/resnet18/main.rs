@@ -22,6 +22,8 @@ use model::{Layer, Model};
 use network::Network;
 
 const USAGE: &str = "usage: resnet18 WEIGHTS.safetensors PHOTO [--int8] [--strict] [--algo auto|gemm]";
+/// timm scales the shorter side to 235 pixels for this model.
+const SCALED_SIDE: f64 = 235.0;
 const TIMED_RUNS: usize = 15;
 
 #[derive(Default)]
@@ -33,7 +35,7 @@ struct Options {
 
 fn main() -> Result<()> {
     let ([weights, photo], options) = parse_arguments()?;
-    let image = photo::read(&photo).with_context(|| format!("cannot read the photo {photo:?}"))?;
+    let image = photo::read(&photo, SCALED_SIDE).with_context(|| format!("cannot read the photo {photo:?}"))?;
     let model = Model::read(&weights).with_context(|| format!("cannot read ResNet-18 from {weights:?}"))?;
 
     // From inside the pool, a layer starts at once instead of being handed over by a thread that then sleeps.

@@ -89,17 +89,26 @@ impl Summing {
         if matches!(pass.start, Start::Sums) {
             pass.start = Start::Apart;
         }
-        for segment in segments {
-            for first in (0..segment.words as usize).step_by(SHORT_SUM) {
-                let words = SHORT_SUM.min(segment.words as usize - first);
-                pass.multiply(
-                    strip,
-                    &[Segment::new(segment.input / 4 + first, segment.depth + first, words)],
-                    sums,
-                    pitch,
-                );
-                (pass.start, pass.panels.ahead_depth) = (Start::Apart, 0);
+        // The cuts follow the depth alone, since the lanes decide which segments are joined.
+        let cut = |segment: Segment| {
+            let (first, end) = (segment.depth, segment.depth + segment.words as usize);
+            (first / SHORT_SUM..end.div_ceil(SHORT_SUM)).map(move |sum| {
+                let own = first.max(sum * SHORT_SUM)..end.min((sum + 1) * SHORT_SUM);
+                Segment::new(segment.input / 4 + own.start - first, own.start, own.len())
+            })
+        };
+        let mut parts = segments.iter().copied().flat_map(cut).peekable();
+        while let Some(first) = parts.next() {
+            match parts.next_if(|next| next.depth / SHORT_SUM == first.depth / SHORT_SUM) {
+                None => pass.multiply(strip, &[first], sums, pitch),
+                Some(second) => {
+                    let rest =
+                        std::iter::from_fn(|| parts.next_if(|next| next.depth / SHORT_SUM == first.depth / SHORT_SUM));
+                    let room = &mut [first; SHORT_SUM];
+                    pass.multiply(strip, Segment::joined([first, second].into_iter().chain(rest), room), sums, pitch)
+                }
             }
+            (pass.start, pass.panels.ahead_depth) = (Start::Apart, 0);
         }
     }
 }

@@ -3,7 +3,7 @@
 use conv_pack::cpu::Counts;
 use conv_pack::{Axis, Format, Layout};
 
-use crate::kernel::product::Kernels;
+use crate::kernel::product::TileShapes;
 use crate::kernel::word::Word;
 use crate::layer::problem::Problem;
 
@@ -39,7 +39,7 @@ pub fn multiplies(word: Word, count: f64) -> Counts {
 
 /// One row of a product with `columns` columns, in a block of `rows` rows: `words` of depth, and `idle` steps.
 pub fn product_row(problem: &Problem, word: Word, [rows, words, idle]: [f64; 3], columns: usize) -> Counts {
-    let step = Kernels::of(problem.cpu, word).multiplies(columns) * (BUSY_ROWS / rows).max(1.0);
+    let step = TileShapes::of(&problem.cpu, word).multiplies(columns) * (BUSY_ROWS / rows).max(1.0);
     Counts { idle_steps: step * idle, ..multiplies(word, step * words) }
 }
 

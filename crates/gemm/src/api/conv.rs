@@ -1,15 +1,16 @@
-use std::marker::PhantomData;
+use conv_pack::{Element, Isa, Layout, Padding, PaddingMode, PerAxis, Result};
 
-use conv_pack::{Element, Isa, Layout, Padding, PerAxis, Result};
-
+use super::kept::KeptPlans;
 use super::plan::Plan;
 use super::ready::Ready;
+use crate::exec::workspace::Workspace;
+use crate::kernel::activation::Activation;
 use crate::layer::algorithm::Algorithm;
 use crate::layer::description::Layer;
 use crate::layer::element::{Byte, Float, Weight};
 use crate::layer::packings::Packings;
 use crate::layer::quantization::Quantization;
-use crate::layer::stage::Bias;
+use crate::layer::stage::{Bias, OutputStage};
 use crate::layer::weights::Weights;
 use crate::planner;
 
@@ -17,7 +18,8 @@ use crate::planner;
 ///
 /// The options mean what they do in ONNX's `Conv` and `ConvTranspose`. None of them fails: [`plan`](Self::plan) checks
 /// them all. A `Conv` keeps each packing of the weights that it has made, so planning it for another image size is
-/// cheap. Setting an option forgets them.
+/// cheap. Options that act on the finished sums keep them: the bias, the scales, the activation and the clamp.
+/// Any other forgets them.
 ///
 /// | weights | starts as | can become |
 /// | --- | --- | --- |
@@ -34,8 +36,8 @@ use crate::planner;
 #[must_use]
 pub struct Conv<X = f32, Y = X> {
     pub(super) layer: Layer,
-    pub(super) packings: Packings,
-    pub(super) types: PhantomData<fn(X) -> Y>,
+    packings: Packings,
+    plans: KeptPlans<X, Y>,
 }
 
 impl<X: Element, Y: Element> Conv<X, Y> {
@@ -43,12 +45,21 @@ impl<X: Element, Y: Element> Conv<X, Y> {
     /// channels, input channels of one group, and the filter's size.
     pub fn new<W: Weight<Input = X, Output = Y>>(weights: &[W], shape: &[usize]) -> Self {
         let layer = Layer::new(Weights::copy(weights.len(), std::iter::once(weights)), shape);
-        Conv { layer, packings: Packings::default(), types: PhantomData }
+        Conv::of(layer)
     }
 
-    fn with<X2, Y2>(mut self, change: impl FnOnce(&mut Layer)) -> Conv<X2, Y2> {
+    pub(super) fn of(layer: Layer) -> Self {
+        Conv { layer, packings: Packings::default(), plans: KeptPlans::default() }
+    }
+
+    fn with<X2: Element, Y2: Element>(mut self, change: impl FnOnce(&mut Layer)) -> Conv<X2, Y2> {
         change(&mut self.layer);
-        Conv { layer: self.layer, packings: Packings::default(), types: PhantomData }
+        Conv::of(self.layer)
+    }
+
+    fn with_stage<Y2>(mut self, change: impl FnOnce(&mut OutputStage)) -> Conv<X, Y2> {
+        change(&mut self.layer.stage);
+        Conv { layer: self.layer, packings: self.packings, plans: KeptPlans::default() }
     }
 
     /// The order of the weights. With [`Layout::Nhwc`] they and their shape are `K x kernel... x C/G`. Default
@@ -77,6 +88,11 @@ impl<X: Element, Y: Element> Conv<X, Y> {
         self.with(|layer| layer.padding = padding.into())
     }
 
+    /// What lies in the padding. No padded copy of the input is made. A transposed layer has only the default, zeros.
+    pub fn padding_mode(self, mode: PaddingMode) -> Self {
+        self.with(|layer| layer.padding_mode = mode)
+    }
+
     /// Into how many groups the channels fall. As many as input channels make the layer depthwise. Default 1.
     pub fn groups(self, groups: usize) -> Self {
         self.with(|layer| layer.groups = groups)
@@ -95,13 +111,24 @@ impl<X: Element, Y: Element> Conv<X, Y> {
     /// A real value to add to each output channel. An integer layer rounds it to a multiple of the input's scale
     /// times the weights'.
     pub fn bias(self, bias: &[f32]) -> Self {
-        self.with(|layer| layer.stage.bias = Some(Bias::Real(bias.to_vec())))
+        self.with_stage(|stage| stage.bias = Some(Bias::Real(bias.to_vec())))
     }
 
-    /// Keeps the output from `low` to `high`, after the bias and the residual. The bounds are real values, except
-    /// that they apply to an `i32` output as it is. A NaN stays a NaN.
+    /// Applies a function to each output, after the bias and the residual. It needs real values, so an integer layer
+    /// has to [dequantize](Conv::dequantize) or [requantize](Conv::requantize).
+    pub fn activation(self, activation: Activation) -> Self {
+        self.with_stage(|stage| stage.activation = Some(activation))
+    }
+
+    /// Adds a run's residual after the activation and the clamp instead of before them, as in `x + silu(conv(x))`.
+    pub fn residual_last(self) -> Self {
+        self.with_stage(|stage| stage.residual_last = true)
+    }
+
+    /// Keeps the output from `low` to `high`, after the bias, the residual and the activation. The bounds are real
+    /// values, except that they apply to an `i32` output as it is. A NaN stays a NaN.
     pub fn clamp(self, low: f32, high: f32) -> Self {
-        self.with(|layer| layer.stage.clamp = [low, high])
+        self.with_stage(|stage| stage.clamp = [low, high])
     }
 
     /// Clamps from 0 to infinity.
@@ -118,6 +145,14 @@ impl<X: Element, Y: Element> Conv<X, Y> {
     /// terms, and a NaN reaches only the outputs whose window holds it.
     pub fn strict(self) -> Self {
         self.with(|layer| layer.strict = true)
+    }
+
+    /// Gives floats the same bits on every instruction set, x86 and Arm alike. Integers always have them.
+    ///
+    /// The bits still depend on the other options and on the image size, and may change with the release.
+    /// [`Isa::Portable`] is many times slower with this option.
+    pub fn reproducible(self) -> Self {
+        self.with(|layer| layer.reproducible = true)
     }
 
     /// Uses this instruction set instead of the CPU's best.
@@ -137,6 +172,41 @@ impl<X: Element, Y: Element> Conv<X, Y> {
     /// cannot do the layer, or the packed weights cannot be allocated.
     pub fn plan(&self, input_size: &[usize]) -> Result<Plan<X, Y>> {
         Ready::new(&self.layer, &self.packings, [X::FORMAT, Y::FORMAT], input_size, None).map(Plan::new)
+    }
+
+    /// Convolves any number of whole images of this spatial size, and gives the output with its shape.
+    ///
+    /// The layer keeps its plans for the last 16 sizes. Any number of threads may call this at once.
+    ///
+    /// ```
+    /// use conv_gemm::{Conv, Workspace};
+    ///
+    /// let (smooth, mut workspace) = (Conv::new(&[0.5_f32, 0.5], &[1, 1, 2]), Workspace::new());
+    /// assert_eq!(smooth.run(&[2.0, 4.0], &[2], &mut workspace)?, (vec![3.0], vec![1, 1, 1]));
+    /// assert_eq!(smooth.run(&[2.0, 4.0, 8.0], &[3], &mut workspace)?, (vec![3.0, 6.0], vec![1, 1, 2]));
+    /// # Ok::<(), conv_gemm::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// Those of [`plan`](Self::plan) and of [`Plan::run`].
+    pub fn run(&self, images: &[X], input_size: &[usize], workspace: &mut Workspace) -> Result<(Vec<Y>, Vec<usize>)> {
+        let plan = self.kept_plan(input_size)?;
+        Ok((plan.run_new(images, workspace)?, plan.output_shape(images.len() / plan.input_len())))
+    }
+
+    /// The plan that [`run`](Self::run) takes for a size, for a caller with a residual or with an output of its own.
+    ///
+    /// # Errors
+    /// Those of [`plan`](Self::plan).
+    pub fn kept_plan(&self, input_size: &[usize]) -> Result<Plan<X, Y>> {
+        if let Some(plan) = self.plans.find(input_size) {
+            return Ok(plan);
+        }
+        let plan = self.plan(input_size)?;
+        if self.plans.keep(plan.clone()) {
+            self.packings.forget_unused_tiles();
+        }
+        Ok(plan)
     }
 
     /// The names of all the plans that can do the layer, from the cheapest, for tests and for fitting prices.
@@ -169,13 +239,13 @@ impl Conv<u8, i32> {
 impl<X: Byte> Conv<X, i32> {
     /// Makes the output real values: `f32(sum) * (input scale * weight scale)`.
     pub fn dequantize(self) -> Conv<X, f32> {
-        self.with(|_| ())
+        self.with_stage(|_| ())
     }
 
     /// Makes the output bytes of the input's type:
     /// `saturate(round(f32(sum) * (input scale * weight scale / output scale)) + output zero point)`.
     pub fn requantize(self, output: Quantization) -> Conv<X, X> {
-        self.with(|layer| layer.stage.output = output)
+        self.with_stage(|stage| stage.output = output)
     }
 }
 
@@ -188,7 +258,7 @@ impl<X: Byte, Y: Element> Conv<X, Y> {
 
     /// One scale for all weights, or one for each output channel. Default 1.
     pub fn weight_scales(self, scales: &[f32]) -> Self {
-        self.with(|layer| layer.stage.weight_scales = scales.to_vec())
+        self.with_stage(|stage| stage.weight_scales = scales.to_vec())
     }
 
     /// One zero point for all weights, or one for each output channel. Default 0.
@@ -198,13 +268,13 @@ impl<X: Byte, Y: Element> Conv<X, Y> {
 
     /// A value to add to each output channel's sum as it is. It replaces a real [`bias`](Self::bias).
     pub fn integer_bias(self, bias: &[i32]) -> Self {
-        self.with(|layer| layer.stage.bias = Some(Bias::Integer(bias.to_vec())))
+        self.with_stage(|stage| stage.bias = Some(Bias::Integer(bias.to_vec())))
     }
 }
 
 impl<X: Byte> Conv<X, X> {
     /// The scale and zero point of the residual, once the output is [requantized](Conv::requantize). Default those of the output.
     pub fn residual_quantization(self, residual: Quantization) -> Self {
-        self.with(|layer| layer.stage.residual = Some(residual))
+        self.with_stage(|stage| stage.residual = Some(residual))
     }
 }

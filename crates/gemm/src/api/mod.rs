@@ -1,6 +1,8 @@
 //! The public types. They check their arguments and hold no arithmetic.
 
 pub mod conv;
+mod fresh;
+mod kept;
 pub mod matmul;
 pub mod plan;
 pub mod quantized_weights;

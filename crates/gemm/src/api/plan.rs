@@ -2,7 +2,7 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use conv_pack::cpu::Counts;
-use conv_pack::{Element, Isa, Result, checked_product, zeros};
+use conv_pack::{Element, Isa, Layout, Result};
 
 use super::ready::{Numbers, Ready};
 use super::run::Run;
@@ -27,15 +27,8 @@ impl<X: Element, Y: Element> Plan<X, Y> {
         Plan { ready: Arc::new(ready), numbers: Arc::new(numbers), types: PhantomData }
     }
 
-    /// Convolves any number of whole images into a new vector.
-    ///
-    /// # Errors
-    /// The slice is not a whole number of images, or memory cannot be allocated.
-    pub fn run(&self, images: &[X]) -> Result<Vec<Y>> {
-        let batch = self.ready.batch(images.len(), self.ready.input.channels)?;
-        let mut output = zeros(checked_product("the output", &self.output_shape(batch))?)?;
-        self.run_into(images, &mut output, &mut Workspace::new())?;
-        Ok(output)
+    pub(super) fn batch(&self, images: &[X]) -> Result<usize> {
+        self.ready.batch(images.len(), self.ready.input.channels)
     }
 
     /// Convolves any number of whole images into `output`.
@@ -72,6 +65,16 @@ impl<X: Element, Y: Element> Plan<X, Y> {
     /// The shape of a batch of outputs, in the order of the layout.
     pub fn output_shape(&self, batch: usize) -> Vec<usize> {
         self.ready.layout.shape(batch, self.ready.output.channels, &self.ready.output.size)
+    }
+
+    /// The order of the input, the output and the residual.
+    pub fn layout(&self) -> Layout {
+        self.ready.layout
+    }
+
+    /// The spatial size that it was planned for.
+    pub fn input_size(&self) -> &[usize] {
+        &self.ready.input.size
     }
 
     /// The spatial size of the output, which the next layer is planned for.

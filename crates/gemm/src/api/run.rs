@@ -39,7 +39,8 @@ impl<'a, X: Element, Y: Element> Run<'a, X, Y> {
         Run { input, output, residual: Residual::None, input_channels: None, output_channels: None }
     }
 
-    /// Adds a tensor of the layer's own output shape, after the bias and before the clamp. An `i32` sum wraps.
+    /// Adds a tensor of the layer's own output shape, after the bias unless the layer takes its
+    /// [residual last](crate::Conv::residual_last). An `i32` sum wraps.
     pub fn residual(self, residual: &'a [Y]) -> Self {
         Run { residual: Residual::Other(residual), ..self }
     }

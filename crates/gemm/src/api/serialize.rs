@@ -2,20 +2,83 @@
 //! an earlier one wrote, so fields and variants keep their names, their order and their meaning.
 
 use std::borrow::Cow;
-use std::marker::PhantomData;
 use std::sync::Arc;
 
-use conv_pack::{Element, Format, Isa, zeros};
+use conv_pack::{Element, Format, Isa, PaddingMode, zeros};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use super::conv::Conv;
+use crate::kernel::activation::Activation;
 use crate::layer::description::Layer;
-use crate::layer::packings::Packings;
 use crate::layer::weights::Weights;
+
+/// The output's type, and the options that version 1 of the format lacks. A layer that sets none is in that version.
+#[derive(Serialize, Deserialize)]
+enum Head {
+    F32,
+    F16,
+    Bf16,
+    U8,
+    I8,
+    I32,
+    With(Format, Vec<Extra>),
+}
+
+/// One such option. New ones go to the end.
+#[derive(Serialize, Deserialize)]
+enum Extra {
+    Reproducible,
+    PaddingMode(PaddingMode),
+    Activation(Activation),
+    ResidualLast,
+}
+
+impl Head {
+    fn new(output: Format, layer: &Layer) -> Head {
+        let extras = [
+            layer.reproducible.then_some(Extra::Reproducible),
+            (layer.padding_mode != PaddingMode::Zeros).then_some(Extra::PaddingMode(layer.padding_mode)),
+            layer.stage.activation.map(Extra::Activation),
+            layer.stage.residual_last.then_some(Extra::ResidualLast),
+        ];
+        match (output, extras.into_iter().flatten().collect::<Vec<_>>()) {
+            (_, extras) if !extras.is_empty() => Head::With(output, extras),
+            (Format::F32, _) => Head::F32,
+            (Format::F16, _) => Head::F16,
+            (Format::Bf16, _) => Head::Bf16,
+            (Format::U8, _) => Head::U8,
+            (Format::I8, _) => Head::I8,
+            (Format::I32, _) => Head::I32,
+        }
+    }
+
+    /// Sets its options, and tells the output's type.
+    fn apply(self, layer: &mut Layer) -> Format {
+        match self {
+            Head::F32 => Format::F32,
+            Head::F16 => Format::F16,
+            Head::Bf16 => Format::Bf16,
+            Head::U8 => Format::U8,
+            Head::I8 => Format::I8,
+            Head::I32 => Format::I32,
+            Head::With(output, extras) => {
+                for extra in extras {
+                    match extra {
+                        Extra::Reproducible => layer.reproducible = true,
+                        Extra::PaddingMode(mode) => layer.padding_mode = mode,
+                        Extra::Activation(activation) => layer.stage.activation = Some(activation),
+                        Extra::ResidualLast => layer.stage.residual_last = true,
+                    }
+                }
+                output
+            }
+        }
+    }
+}
 
 impl<X: Element, Y: Element> Serialize for Conv<X, Y> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        ([X::FORMAT, Y::FORMAT], &self.layer).serialize(serializer)
+        ((X::FORMAT, Head::new(Y::FORMAT, &self.layer)), &self.layer).serialize(serializer)
     }
 }
 
@@ -23,7 +86,8 @@ impl<X: Element, Y: Element> Serialize for Conv<X, Y> {
 impl<'de, X: Element, Y: Element> Deserialize<'de> for Conv<X, Y> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         use Format::{Bf16, F16, F32, I8, I32, U8};
-        let (formats, layer): ([Format; 2], Layer) = Deserialize::deserialize(deserializer)?;
+        let ((input, head), mut layer): ((Format, Head), Layer) = Deserialize::deserialize(deserializer)?;
+        let formats = [input, head.apply(&mut layer)];
         let expected = [X::FORMAT, Y::FORMAT];
         if formats != expected {
             return Err(de::Error::custom(format!("a layer of types {formats:?}, where {expected:?} is expected")));
@@ -40,15 +104,18 @@ impl<'de, X: Element, Y: Element> Deserialize<'de> for Conv<X, Y> {
                 layer.weights
             )));
         }
-        Ok(Conv { layer, packings: Packings::default(), types: PhantomData })
+        Ok(Conv::of(layer))
     }
 }
 
 impl<X: Element, Y: Element> Conv<X, Y> {
-    /// Lowers the instruction set to one that every receiver of the layer has.
+    /// Lowers the instruction set to the best that every receiver of the layer has or, if that changes no bit, to the
+    /// best that this one has.
     #[doc(hidden)]
-    pub fn isa_at_most(self, highest: Isa) -> Self {
-        let isa = self.layer.isa.map_or(highest, |isa| isa.min(highest));
+    pub fn isa_among(self, shared: &[Isa], own: &[Isa]) -> Self {
+        let offered = if self.layer.reproducible { own } else { shared };
+        let allowed = offered.iter().copied().filter(|&isa| self.layer.isa.is_none_or(|highest| isa <= highest));
+        let isa = allowed.max().unwrap_or(Isa::Portable);
         self.isa(isa)
     }
 }

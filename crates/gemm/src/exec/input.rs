@@ -5,7 +5,7 @@ use std::ops::Range;
 use conv_pack::{Bytes, Conversion, Format, Rows, Span, Strides, Tensor};
 
 use crate::kernel::bounds::dense_steps;
-use crate::kernel::word::Word;
+use crate::kernel::word::InputType;
 use crate::layer::problem::Problem;
 
 /// A batch of images, from the layer's first channel on.
@@ -18,17 +18,19 @@ pub struct Input<'a> {
 }
 
 impl<'a> Input<'a> {
-    /// A view whose copies hold these words. Only bytes keep their zero point.
-    pub fn tensor(&self, problem: &Problem, word: Word) -> Tensor<'a> {
-        let conversion = match (problem.input, word) {
+    /// A view whose copies have this type. Only bytes keep their zero point.
+    pub fn tensor(&self, problem: &Problem, wanted: InputType) -> Tensor<'a> {
+        let conversion = match (problem.input, wanted) {
             (Format::F32, _) => Conversion::F32,
             (Format::F16, _) => Conversion::F16,
             (Format::Bf16, _) => Conversion::Bf16,
-            (_, Word::Float) => Conversion::BytesToF32(self.bytes),
-            (_, Word::Shorts) => Conversion::BytesToI16(self.bytes),
-            (_, Word::Bytes) => Conversion::Bytes(self.bytes),
+            (_, InputType::F32) => Conversion::BytesToF32(self.bytes),
+            (_, InputType::I16) => Conversion::BytesToI16(self.bytes),
+            (_, InputType::U8) => Conversion::Bytes(self.bytes),
+            (_, InputType::I8) => Conversion::Bytes(self.bytes.as_signed()),
         };
         Tensor::on(problem.cpu, self.data, conversion, self.strides, problem.axes.map(|axis| axis.input))
+            .with_margins(problem.margins)
     }
 }
 

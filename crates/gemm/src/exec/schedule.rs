@@ -9,7 +9,6 @@ use super::gaps::Gaps;
 use super::input::Input;
 use super::scratch::Scratch;
 use super::split::Split;
-use super::threads::threads_for;
 use super::workspace::Workspace;
 use crate::kernel::epilogue::Epilogue;
 use crate::kernel::region::{Region, Residual};
@@ -82,7 +81,7 @@ impl Schedule {
         let any = self.runners.first().map(|runner| runner.problem()).or(self.gaps.as_ref().map(|gaps| &gaps.whole));
         let (batch, input) = (tensors.batch, tensors.input);
         let whole = tensors.into_region(any.expect("the layer has outputs"), epilogue);
-        let threads = threads_for(batch as f64 * self.cycles);
+        let threads = workspace.threads_for(batch as f64 * self.cycles);
         let (mut team, splits) = workspace.team(threads, self.scratch_bytes)?;
         splits.clear();
         splits.extend(self.runners.iter().map(|runner| runner.split(batch, threads.div_ceil(self.runners.len()))));
@@ -106,7 +105,7 @@ pub fn run_one(
     tensors: Tensors<'_>,
     workspace: &mut Workspace,
 ) -> Result<()> {
-    let (threads, input) = (threads_for(cycles), tensors.input);
+    let (threads, input) = (workspace.threads_for(cycles), tensors.input);
     let split = runner.split(tensors.batch, threads);
     let whole = tensors.into_region(runner.problem(), epilogue);
     let (mut team, _) = workspace.team(threads, runner.scratch_bytes())?;

@@ -1,7 +1,7 @@
 use conv_pack::{Buffer, Result};
 
 use super::split::Split;
-use super::threads::{Share, Team};
+use super::threads::{Share, Team, threads_for};
 
 /// Scratch memory for runs. It grows on demand, and one serves any number of plans, one run at a time.
 ///
@@ -11,12 +11,23 @@ pub struct Workspace {
     memory: Buffer,
     shares: Vec<Share>,
     splits: Vec<Split>,
+    single_threaded: bool,
 }
 
 impl Workspace {
     /// An empty workspace.
     pub fn new() -> Workspace {
         Workspace::default()
+    }
+
+    /// An empty workspace whose runs stay on the calling thread. They neither use a rayon pool nor start one.
+    pub fn single_threaded() -> Workspace {
+        Workspace { single_threaded: true, ..Workspace::default() }
+    }
+
+    /// How many threads a run of about this many cycles should use.
+    pub(super) fn threads_for(&self, cycles: f64) -> usize {
+        if self.single_threaded { 1 } else { threads_for(cycles) }
     }
 
     /// The size that it has grown to.

@@ -2,11 +2,13 @@
 
 use std::marker::PhantomData;
 
-use conv_pack::cpu::{Cursor, MAX_LANES, Routine, Simd};
+use conv_pack::Strides;
+use conv_pack::cpu::{Cpu, Cursor, CursorMut, MAX_LANES, Routine, Simd};
 
 use super::bounds::offset;
-use super::epilogue::{Finish, Terms};
+use super::epilogue::{Finish, Finishing, Terms, with_finish};
 use super::sink::{Place, Sink};
+use super::stages::{BATCH_VECTORS, Batch, Origin};
 
 /// Lines of pixels, and their sums.
 #[derive(Clone, Copy)]
@@ -24,16 +26,84 @@ pub struct Lines<'a> {
     pub float_sums: bool,
 }
 
-pub struct FinishLines<'a, F>(Lines<'a>, PhantomData<F>);
-
-impl<'a, F: Finish> FinishLines<'a, F> {
+impl Lines<'_> {
     /// # Safety
-    /// The lines are the sink's own, and `F` its kind. Each row of sums can be read up to a whole number of vectors.
-    /// Debug builds assert that at each access.
-    pub unsafe fn new(lines: Lines<'a>) -> Self {
-        FinishLines(lines, PhantomData)
+    /// The lines are the sink's own. Each row of sums can be read up to a whole number of vectors. Debug builds assert
+    /// that at each access.
+    #[inline]
+    pub unsafe fn finish(self, cpu: Cpu) {
+        if self.sink.stages.is_none() {
+            return with_finish!(self.sink.finishing, F => cpu.run(FinishLines::<F>(self, PhantomData)));
+        }
+        let (mut room, [images, depth, height, _]) = ([0.0; BATCH_VECTORS * MAX_LANES], self.extent);
+        for (image, z) in (0..images).flat_map(|image| (0..depth).map(move |z| (image, z))) {
+            for y in 0..height {
+                let start = self.sink.place(image, z * self.steps[1] + y * self.steps[2], 0);
+                let sums = self.sums.skip(offset([image, z, y, 0], self.sum_steps));
+                // SAFETY: this is one of the lines.
+                unsafe { Lines { sink: &self.sink.moved_to(start), sums, ..self }.in_stages(cpu, &mut room) };
+            }
+        }
+    }
+
+    /// Finishes the first line batch by batch: as far as the bias into `room`, in the output's order, and on from there.
+    ///
+    /// # Safety
+    /// That of [`finish`](Self::finish).
+    unsafe fn in_stages(self, cpu: Cpu, room: &mut [f32]) {
+        const NUMBERS: [usize; BATCH_VECTORS] = {
+            let (mut numbers, mut index) = ([0; BATCH_VECTORS], 0);
+            while index < BATCH_VECTORS {
+                (numbers[index], index) = (index, index + 1);
+            }
+            numbers
+        };
+        let (sink, width, lanes) = (self.sink, self.extent[3], cpu.lanes);
+        let (pixel, channel) = (sink.place(0, self.steps[3], 0), sink.place(0, 0, 1));
+        let channels_last = self.channels > 1 && (channel.output, channel.residual) == (1, 1);
+        let [most_pixels, most_channels] = match channels_last {
+            true => [BATCH_VECTORS / self.channels.div_ceil(lanes).min(BATCH_VECTORS), BATCH_VECTORS * lanes],
+            false => [BATCH_VECTORS / self.channels.min(lanes) * lanes, lanes],
+        };
+        let finishing = match sink.finishing {
+            Finishing::Dequantize | Finishing::Requantize => Finishing::Dequantize,
+            Finishing::I32 => Finishing::I32,
+            _ => Finishing::F32,
+        };
+        for first in (0..self.channels).step_by(most_channels) {
+            for x in (0..width).step_by(most_pixels) {
+                let (pixels, channels) = (most_pixels.min(width - x), most_channels.min(self.channels - first));
+                let (count, len) = if channels_last { (pixels, channels) } else { (channels, pixels) };
+                let strides = Strides { image: 0, pixel: len.next_multiple_of(lanes), channel: 1 };
+                let (strides, origin) = match channels_last {
+                    true => (strides, Origin::Values { lines: pixel, elements: channel }),
+                    false => (strides.swapped(), Origin::Values { lines: channel, elements: pixel }),
+                };
+                let early = Sink {
+                    output: CursorMut::from(&mut *room).cast(),
+                    strides,
+                    residual: None,
+                    residual_strides: strides,
+                    finishing,
+                    limits: &finishing.open_limits(),
+                    stages: None,
+                    bias: sink.bias.skip(first),
+                    scale: sink.scale.skip(first),
+                };
+                let sums = self.sums.skip(x * self.sum_steps[3] + first);
+                // SAFETY: the room holds a batch, and these are sums of the line.
+                unsafe {
+                    Lines { sink: &early, extent: [1, 1, 1, pixels], steps: [1; 4], channels, sums, ..self }.finish(cpu)
+                };
+                let sink = &sink.moved_to(sink.place(0, x * self.steps[3], first));
+                cpu.run(Batch { sink, values: Cursor::from(&*room), lines: &NUMBERS[..count], len, origin });
+            }
+        }
     }
 }
+
+/// Lines that keep the contract of [`Lines::finish`], whose sink is of the kind `F` and has no stages.
+struct FinishLines<'a, F>(Lines<'a>, PhantomData<F>);
 
 impl<F: Finish> Routine for FinishLines<'_, F> {
     type Output = ();
@@ -75,7 +145,7 @@ impl<F: Finish> Routine for FinishLines<'_, F> {
     }
 }
 
-/// One of the lines. It keeps the contract of [`FinishLines::new`].
+/// One of the lines. It keeps the contract of [`FinishLines`].
 struct Line<'a, F> {
     /// From the line's first pixel on.
     sink: Sink<'a>,
@@ -161,20 +231,16 @@ impl<F: Finish> Line<'_, F> {
         let steps = [sink.strides.pixel, sink.residual_strides.pixel].map(|stride| stride * self.step);
         // SAFETY: only pixels of the line are read and written.
         unsafe {
-            if steps == [1, 1] {
-                return self.store(simd, sum, terms, at, count);
-            }
-            // The hint keeps the loops rolled.
-            let (count, mut lanes) = (std::hint::black_box(count).min(S::LANES), [simd.zero()]);
-            if let Some(residual) = sink.residual {
-                for (lane, value) in bytemuck::cast_slice_mut(&mut lanes)[..count].iter_mut().enumerate() {
-                    *value = residual.cast::<F::Output>().skip(at.residual + lane * steps[1]).read();
+            let count = count.min(S::LANES);
+            #[allow(clippy::manual_map, reason = "a closure might not be inlined")]
+            let residual = match sink.residual {
+                Some(residual) => {
+                    Some(residual.cast::<F::Output>().skip(at.residual).load_spaced(simd, steps[1], count))
                 }
-            }
-            let outputs = [F::apply(simd, sink.limits, sum, terms, sink.residual.and(Some(lanes[0])))];
-            for (lane, &value) in bytemuck::cast_slice::<_, F::Output>(&outputs)[..count].iter().enumerate() {
-                sink.output.cast::<F::Output>().skip(at.output + lane * steps[0]).write(value);
-            }
+                None => None,
+            };
+            let outputs = F::apply(simd, sink.limits, sum, terms, residual);
+            sink.output.cast::<F::Output>().skip(at.output).store_spaced(simd, steps[0], count, outputs)
         }
     }
 

@@ -5,7 +5,9 @@
 #![allow(unsafe_code)]
 #![allow(clippy::needless_range_loop, reason = "constant loops over constant indices keep the vectors in registers")]
 
+pub mod activation;
 pub mod bounds;
+mod curves;
 pub mod depthwise;
 pub mod epilogue;
 pub mod fft;
@@ -16,7 +18,9 @@ pub mod product;
 pub mod quantize;
 pub mod region;
 mod sink;
+mod stages;
 #[cfg(test)]
 mod tests;
+mod tile_store;
 pub mod winograd;
 pub mod word;

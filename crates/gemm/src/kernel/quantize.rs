@@ -4,7 +4,7 @@ use conv_pack::Bytes;
 use conv_pack::cpu::convert::{BytesToF32, Convert};
 use conv_pack::cpu::{Routine, Simd};
 
-use super::epilogue::{Limits, round_to_bytes};
+use super::epilogue::{Finish, Limits, Requantize};
 
 pub struct Quantize<'a> {
     pub values: &'a [f32],
@@ -20,7 +20,7 @@ impl Routine for Quantize<'_> {
     fn run<S: Simd>(self, simd: S) {
         for (values, bytes) in self.values.chunks(S::LANES).zip(self.bytes.chunks_mut(S::LANES)) {
             let steps = simd.div(simd.load(values), simd.splat(self.scale));
-            simd.store(bytes, round_to_bytes(simd, &self.limits, steps));
+            simd.store(bytes, Requantize::narrow(simd, &self.limits, Requantize::clamp(simd, &self.limits, steps)));
         }
     }
 }

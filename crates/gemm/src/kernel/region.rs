@@ -6,8 +6,8 @@ use conv_pack::cpu::{Cpu, Cursor, CursorMut, MAX_LANES};
 use conv_pack::{Span, Strides};
 
 use super::bounds::{ZEROS, assert_holds, dense_steps};
-use super::epilogue::{Epilogue, with_finish};
-use super::finish::{FinishLines, Lines};
+use super::epilogue::Epilogue;
+use super::finish::Lines;
 use super::sink::Sink;
 
 /// What is added to the output.
@@ -78,9 +78,11 @@ impl<'a> Region<'a> {
                 (Some(Cursor::from(other)), strides)
             }
         };
-        let Epilogue { finishing, ref limits, ref bias, ref scale } = *epilogue;
+        let Epilogue { finishing, ref limits, ref stages, ref bias, ref scale } = *epilogue;
+        let stages =
+            (stages.activation.is_some() || stages.around_residual.is_some() && residual.is_some()).then_some(stages);
         let (bias, scale) = (Cursor::from(&bias[..]), Cursor::from(&scale[..]));
-        let sink = Sink { output, strides, residual, residual_strides, finishing, limits, bias, scale };
+        let sink = Sink { output, strides, residual, residual_strides, finishing, limits, stages, bias, scale };
         Region { sink, cpu, extent, steps: dense_steps(extent, 1), channels }
     }
 
@@ -156,6 +158,6 @@ impl<'a> Region<'a> {
         let lines =
             Lines { sink, extent, steps: self.steps, channels: self.channels, sums, sum_steps, float_sums: floats };
         // SAFETY: the lines are this region, and the sums were checked.
-        with_finish!(sink.finishing, F => self.cpu.run(unsafe { FinishLines::<F>::new(lines) }))
+        unsafe { lines.finish(self.cpu) }
     }
 }

@@ -1,11 +1,9 @@
-//! The stores through the epilogue: of one vector, and of a kernel's tile.
+//! An output with its epilogue, and the store of one vector.
 
-use bytemuck::Pod;
 use conv_pack::Strides;
-use conv_pack::cpu::{Cursor, CursorMut, Routine, Simd};
+use conv_pack::cpu::{Cursor, CursorMut, Simd};
 
-use super::epilogue::{Finish, Finishing, Limits, Terms, clamp, requantize_four, with_finish};
-use super::word::Multiply;
+use super::epilogue::{Finish, Finishing, Limits, Stages, Terms, with_finish};
 
 /// An output with its epilogue, as unchecked pointers. A [`Region`](super::region::Region) says which elements are its
 /// own. The methods that take pixels count them on across images, and need the channels to come last.
@@ -18,6 +16,8 @@ pub struct Sink<'a> {
     pub residual_strides: Strides,
     pub finishing: Finishing,
     pub limits: &'a Limits,
+    /// If it has any for this run.
+    pub stages: Option<&'a Stages>,
     pub bias: Cursor<'a, f32>,
     pub scale: Cursor<'a, f32>,
 }
@@ -28,9 +28,6 @@ pub struct Place {
     pub output: usize,
     pub residual: usize,
 }
-
-/// The sums that a kernel holds in registers: a row for each pixel.
-pub type TileSums<S, const ROWS: usize, const VECTORS: usize> = [[<S as Simd>::Vector; VECTORS]; ROWS];
 
 impl Sink<'_> {
     #[inline(always)]
@@ -49,6 +46,12 @@ impl Sink<'_> {
             *residual = residual.step(to.residual * size_of::<F::Output>());
         }
         self
+    }
+
+    /// [`moved`](Self::moved), outside the kernels.
+    #[inline]
+    pub fn moved_to(self, to: Place) -> Self {
+        with_finish!(self.finishing, F => self.moved::<F>(to))
     }
 
     #[inline(always)]
@@ -70,7 +73,7 @@ impl Sink<'_> {
         }
     }
 
-    /// Finishes the first `count` lanes of `sum` into consecutive elements.
+    /// Finishes the first `count` lanes of `sum` into consecutive elements, without the stages.
     ///
     /// # Safety
     /// The elements are the sink's own, and `F` its kind.
@@ -100,6 +103,7 @@ impl Sink<'_> {
     #[inline(always)]
     pub fn finishes_in_registers(&self, integer: bool) -> bool {
         match integer {
+            _ if self.stages.is_some() => false,
             true => self.finishing == Finishing::Requantize && self.residual.is_none(),
             false => self.finishing == Finishing::F32,
         }
@@ -109,241 +113,5 @@ impl Sink<'_> {
     #[inline(always)]
     pub fn accumulates(&self) -> bool {
         self.residual.is_some_and(|residual| residual.is_at(self.output.read_only()))
-    }
-
-    /// What an integer tile of `columns` channels starts from. Starting from the bias saves adding it.
-    ///
-    /// # Safety
-    /// The channels are the sink's own.
-    #[inline(always)]
-    pub unsafe fn integer_start<S: Simd, const VECTORS: usize>(
-        &self,
-        simd: S,
-        channel: usize,
-        columns: usize,
-    ) -> [S::Vector; VECTORS] {
-        let mut start = [simd.zero(); VECTORS];
-        if columns == VECTORS * S::LANES && self.finishes_in_registers(true) {
-            for vector in 0..VECTORS {
-                // SAFETY: passed on from the caller.
-                start[vector] = unsafe { self.bias.skip(channel + vector * S::LANES).load(simd) };
-            }
-        }
-        start
-    }
-
-    /// Finishes a tile. Integer sums have begun with [`integer_start`](Self::integer_start).
-    ///
-    /// # Safety
-    /// The place is the sink's own, its columns end in the last vector, and the sink takes this kind of sums.
-    #[inline(always)]
-    pub unsafe fn store_tile<S: Simd, M: Multiply, const ROWS: usize, const VECTORS: usize>(
-        &self,
-        simd: S,
-        sums: TileSums<S, ROWS, VECTORS>,
-        at: TilePlace<impl TilePixels<ROWS>>,
-    ) {
-        if at.columns == VECTORS * S::LANES && self.finishes_in_registers(M::INTEGER) {
-            // SAFETY: passed on from the caller.
-            return unsafe {
-                if M::INTEGER { self.store_bytes(simd, sums, at) } else { self.store_floats(simd, sums, at) }
-            };
-        }
-        // Only these copies have an address, which leaves the originals in registers.
-        let (spilled, pixels) = (sums, at.pixels.list());
-        let sums = Cursor::from(spilled.as_flattened()).cast();
-        simd.base().run(SpilledTile {
-            sink: self,
-            sums,
-            pixels: &pixels[..at.rows],
-            channel: at.channel,
-            columns: at.columns,
-        })
-    }
-
-    /// The epilogue of f32 for whole vectors, one step for the whole tile at a time.
-    ///
-    /// # Safety
-    /// That of [`store_tile`](Self::store_tile), and the output is f32.
-    #[inline(always)]
-    pub unsafe fn store_floats<S: Simd, const ROWS: usize, const VECTORS: usize>(
-        self,
-        simd: S,
-        mut sums: TileSums<S, ROWS, VECTORS>,
-        at: TilePlace<impl TilePixels<ROWS>>,
-    ) {
-        let limits = *self.limits;
-        // SAFETY: only the first `at.rows` pixels are touched.
-        unsafe {
-            for vector in 0..VECTORS {
-                let bias = self.bias.skip(at.channel + vector * S::LANES).load(simd);
-                for row in 0..ROWS {
-                    sums[row][vector] = simd.add(sums[row][vector], bias);
-                }
-            }
-            if let Some(residual) = self.residual {
-                let mut last = residual.cast::<f32>().skip(at.channel);
-                for row in 0..ROWS {
-                    let start = at.pixels.row(row, &mut last, self.residual_strides.pixel);
-                    for vector in 0..VECTORS {
-                        if row < at.rows {
-                            sums[row][vector] = simd.add(sums[row][vector], start.skip(vector * S::LANES).load(simd));
-                        }
-                    }
-                }
-            }
-            let mut last = self.output.cast::<f32>().skip(at.channel);
-            for row in 0..ROWS {
-                let start = at.pixels.row(row, &mut last, self.strides.pixel);
-                for vector in 0..VECTORS {
-                    if row < at.rows {
-                        start.skip(vector * S::LANES).write(clamp(simd, &limits, sums[row][vector]));
-                    }
-                }
-            }
-        }
-    }
-
-    /// Requantizes whole vectors four at a time: those of a row or, where a row has only one, those of four rows.
-    ///
-    /// # Safety
-    /// That of [`store_tile`](Self::store_tile), and the output is bytes.
-    #[inline(always)]
-    unsafe fn store_bytes<S: Simd, const ROWS: usize, const VECTORS: usize>(
-        self,
-        simd: S,
-        sums: TileSums<S, ROWS, VECTORS>,
-        at: TilePlace<impl TilePixels<ROWS>>,
-    ) {
-        let limits = *self.limits;
-        let (mut scales, mut four, mut bytes) = ([simd.zero(); 4], [simd.zero(); 4], [simd.zero(); ROWS]);
-        for index in 0..4 {
-            // SAFETY: each vector starts with one of the sink's channels.
-            scales[index] = unsafe { self.scale.skip(at.channel + index % VECTORS * S::LANES).load(simd) };
-        }
-        for group in 0..if VECTORS == 1 { ROWS.div_ceil(4) } else { ROWS } {
-            for index in 0..4 {
-                four[index] =
-                    if VECTORS == 1 { sums[(4 * group + index) % ROWS][0] } else { sums[group][index % VECTORS] };
-            }
-            bytes[group] = requantize_four(simd, &limits, four, scales);
-        }
-        let mut last = self.output.skip(at.channel);
-        for row in 0..ROWS {
-            let mut own = bytes[if VECTORS == 1 { row / 4 } else { row }];
-            if VECTORS == 1 && row % 4 > 0 {
-                let quarter =
-                    simd.add_i32(simd.load(&[0_u32, 1, 2, 3]), simd.splat_i32((row % 4 * S::LANES / 4) as i32));
-                own = simd.permute(own, quarter);
-            }
-            if row < at.rows {
-                let start = at.pixels.row(row, &mut last, self.strides.pixel);
-                // SAFETY: these are the tile's channels in one of its pixels.
-                unsafe { start.store_first(simd, VECTORS * S::LANES, own) };
-            }
-        }
-    }
-}
-
-/// Where a tile goes: its first `rows` rows into these pixels, and `columns` channels from `channel` on.
-#[derive(Clone, Copy)]
-pub struct TilePlace<P> {
-    pub pixels: P,
-    pub rows: usize,
-    pub channel: usize,
-    pub columns: usize,
-}
-
-/// The pixel of each row of a tile.
-pub trait TilePixels<const ROWS: usize>: Copy {
-    fn list(self) -> [usize; ROWS];
-
-    /// Where a row lies in a tensor whose pixels are `stride` apart. `last` is pixel 0 for the first row, and then the
-    /// result for the row before.
-    fn row<'a, T: Pod, const W: bool>(self, row: usize, last: &mut Cursor<'a, T, W>, stride: usize)
-    -> Cursor<'a, T, W>;
-}
-
-impl<const ROWS: usize> TilePixels<ROWS> for [usize; ROWS] {
-    #[inline(always)]
-    fn list(self) -> [usize; ROWS] {
-        self
-    }
-
-    #[inline(always)]
-    fn row<'a, T: Pod, const W: bool>(
-        self,
-        row: usize,
-        last: &mut Cursor<'a, T, W>,
-        stride: usize,
-    ) -> Cursor<'a, T, W> {
-        last.skip(self[row].wrapping_mul(stride))
-    }
-}
-
-/// Pixels at a constant step.
-#[derive(Clone, Copy)]
-pub struct Spaced {
-    pub first: usize,
-    pub step: usize,
-}
-
-impl<const ROWS: usize> TilePixels<ROWS> for Spaced {
-    #[inline(always)]
-    fn list(self) -> [usize; ROWS] {
-        // The hint keeps this work out of the loops that have no use for it.
-        let Spaced { first, step } = std::hint::black_box(self);
-        std::array::from_fn(|row| first.wrapping_add(row.wrapping_mul(step)))
-    }
-
-    #[inline(always)]
-    fn row<'a, T: Pod, const W: bool>(
-        self,
-        row: usize,
-        last: &mut Cursor<'a, T, W>,
-        stride: usize,
-    ) -> Cursor<'a, T, W> {
-        *last = last.step(if row == 0 { self.first } else { self.step }.wrapping_mul(stride));
-        *last
-    }
-}
-
-/// A tile that has left the registers for the first-level cache. All its elements are the sink's own.
-struct SpilledTile<'a> {
-    sink: &'a Sink<'a>,
-    sums: Cursor<'a, f32>,
-    pixels: &'a [usize],
-    channel: usize,
-    columns: usize,
-}
-
-impl Routine for SpilledTile<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn run<S: Simd>(self, simd: S) {
-        // Copies, which the compiler knows that no store can change.
-        let limits = &{ *self.sink.limits };
-        let sink = Sink { limits, ..*self.sink };
-        let pitch = self.columns.next_multiple_of(S::LANES);
-        with_finish!(sink.finishing, F => {
-            let mut column = 0;
-            while column < self.columns {
-                let (channel, count) = (self.channel + column, self.columns - column);
-                // SAFETY: the tile has these columns, rounded up to vectors, in each row.
-                unsafe {
-                    let (terms, mut sums) = (sink.terms::<S, F>(simd, channel), self.sums.skip(column));
-                    for &pixel in self.pixels {
-                        let at = sink.place_of_pixel(pixel, channel);
-                        match count >= S::LANES {
-                            true => sink.store::<S, F>(simd, sums.load(simd), terms, at, S::LANES),
-                            false => sink.store::<S, F>(simd, sums.load(simd), terms, at, count),
-                        }
-                        sums = sums.skip(pitch);
-                    }
-                }
-                column += S::LANES;
-            }
-        })
     }
 }

@@ -30,6 +30,7 @@ fn with_region(output: &mut [f32], body: impl FnOnce(Region<'_>)) {
     let epilogue = Epilogue {
         finishing: Finishing::F32,
         limits: Limits::default(),
+        stages: Default::default(),
         bias: vec![0.0; 5 + MAX_LANES],
         scale: vec![],
     };

@@ -8,11 +8,31 @@ pub enum Word {
     Float,
     /// i16 on both sides, which is exact everywhere.
     Shorts,
-    /// u8 by i8. This is exact only where the CPU's products do not saturate, or the weights rule that out.
+    /// Bytes by i8. This is exact only where the CPU's products do not saturate, or the weights rule that out.
     Bytes,
 }
 
+/// The type of the inputs in a word.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum InputType {
+    F32,
+    I16,
+    U8,
+    I8,
+}
+
 impl Word {
+    /// What a CPU multiplies in it.
+    #[inline(always)]
+    pub fn input_type(self, cpu: &Descriptor) -> InputType {
+        match (self, cpu.byte_products) {
+            (Word::Float, _) => InputType::F32,
+            (Word::Shorts, _) => InputType::I16,
+            (Word::Bytes, ByteProducts::ExactSigned) => InputType::I8,
+            (Word::Bytes, _) => InputType::U8,
+        }
+    }
+
     /// The operands in a word.
     pub const fn operands(self) -> usize {
         match self {
@@ -25,10 +45,18 @@ impl Word {
     /// The registers that a multiplication needs for products, constants, and a load that the compiler moves ahead.
     pub(super) const fn spare_registers(self, cpu: &Descriptor) -> usize {
         match (self, cpu.byte_products) {
-            (Word::Bytes, ByteProducts::Exact) => 0,
+            (Word::Bytes, ByteProducts::Exact | ByteProducts::ExactSigned) => 0,
             (Word::Bytes, ByteProducts::SaturatingPairs) => 2,
             _ => 1,
         }
+    }
+}
+
+impl InputType {
+    /// The number that a byte stands for.
+    #[inline(always)]
+    pub fn value_of(self, byte: u8) -> i32 {
+        if self == InputType::I8 { (byte as i8).into() } else { byte.into() }
     }
 }
 
@@ -38,10 +66,19 @@ pub(super) trait Multiply {
     const INTEGER: bool = !matches!(Self::WORD, Word::Float);
 
     fn multiply_add<S: Simd>(simd: S, input: S::Vector, weights: S::Vector, sum: S::Vector) -> S::Vector;
+
+    /// The same with one lane of `inputs` in the place of all.
+    fn multiply_add_by<S: Simd>(
+        simd: S,
+        inputs: S::Vector,
+        lane: usize,
+        weights: S::Vector,
+        sum: S::Vector,
+    ) -> S::Vector;
 }
 
 macro_rules! multiplies {
-    ($($name:ident: $word:ident, $method:ident;)*) => {$(
+    ($($name:ident: $word:ident, $method:ident, $by_lane:ident;)*) => {$(
         pub(super) struct $name;
 
         impl Multiply for $name {
@@ -51,12 +88,23 @@ macro_rules! multiplies {
             fn multiply_add<S: Simd>(simd: S, input: S::Vector, weights: S::Vector, sum: S::Vector) -> S::Vector {
                 simd.$method(input, weights, sum)
             }
+
+            #[inline(always)]
+            fn multiply_add_by<S: Simd>(
+                simd: S,
+                inputs: S::Vector,
+                lane: usize,
+                weights: S::Vector,
+                sum: S::Vector,
+            ) -> S::Vector {
+                simd.$by_lane(inputs, lane, weights, sum)
+            }
         }
     )*};
 }
 
 multiplies! {
-    Floats: Float, mul_add;
-    Shorts: Shorts, dot_i16;
-    Bytes: Bytes, dot_bytes;
+    Floats: Float, mul_add, mul_add_by;
+    Shorts: Shorts, dot_i16, dot_i16_by;
+    Bytes: Bytes, dot_bytes, dot_bytes_by;
 }

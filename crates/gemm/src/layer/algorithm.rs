@@ -14,9 +14,9 @@ pub enum Algorithm {
     Gemm,
     /// Plain sums with pixels, groups or output channels in the lanes, whichever suits the layer.
     Direct,
-    /// Fewer multiplications for 3x3 filters at stride 1. They may be dilated, and have any depth. Integers stay exact.
+    /// Fewer multiplications for short filters, along any axes and at any stride. Integers stay exact.
     Winograd,
-    /// Far fewer multiplications for large 2-D filters at stride 1, in floats.
+    /// Far fewer multiplications for long filters along 1 to 3 axes, in floats.
     Fft,
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use conv_pack::{Axis, Error, Format, Geometry, Isa, Layout, Result, checked_product, ensure};
+use conv_pack::{Axis, Error, Format, Geometry, Isa, Layout, PaddingMode, Result, checked_product, ensure};
 
 use super::description::Layer;
 use super::filters::{Filters, Magnitudes, Order, Taps};
@@ -57,6 +57,8 @@ impl Layer {
     pub fn check<'a>(&'a self, packings: &'a Packings, input: Format, input_size: &[usize]) -> Result<Checked<'a>> {
         let (shape, groups) = (&self.shape, self.groups);
         let cpu = self.isa.unwrap_or_else(Isa::best).require()?;
+        // Integers are exact, and so the same everywhere as it is.
+        let cpu = if self.reproducible && input.bytes() > 1 { cpu.reproducible() } else { cpu };
         let weights = self.checked_weights()?;
         let (inner, kernel_size) = match self.weight_layout {
             Layout::Nhwc => (shape[shape.len() - 1], &shape[1..shape.len() - 1]),
@@ -76,7 +78,23 @@ impl Layer {
 
         // With one pixel, the layouts are the same memory.
         let layout = if input_size.iter().all(|&size| size == 1) { Layout::Nhwc } else { self.layout };
-        let whole = Problem { axes, placement: Placement::dense(&axes), groups, channels, filters, layout, input, cpu };
+        let whole = Problem {
+            axes,
+            margins: None,
+            placement: Placement::dense(&axes),
+            groups,
+            channels,
+            filters,
+            layout,
+            input,
+            cpu,
+        };
+        let mode = self.padding_mode;
+        ensure!(
+            !self.transposed || mode == PaddingMode::Zeros,
+            "the padding mode {mode}: a transposed layer has only zeros"
+        );
+        let whole = whole.padded_with(mode);
         let taps = whole.taps();
         let (inner_step, tap) = if self.weight_layout == Layout::Nhwc { (1, inner) } else { (taps, 1) };
         let [filter, channel] = if self.transposed { [inner_step, inner * taps] } else { [inner * taps, inner_step] };

@@ -1,6 +1,7 @@
-//! A layer as the user described it. Stored layers have these fields, by name or in this order.
+//! A layer as the user described it. Stored layers have these fields, by name or in this order. Those that are
+//! skipped are stored apart, so that the others keep their places.
 
-use conv_pack::{Isa, Layout, Padding, PerAxis};
+use conv_pack::{Isa, Layout, Padding, PaddingMode, PerAxis};
 
 use super::algorithm::Algorithm;
 use super::quantization::Quantization;
@@ -28,6 +29,10 @@ pub struct Layer {
     pub strict: bool,
     pub isa: Option<Isa>,
     pub expected_batch: usize,
+    #[cfg_attr(feature = "serde", serde(skip))]
+    pub reproducible: bool,
+    #[cfg_attr(feature = "serde", serde(skip))]
+    pub padding_mode: PaddingMode,
 }
 
 impl Layer {
@@ -50,6 +55,8 @@ impl Layer {
             strict: false,
             isa: None,
             expected_batch: 1,
+            reproducible: false,
+            padding_mode: PaddingMode::Zeros,
         }
     }
 }

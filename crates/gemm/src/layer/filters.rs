@@ -150,6 +150,6 @@ impl<'a> Filters<'a> {
     /// What `pack` makes of these weights, unless the layer has kept it for this type and variant. It must depend on no
     /// image size.
     pub fn packed<T: Any + Send + Sync>(&self, variant: &[usize], pack: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
-        self.packings.get_or_pack([&[self.taps[0], self.problem.filters], variant].concat(), pack)
+        self.packings.get_or_pack([self.taps[0], self.problem.filters], variant, pack)
     }
 }

@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use conv_pack::Result;
 
-/// By their type, and by numbers that tell those of a type apart.
-type Table = HashMap<(TypeId, Vec<usize>), Arc<dyn Any + Send + Sync>>;
+/// By their type, by the part of the layer that they are for, and by their variant.
+type Table = HashMap<(TypeId, [usize; 2], Vec<usize>), Arc<dyn Any + Send + Sync>>;
 
 #[derive(Debug, Default)]
 pub struct Packings(Mutex<Table>);
@@ -17,13 +17,14 @@ impl Packings {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The packing of this type and key, made by `pack` unless it is there already.
+    /// The packing of this type, part and variant, made by `pack` unless it is there already.
     pub fn get_or_pack<T: Any + Send + Sync>(
         &self,
-        key: Vec<usize>,
+        part: [usize; 2],
+        variant: &[usize],
         pack: impl FnOnce() -> Result<T>,
     ) -> Result<Arc<T>> {
-        let key = (TypeId::of::<T>(), key);
+        let key = (TypeId::of::<T>(), part, variant.to_vec());
         if let Some(packing) = self.table().get(&key).and_then(|packing| packing.clone().downcast().ok()) {
             return Ok(packing);
         }
@@ -31,6 +32,11 @@ impl Packings {
         let packing = Arc::new(pack()?);
         self.table().insert(key, packing.clone());
         Ok(packing)
+    }
+
+    /// Drops the packings for a variant that no plan holds. The others are few, whatever the image sizes.
+    pub fn forget_unused_tiles(&self) {
+        self.table().retain(|(_, _, variant), packing| variant.is_empty() || Arc::strong_count(packing) > 1);
     }
 }
 

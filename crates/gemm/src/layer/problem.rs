@@ -1,9 +1,9 @@
 //! What every algorithm is given.
 
 use conv_pack::cpu::Cpu;
-use conv_pack::{Axis, Format, Layout, Span};
+use conv_pack::{Axis, Format, Layout, Margins, PaddingMode, Span};
 
-use crate::kernel::word::Word;
+use crate::kernel::word::InputType;
 
 /// The most terms that a [long sum](Problem::has_long_sums) adds one by one.
 pub const PIECE_TERMS: usize = 512;
@@ -12,6 +12,8 @@ pub const PIECE_TERMS: usize = 512;
 #[derive(Clone, Copy, Debug)]
 pub struct Problem {
     pub axes: [Axis; 3],
+    /// With these, the axes are those of an input that includes its padding, and has no other.
+    pub margins: Option<Margins>,
     pub placement: [Placement; 3],
     pub groups: usize,
     /// The input channels of one group.
@@ -49,6 +51,24 @@ impl Placement {
 }
 
 impl Problem {
+    /// The same problem with this in its padding, if it reads any.
+    pub fn padded_with(self, mode: PaddingMode) -> Problem {
+        let end = |axis: &Axis| axis.position(axis.output - 1, axis.kernel - 1) + 1;
+        if mode == PaddingMode::Zeros || self.axes.iter().all(|axis| axis.pad == 0 && end(axis) <= axis.input as isize)
+        {
+            return self;
+        }
+        let margins =
+            Margins { mode, before: self.axes.map(|axis| axis.pad as usize), stored: self.axes.map(|axis| axis.input) };
+        let axes = self.axes.map(|axis| Axis { input: (axis.pad + end(&axis)) as usize, pad: 0, ..axis });
+        Problem { axes, margins: Some(margins), ..self }
+    }
+
+    /// The problem by which all is decided that changes bits.
+    pub fn for_deciding(&self) -> Problem {
+        Problem { cpu: self.cpu.deciding(), ..*self }
+    }
+
     pub fn kernel(&self) -> [usize; 3] {
         self.axes.map(|axis| axis.kernel)
     }
@@ -75,7 +95,7 @@ impl Problem {
     }
 
     pub fn input_pixels(&self) -> usize {
-        self.axes.iter().map(|axis| axis.input).product()
+        self.axes.iter().map(|axis| axis.input).fold(1, usize::saturating_mul)
     }
 
     pub fn is_integer(&self) -> bool {
@@ -95,9 +115,17 @@ impl Problem {
         self.placement.iter().zip(&self.axes).all(dense)
     }
 
-    /// Whether a kernel can read `channels` consecutive channels as these words from where they lie.
-    pub fn lies_as(&self, word: Word, channels: usize) -> bool {
-        let stored = matches!((word, self.input), (Word::Float, Format::F32) | (Word::Bytes, Format::U8));
+    /// Whether a kernel can read `channels` consecutive channels as this type from where they lie.
+    pub fn lies_as(&self, wanted: InputType, channels: usize) -> bool {
+        self.margins.is_none() && self.is_stored_as(wanted, channels)
+    }
+
+    /// The same for a kernel that finds its own way through the margins.
+    pub fn is_stored_as(&self, wanted: InputType, channels: usize) -> bool {
+        let stored = matches!(
+            (wanted, self.input),
+            (InputType::F32, Format::F32) | (InputType::U8, Format::U8) | (InputType::I8, Format::I8)
+        );
         stored && (self.layout == Layout::Nhwc || channels == 1)
     }
 
@@ -113,6 +141,10 @@ impl Problem {
     /// The same problem, as one long line if it is point-wise.
     pub fn flattened(self) -> Problem {
         let axes = Axis::flattened(&self.axes);
-        if self.is_dense() { Problem { axes, placement: Placement::dense(&axes), ..self } } else { self }
+        if self.is_dense() && self.margins.is_none() {
+            Problem { axes, placement: Placement::dense(&axes), ..self }
+        } else {
+            self
+        }
     }
 }

@@ -7,7 +7,8 @@ use conv_pack::{Format, Result, ensure, zeros};
 
 use super::filters::Magnitudes;
 use super::quantization::{Quantization, check_scale};
-use crate::kernel::epilogue::{Epilogue, Finishing, Limits};
+use crate::kernel::activation::Activation;
+use crate::kernel::epilogue::{Epilogue, Finishing, Limits, Stages};
 
 #[derive(Clone, Debug)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
@@ -26,6 +27,10 @@ pub struct OutputStage {
     pub weight_scales: Vec<f32>,
     pub output: Quantization,
     pub residual: Option<Quantization>,
+    #[cfg_attr(feature = "serde", serde(skip))]
+    pub activation: Option<Activation>,
+    #[cfg_attr(feature = "serde", serde(skip))]
+    pub residual_last: bool,
 }
 
 /// JSON has no infinities, and writes an open bound as `null`.
@@ -49,7 +54,15 @@ fn read_clamp<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<[f32;
 impl Default for OutputStage {
     fn default() -> OutputStage {
         let clamp = [f32::NEG_INFINITY, f32::INFINITY];
-        OutputStage { bias: None, clamp, weight_scales: vec![1.0], output: Quantization::default(), residual: None }
+        OutputStage {
+            bias: None,
+            clamp,
+            weight_scales: vec![1.0],
+            output: Quantization::default(),
+            residual: None,
+            activation: None,
+            residual_last: false,
+        }
     }
 }
 
@@ -82,7 +95,7 @@ impl OutputStage {
             Format::U8 | Format::I8 => Finishing::Requantize,
         };
         let limits = match finishing {
-            Finishing::Requantize => self.requantizing_limits(output_format)?,
+            Finishing::Requantize => self.requantizing_limits(output_format, self.clamp)?,
             Finishing::I32 => {
                 ensure!(low.ceil() <= high.floor(), "the clamp from {low} to {high} holds no integer");
                 let [low, high] = [low.ceil(), high.floor()].map(|bound| f32::from_bits(bound as i32 as u32));
@@ -91,7 +104,8 @@ impl OutputStage {
             _ => Limits { low, high, ..Limits::default() },
         };
         let (bias, scale) = (zeros(channels + MAX_LANES)?, zeros(if integer { channels + MAX_LANES } else { 0 })?);
-        let mut epilogue = Epilogue { finishing, limits, bias, scale };
+        let mut epilogue =
+            Epilogue { finishing, limits, stages: self.stages(finishing, output_format, limits)?, bias, scale };
         if integer {
             input.check("the input", input_format)?;
             self.fill_integer_terms(&mut epilogue, input.scale, input.bytes(input_format).zero(), magnitudes)?;
@@ -100,6 +114,27 @@ impl OutputStage {
             epilogue.bias.iter_mut().zip(bias).for_each(|(slot, bias)| *slot = bias + 0.0);
         }
         Ok(epilogue)
+    }
+
+    fn stages(&self, finishing: Finishing, format: Format, limits: Limits) -> Result<Stages> {
+        if let Some(activation) = self.activation {
+            activation.check()?;
+            ensure!(
+                finishing != Finishing::I32,
+                "the activation {activation} needs real values, not i32 sums: give the layer its scales"
+            );
+        }
+        let unit = (finishing == Finishing::Requantize).then_some(self.output.scale);
+        let around_residual = match unit {
+            _ if !self.residual_last => None,
+            None => Some([limits, finishing.open_limits()]),
+            Some(unit) => {
+                // Only the sum with the residual is rounded, and has to fit a byte.
+                let ([low, high], open) = (self.clamp.map(|bound| bound / unit), OutputStage::default().clamp);
+                Some([Limits { low, high, ..limits }, self.requantizing_limits(format, open)?])
+            }
+        };
+        Ok(Stages { activation: self.activation, unit, around_residual })
     }
 
     fn fill_integer_terms(
@@ -139,7 +174,7 @@ impl OutputStage {
         Ok(())
     }
 
-    fn requantizing_limits(&self, format: Format) -> Result<Limits> {
+    fn requantizing_limits(&self, format: Format, clamp: [f32; 2]) -> Result<Limits> {
         let (output, residual) = (self.output, self.residual.unwrap_or(self.output));
         output.check("the output", format)?;
         residual.check("the residual", format)?;
@@ -150,6 +185,6 @@ impl OutputStage {
             residual.scale,
             output.scale
         );
-        Ok(Limits { residual: residual.bytes(format), residual_scale, ..output.limits(format, self.clamp) })
+        Ok(Limits { residual: residual.bytes(format), residual_scale, ..output.limits(format, clamp) })
     }
 }

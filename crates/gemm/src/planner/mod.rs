@@ -1,7 +1,8 @@
 //! Chooses how to compute a layer: the cheapest of the candidates that can do it.
 //!
 //! A cost is the work that a candidate counts, at the CPU's prices. It never sees a clock, a cache size or the threads,
-//! so the same layer gives the same bits on every machine that has the instruction set.
+//! so the same layer gives the same bits on every machine that has the instruction set. A reproducible layer is planned for
+//! one model of a CPU, whichever it runs on.
 
 use conv_pack::cpu::Counts;
 use conv_pack::{Error, Result};
@@ -36,8 +37,8 @@ impl Choice<'_> {
 }
 
 fn check(layer: &Layer, candidate: &dyn Candidate, parts: &[Part<'_>]) -> Result<(), Refusal> {
-    parts.iter().try_for_each(|part| candidate.check(&part.problem))?;
-    let sizes = parts.iter().filter_map(|part| candidate.transformed_bytes(&part.problem));
+    parts.iter().try_for_each(|part| candidate.check(&part.problem.for_deciding()))?;
+    let sizes = parts.iter().filter_map(|part| candidate.transformed_bytes(&part.problem.for_deciding()));
     let Some(bytes) = sizes.reduce(|all, bytes| all + bytes) else { return Ok(()) };
     Refusal::Strict.unless(!layer.strict)?;
     Refusal::WeightMemory(bytes, MAX_TRANSFORMED_BYTES).unless(bytes < MAX_TRANSFORMED_BYTES as f64)
@@ -47,16 +48,22 @@ fn check(layer: &Layer, candidate: &dyn Candidate, parts: &[Part<'_>]) -> Result
 fn rank<'a>(layer: &Layer, checked: &'a Checked<'a>) -> (Vec<Choice<'a>>, Vec<Refusal>) {
     let (mut choices, mut refusals) = (Vec::new(), Vec::new());
     for parts in &checked.lowerings {
-        let candidates = candidates(parts.first().map_or(&checked.whole, |part| &part.problem)).into_iter();
+        let candidates =
+            candidates(&parts.first().map_or(checked.whole, |part| part.problem).for_deciding()).into_iter();
         for candidate in candidates.filter(|each| [Algorithm::Auto, each.algorithm()].contains(&layer.algorithm)) {
             if let Err(refusal) = check(layer, &*candidate, parts) {
                 refusals.push(refusal);
                 continue;
             }
-            let counts = parts
-                .iter()
-                .fold(Counts::default(), |all, part| all + candidate.counts(&part.problem, layer.expected_batch));
-            choices.push(Choice { candidate, parts, counts, cycles: counts.cycles(checked.whole.cpu.prices) });
+            let counts = parts.iter().fold(Counts::default(), |all, part| {
+                all + candidate.counts(&part.problem.for_deciding(), layer.expected_batch)
+            });
+            choices.push(Choice {
+                candidate,
+                parts,
+                counts,
+                cycles: counts.cycles(checked.whole.cpu.deciding().prices),
+            });
         }
     }
     choices.sort_by(|a, b| a.cycles.total_cmp(&b.cycles));

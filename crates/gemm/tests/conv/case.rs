@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use conv_gemm::{Algorithm, Conv, Element, Isa, Layout, Plan, Run, Workspace};
+use conv_gemm::{Algorithm, Conv, Element, Isa, Layout, PaddingMode, Plan, Run, Workspace};
 use proptest::prelude::*;
 use proptest::sample::select;
 use rayon::{ThreadPool, ThreadPoolBuilder};
@@ -50,6 +50,7 @@ pub struct Case {
     pub filters: usize,
     pub axes: Vec<Axis>,
     pub transposed: bool,
+    pub padding_mode: PaddingMode,
     pub layout: Layout,
     pub weight_layout: Layout,
     pub residual: Residual,
@@ -77,6 +78,7 @@ impl Case {
             filters,
             axes: size.iter().map(axis).collect(),
             transposed: false,
+            padding_mode: PaddingMode::Zeros,
             layout: Layout::Nhwc,
             weight_layout: Layout::Nchw,
             residual: Residual::None,
@@ -158,6 +160,7 @@ impl Case {
         let conv = Conv::new(&arranged(weights, self.weight_layout, [inner, self.taps()], [0; 2], W::zeroed()), &shape)
             .weight_layout(self.weight_layout)
             .layout(self.layout)
+            .padding_mode(self.padding_mode)
             .groups(self.groups)
             .stride(self.along(|axis| axis.stride))
             .dilation(self.along(|axis| axis.dilation))
@@ -237,7 +240,8 @@ impl Case {
                 let [coarse, fine] = if self.transposed { [axis.input, size] } else { [size, axis.input] };
                 let met = (0..coarse).filter_map(|at| {
                     let other =
-                        (at * axis.stride + tap / rest % axis.kernel * axis.dilation).checked_sub(axis.pads[0])?;
+                        (at * axis.stride + tap / rest % axis.kernel * axis.dilation) as isize - axis.pads[0] as isize;
+                    let other = usize::try_from(shown(self.padding_mode, other, fine as isize)).ok()?;
                     (other < fine).then_some(if self.transposed { (at, other) } else { (other, at) })
                 });
                 pairs = pairs
@@ -265,6 +269,31 @@ impl Case {
         }
         sums
     }
+}
+
+/// The position that padding shows, by one mirroring or shift after another.
+fn shown(mode: PaddingMode, at: isize, size: isize) -> isize {
+    let next = match mode {
+        _ if (0..size).contains(&at) => return at,
+        PaddingMode::Reflect if size > 1 => {
+            if at < 0 {
+                -at
+            } else {
+                2 * (size - 1) - at
+            }
+        }
+        PaddingMode::Symmetric => {
+            if at < 0 {
+                -1 - at
+            } else {
+                2 * size - 1 - at
+            }
+        }
+        PaddingMode::Circular => at - at.signum() * size,
+        PaddingMode::Reflect | PaddingMode::Replicate => at.clamp(0, size - 1),
+        _ => return at,
+    };
+    shown(mode, next, size)
 }
 
 fn place(index: usize, layout: Layout, [channels, pixels]: [usize; 2], [before, after]: [usize; 2]) -> usize {
@@ -363,6 +392,7 @@ impl Family {
                         filters,
                         axes,
                         transposed,
+                        padding_mode: PaddingMode::Zeros,
                         layout,
                         weight_layout,
                         residual,

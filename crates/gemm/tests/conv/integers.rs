@@ -6,12 +6,15 @@ use crate::case::*;
 use crate::common::{self, noise, seeded, uniform};
 use crate::transforms::winograd_cases;
 
-/// With the stand-in for VNNI, so that its kernels are tested on every CPU.
-fn instruction_sets() -> Vec<Isa> {
-    [common::instruction_sets(), vec![Isa::PlainVnni]].concat()
+/// With the stand-ins for those of x86 that this CPU lacks.
+pub fn instruction_sets() -> Vec<Isa> {
+    let stand_ins = [(Isa::Avx512Vnni, Isa::PlainVnni), (Isa::AvxVnni, Isa::ImitatedAvxVnni)].into_iter();
+    let needed = stand_ins
+        .filter(|(real, stand_in)| cfg!(target_arch = "x86_64") && !real.is_available() && stand_in.is_available());
+    common::instruction_sets().into_iter().chain(needed.map(|(_, stand_in)| stand_in)).collect()
 }
 
-fn bytes<T: Byte>(seed: u64, len: usize) -> Vec<T> {
+pub fn bytes<T: Byte>(seed: u64, len: usize) -> Vec<T> {
     noise(seed, len).map(|bits| bytemuck::cast((bits >> 24) as u8)).collect()
 }
 
@@ -122,8 +125,12 @@ fn check<X: Byte, W: Byte<Input = u8, Output = i32>>(
 
 /// Requantizes with zero points on both sides.
 pub fn check_named(case: &Case, name: &'static str) {
+    check_requantized(case, Way::Named(name));
+}
+
+pub fn check_requantized(case: &Case, way: Way) {
     for seven_bits in [false, true] {
-        let style = Style { output: 2, weight_zeros: 2, input_zero: true, seven_bits, way: Way::Named(name) };
+        let style = Style { output: 2, weight_zeros: 2, input_zero: true, seven_bits, way };
         check::<u8, i8>(case, style, |conv| conv);
     }
 }
@@ -277,10 +284,10 @@ fn a_real_bias_follows_the_input_scale() {
 fn seven_bit_weights_stay_bytes() {
     for isa in instruction_sets() {
         let size = |weight: i8| Conv::new(&[weight; 64 * 64], &[64, 64, 1]).isa(isa).plan(&[9]).unwrap().weight_bytes();
-        let widens = [Isa::Avx2, Isa::Avx512].contains(&isa);
+        let widens = [Isa::Avx2, Isa::Avx512, Isa::Neon].contains(&isa);
         assert_eq!(
             [size(64), size(-64), size(65), size(-65)].map(|bytes| bytes >= 2 * 64 * 64),
-            [false, false, widens, widens]
+            [isa == Isa::Neon, isa == Isa::Neon, widens, widens]
         );
     }
 }

@@ -3,7 +3,9 @@
 // A link to conv-pack's folder, so that the package holds a copy.
 mod common;
 
+mod activations;
 mod allocator;
+mod any_size;
 mod case;
 mod floats;
 #[cfg(unix)]
@@ -11,7 +13,9 @@ mod guards;
 mod hard_data;
 mod integers;
 mod matmul;
+mod padding;
 mod promises;
 mod refusals;
+mod reproducible;
 mod transforms;
 mod variants;

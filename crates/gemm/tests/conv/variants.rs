@@ -69,7 +69,7 @@ fn each_kind_of_tile() {
         (plain(&[5, 6, 9], 3), "winograd F(2x2x2, 3x3x3)"),
         (strided(&[19, 30], 3), "winograd F(3x3, 2x2)"),
         (Case { transposed: true, ..strided(&[9, 8], 4) }, "winograd F(3x3, 2x2) joined"),
-        (Case { transposed: true, ..strided(&[9, 8], 3) }, "gemm joined"),
+        (Case { transposed: true, ..strided(&[9, 8], 6) }, "gemm joined"),
     ];
     for (case, name) in exact.iter().flat_map(|(case, name)| case.layouts().map(|case| (case, *name))) {
         check::<f32>(&case, Way::Named(name));

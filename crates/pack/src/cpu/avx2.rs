@@ -1,5 +1,6 @@
-//! AVX2 with FMA and F16C: Intel since Haswell, and AMD since Zen.
+//! AVX2 with FMA and F16C: Intel since Haswell, and AMD since Zen. With AVX-VNNI: since Alder Lake and Zen 5.
 
+use std::arch::is_x86_feature_detected as is_detected;
 use std::arch::x86_64::*;
 use std::convert::identity;
 
@@ -10,7 +11,12 @@ use super::short::{read_short, write_short};
 use super::simd::{MAX_LANES, Routine, Simd};
 
 #[derive(Clone, Copy)]
-pub struct Avx2(());
+pub struct Avx2<const DOTS: u8>(());
+
+/// The dot products of integers: those of AVX2, those of AVX-VNNI, or for tests the latter's results by other means.
+pub const PAIRS: u8 = 0;
+pub const VNNI: u8 = 1;
+pub const IMITATED_VNNI: u8 = 2;
 
 /// Fitted on two cores of Zen 3.
 const PRICES: Counts = Counts {
@@ -52,7 +58,12 @@ const PRICES: Counts = Counts {
     lane_vectors: 1.83,
 };
 
-entry_point!(Enter, has_avx2, Avx2(()), "avx2", "fma", "f16c");
+/// Estimates: an integer product is one instruction.
+const VNNI_PRICES: Counts = Counts { short_multiplies: 0.6, byte_multiplies: 0.6, ..PRICES };
+
+entry_point!(Enter, has_avx2, Avx2::<PAIRS>(()), "avx2", "fma", "f16c");
+entry_point!(EnterVnni, has_vnni, Avx2::<VNNI>(()), "avx2", "fma", "f16c", "avxvnni");
+entry_point!(EnterImitation, can_imitate, Avx2::<IMITATED_VNNI>(()), "avx2", "fma", "f16c");
 
 integer_dots!("avx2", __m256i, ymm_reg);
 
@@ -64,30 +75,48 @@ fn settled(mut vector: __m256) -> __m256 {
     vector
 }
 
-impl Simd for Avx2 {
+/// `vpdpbusd` as two products of i16: of the even bytes, and of the odd ones.
+#[target_feature(enable = "avx2")]
+#[inline]
+fn imitated_dot_bytes(a: __m256i, b: __m256i, sum: __m256i) -> __m256i {
+    let (even_a, even_b) = (_mm256_slli_epi16::<8>(a), _mm256_slli_epi16::<8>(b));
+    let sum = dot_i16(_mm256_srli_epi16::<8>(even_a), _mm256_srai_epi16::<8>(even_b), sum);
+    dot_i16(_mm256_srli_epi16::<8>(a), _mm256_srai_epi16::<8>(b), sum)
+}
+
+impl<const DOTS: u8> Simd for Avx2<DOTS> {
     type Vector = __m256;
-    type Base = Avx2;
+    type Base = Avx2<PAIRS>;
     const CPU: Descriptor = Descriptor {
-        detect: has_avx2,
+        detect: if DOTS == VNNI { has_vnni } else { has_avx2 },
         lanes: 8,
         registers: 16,
         tile_rows: [8, 6, 3, 0],
         panel_vectors: &[2, 3, 1],
         pixel_vectors: 3,
-        byte_products: ByteProducts::SaturatingPairs,
+        multiplies_by_lane: false,
+        byte_products: if DOTS == PAIRS { ByteProducts::SaturatingPairs } else { ByteProducts::Exact },
         prefers_matrixmultiply: false,
-        prices: PRICES,
+        prices: if DOTS == PAIRS { PRICES } else { VNNI_PRICES },
     };
 
     #[inline(always)]
-    unsafe fn assume() -> Avx2 {
+    unsafe fn assume() -> Self {
         Avx2(())
     }
 
     #[inline(always)]
     fn run<R: Routine>(self, routine: R) -> R::Output {
         // SAFETY: the token proves that the CPU has the features.
-        unsafe { Enter::enter(routine) }
+        unsafe {
+            if const { DOTS == PAIRS } {
+                Enter::enter(routine)
+            } else if const { DOTS == VNNI } {
+                EnterVnni::enter(routine)
+            } else {
+                EnterImitation::enter(routine)
+            }
+        }
     }
 
     #[inline(always)]
@@ -169,9 +198,12 @@ impl Simd for Avx2 {
         shift_left(a, bits) = _mm256_sllv_epi32(a, bits);
         shift_right(a, bits) = _mm256_srlv_epi32(a, bits);
         shift_right_signed(a, bits) = _mm256_srav_epi32(a, bits);
-        dot_i16(a, b, sum) = dot_i16(a, b, sum);
-        dot_bytes(a, b, sum) =
-            dot_byte_pairs(a, b, _mm256_set1_epi16(1), sum);
+        dot_i16(a, b, sum) = if DOTS == VNNI { _mm256_dpwssd_avx_epi32(sum, a, b) } else { dot_i16(a, b, sum) };
+        dot_bytes(a, b, sum) = match DOTS {
+            PAIRS => dot_byte_pairs(a, b, _mm256_set1_epi16(1), sum),
+            VNNI => _mm256_dpbusd_avx_epi32(sum, a, b),
+            _ => imitated_dot_bytes(a, b, sum),
+        };
         widen_u8(a) = _mm256_cvtepu8_epi32(_mm256_castsi256_si128(a));
         widen_u8_to_u16(a) = _mm256_cvtepu8_epi16(_mm256_castsi256_si128(a));
         widen_u16(a) = _mm256_cvtepu16_epi32(_mm256_castsi256_si128(a));

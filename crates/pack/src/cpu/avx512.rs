@@ -1,5 +1,6 @@
 //! AVX-512 F, BW, DQ and VL, with or without VNNI: Intel's servers since Skylake, and AMD since Zen 4.
 
+use std::arch::is_x86_feature_detected as is_detected;
 use std::arch::x86_64::*;
 use std::convert::identity;
 
@@ -49,8 +50,8 @@ const PRICES: Counts = Counts {
     lane_vectors: 1.92,
 };
 
-/// With VNNI, an integer product is one instruction.
-const VNNI_PRICES: Counts = Counts { short_multiplies: 0.7, byte_multiplies: 0.6, ..PRICES };
+/// Those of the model, which are for such a CPU.
+const VNNI_PRICES: Counts = super::model::MODEL.prices;
 
 entry_point!(
     Enter,
@@ -100,6 +101,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         tile_rows: [8, 8, 8, 6],
         panel_vectors: &[4, 3, 2, 1],
         pixel_vectors: 4,
+        multiplies_by_lane: false,
         byte_products: if VNNI { ByteProducts::Exact } else { ByteProducts::SaturatingPairs },
         prefers_matrixmultiply: false,
         prices: if VNNI { VNNI_PRICES } else { PRICES },

@@ -13,6 +13,18 @@ pub fn prefetch<const NEAR: bool>(address: *const u8) {
         use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
         if NEAR { _mm_prefetch::<_MM_HINT_T0>(address.cast()) } else { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
     };
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        match NEAR {
+            true => {
+                std::arch::asm!("prfm pldl1keep, [{0}]", in(reg) address, options(readonly, nostack, preserves_flags))
+            }
+            false => {
+                std::arch::asm!("prfm pldl2keep, [{0}]", in(reg) address, options(readonly, nostack, preserves_flags))
+            }
+        }
+    };
     let _ = address;
 }
 
@@ -23,8 +35,9 @@ pub fn level2_cache_bytes() -> usize {
         #[allow(unused_unsafe, reason = "newer compilers call cpuid safe")]
         // SAFETY: every x86-64 CPU has cpuid. Intel and AMD both give the size in KiB in this leaf.
         return unsafe { std::arch::x86_64::__cpuid(0x8000_0006).ecx as usize >> 16 };
+        // Programs cannot ask other CPUs. Apple's large cores have 3 MiB or more each, and Arm's own 256 KiB to 2 MiB.
         #[cfg(not(target_arch = "x86_64"))]
-        512
+        if cfg!(target_vendor = "apple") { 2048 } else { 512 }
     });
     (*KIB).clamp(256, 2048) << 10
 }

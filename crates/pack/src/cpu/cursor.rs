@@ -1,5 +1,6 @@
 //! The pointer of the inner loops.
 
+use std::hint::black_box;
 use std::marker::PhantomData;
 
 use bytemuck::Pod;
@@ -133,6 +134,30 @@ impl<'a, T: Pod, const WRITABLE: bool> Cursor<'a, T, WRITABLE> {
         simd.load_bytes(unsafe { &*std::ptr::slice_from_raw_parts(self.checked(bytes), bytes) })
     }
 
+    /// The same for up to a vector of elements that lie `step` apart.
+    ///
+    /// # Safety
+    /// They lie in the slice.
+    #[inline(always)]
+    pub unsafe fn load_spaced<S: Simd>(self, simd: S, step: usize, count: usize) -> S::Vector {
+        // SAFETY: passed on from the caller.
+        unsafe {
+            match (step, count == S::LANES) {
+                (1, true) => self.load_first(simd, S::LANES),
+                (1, false) => self.load_first(simd, count),
+                _ => {
+                    let mut lanes = [simd.zero()];
+                    // The hint keeps the loop rolled.
+                    for (lane, value) in bytemuck::cast_slice_mut(&mut lanes)[..black_box(count)].iter_mut().enumerate()
+                    {
+                        *value = self.skip(lane * step).read();
+                    }
+                    lanes[0]
+                }
+            }
+        }
+    }
+
     /// # Safety
     /// The whole vector lies in the slice.
     #[inline(always)]
@@ -161,6 +186,27 @@ impl<T: Pod> CursorMut<'_, T> {
         let bytes = count * size_of::<T>();
         // SAFETY: the slice is borrowed exclusively, and this reference ends before any other cursor is used.
         simd.store_bytes(unsafe { &mut *std::ptr::slice_from_raw_parts_mut(self.checked(bytes), bytes) }, vector)
+    }
+
+    /// The same for up to a vector of elements that lie `step` apart.
+    ///
+    /// # Safety
+    /// They lie in the slice.
+    #[inline(always)]
+    pub unsafe fn store_spaced<S: Simd>(self, simd: S, step: usize, count: usize, vector: S::Vector) {
+        // SAFETY: passed on from the caller.
+        unsafe {
+            match (step, count == S::LANES) {
+                (1, true) => self.store_first(simd, S::LANES, vector),
+                (1, false) => self.store_first(simd, count, vector),
+                _ => {
+                    for (lane, &value) in bytemuck::cast_slice::<_, T>(&[vector])[..black_box(count)].iter().enumerate()
+                    {
+                        self.skip(lane * step).write(value);
+                    }
+                }
+            }
+        }
     }
 }
 

@@ -16,6 +16,8 @@ pub struct Descriptor {
     pub panel_vectors: &'static [usize],
     /// The vectors in each line of a tile that has pixels in its lanes: 3 or 4.
     pub pixel_vectors: usize,
+    /// Whether a multiplication takes one lane of a register for free, while a broadcast from memory is work.
+    pub multiplies_by_lane: bool,
     pub byte_products: ByteProducts,
     /// Whether plain float products go to `matrixmultiply`, which has kernels for CPUs that have none here.
     pub prefers_matrixmultiply: bool,
@@ -27,8 +29,19 @@ pub struct Descriptor {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ByteProducts {
     Exact,
+    /// Exact, but both sides are i8.
+    ExactSigned,
+    /// Exact, but no faster than twice as many products of i16.
+    Slow,
     /// The first two and the last two are each added with saturation at 16 bits.
     SaturatingPairs,
+}
+
+impl ByteProducts {
+    /// Whether bytes are the best operands whatever the weights.
+    pub const fn suit_all_weights(self) -> bool {
+        matches!(self, ByteProducts::Exact | ByteProducts::ExactSigned)
+    }
 }
 
 macro_rules! counts {

@@ -17,9 +17,9 @@ macro_rules! lanewise {
     )*};
 }
 
-/// All of an implementation of `Simd` but its descriptor, its loads and its stores.
+/// All of an implementation of `Simd` but its descriptor.
 macro_rules! lanewise_simd {
-    ($lanes:literal lanes, $inline:meta) => {
+    ($lanes:literal lanes, $inline:meta, fused $fused:literal) => {
         type Vector = [f32; $lanes];
         type Base = Self;
 
@@ -34,6 +34,22 @@ macro_rules! lanewise_simd {
         }
 
         #[$inline]
+        fn load_bytes(self, from: &[u8]) -> Self::Vector {
+            let mut vector = [0.0; $lanes];
+            for (index, quarter) in vector.as_chunks_mut::<4>().0.iter_mut().enumerate() {
+                *quarter = super::short::load_sixteen(from.get(16 * index..).unwrap_or_default());
+            }
+            vector
+        }
+
+        #[$inline]
+        fn store_bytes(self, to: &mut [u8], vector: Self::Vector) {
+            for (index, &quarter) in vector.as_chunks::<4>().0.iter().enumerate() {
+                super::short::store_sixteen(to.get_mut(16 * index..).unwrap_or_default(), quarter);
+            }
+        }
+
+        #[$inline]
         fn splat(self, value: f32) -> Self::Vector {
             [value; $lanes]
         }
@@ -43,8 +59,9 @@ macro_rules! lanewise_simd {
             sub(a, b) = a[i] - b[i];
             mul(a, b) = a[i] * b[i];
             div(a, b) = a[i] / b[i];
-            mul_add(a, b, c) = a[i] * b[i] + c[i];
-            neg_mul_add(a, b, c) = c[i] - a[i] * b[i];
+            fused_mul_add(a, b, c) = a[i].mul_add(b[i], c[i]);
+            mul_add(a, b, c) = if $fused { a[i].mul_add(b[i], c[i]) } else { a[i] * b[i] + c[i] };
+            neg_mul_add(a, b, c) = if $fused { (-a[i]).mul_add(b[i], c[i]) } else { c[i] - a[i] * b[i] };
             max(a, b) = if a[i] > b[i] { a[i] } else { b[i] };
             min(a, b) = if a[i] < b[i] { a[i] } else { b[i] };
             even_then_odd(a, b) = if 2 * i < $lanes { a[2 * i] } else { b[2 * i + 1 - $lanes] };

@@ -1,13 +1,16 @@
 //! The list of CPUs, and the way from a value to the code that is compiled for it.
 
-use std::{fmt, ops::Deref, str::FromStr};
+use std::{cmp::Ordering, fmt, ops::Deref, str::FromStr};
 
 use super::descriptor::Descriptor;
+use super::model::{FEWEST_LANES, MODEL};
 use super::simd::{Routine, Simd};
 use crate::error::{Error, Result};
 
-/// An instruction set. The order is that of preference: only [`is_available`](Self::is_available) tells what a CPU has.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+/// An instruction set. They compare by preference, as in [`ALL`](Self::ALL). A CPU need not have all that are below its
+/// best: only [`is_available`](Self::is_available) tells.
+// Stored layers number the variants, so new ones go to the end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub enum Isa {
@@ -19,30 +22,54 @@ pub enum Isa {
     Avx512,
     /// AVX-512 with the 8-bit dot products of VNNI.
     Avx512Vnni,
-    /// For tests. It comes last, because stored layers number the others.
+    /// AVX2 with the 8-bit dot products of AVX-VNNI.
+    AvxVnni,
+    /// The vectors of every 64-bit Arm CPU.
+    Neon,
+    /// Those with the 8-bit dot product `sdot`.
+    NeonDot,
+    /// For tests: the kernels of AVX-512 VNNI on any CPU.
     #[cfg(feature = "plain-vnni")]
     #[doc(hidden)]
     PlainVnni,
+    /// For tests: the kernels of AVX-VNNI on any CPU with AVX2.
+    #[cfg(feature = "plain-vnni")]
+    #[doc(hidden)]
+    ImitatedAvxVnni,
 }
 
-/// Evaluates `$body` with `$simd` naming the vectors of `$isa`, or `$absent` if this target has none.
+/// What a [`Cpu`] is used for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Role {
+    Fastest,
+    Reproducible,
+    /// It has the [`MODEL`]'s descriptor, and runs nothing.
+    Model,
+}
+
+/// Evaluates `$body` with `$simd` naming the vectors of `$cpu`, or `$absent` if it has none on this target.
 macro_rules! with_simd {
-    ($isa:expr, $simd:ident => $body:expr, $absent:expr) => {
-        with_simd!(@ $isa, $simd, $body, $absent,
-            Portable: super::portable::Portable, if all();
-            Avx2: super::avx2::Avx2, if target_arch = "x86_64";
-            Avx512: super::avx512::Avx512<false>, if target_arch = "x86_64";
-            Avx512Vnni: super::avx512::Avx512<true>, if target_arch = "x86_64";
-            PlainVnni: super::plain_vnni::PlainVnni, if feature = "plain-vnni";
+    ($cpu:expr, $simd:ident => $body:expr, $absent:expr) => {
+        with_simd!(@ $cpu, $simd, $body, $absent,
+            Portable, Fastest: super::portable::Portable, if all();
+            Portable, Reproducible: super::portable::Fused, if all();
+            Avx2, Fastest | Reproducible: super::avx2::Avx2<{ super::avx2::PAIRS }>, if target_arch = "x86_64";
+            AvxVnni, Fastest | Reproducible: super::avx2::Avx2<{ super::avx2::VNNI }>, if target_arch = "x86_64";
+            Avx512, Fastest | Reproducible: super::avx512::Avx512<false>, if target_arch = "x86_64";
+            Avx512Vnni, Fastest | Reproducible: super::avx512::Avx512<true>, if target_arch = "x86_64";
+            Neon, Fastest | Reproducible: super::neon::Neon<false>, if target_arch = "aarch64";
+            NeonDot, Fastest | Reproducible: super::neon::Neon<true>, if target_arch = "aarch64";
+            PlainVnni, Fastest: super::plain_vnni::PlainVnni, if feature = "plain-vnni";
+            ImitatedAvxVnni, Fastest: super::avx2::Avx2<{ super::avx2::IMITATED_VNNI }>,
+                if all(feature = "plain-vnni", target_arch = "x86_64");
         )
     };
-    (@ $isa:expr, $simd:ident, $body:expr, $absent:expr, $($variant:ident: $type:ty, if $target:meta;)*) => {
-        match $isa {
-            $(#[cfg($target)] Isa::$variant => {
+    (@ $cpu:expr, $simd:ident, $body:expr, $absent:expr, $($isa:ident, $($role:ident)|*: $type:ty, if $target:meta;)*) => {
+        match $cpu {
+            $(#[cfg($target)] Cpu(Isa::$isa, $(Role::$role)|*) => {
                 type $simd = $type;
                 $body
             })*
-            #[allow(unreachable_patterns)]
             _ => $absent,
         }
     };
@@ -50,7 +77,8 @@ macro_rules! with_simd {
 
 impl Isa {
     /// Every instruction set, from the lowest to the highest.
-    pub const ALL: &[Isa] = &[Isa::Portable, Isa::Avx2, Isa::Avx512, Isa::Avx512Vnni];
+    pub const ALL: &[Isa] =
+        &[Isa::Portable, Isa::Neon, Isa::NeonDot, Isa::Avx2, Isa::AvxVnni, Isa::Avx512, Isa::Avx512Vnni];
 
     /// The highest instruction set of this CPU.
     pub fn best() -> Isa {
@@ -59,14 +87,27 @@ impl Isa {
 
     /// Whether this CPU has the instruction set.
     pub fn is_available(self) -> bool {
-        with_simd!(self, S => (S::CPU.detect)(), false)
+        with_simd!(Cpu(self, Role::Fastest), S => (S::CPU.detect)(), false)
     }
 
     #[doc(hidden)]
     pub fn require(self) -> Result<Cpu> {
         let lacking =
             || Error::Unsupported(format!("this CPU lacks {self}: its best instruction set is {}", Isa::best()));
-        self.is_available().then_some(Cpu(self)).ok_or_else(lacking)
+        self.is_available().then_some(Cpu(self, Role::Fastest)).ok_or_else(lacking)
+    }
+}
+
+impl Ord for Isa {
+    fn cmp(&self, other: &Isa) -> Ordering {
+        let rank = |isa: &Isa| Isa::ALL.iter().position(|each| each == isa).unwrap_or(Isa::ALL.len() + *isa as usize);
+        rank(self).cmp(&rank(other))
+    }
+}
+
+impl PartialOrd for Isa {
+    fn partial_cmp(&self, other: &Isa) -> Option<Ordering> {
+        Some(self.cmp(other))
     }
 }
 
@@ -86,7 +127,7 @@ impl FromStr for Isa {
 
 /// An instruction set that this process is known to have. It dereferences to its [`Descriptor`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Cpu(Isa);
+pub struct Cpu(Isa, Role);
 
 /// Something that is made for one type of vectors, such as a table of kernels.
 pub trait Visitor {
@@ -97,24 +138,39 @@ pub trait Visitor {
 
 impl Cpu {
     pub fn best() -> Cpu {
-        Cpu(Isa::best())
+        Cpu(Isa::best(), Role::Fastest)
     }
 
     pub fn isa(self) -> Isa {
         self.0
     }
 
+    /// The same CPU for a layer whose floats have the same bits everywhere.
+    pub fn reproducible(self) -> Cpu {
+        Cpu(self.0, Role::Reproducible)
+    }
+
+    /// The CPU by whose descriptor all is decided that changes bits: this one, or for reproducible layers the model.
+    pub fn deciding(self) -> Cpu {
+        if self.1 == Role::Fastest { self } else { Cpu(self.0, Role::Model) }
+    }
+
+    /// The fewest lanes among the CPUs that have to follow its decisions.
+    pub fn fewest_lanes(self) -> usize {
+        if self.1 == Role::Fastest { self.lanes } else { FEWEST_LANES }
+    }
+
     /// Runs a routine on this CPU's [base](Simd::Base) vectors.
     #[inline(always)]
     pub fn run<R: Routine>(self, routine: R) -> R::Output {
         // SAFETY: a `Cpu` is made only of what was detected.
-        with_simd!(self.0, S => unsafe { S::assume() }.base().run(routine), unreachable!())
+        with_simd!(self, S => unsafe { S::assume() }.base().run(routine), unreachable!())
     }
 
     #[inline(always)]
     pub fn visit<V: Visitor>(self, visitor: V) -> V::Output {
         // SAFETY: a `Cpu` is made only of what was detected.
-        with_simd!(self.0, S => visitor.visit(unsafe { S::assume() }), unreachable!())
+        with_simd!(self, S => visitor.visit(unsafe { S::assume() }), unreachable!())
     }
 }
 
@@ -123,6 +179,6 @@ impl Deref for Cpu {
 
     #[inline]
     fn deref(&self) -> &Descriptor {
-        with_simd!(self.0, S => &S::CPU, unreachable!())
+        with_simd!(*self, S => &S::CPU, &MODEL)
     }
 }

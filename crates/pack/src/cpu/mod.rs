@@ -5,6 +5,9 @@
 
 #[macro_use]
 mod lanewise;
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+#[macro_use]
+mod intrinsics;
 #[cfg(target_arch = "x86_64")]
 #[macro_use]
 mod x86;
@@ -18,6 +21,9 @@ pub mod convert;
 mod cursor;
 mod descriptor;
 mod list;
+mod model;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 #[cfg(feature = "plain-vnni")]
 mod plain_vnni;
 mod portable;

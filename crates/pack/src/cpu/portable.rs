@@ -1,7 +1,6 @@
 //! Any CPU: plain arrays, which the compiler vectorises for the target's baseline.
 
 use super::descriptor::{ByteProducts, Counts, Descriptor};
-use super::short::{read_short, write_short};
 use super::simd::{MAX_LANES, Routine, Simd};
 
 #[derive(Clone, Copy)]
@@ -55,23 +54,28 @@ impl Simd for Portable {
         tile_rows: [3, 3, 0, 0],
         panel_vectors: &[2, 1],
         pixel_vectors: 3,
+        multiplies_by_lane: false,
         byte_products: ByteProducts::Exact,
         prefers_matrixmultiply: true,
         prices: PRICES,
     };
 
-    lanewise_simd!(4 lanes, inline(always));
+    lanewise_simd!(4 lanes, inline(always), fused false);
+}
 
-    #[inline(always)]
-    fn load_bytes(self, from: &[u8]) -> [f32; 4] {
-        if from.len() >= 16 { bytemuck::pod_read_unaligned(&from[..16]) } else { bytemuck::cast(read_short(from)) }
-    }
+/// The same for reproducible layers. Without an instruction for it, each fused multiply-add is a call, so these
+/// vectors are built quickly rather than made fast.
+#[derive(Clone, Copy)]
+pub struct Fused;
 
-    #[inline(always)]
-    fn store_bytes(self, to: &mut [u8], vector: [f32; 4]) {
-        match to.first_chunk_mut::<16>() {
-            Some(whole) => *whole = bytemuck::cast(vector),
-            None => write_short(to, bytemuck::cast(vector)),
-        }
-    }
+impl Simd for Fused {
+    const CPU: Descriptor = Descriptor {
+        tile_rows: [2, 0, 0, 0],
+        panel_vectors: &[1],
+        prefers_matrixmultiply: false,
+        byte_products: ByteProducts::Slow,
+        ..Portable::CPU
+    };
+
+    lanewise_simd!(4 lanes, inline(never), fused true);
 }

@@ -2,6 +2,8 @@
 //!
 //! Masked loads would be shorter, but AMD leaves open whether their unused lanes fault. Its masked stores are slower.
 
+use bytemuck::Pod;
+
 #[inline(always)]
 pub fn read_short(from: &[u8]) -> u128 {
     macro_rules! both_ends {
@@ -27,4 +29,19 @@ pub fn write_short(to: &mut [u8], bytes: u128) {
         )*};
     }
     both_ends!(u64, u32, u16, u8);
+}
+
+/// The first 16 bytes, or all and then zeros.
+#[inline(always)]
+pub fn load_sixteen<V: Pod>(from: &[u8]) -> V {
+    if from.len() >= 16 { bytemuck::pod_read_unaligned(&from[..16]) } else { bytemuck::must_cast(read_short(from)) }
+}
+
+/// As many of 16 bytes as there is room for.
+#[inline(always)]
+pub fn store_sixteen<V: Pod>(to: &mut [u8], vector: V) {
+    match to.first_chunk_mut::<16>() {
+        Some(whole) => *whole = bytemuck::must_cast(vector),
+        None => write_short(to, bytemuck::must_cast(vector)),
+    }
 }

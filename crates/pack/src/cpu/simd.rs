@@ -22,6 +22,16 @@ pub trait Routine {
     fn run<S: Simd>(self, simd: S) -> Self::Output;
 }
 
+macro_rules! by_lane {
+    ($($name:ident: $whole:ident),*) => {$(
+        /// The same product with one lane of `a` in the place of all. The lane is a constant once this is inlined.
+        #[inline(always)]
+        fn $name(self, a: Self::Vector, lane: usize, b: Self::Vector, sum: Self::Vector) -> Self::Vector {
+            self.$whole(self.permute(a, self.splat_i32(lane as i32)), b, sum)
+        }
+    )*};
+}
+
 /// A token that proves that the CPU has an instruction set.
 pub trait Simd: Copy + 'static {
     type Vector: Pod;
@@ -51,9 +61,9 @@ pub trait Simd: Copy + 'static {
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
     /// `c - a * b`, likewise.
     fn neg_mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
-    /// `b` where either is NaN.
+    /// `b` unless `a` is greater, and so where either is NaN.
     fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
-    /// `b` where either is NaN.
+    /// `b` unless `a` is less.
     fn min(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
 
     // Integer arithmetic wraps.
@@ -111,6 +121,14 @@ pub trait Simd: Copy + 'static {
     /// Transposes the square of the first `LANES` vectors.
     fn transpose(self, rows: &mut [Self::Vector; MAX_LANES]);
 
+    /// `a * b + c`, rounded once on every CPU.
+    #[inline(always)]
+    fn fused_mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector {
+        self.mul_add(a, b, c)
+    }
+
+    by_lane!(mul_add_by: mul_add, dot_i16_by: dot_i16, dot_bytes_by: dot_bytes);
+
     #[inline(always)]
     fn zero(self) -> Self::Vector {
         self.splat(0.0)
@@ -152,13 +170,14 @@ pub trait Simd: Copy + 'static {
         self.or(self.widen_u8(a), self.shift_left(high, self.splat_i32(8)))
     }
 
-    /// The wrapping sum of the unsigned bytes in some slices.
+    /// The wrapping sum of the bytes in some slices. It is for [base](Self::Base) vectors, which multiply u8 by i8.
     #[inline(always)]
-    fn sum_bytes<'a>(self, slices: impl Iterator<Item = &'a [u8]>) -> i32 {
-        let mut sums = self.zero();
+    fn sum_bytes<'a>(self, slices: impl Iterator<Item = &'a [u8]>, signed: bool) -> i32 {
+        let (mut sums, ones) = (self.zero(), self.splat_i32(0x0101_0101));
         for slice in slices {
             for bytes in slice.chunks(4 * Self::LANES) {
-                sums = self.dot_bytes(self.load_bytes(bytes), self.splat_i32(0x0101_0101), sums);
+                let bytes = self.load_bytes(bytes);
+                sums = if signed { self.dot_bytes(ones, bytes, sums) } else { self.dot_bytes(bytes, ones, sums) };
             }
         }
         bytemuck::must_cast_slice(&[sums]).iter().fold(0_i32, |total, &lane| total.wrapping_add(lane))

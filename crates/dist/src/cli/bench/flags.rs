@@ -58,7 +58,7 @@ pub struct Flags {
     weight_zero_point: Option<i8>,
     /// Time the matrix product C += A * B, where A is M x K and B is K x N
     #[arg(long, num_args = 3, value_names = ["M", "N", "K"], value_parser = positive, action = clap::ArgAction::Set)]
-    #[arg(conflicts_with_all = ONE_LAYER, conflicts_with_all = ["suite", "transposed", "layout"])]
+    #[arg(conflicts_with_all = ONE_LAYER, conflicts_with_all = ["suite", "transposed", "layout", "activation", "pad_mode", "reproducible"])]
     pub gemm: Option<Vec<usize>>,
     /// Time every layer of a file of benchdnn descriptors, with bias and ReLU
     #[arg(long, value_name = "FILE", conflicts_with_all = ONE_LAYER)]

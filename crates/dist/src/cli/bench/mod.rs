@@ -1,5 +1,6 @@
 //! `conv-bench`: times and validates.
 
+mod curves;
 mod data;
 mod flags;
 mod measure;

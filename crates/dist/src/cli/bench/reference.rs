@@ -2,10 +2,11 @@
 //!
 //! Sums are f64, which is exact for integers: none comes near 2^53.
 
-use conv_gemm::Layout;
+use conv_gemm::{Activation, Layout, PaddingMode, Quantization};
 use fastrand::Rng;
 use rayon::prelude::*;
 
+use super::curves::{self, activated};
 use super::data::{FLOAT_BOUND, Sample};
 use crate::cli::problem::{Axis, Problem};
 
@@ -21,13 +22,15 @@ pub struct Epilogue {
     /// One for each output channel, or none.
     pub bias: Vec<f64>,
     pub relu: bool,
-    /// A multiplier for each output channel, and the zero point of a u8 output.
-    pub requantize: Option<(Vec<f32>, i32)>,
+    pub activation: Option<Activation>,
+    /// A multiplier for each output channel, and the quantization of a u8 output.
+    pub requantize: Option<(Vec<f32>, Quantization)>,
 }
 
 pub struct Reference<'a, W> {
     pub problem: &'a Problem,
     pub layout: Layout,
+    pub pad_mode: PaddingMode,
     pub weights: &'a [W],
     /// Those of the input and of the weights.
     pub zero_points: [i32; 2],
@@ -152,8 +155,11 @@ impl<W: Sample> Reference<'_, W> {
                 (sum, magnitude) = (sum + extra, magnitude + extra.abs());
             }
             let (wanted, got) = (self.finish(sum, place.channel), output[index].widen());
-            let allowed = Y::ROUNDING.map_or(0.0, |[relative, absolute]| {
-                let before_rounding = summing_error * magnitude + transform_errors[place.channel];
+            // An activation can put an integer on the other side of a tie.
+            let allowed = Y::ROUNDING.map_or(f64::from(self.epilogue.activation.is_some()), |[relative, absolute]| {
+                let of_sum = summing_error * magnitude + transform_errors[place.channel];
+                let before_rounding =
+                    self.epilogue.activation.map_or(of_sum, |activation| curves::error(activation, sum, of_sum));
                 before_rounding + (wanted.abs() + before_rounding) * relative + absolute
             });
             let right = (got - wanted).abs() <= allowed;
@@ -198,6 +204,19 @@ impl<W: Sample> Reference<'_, W> {
         (0..inputs).flat_map(|channel| &self.weights[start + channel * step..][..taps]).map(|&w| w.widen().abs()).sum()
     }
 
+    /// The position that is read in place of one that may lie in the padding.
+    fn source(&self, at: isize, size: isize) -> Option<usize> {
+        let folded = |period: isize, turn: isize| at.rem_euclid(period).min(turn - at.rem_euclid(period));
+        let source = match self.pad_mode {
+            PaddingMode::Reflect => folded((2 * size - 2).max(1), 2 * size - 2),
+            PaddingMode::Symmetric => folded(2 * size, 2 * size - 1),
+            PaddingMode::Replicate => at.clamp(0, size - 1),
+            PaddingMode::Circular => at.rem_euclid(size),
+            _ => at,
+        };
+        source.try_into().ok()
+    }
+
     /// The taps along an axis that meet the input at this output position, each with the position it reads.
     fn taps(&self, axis: Axis, output: usize) -> impl Iterator<Item = (usize, usize)> {
         (0..axis.kernel).filter_map(move |tap| {
@@ -205,7 +224,10 @@ impl<W: Sample> Reference<'_, W> {
                 let spread = (output + axis.pads[0]).checked_sub(tap * axis.dilation)?;
                 (spread % axis.stride == 0).then_some(spread / axis.stride)?
             } else {
-                (output * axis.stride + tap * axis.dilation).checked_sub(axis.pads[0])?
+                self.source(
+                    (output * axis.stride + tap * axis.dilation) as isize - axis.pads[0] as isize,
+                    axis.input as isize,
+                )?
             };
             (input < axis.input).then_some((tap, input))
         })
@@ -239,8 +261,12 @@ impl<W: Sample> Reference<'_, W> {
 
     fn finish(&self, sum: f64, channel: usize) -> f64 {
         let value = if self.epilogue.relu { sum.max(0.0) } else { sum };
-        let Some((multipliers, zero_point)) = &self.epilogue.requantize else { return value };
-        (f64::from((value as f32 * multipliers[channel]).round_ties_even()) + f64::from(*zero_point)).clamp(0.0, 255.0)
+        let activate = |value: f64, unit: f64| {
+            self.epilogue.activation.map_or(value, |curve| activated(curve, value * unit) / unit)
+        };
+        let Some((multipliers, output)) = &self.epilogue.requantize else { return activate(value, 1.0) };
+        let steps = activate((value as f32 * multipliers[channel]).into(), output.scale.into());
+        (steps.round_ties_even() + f64::from(output.zero_point)).clamp(0.0, 255.0)
     }
 }
 
@@ -255,6 +281,7 @@ mod tests {
         let reference = Reference {
             problem: &problem,
             layout: Layout::Nchw,
+            pad_mode: PaddingMode::Zeros,
             weights: &[1f32; 9],
             zero_points: [0; 2],
             epilogue: Epilogue::default(),

@@ -31,6 +31,15 @@ impl<'a> Bench<'a> {
         self.flags.suite.is_some()
     }
 
+    fn relu(&self) -> bool {
+        self.fused() && self.flags.shared.activation.is_none()
+    }
+
+    fn epilogue<T: Sample>(&self, bias: &[T], requantize: Option<(Vec<f32>, Quantization)>) -> Epilogue {
+        let bias = bias.iter().map(|&value| value.widen()).collect();
+        Epilogue { bias, relu: self.relu(), activation: self.flags.shared.activation, requantize }
+    }
+
     fn bias<T: Sample>(&self) -> Result<Aligned<T>> {
         random(if self.fused() { self.problem.filters } else { 0 }, Seed::Bias)
     }
@@ -55,18 +64,25 @@ impl<'a> Bench<'a> {
 
     fn plan<X: Element, Y: Element>(&self, conv: Conv<X, Y>) -> Result<Job<'a, X, Y>> {
         let conv = self.flags.shared.configure(self.problem.shape(conv), self.problem.batch);
-        let conv = if self.fused() { conv.relu() } else { conv };
+        let conv = if self.relu() { conv.relu() } else { conv };
         Ok(self.engine.plan(&conv, &self.problem.input_size())?.1)
     }
 
     fn reference<'r, W>(&'r self, weights: &'r [W], epilogue: Epilogue) -> Reference<'r, W> {
         let layout = if self.flags.gemm.is_some() { Layout::Nhwc } else { self.flags.shared.layout };
-        Reference { problem: self.problem, layout, weights, zero_points: self.flags.zero_points(), epilogue }
+        Reference {
+            problem: self.problem,
+            layout,
+            pad_mode: self.flags.shared.pad_mode,
+            weights,
+            zero_points: self.flags.zero_points(),
+            epilogue,
+        }
     }
 
     fn float_layer<T: Float<Input = T, Output = T> + Sample>(&self) -> Result<Measurement> {
         let (weights, bias) = (self.weights::<T, T, T>()?, self.bias::<f32>()?);
-        let epilogue = Epilogue { bias: widened(&bias), relu: self.fused(), requantize: None };
+        let epilogue = self.epilogue(&bias, None);
         self.measure(&self.reference(&weights, epilogue), || {
             let conv = Conv::new(&weights[..], &self.problem.weight_shape());
             self.plan(if self.fused() { conv.bias(&bias) } else { conv })
@@ -80,11 +96,10 @@ impl<'a> Bench<'a> {
         let weight_scales: Vec<f32> =
             (0..self.problem.filters).map(|filter| 0.004 + 0.0002 * (filter % 11) as f32).collect();
         let output_scale = input.scale * 0.005 * self.typical_sum() / 50.0;
-        let output = Quantization::new(output_scale, if self.fused() { 0 } else { 128 });
+        let output = Quantization::new(output_scale, if self.relu() { 0 } else { 128 });
 
         let multipliers = weight_scales.iter().map(|scale| input.scale * scale / output.scale).collect();
-        let epilogue =
-            Epilogue { bias: widened(&bias), relu: self.fused(), requantize: Some((multipliers, output.zero_point)) };
+        let epilogue = self.epilogue(&bias, Some((multipliers, output)));
         self.measure(&self.reference(&weights, epilogue), || {
             let conv = Conv::new(&weights[..], &self.problem.weight_shape())
                 .input_quantization(input)
@@ -112,8 +127,4 @@ impl<'a> Bench<'a> {
             self.engine.pack(&b, shape, self.flags.zero_points(), self.flags.shared.isa)
         })
     }
-}
-
-fn widened<T: Sample>(values: &[T]) -> Vec<f64> {
-    values.iter().map(|&value| value.widen()).collect()
 }

@@ -31,9 +31,12 @@ pub struct Flags {
     /// One value for each output channel
     #[arg(long, value_name = "FILE")]
     pub bias: Option<PathBuf>,
-    /// Of the output's shape and type; added after the bias and before the clamp
+    /// Of the output's shape and type; added after the bias, and before the activation and the clamp
     #[arg(long, value_name = "FILE")]
     pub residual: Option<PathBuf>,
+    /// Add the residual after the activation and the clamp instead
+    #[arg(long)]
+    residual_last: bool,
     /// One number, or one per axis: 2,1
     #[arg(long, default_value = "1", value_delimiter = ',', value_parser = positive, action = clap::ArgAction::Set)]
     stride: Vec<usize>,
@@ -128,6 +131,7 @@ impl Flags {
             .dilation(&self.dilation[..])
             .padding(self.pad.clone())
             .output_padding(&self.output_padding[..]);
+        let conv = if self.residual_last { conv.residual_last() } else { conv };
         match self.clamp {
             Some([low, high]) => conv.clamp(low, high),
             None if self.relu => conv.relu(),
@@ -154,6 +158,11 @@ impl Flags {
             (weight_scale, input_scale),
             (output_scale, ("--input-scale and --weight-scale", input_scale.1)),
             (("--output-zero-point", q.output_zero_point.is_some()), output_scale),
+            (("--residual-last", self.residual_last), residual),
+            (
+                ("--activation on integers", integers.1 && self.shared.activation.is_some()),
+                ("--input-scale and --weight-scale", input_scale.1),
+            ),
             (residual_scale, residual),
             (residual_scale, output_scale),
             (("--residual-zero-point", q.residual_zero_point.is_some()), residual_scale),

@@ -1,6 +1,6 @@
 //! The work of the sliding tiles.
 
-use conv_pack::cpu::{ByteProducts, Counts};
+use conv_pack::cpu::Counts;
 
 use super::pack::{NARROW, groups};
 use crate::algo::counting::{copies, multiplies, taps_inside};
@@ -19,7 +19,7 @@ pub fn counts(problem: &Problem) -> Counts {
     let ([planes, height, width], [deep, down, across]) = (problem.output_size(), &problem.axes);
     let loads = Slide::of_line(across).0.iter().map(|slide| slide.inputs() + slide.taps).sum::<usize>() as f64;
     let words = lanes.words as f64;
-    let spare_registers = !problem.is_integer() || problem.cpu.byte_products == ByteProducts::Exact;
+    let spare_registers = !problem.is_integer() || problem.cpu.byte_products.suit_all_weights();
     let sliding_loads = loads * if spare_registers { 1.0 + RELOADED * (words - 1.0) } else { words };
     let line = Counts {
         sliding_loads,

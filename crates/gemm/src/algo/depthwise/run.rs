@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use conv_pack::Result;
 use conv_pack::cpu::MAX_LANES;
+use conv_pack::{Result, Span};
 
 use super::pack::{LaneWeights, NARROW, groups};
 use crate::exec::block::largest_box;
@@ -13,7 +13,7 @@ use crate::exec::schedule::Runner;
 use crate::exec::scratch::{Scratch, spread_pitch};
 use crate::exec::split::{Columns, Cuts, Split};
 use crate::kernel::depthwise::{Image, Lanes, PIXELS, Slider, Table, Target, stack, stack_bytes, within};
-use crate::kernel::word::Word;
+use crate::kernel::word::{InputType, Word};
 use crate::layer::check::Part;
 use crate::layer::problem::{PIECE_TERMS, Problem};
 
@@ -36,12 +36,13 @@ pub struct Depthwise {
 }
 
 /// The kernel reads integers as the bytes that they are, and widens them itself.
-fn stored_word(problem: &Problem) -> Word {
-    if problem.is_integer() { Word::Bytes } else { Word::Float }
+fn stored_type(problem: &Problem, lanes: &Lanes) -> InputType {
+    if lanes.word == Word::Shorts { InputType::U8 } else { lanes.word.input_type(&problem.cpu) }
 }
 
 fn in_place(problem: &Problem, lanes: &Lanes) -> bool {
-    problem.lies_as(stored_word(problem), problem.groups * problem.channels) && lanes.all_words >= lanes.lanes
+    let stored = problem.is_stored_as(stored_type(problem, lanes), problem.groups * problem.channels);
+    stored && lanes.all_words >= lanes.lanes && (problem.margins.is_none() || !lanes.copies_stacks())
 }
 
 fn in_pixels([images, depth, height, tiles]: [usize; 4]) -> [usize; 4] {
@@ -122,20 +123,31 @@ impl Runner for Depthwise {
     fn run(&self, input: &Input<'_>, scratch: &mut Scratch<'_>, tasks: &mut dyn Iterator<Item = Task<'_>>) {
         let (problem, lanes) = (&self.problem, self.slider.lanes());
         let (mut table, [padding, window, stacks], sums) = self.buffers(scratch);
-        let mut reader = Reader::new(input.tensor(problem, stored_word(problem)), window);
+        let mut reader = Reader::new(input.tensor(problem, stored_type(problem, lanes)), window);
         let (zero, [window_pitch, stack_pitch]) = (reader.tensor.conversion.padding(), pitches(lanes, self.vectors));
         padding.fill(zero);
         table.skips = self.weights.finite && zero == 0 && !lanes.zipped;
+        let margins = problem.margins.as_ref().filter(|_| in_place(problem, lanes));
+        if let Some(margins) = margins {
+            reader.tensor.size = margins.stored;
+        }
         for task in tasks {
             let (block, columns) = (task.block(), task.columns());
             let vectors = columns.start / lanes.columns..columns.end.div_ceil(lanes.columns);
-            let (words, spans) = (lanes.loaded(&vectors), block.window(&problem.axes));
+            let words = lanes.loaded(&vectors);
+            // Margins may show any pixel.
+            let spans = if margins.is_some() {
+                problem.axes.map(|axis| Span::all(axis.input))
+            } else {
+                block.window(&problem.axes)
+            };
             let channels = words.start * lanes.word_channels..words.end.min(lanes.all_words) * lanes.word_channels;
             let window =
                 reader.read(block.images.clone(), spans, channels, (!in_place(problem, lanes)).then_some(window_pitch));
             let axes = [0, 1, 2]
                 .map(|axis| within(&problem.axes[axis], spans[axis], block.along[axis].start, block.along[axis].len()));
-            let mut image = Image { axes, data: window.data, steps: [1, 2, 3].map(|axis| window.steps[axis]), padding };
+            let mut image =
+                Image { axes, margins, data: window.data, steps: [1, 2, 3].map(|axis| window.steps[axis]), padding };
             if lanes.copies_stacks() {
                 image = stack(problem.cpu, lanes, &image, &vectors, stacks, stack_pitch);
             }

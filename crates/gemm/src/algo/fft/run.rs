@@ -18,7 +18,7 @@ use crate::exec::scratch::Scratch;
 use crate::exec::split::{Columns, Cuts, Split};
 use crate::kernel::fft::{LaneProduct, Points};
 use crate::kernel::product::{NextPanels, PackedWeights, Pass, RowTable, Segment};
-use crate::kernel::word::Word;
+use crate::kernel::word::InputType;
 use crate::layer::check::Part;
 use crate::layer::problem::Problem;
 
@@ -99,7 +99,7 @@ impl Runner for OverlapSave {
     }
 
     fn run(&self, input: &Input<'_>, scratch: &mut Scratch<'_>, tasks: &mut dyn Iterator<Item = Task<'_>>) {
-        let (mut worker, tensor) = (self.worker(scratch), input.tensor(&self.tiles.problem, Word::Float));
+        let (mut worker, tensor) = (self.worker(scratch), input.tensor(&self.tiles.problem, InputType::F32));
         tasks.for_each(|task| worker.run(&task, &tensor));
     }
 }

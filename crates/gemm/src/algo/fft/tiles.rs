@@ -108,6 +108,11 @@ impl Tiles {
         let fits = |tiles: &Tiles, units: usize| tiles.buffers(units).iter().sum::<usize>() <= BLOCK_BYTES / 4;
         let is_short =
             |tiles: &Tiles| in_lanes == InLanes::Channels || tiles.round_pieces * problem.channels <= SHORT_SUM;
+        if problem.cpu != problem.cpu.deciding() {
+            tiles.round_pieces = Tiles::new(&problem.for_deciding(), points, in_lanes).round_pieces;
+            tiles.block_units = (2..=wanted).rev().find(|&units| fits(&tiles, units)).unwrap_or(1);
+            return tiles;
+        }
         while tiles.round_pieces > 1 && !(is_short(&tiles) && fits(&tiles, wanted.min(3))) {
             tiles.round_pieces = tiles.round_pieces.div_ceil(2);
         }

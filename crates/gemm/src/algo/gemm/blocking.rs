@@ -90,7 +90,9 @@ impl Blocking {
         if uses_matrixmultiply(problem) {
             return (im2col, consecutive_rows(problem));
         }
-        if problem.lies_as(word, problem.channels) && problem.channels.is_multiple_of(word.operands()) {
+        if problem.lies_as(word.input_type(&problem.cpu), problem.channels)
+            && problem.channels.is_multiple_of(word.operands())
+        {
             return (in_place, consecutive_rows(problem));
         }
         let extent = rows_for_window(problem, window);

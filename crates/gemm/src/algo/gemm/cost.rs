@@ -1,6 +1,6 @@
 //! The work of the product.
 
-use conv_pack::cpu::{ByteProducts, Counts};
+use conv_pack::cpu::Counts;
 use conv_pack::{Format, Layout};
 
 use super::blocking::ROWS;
@@ -13,11 +13,8 @@ const LOST_AT_BORDERS: f64 = 0.7;
 
 pub fn counts(problem: &Problem, batch: usize) -> Counts {
     // Where byte products saturate, few weights allow them.
-    let word = match problem.cpu.byte_products {
-        _ if !problem.is_integer() => Word::Float,
-        ByteProducts::Exact => Word::Bytes,
-        ByteProducts::SaturatingPairs => Word::Shorts,
-    };
+    let integers = if problem.cpu.byte_products.suit_all_weights() { Word::Bytes } else { Word::Shorts };
+    let word = if problem.is_integer() { integers } else { Word::Float };
     let ([planes, lines, columns], [_, down, across]) = (problem.axes.each_ref().map(taps_inside), problem.axes);
     let skipped = (down.kernel * across.kernel) as f64 - lines * columns;
     let taps = planes * (lines * columns + skipped.min(lines * columns) * LOST_AT_BORDERS / across.dilation as f64);

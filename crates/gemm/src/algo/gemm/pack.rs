@@ -63,7 +63,10 @@ impl GemmWeights {
             (0..problem.channels / 2)
                 .all(|pair| (0..problem.taps()).all(|tap| pair_is_safe(group, filter, 2 * pair, tap)))
         };
-        if problem.cpu.byte_products == ByteProducts::SaturatingPairs && !filters.each().all(pairs_are_safe) {
+        let products = problem.cpu.byte_products;
+        if !(products.suit_all_weights()
+            || products == ByteProducts::SaturatingPairs && filters.each().all(pairs_are_safe))
+        {
             return Self::new(problem, Word::Shorts, |group, filter, channel, tap| {
                 filters.get(group, filter, channel, tap) as i16
             });

@@ -1,10 +1,10 @@
 //! The blocked loop.
 
-use conv_pack::cpu::MAX_LANES;
 use std::ops::Range;
 use std::sync::Arc;
 
 use conv_pack::Result;
+use conv_pack::cpu::MAX_LANES;
 
 use super::blocking::Blocking;
 use super::cost;
@@ -18,6 +18,7 @@ use crate::exec::schedule::Runner;
 use crate::exec::scratch::{Scratch, odd_lines};
 use crate::exec::split::Split;
 use crate::kernel::product::{NextPanels, Pass, Start, matrixmultiply};
+use crate::kernel::word::InputType;
 use crate::layer::check::Part;
 use crate::layer::problem::Problem;
 
@@ -57,6 +58,10 @@ impl Gemm {
         Gemm { problem, blocking: Blocking::new(&problem, &weights), weights }
     }
 
+    fn input_type(&self) -> InputType {
+        self.weights.word.input_type(&self.problem.cpu)
+    }
+
     /// The buffers, and the room for a copy of the input.
     fn buffers<'a>(&self, scratch: &mut Scratch<'a>) -> (Buffers<'a>, &'a mut [u8]) {
         let Gemm { problem, weights, blocking } = self;
@@ -78,7 +83,7 @@ impl Gemm {
         let (block, group, columns, output) = (task.block(), task.group(), task.columns(), task.output());
         let region = output.region().filter(|region| region.takes_tiles() && !uses_matrixmultiply(problem));
         let (words, pitch) = (weights.matrices.panels.depth(), buffers.shared_sums.len());
-        let input_zero = reader.tensor.conversion.padding();
+        let input_zero = self.input_type().value_of(reader.tensor.conversion.padding());
         for start in (0..words).step_by(blocking.depth) {
             let depth = start..words.min(start + blocking.depth);
             let channels = group * problem.channels..(group + 1) * problem.channels;
@@ -125,7 +130,7 @@ impl Gemm {
         &self,
         pass: Pass<'_>,
         (addresses, depth): (&Addresses, Range<usize>),
-        (first, input_zero): (usize, u8),
+        (first, input_zero): (usize, i32),
         buffers: &mut Buffers<'_>,
     ) {
         let Buffers { strips, segmenter, sums, shared_sums } = buffers;
@@ -142,6 +147,7 @@ impl Gemm {
                 let seed = Seed {
                     zero_points,
                     input_zero,
+                    signed: self.input_type() == InputType::I8,
                     pass: &pass,
                     first,
                     zones,
@@ -180,7 +186,7 @@ impl Runner for Gemm {
 
     fn run(&self, input: &Input<'_>, scratch: &mut Scratch<'_>, tasks: &mut dyn Iterator<Item = Task<'_>>) {
         let (mut buffers, copy) = self.buffers(scratch);
-        let mut reader = Reader::new(input.tensor(&self.problem, self.weights.word), copy);
+        let mut reader = Reader::new(input.tensor(&self.problem, self.input_type()), copy);
         self.blocking.operand.clear(&self.problem, &mut reader);
         tasks.for_each(|task| self.run_task(&task, &mut reader, &mut buffers));
     }

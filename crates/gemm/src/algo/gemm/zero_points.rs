@@ -42,13 +42,13 @@ impl ZeroPoints {
     }
 
     /// Whether a block of the depth has anything to correct.
-    pub fn matter(&self, input_zero: u8, first_block: bool) -> bool {
+    pub fn matter(&self, input_zero: i32, first_block: bool) -> bool {
         !self.weights.is_empty() || (first_block && input_zero != 0)
     }
 
     /// Writes `-zx sum (w - zw)` over a zone's taps, for whole vectors of channels from `first` on.
     #[inline(always)]
-    fn input_term<S: Simd>(&self, simd: S, input_zero: u8, zone: &Zone, first: usize, to: &mut [f32]) {
+    fn input_term<S: Simd>(&self, simd: S, input_zero: i32, zone: &Zone, first: usize, to: &mut [f32]) {
         let ([depth, height, width], [zs, ys, xs]) = (self.kernel, zone.map(|[start, end]| start..end));
         let all_taps = *zone == self.kernel.map(|size| [0, size]);
         for (index, to) in to.chunks_exact_mut(S::LANES).enumerate() {
@@ -68,7 +68,7 @@ impl ZeroPoints {
                     }
                 }
             }
-            simd.store(to, simd.mul_i32(sum, simd.splat_i32(-i32::from(input_zero))));
+            simd.store(to, simd.mul_i32(sum, simd.splat_i32(-input_zero)));
         }
     }
 }
@@ -76,7 +76,9 @@ impl ZeroPoints {
 /// Works out the sums that one strip of a pass starts from, and tells where they are.
 pub struct Seed<'a, 'b> {
     pub zero_points: &'a ZeroPoints,
-    pub input_zero: u8,
+    pub input_zero: i32,
+    /// Whether the input is read as i8.
+    pub signed: bool,
     pub pass: &'a Pass<'a>,
     /// The output channel of the pass's first column.
     pub first: usize,
@@ -113,7 +115,7 @@ impl<'b> Routine for Seed<'_, 'b> {
                 let start = pass.origin.wrapping_add(row.input);
                 let bytes = inside
                     .map(|segment| &pass.input[start.wrapping_add(segment.input)..][..4 * segment.words as usize]);
-                let row_sum = simd.splat_i32(simd.sum_bytes(bytes));
+                let row_sum = simd.splat_i32(simd.sum_bytes(bytes, self.signed));
                 for (sums, zeros) in
                     sums.chunks_exact_mut(S::LANES).zip(zero_points.weights[first..].chunks_exact(S::LANES))
                 {

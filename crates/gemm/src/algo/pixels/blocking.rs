@@ -1,5 +1,4 @@
-//! The shapes of tiles, blocks and pieces. They fix the order of the taps, so they follow the problem alone, and not the
-//! caches or the threads.
+//! The shapes of tiles, blocks and pieces. The pieces fix the order of the taps, so they follow the filter alone.
 
 use conv_pack::Axis;
 

@@ -29,10 +29,11 @@ struct Stretch {
 }
 
 impl Unstrided {
-    /// Taps share a stretch if they are a whole number of strides apart, and near enough to overlap.
+    /// Taps share a stretch if they are a whole number of strides apart, and near enough to overlap. They lie in the
+    /// same order either way, which is the order that they are added in.
     fn new(axis: &Axis, outputs: usize) -> Unstrided {
         let (period, shift) = (axis.stride / axis.common_step(), axis.dilation / axis.common_step());
-        let period = if shift <= outputs { period.min(axis.kernel) } else { axis.kernel };
+        let (period, together) = (period.min(axis.kernel), if shift <= outputs { axis.kernel } else { 1 });
         let mut unstrided = Unstrided {
             stretches: Vec::new(),
             offsets: vec![0; axis.kernel],
@@ -40,8 +41,8 @@ impl Unstrided {
             stride: axis.stride,
             dilation: axis.dilation,
         };
-        for first_tap in 0..period {
-            let taps = (first_tap..axis.kernel).step_by(period);
+        for first_tap in (0..period).flat_map(|phase| (phase..axis.kernel).step_by(period).step_by(together)) {
+            let taps = (first_tap..axis.kernel).step_by(period).take(together);
             let beyond = (taps.len() - 1) * shift;
             taps.enumerate().for_each(|(index, tap)| unstrided.offsets[tap] = unstrided.len + index * shift);
             unstrided.stretches.push(Stretch { first_tap, beyond });

@@ -18,7 +18,7 @@ use crate::exec::split::{Columns, Cuts, Split};
 use crate::kernel::bounds::{dense_steps, offset};
 use crate::kernel::pixels::{Adding, PlaneSums, SLOTS, Stencil};
 use crate::kernel::region::Sums;
-use crate::kernel::word::Word;
+use crate::kernel::word::InputType;
 use crate::layer::check::Part;
 use crate::layer::problem::Problem;
 
@@ -161,7 +161,7 @@ impl Runner for Pixels {
     }
 
     fn run(&self, input: &Input<'_>, scratch: &mut Scratch<'_>, tasks: &mut dyn Iterator<Item = Task<'_>>) {
-        let (tensor, mut buffers) = (input.tensor(&self.problem, Word::Float), self.buffers(scratch));
+        let (tensor, mut buffers) = (input.tensor(&self.problem, InputType::F32), self.buffers(scratch));
         for task in tasks {
             let start = (task.block().images.start, task.block().along.each_ref().map(|outputs| outputs.start));
             self.convolve(&tensor, start, (task.group(), task.columns()), task.output(), &mut buffers);

@@ -47,7 +47,7 @@ impl Candidate for SwappedProduct {
     }
 
     fn check(&self, problem: &Problem) -> Result<(), Refusal> {
-        let point_wise = problem.axes.iter().all(Axis::is_identity) && problem.is_dense();
+        let point_wise = problem.axes.iter().all(Axis::is_identity) && problem.is_dense() && problem.margins.is_none();
         let planes = problem.layout == Layout::Nchw && problem.output_pixels() > 1;
         let floats = !problem.is_integer() && !problem.cpu.prefers_matrixmultiply;
         Refusal::OtherVariant.unless(point_wise && planes && floats && problem.channels <= MAX_CHANNELS)

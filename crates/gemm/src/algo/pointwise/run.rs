@@ -12,7 +12,7 @@ use crate::exec::schedule::Runner;
 use crate::exec::scratch::{Scratch, spread_pitch};
 use crate::exec::split::{Columns, Cuts, Split};
 use crate::kernel::product::{Kernels, PanelView, Pass, RowTable, Segment};
-use crate::kernel::word::Word;
+use crate::kernel::word::{InputType, Word};
 use crate::layer::check::Part;
 use crate::layer::problem::Problem;
 
@@ -93,7 +93,7 @@ impl Runner for Pointwise {
     fn run(&self, input: &Input<'_>, scratch: &mut Scratch<'_>, tasks: &mut dyn Iterator<Item = Task<'_>>) {
         let (Problem { groups, channels, .. }, (mut table, [weights, panels, sums])) =
             (self.problem, self.buffers(scratch));
-        let mut swapped = input.tensor(&self.problem, Word::Float);
+        let mut swapped = input.tensor(&self.problem, InputType::F32);
         (swapped.strides, swapped.size) = (swapped.strides.swapped(), [1, 1, groups * channels]);
         let (mut held_weights, mut held_input) = (None, None);
         for task in tasks {

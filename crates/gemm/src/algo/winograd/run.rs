@@ -164,7 +164,8 @@ impl Winograd {
     ) -> bool {
         let Tiles { problem, word, tiling, shares_copies, .. } = &self.tiles;
         let ([deep, down, across], lanes, mut may_be_marked) = (&tiling.0, problem.cpu.lanes, false);
-        let in_place = problem.lies_as(*word, channels.len()) && channels.len().is_multiple_of(lanes);
+        let in_place =
+            problem.lies_as(word.input_type(&problem.cpu), channels.len()) && channels.len().is_multiple_of(lanes);
         let step = if in_place { channels.len() } else { STAGED_WORDS * word.operands() };
         let shared = across.all_inputs(run.outputs[2], run.tiles).filter(|_| *shares_copies && !in_place);
         let piece_words = channels.len().div_ceil(word.operands()).next_multiple_of(lanes);
@@ -309,8 +310,8 @@ impl Runner for Winograd {
     }
 
     fn run(&self, input: &Input<'_>, scratch: &mut Scratch<'_>, tasks: &mut dyn Iterator<Item = Task<'_>>) {
-        let (mut buffers, stage) = self.buffers(scratch);
-        let mut reader = Reader::new(input.tensor(&self.tiles.problem, self.tiles.word), stage);
+        let (Tiles { problem, word, .. }, (mut buffers, stage)) = (&self.tiles, self.buffers(scratch));
+        let mut reader = Reader::new(input.tensor(problem, word.input_type(&problem.cpu)), stage);
         tasks.for_each(|task| self.run_task(&task, &mut reader, &mut buffers));
     }
 }

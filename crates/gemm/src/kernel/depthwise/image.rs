@@ -1,7 +1,7 @@
 //! The pixels that a block reads, and the table through which a tile finds them.
 
 use bytemuck::{Pod, Zeroable};
-use conv_pack::{Axis, Span};
+use conv_pack::{Axis, Margins, Span};
 
 use crate::kernel::bounds::{assert_holds, part};
 
@@ -12,6 +12,8 @@ pub const PIXELS: usize = 8;
 #[derive(Clone, Copy)]
 pub struct Image<'a> {
     pub axes: [Axis; 3],
+    /// With these, the data is the stored image, and the axes count from the start of the larger one.
+    pub margins: Option<&'a Margins>,
     /// Starts with the first word that the block loads of the first pixel.
     pub data: &'a [u8],
     /// The bytes from pixel to pixel along each axis.
@@ -23,15 +25,30 @@ pub struct Image<'a> {
 impl Image<'_> {
     /// Panics unless every pixel has `bytes` bytes.
     pub(super) fn assert_holds(&self, bytes: usize) {
-        assert_holds(self.data.len(), self.axes.map(|axis| axis.input), self.steps, bytes);
+        let size = self.margins.map_or(self.axes.map(|axis| axis.input), |margins| margins.stored);
+        assert!(self.margins.is_none() || !size.contains(&0));
+        assert_holds(self.data.len(), size, self.steps, bytes);
         assert!(bytes <= self.padding.len());
+    }
+
+    /// The width, with what lies outside the stored pixels as its padding.
+    #[inline(always)]
+    pub(super) fn stored_width(&self) -> Axis {
+        let across = self.axes[2];
+        self.margins.map_or(across, |margins| Axis {
+            input: margins.stored[2],
+            pad: across.pad + margins.before[2] as isize,
+            ..across
+        })
     }
 
     /// Where a line starts in `data`, unless it is padding.
     #[inline(always)]
     pub(super) fn line(&self, depth: isize, height: isize) -> Option<usize> {
         let (depth, height) = (depth as usize, height as usize);
-        let start = depth.wrapping_mul(self.steps[0]).wrapping_add(height.wrapping_mul(self.steps[1]));
+        let (z, y) =
+            self.margins.map_or((depth, height), |margins| (margins.source(0, depth), margins.source(1, height)));
+        let start = z.wrapping_mul(self.steps[0]).wrapping_add(y.wrapping_mul(self.steps[1]));
         (depth < self.axes[0].input && height < self.axes[1].input).then_some(start)
     }
 }
@@ -94,7 +111,7 @@ impl Table<'_> {
     /// there are, and whether any lies in a line of padding.
     #[inline]
     pub(super) fn fill(&mut self, image: &Image<'_>, slides: &[Slide], [z, y, x]: [usize; 3]) -> (usize, bool) {
-        let [deep, down, across] = image.axes;
+        let ([deep, down, _], across) = (image.axes, image.stored_width());
         let (data, padding) = (image.data.as_ptr().expose_provenance(), image.padding.as_ptr().expose_provenance());
         let (pitch, mut count, mut filled, mut padded_lines) = (image.steps[2], 0, 0, false);
         for depth_tap in 0..deep.kernel {
@@ -115,6 +132,14 @@ impl Table<'_> {
                         *input = std::hint::select_unpredictable(column < width, pixel, padding);
                         column = column.wrapping_add(across.stride);
                         pixel = pixel.wrapping_add(across.stride.wrapping_mul(pitch));
+                    }
+                    if let Some(margins) = image.margins.filter(|_| width > 0) {
+                        let first = image.axes[2].position(x, slide.first) as usize;
+                        let inputs = self.inputs[filled..][..slide.inputs()].iter_mut().enumerate();
+                        for (index, input) in inputs.filter(|(_, input)| **input == padding) {
+                            *input =
+                                line + margins.source(2, first.wrapping_add(index.wrapping_mul(across.stride))) * pitch;
+                        }
                     }
                     (count, filled) = (count + 1, filled + slide.inputs());
                 }

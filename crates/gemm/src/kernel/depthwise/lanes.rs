@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use conv_pack::Axis;
-use conv_pack::cpu::{ByteProducts, Cpu, MAX_LANES};
+use conv_pack::cpu::{Cpu, MAX_LANES};
 
 use crate::kernel::word::Word;
 
@@ -48,8 +48,8 @@ pub struct Lanes {
 impl Lanes {
     /// `None` if a group is wider than a vector.
     pub fn of(cpu: Cpu, Groups { count, channels, filters, axes, word }: Groups) -> Option<Lanes> {
-        let saturates = word == Word::Bytes && cpu.byte_products == ByteProducts::SaturatingPairs;
-        let most = if saturates { Word::Shorts } else { word }.operands();
+        let widens = word == Word::Bytes && !cpu.byte_products.suit_all_weights();
+        let most = if widens { Word::Shorts } else { word }.operands();
         let word_channels = most.min(1 << channels.trailing_zeros());
         let [deep, down, across] = axes;
         let flat = channels == 1 && deep.kernel == 1;
@@ -58,7 +58,7 @@ impl Lanes {
         let zipped = flat && down.kernel == 3 && most == 4;
         let stacked = if tall || zipped { most } else { 1 };
         let words = channels / word_channels;
-        let together = Some(cpu.lanes / words.max(filters)).filter(|&groups| groups > 0)?;
+        let together = Some(cpu.lanes / words.max(filters)).filter(|_| words.max(filters) <= cpu.fewest_lanes())?;
         Some(Lanes {
             lanes: cpu.lanes,
             word: if word == Word::Bytes && word_channels.max(stacked) < 4 { Word::Shorts } else { word },

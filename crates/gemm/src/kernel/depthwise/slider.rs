@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use conv_pack::cpu::{ByteProducts, Cpu, Cursor, CursorMut, Simd, Visitor};
+use conv_pack::cpu::{Cpu, Cursor, CursorMut, Simd, Visitor};
 
 use super::image::{Image, PIXELS, Slide, Table};
 use super::lanes::{Groups, Lanes};
@@ -48,7 +48,7 @@ impl Visitor for Lookup<'_> {
             Word::Float if lanes.holds_one_group() => Tile::<Floats, 4, BROADCAST>::kernel::<S::Base>,
             Word::Float if plain => Tile::<Floats, 4, PLAIN>::kernel::<S::Base>,
             Word::Float => Tile::<Floats, 4, PERMUTED>::kernel::<S::Base>,
-            Word::Bytes if const { matches!(S::CPU.byte_products, ByteProducts::Exact) } => match lanes.stacked {
+            Word::Bytes if const { S::CPU.byte_products.suit_all_weights() } => match lanes.stacked {
                 1 if lanes.holds_one_group() => Tile::<Bytes, 4, BROADCAST>::kernel::<S>,
                 1 => Tile::<Bytes, 4, PERMUTED>::kernel::<S>,
                 _ if lanes.zipped && plain => Tile::<Bytes, 1, PLAIN, true>::kernel::<S>,
@@ -94,7 +94,7 @@ impl Slider {
         table: &mut Table<'_>,
         to: Target<'_>,
     ) {
-        let (lanes, [deep, down, across], region) = (&self.lanes, image.axes, to.region);
+        let (lanes, [deep, down, _], across, region) = (&self.lanes, image.axes, image.stored_width(), to.region);
         assert!(image.axes.map(|axis| axis.kernel) == self.filter && !(lanes.zipped && table.skips));
         assert!(vectors.start < vectors.end && vectors.end <= lanes.vectors);
         assert_holds(

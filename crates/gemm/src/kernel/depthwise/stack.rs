@@ -34,6 +34,7 @@ pub fn stack<'a>(
     pitch: usize,
 ) -> Image<'a> {
     let [_, down, across] = image.axes;
+    assert!(image.margins.is_none());
     let lines = down.window(&(0..down.output));
     let columns = across.window(&(0..across.output)).clipped(across.input);
     let (padding, data) = to.split_at_mut(pitch);
@@ -60,7 +61,13 @@ pub fn stack<'a>(
     let pad = -(((down.kernel - 1) % lanes.stacked) as isize);
     let down =
         Axis { input: lines.count, kernel: down.kernel.div_ceil(lanes.stacked), dilation: lanes.stacked, pad, ..down };
-    Image { axes: [Axis::identity(1), down, within(&across, columns, 0, across.output)], data, steps, padding }
+    Image {
+        axes: [Axis::identity(1), down, within(&across, columns, 0, across.output)],
+        margins: None,
+        data,
+        steps,
+        padding,
+    }
 }
 
 /// One vector of [`stack`], which has checked that every pixel has it on both sides.

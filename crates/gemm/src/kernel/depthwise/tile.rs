@@ -7,7 +7,8 @@ use conv_pack::cpu::{Cursor, CursorMut, Routine, Simd};
 
 use super::image::{PIXELS, Slide};
 use super::lanes::Lanes;
-use crate::kernel::sink::{Sink, Spaced, TilePixels, TilePlace, TileSums};
+use crate::kernel::sink::Sink;
+use crate::kernel::tile_store::{Spaced, TilePixels, TilePlace, TileSums};
 use crate::kernel::word::Multiply;
 
 /// How each lane gets its word: as it lies, from another lane, or the same for all.
@@ -75,7 +76,8 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Rou
         let (call, lanes) = (&self.0.clone(), *self.0.lanes);
         let words = if LOAD == PLAIN { 1 } else { lanes.words };
         let width = if LOAD == PLAIN && !M::INTEGER { S::LANES } else { lanes.columns };
-        let input_zero = simd.splat_i32(if M::INTEGER { call.memory[1][0].into() } else { 0 });
+        let input_zero =
+            simd.splat_i32(if M::INTEGER { M::WORD.input_type(&S::CPU).value_of(call.memory[1][0]) } else { 0 });
         let may_overlap = call.sink.is_some_and(|sink| !sink.accumulates());
         for tile in 0..call.tiles {
             let pixels =

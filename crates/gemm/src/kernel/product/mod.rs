@@ -20,6 +20,7 @@
 mod library;
 mod pass;
 mod rows;
+mod shapes;
 mod table;
 mod tile;
 mod weights;
@@ -27,5 +28,6 @@ mod weights;
 pub use library::{MATRIXMULTIPLY_PANELS, matrixmultiply};
 pub use pass::{Pass, Start};
 pub use rows::{Row, RowTable, Segment, Strip};
+pub use shapes::TileShapes;
 pub use table::Kernels;
 pub use weights::{NextPanels, PackedWeights, PanelView};

@@ -7,7 +7,8 @@ use conv_pack::cpu::{Cursor, CursorMut, LINE, Routine, Simd};
 
 use super::rows::{Row, Segment};
 use crate::kernel::bounds::ZEROS;
-use crate::kernel::sink::{Sink, TilePlace, TileSums};
+use crate::kernel::sink::Sink;
+use crate::kernel::tile_store::{TilePlace, TileSums};
 use crate::kernel::word::Multiply;
 
 /// Words of depth in one turn of the inner loop.
@@ -156,9 +157,15 @@ impl<M: Multiply, const ROWS: usize, const VECTORS: usize> Tile<'_, M, ROWS, VEC
                     coming.skip(line * LINE).prefetch();
                 }
                 coming = coming.skip(call.prefetch.per_turn);
-                for turn in 0..UNROLL {
-                    // SAFETY: the word lies within the segment.
-                    unsafe { Self::step(simd, &inputs, word + turn, weights.skip(turn * width), sums) };
+                // SAFETY: the words lie within the segment.
+                unsafe {
+                    if const { S::CPU.multiplies_by_lane } {
+                        Self::steps_by_lane(simd, &inputs, word, weights, sums);
+                    } else {
+                        for turn in 0..UNROLL {
+                            Self::step(simd, &inputs, word + turn, weights.skip(turn * width), sums);
+                        }
+                    }
                 }
                 (word, weights) = (word + UNROLL, weights.skip(UNROLL * width));
             }
@@ -195,6 +202,38 @@ impl<M: Multiply, const ROWS: usize, const VECTORS: usize> Tile<'_, M, ROWS, VEC
                     sums[row][vector] = M::multiply_add(simd, input, loaded[vector], sums[row][vector]);
                 }
             }
+        }
+    }
+
+    /// [`UNROLL`] steps with one load from each input.
+    ///
+    /// # Safety
+    /// That of [`step`](Self::step) for each of them.
+    #[inline(always)]
+    unsafe fn steps_by_lane<S: Simd>(
+        simd: S,
+        inputs: &[Cursor<'_, f32>; ROWS],
+        word: usize,
+        weights: Cursor<'_, f32>,
+        sums: &mut TileSums<S, ROWS, VECTORS>,
+    ) {
+        let mut words = [simd.zero(); ROWS];
+        // SAFETY: passed on from the caller.
+        unsafe {
+            for row in 0..ROWS {
+                words[row] = inputs[row].skip(word).load_first(simd, UNROLL);
+            }
+            macro_rules! steps {
+                ($($lane:literal)*) => {$(
+                    for vector in 0..VECTORS {
+                        let loaded = weights.skip(($lane * VECTORS + vector) * S::LANES).load(simd);
+                        for row in 0..ROWS {
+                            sums[row][vector] = M::multiply_add_by(simd, words[row], $lane, loaded, sums[row][vector]);
+                        }
+                    }
+                )*};
+            }
+            steps!(0 1 2 3);
         }
     }
 

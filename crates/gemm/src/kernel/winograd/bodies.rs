@@ -10,7 +10,8 @@ use super::numbers::Number;
 use super::points::Division;
 use crate::kernel::bounds::ZEROS;
 use crate::kernel::marks::{LEAST_MARK, first_lanes, reaches};
-use crate::kernel::sink::{Sink, Spaced, TilePixels, TilePlace};
+use crate::kernel::sink::Sink;
+use crate::kernel::tile_store::{Spaced, TilePixels, TilePlace};
 
 /// Words to fetch ahead in each plane. The planes are more streams than the hardware follows.
 const AHEAD: usize = 32;

@@ -1,0 +1,31 @@
+//! The activations in f64, as `-v` expects them.
+
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
+
+use conv_gemm::Activation;
+
+pub fn activated(activation: Activation, v: f64) -> f64 {
+    let sigmoid = |v: f64| 1.0 / (1.0 + (-v).exp());
+    match activation {
+        Activation::LeakyRelu(slope) if v < 0.0 => f64::from(slope) * v,
+        Activation::Elu(factor) if v < 0.0 => f64::from(factor) * v.exp_m1(),
+        Activation::LeakyRelu(_) | Activation::Elu(_) => v,
+        Activation::Sigmoid => sigmoid(v),
+        Activation::Tanh => v.tanh(),
+        Activation::Silu => v * sigmoid(v),
+        Activation::HardSwish => v * (v + 3.0).clamp(0.0, 6.0) / 6.0,
+        Activation::Gelu => v * libm::erfc(-v * FRAC_1_SQRT_2) / 2.0,
+        Activation::GeluTanh => v * sigmoid(2.0 * FRAC_2_PI.sqrt() * (v + 0.044715 * v.powi(3))),
+        // Nothing equals it, so a curve that is missing here is never taken for valid.
+        _ => f64::NAN,
+    }
+}
+
+/// By how much the result may be off, if `v` is off by up to `error`.
+pub fn error(activation: Activation, v: f64, error: f64) -> f64 {
+    let steepest = match activation {
+        Activation::LeakyRelu(factor) | Activation::Elu(factor) => factor.abs().max(1.0).into(),
+        _ => 1.5,
+    };
+    steepest * (error + 1e-6 * v.abs().max(1.0))
+}

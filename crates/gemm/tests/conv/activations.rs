@@ -1,0 +1,183 @@
+//! Activations, and the residual after them.
+
+use std::f64::consts::{PI, SQRT_2};
+
+use conv_gemm::{Activation, Conv, Element, Isa, Quantization, Run, Workspace, bf16, f16};
+use proptest::prelude::*;
+use proptest::sample::select;
+
+use crate::case::*;
+use crate::common::{instruction_sets, seeded, uniform};
+use crate::floats::{Real, any_kind};
+use crate::integers::{self, bytes};
+
+fn exactly(activation: Activation, v: f64) -> f64 {
+    let half_up = |v: f64| (1.0 + v.tanh()) / 2.0;
+    match activation {
+        Activation::LeakyRelu(slope) => v.max(0.0) + f64::from(slope) * v.min(0.0),
+        Activation::Elu(factor) => v.max(0.0) + f64::from(factor) * v.min(0.0).exp_m1(),
+        Activation::Sigmoid => half_up(v / 2.0),
+        Activation::Tanh => v.tanh(),
+        Activation::Silu => v * half_up(v / 2.0),
+        Activation::HardSwish => v * (v / 6.0 + 0.5).clamp(0.0, 1.0),
+        Activation::Gelu => v * (1.0 + libm::erf(v / SQRT_2)) / 2.0,
+        Activation::GeluTanh => v * half_up((2.0 / PI).sqrt() * (v + 0.044715 * v * v * v)),
+        _ => unreachable!("{activation} has no reference"),
+    }
+}
+
+fn applied(activation: Activation, isa: Isa, values: &[f32]) -> Vec<f32> {
+    let conv = Conv::new(&[1.0_f32], &[1, 1, 1]).strict().isa(isa).activation(activation);
+    conv.plan(&[values.len()]).unwrap().run(values).unwrap()
+}
+
+#[test]
+fn each_keeps_its_bound_and_has_the_same_bits_everywhere() {
+    let sizes =
+        (0..=0x7f7f_ffff).step_by(0x3_0001).map(f32::from_bits).chain((0..12_000).map(|step| step as f32 / 1000.0));
+    let values: Vec<f32> = sizes.chain([f32::MAX]).flat_map(|size| [size, -size]).collect();
+    for &activation in Activation::ALL.iter().chain(&[Activation::LeakyRelu(-0.7), Activation::Elu(1.67)]) {
+        let outputs = applied(activation, Isa::Portable, &values);
+        for (&v, &got) in values.iter().zip(&outputs) {
+            let error = (f64::from(got) - exactly(activation, v.into())).abs();
+            assert!(error <= 1e-6 * f64::from(v.abs().max(1.0)), "{activation} of {v} is {got}");
+        }
+        for isa in instruction_sets() {
+            assert!(applied(activation, isa, &values) == outputs, "{activation} on {isa}");
+        }
+    }
+}
+
+#[test]
+fn a_nan_stays_and_infinities_reach_the_limits() {
+    let infinity = f32::INFINITY;
+    let limits =
+        [[-infinity, infinity], [-1.0, infinity], [0.0, 1.0], [-1.0, 1.0]].into_iter().chain([[0.0, infinity]; 4]);
+    for (&activation, limits) in Activation::ALL.iter().zip(limits) {
+        for isa in instruction_sets() {
+            let got = applied(activation, isa, &[-infinity, infinity, f32::NAN]);
+            let are_near = (0..2).all(|end| got[end] == limits[end] || (got[end] - limits[end]).abs() < 1e-10);
+            assert!(are_near && got[2].is_nan(), "{activation} on {isa}: {got:?}");
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Stages {
+    activation: Option<Activation>,
+    residual_last: bool,
+    clamp: [f32; 2],
+}
+
+impl Stages {
+    fn any() -> impl Strategy<Value = Stages> {
+        let clamps = select(&[[f32::NEG_INFINITY, f32::INFINITY], [-0.1, 0.73]][..]);
+        (proptest::option::weighted(0.8, select(Activation::ALL)), any::<bool>(), clamps)
+            .prop_map(|(activation, residual_last, clamp)| Stages { activation, residual_last, clamp })
+    }
+
+    fn on<X: Element, Y: Element>(self, conv: Conv<X, Y>) -> Conv<X, Y> {
+        let conv = self.activation.into_iter().fold(conv.clamp(self.clamp[0], self.clamp[1]), Conv::activation);
+        if self.residual_last { conv.residual_last() } else { conv }
+    }
+
+    /// The output for a sum and a residual, and by how much it may be off.
+    fn of(self, case: &Case, sum: f32, residual: f32) -> (f64, f64) {
+        let residual = if case.residual == Residual::None { 0.0 } else { f64::from(residual) };
+        let (before, after) = if self.residual_last { (0.0, residual) } else { (residual, 0.0) };
+        let v = f64::from(sum) + before;
+        let activated = self.activation.map_or(v, |activation| exactly(activation, v));
+        let allowed = 2e-6 * (f64::from(sum.abs()) + residual.abs()).max(1.0);
+        (activated.clamp(self.clamp[0].into(), self.clamp[1].into()) + after, allowed)
+    }
+}
+
+fn widen<T: Real>(value: T) -> f64 {
+    Into::<f32>::into(value).into()
+}
+
+/// The same plan without the stages gives the sums.
+fn check_floats<T: Real>(case: &Case, way: Way, stages: Stages) {
+    let typed = |values: Vec<f32>| values.into_iter().map(<T as Real>::from).collect::<Vec<T>>();
+    let (input, residual) = (typed(uniform(1, case.input_len())), typed(uniform(2, case.output_len())));
+    let conv = case.conv(&uniform(3, case.weights_len())).bias(&uniform(4, case.output_channels()));
+    let (plain, wide) =
+        (Case { residual: Residual::None, ..case.clone() }, input.iter().map(|&x| x.into()).collect::<Vec<f32>>());
+    for isa in instruction_sets() {
+        let plan = case.plan_as(&stages.on(conv.clone().activations::<T>()), way, isa);
+        let sums = plain.run(&plain.plan_as(&conv, Way::Named(plan.name().to_owned().leak()), isa), &wide, &[]);
+        for (index, got) in case.run(&plan, &input, &residual).into_iter().enumerate() {
+            let ((wanted, allowed), got) = (stages.of(case, sums[index], residual[index].into()), widen(got));
+            let allowed = allowed + wanted.abs() * T::ROUNDING[0] + T::ROUNDING[1];
+            assert!((got - wanted).abs() <= allowed, "{} on {isa}: {got} at {index}, not {wanted}", plan.name());
+        }
+    }
+}
+
+fn check_integers(case: &Case, way: Way, stages: Stages) {
+    let (input, residual) = (bytes::<u8>(1, case.input_len()), bytes::<u8>(2, case.output_len()));
+    let unit = 2e-4 / ((case.taps() * case.channels) as f32).sqrt();
+    let conv = case.conv(&bytes::<i8>(3, case.weights_len())).input_quantization(Quantization::new(unit, 128));
+    let conv = conv.bias(&uniform(4, case.output_channels()));
+    let (to, other) = (Quantization::new(0.013, 90), Quantization::new(0.004, 140));
+    let reals: Vec<f32> = residual.iter().map(|&byte| other.scale * (byte as f32 - 140.0)).collect();
+    let sums =
+        Case { residual: Residual::None, ..case.clone() }.run(&case.plan(&conv.clone().dequantize()), &input, &[]);
+    let wanted: Vec<_> = sums.iter().zip(&reals).map(|(&sum, &residual)| stages.of(case, sum, residual)).collect();
+    let mut first = None;
+    for isa in integers::instruction_sets() {
+        let floats = case.run(&case.plan_as(&stages.on(conv.clone().dequantize()), way, isa), &input, &reals);
+        let requantized = stages.on(conv.clone().requantize(to).residual_quantization(other));
+        let bytes = case.run(&case.plan_as(&requantized, way, isa), &input, &residual);
+        for (index, &(wanted, allowed)) in wanted.iter().enumerate() {
+            let steps = (wanted / f64::from(to.scale) + 90.0).clamp(0.0, 255.0);
+            let are_right =
+                (f64::from(floats[index]) - wanted).abs() <= allowed && (f64::from(bytes[index]) - steps).abs() < 0.501;
+            assert!(are_right, "on {isa}: {} and {} at {index}, not {wanted} and {steps}", floats[index], bytes[index]);
+        }
+        let outputs = (floats, bytes);
+        assert!(*first.get_or_insert_with(|| outputs.clone()) == outputs, "other bits on {isa}");
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded(60))]
+
+    #[test]
+    fn every_algorithm_in_floats(case in any_kind(), number in prop_oneof![0..4_usize, 0..1000_usize], stages in Stages::any(), kind in 0..4) {
+        match kind {
+            0 => check_floats::<f16>(&case, Way::Numbered(number), stages),
+            1 => check_floats::<bf16>(&case, Way::Numbered(number), stages),
+            _ => check_floats::<f32>(&case, Way::Numbered(number), stages),
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded(30))]
+
+    #[test]
+    fn every_algorithm_in_integers(case in any_kind(), number in 0..6_usize, stages in Stages::any()) {
+        check_integers(&case, Way::Numbered(number), stages);
+    }
+}
+
+#[test]
+fn sums_take_their_residual_last_but_no_activation() {
+    let (conv, mut output) = (Conv::new(&[-2_i8], &[1, 1, 1]).clamp(-5.0, 0.0).residual_last(), [100, 100]);
+    conv.plan(&[2]).unwrap().run_with(Run::new(&[1, 9], &mut output).accumulate(), &mut Workspace::new()).unwrap();
+    assert_eq!(output, [98, 95]);
+    assert!(conv.activation(Activation::Silu).plan(&[2]).unwrap_err().to_string().contains("silu needs real values"));
+}
+
+#[test]
+fn names_round_trip_and_wrong_ones_are_explained() {
+    for &activation in Activation::ALL {
+        assert_eq!(activation.to_string().parse(), Ok(activation));
+    }
+    for (text, words) in
+        [("swish", "silu"), ("tanh:2", "takes no value"), ("elu:x", "not a number"), ("elu:inf", "finite")]
+    {
+        assert!(text.parse::<Activation>().unwrap_err().to_string().contains(words), "{text}");
+    }
+}

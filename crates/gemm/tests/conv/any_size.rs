@@ -1,0 +1,59 @@
+//! One layer for images of any size.
+
+use std::mem::MaybeUninit;
+
+use conv_gemm::{Conv, Layout, Workspace};
+
+use crate::common::uniform;
+
+fn layer() -> Conv {
+    Conv::new(&uniform(1, 4 * 3 * 9), &[4, 3, 3, 3]).padding(1).layout(Layout::Nhwc)
+}
+
+#[test]
+fn threads_share_a_layer_over_more_sizes_than_it_keeps() {
+    let conv = layer();
+    std::thread::scope(|scope| {
+        for thread in 0..3 {
+            let conv = &conv;
+            scope.spawn(move || {
+                for width in (0..60).map(|turn| 1 + turn * (thread + 1) % 23) {
+                    let (size, images) = ([5, width], uniform(2, 2 * 5 * width * 3));
+                    let wanted = layer().plan(&size).unwrap().run(&images).unwrap();
+                    assert_eq!(
+                        conv.run(&images, &size, &mut Workspace::new()).unwrap(),
+                        (wanted, vec![2, 5, width, 4])
+                    );
+                }
+            });
+        }
+    });
+}
+
+#[test]
+fn the_plans_of_the_last_sixteen_sizes_are_kept() {
+    let conv = layer();
+    // The first plans stay alive, so that no later one can have their address.
+    let plans: Vec<_> = (1..=16).map(|width| conv.kept_plan(&[1, width]).unwrap()).collect();
+    let is_kept = |width: usize| std::ptr::eq(conv.kept_plan(&[1, width]).unwrap().name(), plans[width - 1].name());
+    assert!(is_kept(1));
+    conv.kept_plan(&[1, 17]).unwrap();
+    assert!(is_kept(1) && is_kept(3) && !is_kept(2));
+}
+
+#[test]
+fn a_new_option_is_not_served_by_a_kept_plan() {
+    let (conv, workspace) = (Conv::new(&[2.0_f32], &[1, 1, 1]), &mut Workspace::new());
+    assert_eq!(conv.run(&[3.0], &[1], workspace).unwrap().0, [6.0]);
+    assert_eq!(conv.bias(&[1.0]).run(&[3.0], &[1], workspace).unwrap().0, [7.0]);
+}
+
+#[test]
+fn a_plan_tells_its_input_and_fills_fresh_memory() {
+    let (plan, image) = (layer().plan(&[2, 3]).unwrap(), uniform(2, 18));
+    assert_eq!((plan.input_size(), plan.layout()), (&[2, 3][..], Layout::Nhwc));
+    let (mut fresh, mut zeroed) = ([MaybeUninit::uninit(); 24], [0.0; 24]);
+    plan.run_into(&image, &mut zeroed, &mut Workspace::new()).unwrap();
+    assert_eq!(plan.run_uninit(&image, &mut fresh, &mut Workspace::new()).unwrap(), zeroed);
+    assert!(plan.run_uninit(&image, &mut fresh[1..], &mut Workspace::new()).is_err());
+}
