@@ -60,6 +60,49 @@ impl<'a> Dependencies<'a> {
         find().with_context(|| format!("Rust {version} is still missing after `{install}`"))
     }
 
+    /// Makes sure that the current Rust can build for `target`, and returns the folder of its `cargo` and `rustc`.
+    pub fn add_target(&self, target: &str) -> Result<PathBuf> {
+        let root = PathBuf::from(cmd!(self.shell, "rustc --print sysroot").quiet().read()?);
+        if !root.join("lib/rustlib").join(target).exists() {
+            ensure!(self.may_install, "{target} is missing: pass --install-deps, or run `rustup target add {target}`");
+            cmd!(self.shell, "rustup target add {target}").run()?;
+        }
+        Ok(root.join("bin"))
+    }
+
+    /// The same with conda-forge's Rust, if rustup cannot add the target.
+    pub fn require_target(&self, target: &str) -> Result<PathBuf> {
+        let prefix = self.shell.current_dir().join(format!("target/rust-{target}"));
+        let added = self.add_target(target);
+        if added.is_ok() || !self.may_install || !is_on_path("micromamba") {
+            return added;
+        }
+        cmd!(
+            self.shell,
+            "micromamba create --yes --quiet --prefix {prefix} --channel conda-forge rust rust-std-{target}"
+        )
+        .run()?;
+        Ok(prefix.join("bin"))
+    }
+
+    /// Makes sure of a virtual environment with these requirements, and returns the folder of its programs.
+    pub fn require_python(&self, requirements: &str) -> Result<PathBuf> {
+        let prefix = self.shell.current_dir().join("target/python");
+        let (programs, installed) =
+            (prefix.join(if cfg!(windows) { "Scripts" } else { "bin" }), prefix.join("requirements.txt"));
+        let wanted = self.shell.read_file(requirements)?;
+        if self.shell.read_file(&installed).ok().as_ref() != Some(&wanted) {
+            ensure!(self.may_install, "Python's tools are missing from {}: pass --install-deps", prefix.display());
+            let has_venv = || cmd!(self.shell, "python3 -c 'import ensurepip'").quiet().ignore_stderr().run().is_ok();
+            self.require("Python with venv", has_venv, &["python3-venv"])?;
+            cmd!(self.shell, "python3 -m venv --clear {prefix}").run()?;
+            cmd!(self.shell, "{programs}/python -m pip install --quiet --no-compile --requirement {requirements}")
+                .run()?;
+            self.shell.write_file(installed, wanted)?;
+        }
+        Ok(programs)
+    }
+
     fn is_rust(&self, rustc: &Path, version: &str) -> bool {
         let answer = cmd!(self.shell, "{rustc} --version").quiet().ignore_stderr().read().unwrap_or_default();
         answer.strip_prefix(&format!("rustc {version}")).is_some_and(|rest| rest.starts_with(['.', ' ']))

@@ -1,18 +1,20 @@
 //! The project's checks, run as `cargo xtask`.
 
+mod arm;
 mod asm;
 mod bench;
 mod deps;
 mod emulation;
 mod mpi;
 mod oldest_rust;
+mod python;
 mod structure;
 mod test;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::Parser;
 use xshell::Shell;
 
@@ -20,9 +22,9 @@ use xshell::Shell;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Run every check: structure, lints, docs, the tests, the oldest Rust, older CPUs under qemu, `asm`, and MPI
+    /// Run every check: structure, lints, docs, the tests, the oldest Rust, other CPUs under qemu, `asm`, Python and MPI
     Test {
-        /// Install the tools that are missing, with rustup, micromamba or apt-get
+        /// Install the tools that are missing, with rustup, micromamba, pip or apt-get
         #[arg(long)]
         install_deps: bool,
     },
@@ -36,6 +38,9 @@ enum Task {
     Asm {
         /// Print the loops of the kernels whose name contains this, instead of a summary
         filter: Option<String>,
+        /// Those for Arm, instead of this machine's
+        #[arg(long)]
+        arm: bool,
     },
     /// Check the order of conv-gemm's floors, and that only the CPUs' files name an instruction set
     Structure,
@@ -54,7 +59,11 @@ fn run(task: Task) -> Result<()> {
     match task {
         Task::Test { install_deps } => test::run(&shell, install_deps),
         Task::Bench { arguments } => bench::run(&shell, &arguments),
-        Task::Asm { filter } => asm::run(&shell, filter.as_deref()),
+        Task::Asm { filter, arm: false } => asm::run(&shell, filter.as_deref()),
+        Task::Asm { filter, arm: true } => {
+            let build = arm::build(&shell, &deps::Dependencies::new(&shell, false))?;
+            asm::check(&build.context("there is no build for Arm")?.assembly, filter.as_deref())
+        }
         Task::Structure => structure::run(&shell),
     }
 }

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
 use crate::deps::Dependencies;
-use crate::{asm, emulation, mpi, oldest_rust, structure};
+use crate::{arm, asm, emulation, mpi, oldest_rust, python, structure};
 
 // The same packages and features in each step, so that each reuses what the last one built.
 pub const WITHOUT_MPI: [&str; 2] = ["--workspace", "--features=conv-gemm/serde"];
@@ -22,6 +22,12 @@ pub fn run(shell: &Shell, install_deps: bool) -> Result<()> {
     oldest_rust::run(shell, &dependencies)?;
     emulation::run(shell, &dependencies)?;
     asm::run(shell, None)?;
+    arm::check_other_systems(shell, &dependencies)?;
+    if let Some(build) = arm::build(shell, &dependencies)? {
+        asm::check(&build.assembly, None)?;
+        build.test(shell, &dependencies)?;
+    }
+    python::run(shell, &dependencies)?;
 
     // They come last, so that the steps before show that everything else builds without MPI.
     dependencies.require_mpi().context("the other checks passed, but those of MPI cannot run")?;

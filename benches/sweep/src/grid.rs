@@ -51,7 +51,7 @@ fn sources(flags: &Sweep) -> Result<Vec<Source>> {
     let (mut sources, mut products) = (Vec::new(), flags.gemm.clone());
     for name in names.unique() {
         let (path, transposed) = match named.iter().find(|(known, _)| known == name) {
-            Some((_, path)) => (path.as_path(), name == "transposed"),
+            Some((_, path)) => (path.as_path(), name.ends_with("transposed")),
             None if name == "product" => {
                 products.extend(PRODUCTS);
                 continue;

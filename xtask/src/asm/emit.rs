@@ -7,22 +7,26 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use xshell::{Shell, cmd};
 
-const RUSTC_FLAGS: [&str; 4] = [
+pub const RUSTC_FLAGS: [&str; 3] = [
     "--emit=asm",
     // `--emit=asm` alone drops to one unit, which inlines differently from the 16 of a user's release build.
     "-Ccodegen-units=16",
     // Only these names keep their generic arguments.
     "-Csymbol-mangling-version=v0",
-    "-Cllvm-args=-x86-asm-syntax=intel",
 ];
 
-/// The assembly of all the codegen units of `package`, in Intel syntax.
+/// The assembly of `package` for this machine, in Intel syntax.
 pub fn assembly(shell: &Shell, package: &str) -> Result<String> {
     // Cargo hashes these flags into the file names, so the ordinary release build stays fresh beside this one.
     let cargo = cmd!(shell, "cargo rustc --release --lib --package {package} --message-format=json-render-diagnostics");
-    let messages = cargo.arg("--").args(RUSTC_FLAGS).read()?;
+    let messages = cargo.arg("--").args(RUSTC_FLAGS).arg("-Cllvm-args=-x86-asm-syntax=intel").read()?;
+    read(shell, &messages, &package.replace('-', "_"))
+}
+
+/// The assembly of all the codegen units of a library that cargo's messages name.
+pub fn read(shell: &Shell, cargo_messages: &str, library: &str) -> Result<String> {
     let metadata =
-        last_metadata_file(&messages).with_context(|| format!("cargo named no .rmeta file for {package}"))?;
+        metadata_file(cargo_messages, library).with_context(|| format!("cargo named no .rmeta file for {library}"))?;
     let directory = metadata.parent().context("the .rmeta file has no directory")?;
     let stem = metadata.file_stem().and_then(|stem| stem.to_str()?.strip_prefix("lib")).context("odd .rmeta name")?;
 
@@ -38,14 +42,15 @@ pub fn assembly(shell: &Shell, package: &str) -> Result<String> {
             assembly += &shell.read_file(path)?;
         }
     }
-    ensure!(!assembly.is_empty(), "no assembly for {package} in {}", directory.display());
+    ensure!(!assembly.is_empty(), "no assembly for {library} in {}", directory.display());
     Ok(assembly)
 }
 
-/// The requested package is built last, and only its .rmeta file is reported with the hash in its name.
-fn last_metadata_file(cargo_messages: &str) -> Option<PathBuf> {
-    let mut messages = cargo_messages.lines().rev().filter_map(|line| serde_json::from_str::<Value>(line).ok());
-    let artifact = messages.find(|message| message["reason"] == "compiler-artifact")?;
+/// Only the .rmeta file is reported with the hash in its name.
+fn metadata_file(cargo_messages: &str, library: &str) -> Option<PathBuf> {
+    let mut messages = cargo_messages.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+    let artifact =
+        messages.find(|message| message["reason"] == "compiler-artifact" && message["target"]["name"] == library)?;
     let mut files = artifact["filenames"].as_array()?.iter().filter_map(Value::as_str);
     files.find(|file| file.ends_with(".rmeta")).map(PathBuf::from)
 }

@@ -1,4 +1,4 @@
-//! Splits x86-64 assembly in Intel syntax into functions and instructions.
+//! Splits assembly for Arm, or for x86-64 in Intel syntax, into functions and instructions.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -7,6 +7,8 @@ use std::fmt;
 pub struct Instruction<'a> {
     pub mnemonic: &'a str,
     pub operands: &'a str,
+    /// Whether it has the encoding of AVX-VNNI, where that of AVX-512 is the default.
+    pub is_vex: bool,
 }
 
 impl<'a> Instruction<'a> {
@@ -41,7 +43,7 @@ pub struct Function<'a> {
 
 pub fn parse(assembly: &str) -> Vec<Function<'_>> {
     let mut functions: Vec<Function> = Vec::new();
-    for line in assembly.lines().map(|line| line.split('#').next().unwrap_or(line).trim()) {
+    for line in assembly.lines().map(without_comment) {
         let label = line.strip_suffix(':');
         if let Some(name) = label.and_then(demangle) {
             functions.push(Function { name, ..Function::default() });
@@ -52,18 +54,25 @@ pub fn parse(assembly: &str) -> Vec<Function<'_>> {
         let operands = operands.trim();
         if let Some(label) = label {
             function.labels.entry(label).or_insert(function.instructions.len());
-        } else if mnemonic == ".long" && operands.contains("LJTI") {
-            function.jump_table.extend(operands.split('-').next());
+        } else if [".long", ".word", ".hword", ".byte"].contains(&mnemonic) && operands.contains("-.L") {
+            function
+                .jump_table
+                .extend(operands.trim_start_matches('(').split('-').next().filter(|label| label.starts_with(".LBB")));
         } else if mnemonic == "{vex}" {
             let (mnemonic, operands) = operands.split_once(char::is_whitespace).unwrap_or((operands, ""));
-            function.instructions.push(Instruction { mnemonic, operands });
+            function.instructions.push(Instruction { mnemonic, operands, is_vex: true });
         } else if mnemonic.starts_with(|c: char| c.is_ascii_lowercase()) {
-            function.instructions.push(Instruction { mnemonic, operands });
+            function.instructions.push(Instruction { mnemonic, operands, is_vex: false });
         }
     }
     // Statics have symbols too.
     functions.retain(|function| !function.instructions.is_empty());
     functions
+}
+
+/// On Arm, `#` starts a number.
+fn without_comment(line: &str) -> &str {
+    ["# ", "//"].iter().filter_map(|mark| line.find(mark)).min().map_or(line, |start| &line[..start]).trim()
 }
 
 fn demangle(symbol: &str) -> Option<String> {

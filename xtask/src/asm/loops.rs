@@ -38,13 +38,14 @@ fn search(flow: &Flow, is_wanted: &dyn Fn(usize) -> bool) -> Vec<Vec<usize>> {
 
 fn control_flow(function: &Function) -> Flow {
     let mut flow = Flow::new();
-    for (index, Instruction { mnemonic, operands }) in function.instructions.iter().enumerate() {
-        if !matches!(*mnemonic, "jmp" | "ret" | "ud2") {
+    for (index, Instruction { mnemonic, operands, .. }) in function.instructions.iter().enumerate() {
+        if !matches!(*mnemonic, "jmp" | "ret" | "ud2" | "b" | "br" | "brk") {
             flow.add_edge(index, index + 1, ());
         }
-        if mnemonic.starts_with('j') {
-            let is_to_register = operands.starts_with('r');
-            let labels = if is_to_register { &function.jump_table[..] } else { &[*operands] };
+        let is_arm_branch = mnemonic.starts_with("b.") || ["b", "br", "cbz", "cbnz", "tbz", "tbnz"].contains(mnemonic);
+        if mnemonic.starts_with('j') || is_arm_branch {
+            let target = operands.rsplit(' ').next().unwrap_or(operands);
+            let labels = if target.starts_with(['r', 'x']) { &function.jump_table[..] } else { &[target] };
             for &target in labels.iter().filter_map(|label| function.labels.get(label)) {
                 flow.add_edge(index, target, ());
             }

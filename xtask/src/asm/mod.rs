@@ -1,6 +1,6 @@
 //! `cargo xtask asm`: shows and checks the machine code of the microkernels.
 
-mod emit;
+pub mod emit;
 mod listing;
 mod loops;
 mod rules;
@@ -14,15 +14,15 @@ use listing::Instruction;
 use rules::Kernel;
 
 pub fn run(shell: &Shell, filter: Option<&str>) -> Result<()> {
-    if !cfg!(target_arch = "x86_64") {
-        println!("Nothing to check: the vector microkernels are for x86-64, and this is {}.", std::env::consts::ARCH);
+    if !cfg!(target_os = "linux") || !cfg!(any(target_arch = "x86_64", target_arch = "aarch64")) {
+        println!("The assembly is not checked: that takes Linux on x86-64 or Arm.");
         return Ok(());
     }
     check(&(emit::assembly(shell, "conv-pack")? + &emit::assembly(shell, "conv-gemm")?), filter)
 }
 
 /// The filter narrows what is shown, never what is checked.
-fn check(assembly: &str, filter: Option<&str>) -> Result<()> {
+pub fn check(assembly: &str, filter: Option<&str>) -> Result<()> {
     let functions = listing::parse(assembly);
     let mut kernels: Vec<_> = functions.iter().filter_map(Kernel::recognize).collect();
     kernels.sort_by_key(|kernel| (kernel.family.clone(), kernel.shape.len(), kernel.shape.clone()));

@@ -5,8 +5,8 @@ use super::loops;
 
 /// The product's kernels and those for narrow groups.
 const TILE: &str = "::tile::Tile<";
-const INSTRUCTION_SETS: [&str; 2] = ["avx512", "avx2"];
-const MULTIPLIES: [&str; 5] = ["vfmadd", "vpdpbusd", "vpdpwssd", "vpmaddwd", "vpmaddubsw"];
+const INSTRUCTION_SETS: [&str; 3] = ["avx512", "avx2", "neon"];
+const MULTIPLIES: [&str; 8] = ["vfmadd", "vpdpbusd", "vpdpwssd", "vpmaddwd", "vpmaddubsw", "fmla", "sdot", "smlal"];
 /// Feature detection runs once, so it may be a call.
 const DETECTION_INTRINSICS: [&str; 2] = ["cpuid", "xgetbv"];
 
@@ -26,13 +26,20 @@ impl<'a> Kernel<'a> {
         let (tile, entry) = tile.split_once("> as ")?;
         let kind = if module.ends_with("depthwise") { " depthwise" } else { "" };
         let instruction_set = INSTRUCTION_SETS.into_iter().find(|set| entry.contains(set))?;
-        let extension = if entry.contains("Vnni") { "-vnni" } else { "" };
+        let extension = [("Vnni", "-vnni"), ("Dot", "dot")]
+            .into_iter()
+            .find(|(name, _)| entry.contains(name))
+            .unwrap_or_default()
+            .1;
         let (operation, shape) = tile.split_once(", ")?;
         Some(Self {
             family: format!("{instruction_set}{extension}{kind} {}", operation.rsplit("::").next()?),
             shape: shape.replace(", ", "x"),
             inner_loops: loops::innermost(function, is_multiply),
-            has_frame_pointer: function.instructions.iter().any(|i| i.mnemonic == "mov" && i.operands == "rbp, rsp"),
+            has_frame_pointer: function
+                .instructions
+                .iter()
+                .any(|i| ["rbp, rsp", "x29, sp"].iter().any(|to| i.operands.starts_with(to))),
         })
     }
 
@@ -42,11 +49,20 @@ impl<'a> Kernel<'a> {
 
     /// Why `instruction` may not be in an inner loop, if so.
     pub fn objection(&self, instruction: &Instruction) -> Option<&'static str> {
-        let is_vector = |word: &str| ["xmm", "ymm", "zmm"].iter().any(|prefix| word.starts_with(prefix));
+        let is_numbered = |word: &str, prefix| {
+            word.strip_prefix(prefix).is_some_and(|rest| rest.starts_with(|c: char| c.is_ascii_digit()))
+        };
+        let is_vector =
+            |word: &str| ["xmm", "ymm", "zmm", "q", "v", "d"].into_iter().any(|prefix| is_numbered(word, prefix));
         // Without a frame pointer, rbp is an ordinary register that may well point at a panel.
-        let is_stack = |word: &str| word == "rsp" || (word == "rbp" && self.has_frame_pointer);
-        if instruction.mnemonic == "call" {
+        let is_stack =
+            |word: &str| ["rsp", "sp"].contains(&word) || (["rbp", "x29"].contains(&word) && self.has_frame_pointer);
+        let needs_avx512 =
+            instruction.mnemonic.starts_with("vpdp") && !instruction.is_vex || instruction.operands.contains("zmm");
+        if ["call", "bl", "blr"].contains(&instruction.mnemonic) {
             Some("call")
+        } else if self.family.starts_with("avx2") && needs_avx512 {
+            Some("AVX-512")
         } else if instruction.words().any(is_vector) && instruction.words().any(is_stack) {
             Some("spill")
         } else {
@@ -64,7 +80,7 @@ impl<'a> Kernel<'a> {
             let first = culprits.next()?;
             Some(format!("{}: {kind} in an inner loop ({} in all): {first}", self.name(), 1 + culprits.count()))
         };
-        ["call", "spill"].into_iter().filter_map(describe).collect()
+        ["call", "spill", "AVX-512"].into_iter().filter_map(describe).collect()
     }
 }
 

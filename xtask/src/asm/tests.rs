@@ -42,7 +42,7 @@ fn a_clean_loop_passes_whatever_precedes_it() {
 
 #[test]
 fn a_vector_to_or_from_the_stack_fails() {
-    for spill in ["vmovups ymmword ptr [rsp + 32], ymm3", "vfmadd231ps zmm3, zmm1, zmmword ptr [rsp - 64]"] {
+    for spill in ["vmovups ymmword ptr [rsp + 32], ymm3", "vfmadd231ps ymm3, ymm1, ymmword ptr [rsp - 64]"] {
         assert_fails(&kernel_with("", spill), "avx2 Float 6x2: spill in an inner loop (1 in all)");
     }
 }
@@ -57,6 +57,22 @@ fn rbp_is_the_stack_only_as_a_frame_pointer() {
     let load = "vmovups ymm1, ymmword ptr [rbp - 64]";
     check(&kernel_with("mov rbp, rsi", load), None).unwrap();
     assert_fails(&kernel_with("mov rbp, rsp", load), "spill");
+}
+
+#[test]
+fn a_dot_product_for_avx2_needs_the_encoding_of_avx_vnni() {
+    check(&kernel_with("", "{vex} vpdpbusd ymm3, ymm1, ymm2"), None).unwrap();
+    assert_fails(&kernel_with("", "vpdpbusd ymm3, ymm1, ymm2"), "AVX-512 in an inner loop");
+}
+
+#[test]
+fn loops_for_arm_are_held_to_the_same_rules() {
+    let with = |extra: &str| {
+        tile("neon", &format!(".LBB0_1: // a loop\nfmla v0.4s, v1.4s, v2.s[1]\n{extra}\ncbnz x3, .LBB0_1\nret"))
+    };
+    check(&with("ldp q1, q2, [x0, #32]\nldr x5, [sp, #8]"), None).unwrap();
+    assert_fails(&with("str q9, [sp, #16] // 16-byte Folded Spill"), "neon Float 6x2: spill");
+    assert_fails(&with("bl memcpy"), "call in an inner loop");
 }
 
 #[test]

@@ -64,6 +64,7 @@ impl OneDnn {
         let mut driver = Command::new(self.folder.path().join("driver"));
         driver.args([&settings.dtype, &settings.layout, &seconds.to_string()]).args(sizes.iter().map(usize::to_string));
         driver.env("OMP_NUM_THREADS", settings.workers().to_string()).env("ONEDNN_MAX_CPU_ISA", isa);
+        driver.env("OMP_PROC_BIND", "spread").env("OMP_PLACES", "threads");
         let output = driver.output().context("cannot start the oneDNN driver")?;
         ensure!(output.status.success(), "{}", complaint(&output));
 

@@ -3,7 +3,7 @@
 //! Arguments are cut off where the curve is flat to well within its error. That keeps infinities and subnormal numbers
 //! out of the arithmetic.
 
-use std::f32::consts::LOG2_E;
+use std::f32::consts::{LN_2, LOG2_E};
 use std::ops::{Add, Div, Mul, Sub};
 
 use conv_pack::cpu::Simd;
@@ -14,7 +14,7 @@ use super::activation::Activation;
 pub const TOGETHER: usize = 4;
 
 /// `(2^f - 1) / f` from -0.5 to 0.5, from the highest power.
-const EXP2: [f32; 5] = [0.001_333_354_7, 0.009_666_25, 0.055_505_004, 0.240_223_51, 0.693_147_1];
+const EXP2: [f32; 5] = [0.001_333_354_7, 0.009_666_25, 0.055_505_004, 0.240_223_51, LN_2];
 /// `(1 + log2(the normal distribution's tail beyond a)) / a`, fitted for the least error of GELU.
 const TAIL: [f32; 5] = [-0.000_512_355_2, 0.007_346_937_4, -0.052_454_107, -0.459_343_82, -1.151_067_9];
 /// Adding this leaves the nearest integer, as an exponent of f32, in the low bits.
@@ -115,19 +115,23 @@ impl<S: Simd> Values<S> {
     }
 }
 
-/// Applies an activation in place, to values that count in multiples of `unit` if one is given.
+/// Where values come from and go to. Implementations are `#[inline(always)]`.
+pub trait Stream<S: Simd> {
+    fn take(&mut self, simd: S) -> Option<[S::Vector; TOGETHER]>;
+
+    /// Takes the results of the values that were taken last.
+    fn put(&mut self, simd: S, results: [S::Vector; TOGETHER]);
+}
+
 #[inline(always)]
-pub fn activate<S: Simd>(simd: S, activation: Activation, unit: Option<f32>, groups: &mut [[S::Vector; TOGETHER]]) {
+pub fn activate<S: Simd>(simd: S, activation: Activation, mut stream: impl Stream<S>) {
     macro_rules! for_all {
         (|$v:ident| $curve:expr) => {
-            for group in groups.iter_mut() {
-                let $v = Values(simd, *group);
-                *group = $curve.1;
+            while let Some(vectors) = stream.take(simd) {
+                let $v = Values(simd, vectors);
+                stream.put(simd, $curve.1);
             }
         };
-    }
-    if let Some(unit) = unit {
-        for_all!(|v| v * unit);
     }
     match activation {
         Activation::LeakyRelu(slope) => for_all!(|v| v.at_most(0.0).mul_add(v.constant(slope), v.at_least(0.0))),
@@ -158,12 +162,9 @@ pub fn activate<S: Simd>(simd: S, activation: Activation, unit: Option<f32>, gro
         }),
         Activation::GeluTanh => for_all!(|v| {
             // Twice the root of 2 / pi, for powers of 2.
-            const SLOPE: f32 = -1.595_769_1 * LOG2_E;
+            const SLOPE: f32 = -1.595_769 * LOG2_E;
             let v = v.at_least(-8.0);
             v.gated((v * v).mul_add(v.constant(0.044715 * SLOPE), v.constant(SLOPE)) * v)
         }),
-    }
-    if let Some(unit) = unit {
-        for_all!(|v| v * unit.recip());
     }
 }

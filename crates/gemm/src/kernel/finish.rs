@@ -8,7 +8,7 @@ use conv_pack::cpu::{Cpu, Cursor, CursorMut, MAX_LANES, Routine, Simd};
 use super::bounds::offset;
 use super::epilogue::{Finish, Finishing, Terms, with_finish};
 use super::sink::{Place, Sink};
-use super::stages::{BATCH_VECTORS, Batch, Origin};
+use super::stages::{BATCH_VECTORS, Batch, Elements};
 
 /// Lines of pixels, and their sums.
 #[derive(Clone, Copy)]
@@ -35,7 +35,7 @@ impl Lines<'_> {
         if self.sink.stages.is_none() {
             return with_finish!(self.sink.finishing, F => cpu.run(FinishLines::<F>(self, PhantomData)));
         }
-        let (mut room, [images, depth, height, _]) = ([0.0; BATCH_VECTORS * MAX_LANES], self.extent);
+        let (mut room, [images, depth, height, _]) = (None, self.extent);
         for (image, z) in (0..images).flat_map(|image| (0..depth).map(move |z| (image, z))) {
             for y in 0..height {
                 let start = self.sink.place(image, z * self.steps[1] + y * self.steps[2], 0);
@@ -46,11 +46,11 @@ impl Lines<'_> {
         }
     }
 
-    /// Finishes the first line batch by batch: as far as the bias into `room`, in the output's order, and on from there.
+    /// Finishes the first line batch by batch. Sums that are not in the output's order go through `room` first.
     ///
     /// # Safety
     /// That of [`finish`](Self::finish).
-    unsafe fn in_stages(self, cpu: Cpu, room: &mut [f32]) {
+    unsafe fn in_stages(self, cpu: Cpu, room: &mut Option<[f32; BATCH_VECTORS * MAX_LANES]>) {
         const NUMBERS: [usize; BATCH_VECTORS] = {
             let (mut numbers, mut index) = ([0; BATCH_VECTORS], 0);
             while index < BATCH_VECTORS {
@@ -74,13 +74,20 @@ impl Lines<'_> {
             for x in (0..width).step_by(most_pixels) {
                 let (pixels, channels) = (most_pixels.min(width - x), most_channels.min(self.channels - first));
                 let (count, len) = if channels_last { (pixels, channels) } else { (channels, pixels) };
-                let strides = Strides { image: 0, pixel: len.next_multiple_of(lanes), channel: 1 };
-                let (strides, origin) = match channels_last {
-                    true => (strides, Origin::Values { lines: pixel, elements: channel }),
-                    false => (strides.swapped(), Origin::Values { lines: channel, elements: pixel }),
-                };
+                let (own, lines) = (&sink.moved_to(sink.place(0, x * self.steps[3], 0)), &NUMBERS[..count]);
+                let sums = self.sums.skip(x * self.sum_steps[3] + first);
+                if channels_last && !(self.float_sums && sink.finishing.is_integer()) {
+                    let (pitch, elements) = (self.sum_steps[3], Elements::Sums(first));
+                    cpu.run(Batch { sink: own, values: sums, pitch, lines, line_step: pixel, len, elements });
+                    continue;
+                }
+                let pitch = len.next_multiple_of(lanes);
+                let strides = Strides { image: 0, pixel: pitch, channel: 1 };
+                let (strides, line_step, step) =
+                    if channels_last { (strides, pixel, channel) } else { (strides.swapped(), channel, pixel) };
+                let room = room.get_or_insert_with(|| [0.0; _]);
                 let early = Sink {
-                    output: CursorMut::from(&mut *room).cast(),
+                    output: CursorMut::from(&mut room[..]).cast(),
                     strides,
                     residual: None,
                     residual_strides: strides,
@@ -90,13 +97,12 @@ impl Lines<'_> {
                     bias: sink.bias.skip(first),
                     scale: sink.scale.skip(first),
                 };
-                let sums = self.sums.skip(x * self.sum_steps[3] + first);
                 // SAFETY: the room holds a batch, and these are sums of the line.
                 unsafe {
                     Lines { sink: &early, extent: [1, 1, 1, pixels], steps: [1; 4], channels, sums, ..self }.finish(cpu)
                 };
-                let sink = &sink.moved_to(sink.place(0, x * self.steps[3], first));
-                cpu.run(Batch { sink, values: Cursor::from(&*room), lines: &NUMBERS[..count], len, origin });
+                let (sink, values) = (&own.moved_to(sink.place(0, 0, first)), Cursor::from(&room[..]));
+                cpu.run(Batch { sink, values, pitch, lines, line_step, len, elements: Elements::Values(step) });
             }
         }
     }

@@ -5,7 +5,7 @@ use conv_pack::cpu::{Cursor, Routine, Simd};
 
 use super::epilogue::{clamp, requantize_four, with_finish};
 use super::sink::Sink;
-use super::stages::{BATCH_VECTORS, Batch, Origin};
+use super::stages::{BATCH_VECTORS, Batch, Elements};
 use super::word::Multiply;
 
 /// The sums that a kernel holds in registers: a row for each pixel.
@@ -55,16 +55,11 @@ impl Sink<'_> {
         const { assert!(ROWS * VECTORS <= BATCH_VECTORS) };
         let sums = Cursor::from(spilled.as_flattened()).cast();
         let (pixels, TilePlace { channel, columns, .. }) = (&pixels[..at.rows], at);
-        match self.stages {
-            None => simd.base().run(SpilledTile { sink: self, sums, pixels, channel, columns }),
-            Some(_) => simd.base().run(Batch {
-                sink: self,
-                values: sums,
-                lines: pixels,
-                len: columns,
-                origin: Origin::Tile { channel },
-            }),
+        if self.stages.is_none() {
+            return simd.base().run(SpilledTile { sink: self, sums, pixels, channel, columns });
         }
+        let (pitch, line_step, elements) = (VECTORS * S::LANES, self.place_of_pixel(1, 0), Elements::Sums(channel));
+        simd.base().run(Batch { sink: self, values: sums, pitch, lines: pixels, line_step, len: columns, elements })
     }
 
     /// The epilogue of f32 for whole vectors, one step for the whole tile at a time.

@@ -9,8 +9,7 @@ use crate::transforms::winograd_cases;
 /// With the stand-ins for those of x86 that this CPU lacks.
 pub fn instruction_sets() -> Vec<Isa> {
     let stand_ins = [(Isa::Avx512Vnni, Isa::PlainVnni), (Isa::AvxVnni, Isa::ImitatedAvxVnni)].into_iter();
-    let needed = stand_ins
-        .filter(|(real, stand_in)| cfg!(target_arch = "x86_64") && !real.is_available() && stand_in.is_available());
+    let needed = stand_ins.filter(|(real, stand_in)| !real.is_available() && stand_in.is_available());
     common::instruction_sets().into_iter().chain(needed.map(|(_, stand_in)| stand_in)).collect()
 }
 

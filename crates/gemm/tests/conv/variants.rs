@@ -95,7 +95,7 @@ fn each_kind_of_tile() {
 fn pixels_in_the_lanes_of_the_product() {
     // The portable product has no such variant.
     let mut isas = [instruction_sets(), vec![Isa::PlainVnni]].concat();
-    isas.retain(|&isa| isa != Isa::Portable);
+    isas.retain(|&isa| isa != Isa::Portable && isa.is_available());
     for (filters, pixels) in (1..=9).flat_map(|filters| [2, 8, 17, 33, 49, 64, 700].map(|pixels| (filters, pixels))) {
         let case = Case { layout: Layout::Nchw, groups: 2, ..Case::plain(5, filters, &[pixels], 1, 0) };
         check_on::<f32>(&isas, &case, Way::Named("gemm pixels"), uniform(1, case.input_len()));

@@ -28,7 +28,7 @@ pub enum Isa {
     Neon,
     /// Those with the 8-bit dot product `sdot`.
     NeonDot,
-    /// For tests: the kernels of AVX-512 VNNI on any CPU.
+    /// For tests: the kernels of AVX-512 VNNI on any x86-64 CPU.
     #[cfg(feature = "plain-vnni")]
     #[doc(hidden)]
     PlainVnni,
@@ -59,7 +59,7 @@ macro_rules! with_simd {
             Avx512Vnni, Fastest | Reproducible: super::avx512::Avx512<true>, if target_arch = "x86_64";
             Neon, Fastest | Reproducible: super::neon::Neon<false>, if target_arch = "aarch64";
             NeonDot, Fastest | Reproducible: super::neon::Neon<true>, if target_arch = "aarch64";
-            PlainVnni, Fastest: super::plain_vnni::PlainVnni, if feature = "plain-vnni";
+            PlainVnni, Fastest: super::plain_vnni::PlainVnni, if all(feature = "plain-vnni", target_arch = "x86_64");
             ImitatedAvxVnni, Fastest: super::avx2::Avx2<{ super::avx2::IMITATED_VNNI }>,
                 if all(feature = "plain-vnni", target_arch = "x86_64");
         )

@@ -24,7 +24,7 @@ mod list;
 mod model;
 #[cfg(target_arch = "aarch64")]
 mod neon;
-#[cfg(feature = "plain-vnni")]
+#[cfg(all(feature = "plain-vnni", target_arch = "x86_64"))]
 mod plain_vnni;
 mod portable;
 mod short;

@@ -1,0 +1,1 @@
+../../../gemm/examples/resnet18/photo.rs

@@ -1,0 +1,146 @@
+//! Runs a layer on the engine, if the engine can take it.
+
+use std::any::Any;
+use std::cell::Cell;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use candle_core::{DType, Module, Result, Storage, Tensor, WithDType};
+use candle_nn::Activation;
+use conv_gemm::{Activation as Fused, Conv, Error, Float, Workspace, bf16, f16};
+use rayon::prelude::*;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+/// The bytes that one task hashes.
+const HASHED_BYTES: usize = 256 << 10;
+
+thread_local! {
+    /// A run takes it out, since rayon may start another run on the same thread meanwhile.
+    static WORKSPACE: Cell<Workspace> = Cell::default();
+}
+
+/// A layer, whichever module it comes from.
+pub struct Layer<'a> {
+    pub weight: &'a Tensor,
+    pub bias: Option<&'a Tensor>,
+    pub rank: usize,
+    pub padding: usize,
+    pub stride: usize,
+    pub dilation: usize,
+    pub groups: usize,
+    /// Only a transposed layer has it.
+    pub output_padding: Option<usize>,
+}
+
+/// A `Conv` of the weights' type, and the hashes of the weights and the bias that it was made of.
+type Packed = ([u64; 2], Arc<dyn Any + Send + Sync>);
+
+#[derive(Clone, Debug, Default)]
+pub struct Engine {
+    packed: Arc<Mutex<Option<Packed>>>,
+    pub activation: Option<Activation>,
+    pub frozen: bool,
+}
+
+impl Engine {
+    /// The same options, with nothing packed.
+    pub fn afresh(&self) -> Engine {
+        Engine { packed: Arc::default(), ..*self }
+    }
+
+    /// `original` is the same layer on candle's operators.
+    pub fn forward(&self, layer: &Layer<'_>, original: &impl Module, input: &Tensor) -> Result<Tensor> {
+        let suits = |tensor: &Tensor| tensor.device().is_cpu() && !tensor.track_op() && tensor.dtype() == input.dtype();
+        let ranks_fit = [input, layer.weight].iter().all(|tensor| tensor.rank() == layer.rank + 2);
+        let takes = ranks_fit && suits(input) && suits(layer.weight) && layer.bias.is_none_or(suits);
+        let output = match input.dtype() {
+            DType::F32 if takes => self.run::<f32>(layer, input)?,
+            DType::F16 if takes => self.run::<f16>(layer, input)?,
+            DType::BF16 if takes => self.run::<bf16>(layer, input)?,
+            _ => None,
+        };
+        match output {
+            Some(output) if self.activation.and_then(fused).is_some() => Ok(output),
+            Some(output) => self.activation.as_ref().forward(&output),
+            None => self.activation.as_ref().forward(&original.forward(input)?),
+        }
+    }
+
+    /// `None` if the engine refuses the layer.
+    fn run<T: Float + WithDType>(&self, layer: &Layer<'_>, input: &Tensor) -> Result<Option<Tensor>> {
+        let (conv, input) = (self.conv::<T>(layer)?, input.contiguous()?);
+        let (size, weights) = (&input.dims()[2..], layer.weight.dims());
+        let channels =
+            if layer.output_padding.is_some() { weights[0] } else { weights[1].saturating_mul(layer.groups) };
+        if input.dims()[1] != channels {
+            return Ok(None);
+        }
+        let mut workspace = WORKSPACE.take();
+        let outcome = with_elements(&input, |images| conv.run(images, size, &mut workspace))?;
+        WORKSPACE.set(workspace);
+        match outcome {
+            Ok((output, shape)) => Tensor::from_vec(output, shape, input.device()).map(Some),
+            Err(error @ Error::TooLarge(_)) => Err(candle_core::Error::wrap(error)),
+            Err(_) => Ok(None),
+        }
+    }
+
+    fn conv<T: Float + WithDType>(&self, layer: &Layer<'_>) -> Result<Arc<Conv<T>>> {
+        let hash = |tensor: Option<&Tensor>| tensor.filter(|_| !self.frozen).map_or(Ok(0), hash::<T>);
+        let hashes = [hash(Some(layer.weight))?, hash(layer.bias)?];
+        let mut packed = self.packed.lock().unwrap_or_else(PoisonError::into_inner);
+        let current = packed.clone().filter(|(old, _)| *old == hashes).and_then(|(_, conv)| conv.downcast().ok());
+        if let Some(conv) = current {
+            return Ok(conv);
+        }
+        let floats = |tensor: &Tensor| tensor.flatten_all()?.to_dtype(DType::F32)?.to_vec1::<f32>();
+        let mut conv = Conv::new(&floats(layer.weight)?, layer.weight.dims()).activations::<T>().groups(layer.groups);
+        conv = conv.padding(layer.padding).stride(layer.stride).dilation(layer.dilation);
+        if let Some(output_padding) = layer.output_padding {
+            conv = conv.transposed().output_padding(output_padding);
+        }
+        if let Some(bias) = layer.bias {
+            conv = conv.bias(&floats(bias)?);
+        }
+        if let Some((activation, [low, high])) = self.activation.and_then(fused) {
+            conv = activation.into_iter().fold(conv.clamp(low, high), Conv::activation);
+        }
+        let conv = Arc::new(conv);
+        *packed = Some((hashes, conv.clone()));
+        Ok(conv)
+    }
+}
+
+/// The engine's activation and clamp for one of candle's, if it has them.
+fn fused(activation: Activation) -> Option<(Option<Fused>, [f32; 2])> {
+    let curve = match activation {
+        Activation::Relu => return Some((None, [0.0, f32::INFINITY])),
+        Activation::Relu6 => return Some((None, [0.0, 6.0])),
+        Activation::Gelu => Fused::Gelu,
+        Activation::NewGelu | Activation::GeluPytorchTanh => Fused::GeluTanh,
+        Activation::Silu | Activation::Swish => Fused::Silu,
+        Activation::Sigmoid => Fused::Sigmoid,
+        Activation::HardSwish => Fused::HardSwish,
+        Activation::Elu(factor) => Fused::Elu(factor as f32),
+        Activation::LeakyRelu(slope) => Fused::LeakyRelu(slope as f32),
+        _ => return None,
+    };
+    Some((Some(curve), [f32::NEG_INFINITY, f32::INFINITY]))
+}
+
+/// Lends the memory from a tensor's first element to its last.
+fn with_elements<T: WithDType, R>(tensor: &Tensor, read: impl FnOnce(&[T]) -> R) -> Result<R> {
+    let (storage, layout) = tensor.storage_and_layout();
+    let Storage::Cpu(storage) = &*storage else { candle_core::bail!("the tensor is not on the CPU") };
+    if tensor.elem_count() == 0 {
+        return Ok(read(&[]));
+    }
+    let last: usize = layout.dims().iter().zip(layout.stride()).map(|(size, stride)| (size - 1) * stride).sum();
+    Ok(read(&storage.as_slice()?[layout.start_offset()..][..=last]))
+}
+
+fn hash<T: Float + WithDType>(tensor: &Tensor) -> Result<u64> {
+    with_elements(tensor, |elements: &[T]| {
+        let pieces = bytemuck::cast_slice(elements).par_chunks(HASHED_BYTES).enumerate();
+        pieces.map(|(index, bytes)| xxh3_64_with_seed(bytes, index as u64)).reduce(|| 0, u64::wrapping_add)
+    })
+}

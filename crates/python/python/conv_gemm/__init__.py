@@ -1,0 +1,13 @@
+"""Fast convolution on the CPU: layers as in PyTorch, and filters as in SciPy.
+
+>>> import numpy as np
+>>> convolve(np.float32([1, 2, 3]), [1, 1]).tolist()
+[1.0, 3.0, 5.0, 3.0]
+"""
+
+from ._arrays import PrecisionWarning
+from ._engine import get_num_threads, set_num_threads
+from ._filters import convolve, correlate
+from ._layers import Conv, conv
+
+__all__ = ["Conv", "PrecisionWarning", "conv", "convolve", "correlate", "get_num_threads", "set_num_threads"]

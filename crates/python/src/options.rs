@@ -1,0 +1,120 @@
+//! Makes a layer of the options that Python has checked and converted.
+
+use conv_gemm::{Byte, Conv, Element, Padding, Quantization, Weight, f16};
+use numpy::{PyArrayDyn, PyArrayMethods, PyReadonlyArrayDyn, PyUntypedArray, PyUntypedArrayMethods};
+use pyo3::prelude::*;
+
+use crate::exception;
+use crate::run::AnyConv;
+
+#[derive(FromPyObject)]
+enum Bias<'py> {
+    Real(PyReadonlyArrayDyn<'py, f32>),
+    Integer(PyReadonlyArrayDyn<'py, i32>),
+}
+
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+pub struct Options<'py> {
+    bias: Option<Bias<'py>>,
+    stride: Vec<usize>,
+    /// `None` stands for "same".
+    padding: Option<Vec<usize>>,
+    dilation: Vec<usize>,
+    groups: usize,
+    padding_mode: String,
+    transposed: bool,
+    output_padding: Vec<usize>,
+    activation: Option<String>,
+    clamp: [f32; 2],
+    residual_last: bool,
+    layout: String,
+    algorithm: String,
+    strict: bool,
+    reproducible: bool,
+    expected_batch: usize,
+    #[pyo3(default)]
+    integers: Option<Integers>,
+}
+
+/// Scales are paired with their zero points.
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+struct Integers {
+    input: (Option<f32>, i32),
+    weight: (Vec<f32>, Vec<i32>),
+    output: Option<(f32, i32)>,
+    residual: Option<(f32, i32)>,
+}
+
+fn conv<W: Weight + numpy::Element>(weight: &Bound<'_, PyUntypedArray>) -> PyResult<Conv<W::Input, W::Output>> {
+    Ok(Conv::new(weight.cast::<PyArrayDyn<W>>()?.try_readonly()?.as_slice()?, weight.shape()))
+}
+
+impl Options<'_> {
+    pub fn layer(&self, input_type: &str, weight: &Bound<'_, PyUntypedArray>) -> PyResult<Box<dyn AnyConv>> {
+        let Some(integers) = &self.integers else {
+            let conv = conv::<f32>(weight)?;
+            return if input_type == "float16" { self.finish(conv.activations::<f16>()) } else { self.finish(conv) };
+        };
+        let conv = conv::<i8>(weight).or_else(|_| conv::<u8>(weight))?;
+        if input_type == "int8" {
+            self.quantized(conv.signed_input(), integers)
+        } else {
+            self.quantized(conv, integers)
+        }
+    }
+
+    fn quantized<X: Byte + numpy::Element>(
+        &self,
+        conv: Conv<X, i32>,
+        integers: &Integers,
+    ) -> PyResult<Box<dyn AnyConv>> {
+        let Integers { input: (scale, zero_point), weight: (ref scales, ref zero_points), output, residual } =
+            *integers;
+        let quantization = |(scale, zero_point)| Quantization::new(scale, zero_point);
+        let conv = conv.input_quantization(quantization((scale.unwrap_or(1.0), zero_point)));
+        let mut conv = conv.weight_scales(scales).weight_zero_points(zero_points);
+        if let Some(Bias::Integer(bias)) = &self.bias {
+            conv = conv.integer_bias(bias.as_slice()?);
+        }
+        match (scale, output) {
+            (_, Some(output)) => self.finish(
+                conv.requantize(quantization(output)).residual_quantization(quantization(residual.unwrap_or(output))),
+            ),
+            (Some(_), None) => self.finish(conv.dequantize()),
+            (None, None) => self.finish(conv),
+        }
+    }
+
+    fn finish<X: Element + numpy::Element, Y: Element + numpy::Element>(
+        &self,
+        conv: Conv<X, Y>,
+    ) -> PyResult<Box<dyn AnyConv>> {
+        let mut conv = conv
+            .stride(&self.stride[..])
+            .padding(self.padding.clone().map_or(Padding::SameUpper, Padding::from))
+            .dilation(&self.dilation[..])
+            .groups(self.groups)
+            .padding_mode(self.padding_mode.parse().map_err(exception)?)
+            .output_padding(&self.output_padding[..])
+            .clamp(self.clamp[0], self.clamp[1])
+            .layout(self.layout.parse().map_err(exception)?)
+            .algorithm(self.algorithm.parse().map_err(exception)?)
+            .expected_batch(self.expected_batch);
+        if let Some(Bias::Real(bias)) = &self.bias {
+            conv = conv.bias(bias.as_slice()?);
+        }
+        if let Some(activation) = &self.activation {
+            conv = conv.activation(activation.parse().map_err(exception)?);
+        }
+        let switches = [Conv::transposed, Conv::residual_last, Conv::strict, Conv::reproducible];
+        let are_on = [self.transposed, self.residual_last, self.strict, self.reproducible];
+        Ok(Box::new(
+            switches
+                .into_iter()
+                .zip(are_on)
+                .fold(conv, |conv, (switch, is_on)| if is_on { switch(conv) } else { conv }),
+        ))
+    }
+}

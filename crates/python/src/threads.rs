@@ -1,0 +1,84 @@
+//! The package's own pool. Rayon's global one could be neither resized nor replaced after a fork.
+
+use std::cell::RefCell;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use conv_gemm::Workspace;
+use pyo3::exceptions::{PyRuntimeError, PyValueError};
+use pyo3::prelude::*;
+use rayon::{ThreadPool, ThreadPoolBuilder};
+
+/// Fewer multiply-adds take less time than waking the pool does.
+const WORK_FOR_A_POOL: usize = 2_000_000;
+const MAX_THREADS: i64 = 1024;
+
+struct State {
+    /// 0 until it is set or first needed.
+    threads: usize,
+    /// With the process that started it.
+    pool: Option<(u32, Arc<ThreadPool>)>,
+}
+
+/// Only a holder of the GIL locks it, so a fork never finds it locked.
+fn state(_: Python<'_>) -> MutexGuard<'static, State> {
+    static STATE: Mutex<State> = Mutex::new(State { threads: 0, pool: None });
+    let mut state = STATE.lock().unwrap_or_else(PoisonError::into_inner);
+    // A child has its parent's pool without the threads, and may not even drop it.
+    std::mem::forget(state.pool.take_if(|(process, _)| *process != std::process::id()));
+    if state.threads == 0 {
+        state.threads = std::thread::available_parallelism().map_or(1, usize::from);
+    }
+    state
+}
+
+/// Sets how many threads each later call may use. The default is the number of CPUs that the process may run on.
+#[pyfunction]
+pub fn set_num_threads(py: Python<'_>, n: i64) -> PyResult<()> {
+    if !(1..=MAX_THREADS).contains(&n) {
+        return Err(PyValueError::new_err(format!("{n} threads: expected 1 to {MAX_THREADS}")));
+    }
+    let mut state = state(py);
+    if state.threads != n as usize {
+        *state = State { threads: n as usize, pool: None };
+    }
+    Ok(())
+}
+
+/// How many threads a call may use.
+#[pyfunction]
+pub fn get_num_threads(py: Python<'_>) -> usize {
+    state(py).threads
+}
+
+/// The pool, or the calling thread alone.
+pub struct Threads(Option<Arc<ThreadPool>>);
+
+impl Threads {
+    pub fn for_work(py: Python<'_>, work: usize) -> PyResult<Threads> {
+        let Some(mut state) = (work >= WORK_FOR_A_POOL).then(|| state(py)).filter(|state| state.threads > 1) else {
+            return Ok(Threads(None));
+        };
+        if state.pool.is_none() {
+            let pool = ThreadPoolBuilder::new().num_threads(state.threads).build();
+            let pool = pool
+                .map_err(|error| PyRuntimeError::new_err(format!("cannot start {} threads: {error}", state.threads)))?;
+            state.pool = Some((std::process::id(), Arc::new(pool)));
+        }
+        Ok(Threads(state.pool.as_ref().map(|(_, pool)| pool.clone())))
+    }
+
+    pub fn count(&self) -> usize {
+        self.0.as_ref().map_or(1, |pool| pool.current_num_threads())
+    }
+
+    /// Lends `work` a workspace of the calling thread.
+    pub fn run<R: Send>(&self, work: impl FnOnce(&mut Workspace) -> R + Send) -> R {
+        thread_local! {
+            static WORKSPACES: RefCell<[Workspace; 2]> = RefCell::new([Workspace::single_threaded(), Workspace::new()]);
+        }
+        WORKSPACES.with_borrow_mut(|[alone, shared]| match &self.0 {
+            None => work(alone),
+            Some(pool) => pool.install(|| work(shared)),
+        })
+    }
+}

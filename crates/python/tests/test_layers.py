@@ -1,0 +1,151 @@
+import pickle
+import tracemalloc
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from references import NUMPY_MODES, assert_close, numbers, padding_modes
+from scipy import signal
+
+from conv_gemm import Conv, conv
+
+small = st.integers(1, 3)
+# The size, taps, stride, dilation and pad of each axis.
+axes = st.lists(
+    st.tuples(st.integers(5, 8), small, small, st.integers(1, 2), st.integers(0, 2)), min_size=1, max_size=3
+)
+
+
+def spread(array, steps):
+    """With zeros between the elements of the last axes."""
+    sizes = [(size - 1) * step + 1 for size, step in zip(array.shape[-len(steps) :], steps, strict=True)]
+    result = np.zeros(array.shape[: -len(steps)] + tuple(sizes))
+    result[(..., *(slice(None, None, step) for step in steps))] = array
+    return result
+
+
+@given(axes, small, small, small, padding_modes, st.booleans())
+def test_a_layer_is_a_sum_of_correlations(axes, groups, channels, filters, mode, channels_last):
+    size, taps, stride, dilation, pads = zip(*axes, strict=True)
+    x, weight = numbers(groups * channels, *size), numbers(groups * filters, channels, *taps)
+    bias, padded = (
+        numbers(len(weight)),
+        np.pad(x.astype(float), [(0, 0), *zip(pads, pads, strict=True)], NUMPY_MODES[mode]),
+    )
+    inputs = padded.reshape(groups, channels, *padded.shape[1:]).repeat(filters, 0)
+    sums = [
+        signal.correlate(*pair, "valid")[0] + b for *pair, b in zip(inputs, spread(weight, dilation), bias, strict=True)
+    ]
+    wanted = np.array(sums)[(..., *(slice(None, None, step) for step in stride))]
+
+    options = {"stride": stride, "dilation": dilation, "padding": pads, "groups": groups, "padding_mode": mode}
+    if channels_last:
+        x, wanted, options["layout"] = np.moveaxis(x, 0, -1), np.moveaxis(wanted, 0, -1), "nhwc"
+    assert_close(conv(x, weight, bias, **options), wanted, weight[0].size + 1)
+
+
+@given(axes, small, small)
+def test_a_transposed_layer_is_a_sum_of_convolutions(axes, channels, filters):
+    size, taps, stride, dilation, pads = zip(*axes, strict=True)
+    x, weight = numbers(channels, *size), numbers(channels, filters, *taps)
+    pairs = list(zip(spread(x, stride), spread(weight, dilation), strict=True))
+    whole = np.array([sum(signal.convolve(plane, kernels[k]) for plane, kernels in pairs) for k in range(filters)])
+    got = conv(x[None], weight, stride=stride, dilation=dilation, padding=pads, transposed=True)
+    assert_close(got[0], whole[(..., *(slice(pad, -pad or None) for pad in pads))], weight.size)
+
+
+def test_the_order_of_the_stages():
+    x, residual = np.float32([[-4, 1, 9]]), np.float32([[1, 1, 1]])
+    options = {"bias": [1], "activation": "leaky-relu:0.5", "clamp": (None, 6), "residual": residual}
+    assert conv(x, [[[1]]], **options).tolist() == [[-1, 3, 6]]
+    assert conv(x, [[[1]]], **options, residual_last=True).tolist() == [[-0.5, 3, 7]]
+    assert conv(x, [[[1]]], activation="relu").tolist() == [[0, 1, 9]]
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_integers_are_exact(dtype):
+    x, weight, bias = (100 * abs(numbers(1, 2, 9))).astype(dtype), (127 * numbers(3, 2, 2)).astype(np.int8), [5, -7, 9]
+    sums = np.array(
+        [[signal.correlate(x[0] - 3.0, w - 1.0, "valid")[0] + b for w, b in zip(weight, bias, strict=True)]]
+    )
+    options = {"input_zero_point": 3, "weight_zero_point": 1}
+    np.testing.assert_array_equal(conv(x, weight, bias, **options), sums.astype(np.int32), strict=True)
+    options |= {"input_scale": 0.5, "weight_scale": [1, 2, 4]}
+    reals = sums * [[0.5], [1], [2]]
+    np.testing.assert_array_equal(conv(x, weight, bias, **options), reals.astype(np.float32), strict=True)
+    wanted = np.clip(np.round(reals / 64) + 9, np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
+    np.testing.assert_array_equal(
+        conv(x, weight, bias, **options, output_scale=64, output_zero_point=9), wanted, strict=True
+    )
+
+
+def test_the_type_follows_the_input():
+    layer = Conv(np.int8([[[2]]]))
+    for given_type, wanted in [("f2", "f2"), (">f2", "f2"), ("f4", "f4"), ("?", "f4"), ("i2", "f4"), ("u1", "i4")]:
+        np.testing.assert_array_equal(layer(np.ones((1, 3), given_type)), np.full((1, 3), 2, wanted), strict=True)
+
+
+def test_a_layer_owns_its_weights_takes_any_size_and_pickles():
+    weight = numbers(4, 2, 3)
+    layer, original = Conv(weight, padding="same", activation="gelu"), weight.copy()
+    weight[...] = 0
+    for x in (numbers(size % 3, 2, size) for size in range(1, 20)):
+        wanted = conv(x, original, padding=1, activation="gelu")
+        np.testing.assert_array_equal(layer(x), wanted)
+        np.testing.assert_array_equal(pickle.loads(pickle.dumps(layer))(x), wanted)
+
+
+def test_out_may_be_strided_or_the_residual():
+    layer, x = Conv([[[2]]]), np.float32([[1, 2]])
+    wide = np.ones((1, 4), np.float32)
+    assert layer(x, out=wide[:, ::2]).base is wide
+    assert wide.tolist() == [[2, 1, 4, 1]]
+    out = np.float32([[10, 20]])
+    assert layer(x, residual=out, out=out) is out
+    assert out.tolist() == [[12, 24]]
+
+
+def test_contiguous_arrays_are_not_copied():
+    layer, x, out = Conv([[[2]]]), numbers(1, 1, 100_000), np.empty((1, 1, 100_000), np.float32)
+    tracemalloc.start()
+    layer(x, out=out)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < x.nbytes / 10
+
+
+def test_bad_arrays_leave_out_untouched():
+    layer, x, out = Conv(numbers(2, 2, 1)), numbers(1, 2, 5), np.zeros((1, 2, 5), np.float32)
+    for kind, words, arguments in [
+        (ValueError, "channels", {"x": numbers(2, 1, 5)}),
+        (ValueError, "axes", {"x": numbers(5)}),
+        (ValueError, "out has shape", {"x": numbers(1, 2, 4)}),
+        (TypeError, "out has type float32", {"x": x.astype(np.float16)}),
+        (ValueError, "residual has shape", {"x": x, "residual": numbers(1, 5, 2)}),
+        (ValueError, "overlaps", {"x": out[:, ::-1]}),
+    ]:
+        with pytest.raises(kind, match=words):
+            layer(**arguments, out=out)
+    assert not out.any()
+
+
+@pytest.mark.parametrize(
+    ("kind", "words", "options"),
+    [
+        (ValueError, "stride -1", {"stride": -1}),
+        (ValueError, "stride 1.5", {"stride": 1.5}),
+        (ValueError, "dilation", {"dilation": (1, 1, 1)}),
+        (ValueError, "padding 'full'", {"padding": "full"}),
+        (ValueError, "groups", {"groups": 3}),
+        (ValueError, "swish", {"activation": "swish"}),
+        (ValueError, "clamp", {"clamp": 6}),
+        (ValueError, "bias", {"bias": [1, 2, 3]}),
+        (ValueError, "input_scale needs weights", {"input_scale": 1}),
+        (TypeError, "strides", {"strides": 1}),
+        (MemoryError, "allocate|too large", {"padding": 10**7}),
+    ],
+)
+def test_bad_options_are_named(kind, words, options):
+    with pytest.raises(kind, match=words):
+        conv(numbers(1, 2, 5, 5), numbers(4, 2, 3, 3), **options)
