@@ -22,7 +22,21 @@ const CPUS: [(&str, &str, &[&str]); 2] = [
 ];
 /// Emulated floats are a hundred times slower, so few random cases run, and no test of large layers.
 const CASES_PERCENT: &str = "4";
-const TOO_SLOW: [&str; 0] = [];
+const TOO_SLOW: [&str; 13] = [
+    "awkward_shapes",
+    "floats::every_tile",
+    "alike_channels",
+    "long_means",
+    "marks_that_cancel",
+    "too_large_for_a_window",
+    "several_blocks",
+    "scratch_is_bounded",
+    "a_loud_image",
+    "a_single_weight",
+    "within_their_memory",
+    "each_kind_of_fft",
+    "each_tile_in_floats",
+];
 
 /// The programs that test the libraries, and the libraries' assembly.
 pub struct Build {
@@ -62,7 +76,8 @@ impl Build {
                 let skips = &skips;
                 let qemu =
                     cmd!(shell, "qemu-aarch64 -cpu {cpu} -L /usr/aarch64-linux-gnu {program} {filters...} {skips...}");
-                let output = qemu.env("CASES_PERCENT", CASES_PERCENT).ignore_status().output()?;
+                let output =
+                    qemu.env("CASES_PERCENT", CASES_PERCENT).env("BEST_ISA_ONLY", "1").ignore_status().output()?;
                 let [report, errors] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
                 ensure!(output.status.success(), "{program} ended with {} on {cpu}:\n{report}{errors}", output.status);
                 println!("On {cpu}, {}", report.trim().lines().last().context("the tests printed nothing")?);
@@ -81,7 +96,9 @@ impl Build {
 pub fn check_other_systems(shell: &Shell, dependencies: &Dependencies) -> Result<()> {
     for target in OTHER_TARGETS {
         match dependencies.add_target(target) {
-            Ok(_) => cmd!(shell, "cargo clippy {LIBRARIES...} --target={target} -- -D warnings").run()?,
+            Ok(_) => {
+                cmd!(shell, "cargo clippy {LIBRARIES...} --profile=xtask --target={target} -- -D warnings").run()?
+            }
             Err(error) => println!("{target} is not checked: {error:#}"),
         }
     }

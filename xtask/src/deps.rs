@@ -2,6 +2,7 @@
 
 use std::env;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
@@ -138,6 +139,9 @@ impl<'a> Dependencies<'a> {
             self.may_install,
             "{what} is missing: run `apt-get install {names}`, or `cargo xtask test --install-deps`"
         );
+        // apt refuses to run twice at once.
+        static APT: Mutex<()> = Mutex::new(());
+        let _turn = APT.lock();
         self.apt_get(&["update"])?;
         self.apt_get(&[&["install", "--yes", "--no-install-recommends"], debian_packages].concat())?;
         ensure!(is_present(), "{what} is still missing after installing {names}");

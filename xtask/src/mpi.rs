@@ -13,9 +13,8 @@ pub fn run(shell: &Shell) -> Result<()> {
     cmd!(shell, "cargo clippy {WITH_MPI...} --all-targets -- -D warnings").run()?;
     cmd!(shell, "cargo doc {WITH_MPI...} --no-deps").env("RUSTDOCFLAGS", "-D warnings").run()?;
     cmd!(shell, "cargo clippy -p conv-dist --no-deps --no-default-features --features mpi -- -D warnings").run()?;
-    run_added_tests(shell, "--lib")?;
-    run_added_tests(shell, "--doc")?;
-    Ok(cmd!(shell, "cargo test {WITH_MPI...} --test mpi").run()?)
+    run_added_tests(shell, "--tests")?;
+    run_added_tests(shell, "--doc")
 }
 
 /// Runs those tests of one kind that exist only with MPI.

@@ -1,7 +1,7 @@
-//! Builds the published crates with the oldest Rust that they promise to build with.
+//! The oldest Rust that the crates promise to build with. It checks them all, and builds the engine for the wheel.
 
 use anyhow::Result;
-use xshell::{Shell, cmd};
+use xshell::{Cmd, Shell, cmd};
 
 use crate::deps::Dependencies;
 
@@ -9,12 +9,16 @@ use crate::deps::Dependencies;
 const VERSION: &str = env!("CARGO_PKG_RUST_VERSION");
 const PUBLISHED: [&str; 3] = ["--package=conv-pack", "--package=conv-gemm", "--package=conv-dist"];
 
-pub fn run(shell: &Shell, dependencies: &Dependencies) -> Result<()> {
+pub fn check(shell: &Shell, dependencies: &Dependencies) -> Result<()> {
+    let cargo = dependencies.require_rust(VERSION)?.join("cargo");
+    let check = cmd!(shell, "{cargo} check --locked {PUBLISHED...} --profile=xtask --features=conv-gemm/serde");
+    Ok(with_oldest_rust(shell, dependencies, check)?.run()?)
+}
+
+/// Makes a command find that Rust, and build in a folder of its own.
+pub fn with_oldest_rust<'a>(shell: &Shell, dependencies: &Dependencies, command: Cmd<'a>) -> Result<Cmd<'a>> {
     let toolchain = dependencies.require_rust(VERSION)?;
-    let cargo = toolchain.join("cargo");
-    // Nothing of this is run, so it is not optimised. A folder of its own keeps it from replacing the tested programs.
-    let options = ["--profile=xtask", "--target-dir=target/oldest-rust", "--features=conv-gemm/serde"];
-    let build = cmd!(shell, "{cargo} build --locked {PUBLISHED...} {options...}");
-    // Cargo would otherwise take the `rustc` on the path.
-    Ok(build.env("RUSTC", toolchain.join("rustc")).run()?)
+    let folder = shell.current_dir().join("target/oldest-rust");
+    let command = command.env("CARGO", toolchain.join("cargo")).env("RUSTC", toolchain.join("rustc"));
+    Ok(command.env("CARGO_TARGET_DIR", folder))
 }

@@ -1,6 +1,8 @@
-//! `cargo xtask test`: every check, the quickest first.
+//! `cargo xtask test`: every check, in two series that run side by side, since each often keeps only one core busy.
 
-use anyhow::{Context, Result};
+use std::thread;
+
+use anyhow::{Context, Result, anyhow};
 use xshell::{Shell, cmd};
 
 use crate::deps::Dependencies;
@@ -13,26 +15,40 @@ pub fn run(shell: &Shell, install_deps: bool) -> Result<()> {
     let dependencies = Dependencies::new(shell, install_deps);
     dependencies.require_component("fmt", "rustfmt", "rustfmt")?;
     dependencies.require_component("clippy", "clippy", "rust-clippy")?;
-
     structure::run(shell)?;
     cmd!(shell, "cargo fmt --all --check").run()?;
-    cmd!(shell, "cargo clippy {WITHOUT_MPI...} --all-targets -- -D warnings").run()?;
-    cmd!(shell, "cargo doc {WITHOUT_MPI...} --no-deps").env("RUSTDOCFLAGS", "-D warnings").run()?;
-    cmd!(shell, "cargo test {WITHOUT_MPI...}").run()?;
-    oldest_rust::run(shell, &dependencies)?;
-    emulation::run(shell, &dependencies)?;
-    asm::run(shell, None)?;
-    arm::check_other_systems(shell, &dependencies)?;
-    if let Some(build) = arm::build(shell, &dependencies)? {
-        asm::check(&build.assembly, None)?;
-        build.test(shell, &dependencies)?;
+
+    let other_shell = shell.clone();
+    let others = thread::spawn(move || other_builds(&other_shell, &Dependencies::new(&other_shell, install_deps)));
+    let outcome = development_build(shell, &dependencies);
+    if let Err(error) = &outcome {
+        eprintln!("error: {error:#}\nThe checks of the other builds go on to their end.");
     }
-    python::run(shell, &dependencies)?;
-
-    // They come last, so that the steps before show that everything else builds without MPI.
-    dependencies.require_mpi().context("the other checks passed, but those of MPI cannot run")?;
-    mpi::run(shell)?;
-
+    outcome.and(others.join().map_err(|_| anyhow!("the checks of the other builds panicked"))?)?;
     println!("All checks passed.");
     Ok(())
+}
+
+/// All that takes the `dev` profile, whose folder cargo locks.
+fn development_build(shell: &Shell, dependencies: &Dependencies) -> Result<()> {
+    cmd!(shell, "cargo clippy {WITHOUT_MPI...} --all-targets -- -D warnings").run()?;
+    cmd!(shell, "cargo doc {WITHOUT_MPI...} --no-deps").env("RUSTDOCFLAGS", "-D warnings").run()?;
+    cmd!(shell, "cargo test {WITHOUT_MPI...} --tests").run()?;
+    cmd!(shell, "cargo test {WITHOUT_MPI...} --doc").run()?;
+    emulation::run(shell, dependencies)?;
+
+    // They come last, so that the steps before show that everything else builds without MPI.
+    dependencies.require_mpi().context("the checks of MPI cannot run")?;
+    mpi::run(shell)
+}
+
+fn other_builds(shell: &Shell, dependencies: &Dependencies) -> Result<()> {
+    if let Some(build) = arm::build(shell, dependencies)? {
+        asm::check(&build.assembly, None)?;
+        build.test(shell, dependencies)?;
+    }
+    oldest_rust::check(shell, dependencies)?;
+    python::run(shell, dependencies)?;
+    arm::check_other_systems(shell, dependencies)?;
+    asm::run(shell, None)
 }

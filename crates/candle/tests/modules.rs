@@ -71,7 +71,10 @@ macro_rules! like_the_original {
                 let config = (|$($option),*| $config)(padding, stride, dilation, groups);
 
                 let [input, weight] = tensors.clone().map(|tensor| tensor.to_dtype(DType::F64).unwrap());
-                let wanted = <$original>::new(weight, bias(DType::F64), config).forward(&input).unwrap();
+                let original = <$original>::new(weight, bias(DType::F64), config);
+                // Image by image, since candle 0.11.1 mixes up the batch in a transposed 1-D layer without padding.
+                let images: Vec<_> = input.chunk(batch, 0).unwrap().iter().map(|image| original.forward(image).unwrap()).collect();
+                let wanted = Tensor::cat(&images, 0).unwrap();
                 let typed = tensors.map(|tensor| tensor.to_dtype(dtype).unwrap());
                 let [input, weight] = typed.map(|tensor| if is_strided { strided(&tensor) } else { tensor });
                 let layer = activation.into_iter().fold($module::new(weight, bias(dtype), config), $module::fuse);

@@ -46,6 +46,17 @@ pub use layer::algorithm::Algorithm;
 pub use layer::element::{Byte, Float, Weight};
 pub use layer::quantization::Quantization;
 
+/// For the tests of their checks. As unit tests, those would compile the whole engine a second time.
+#[doc(hidden)]
+pub mod kernel_entries {
+    pub use crate::kernel::epilogue::{Epilogue, Finishing, Limits};
+    pub use crate::kernel::fft::{Fft, LaneProduct, Passes, Points};
+    pub use crate::kernel::pixels::{Adding, PlaneSums, Stencil};
+    pub use crate::kernel::product::{Kernels, PanelView, Pass, Row, RowTable, Segment};
+    pub use crate::kernel::region::{Region, Residual, Sums};
+    pub use crate::kernel::word::Word;
+}
+
 /// The manual's Rust snippets, as doctests.
 #[cfg(doctest)]
 #[doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]

@@ -10,7 +10,7 @@ use std::process::{Command, Output};
 use serde_json::Value;
 use tempfile::TempDir;
 
-const TWO_LAYERS: &str = "mb1ic4oc4ih8kh3ph1n\"first*2\"\nmb1ic4oc8ih8kh2sh2n\"second\"\n";
+const TWO_LAYERS: &str = "mb1ic4oc4ih8kh3ph1n\"first*2\"\nmb1ic4oc8ih8kh3sh2ph1n\"second\"\n";
 
 /// A folder with a suite in `layers.txt`, where a sweep saves into `out`.
 struct Folder(TempDir);

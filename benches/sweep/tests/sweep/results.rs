@@ -6,7 +6,7 @@ use crate::{Folder, TWO_LAYERS};
 
 #[test]
 fn every_layer_runs_under_every_combination() {
-    let folder = Folder::new(TWO_LAYERS);
+    let folder = Folder::new(&TWO_LAYERS.replace("kh3sh2ph1", "kh2sh2"));
     let table = folder.sweep("layers.txt --algo gemm,winograd --threads 1,2 --batch 3").succeeded();
 
     assert_eq!(folder.column("/settings/threads"), [1, 1, 2, 2, 1, 1, 2, 2]);

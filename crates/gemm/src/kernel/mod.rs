@@ -3,6 +3,7 @@
 //! Each function checks its slices once and panics if they are too short. It then walks them with cursors, which only
 //! debug builds check. So a wrong index on a floor above is a panic, and never a wrong write.
 #![allow(unsafe_code)]
+#![allow(missing_docs, reason = "only the tests see these items")]
 #![allow(clippy::needless_range_loop, reason = "constant loops over constant indices keep the vectors in registers")]
 
 pub mod activation;
@@ -19,8 +20,6 @@ pub mod quantize;
 pub mod region;
 mod sink;
 mod stages;
-#[cfg(test)]
-mod tests;
 mod tile_store;
 pub mod winograd;
 pub mod word;

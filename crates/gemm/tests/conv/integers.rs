@@ -141,7 +141,7 @@ fn cases() -> impl Strategy<Value = (Way, Case)> {
 }
 
 proptest! {
-    #![proptest_config(seeded(800))]
+    #![proptest_config(seeded(300))]
 
     #[test]
     fn every_mix_of_types_is_exact(

@@ -12,6 +12,7 @@ mod floats;
 mod guards;
 mod hard_data;
 mod integers;
+mod kernels;
 mod matmul;
 mod padding;
 mod promises;

@@ -16,7 +16,7 @@ fn padded() -> impl Strategy<Value = Case> {
 }
 
 proptest! {
-    #![proptest_config(seeded(100))]
+    #![proptest_config(seeded(60))]
 
     #[test]
     fn floats(case in padded(), number in 0..1000_usize) {

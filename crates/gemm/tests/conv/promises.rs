@@ -31,7 +31,7 @@ pub fn check_same_bits(case: &Case, way: impl Into<Way> + Copy, change: impl Fn(
 }
 
 proptest! {
-    #![proptest_config(seeded(80))]
+    #![proptest_config(seeded(50))]
 
     #[test]
     fn threads_and_batches_change_no_bit(

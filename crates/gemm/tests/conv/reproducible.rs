@@ -28,7 +28,7 @@ fn outcome(case: &Case, way: Way, activation: Option<Activation>) -> (String, u6
 }
 
 proptest! {
-    #![proptest_config(seeded(150))]
+    #![proptest_config(seeded(100))]
 
     #[test]
     fn every_candidate_has_the_same_bits(

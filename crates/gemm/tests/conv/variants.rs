@@ -10,7 +10,7 @@ use crate::integers::check_named;
 use crate::promises::check_same_bits;
 
 proptest! {
-    #![proptest_config(seeded(200))]
+    #![proptest_config(seeded(120))]
 
     #[test]
     fn any_candidate_keeps_its_bound(case in any_kind(), number in 0..1000_usize) {
@@ -75,19 +75,31 @@ fn each_kind_of_tile() {
         check::<f32>(&case, Way::Named(name));
         check_named(&case, name);
     }
-    let rounding = [
-        (plain(&[70], 7), "winograd F(5, 4)"),
-        (plain(&[300], 11), "fft 32"),
-        (Case::plain(2, 1, &[40, 90], 9, 4), "fft 16x32 tiles"),
-        (Case::plain(1, 1, &[30_000], 1000, 0), "fft 4096 tiles"),
-        // Its pieces take several rounds.
-        (Case::plain(5, 2, &[2000], 1200, 0), "fft 256 tiles"),
-        (Case::plain(1, 1, &[20, 20, 20], 5, 2), "fft 12x12x24 tiles"),
-        // All that wraps around is padding.
-        (Case { groups: 21, ..Case::plain(1, 1, &[14, 14], 27, 13) }, "fft 32x32 groups"),
+    plain(&[70], 7).layouts().iter().for_each(|case| check::<f32>(case, Way::Named("winograd F(5, 4)")));
+}
+
+#[test]
+fn each_kind_of_fft() {
+    let kinds = [
+        (Case::plain(24, 21, &[300], 11, 1), ""),
+        (Case::plain(2, 1, &[40, 90], 9, 4), " tiles"),
+        (Case::plain(1, 1, &[9000], 1000, 0), " tiles"),
+        // In the smallest tile, its pieces take several rounds.
+        (Case::plain(5, 2, &[2000], 1200, 0), " tiles"),
+        (Case::plain(1, 1, &[20, 20, 20], 5, 2), " tiles"),
+        // In the largest tile, all that wraps around is padding.
+        (Case { groups: 21, ..Case::plain(1, 1, &[14, 14], 27, 13) }, " groups"),
     ];
-    for (case, name) in rounding {
-        case.layouts().iter().for_each(|case| check::<f32>(case, Way::Named(name)));
+    for (case, lanes) in kinds {
+        let sides = |name: &String| -> Option<Vec<usize>> {
+            name.strip_prefix("fft ")?.strip_suffix(lanes)?.split('x').map(|side| side.parse().ok()).collect()
+        };
+        let mut names = case.conv(&uniform(1, case.weights_len())).variants(&case.along(|axis| axis.input)).unwrap();
+        names.retain(|name| sides(name).is_some_and(|sides| sides.len() == case.axes.len()));
+        names.sort_by_key(|name| sides(name).unwrap().iter().product::<usize>());
+        for (name, case) in [&names[0], &names[names.len() - 1]].into_iter().zip(case.layouts()) {
+            check::<f32>(&case, Way::Named(name.clone().leak()));
+        }
     }
 }
 

@@ -19,13 +19,14 @@ pub fn notice(text: &str) {
     }
 }
 
-/// The instruction sets that this CPU has. Those that it lacks are named in a notice.
+/// The instruction sets that this CPU has. Those that it lacks are named in a notice. `BEST_ISA_ONLY` leaves out
+/// the others too.
 pub fn instruction_sets() -> Vec<Isa> {
     let (present, absent): (Vec<Isa>, Vec<Isa>) = Isa::ALL.iter().partition(|isa| isa.is_available());
     if !absent.is_empty() {
         notice(&format!("not tested, because this CPU lacks them: {absent:?}"));
     }
-    present
+    if std::env::var_os("BEST_ISA_ONLY").is_some() { vec![Isa::best()] } else { present }
 }
 
 /// The same cases on every run. `PROPTEST_RNG_SEED` picks others, and `CASES_PERCENT` more or fewer.

@@ -33,7 +33,8 @@ mod mapped {
             if mapping == libc::MAP_FAILED {
                 return null_mut();
             }
-            if libc::mprotect(mapping.add(page), open, libc::PROT_READ | libc::PROT_WRITE) != 0 {
+            // qemu refuses to open no page at all.
+            if open > 0 && libc::mprotect(mapping.add(page), open, libc::PROT_READ | libc::PROT_WRITE) != 0 {
                 libc::munmap(mapping, open + 2 * page);
                 return null_mut();
             }

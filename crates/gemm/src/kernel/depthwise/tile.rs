@@ -205,8 +205,8 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Til
     ) {
         let Operands { mut inputs, offset, words, mut weights, tap_pitch } = operands;
         for word in words {
-            if const { LOAD == PERMUTED && S::CPU.registers <= 16 } {
-                // The inputs are the same for each word, but would not fit the registers.
+            if const { LOAD == PERMUTED && (S::CPU.registers <= 16 || S::CPU.multiplies_by_lane) } {
+                // The inputs are the same for each word, but would not fit the registers beside a permute's tables.
                 inputs = std::hint::black_box(inputs);
             }
             let indices = simd.add_i32(simd.load(&call.lanes.indices), simd.splat_i32(word as i32));

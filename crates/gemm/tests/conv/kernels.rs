@@ -3,15 +3,9 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use bytemuck::Zeroable;
+use conv_gemm::kernel_entries::*;
 use conv_pack::cpu::{Cpu, MAX_LANES};
 use conv_pack::{Layout, Span, Strides};
-
-use super::epilogue::{Epilogue, Finishing, Limits};
-use super::fft::{Fft, LaneProduct, Passes, Points};
-use super::pixels::{Adding, PlaneSums, Stencil};
-use super::product::{Kernels, PanelView, Pass, Row, RowTable, Segment};
-use super::region::{Region, Residual, Sums};
-use super::word::Word;
 
 /// Runs a call on slices of these lengths, and then with each of them one shorter.
 fn needs_exactly<const N: usize>(lengths: [usize; N], call: impl Fn([&mut [f32]; N])) {
