@@ -115,8 +115,7 @@ impl<X: Element, Y: Element> Conv<X, Y> {
     pub fn isa_among(self, shared: &[Isa], own: &[Isa]) -> Self {
         let offered = if self.layer.reproducible { own } else { shared };
         let allowed = offered.iter().copied().filter(|&isa| self.layer.isa.is_none_or(|highest| isa <= highest));
-        let isa = allowed.max().unwrap_or(Isa::Portable);
-        self.isa(isa)
+        allowed.max().into_iter().fold(self, Conv::isa)
     }
 }
 
