@@ -18,12 +18,12 @@ pub fn run(shell: &Shell, install_deps: bool) -> Result<()> {
     structure::run(shell)?;
     cmd!(shell, "cargo fmt --all --check").run()?;
 
+    let tell = |error: &anyhow::Error| eprintln!("error: {error:#}\nThe other series of checks goes on to its end.");
     let other_shell = shell.clone();
-    let others = thread::spawn(move || other_builds(&other_shell, &Dependencies::new(&other_shell, install_deps)));
-    let outcome = development_build(shell, &dependencies);
-    if let Err(error) = &outcome {
-        eprintln!("error: {error:#}\nThe checks of the other builds go on to their end.");
-    }
+    let others = thread::spawn(move || {
+        other_builds(&other_shell, &Dependencies::new(&other_shell, install_deps)).inspect_err(tell)
+    });
+    let outcome = development_build(shell, &dependencies).inspect_err(tell);
     outcome.and(others.join().map_err(|_| anyhow!("the checks of the other builds panicked"))?)?;
     println!("All checks passed.");
     Ok(())

@@ -16,6 +16,20 @@ pub const PLAIN: u8 = 0;
 pub const PERMUTED: u8 = 1;
 pub const BROADCAST: u8 = 2;
 
+/// A loop over the inputs of a slide. The compiler gives up unrolling a long one, and the sums then leave the registers.
+macro_rules! unrolled {
+    ($index:ident in 0..$count:expr, $body:block) => {
+        const { assert!($count <= 11) };
+        unrolled!(@ $index, $count, $body, 0 1 2 3 4 5 6 7 8 9 10)
+    };
+    (@ $index:ident, $count:expr, $body:block, $($value:literal)*) => {{$(
+        if const { $value < $count } {
+            let $index: usize = $value;
+            $body
+        }
+    )*}};
+}
+
 /// The arguments of a kernel: tiles side by side in one line.
 #[derive(Clone)]
 pub struct Call<'a> {
@@ -216,7 +230,7 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Til
                 for tap in 0..TAPS {
                     loaded[tap] = weights.skip(tap * tap_pitch).load(simd);
                 }
-                for index in 0..PIXELS + TAPS - 1 {
+                unrolled!(index in 0..PIXELS + TAPS - 1, {
                     let input = inputs.skip(index);
                     let input = match LOAD {
                         PLAIN => Self::load(simd, call, input, offset),
@@ -228,7 +242,7 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Til
                             sums[index - tap][0] = M::multiply_add(simd, input, loaded[tap], sums[index - tap][0]);
                         }
                     }
-                }
+                });
             }
             weights = weights.skip(S::LANES);
         }
