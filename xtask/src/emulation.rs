@@ -67,7 +67,7 @@ pub fn run(shell: &Shell, dependencies: &Dependencies) -> Result<()> {
 
 /// The binary that the tests have built. Any other set of packages or features would build another.
 fn tested_conv_bench(shell: &Shell) -> Result<String> {
-    let messages = cmd!(shell, "cargo test {WITHOUT_MPI...} --tests --no-run --quiet --message-format=json").read()?;
+    let messages = cmd!(shell, "cargo test {WITHOUT_MPI...} --no-run --quiet --message-format=json").read()?;
     let mut artifacts = messages.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
     let program = artifacts.find(|it| it["target"]["name"] == "conv-bench" && it["profile"]["test"] == false);
     program.and_then(|it| it["executable"].as_str().map(str::to_owned)).context("cargo test built no conv-bench")

@@ -13,17 +13,16 @@ pub fn run(shell: &Shell) -> Result<()> {
     cmd!(shell, "cargo clippy {WITH_MPI...} --all-targets -- -D warnings").run()?;
     cmd!(shell, "cargo doc {WITH_MPI...} --no-deps").env("RUSTDOCFLAGS", "-D warnings").run()?;
     cmd!(shell, "cargo clippy -p conv-dist --no-deps --no-default-features --features mpi -- -D warnings").run()?;
-    run_added_tests(shell, "--tests")?;
-    run_added_tests(shell, "--doc")
+    run_added_tests(shell)
 }
 
-/// Runs those tests of one kind that exist only with MPI.
-fn run_added_tests(shell: &Shell, kind: &str) -> Result<()> {
-    let list = |features: [&str; 2]| cmd!(shell, "cargo test {features...} {kind} -- --list").read();
+/// Runs the tests that exist only with MPI.
+fn run_added_tests(shell: &Shell) -> Result<()> {
+    let list = |features: [&str; 2]| cmd!(shell, "cargo test {features...} -- --list").read();
     let (without, with) = (list(WITHOUT_MPI)?, list(WITH_MPI)?);
     let added = added_tests(&without, &with);
-    ensure!(!added.is_empty(), "MPI adds no test to `cargo test {kind}`, which lists:\n{with}");
-    Ok(cmd!(shell, "cargo test {WITH_MPI...} {kind} -- {added...}").run()?)
+    ensure!(!added.is_empty(), "MPI adds no test to `cargo test`, which lists:\n{with}");
+    Ok(cmd!(shell, "cargo test {WITH_MPI...} -- {added...}").run()?)
 }
 
 /// A filter for each test that only the second listing has.

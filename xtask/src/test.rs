@@ -8,7 +8,7 @@ use xshell::{Shell, cmd};
 use crate::deps::Dependencies;
 use crate::{arm, asm, emulation, mpi, oldest_rust, python, structure};
 
-// The same packages and features in each step, so that each reuses what the last one built.
+// The same packages, features and kinds of target in each step, so that each reuses what the last one built.
 pub const WITHOUT_MPI: [&str; 2] = ["--workspace", "--features=conv-gemm/serde"];
 
 pub fn run(shell: &Shell, install_deps: bool) -> Result<()> {
@@ -33,8 +33,7 @@ pub fn run(shell: &Shell, install_deps: bool) -> Result<()> {
 fn development_build(shell: &Shell, dependencies: &Dependencies) -> Result<()> {
     cmd!(shell, "cargo clippy {WITHOUT_MPI...} --all-targets -- -D warnings").run()?;
     cmd!(shell, "cargo doc {WITHOUT_MPI...} --no-deps").env("RUSTDOCFLAGS", "-D warnings").run()?;
-    cmd!(shell, "cargo test {WITHOUT_MPI...} --tests").run()?;
-    cmd!(shell, "cargo test {WITHOUT_MPI...} --doc").run()?;
+    cmd!(shell, "cargo test {WITHOUT_MPI...}").run()?;
     emulation::run(shell, dependencies)?;
 
     // They come last, so that the steps before show that everything else builds without MPI.
