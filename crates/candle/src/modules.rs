@@ -111,6 +111,13 @@ impl Conv2d {
     /// # Errors
     /// The norm has no weight and bias, or other channels.
     pub fn absorb_bn(&self, norm: &BatchNorm) -> Result<Self> {
-        Ok(Self { original: self.original.absorb_bn(norm)?, engine: self.engine.afresh() })
+        let mut original = self.original.absorb_bn(norm)?;
+        // A norm keeps its running statistics as variables even for inference, but nobody takes their gradient.
+        let of_norm = norm.weight_and_bias().into_iter().flat_map(<[_; 2]>::from);
+        if !of_norm.chain([self.weight()]).chain(self.bias()).any(Tensor::track_op) {
+            original =
+                candle_nn::Conv2d::new(original.weight().detach(), original.bias().map(Tensor::detach), *self.config());
+        }
+        Ok(Self { original, engine: self.engine.afresh() })
     }
 }

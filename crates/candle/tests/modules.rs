@@ -119,7 +119,12 @@ fn a_batch_norm_is_absorbed() {
     let norm = BatchNorm::new(4, channels(2), (channels(3) + 2.0).unwrap(), channels(4), channels(5), 1e-5).unwrap();
     let layer = Conv2d::new(numbers(6, &[4, 3, 3, 3]), Some(channels(7)), Default::default());
     let wanted = norm.forward_t(&layer.forward(&input).unwrap(), false).unwrap();
-    assert_close(&layer.absorb_bn(&norm).unwrap().forward(&input).unwrap(), &wanted);
+    let got = layer.absorb_bn(&norm).unwrap().forward(&input).unwrap();
+    assert_close(&got, &wanted);
+    // Only candle's operator tracks a gradient, and the next layer would then take that too.
+    assert!(!got.track_op() && !wanted.track_op());
+    let trained = Conv2d::new(Var::from_tensor(layer.weight()).unwrap().into_inner(), None, Default::default());
+    assert!(trained.absorb_bn(&norm).unwrap().forward(&input).unwrap().track_op());
 }
 
 #[test]

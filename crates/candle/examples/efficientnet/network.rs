@@ -17,6 +17,8 @@ pub type Maker = fn(Tensor, Option<Tensor>, Conv2dConfig, Option<BatchNorm>, Opt
 
 pub const CANDLE_NN: Maker = |weight, bias, config, norm, activation| {
     let conv = norm.iter().try_fold(candle_nn::Conv2d::new(weight, bias, config), |conv, norm| conv.absorb_bn(norm))?;
+    // It would otherwise record gradients for the norm's statistics.
+    let conv = candle_nn::Conv2d::new(conv.weight().detach(), conv.bias().map(Tensor::detach), config);
     Ok(Box::new(move |input: &Tensor| activation.as_ref().forward(&conv.forward(input)?)))
 };
 

@@ -9,7 +9,7 @@ use crate::kernel::word::InputType;
 pub const PIECE_TERMS: usize = 512;
 
 /// An ordinary convolution of one image, checked.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Problem {
     pub axes: [Axis; 3],
     /// With these, the axes are those of an input that includes its padding, and has no other.

@@ -110,9 +110,17 @@ def _apply(
         return np.empty(shape, np.float32)
     batch, signals = math.prod(data.shape[:first]), math.prod(data.shape[end:])
     size, taps, pads = data.shape[first:end], kernel.shape[first:end], pads[first:end]
+    dilation = [1] * len(size)
     if signals > _FEW_SIGNALS and len(size) < 3:
-        size, taps, pads, signals = (*size, signals), (*taps, 1), [*pads, (0, 0)], 1
+        size, taps, pads, dilation, signals = (*size, signals), (*taps, 1), [*pads, (0, 0)], [*dilation, 1], 1
+    elif options["padding_mode"] == "zeros":
+        # Interleaved signals under one kernel are a single signal under a dilated one.
+        before, after = pads[-1]
+        size, pads = (*size[:-1], size[-1] * signals), [*pads[:-1], (before * signals, after * signals)]
+        dilation[-1], signals = signals, 1
     weight = np.broadcast_to(kernel.reshape(taps), (signals, 1, *taps))
     padding = [before for before, _ in pads] + [after for _, after in pads]
-    layer = Conv(weight, padding=padding, groups=signals, layout="nhwc", expected_batch=batch, **options)
+    layer = Conv(
+        weight, padding=padding, dilation=dilation, groups=signals, layout="nhwc", expected_batch=batch, **options
+    )
     return layer(data.reshape(batch, *size, signals)).reshape(shape)

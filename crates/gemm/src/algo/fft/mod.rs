@@ -13,6 +13,7 @@ mod sizes;
 mod tiles;
 mod transform;
 
+use std::cell::OnceCell;
 use std::fmt;
 
 use conv_pack::Result;
@@ -35,11 +36,13 @@ const ERROR_GAIN: f64 = 2.0;
 struct TileSize {
     points: [usize; 3],
     in_lanes: InLanes,
+    /// Those of the first problem that it was asked about. There are many sizes, and each is asked several times.
+    tiles: OnceCell<Tiles>,
 }
 
 pub fn candidates(problem: &Problem) -> Vec<Box<dyn Candidate>> {
     if problem.is_integer() {
-        return vec![Box::new(TileSize { points: [1, 1, 8], in_lanes: InLanes::Channels })];
+        return vec![Box::new(TileSize { points: [1, 1, 8], in_lanes: InLanes::Channels, tiles: OnceCell::new() })];
     }
     let Problem { groups, channels, filters, .. } = *problem;
     let ways = [
@@ -51,7 +54,9 @@ pub fn candidates(problem: &Problem) -> Vec<Box<dyn Candidate>> {
     let planes = depths.iter().flat_map(|&depth| heights.iter().map(move |&height| [depth, height]));
     let all = planes.flat_map(|[depth, height]| widths.iter().map(move |&width| [depth, height, width]));
     let each_way = |points| {
-        ways.into_iter().filter(|way| way.1).map(move |(in_lanes, _)| Box::new(TileSize { points, in_lanes }) as _)
+        ways.into_iter()
+            .filter(|way| way.1)
+            .map(move |(in_lanes, _)| Box::new(TileSize { points, in_lanes, tiles: OnceCell::new() }) as _)
     };
     all.flat_map(each_way).collect()
 }
@@ -65,7 +70,8 @@ impl fmt::Display for TileSize {
 
 impl TileSize {
     fn tiles(&self, problem: &Problem) -> Tiles {
-        Tiles::new(problem, self.points, self.in_lanes)
+        let new = || Tiles::new(problem, self.points, self.in_lanes);
+        Some(self.tiles.get_or_init(new)).filter(|tiles| tiles.problem == *problem).map_or_else(new, |tiles| *tiles)
     }
 }
 
