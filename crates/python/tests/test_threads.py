@@ -1,5 +1,6 @@
 import _thread
 import multiprocessing
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -56,6 +57,8 @@ def test_ctrl_c_ends_a_long_batch_between_its_images():
             pass
         _thread.interrupt_main()
 
+    # A process that was started in the background ignores the signal.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Thread(target=interrupt, daemon=True).start()
     with pytest.raises(KeyboardInterrupt):
         layer(np.ones((2000, 1, 1), np.float32), out=out)
