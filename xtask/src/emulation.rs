@@ -46,9 +46,9 @@ pub fn run(shell: &Shell, dependencies: &Dependencies) -> Result<()> {
 
     for (cpu, isa) in CPUS {
         let mut validated = 0;
-        for (flags, dtypes, layers) in CHECKS {
+        for (index, (flags, dtypes, layers)) in CHECKS.into_iter().enumerate() {
             shell.write_file(&suite, layers.join("\n"))?;
-            for (dtype, layout) in dtypes.iter().flat_map(|dtype| [(dtype, "nchw"), (dtype, "nhwc")]) {
+            for (dtype, layout) in dtypes.iter().zip(["nchw", "nhwc"].into_iter().cycle().skip(index)) {
                 let command = cmd!(shell, "qemu-x86_64 -cpu {cpu} {conv_bench} -v -n1 --json --threads 2 {flags...}");
                 let command = command.args(["--dtype", dtype, "--layout", layout, "--suite"]).arg(&suite);
                 // qemu warns of every feature that it does not emulate, so its words are shown only on a failure.

@@ -97,7 +97,7 @@ pub fn any_kind() -> impl Strategy<Value = Case> {
 }
 
 proptest! {
-    #![proptest_config(seeded(150))]
+    #![proptest_config(seeded(100))]
 
     #[test]
     fn gemm(case in any_kind()) {

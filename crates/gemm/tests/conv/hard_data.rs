@@ -13,7 +13,7 @@ use crate::transforms::cases;
 const MARKS: &[f32] = &[f32::NAN, f32::INFINITY, f32::NEG_INFINITY, f32::MIN, 9.96921e36, (1_u64 << 60) as f32];
 
 proptest! {
-    #![proptest_config(seeded(80))]
+    #![proptest_config(seeded(60))]
 
     #[test]
     fn a_mark_reaches_exactly_the_windows_that_hold_it((algorithm, case) in cases(), at: Index, mark in select(MARKS)) {

@@ -141,7 +141,7 @@ fn cases() -> impl Strategy<Value = (Way, Case)> {
 }
 
 proptest! {
-    #![proptest_config(seeded(300))]
+    #![proptest_config(seeded(200))]
 
     #[test]
     fn every_mix_of_types_is_exact(

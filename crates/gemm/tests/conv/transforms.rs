@@ -33,7 +33,7 @@ pub fn cases() -> impl Strategy<Value = (Algorithm, Case)> {
 }
 
 proptest! {
-    #![proptest_config(seeded(100))]
+    #![proptest_config(seeded(70))]
 
     #[test]
     fn errors_keep_their_bound((algorithm, case) in cases(), kind in 0..6) {

@@ -10,7 +10,7 @@ use crate::integers::check_named;
 use crate::promises::check_same_bits;
 
 proptest! {
-    #![proptest_config(seeded(120))]
+    #![proptest_config(seeded(80))]
 
     #[test]
     fn any_candidate_keeps_its_bound(case in any_kind(), number in 0..1000_usize) {

@@ -55,7 +55,8 @@ impl Lanes {
         let flat = channels == 1 && deep.kernel == 1;
         // With fewer lines than this for each that an output moves on, stacking costs what it saves.
         let tall = flat && down.dilation == 1 && down.kernel > 3 * down.stride;
-        let zipped = flat && down.kernel == 3 && most == 4;
+        // Zipping and permuting together take more than 16 registers.
+        let zipped = flat && down.kernel == 3 && most == 4 && (filters == 1 || cpu.registers > 16);
         let stacked = if tall || zipped { most } else { 1 };
         let words = channels / word_channels;
         let together = Some(cpu.lanes / words.max(filters)).filter(|_| words.max(filters) <= cpu.fewest_lanes())?;

@@ -52,7 +52,7 @@ impl Visitor for Lookup<'_> {
                 1 if lanes.holds_one_group() => Tile::<Bytes, 4, BROADCAST>::kernel::<S>,
                 1 => Tile::<Bytes, 4, PERMUTED>::kernel::<S>,
                 _ if lanes.zipped && plain => Tile::<Bytes, 1, PLAIN, true>::kernel::<S>,
-                _ if lanes.zipped => Tile::<Bytes, 1, PERMUTED, true>::kernel::<S>,
+                _ if const { S::CPU.registers > 16 } && lanes.zipped => Tile::<Bytes, 1, PERMUTED, true>::kernel::<S>,
                 _ => Tile::<Bytes, 4, PLAIN>::kernel::<S>,
             },
             _ if lanes.word_channels == 2 => Tile::<Shorts, 2, PERMUTED>::kernel::<S>,
