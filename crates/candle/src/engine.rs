@@ -86,9 +86,9 @@ impl Engine {
 
     fn conv<T: Float + WithDType>(&self, layer: &Layer<'_>) -> Result<Arc<Conv<T>>> {
         let hash = |tensor: Option<&Tensor>| tensor.filter(|_| !self.frozen).map_or(Ok(0), hash::<T>);
-        let hashes = [hash(Some(layer.weight))?, hash(layer.bias)?];
-        let mut packed = self.packed.lock().unwrap_or_else(PoisonError::into_inner);
-        let current = packed.clone().filter(|(old, _)| *old == hashes).and_then(|(_, conv)| conv.downcast().ok());
+        let hash_both = || Result::Ok([hash(Some(layer.weight))?, hash(layer.bias)?]);
+        let (hashes, packed) = (hash_both()?, || self.packed.lock().unwrap_or_else(PoisonError::into_inner));
+        let current = packed().clone().filter(|(old, _)| *old == hashes).and_then(|(_, conv)| conv.downcast().ok());
         if let Some(conv) = current {
             return Ok(conv);
         }
@@ -105,7 +105,10 @@ impl Engine {
             conv = activation.into_iter().fold(conv.clamp(low, high), Conv::activation);
         }
         let conv = Arc::new(conv);
-        *packed = Some((hashes, conv.clone()));
+        // Another thread may have changed the weights while they were copied.
+        if hash_both()? == hashes {
+            *packed() = Some((hashes, conv.clone()));
+        }
         Ok(conv)
     }
 }

@@ -64,7 +64,9 @@ impl<C: Convert> Routine for CopyPixels<'_, C> {
         }
         match (self.run.channels, pixel_stride) {
             (1, 2) if Self::PER_WORD == 1 && pitch == 1 => self.every_other(simd),
-            (3, 3) if Self::PER_WORD == 4 && channel_stride == 1 && pitch == 4 => self.byte_triples(simd),
+            (1, 3) if Self::PER_WORD == 1 && pitch == 1 => self.every_nth::<S, 3>(simd),
+            (1, 4) if Self::PER_WORD == 1 && pitch == 1 => self.every_nth::<S, 4>(simd),
+            (3, 3) if Self::PER_WORD > 1 && channel_stride == 1 && pitch == 4 => self.byte_triples(simd),
             // With a constant count, the channels of a colour image are copied without a loop.
             (3, _) => self.one_by_one(simd, 0, 0..3),
             (1, _) => self.one_by_one(simd, 0, 0..1),
@@ -114,26 +116,28 @@ impl<'a, C: Convert> CopyPixels<'a, C> {
         }
     }
 
-    /// Gives each pixel of a colour image a word, whose last byte stays as it is.
+    /// Gives each pixel of a colour image four operands, of which the last stays as it is.
     #[inline(always)]
     fn byte_triples<S: Simd>(self, simd: S) {
         // The word that each pixel starts in, and the bit.
         let words = simd.load(&std::array::from_fn::<_, MAX_LANES, _>(|lane| 3 * lane as u32 / 4));
         let bits = simd.load(&std::array::from_fn::<_, MAX_LANES, _>(|lane| 3 * lane as u32 % 4 * 8));
+        let own = [[0xff_ffff; 2], [u32::MAX, 0xffff]][usize::from(Self::PER_WORD == 2)];
+        let own = simd.load(&std::array::from_fn::<_, MAX_LANES, _>(|lane| own[lane % 2]));
         let one = simd.splat_i32(1);
         let mut done = 0;
         while 3 * done + 4 * S::LANES <= 3 * self.run.count {
             // SAFETY: whole vectors are read and written only while they end before the last pixel does.
             unsafe {
-                let bytes = self.convert.dense(simd, self.from.skip(3 * done).load(simd));
+                let bytes = self.from.skip(3 * done).load(simd);
                 let low = simd.shift_right(simd.permute(bytes, words), bits);
                 let next = simd.shift_left(simd.permute(bytes, simd.add_i32(words, one)), one);
                 let triples = simd.or(low, simd.shift_left(next, simd.sub_i32(simd.splat_i32(31), bits)));
                 let to = self.to.skip(4 * done);
-                let kept = simd.and(to.load(simd), simd.splat_i32(!0xff_ffff));
-                to.write(simd.or(simd.and(triples, simd.splat_i32(0xff_ffff)), kept));
+                let (old, new) = (to.load(simd), self.convert.dense(simd, triples));
+                to.write(simd.xor(old, simd.and(simd.xor(old, new), own)));
             }
-            done += S::LANES;
+            done += S::LANES * Self::PER_WORD / 4;
         }
         self.one_by_one(simd, done, 0..3)
     }
@@ -148,6 +152,30 @@ impl<'a, C: Convert> CopyPixels<'a, C> {
             // SAFETY: the vector ends at or before the last pixel.
             unsafe { self.to.skip(pixel).write(self.load_strided::<S, 2>(simd, 2 * pixel, S::LANES)) };
         }
+    }
+
+    /// One channel of a colour image, or one phase of a stride.
+    #[inline(always)]
+    fn every_nth<S: Simd, const STRIDE: usize>(self, simd: S) {
+        // Where the element of each lane lies, and a mask for each load that tells whether it lies there.
+        let places = simd.load(&std::array::from_fn::<_, MAX_LANES, _>(|lane| (lane * STRIDE) as u32));
+        let masks: [[i32; MAX_LANES]; STRIDE] =
+            std::array::from_fn(|load| std::array::from_fn(|lane| -i32::from(lane * STRIDE / S::LANES == load)));
+        let mut done = 0;
+        while done + S::LANES < self.run.count {
+            let mut words = simd.zero();
+            // SAFETY: the loads end before the pixel after these, which is the run's too.
+            unsafe {
+                for (load, mask) in masks.iter().enumerate() {
+                    let loaded = self.from.skip(STRIDE * done + load * S::LANES).load_first(simd, S::LANES);
+                    words = simd
+                        .or(words, simd.and(simd.permute(self.convert.spread(simd, loaded), places), simd.load(mask)));
+                }
+                self.to.skip(done).write(words);
+            }
+            done += S::LANES;
+        }
+        self.one_by_one(simd, done, 0..1)
     }
 
     #[inline(always)]

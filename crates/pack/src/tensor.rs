@@ -1,4 +1,4 @@
-//! A view of a batch of images, and the copies that can be made from it: a line, a window, or a block of im2col.
+//! A view of a batch of images, and the copies that can be made from it: a line, a plane, a window, or a block of im2col.
 
 use std::ops::Range;
 
@@ -137,6 +137,13 @@ impl<'a> Tensor<'a> {
         Tensor { margins, ..self }
     }
 
+    /// The stored image alone.
+    #[doc(hidden)]
+    #[inline]
+    pub fn without_margins(self) -> Tensor<'a> {
+        Tensor { size: self.margins.map_or(self.size, |margins| margins.stored), margins: None, ..self }
+    }
+
     /// The same view with another instruction set.
     ///
     /// # Errors
@@ -243,6 +250,35 @@ impl<'a> Tensor<'a> {
             }
         }
         Some(())
+    }
+
+    /// Copies some lines of one channel at a depth, a row for each, in which the pixels lie side by side.
+    #[doc(hidden)]
+    pub fn copy_plane(&self, [image, channel]: [usize; 2], depth: isize, spans: [Span; 2], to: Rows) -> Result<()> {
+        self.plane([image, channel], depth, spans, to).ok_or_else(|| outside(&(channel..channel + 1), image))
+    }
+
+    fn plane(&self, [image, channel]: [usize; 2], depth: isize, [ys, xs]: [Span; 2], mut to: Rows) -> Option<()> {
+        let (operand, [_, height, width]) = (self.conversion.operand_bytes(), self.size);
+        let (lines, pixels) = (ys.inside(height), xs.inside(width));
+        let start = self.line_start([depth, ys.at(lines.start)]).filter(|_| !lines.is_empty() && !pixels.is_empty());
+        let Some(start) = start.filter(|_| xs.step == 1 && self.strides.pixel == 1 && self.margins.is_none()) else {
+            return (0..ys.count).try_for_each(|line| {
+                let to = Rows { pitch: operand, ..to.skip(line, 0)? };
+                self.line(image, [depth, ys.at(line)], xs, &(channel..channel + 1), to)
+            });
+        };
+        let (bytes, padding) = (xs.count.checked_mul(operand)?, self.conversion.padding());
+        to.fill(0..lines.start, bytes, padding)?;
+        to.fill(lines.end..ys.count, bytes, padding)?;
+        for side in [0..pixels.start, pixels.end..xs.count].into_iter().filter(|side| !side.is_empty()) {
+            to.skip(0, side.start * operand)?.fill(lines.clone(), side.len() * operand, padding)?;
+        }
+        // With the lines as pixels and their pixels as channels, it is a single copy.
+        let (pixel_stride, pitch) = (ys.step.min(height).wrapping_mul(width), to.pitch >> operand.trailing_zeros());
+        let run = PixelRun { count: lines.len(), channels: pixels.len(), pixel_stride, channel_stride: 1, pitch };
+        let from = self.from(image, start.wrapping_add_signed(xs.at(pixels.start)), channel)?;
+        run.copy(self.cpu, self.conversion, from, to.skip(lines.start, pixels.start * operand)?.data)
     }
 
     /// Copies a box of one image, a row for each pixel in row-major order.

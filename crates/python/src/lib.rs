@@ -5,9 +5,16 @@ mod options;
 mod run;
 mod threads;
 
+use std::mem::replace;
+use std::sync::{Mutex, PoisonError};
+
 use conv_gemm::Error;
+use numpy::{PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::exceptions::{PyMemoryError, PyValueError};
 use pyo3::prelude::*;
+
+/// The engine packs fewer weights than this on the calling thread.
+const MANY_WEIGHTS: usize = 1 << 13;
 
 fn exception(error: Error) -> PyErr {
     match error {
@@ -22,18 +29,17 @@ struct Layer {
     conv: Box<dyn run::AnyConv>,
     /// The weights of one filter.
     depth: usize,
+    weights: usize,
+    /// The shape of the last input, which needs no new plan. Only a holder of the GIL locks it.
+    last_shape: Mutex<Vec<usize>>,
 }
 
 #[pymethods]
 impl Layer {
     #[new]
-    fn new(
-        input_type: &str,
-        weight: &Bound<'_, numpy::PyUntypedArray>,
-        options: options::Options<'_>,
-    ) -> PyResult<Self> {
-        use numpy::PyUntypedArrayMethods;
-        Ok(Layer { conv: options.layer(input_type, weight)?, depth: weight.shape().iter().skip(1).product() })
+    fn new(input_type: &str, weight: &Bound<'_, PyUntypedArray>, options: options::Options<'_>) -> PyResult<Self> {
+        let (conv, depth) = (options.layer(input_type, weight)?, weight.shape().iter().skip(1).product());
+        Ok(Layer { conv, depth, weights: weight.len(), last_shape: Mutex::default() })
     }
 
     fn run<'py>(
@@ -43,7 +49,11 @@ impl Layer {
         out: Option<Bound<'py, PyAny>>,
         channels_last: bool,
     ) -> PyResult<Bound<'py, PyAny>> {
-        self.conv.call(run::Call { input, residual, out, channels_last, depth: self.depth })
+        let shape = input.cast::<PyUntypedArray>()?.shape();
+        let is_new =
+            || replace(&mut *self.last_shape.lock().unwrap_or_else(PoisonError::into_inner), shape.to_vec()) != shape;
+        let packs_in_pool = self.weights >= MANY_WEIGHTS && is_new();
+        self.conv.call(run::Call { input, residual, out, channels_last, depth: self.depth, packs_in_pool })
     }
 }
 

@@ -21,6 +21,8 @@ pub struct Call<'a, 'py> {
     pub out: Option<Bound<'py, PyAny>>,
     pub channels_last: bool,
     pub depth: usize,
+    /// Whether it may have to pack many weights, which takes as many threads as the pool that it runs in has.
+    pub packs_in_pool: bool,
 }
 
 pub trait AnyConv: Send + Sync {
@@ -30,7 +32,7 @@ pub trait AnyConv: Send + Sync {
 impl<X: Element + numpy::Element, Y: Element + numpy::Element> AnyConv for Conv<X, Y> {
     fn call<'py>(
         &self,
-        Call { input, residual, out, channels_last, depth }: Call<'_, 'py>,
+        Call { input, residual, out, channels_last, depth, packs_in_pool }: Call<'_, 'py>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let (py, input) = (input.py(), input.cast::<PyArrayDyn<X>>()?.try_readonly()?);
         let (batch, size) = match input.shape() {
@@ -38,7 +40,9 @@ impl<X: Element + numpy::Element, Y: Element + numpy::Element> AnyConv for Conv<
             [batch, _, size @ ..] => (*batch, size),
             shape => return Err(PyValueError::new_err(format!("the input of shape {shape:?} has too few axes"))),
         };
-        let plan = py.detach(|| self.kept_plan(size)).map_err(exception)?;
+        let pool = packs_in_pool.then(|| Threads::pool(py)).transpose()?;
+        let plan = || self.kept_plan(size);
+        let plan = py.detach(|| pool.map_or_else(plan, |pool| pool.run(|_| plan()))).map_err(exception)?;
         let (wanted, shape) = (plan.input_shape(batch), plan.output_shape(batch));
         if input.shape() != wanted {
             let message =

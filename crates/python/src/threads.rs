@@ -10,7 +10,7 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 
 /// Fewer multiply-adds take less time than waking the pool does.
 const WORK_FOR_A_POOL: usize = 2_000_000;
-const MAX_THREADS: i64 = 1024;
+const MAX_THREADS: usize = 1024;
 
 struct State {
     /// 0 until it is set or first needed.
@@ -33,13 +33,13 @@ fn state(_: Python<'_>) -> MutexGuard<'static, State> {
 
 /// Sets how many threads each later call may use. The default is the number of CPUs that the process may run on.
 #[pyfunction]
-pub fn set_num_threads(py: Python<'_>, n: i64) -> PyResult<()> {
-    if !(1..=MAX_THREADS).contains(&n) {
-        return Err(PyValueError::new_err(format!("{n} threads: expected 1 to {MAX_THREADS}")));
-    }
+pub fn set_num_threads(py: Python<'_>, n: &Bound<'_, PyAny>) -> PyResult<()> {
+    let threads = n.extract().ok().filter(|threads| (1..=MAX_THREADS).contains(threads));
+    let threads =
+        threads.ok_or_else(|| PyValueError::new_err(format!("{n:?} threads: expected 1 to {MAX_THREADS}")))?;
     let mut state = state(py);
-    if state.threads != n as usize {
-        *state = State { threads: n as usize, pool: None };
+    if state.threads != threads {
+        *state = State { threads, pool: None };
     }
     Ok(())
 }
@@ -55,9 +55,12 @@ pub struct Threads(Option<Arc<ThreadPool>>);
 
 impl Threads {
     pub fn for_work(py: Python<'_>, work: usize) -> PyResult<Threads> {
-        let Some(mut state) = (work >= WORK_FOR_A_POOL).then(|| state(py)).filter(|state| state.threads > 1) else {
-            return Ok(Threads(None));
-        };
+        if work >= WORK_FOR_A_POOL && state(py).threads > 1 { Threads::pool(py) } else { Ok(Threads(None)) }
+    }
+
+    /// The pool, even if it has only one thread.
+    pub fn pool(py: Python<'_>) -> PyResult<Threads> {
+        let mut state = state(py);
         if state.pool.is_none() {
             let pool = ThreadPoolBuilder::new().num_threads(state.threads).build();
             let pool = pool

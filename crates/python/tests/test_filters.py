@@ -50,6 +50,16 @@ def test_a_long_filter_keeps_a_nan_to_its_windows():
     assert_close(conv_gemm.convolve(data, kernel), wanted, kernel.size)
 
 
+def test_a_nan_in_data_shorter_than_the_kernel_keeps_to_its_windows():
+    got = conv_gemm.convolve(np.float32([1, np.nan, 1]), np.ones(5))
+    np.testing.assert_array_equal(got, [1, *[np.nan] * 5, 1])
+
+
+def test_a_wrong_boundary_is_refused_even_where_no_output_reads_it():
+    with pytest.raises(ValueError, match="mirror"):
+        conv_gemm.convolve(numbers(3), numbers(5), "valid", boundary="mirror")
+
+
 def test_any_view_gives_the_same_bits():
     photo, kernel = np.arange(60, dtype=np.uint8).reshape(4, 5, 3), numbers(3, 3)
     floats = photo.astype(np.float32)

@@ -149,3 +149,9 @@ def test_bad_arrays_leave_out_untouched():
 def test_bad_options_are_named(kind, words, options):
     with pytest.raises(kind, match=words):
         conv(numbers(1, 2, 5, 5), numbers(4, 2, 3, 3), **options)
+
+
+def test_out_may_have_the_other_byte_order():
+    layer, x = conv_gemm.Conv(numbers(64, 64, 2)), numbers(1, 64, 3)
+    out = np.empty((1, 64, 2), np.dtype(np.float32).newbyteorder())
+    np.testing.assert_array_equal(layer(x, out=out), layer(x))

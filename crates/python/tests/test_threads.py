@@ -33,8 +33,9 @@ def test_threads_change_no_bit():
     for threads in (1, 3):
         conv_gemm.set_num_threads(threads)
         assert (conv_gemm.get_num_threads(), output_bytes()) == (threads, wanted)
-    with pytest.raises(ValueError, match="0 threads"):
-        conv_gemm.set_num_threads(0)
+    for threads in (0, 2**70):
+        with pytest.raises(ValueError, match=f"{threads} threads"):
+            conv_gemm.set_num_threads(threads)
 
 
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="this system cannot fork")

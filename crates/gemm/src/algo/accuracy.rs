@@ -97,17 +97,10 @@ impl Summing {
                 Segment::new(segment.input / 4 + own.start - first, own.start, own.len())
             })
         };
-        let mut parts = segments.iter().copied().flat_map(cut).peekable();
+        let (mut parts, room) = (segments.iter().copied().flat_map(cut).peekable(), &mut [segments[0]; SHORT_SUM]);
         while let Some(first) = parts.next() {
-            match parts.next_if(|next| next.depth / SHORT_SUM == first.depth / SHORT_SUM) {
-                None => pass.multiply(strip, &[first], sums, pitch),
-                Some(second) => {
-                    let rest =
-                        std::iter::from_fn(|| parts.next_if(|next| next.depth / SHORT_SUM == first.depth / SHORT_SUM));
-                    let room = &mut [first; SHORT_SUM];
-                    pass.multiply(strip, Segment::joined([first, second].into_iter().chain(rest), room), sums, pitch)
-                }
-            }
+            let rest = std::iter::from_fn(|| parts.next_if(|next| next.depth / SHORT_SUM == first.depth / SHORT_SUM));
+            pass.multiply(strip, Segment::joined(std::iter::once(first).chain(rest), room), sums, pitch);
             (pass.start, pass.panels.ahead_depth) = (Start::Apart, 0);
         }
     }

@@ -20,6 +20,11 @@ pub trait Candidate: Display {
     /// The work of one core for a batch.
     fn counts(&self, problem: &Problem, batch: usize) -> Counts;
 
+    /// Whether it only lies between coarser ones of its algorithm, which come before it. Those tell if it is worth a look.
+    fn is_refinement(&self) -> bool {
+        false
+    }
+
     /// The size of its weights after their transform. `None` if it adds up the plain products.
     fn transformed_bytes(&self, _: &Problem) -> Option<f64> {
         None

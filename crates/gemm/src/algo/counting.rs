@@ -1,6 +1,6 @@
 //! Counts of the work that several algorithms have in common.
 
-use conv_pack::cpu::Counts;
+use conv_pack::cpu::{Counts, MAX_SCATTER_STEP};
 use conv_pack::{Axis, Format, Layout};
 
 use crate::kernel::product::TileShapes;
@@ -65,6 +65,12 @@ pub fn pixels_read(problem: &Problem) -> f64 {
     (problem.input_pixels() as f64).min(problem.output_pixels() as f64 * problem.taps() as f64)
 }
 
+/// What storing an output is worth against moving one element, if the outputs lie `step` apart.
+pub fn scattering(problem: &Problem, step: usize) -> f64 {
+    let in_vectors = problem.cpu.masks_lanes && problem.input == Format::F32 && step <= MAX_SCATTER_STEP;
+    if in_vectors { (step + 2) as f64 / problem.cpu.lanes as f64 } else { 1.0 }
+}
+
 /// Getting each input of one image into a row of its group's channels `times` over, and each output out of such a row.
 /// With `gathered`, the pixels that are copied together do not lie side by side.
 pub fn copies(problem: &Problem, times: f64, gathered: bool) -> Counts {
@@ -78,7 +84,9 @@ pub fn copies(problem: &Problem, times: f64, gathered: bool) -> Counts {
             _ => input.inputs_transposed = input_vectors * lanes,
         }
         output.outputs_transposed = if problem.groups * problem.filters > 1 { output_vectors * lanes } else { 0.0 };
-        output.elements_moved = if problem.placement[2].step > 1 { problem.filters as f64 } else { 0.0 };
+        if let step @ 2.. = problem.placement[2].step {
+            output.elements_moved = problem.filters as f64 * scattering(problem, step);
+        }
     } else if problem.input != Format::F32 {
         (input.vectors_copied, output.vectors_copied) = (input_vectors, output_vectors);
     }

@@ -39,10 +39,6 @@ impl PlainSums {
         Ok(PlainSums { tiling, channels: part.problem.channels, pixels })
     }
 
-    pub fn weight_bytes(&self) -> usize {
-        self.pixels.bytes()
-    }
-
     pub fn buffers<'a>(&self, scratch: &mut Scratch<'a>) -> MarkBuffers<'a> {
         MarkBuffers { scanned: scratch.take(SCANNED), pixels: self.pixels.buffers(scratch) }
     }

@@ -39,8 +39,9 @@ impl<X: Element, Y: Element> Plan<X, Y> {
         output: &'a mut [MaybeUninit<Y>],
         workspace: &mut Workspace,
     ) -> Result<&'a mut [Y]> {
-        // SAFETY: any bits are an element. A run without a residual or foreign channels reads no output, and writes all
-        // of it unless it fails. Only then is the slice handed on.
+        // SAFETY: a run without a residual or foreign channels reads no output, and writes all of it unless it fails. Only
+        // then is the slice handed on. This relies on a reference being valid whatever it points at, as long as nothing is
+        // read. The compiler treats it so, but the language has not promised it yet.
         let output = unsafe { &mut *(std::ptr::from_mut(output) as *mut [Y]) };
         self.run_into(images, output, workspace)?;
         Ok(output)

@@ -21,6 +21,14 @@ impl Block {
         self.extent().iter().product()
     }
 
+    /// Some of its lines, counted from the first.
+    #[inline]
+    pub fn lines(&self, lines: &Range<usize>) -> Block {
+        let (mut block, first) = (self.clone(), self.along[1].start);
+        block.along[1] = first + lines.start..first + lines.end;
+        block
+    }
+
     /// The part of the input under it, without the padding.
     #[inline]
     pub fn window(&self, axes: &[Axis; 3]) -> [Span; 3] {

@@ -263,11 +263,40 @@ impl<F: Finish> Line<'_, F> {
                     index += S::LANES;
                 }
             }
+            if const { S::CPU.masks_lanes && !F::INTEGER && size_of::<F::Output>() == 4 }
+                && self.sink.residual.is_none()
+            {
+                // With a constant step, the masks are constants too.
+                index = match self.step * self.sink.strides.pixel {
+                    2 => self.scatter_vectors(simd, terms, 2),
+                    3 => self.scatter_vectors(simd, terms, 3),
+                    4 => self.scatter_vectors(simd, terms, 4),
+                    _ => index,
+                };
+            }
             while index < self.count {
                 self.store_pixels(simd, self.load(simd, index, 0), terms, self.place(index, 0), index);
                 index += S::LANES;
             }
         }
+    }
+
+    /// Finishes the whole vectors of pixels, and tells how many pixels that is.
+    ///
+    /// # Safety
+    /// The line has one channel and no residual. Its pixels lie side by side in the sums, and `step` apart in the output.
+    #[inline(always)]
+    unsafe fn scatter_vectors<S: Simd>(&self, simd: S, terms: Terms<S::Vector>, step: usize) -> usize {
+        let (to, mut index) = (self.sink.output.cast::<F::Output>(), 0);
+        while index + S::LANES <= self.count {
+            // SAFETY: these pixels are the line's.
+            unsafe {
+                let outputs = F::apply(simd, self.sink.limits, self.load(simd, index, 0), terms, None);
+                to.skip(index * step).store_spaced(simd, step, S::LANES, outputs);
+            }
+            index += S::LANES;
+        }
+        index
     }
 
     /// Turns rows of channels into planes, square by square.

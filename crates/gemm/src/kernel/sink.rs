@@ -98,7 +98,7 @@ impl Sink<'_> {
         }
     }
 
-    /// Whether whole vectors are finished in the kernel's registers. Each such epilogue is compiled into every kernel,
+    /// Whether tiles can be finished in the kernel's registers. Each such epilogue is compiled into every kernel,
     /// so only the two commonest are.
     #[inline(always)]
     pub fn finishes_in_registers(&self, integer: bool) -> bool {

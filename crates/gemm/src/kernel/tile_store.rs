@@ -11,7 +11,18 @@ use super::word::Multiply;
 /// The sums that a kernel holds in registers: a row for each pixel.
 pub type TileSums<S, const ROWS: usize, const VECTORS: usize> = [[<S as Simd>::Vector; VECTORS]; ROWS];
 
+/// The columns of a tile that is finished in registers, as a constant where the CPU cannot store part of a vector.
+#[inline(always)]
+fn stored_columns<S: Simd, const VECTORS: usize>(columns: usize) -> usize {
+    if const { S::CPU.masks_lanes } { columns } else { VECTORS * S::LANES }
+}
+
 impl Sink<'_> {
+    #[inline(always)]
+    fn keeps_in_registers<S: Simd, const VECTORS: usize>(&self, integer: bool, columns: usize) -> bool {
+        stored_columns::<S, VECTORS>(columns) == columns && self.finishes_in_registers(integer)
+    }
+
     /// What an integer tile of `columns` channels starts from. Starting from the bias saves adding it.
     ///
     /// # Safety
@@ -24,7 +35,7 @@ impl Sink<'_> {
         columns: usize,
     ) -> [S::Vector; VECTORS] {
         let mut start = [simd.zero(); VECTORS];
-        if columns == VECTORS * S::LANES && self.finishes_in_registers(true) {
+        if self.keeps_in_registers::<S, VECTORS>(true, columns) {
             for vector in 0..VECTORS {
                 // SAFETY: passed on from the caller.
                 start[vector] = unsafe { self.bias.skip(channel + vector * S::LANES).load(simd) };
@@ -44,7 +55,7 @@ impl Sink<'_> {
         sums: TileSums<S, ROWS, VECTORS>,
         at: TilePlace<impl TilePixels<ROWS>>,
     ) {
-        if at.columns == VECTORS * S::LANES && self.finishes_in_registers(M::INTEGER) {
+        if self.keeps_in_registers::<S, VECTORS>(M::INTEGER, at.columns) {
             // SAFETY: passed on from the caller.
             return unsafe {
                 if M::INTEGER { self.store_bytes(simd, sums, at) } else { self.store_floats(simd, sums, at) }
@@ -62,10 +73,10 @@ impl Sink<'_> {
         simd.base().run(Batch { sink: self, values: sums, pitch, lines: pixels, line_step, len: columns, elements })
     }
 
-    /// The epilogue of f32 for whole vectors, one step for the whole tile at a time.
+    /// The epilogue of f32, one step for the whole tile at a time.
     ///
     /// # Safety
-    /// That of [`store_tile`](Self::store_tile), and the output is f32.
+    /// That of [`store_tile`](Self::store_tile), and the output is f32. The last vector is whole unless the CPU has masks.
     #[inline(always)]
     pub unsafe fn store_floats<S: Simd, const ROWS: usize, const VECTORS: usize>(
         self,
@@ -73,7 +84,7 @@ impl Sink<'_> {
         mut sums: TileSums<S, ROWS, VECTORS>,
         at: TilePlace<impl TilePixels<ROWS>>,
     ) {
-        let limits = *self.limits;
+        let (limits, last_lanes) = (*self.limits, stored_columns::<S, VECTORS>(at.columns) - (VECTORS - 1) * S::LANES);
         // SAFETY: only the first `at.rows` pixels are touched.
         unsafe {
             for vector in 0..VECTORS {
@@ -88,7 +99,10 @@ impl Sink<'_> {
                     let start = at.pixels.row(row, &mut last, self.residual_strides.pixel);
                     for vector in 0..VECTORS {
                         if row < at.rows {
-                            sums[row][vector] = simd.add(sums[row][vector], start.skip(vector * S::LANES).load(simd));
+                            let from = start.skip(vector * S::LANES);
+                            let residual =
+                                if vector + 1 < VECTORS { from.load(simd) } else { from.load_part(simd, last_lanes) };
+                            sums[row][vector] = simd.add(sums[row][vector], residual);
                         }
                     }
                 }
@@ -98,17 +112,21 @@ impl Sink<'_> {
                 let start = at.pixels.row(row, &mut last, self.strides.pixel);
                 for vector in 0..VECTORS {
                     if row < at.rows {
-                        start.skip(vector * S::LANES).write(clamp(simd, &limits, sums[row][vector]));
+                        let (to, value) = (start.skip(vector * S::LANES), clamp(simd, &limits, sums[row][vector]));
+                        match vector + 1 < VECTORS {
+                            true => to.write(value),
+                            false => to.store_part(simd, last_lanes, S::LANES, value),
+                        }
                     }
                 }
             }
         }
     }
 
-    /// Requantizes whole vectors four at a time: those of a row or, where a row has only one, those of four rows.
+    /// Requantizes vectors four at a time: those of a row or, where a row has only one, those of four rows.
     ///
     /// # Safety
-    /// That of [`store_tile`](Self::store_tile), and the output is bytes.
+    /// That of [`store_tile`](Self::store_tile), and the output is bytes. The last vector is whole unless the CPU has masks.
     #[inline(always)]
     unsafe fn store_bytes<S: Simd, const ROWS: usize, const VECTORS: usize>(
         self,
@@ -140,7 +158,7 @@ impl Sink<'_> {
             if row < at.rows {
                 let start = at.pixels.row(row, &mut last, self.strides.pixel);
                 // SAFETY: these are the tile's channels in one of its pixels.
-                unsafe { start.store_first(simd, VECTORS * S::LANES, own) };
+                unsafe { start.store_part(simd, stored_columns::<S, VECTORS>(at.columns), VECTORS * S::LANES, own) };
             }
         }
     }

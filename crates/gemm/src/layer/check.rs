@@ -5,7 +5,8 @@ use std::sync::Arc;
 use conv_pack::{Axis, Error, Format, Geometry, Isa, Layout, PaddingMode, Result, checked_product, ensure};
 
 use super::description::Layer;
-use super::filters::{Filters, Magnitudes, Order, Taps};
+use super::filters::{Filters, Magnitudes};
+use super::originals::{Order, Taps};
 use super::packings::Packings;
 use super::phases::{self, Phases};
 use super::problem::{Placement, Problem};

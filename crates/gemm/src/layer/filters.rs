@@ -1,62 +1,20 @@
-//! A view of the weights for one problem, whatever their order and type.
+//! The weights of one problem, as packers and the planner go through them.
 
 use std::any::Any;
 use std::sync::Arc;
 
-use conv_pack::{Format, Result, zeros};
+use conv_pack::{Result, zeros};
 
-use super::packings::Packings;
+use super::originals::{Order, Originals, Taps};
+use super::packings::{Packings, Selection};
 use super::problem::Problem;
 use super::weights::Weights;
 
-/// Evenly spaced taps along one axis of the filter.
-#[derive(Clone, Copy, Debug)]
-pub struct Taps {
-    pub first: usize,
-    pub step: isize,
-    pub count: usize,
-}
-
-impl Taps {
-    pub fn all(count: usize) -> Taps {
-        Taps { first: 0, step: 1, count }
-    }
-}
-
-/// The steps through the stored weights, and the size of their filters.
-#[derive(Clone, Copy)]
-pub struct Order {
-    pub group: usize,
-    pub filter: usize,
-    pub channel: usize,
-    pub tap: usize,
-    pub kernel: [usize; 3],
-}
-
-impl Order {
-    /// Where each tap of a box lies, in row-major order.
-    fn offsets(&self, taps: [Taps; 3]) -> Result<Vec<usize>> {
-        let at = |axis: usize, index: usize| {
-            taps[axis].first.wrapping_add_signed((index % taps[axis].count) as isize * taps[axis].step)
-        };
-        let mut offsets = zeros(taps.iter().map(|taps| taps.count).product())?;
-        for (tap, offset) in offsets.iter_mut().enumerate() {
-            let line = tap / taps[2].count;
-            *offset =
-                ((at(0, line / taps[1].count) * self.kernel[1] + at(1, line)) * self.kernel[2] + at(2, tap)) * self.tap;
-        }
-        Ok(offsets)
-    }
-}
-
 pub struct Filters<'a> {
-    weights: &'a Weights,
-    zero_points: &'a [i32],
+    pub originals: Arc<Originals>,
     packings: &'a Packings,
     problem: Problem,
-    order: Order,
-    /// Where each filter of a group starts, and where each tap lies from there.
-    starts: Vec<usize>,
+    /// Where each tap lies from the start of its filter.
     taps: Vec<usize>,
 }
 
@@ -79,43 +37,21 @@ impl Magnitudes {
 impl<'a> Filters<'a> {
     /// `taps` are those of the problem's first phase.
     pub fn new(
-        weights: &'a Weights,
-        zero_points: &'a [i32],
+        weights: &Weights,
+        zero_points: &[i32],
         packings: &'a Packings,
         problem: &Problem,
         order: Order,
         taps: [Taps; 3],
     ) -> Result<Filters<'a>> {
-        let phases = order.offsets(problem.placement.map(|along| Taps::all(along.phases)))?;
-        let mut starts = zeros(problem.filters)?;
-        for (starts, phase) in starts.chunks_mut(problem.phase_filters()).zip(phases) {
-            starts.iter_mut().enumerate().for_each(|(filter, start)| *start = phase + filter * order.filter);
-        }
-        Ok(Filters { weights, zero_points, packings, problem: *problem, order, starts, taps: order.offsets(taps)? })
-    }
-
-    #[inline]
-    fn zero_point(&self, group: usize, filter: usize) -> i32 {
-        match *self.zero_points {
-            [all] => all,
-            _ => self.zero_points[group * self.problem.phase_filters() + filter % self.problem.phase_filters()],
-        }
+        let originals = Arc::new(Originals::new(weights, zero_points, problem, order, taps)?);
+        Ok(Filters { originals, packings, problem: *problem, taps: order.offsets(taps)? })
     }
 
     /// A weight less its zero point. Bytes are exact in f32.
     #[inline]
     pub fn get(&self, group: usize, filter: usize, channel: usize, tap: usize) -> f32 {
-        let at = group * self.order.group + self.starts[filter] + channel * self.order.channel + self.taps[tap];
-        match self.weights {
-            Weights::Floats(values) => values[at],
-            Weights::Signed(values) => (i32::from(values[at]) - self.zero_point(group, filter)) as f32,
-            Weights::Unsigned(values) => (i32::from(values[at]) - self.zero_point(group, filter)) as f32,
-        }
-    }
-
-    /// The zero point that is left when the stored bytes are read as i8.
-    pub fn signed_zero_point(&self, group: usize, filter: usize) -> i32 {
-        self.zero_point(group, filter) - if self.weights.format() == Format::U8 { 128 } else { 0 }
+        self.originals.get(group, filter, channel, self.taps[tap])
     }
 
     /// Every filter, as its group and its place in the group.
@@ -150,6 +86,7 @@ impl<'a> Filters<'a> {
     /// What `pack` makes of these weights, unless the layer has kept it for this type and variant. It must depend on no
     /// image size.
     pub fn packed<T: Any + Send + Sync>(&self, variant: &[usize], pack: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
-        self.packings.get_or_pack([self.taps[0], self.problem.filters], variant, pack)
+        let (kernel, phases) = (self.problem.kernel(), self.problem.placement.map(|along| along.phases));
+        self.packings.get_or_pack(Selection { first_tap: self.taps[0], kernel, phases }, variant, pack)
     }
 }

@@ -5,6 +5,7 @@ pub mod check;
 pub mod description;
 pub mod element;
 pub mod filters;
+pub mod originals;
 pub mod packings;
 pub mod phases;
 pub mod problem;

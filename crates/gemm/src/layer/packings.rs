@@ -6,8 +6,16 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use conv_pack::Result;
 
+/// The weights that one part of a layer has. Which parts a transposed layer has depends on the image size.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Selection {
+    pub first_tap: usize,
+    pub kernel: [usize; 3],
+    pub phases: [usize; 3],
+}
+
 /// By their type, by the part of the layer that they are for, and by their variant.
-type Table = HashMap<(TypeId, [usize; 2], Vec<usize>), Arc<dyn Any + Send + Sync>>;
+type Table = HashMap<(TypeId, Selection, Vec<usize>), Arc<dyn Any + Send + Sync>>;
 
 #[derive(Debug, Default)]
 pub struct Packings(Mutex<Table>);
@@ -20,7 +28,7 @@ impl Packings {
     /// The packing of this type, part and variant, made by `pack` unless it is there already.
     pub fn get_or_pack<T: Any + Send + Sync>(
         &self,
-        part: [usize; 2],
+        part: Selection,
         variant: &[usize],
         pack: impl FnOnce() -> Result<T>,
     ) -> Result<Arc<T>> {

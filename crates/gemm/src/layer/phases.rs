@@ -14,7 +14,7 @@ use std::ops::Range;
 
 use conv_pack::{Axis, Error, Padding, PerAxis, Result, checked_extent, ensure};
 
-use super::filters::Taps;
+use super::originals::Taps;
 use super::problem::{Placement, Problem};
 
 /// More convolutions than this take longer to plan than to run.

@@ -138,13 +138,14 @@ impl Problem {
         along.fold(extent[0], usize::saturating_mul)
     }
 
+    /// Whether each of the layer's outputs reads the input at its own place, and nothing else.
+    pub fn is_point_wise(&self) -> bool {
+        self.axes.iter().all(Axis::is_identity) && self.is_dense() && self.margins.is_none()
+    }
+
     /// The same problem, as one long line if it is point-wise.
     pub fn flattened(self) -> Problem {
         let axes = Axis::flattened(&self.axes);
-        if self.is_dense() && self.margins.is_none() {
-            Problem { axes, placement: Placement::dense(&axes), ..self }
-        } else {
-            self
-        }
+        if self.is_point_wise() { Problem { axes, placement: Placement::dense(&axes), ..self } } else { self }
     }
 }

@@ -12,8 +12,12 @@ use crate::algo::candidates;
 use crate::layer::algorithm::Algorithm;
 use crate::layer::check::{Checked, Part};
 use crate::layer::description::Layer;
+use crate::layer::problem::Problem;
 
 const MAX_TRANSFORMED_BYTES: usize = 256 << 20;
+
+/// Refinements are taken to be at most this many times as fast as the best coarse candidate of their algorithm.
+const REFINED_GAIN: f64 = 2.0;
 
 /// A candidate for all the parts of one lowering.
 pub struct Choice<'a> {
@@ -36,43 +40,51 @@ impl Choice<'_> {
     }
 }
 
-fn check(layer: &Layer, candidate: &dyn Candidate, parts: &[Part<'_>]) -> Result<(), Refusal> {
-    parts.iter().try_for_each(|part| candidate.check(&part.problem.for_deciding()))?;
-    let sizes = parts.iter().filter_map(|part| candidate.transformed_bytes(&part.problem.for_deciding()));
+fn check(layer: &Layer, candidate: &dyn Candidate, problems: &[Problem]) -> Result<(), Refusal> {
+    problems.iter().try_for_each(|problem| candidate.check(problem))?;
+    let sizes = problems.iter().filter_map(|problem| candidate.transformed_bytes(problem));
     let Some(bytes) = sizes.reduce(|all, bytes| all + bytes) else { return Ok(()) };
     Refusal::Strict.unless(!layer.strict)?;
     Refusal::WeightMemory(bytes, MAX_TRANSFORMED_BYTES).unless(bytes < MAX_TRANSFORMED_BYTES as f64)
 }
 
+fn is_hopeless(algorithm: Algorithm, choices: &[Choice<'_>]) -> bool {
+    let own = choices.iter().filter(|choice| choice.candidate.algorithm() == algorithm);
+    let least = own.map(|choice| choice.cycles).reduce(f64::min);
+    least.is_some_and(|least| choices.iter().any(|other| REFINED_GAIN * other.cycles < least))
+}
+
 /// The choices that the layer's shape and options allow, from the cheapest, and why each of the others is out.
-fn rank<'a>(layer: &Layer, checked: &'a Checked<'a>) -> (Vec<Choice<'a>>, Vec<Refusal>) {
+/// Unless it is `thorough`, it leaves out refinements that have no hope: costing them can take longer than a small run.
+fn rank<'a>(layer: &Layer, checked: &'a Checked<'a>, thorough: bool) -> (Vec<Choice<'a>>, Vec<Refusal>) {
     let (mut choices, mut refusals) = (Vec::new(), Vec::new());
+    let whole = checked.whole.for_deciding();
     for parts in &checked.lowerings {
-        let candidates =
-            candidates(&parts.first().map_or(checked.whole, |part| part.problem).for_deciding()).into_iter();
+        let problems: Vec<Problem> = parts.iter().map(|part| part.problem.for_deciding()).collect();
+        let candidates = candidates(problems.first().unwrap_or(&whole)).into_iter();
+        let first = choices.len();
         for candidate in candidates.filter(|each| [Algorithm::Auto, each.algorithm()].contains(&layer.algorithm)) {
-            if let Err(refusal) = check(layer, &*candidate, parts) {
+            if !thorough && candidate.is_refinement() && is_hopeless(candidate.algorithm(), &choices[first..]) {
+                continue;
+            }
+            if let Err(refusal) = check(layer, &*candidate, &problems) {
                 refusals.push(refusal);
                 continue;
             }
-            let counts = parts.iter().fold(Counts::default(), |all, part| {
-                all + candidate.counts(&part.problem.for_deciding(), layer.expected_batch)
-            });
-            choices.push(Choice {
-                candidate,
-                parts,
-                counts,
-                cycles: counts.cycles(checked.whole.cpu.deciding().prices),
-            });
+            let counts = problems
+                .iter()
+                .fold(Counts::default(), |all, problem| all + candidate.counts(problem, layer.expected_batch));
+            choices.push(Choice { candidate, parts, counts, cycles: counts.cycles(whole.cpu.prices) });
         }
     }
-    choices.sort_by(|a, b| a.cycles.total_cmp(&b.cycles));
+    // Floats that are not negative are in the order of their bits.
+    choices.sort_by_cached_key(|choice| choice.cycles.to_bits());
     (choices, refusals)
 }
 
 /// The cheapest choice that the weights allow too, of those with this name if one is given.
 pub fn choose<'a>(layer: &Layer, checked: &'a Checked<'a>, name: Option<&str>) -> Result<Choice<'a>> {
-    let (choices, mut refusals) = rank(layer, checked);
+    let (choices, mut refusals) = rank(layer, checked, name.is_some());
     for choice in choices.into_iter().filter(|choice| name.is_none_or(|name| choice.name() == name)) {
         match choice.objection()? {
             Some(refusal) => refusals.push(refusal),
@@ -90,5 +102,5 @@ pub fn choose<'a>(layer: &Layer, checked: &'a Checked<'a>, name: Option<&str>) -
 /// The names of all choices that can do the layer, from the cheapest.
 pub fn names(layer: &Layer, checked: &Checked<'_>) -> Result<Vec<String>> {
     let allowed = |choice: Choice<'_>| Ok(choice.objection()?.is_none().then(|| choice.name()));
-    rank(layer, checked).0.into_iter().filter_map(|choice| allowed(choice).transpose()).collect()
+    rank(layer, checked, true).0.into_iter().filter_map(|choice| allowed(choice).transpose()).collect()
 }

@@ -57,3 +57,21 @@ fn a_plan_tells_its_input_and_fills_fresh_memory() {
     assert_eq!(plan.run_uninit(&image, &mut fresh, &mut Workspace::new()).unwrap(), zeroed);
     assert!(plan.run_uninit(&image, &mut fresh[1..], &mut Workspace::new()).is_err());
 }
+
+#[test]
+fn a_transposed_layer_does_not_mix_up_the_parts_of_a_single_pixel_with_those_of_more() {
+    for (taps, stride, [before, after]) in [(3, 1, [2, 0]), (3, 2, [1, 0]), (4, 2, [1, 1])] {
+        let layer = || {
+            let conv = Conv::new(&uniform(1, 2 * 3 * taps * taps), &[2, 3, taps, taps]).transposed().stride(stride);
+            conv.padding([before, before, after, after])
+        };
+        let shared = layer();
+        for size in [[1, 1], [1, 3], [3, 1], [3, 3], [1, 1]] {
+            let image = uniform(2, 2 * size[0] * size[1]);
+            for name in layer().variants(&size).unwrap() {
+                let run = |conv: &Conv| conv.plan_variant(&size, &name).unwrap().run(&image).unwrap();
+                assert_eq!(run(&shared), run(&layer()), "{name} with {taps} taps on {size:?}");
+            }
+        }
+    }
+}

@@ -1,6 +1,6 @@
 //! Every variant and tile, each asserted to be the one that ran.
 
-use conv_gemm::{Isa, Layout};
+use conv_gemm::{Isa, Layout, PaddingMode};
 use proptest::prelude::*;
 
 use crate::case::*;
@@ -37,6 +37,29 @@ fn each_variant_in_floats_and_integers() {
             check::<f32>(&case, Way::Named(name));
             check_named(&case, name);
         }
+    }
+}
+
+#[test]
+fn groups_in_part_of_a_vector_and_in_pairs_of_them_over_several_bands_of_lines() {
+    for (groups, stride) in [(3, 1), (12, 2), (35, 2), (48, 1)] {
+        let case = Case { groups, batch: 2, ..Case::plain(1, 1, &[36 * stride, 19], 3, 1) }
+            .with_axes(|axis| axis.stride = stride);
+        for case in [Case { padding_mode: PaddingMode::Reflect, residual: Residual::Output, ..case.clone() }, case] {
+            check::<f32>(&case, Way::Named("direct groups"));
+            check_named(&case, "direct groups");
+        }
+    }
+}
+
+#[test]
+fn pixels_that_lie_a_few_elements_apart() {
+    for (step, residual) in (2..=9).flat_map(|step| [(step, Residual::None), (step, Residual::Other)]) {
+        let signal = Case { residual, ..Case::plain(1, 1, &[53], step, 1) };
+        check::<f32>(&Case { groups: step, ..signal.clone() }, Way::Named("direct pixels"));
+        let phases =
+            Case { transposed: true, layout: Layout::Nchw, filters: 2, ..signal }.with_axes(|axis| axis.stride = step);
+        check::<f32>(&phases, Way::Named("direct pixels joined"));
     }
 }
 

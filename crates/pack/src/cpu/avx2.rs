@@ -95,6 +95,8 @@ impl<const DOTS: u8> Simd for Avx2<DOTS> {
         panel_vectors: &[2, 3, 1],
         pixel_vectors: 3,
         multiplies_by_lane: false,
+        broadcasts_operands: false,
+        masks_lanes: false,
         byte_products: if DOTS == PAIRS { ByteProducts::SaturatingPairs } else { ByteProducts::Exact },
         prefers_matrixmultiply: false,
         prices: if DOTS == PAIRS { PRICES } else { VNNI_PRICES },

@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 use std::convert::identity;
 
 use super::descriptor::{ByteProducts, Counts, Descriptor};
-use super::simd::{MAX_LANES, Routine, Simd};
+use super::simd::{MAX_LANES, MAX_SCATTER_STEP, Routine, Simd};
 
 #[derive(Clone, Copy)]
 pub struct Avx512<const VNNI: bool>(());
@@ -13,41 +13,41 @@ pub struct Avx512<const VNNI: bool>(());
 /// Fitted on two cores of Skylake.
 const PRICES: Counts = Counts {
     multiplies: 0.6,
-    short_multiplies: 1.02,
+    short_multiplies: 1.0,
     byte_multiplies: 1.73,
-    idle_steps: 0.685,
-    cold_bytes: 0.263,
-    cached_bytes: 0.0818,
-    copied_weight_bytes: 0.0925,
-    rows: 1.02,
+    idle_steps: 1.07,
+    cold_bytes: 0.175,
+    cached_bytes: 0.0744,
+    copied_weight_bytes: 0.0514,
+    rows: 0.582,
     ragged_rows: 2.35,
-    segments: 4.99,
-    calls: 195.0,
-    tasks: 980.0,
-    tile_runs: 643.0,
-    filter_lines: 2.36,
-    edge_multiplies: 1.42,
-    sliding_loads: 0.971,
-    permuted_loads: 0.266,
-    integer_loads: 0.172,
-    sliding_addresses: 5.75,
-    sliding_outputs: 7.85,
-    lines_copied: 180.0,
-    lines_finished: 24.8,
-    vectors_copied: 7.95,
-    panel_vectors: 7.79,
-    inputs_transposed: 0.783,
-    outputs_transposed: 0.641,
-    elements_moved: 1.67,
-    winograd_vectors: 4.62,
-    winograd_steps: 0.271,
-    winograd_inputs: 12.8,
-    far_vectors: 16.8,
+    segments: 0.866,
+    calls: 234.0,
+    tasks: 849.0,
+    tile_runs: 618.0,
+    filter_lines: 2.06,
+    edge_multiplies: 2.09,
+    sliding_loads: 0.541,
+    permuted_loads: 0.108,
+    integer_loads: 0.119,
+    sliding_addresses: 14.4,
+    sliding_outputs: 7.06,
+    lines_copied: 204.0,
+    lines_finished: 39.7,
+    vectors_copied: 6.62,
+    panel_vectors: 8.99,
+    inputs_transposed: 0.74,
+    outputs_transposed: 0.798,
+    elements_moved: 1.7,
+    winograd_vectors: 3.27,
+    winograd_steps: 0.401,
+    winograd_inputs: 9.17,
+    far_vectors: 9.23,
     fft_steps: 3.58,
-    far_fft_steps: 0.421,
-    fft_calls: 123.0,
-    lane_products: 0.762,
-    lane_vectors: 0.97,
+    far_fft_steps: 2.35,
+    fft_calls: 80.0,
+    lane_products: 0.729,
+    lane_vectors: 1.09,
 };
 
 /// Those of the model, which are for such a CPU.
@@ -90,6 +90,33 @@ fn opaque(mut indices: __m512i) -> __m512i {
     indices
 }
 
+/// One store of words that lie a step apart: the word for each lane, the lanes that get one, and how many they are.
+struct Spread {
+    sources: [u32; MAX_LANES],
+    mask: u16,
+    words: usize,
+}
+
+/// For the steps from 1 on.
+static SPREADS: [Spread; MAX_SCATTER_STEP] = {
+    let (mut spreads, mut step) = ([const { Spread { sources: [0; MAX_LANES], mask: 0, words: 0 } }; _], 1);
+    while step <= MAX_SCATTER_STEP {
+        let spread = &mut spreads[step - 1];
+        while spread.words * step < MAX_LANES {
+            spread.sources[spread.words * step] = spread.words as u32;
+            spread.mask |= 1 << (spread.words * step);
+            spread.words += 1;
+        }
+        step += 1;
+    }
+    spreads
+};
+
+#[inline(always)]
+fn first_bits(count: usize) -> u64 {
+    !u64::MAX.unbounded_shl(count as u32)
+}
+
 impl<const VNNI: bool> Simd for Avx512<VNNI> {
     type Vector = __m512;
     type Base = Avx512<false>;
@@ -102,6 +129,8 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         panel_vectors: &[4, 3, 2, 1],
         pixel_vectors: 4,
         multiplies_by_lane: false,
+        broadcasts_operands: true,
+        masks_lanes: true,
         byte_products: if VNNI { ByteProducts::Exact } else { ByteProducts::SaturatingPairs },
         prefers_matrixmultiply: false,
         prices: if VNNI { VNNI_PRICES } else { PRICES },
@@ -144,6 +173,42 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
                 count => _mm512_mask_storeu_epi8(start.cast(), (1 << count) - 1, _mm512_castps_si512(vector)),
             }
         }
+    }
+
+    #[inline(always)]
+    fn load_part(self, from: &[u8]) -> __m512 {
+        // SAFETY: the mask has no more words than the slice, and the others do not fault.
+        unsafe { _mm512_maskz_loadu_ps(first_bits(from.len() / 4) as u16, from.as_ptr().cast()) }
+    }
+
+    #[inline(always)]
+    fn store_part<T>(self, to: &mut [u8], most: usize, vector: __m512) {
+        let (start, bytes, mask) = (to.as_mut_ptr(), bytemuck::must_cast(vector), first_bits(to.len()));
+        // SAFETY: no mask has more than the slice, and the rest is not touched.
+        unsafe {
+            // A narrow store crosses fewer cache lines.
+            match most {
+                _ if size_of::<T>() == 4 => {
+                    _mm512_mask_storeu_ps(start.cast(), first_bits(to.len() / 4) as u16, vector)
+                }
+                ..=16 => _mm_mask_storeu_epi8(start.cast(), mask as u16, _mm512_castsi512_si128(bytes)),
+                17..=32 => _mm256_mask_storeu_epi8(start.cast(), mask as u32, _mm512_castsi512_si256(bytes)),
+                _ => _mm512_mask_storeu_epi8(start.cast(), mask, bytes),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn scatter(self, mut to: *mut u8, step: usize, count: usize, vector: __m512) -> bool {
+        let Some(Spread { sources, mask, words }) = SPREADS.get(step.wrapping_sub(1)) else { return false };
+        let mut done = 0;
+        while done < count {
+            let spread = self.permute(vector, self.add_i32(self.load(sources), self.splat_i32(done as i32)));
+            // SAFETY: the mask has only the caller's words, and the others are not touched.
+            unsafe { _mm512_mask_storeu_ps(to.cast(), mask & first_bits((count - done) * step) as u16, spread) };
+            (done, to) = (done + words, to.wrapping_add(4 * words * step));
+        }
+        true
     }
 
     #[inline(always)]

@@ -109,7 +109,7 @@ impl<'a, T: Pod, const WRITABLE: bool> Cursor<'a, T, WRITABLE> {
     #[inline(always)]
     fn checked(self, _bytes: usize) -> *mut u8 {
         #[cfg(debug_assertions)]
-        if self.at.addr() < self.slice.0 || self.at.addr() > self.slice.1.wrapping_sub(_bytes) {
+        if self.at.addr() < self.slice.0 || self.at.addr().saturating_add(_bytes) > self.slice.1 {
             outside();
         }
         self.at.cast()
@@ -134,7 +134,17 @@ impl<'a, T: Pod, const WRITABLE: bool> Cursor<'a, T, WRITABLE> {
         simd.load_bytes(unsafe { &*std::ptr::slice_from_raw_parts(self.checked(bytes), bytes) })
     }
 
-    /// The same for up to a vector of elements that lie `step` apart.
+    /// As [`Simd::load_part`], for `count` words.
+    ///
+    /// # Safety
+    /// They lie in the slice.
+    #[inline(always)]
+    pub unsafe fn load_part<S: Simd>(self, simd: S, count: usize) -> S::Vector {
+        // SAFETY: the slice is borrowed for `'a`, and this reference ends before any cursor can write.
+        simd.load_part(unsafe { &*std::ptr::slice_from_raw_parts(self.checked(4 * count), 4 * count) })
+    }
+
+    /// Loads up to a vector of elements that lie `step` apart.
     ///
     /// # Safety
     /// They lie in the slice.
@@ -188,7 +198,19 @@ impl<T: Pod> CursorMut<'_, T> {
         simd.store_bytes(unsafe { &mut *std::ptr::slice_from_raw_parts_mut(self.checked(bytes), bytes) }, vector)
     }
 
-    /// The same for up to a vector of elements that lie `step` apart.
+    /// As [`Simd::store_part`], for `count` elements, of which there are at most a constant `most`.
+    ///
+    /// # Safety
+    /// They lie in the slice.
+    #[inline(always)]
+    pub unsafe fn store_part<S: Simd>(self, simd: S, count: usize, most: usize, vector: S::Vector) {
+        let bytes = count * size_of::<T>();
+        // SAFETY: the slice is borrowed exclusively, and this reference ends before any other cursor is used.
+        let to = unsafe { &mut *std::ptr::slice_from_raw_parts_mut(self.checked(bytes), bytes) };
+        simd.store_part::<T>(to, most * size_of::<T>(), vector)
+    }
+
+    /// Stores up to a vector of elements that lie `step` apart.
     ///
     /// # Safety
     /// They lie in the slice.
@@ -199,6 +221,8 @@ impl<T: Pod> CursorMut<'_, T> {
             match (step, count == S::LANES) {
                 (1, true) => self.store_first(simd, S::LANES, vector),
                 (1, false) => self.store_first(simd, count, vector),
+                _ if size_of::<T>() == 4
+                    && simd.scatter(self.checked(4 * (count - 1) * step + 4), step, count, vector) => {}
                 _ => {
                     for (lane, &value) in bytemuck::cast_slice::<_, T>(&[vector])[..black_box(count)].iter().enumerate()
                     {

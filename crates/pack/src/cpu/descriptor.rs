@@ -18,6 +18,10 @@ pub struct Descriptor {
     pub pixel_vectors: usize,
     /// Whether a multiplication takes one lane of a register for free, while a broadcast from memory is work.
     pub multiplies_by_lane: bool,
+    /// Whether a multiplication of floats can broadcast an operand from memory by itself.
+    pub broadcasts_operands: bool,
+    /// Whether [part of a vector](super::simd::Simd::store_part) is loaded and stored as fast as a whole one.
+    pub masks_lanes: bool,
     pub byte_products: ByteProducts,
     /// Whether plain float products go to `matrixmultiply`, which has kernels for CPUs that have none here.
     pub prefers_matrixmultiply: bool,
@@ -87,7 +91,7 @@ counts! {
     copied_weight_bytes,
     /// Pixels that are listed and finished as rows of a product.
     rows,
-    /// Those of them that end in part of a vector.
+    /// Those of them that end in part of a vector, on a CPU without masks.
     ragged_rows,
     /// Stretches of the depth that a row of the product begins, for each panel.
     segments,

@@ -34,4 +34,4 @@ pub use cache::{LINE, level2_cache_bytes};
 pub use cursor::{Cursor, CursorMut};
 pub use descriptor::{ByteProducts, Counts, Descriptor};
 pub use list::{Cpu, Isa, Visitor};
-pub use simd::{MAX_LANES, Routine, Simd};
+pub use simd::{MAX_LANES, MAX_SCATTER_STEP, Routine, Simd};

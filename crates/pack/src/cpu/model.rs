@@ -51,6 +51,8 @@ pub const MODEL: Descriptor = Descriptor {
     panel_vectors: &[4, 3, 2, 1],
     pixel_vectors: 4,
     multiplies_by_lane: false,
+    broadcasts_operands: true,
+    masks_lanes: true,
     byte_products: ByteProducts::Exact,
     prefers_matrixmultiply: false,
     prices: PRICES,

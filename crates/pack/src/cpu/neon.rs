@@ -98,6 +98,8 @@ impl<const DOT: bool> Simd for Neon<DOT> {
         panel_vectors: &[4, 3, 2, 1],
         pixel_vectors: 4,
         multiplies_by_lane: true,
+        broadcasts_operands: false,
+        masks_lanes: false,
         byte_products: if DOT { ByteProducts::ExactSigned } else { ByteProducts::Slow },
         prefers_matrixmultiply: false,
         prices: PRICES,

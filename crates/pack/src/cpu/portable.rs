@@ -55,6 +55,8 @@ impl Simd for Portable {
         panel_vectors: &[2, 1],
         pixel_vectors: 3,
         multiplies_by_lane: false,
+        broadcasts_operands: false,
+        masks_lanes: false,
         byte_products: ByteProducts::Exact,
         prefers_matrixmultiply: true,
         prices: PRICES,

@@ -14,6 +14,9 @@ const _: () = assert!(cfg!(target_endian = "little"), "lanes are laid out in lit
 /// The most lanes that any instruction set has.
 pub const MAX_LANES: usize = 16;
 
+/// The longest step at which a CPU with masks [scatters](Simd::scatter) whole vectors.
+pub const MAX_SCATTER_STEP: usize = 8;
+
 /// A piece of work with one generic body for all instruction sets.
 pub trait Routine {
     type Output;
@@ -125,6 +128,27 @@ pub trait Simd: Copy + 'static {
     #[inline(always)]
     fn fused_mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector {
         self.mul_add(a, b, c)
+    }
+
+    /// [`load_bytes`](Self::load_bytes) for whole words, without a branch on the length where the CPU has masks.
+    #[inline(always)]
+    fn load_part(self, from: &[u8]) -> Self::Vector {
+        self.load_bytes(from)
+    }
+
+    /// [`store_bytes`](Self::store_bytes) in the same way, for whole elements. They take at most a constant `_most` bytes.
+    #[inline(always)]
+    fn store_part<T>(self, to: &mut [u8], _most: usize, vector: Self::Vector) {
+        self.store_bytes(to, vector)
+    }
+
+    /// Stores the first `count` words `step` words apart, if the CPU has a faster way than one by one. Tells whether it has.
+    ///
+    /// # Safety
+    /// Each of those words may be written, and `count` is from 1 to the number of lanes.
+    #[inline(always)]
+    unsafe fn scatter(self, _to: *mut u8, _step: usize, _count: usize, _vector: Self::Vector) -> bool {
+        false
     }
 
     by_lane!(mul_add_by: mul_add, dot_i16_by: dot_i16, dot_bytes_by: dot_bytes);

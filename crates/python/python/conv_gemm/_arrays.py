@@ -48,8 +48,10 @@ def narrowed(name: str, array: Array) -> Array:
 
 def whole_numbers(name: str, value: Any, least: int = 0, most: int = sys.maxsize) -> list[int]:
     """One whole number or several, as a list."""
+    if type(value) is int and least <= value <= most:
+        return [value]
     try:
-        numbers = [operator.index(number) for number in np.asarray(value, object).reshape(-1)]
+        numbers = list(map(operator.index, np.asarray(value, object).flat))
     except TypeError:
         raise ValueError(f"{name} {value!r}: expected whole numbers") from None
     if numbers and not least <= min(numbers) <= max(numbers) <= most:

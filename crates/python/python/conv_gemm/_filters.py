@@ -14,6 +14,7 @@ Mode: TypeAlias = Literal["full", "same", "valid"]
 
 # Up to so many signals that are interleaved count as the channels of a pixel.
 _FEW_SIGNALS = 16
+_BOUNDARIES = ("zeros", "reflect", "symmetric", "replicate", "circular")
 
 
 def convolve(
@@ -57,10 +58,14 @@ def correlate(
     kernel, filtered = _aligned(data, as_array("kernel", kernel), axes)
     pads = _pads(data, kernel, filtered, mode)
     data = narrowed("data", data)
+    if boundary not in _BOUNDARIES:
+        raise ValueError(f"boundary {boundary!r}: expected one of {', '.join(_BOUNDARIES)}")
     if mode == "valid" and any(before for before, _ in pads):
         # No output reads outside the data. The zeros only stand in for swapping it with the kernel.
         boundary = "zeros"
-    if mode != "same" and boundary == "zeros" and len(filtered) == data.ndim and kernel.size > data.size:
+    may_swap = mode != "same" and boundary == "zeros" and len(filtered) == data.ndim
+    # As a weight, a NaN would meet the padding too, and spread beyond its windows.
+    if may_swap and kernel.size > data.size and np.isfinite(data).all():
         data, kernel = np.flip(kernel).astype(np.float32), np.flip(data)
         pads = _pads(data, kernel, filtered, mode)
     return _apply(data, kernel, pads, filtered, {"padding_mode": boundary, "strict": strict})
@@ -73,7 +78,7 @@ def _aligned(data: Array, kernel: Array, axes: int | Sequence[int] | None) -> tu
     others = tuple(axis for axis in range(data.ndim) if axis not in filtered)
     if len(set(filtered)) != len(filtered) or not 1 <= len(filtered) <= 3:
         raise ValueError(f"axes {tuple(listed)} of data of shape {data.shape}: expected 1 to 3 different ones")
-    if kernel.ndim == len(filtered):
+    if kernel.ndim == len(filtered) and filtered != list(range(data.ndim)):
         kernel = np.expand_dims(kernel.transpose(np.argsort(filtered)), others)
     if kernel.ndim != data.ndim or any(kernel.shape[axis] != 1 for axis in others):
         raise ValueError(f"the kernel has shape {kernel.shape}, but axes {tuple(listed)} of the data are filtered")
@@ -118,7 +123,7 @@ def _apply(
         before, after = pads[-1]
         size, pads = (*size[:-1], size[-1] * signals), [*pads[:-1], (before * signals, after * signals)]
         dilation[-1], signals = signals, 1
-    weight = np.broadcast_to(kernel.reshape(taps), (signals, 1, *taps))
+    weight = kernel.reshape(1, 1, *taps).repeat(signals, 0)
     padding = [before for before, _ in pads] + [after for _, after in pads]
     layer = Conv(
         weight, padding=padding, dilation=dilation, groups=signals, layout="nhwc", expected_batch=batch, **options

@@ -1,6 +1,7 @@
 """Layers with the arguments of PyTorch."""
 
 import math
+import os
 from typing import Any
 
 import numpy as np
@@ -91,7 +92,7 @@ class Conv:
             "reproducible": bool(reproducible),
             "expected_batch": whole_number("expected_batch", expected_batch, 1),
         }
-        self._layers: dict[np.dtype[Any], _engine.Layer] = {}
+        self._layers: dict[tuple[int, np.dtype[Any]], _engine.Layer] = {}
         # A wrong name shows now, and not at the first call.
         self._layer(_BYTES[0] if given else FLOAT32)
 
@@ -110,9 +111,9 @@ class Conv:
         x = self._converted(x)
         if residual is not None:
             residual = self._residual(as_array("the residual", residual), x, out)
-        target = (
-            out if out is None or (out.flags.c_contiguous and out.flags.aligned) else np.empty(out.shape, out.dtype)
-        )
+        target = out
+        if out is not None and not (out.flags.c_contiguous and out.flags.aligned and out.dtype.isnative):
+            target = np.empty(out.shape, out.dtype.newbyteorder("="))
         layer, channels_last = self._layer(x.dtype), self._options["layout"] == "nhwc"
         if lacks_batch:
             batches = [array if array is None else array[None] for array in (residual, target)]
@@ -148,7 +149,9 @@ class Conv:
         return residual.copy() if out is not None and np.may_share_memory(residual, out) else residual
 
     def _layer(self, dtype: np.dtype[Any]) -> _engine.Layer:
-        if layer := self._layers.get(dtype):
+        # A forked child makes its own, since another thread of the parent may have held a layer's lock.
+        key = os.getpid(), dtype
+        if layer := self._layers.get(key):
             return layer
         weight, bias = self._weight, self._bias
         integers = (self._integers or integer_options({})) if dtype in _BYTES else None
@@ -161,7 +164,7 @@ class Conv:
                 raise ValueError(f"a bias of {bias.dtype} on 8-bit inputs needs input_scale and weight_scale")
             bias = contiguous(bias, FLOAT32)
         layer = _engine.Layer(dtype.name, weight, {**self._options, "bias": bias, "integers": integers})
-        return self._layers.setdefault(dtype, layer)
+        return self._layers.setdefault(key, layer)
 
 
 def conv(

@@ -4,7 +4,7 @@ use conv_pack::cpu::Counts;
 
 use super::pack::{NARROW, groups};
 use crate::algo::counting::{copies, multiplies, taps_inside};
-use crate::kernel::depthwise::{Lanes, PIXELS, Slide};
+use crate::kernel::depthwise::{BAND, Lanes, PIXELS, Slide, takes_pairs};
 use crate::kernel::word::Word;
 use crate::layer::problem::Problem;
 
@@ -12,6 +12,8 @@ use crate::layer::problem::Problem;
 const RELOADED: f64 = 0.4;
 /// Three lines that the kernel zips together take as long as this many.
 const ZIPPED_LINES: f64 = 1.5;
+/// The share of its own work that a vector has in a pair.
+const IN_A_PAIR: f64 = 0.75;
 
 /// For one image.
 pub fn counts(problem: &Problem) -> Counts {
@@ -21,11 +23,16 @@ pub fn counts(problem: &Problem) -> Counts {
     let words = lanes.words as f64;
     let spare_registers = !problem.is_integer() || problem.cpu.byte_products.suit_all_weights();
     let sliding_loads = loads * if spare_registers { 1.0 + RELOADED * (words - 1.0) } else { words };
+    let pairs = takes_pairs(&problem.cpu) && lanes.is_plain() && !lanes.zipped && lanes.vectors > 1;
+    let share = if pairs { IN_A_PAIR } else { 1.0 };
+    // A line that meets the padding has a table of its own.
+    let tables = (down.kernel as f64 / height as f64 + 1.0 / BAND as f64).min(1.0);
     let line = Counts {
-        sliding_loads,
+        sliding_loads: share * sliding_loads,
         permuted_loads: if lanes.is_plain() { 0.0 } else { loads * words },
         integer_loads: if problem.is_integer() { loads * words } else { 0.0 },
-        sliding_addresses: loads / lanes.vectors.min(32) as f64 * (2.0 * PIXELS as f64 / width as f64).min(1.0),
+        sliding_addresses: tables * loads / lanes.vectors.min(32) as f64
+            * (2.0 * PIXELS as f64 / width as f64).min(1.0),
         ..multiplies(lanes.word, words * (PIXELS * across.kernel) as f64)
     };
     let lines = match lanes.stacked {
@@ -34,7 +41,7 @@ pub fn counts(problem: &Problem) -> Counts {
         stacked => down.kernel.div_ceil(stacked) as f64,
     };
     let vectors_copied = if lanes.copies_stacks() { PIXELS as f64 } else { 0.0 };
-    let tile = Counts { sliding_outputs: PIXELS as f64, vectors_copied, ..line.times(lines) };
+    let tile = Counts { sliding_outputs: share * PIXELS as f64, vectors_copied, ..line.times(lines) };
     let tiles = planes as f64 * height as f64 * width.div_ceil(PIXELS) as f64 * lanes.vectors as f64;
     let [channels, filters] = [problem.channels, problem.filters].map(|count| count * problem.groups);
     Counts { tasks: planes as f64, ..tile.times(tiles) }

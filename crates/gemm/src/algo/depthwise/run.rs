@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use conv_pack::cpu::MAX_LANES;
-use conv_pack::{Result, Span};
+use conv_pack::{Layout, Result, Span, Tensor};
 
 use super::pack::{LaneWeights, NARROW, groups};
-use crate::exec::block::largest_box;
+use crate::exec::block::{Block, largest_box};
 use crate::exec::division::Task;
-use crate::exec::input::{Input, Reader};
+use crate::exec::input::{Input, Reader, Window};
 use crate::exec::schedule::Runner;
 use crate::exec::scratch::{Scratch, spread_pitch};
 use crate::exec::split::{Columns, Cuts, Split};
@@ -40,6 +40,7 @@ fn stored_type(problem: &Problem, lanes: &Lanes) -> InputType {
     if lanes.word == Word::Shorts { InputType::U8 } else { lanes.word.input_type(&problem.cpu) }
 }
 
+/// Whether no block needs a window.
 fn in_place(problem: &Problem, lanes: &Lanes) -> bool {
     let stored = problem.is_stored_as(stored_type(problem, lanes), problem.groups * problem.channels);
     stored && lanes.all_words >= lanes.lanes && (problem.margins.is_none() || !lanes.copies_stacks())
@@ -84,6 +85,26 @@ impl Depthwise {
         Ok(Depthwise { problem, weights, slider, extent, vectors })
     }
 
+    /// How many of a block's lines need no copy. If a pixel is shorter than a vector, a load goes on into the next ones.
+    /// That does no harm, except at the end of the input.
+    fn lines_in_place(&self, tensor: &Tensor<'_>, block: &Block) -> usize {
+        let (problem, lanes, height) = (&self.problem, self.slider.lanes(), block.along[1].len());
+        if in_place(problem, lanes) {
+            return height;
+        }
+        if !problem.lies_as(stored_type(problem, lanes), problem.groups * problem.channels) {
+            return 0;
+        }
+        let has_room = |lines: &usize| {
+            let [z, y, x] = block.lines(&(0..*lines)).window(&problem.axes).map(|span| span.at(span.count.max(1) - 1));
+            let last = tensor
+                .line_start([z, y])
+                .and_then(|line| tensor.from(block.images.start, line.wrapping_add_signed(x), 0));
+            last.is_some_and(|rest| rest.len() >= lanes.lanes * lanes.word_bytes)
+        };
+        (1..=height).rev().find(has_room).unwrap_or(0)
+    }
+
     /// The words from one pixel's sums to the next.
     fn sums_pitch(&self) -> usize {
         let lanes = self.slider.lanes();
@@ -116,50 +137,51 @@ impl Runner for Depthwise {
     fn split(&self, batch: usize, threads: usize) -> Split {
         let (problem, width) = (&self.problem, self.slider.lanes().columns);
         let columns = Columns { groups: 1, count: problem.groups * problem.filters, width, panels: self.vectors };
-        let cuts = Cuts { tasks_each: 1, tolerance: 0.03, few_rows: 4, columns_per_row: 4 };
+        // Threads take cache lines from each other if they share a pixel's channels, or a plane's pixels.
+        let columns_per_row = if problem.layout == Layout::Nhwc { 20 } else { 2 };
+        let cuts = Cuts { tasks_each: 1, tolerance: 0.03, few_rows: 4, columns_per_row };
         Split::of_boxes(batch, problem.output_size(), in_pixels(self.extent), PIXELS, columns).balanced(threads, cuts)
     }
 
     fn run(&self, input: &Input<'_>, scratch: &mut Scratch<'_>, tasks: &mut dyn Iterator<Item = Task<'_>>) {
         let (problem, lanes) = (&self.problem, self.slider.lanes());
         let (mut table, [padding, window, stacks], sums) = self.buffers(scratch);
-        let mut reader = Reader::new(input.tensor(problem, stored_type(problem, lanes)), window);
-        let (zero, [window_pitch, stack_pitch]) = (reader.tensor.conversion.padding(), pitches(lanes, self.vectors));
+        let tensor = input.tensor(problem, stored_type(problem, lanes));
+        let margins = problem.margins.as_ref().filter(|_| in_place(problem, lanes));
+        let mut reader = Reader::new(if margins.is_some() { tensor.without_margins() } else { tensor }, window);
+        let (zero, [window_pitch, stack_pitch]) = (tensor.conversion.padding(), pitches(lanes, self.vectors));
         padding.fill(zero);
         table.skips = self.weights.finite && zero == 0 && !lanes.zipped;
-        let margins = problem.margins.as_ref().filter(|_| in_place(problem, lanes));
-        if let Some(margins) = margins {
-            reader.tensor.size = margins.stored;
-        }
         for task in tasks {
-            let (block, columns) = (task.block(), task.columns());
+            let columns = task.columns();
             let vectors = columns.start / lanes.columns..columns.end.div_ceil(lanes.columns);
             let words = lanes.loaded(&vectors);
-            // Margins may show any pixel.
-            let spans = if margins.is_some() {
-                problem.axes.map(|axis| Span::all(axis.input))
-            } else {
-                block.window(&problem.axes)
-            };
             let channels = words.start * lanes.word_channels..words.end.min(lanes.all_words) * lanes.word_channels;
-            let window =
-                reader.read(block.images.clone(), spans, channels, (!in_place(problem, lanes)).then_some(window_pitch));
-            let axes = [0, 1, 2]
-                .map(|axis| within(&problem.axes[axis], spans[axis], block.along[axis].start, block.along[axis].len()));
-            let mut image =
-                Image { axes, margins, data: window.data, steps: [1, 2, 3].map(|axis| window.steps[axis]), padding };
-            if lanes.copies_stacks() {
-                image = stack(problem.cpu, lanes, &image, &vectors, stacks, stack_pitch);
-            }
-            let region = task.output().region().expect("a problem of one phase lies inside the output");
             let weights = &self.weights.words.as_slice()[vectors.start * lanes.rows * lanes.lanes..];
-            self.slider.convolve(
-                &image,
-                weights,
-                vectors,
-                &mut table,
-                Target { region: &region, sums, pitch: self.sums_pitch() },
-            );
+            let (uncopied, height) = (self.lines_in_place(&tensor, task.block()), task.block().along[1].len());
+            for (lines, pitch) in [(0..uncopied, None), (uncopied..height, Some(window_pitch))] {
+                if lines.is_empty() {
+                    continue;
+                }
+                let block = task.block().lines(&lines);
+                // Margins may show any pixel.
+                let spans = match margins {
+                    Some(_) => problem.axes.map(|axis| Span::all(axis.input)),
+                    None => block.window(&problem.axes),
+                };
+                let Window { data, steps } = reader.read(block.images, spans, channels.clone(), pitch);
+                let axes = [0, 1, 2].map(|axis| {
+                    within(&problem.axes[axis], spans[axis], block.along[axis].start, block.along[axis].len())
+                });
+                let mut image = Image { axes, margins, data, steps: [1, 2, 3].map(|axis| steps[axis]), padding };
+                if lanes.copies_stacks() {
+                    image = stack(problem.cpu, lanes, &image, &vectors, stacks, stack_pitch);
+                }
+                let region =
+                    task.output().along(1, lines).region().expect("a problem of one phase lies inside the output");
+                let to = Target { region: &region, sums, pitch: self.sums_pitch() };
+                self.slider.convolve(&image, weights, vectors.clone(), &mut table, to);
+            }
         }
     }
 }

@@ -85,6 +85,10 @@ pub fn counts(tiles: &Tiles, batch: usize) -> Counts {
             );
             unit = unit + Counts { calls: rounds * frequencies / block, ..row.times(2.0 * frequencies) };
             moves = copies(problem, reads, gathered);
+            if problem.layout == Layout::Nhwc && *channels <= 4 {
+                // So few channels are copied one by one.
+                moves.elements_moved += reads * pixels_read(problem) * (groups * channels) as f64;
+            }
         }
         InLanes::Groups => {
             unit.lane_products = frequencies * input_vectors;

@@ -13,6 +13,7 @@ mod sizes;
 mod tiles;
 mod transform;
 
+use std::borrow::Cow;
 use std::cell::OnceCell;
 use std::fmt;
 
@@ -36,13 +37,19 @@ const ERROR_GAIN: f64 = 2.0;
 struct TileSize {
     points: [usize; 3],
     in_lanes: InLanes,
+    is_refinement: bool,
     /// Those of the first problem that it was asked about. There are many sizes, and each is asked several times.
-    tiles: OnceCell<Tiles>,
+    tiles: OnceCell<Box<Tiles>>,
 }
 
 pub fn candidates(problem: &Problem) -> Vec<Box<dyn Candidate>> {
     if problem.is_integer() {
-        return vec![Box::new(TileSize { points: [1, 1, 8], in_lanes: InLanes::Channels, tiles: OnceCell::new() })];
+        return vec![Box::new(TileSize {
+            points: [1, 1, 8],
+            in_lanes: InLanes::Channels,
+            is_refinement: false,
+            tiles: OnceCell::new(),
+        })];
     }
     let Problem { groups, channels, filters, .. } = *problem;
     let ways = [
@@ -50,15 +57,21 @@ pub fn candidates(problem: &Problem) -> Vec<Box<dyn Candidate>> {
         (InLanes::Groups, groups > 2 && (channels, filters) == (1, 1)),
         (InLanes::Tiles, channels <= SHORT_SUM && channels.min(filters) < problem.cpu.lanes),
     ];
-    let [depths, heights, widths] = [0, 1, 2].map(|axis| sizes(&problem.axes, axis));
+    let sizes = [0, 1, 2].map(|axis| sizes(&problem.axes, axis));
+    let [depths, heights, widths] = &sizes;
     let planes = depths.iter().flat_map(|&depth| heights.iter().map(move |&height| [depth, height]));
     let all = planes.flat_map(|[depth, height]| widths.iter().map(move |&width| [depth, height, width]));
-    let each_way = |points| {
-        ways.into_iter()
-            .filter(|way| way.1)
-            .map(move |(in_lanes, _)| Box::new(TileSize { points, in_lanes, tiles: OnceCell::new() }) as _)
+    let each_way = |points: [usize; 3]| {
+        let is_coarse = |axis: usize| points[axis].is_power_of_two() || sizes[axis].last() == Some(&points[axis]);
+        let is_refinement = !(0..3).all(is_coarse);
+        let ways = ways.into_iter().filter(|way| way.1);
+        ways.map(move |(in_lanes, _)| {
+            Box::new(TileSize { points, in_lanes, is_refinement, tiles: OnceCell::new() }) as _
+        })
     };
-    all.flat_map(each_way).collect()
+    let mut candidates: Vec<Box<dyn Candidate>> = all.flat_map(each_way).collect();
+    candidates.sort_by_key(|candidate| candidate.is_refinement());
+    candidates
 }
 
 impl fmt::Display for TileSize {
@@ -69,9 +82,10 @@ impl fmt::Display for TileSize {
 }
 
 impl TileSize {
-    fn tiles(&self, problem: &Problem) -> Tiles {
+    fn tiles(&self, problem: &Problem) -> Cow<'_, Tiles> {
         let new = || Tiles::new(problem, self.points, self.in_lanes);
-        Some(self.tiles.get_or_init(new)).filter(|tiles| tiles.problem == *problem).map_or_else(new, |tiles| *tiles)
+        let first = self.tiles.get_or_init(|| Box::new(new()));
+        if first.problem == *problem { Cow::Borrowed(first) } else { Cow::Owned(new()) }
     }
 }
 
@@ -91,6 +105,10 @@ impl Candidate for TileSize {
         cost::counts(&self.tiles(problem), batch)
     }
 
+    fn is_refinement(&self) -> bool {
+        self.is_refinement
+    }
+
     fn transformed_bytes(&self, problem: &Problem) -> Option<f64> {
         Some(self.tiles(problem).weight_bytes())
     }
@@ -100,7 +118,7 @@ impl Candidate for TileSize {
     }
 
     fn prepare(&self, part: &Part<'_>) -> Result<Box<dyn Runner>> {
-        let tiles = self.tiles(&part.problem);
+        let tiles = *self.tiles(&part.problem);
         let terms = 2 * tiles.round_pieces * part.problem.channels;
         let whole = Norms::of(part)?.is_ok_and(|norms| norms.allow(ERROR_GAIN, terms, Summing::Whole));
         Ok(Box::new(run::OverlapSave::new(part, tiles, if whole { Summing::Whole } else { Summing::Short })?))

@@ -76,7 +76,7 @@ impl Runner for OverlapSave {
     }
 
     fn weight_bytes(&self) -> usize {
-        self.weights.bytes() + self.plain.weight_bytes()
+        self.weights.bytes()
     }
 
     fn scratch_bytes(&self) -> usize {

@@ -1,7 +1,7 @@
 //! Block sizes. They change no bit of the result, and so may follow the caches and the threads. The exception is the KCB
 //! of long sums and of `matrixmultiply`, which is fixed.
 
-use conv_pack::cpu::level2_cache_bytes;
+use conv_pack::cpu::{LINE, level2_cache_bytes};
 
 use super::operand::{Access, LeftOperand};
 use super::pack::{GemmWeights, uses_matrixmultiply};
@@ -35,6 +35,12 @@ fn pixels(extent: [usize; 4]) -> usize {
 fn rows(problem: &Problem) -> usize {
     let words = (problem.taps() * problem.channels).div_ceil(if problem.is_integer() { 4 } else { 1 });
     (MAX_SUMS / problem.filters / words.div_ceil(32)).clamp(ROWS, if problem.has_long_sums() { ROWS } else { MAX_ROWS })
+}
+
+/// Whether a group is better copied than read in place, where it would crowd into a few sets of the cache, and its taps
+/// would not lie side by side.
+pub fn is_sliver(problem: &Problem, tap_bytes: usize) -> bool {
+    problem.groups > 1 && problem.channels > 1 && problem.taps() > 1 && tap_bytes <= LINE
 }
 
 fn whole_images(problem: &Problem) -> [usize; 4] {
@@ -92,6 +98,7 @@ impl Blocking {
         }
         if problem.lies_as(word.input_type(&problem.cpu), problem.channels)
             && problem.channels.is_multiple_of(word.operands())
+            && !is_sliver(problem, tap_bytes)
         {
             return (in_place, consecutive_rows(problem));
         }

@@ -3,13 +3,15 @@
 use conv_pack::cpu::Counts;
 use conv_pack::{Format, Layout};
 
-use super::blocking::ROWS;
+use super::blocking::{ROWS, is_sliver};
 use crate::algo::counting::{TILE_STEPS, copies, panel_bytes, product_row, taps_inside, vectors, weight_reads};
-use crate::kernel::word::Word;
+use crate::kernel::word::{InputType, Word};
 use crate::layer::problem::Problem;
 
 /// The share of a skipped tap's time that the short strips at the border lose again, unless a dilation widens them.
 const LOST_AT_BORDERS: f64 = 0.7;
+/// Corners share their tiles, but each row of those is looked at.
+const CORNERS_PER_STRIP: f64 = 4.0;
 
 pub fn counts(problem: &Problem, batch: usize) -> Counts {
     // Where byte products saturate, few weights allow them.
@@ -18,25 +20,36 @@ pub fn counts(problem: &Problem, batch: usize) -> Counts {
     let ([planes, lines, columns], [_, down, across]) = (problem.axes.each_ref().map(taps_inside), problem.axes);
     let skipped = (down.kernel * across.kernel) as f64 - lines * columns;
     let taps = planes * (lines * columns + skipped.min(lines * columns) * LOST_AT_BORDERS / across.dilation as f64);
-    let taps_follow = across.dilation == 1 && (problem.groups == 1 || problem.layout == Layout::Nchw);
-    let segments = if taps_follow { taps / columns.max(1.0) } else { taps };
     let tap_words = problem.channels.div_ceil(word.operands()) as f64;
+    let is_sliver = is_sliver(problem, 4 * tap_words as usize);
+    let taps_follow = across.dilation == 1 && (problem.groups == 1 || problem.layout == Layout::Nchw || is_sliver);
+    let segments = if taps_follow { taps / columns.max(1.0) } else { taps };
 
     let copies_im2col = word == Word::Float && problem.cpu.prefers_matrixmultiply;
     let pixel = Counts {
         rows: 1.0,
         segments: segments * (vectors(problem, problem.filters) / 2.0).ceil(),
-        ragged_rows: f64::from(!problem.filters.is_multiple_of(problem.cpu.lanes)),
+        ragged_rows: f64::from(!problem.filters.is_multiple_of(problem.cpu.lanes) && !problem.cpu.masks_lanes),
+        vectors_copied: f64::from(is_sliver && problem.lies_as(InputType::F32, problem.channels)),
         elements_moved: if copies_im2col { taps * (problem.channels + 4) as f64 } else { 0.0 },
         ..product_row(problem, word, [f64::INFINITY, taps * tap_words, TILE_STEPS], problem.filters)
     };
     let pixels = batch as f64 * problem.output_pixels() as f64;
     let tasks = (pixels / ROWS as f64).ceil();
-    // Each strip of a task goes through all the taps, and each output near the end of a line has a strip of its own.
-    let whole = across.outputs_reached(0).start..across.outputs_reached(across.kernel - 1).end;
-    let strips =
-        tasks + (across.output - whole.len()).min(across.kernel) as f64 * tasks.min(pixels / across.output as f64);
-    let group = Counts { tasks, sliding_addresses: strips * problem.taps() as f64, ..pixel.times(pixels) };
+    // Each strip of a task goes through the taps, and each output near an edge has taps of its own.
+    let [edge_planes, edge_lines, edge_columns] = problem.axes.map(|axis| {
+        let whole = axis.outputs_reached(0).start..axis.outputs_reached(axis.kernel - 1).end;
+        (axis.output - whole.len()).min(axis.kernel) as f64
+    });
+    let plane = down.output as f64 * across.output as f64;
+    let corners = edge_lines * edge_columns * tasks.min(pixels / plane);
+    let strips = tasks + edge_columns * tasks.min(pixels / across.output as f64) + corners / CORNERS_PER_STRIP;
+    let strips = strips * (edge_planes + 1.0).min((ROWS as f64 / plane).max(1.0));
+    let visited = planes * lines * across.kernel as f64 + (problem.taps() / across.kernel) as f64;
+    // The window of each image is a copy of its own.
+    let is_copied = is_sliver || !problem.lies_as(word.input_type(&problem.cpu), problem.channels);
+    let lines_copied = if is_copied { batch as f64 } else { 0.0 };
+    let group = Counts { tasks, lines_copied, sliding_addresses: strips * visited, ..pixel.times(pixels) };
     let in_place = problem.channels == 1 && problem.input == Format::F32;
     let copies = copies(problem, f64::from(!in_place), across.kernel == 1 && across.stride > 2).times(batch as f64);
     group.times(problem.groups as f64)

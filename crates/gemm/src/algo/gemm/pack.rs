@@ -47,9 +47,9 @@ impl GemmWeights {
         // What each filter's bytes keep of their zero point: nothing if the differences fit i8.
         let mut kept: Vec<i32> = zeros(problem.groups * problem.filters)?;
         for ((group, filter), kept) in filters.each().zip(&mut kept) {
-            let fits = filters.signed_zero_point(group, filter) == 0
+            let fits = filters.originals.signed_zero_point(group, filter) == 0
                 || filters.of(group, filter).all(|weight| (-128.0..=127.0).contains(&weight));
-            *kept = if fits { 0 } else { filters.signed_zero_point(group, filter) };
+            *kept = if fits { 0 } else { filters.originals.signed_zero_point(group, filter) };
         }
         let byte = |group: usize, filter: usize, channel: usize, tap: usize| {
             (filters.get(group, filter, channel, tap) as i32 + kept[group * problem.filters + filter]) as i8

@@ -148,20 +148,36 @@ impl Segmenter<'_> {
             }
         };
         let every_row = if zones.len() == 1 { Segment::ALL_ROWS } else { (1 << zones.len()) - 1 };
-        let (taps, mut count) = (words.start / self.tap_words..words.end.div_ceil(self.tap_words), 0_usize);
-        for line in taps.start / width..taps.end.div_ceil(width) {
-            let (z, y) = (line / height, line % height);
-            let padded_line = outside(0, z) | outside(1, y);
-            for tap in taps.start.max(line * width)..taps.end.min((line + 1) * width) {
-                let x = tap - line * width;
-                let padded_rows = padded_line | outside(2, x);
-                if padded_rows == every_row && self.skips {
-                    continue;
-                }
+        let all_words = self.kernel.iter().product::<usize>() * self.tap_words;
+        let taps = match words.len() == all_words {
+            true => 0..self.kernel.iter().product(),
+            false => words.start / self.tap_words..words.end.div_ceil(self.tap_words),
+        };
+        // Taps that lie side by side, and that no row lacks, are one piece.
+        let [first_shared, end_shared] = match addresses.tap_steps[2] == 4 * self.tap_words {
+            true => zones.iter().fold([0, width], |[first, end], zone| [first.max(zone[2][0]), end.min(zone[2][1])]),
+            false => [0; 2],
+        };
+        let (mut tap, mut count) = (taps.start, 0_usize);
+        let [mut z, mut y, mut x] =
+            if tap == 0 { [0; 3] } else { [tap / width / height, tap / width % height, tap % width] };
+        let mut padded_line = outside(0, z) | outside(1, y);
+        while tap < taps.end {
+            let (together, padded_rows) = match (first_shared..end_shared).contains(&x) {
+                _ if padded_line == every_row && self.skips => (width - x, every_row),
+                true => (end_shared - x, padded_line),
+                false => (1, padded_line | outside(2, x)),
+            };
+            if padded_rows != every_row || !self.skips {
                 let start = tap * self.tap_words;
-                let (depth, end) = (start.max(words.start), words.end.min(start + self.tap_words));
+                let (depth, end) = (start.max(words.start), words.end.min(start + together * self.tap_words));
                 let input = offset([z, y, x], addresses.tap_steps).wrapping_add(4 * (depth - start));
                 Segment { input, depth, words: (end - depth) as u32, padded_rows }.append_to(self.segments, &mut count);
+            }
+            (tap, x) = (tap + together, x + together);
+            if x == width {
+                [z, y, x] = if y + 1 == height { [z + 1, 0, 0] } else { [z, y + 1, 0] };
+                padded_line = outside(0, z) | outside(1, y);
             }
         }
         &self.segments[..count]

@@ -4,12 +4,14 @@ use conv_pack::cpu::Counts;
 use conv_pack::{Axis, Layout};
 
 use super::blocking::{BLOCK_FILTERS, Blocking};
-use crate::algo::counting::{TILE_STEPS, vectors};
+use crate::algo::counting::{TILE_STEPS, scattering, vectors};
 use crate::kernel::pixels::SLOTS;
 use crate::layer::problem::Problem;
 
 /// A tile of one vector waits for its own sums, and takes as long as one of this many.
 const BUSY_VECTORS: f64 = 1.6;
+/// What a line costs when a whole plane is copied at once, against one that is copied alone.
+const IN_A_PLANE: f64 = 0.2;
 
 /// The positions that `outputs` consecutive outputs read with so many taps.
 fn reach(axis: &Axis, outputs: usize, taps: usize) -> f64 {
@@ -44,27 +46,35 @@ pub fn counts(problem: &Problem) -> Counts {
         ..Counts::default()
     };
 
-    let planar = |channels: usize| problem.layout == Layout::Nchw || problem.groups * channels == 1;
-    let moved = |count: f64, in_vectors: bool| match in_vectors {
-        true => Counts { vectors_copied: count / problem.cpu.lanes as f64, ..Counts::default() },
-        false => Counts { elements_moved: count, ..Counts::default() },
-    };
+    // The elements from pixel to pixel in a tensor with so many channels in a group.
+    let pitch = |channels: usize| if problem.layout == Layout::Nchw { 1 } else { problem.groups * channels };
+    let vectors_moved = |count: f64| Counts { vectors_copied: count / problem.cpu.lanes as f64, ..Counts::default() };
+    let elements_moved = |count: f64| Counts { elements_moved: count, ..Counts::default() };
     let [down_blocks, across_blocks] = [(height, 2), (width, 3)].map(|(size, axis)| size.div_ceil(extent[axis]));
     let blocks =
         planes as f64 * down_blocks as f64 * across_blocks as f64 * problem.filters.div_ceil(BLOCK_FILTERS) as f64;
     let lines_read = blocks * piece[0] as f64 * reach(down, height.div_ceil(down_blocks), piece[1]);
-    let line = Counts {
-        lines_copied: across.stride.min(piece[2]) as f64,
-        ..moved(reach(across, width.div_ceil(across_blocks), piece[2]), planar(problem.channels) && across.stride <= 2)
+    let read = reach(across, width.div_ceil(across_blocks), piece[2]);
+    let copy = match pitch(problem.channels).saturating_mul(across.stride) {
+        step @ ..=4 => vectors_moved(read * step.div_ceil(2) as f64),
+        _ => elements_moved(read),
     };
-    let outputs = match planar(problem.filters) && problem.placement[2].step == 1 {
-        true => moved(problem.output_pixels() as f64, true),
+    let together = pitch(problem.channels) == 1 && across.stride == 1 && problem.margins.is_none();
+    let calls = if together { IN_A_PLANE + blocks / lines_read } else { across.stride.min(piece[2]) as f64 };
+    let line = Counts { lines_copied: calls, ..copy };
+    let outputs = match pitch(problem.phase_filters()).saturating_mul(problem.placement[2].step) {
+        1 => vectors_moved(problem.output_pixels() as f64),
         // A lone store through the epilogue is worth two copies.
-        false => moved(2.0 * problem.output_pixels() as f64, false),
+        step => elements_moved(2.0 * scattering(problem, step) * problem.output_pixels() as f64),
     };
+    let gathered = blocks * taps * problem.filters.min(BLOCK_FILTERS) as f64;
     let channel =
-        (sum.times(sums) + line.times(lines_read) + Counts { calls: blocks, ..Counts::default() }).times(pieces);
-    let filter = Counts { lines_finished: lines * across_blocks as f64, ..outputs };
+        (sum.times(sums) + line.times(lines_read) + Counts { calls: blocks, ..elements_moved(gathered) }).times(pieces);
+    let filter = Counts {
+        calls: blocks / problem.filters.div_ceil(BLOCK_FILTERS) as f64,
+        lines_finished: lines * across_blocks as f64,
+        ..outputs
+    };
     let group = channel.times(problem.channels as f64) + filter.times(problem.filters as f64);
     (group + Counts { tile_runs: blocks, ..Counts::default() }).times(problem.groups as f64)
 }

@@ -1,35 +1,56 @@
-//! The weights in the order that they are broadcast.
+//! The weights are not packed beforehand. A block gathers one piece at a time from the originals, which is little work
+//! beside its products. So a transform needs no plain copy for its marked tiles.
+//!
+//! ```text
+//! [filter of the block][plane][line][tap]      at the size of a whole piece, and with filters of zeros to fill a tile
+//! ```
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use conv_pack::{Result, zeros};
+use conv_pack::Result;
 
 use crate::layer::check::Part;
+use crate::layer::originals::Originals;
 
-/// `[group][channel][filter][tap]`, with filters of zeros up to a whole number of tiles.
 #[derive(Debug)]
-pub struct BroadcastWeights {
-    pub values: Vec<f32>,
-    pub filters: usize,
-    /// Whether leaving out a tap in the padding is the same as multiplying it by zero.
-    pub finite: bool,
+pub struct PieceWeights {
+    originals: Arc<Originals>,
+    kernel: [usize; 3],
+    piece: [usize; 3],
+    /// Whether there are several pieces, and leaving one out in the padding is the same as multiplying it by zero.
+    pub may_skip: bool,
 }
 
-impl BroadcastWeights {
-    pub fn of(Part { problem, filters }: &Part<'_>, tile_filters: usize) -> Result<Arc<BroadcastWeights>> {
-        let (padded, taps) = (problem.filters.next_multiple_of(tile_filters), problem.taps());
-        filters.packed(&[padded], || {
-            let mut values: Vec<f32> = zeros(problem.groups * problem.channels * padded * taps)?;
-            for (row, weights) in values.chunks_mut(taps).enumerate().filter(|(row, _)| row % padded < problem.filters)
-            {
-                let (group, channel) = (row / padded / problem.channels, row / padded % problem.channels);
-                weights
-                    .iter_mut()
-                    .enumerate()
-                    .for_each(|(tap, weight)| *weight = filters.get(group, row % padded, channel, tap));
+struct AllFinite(bool);
+
+impl PieceWeights {
+    pub fn of(Part { problem, filters }: &Part<'_>, piece: [usize; 3]) -> Result<PieceWeights> {
+        let all_finite = || Ok(AllFinite(filters.all().all(f32::is_finite)));
+        let may_skip = piece != problem.kernel() && filters.packed(&[], all_finite)?.0;
+        Ok(PieceWeights { originals: filters.originals.clone(), kernel: problem.kernel(), piece, may_skip })
+    }
+
+    /// The taps of a whole piece.
+    pub fn taps(&self) -> usize {
+        self.piece.iter().product()
+    }
+
+    pub fn weight_size(&self) -> usize {
+        self.originals.weight_size()
+    }
+
+    /// Fills `to` with the piece that starts at a tap.
+    pub fn gather(&self, (group, filters): (usize, &Range<usize>), channel: usize, first: [usize; 3], to: &mut [f32]) {
+        let [depth, height, width] = [0, 1, 2].map(|axis| self.piece[axis].min(self.kernel[axis] - first[axis]));
+        for (index, filter) in filters.clone().enumerate() {
+            for z in 0..depth {
+                for y in 0..height {
+                    let line = &mut to[((index * self.piece[0] + z) * self.piece[1] + y) * self.piece[2]..][..width];
+                    self.originals.copy_line([group, filter, channel], [first[0] + z, first[1] + y, first[2]], line);
+                }
             }
-            let finite = values.iter().fold(true, |all, weight| all & weight.is_finite());
-            Ok(BroadcastWeights { values, filters: padded, finite })
-        })
+        }
+        to[filters.len() * self.taps()..].fill(0.0);
     }
 }

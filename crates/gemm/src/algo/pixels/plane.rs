@@ -73,15 +73,15 @@ impl Plane {
         self.0.iter().map(|axis| axis.len).product()
     }
 
-    /// Where the first `taps` of a piece lie, in the plane and in filters of the size `kernel`.
-    pub fn stencil(&self, (filters, fold): (usize, Option<usize>), taps: [usize; 3], kernel: [usize; 3]) -> Stencil {
+    /// Where the first `taps` of a piece lie, in the plane and in the weights of a whole piece.
+    pub fn stencil(&self, (filters, fold): (usize, Option<usize>), taps: [usize; 3], piece: [usize; 3]) -> Stencil {
         let [deep, down, across] = &self.0;
         let row = |z: usize, y: usize| {
-            [(deep.offsets[z] * down.len + down.offsets[y]) * across.len, (z * kernel[1] + y) * kernel[2]]
+            [(deep.offsets[z] * down.len + down.offsets[y]) * across.len, (z * piece[1] + y) * piece[2]]
         };
         let rows: Vec<_> = (0..taps[0] * taps[1]).map(|line| row(line / taps[1], line % taps[1])).collect();
         let columns = across.offsets[..taps[2]].to_vec();
-        Stencil::new(filters, &rows, columns, fold.unwrap_or(across.len), kernel.iter().product())
+        Stencil::new(filters, &rows, columns, fold.unwrap_or(across.len), piece.iter().product())
     }
 
     /// Copies one channel of an image for `counts` outputs, whose first tap lies at `first`.
@@ -94,14 +94,13 @@ impl Plane {
         to: &mut [f32],
     ) {
         let spans = |axis: usize| self.0[axis].spans(first[axis], counts[axis]);
-        let positions =
-            |axis| spans(axis).flat_map(|(index, span)| (0..span.count).map(move |at| (index + at, span.at(at))));
-        for (z_index, z) in positions(0) {
-            for (y_index, y) in positions(1) {
-                for (x_index, span) in spans(2) {
+        let planes = spans(0).flat_map(|(index, span)| (0..span.count).map(move |at| (index + at, span.at(at))));
+        for (z_index, z) in planes {
+            for (y_index, ys) in spans(1) {
+                for (x_index, xs) in spans(2) {
                     let start = (z_index * self.0[1].len + y_index) * self.0[2].len + x_index;
-                    let rows = Rows { data: bytemuck::cast_slice_mut(&mut to[start..]), pitch: 4 };
-                    tensor.copy_line(image, [z, y], span, channel..channel + 1, rows).expect(COPY_FITS);
+                    let rows = Rows { data: bytemuck::cast_slice_mut(&mut to[start..]), pitch: 4 * self.0[2].len };
+                    tensor.copy_plane([image, channel], z, [ys, xs], rows).expect(COPY_FITS);
                 }
             }
         }

@@ -1,13 +1,12 @@
 //! Adds up a block, one input channel and one piece of the filter after another.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use conv_pack::cpu::MAX_LANES;
 use conv_pack::{Axis, Result, Tensor};
 
 use super::blocking::{BLOCK_FILTERS, Blocking};
-use super::pack::BroadcastWeights;
+use super::pack::PieceWeights;
 use super::plane::Plane;
 use crate::exec::division::Task;
 use crate::exec::input::Input;
@@ -15,7 +14,6 @@ use crate::exec::output::Output;
 use crate::exec::schedule::Runner;
 use crate::exec::scratch::{Scratch, odd_lines};
 use crate::exec::split::{Columns, Cuts, Split};
-use crate::kernel::bounds::{dense_steps, offset};
 use crate::kernel::pixels::{Adding, PlaneSums, SLOTS, Stencil};
 use crate::kernel::region::Sums;
 use crate::kernel::word::InputType;
@@ -29,7 +27,7 @@ const SMALL_PLANE_WORDS: usize = 1 << 15;
 #[derive(Debug)]
 pub struct Pixels {
     problem: Problem,
-    weights: Arc<BroadcastWeights>,
+    weights: PieceWeights,
     blocking: Blocking,
     plane: Plane,
     /// For a whole piece, and for the last along some axes: the index has a bit for each axis.
@@ -38,6 +36,7 @@ pub struct Pixels {
 
 pub struct PixelBuffers<'a> {
     plane: &'a mut [f32],
+    weights: &'a mut [f32],
     sums: &'a mut [f32],
 }
 
@@ -63,13 +62,9 @@ impl Pixels {
                 0 => blocking.piece[axis],
                 _ => axes[axis].kernel % blocking.piece[axis],
             });
-            (!taps.contains(&0)).then(|| plane.stencil((blocking.tile_filters, blocking.fold), taps, problem.kernel()))
+            (!taps.contains(&0)).then(|| plane.stencil((blocking.tile_filters, blocking.fold), taps, blocking.piece))
         });
-        Ok(Pixels { problem, weights: BroadcastWeights::of(part, blocking.tile_filters)?, blocking, plane, stencils })
-    }
-
-    pub fn bytes(&self) -> usize {
-        size_of_val(&self.weights.values[..])
+        Ok(Pixels { problem, weights: PieceWeights::of(part, blocking.piece)?, blocking, plane, stencils })
     }
 
     /// The largest block.
@@ -80,8 +75,11 @@ impl Pixels {
     /// The sums have room for the vector that finishing reads from the last.
     pub fn buffers<'a>(&self, scratch: &mut Scratch<'a>) -> PixelBuffers<'a> {
         let [_, _, height, width] = self.extent();
-        let sums = BLOCK_FILTERS.min(self.weights.filters) * odd_lines(height * width) + MAX_LANES;
-        PixelBuffers { plane: scratch.take(self.plane.words()), sums: scratch.take(sums) }
+        let filters = BLOCK_FILTERS.min(self.problem.filters.next_multiple_of(self.blocking.tile_filters));
+        let words =
+            [self.plane.words(), filters * self.weights.taps(), filters * odd_lines(height * width) + MAX_LANES];
+        let [plane, weights, sums] = words.map(|words| scratch.take(words));
+        PixelBuffers { plane, weights, sums }
     }
 
     /// Computes one block, which starts at this output of an image, for some filters of a group.
@@ -91,9 +89,9 @@ impl Pixels {
         (image, start): (usize, [usize; 3]),
         (group, filters): (usize, Range<usize>),
         output: Output<'_>,
-        PixelBuffers { plane, sums }: &mut PixelBuffers<'_>,
+        PixelBuffers { plane, weights, sums }: &mut PixelBuffers<'_>,
     ) {
-        let (Pixels { problem, weights, blocking, .. }, [_, _, height, width]) = (self, output.extent());
+        let (Pixels { problem, blocking, .. }, [_, _, height, width]) = (self, output.extent());
         let (filter_pitch, counts) =
             (odd_lines(blocking.extent[2] * blocking.extent[3]), blocking.rounded([height, width]));
         let (line_pitch, lines, pixels) = match blocking.fold {
@@ -102,17 +100,17 @@ impl Pixels {
         };
         let [zs, ys, xs] = [0, 1, 2].map(|axis| self.pieces(axis, start[axis], output.extent()[axis + 1]));
         let mut adding = Adding::Afresh;
-        for channel in group * problem.channels..(group + 1) * problem.channels {
-            let weights = &weights.values[(channel * weights.filters + filters.start) * problem.taps()..];
+        let weights = &mut weights[..filters.len().next_multiple_of(blocking.tile_filters) * self.weights.taps()];
+        for channel in 0..problem.channels {
             for (z, y) in zs.clone().flat_map(|z| ys.clone().map(move |y| (z, y))) {
                 for taps in xs.clone().map(|x| [z, y, x]) {
                     let first = [0, 1, 2].map(|axis| problem.axes[axis].position(start[axis], taps[axis]));
-                    self.plane.copy(tensor, (image, channel), first, counts, plane);
+                    self.plane.copy(tensor, (image, group * problem.channels + channel), first, counts, plane);
                     let is_last = |axis: usize| taps[axis] + blocking.piece[axis] > problem.axes[axis].kernel;
                     let stencil = &self.stencils[(0..3).map(|axis| usize::from(is_last(axis)) << axis).sum::<usize>()];
                     let block =
                         PlaneSums { sums, filter_pitch, line_pitch, filters: filters.len(), lines, width: pixels };
-                    let weights = &weights[offset(taps, dense_steps(problem.kernel(), 1))..];
+                    self.weights.gather((group, &filters), channel, taps, weights);
                     stencil.as_ref().expect("each piece has one").multiply(problem.cpu, plane, weights, block, adding);
                     adding = if problem.has_long_sums() { Adding::Apart } else { Adding::Onwards };
                 }
@@ -131,7 +129,7 @@ impl Pixels {
     #[inline]
     fn pieces(&self, index: usize, first: usize, count: usize) -> std::iter::StepBy<Range<usize>> {
         let (axis, piece) = (&self.problem.axes[index], self.blocking.piece[index]);
-        if piece == axis.kernel || !self.weights.finite {
+        if piece == axis.kernel || !self.weights.may_skip {
             return (0..axis.kernel).step_by(piece);
         }
         let last = first + (count - 1) * (self.plane.0[index].stride / axis.stride);
@@ -145,7 +143,8 @@ impl Runner for Pixels {
     }
 
     fn weight_bytes(&self) -> usize {
-        self.bytes()
+        let Problem { groups, channels, filters, .. } = self.problem;
+        groups * channels * filters * self.problem.taps() * self.weights.weight_size()
     }
 
     fn scratch_bytes(&self) -> usize {

@@ -18,7 +18,7 @@ mod run;
 use std::fmt;
 
 use conv_pack::cpu::Counts;
-use conv_pack::{Axis, Layout, Result};
+use conv_pack::{Layout, Result};
 
 use super::candidate::{Candidate, Refusal};
 use crate::exec::schedule::Runner;
@@ -47,10 +47,9 @@ impl Candidate for SwappedProduct {
     }
 
     fn check(&self, problem: &Problem) -> Result<(), Refusal> {
-        let point_wise = problem.axes.iter().all(Axis::is_identity) && problem.is_dense() && problem.margins.is_none();
         let planes = problem.layout == Layout::Nchw && problem.output_pixels() > 1;
         let floats = !problem.is_integer() && !problem.cpu.prefers_matrixmultiply;
-        Refusal::OtherVariant.unless(point_wise && planes && floats && problem.channels <= MAX_CHANNELS)
+        Refusal::OtherVariant.unless(problem.is_point_wise() && planes && floats && problem.channels <= MAX_CHANNELS)
     }
 
     fn counts(&self, problem: &Problem, batch: usize) -> Counts {

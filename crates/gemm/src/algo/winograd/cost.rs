@@ -28,10 +28,13 @@ pub fn counts(tiles: &Tiles, summing: Summing, batch: usize) -> Counts {
     let transformed = repeats * pieces * vectors(problem, tiles.pixel_words) + vectors(problem, problem.filters);
     let own_passes = f64::from(depth > 1) + f64::from(height > 1 && height != width);
     let block_words = (tiles.pieces * tiles.block_words + tiles.block_columns.min(problem.filters)) as f64;
+    // The pieces of a stride each come back for their own pixels, in an order that the hardware does not fetch ahead.
+    let revisited =
+        if across.axis.stride > 1 && across.pieces > 1 { transformed - vectors(problem, problem.filters) } else { 0.0 };
     let position = Counts {
         winograd_steps: transformed * (depth + height + width - 3) as f64,
         winograd_vectors: transformed * (1.0 + own_passes),
-        far_vectors: transformed * far_share(4.0 * positions * block_words * count / blocks),
+        far_vectors: (transformed + revisited) * far_share(4.0 * positions * block_words * count / blocks),
         winograd_inputs: repeats * pieces,
         ..products
     };

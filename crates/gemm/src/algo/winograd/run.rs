@@ -289,7 +289,7 @@ impl Runner for Winograd {
     }
 
     fn weight_bytes(&self) -> usize {
-        self.weights.0.bytes() + self.plain.as_ref().map_or(0, PlainSums::weight_bytes)
+        self.weights.0.bytes()
     }
 
     fn scratch_bytes(&self) -> usize {

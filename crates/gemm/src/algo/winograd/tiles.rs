@@ -10,11 +10,15 @@ use crate::exec::tiling::{Along, Side, Tiling, phase_taps};
 use crate::kernel::word::Word;
 use crate::layer::problem::Problem;
 
-/// The most memory for the transformed inputs and products of a block, and what the second-level cache holds easily.
+/// The most memory for the transformed inputs and products of a block, and what the second-level cache holds easily
+/// and barely.
 pub const BLOCK_BYTES: usize = 3200 << 10;
 const SMALL_BLOCK_BYTES: usize = 240 << 10;
+const LARGE_BLOCK_BYTES: usize = 640 << 10;
 /// Up to this many words of depth are transformed once for all filters. Twice as many fit if tiles have one axis.
 const WHOLE_DEPTH: usize = 512;
+/// Otherwise a product has this many, so that its weights and the next one's fit the second-level cache.
+const PASS_DEPTH: usize = 256;
 /// The longest run of tiles, and the most pixels that a run copies at a time.
 const RUN_TILES: usize = 16;
 pub const STAGED_PIXELS: usize = 1024;
@@ -68,12 +72,14 @@ impl Tiles {
         // When the depth takes several blocks, all of a task's sums have to wait for the last.
         let (block_words, block_columns) = match deep.pieces == 1 && pieces * pixel_words <= whole {
             true => (pixel_words, 64),
-            false => (pixel_words.min((whole / 4).min(whole / pieces).next_multiple_of(16).max(16)), 256),
+            false => (pixel_words.min((whole / 4).min(PASS_DEPTH / pieces).next_multiple_of(16).max(16)), 256),
         };
         let inputs = pieces * block_words.next_multiple_of(problem.cpu.lanes);
         let tile_bytes = 4 * positions * (odd_lines(inputs) + odd_lines(block_columns.min(problem.filters)));
         // Weights that come from further away are worth using on more tiles.
         let wanted = match 4 * positions * tiling.pieces() * pixel_words * problem.filters <= 8 << 20 {
+            // A block that leaves the second-level cache anyway had better read the weights less often.
+            true if 18 * tile_bytes > LARGE_BLOCK_BYTES => 36,
             true => (SMALL_BLOCK_BYTES / tile_bytes / 6 * 6).clamp(18, 96),
             false => 60,
         };

@@ -31,15 +31,16 @@ impl Image<'_> {
         assert!(bytes <= self.padding.len());
     }
 
-    /// The width, with what lies outside the stored pixels as its padding.
+    /// An axis with what lies outside the stored pixels as its padding.
     #[inline(always)]
-    pub(super) fn stored_width(&self) -> Axis {
-        let across = self.axes[2];
-        self.margins.map_or(across, |margins| Axis {
-            input: margins.stored[2],
-            pad: across.pad + margins.before[2] as isize,
-            ..across
-        })
+    pub(super) fn stored(&self, index: usize) -> Axis {
+        let axis = self.axes[index];
+        let within = |margins: &Margins| Axis {
+            input: margins.stored[index],
+            pad: axis.pad + margins.before[index] as isize,
+            ..axis
+        };
+        self.margins.map_or(axis, within)
     }
 
     /// Where a line starts in `data`, unless it is padding.
@@ -108,10 +109,10 @@ pub struct Table<'a> {
 
 impl Table<'_> {
     /// Lists the tile at an output of the image, given the slides of one line of the filter. Tells how many slides
-    /// there are, and whether any lies in a line of padding.
+    /// and inputs there are, and whether any lies in a line of padding.
     #[inline]
-    pub(super) fn fill(&mut self, image: &Image<'_>, slides: &[Slide], [z, y, x]: [usize; 3]) -> (usize, bool) {
-        let ([deep, down, _], across) = (image.axes, image.stored_width());
+    pub(super) fn fill(&mut self, image: &Image<'_>, slides: &[Slide], [z, y, x]: [usize; 3]) -> (usize, usize, bool) {
+        let ([deep, down, _], across) = (image.axes, image.stored(2));
         let (data, padding) = (image.data.as_ptr().expose_provenance(), image.padding.as_ptr().expose_provenance());
         let (pitch, mut count, mut filled, mut padded_lines) = (image.steps[2], 0, 0, false);
         for depth_tap in 0..deep.kernel {
@@ -145,6 +146,6 @@ impl Table<'_> {
                 }
             }
         }
-        (count, padded_lines)
+        (count, filled, padded_lines)
     }
 }

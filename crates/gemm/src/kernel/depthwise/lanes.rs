@@ -3,9 +3,14 @@
 use std::ops::Range;
 
 use conv_pack::Axis;
-use conv_pack::cpu::{Cpu, MAX_LANES};
+use conv_pack::cpu::{Cpu, Descriptor, MAX_LANES};
 
 use crate::kernel::word::Word;
+
+/// Whether a tile of plain lanes may have two vectors, which share the work of finding their pixels.
+pub const fn takes_pairs(cpu: &Descriptor) -> bool {
+    cpu.registers >= 32
+}
 
 /// A layer, as far as its lanes depend on it.
 #[derive(Clone, Copy, Debug)]

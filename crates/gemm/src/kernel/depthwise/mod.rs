@@ -11,7 +11,7 @@
 //! ```
 //!
 //! A tile is eight outputs of a line. It finds its inputs through a table of addresses, in which padding points at a
-//! pixel of zero points.
+//! pixel of zero points. One table serves many lines: the kernel moves it down.
 
 mod image;
 mod lanes;
@@ -20,6 +20,6 @@ mod stack;
 mod tile;
 
 pub use image::{Image, PIXELS, Slide, Table, within};
-pub use lanes::{Groups, Lanes};
-pub use slider::{Slider, Target};
+pub use lanes::{Groups, Lanes, takes_pairs};
+pub use slider::{BAND, Slider, Target};
 pub use stack::{stack, stack_bytes};

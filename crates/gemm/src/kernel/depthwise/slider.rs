@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use conv_pack::Axis;
 use conv_pack::cpu::{Cpu, Cursor, CursorMut, Simd, Visitor};
 
 use super::image::{Image, PIXELS, Slide, Table};
@@ -10,6 +11,9 @@ use super::tile::{BROADCAST, Call, PERMUTED, PLAIN, Tile};
 use crate::kernel::bounds::{assert_holds, dense_steps, offset};
 use crate::kernel::region::{Region, Sums};
 use crate::kernel::word::{Bytes, Floats, Shorts, Word};
+
+/// The most lines that a column of tiles goes down before the next one starts.
+pub const BAND: usize = 32;
 
 type Kernel = unsafe fn(&Call<'_>);
 
@@ -94,7 +98,7 @@ impl Slider {
         table: &mut Table<'_>,
         to: Target<'_>,
     ) {
-        let (lanes, [deep, down, _], across, region) = (&self.lanes, image.axes, image.stored_width(), to.region);
+        let (lanes, [deep, down, across], region) = (&self.lanes, [0, 1, 2].map(|axis| image.stored(axis)), to.region);
         assert!(image.axes.map(|axis| axis.kernel) == self.filter && !(lanes.zipped && table.skips));
         assert!(vectors.start < vectors.end && vectors.end <= lanes.vectors);
         assert_holds(
@@ -117,36 +121,46 @@ impl Slider {
             assert_holds(to.sums.len(), region.extent(), steps, before_last + lanes.lanes);
         }
 
-        let inside = across.outputs_reached(0).start..across.outputs_reached(across.kernel - 1).end;
+        let inside = |axis: &Axis| axis.outputs_reached(0).start..axis.outputs_reached(axis.kernel - 1).end;
+        let (inner_lines, inside) = (inside(&down), inside(&across));
+        // Lines that meet no padding above or below share a table.
+        let band_from = |y: usize| y..if inner_lines.contains(&y) { inner_lines.end.min(y + BAND) } else { y + 1 };
+        let bands =
+            std::iter::successors(Some(band_from(0)), |band| (band.end < down.output).then(|| band_from(band.end)));
         let sums = CursorMut::from(&mut *to.sums);
-        for (z, y) in (0..deep.output).flat_map(|z| (0..down.output).map(move |y| (z, y))) {
+        for (z, band) in (0..deep.output).flat_map(|z| bands.clone().map(move |band| (z, band))) {
+            let ends = [down.position(band.start, 0), down.position(band.end - 1, down.kernel - 1)];
+            assert!(band.len() == 1 || ends.iter().all(|&end| (end as usize) < down.input));
             let mut x = 0;
             while x < across.output {
-                let (slides, padded_lines) = table.fill(image, &self.slides, [z, y, x]);
-                // Tiles that meet no padding share a table.
+                let (slides, input_count, padded_lines) = table.fill(image, &self.slides, [z, band.start, x]);
+                // So do the tiles of a line that meet none at all.
                 let tiles =
                     if padded_lines || x < inside.start { 1 } else { (inside.end.saturating_sub(x) / PIXELS).max(1) };
                 assert!(tiles == 1 || self.stays_inside(&across, x, tiles));
                 let call = Call {
                     lanes,
                     weights: Cursor::from(weights),
-                    first_vector: vectors.start,
                     first_word: words.start,
                     vectors: vectors.clone(),
                     slides: &table.slides[..if lanes.zipped { slides / 3 } else { slides }],
                     piece: self.piece,
                     tap_step: self.tap_step,
-                    inputs: Cursor::from(&*table.inputs),
+                    inputs: CursorMut::from(&mut *table.inputs),
+                    input_count,
                     line_inputs: self.line_inputs,
                     memory: [image.data, image.padding],
+                    lines: band.len(),
                     tiles,
+                    line_bytes: down.stride.wrapping_mul(image.steps[1]),
                     tile_bytes: across.stride.wrapping_mul(PIXELS).wrapping_mul(image.steps[2]),
                     outputs: PIXELS.min(across.output - x),
+                    may_overlap: sink.is_some_and(|sink| !sink.accumulates()),
                     sink,
                     channels: region.channels(),
                     sums,
-                    first: offset([0, z, y, x], steps),
-                    step: steps[3],
+                    first: offset([0, z, band.start, x], steps),
+                    steps: [steps[2], steps[3]],
                 };
                 // SAFETY: the kernel is the one for these lanes on a detected CPU, the table points at pixels of the
                 // image or at its padding, and all else was checked above.
@@ -161,7 +175,7 @@ impl Slider {
 
     /// Whether every slide of `tiles` tiles from output `x` on reads the image and no padding.
     #[inline]
-    fn stays_inside(&self, across: &conv_pack::Axis, x: usize, tiles: usize) -> bool {
+    fn stays_inside(&self, across: &Axis, x: usize, tiles: usize) -> bool {
         self.slides.iter().all(|slide| {
             let reach = ((tiles - 1) * PIXELS + slide.inputs() - 1).saturating_mul(across.stride);
             (across.position(x, slide.first) as usize).saturating_add(reach) < across.input

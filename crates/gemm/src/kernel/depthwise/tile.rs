@@ -1,4 +1,4 @@
-//! The one body of the depthwise kernels: eight pixels of a line, by one vector of output channels.
+//! The one body of the depthwise kernels: eight pixels of a line, by one or two vectors of output channels.
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -6,7 +6,8 @@ use std::ops::Range;
 use conv_pack::cpu::{Cursor, CursorMut, Routine, Simd};
 
 use super::image::{PIXELS, Slide};
-use super::lanes::Lanes;
+use super::lanes::{Lanes, takes_pairs};
+use crate::kernel::bounds::offset;
 use crate::kernel::sink::Sink;
 use crate::kernel::tile_store::{Spaced, TilePixels, TilePlace, TileSums};
 use crate::kernel::word::Multiply;
@@ -30,13 +31,12 @@ macro_rules! unrolled {
     )*}};
 }
 
-/// The arguments of a kernel: tiles side by side in one line.
+/// The arguments of a kernel: tiles side by side, in one line or several.
 #[derive(Clone)]
 pub struct Call<'a> {
     pub lanes: &'a Lanes,
-    /// The weights, the sink and the sums start with `first_vector`, and the pixels with `first_word`.
+    /// The weights, the sink and the sums start with the first of the vectors, and the pixels with `first_word`.
     pub weights: Cursor<'a, f32>,
-    pub first_vector: usize,
     pub first_word: usize,
     pub vectors: Range<usize>,
     pub slides: &'a [Slide],
@@ -44,24 +44,47 @@ pub struct Call<'a> {
     pub piece: usize,
     /// From one tap of a slide to the next.
     pub tap_step: usize,
-    /// The addresses of the first tile's pixels, slide after slide.
-    pub inputs: Cursor<'a, usize>,
+    /// The addresses of the first tile's pixels, slide after slide, and how many there are.
+    pub inputs: CursorMut<'a, usize>,
+    pub input_count: usize,
     /// The inputs for one line of the filter. A zipping kernel gets the slides of the first, and the inputs of all three.
     pub line_inputs: usize,
     /// The image and its pixel of padding.
     pub memory: [&'a [u8]; 2],
+    pub lines: usize,
     pub tiles: usize,
-    /// From each input to the next tile's.
+    /// From each input that is not padding to the next line's, and from each to the next tile's.
+    pub line_bytes: usize,
     pub tile_bytes: usize,
     /// How many outputs of each tile are kept.
     pub outputs: usize,
     /// Takes the results, unless they go to `sums`, and has so many channels.
     pub sink: Option<&'a Sink<'a>>,
     pub channels: usize,
+    /// Whether an output may be stored twice.
+    pub may_overlap: bool,
     pub sums: CursorMut<'a, f32>,
-    /// The first output and the step to the next, in pixels of the sink or in words of the sums.
+    /// The first output and the steps to the next line and output, in pixels of the sink or in words of the sums.
     pub first: usize,
-    pub step: usize,
+    pub steps: [usize; 2],
+}
+
+impl Call<'_> {
+    /// Makes the table that of the next line.
+    ///
+    /// # Safety
+    /// It has `input_count` addresses.
+    #[inline(always)]
+    unsafe fn move_down(&self) {
+        let padding = self.memory[1].as_ptr().addr();
+        for index in 0..self.input_count {
+            // SAFETY: passed on from the caller.
+            unsafe {
+                let input = self.inputs.skip(index).read();
+                self.inputs.skip(index).write(input.wrapping_add(if input == padding { 0 } else { self.line_bytes }));
+            }
+        }
+    }
 }
 
 /// A call that keeps the contract of [`kernel`](Self::kernel). A word is stored in `WORD_BYTES`, and with `ZIPS` it is
@@ -76,7 +99,9 @@ struct Operands<'a> {
     offset: usize,
     words: Range<usize>,
     weights: Cursor<'a, f32>,
+    /// From the weights of one tap to the next, and from those of one vector to the next.
     tap_pitch: usize,
+    vector_pitch: usize,
 }
 
 impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Routine
@@ -87,68 +112,31 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Rou
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
         // Copies, which the compiler knows that no store can change.
-        let (call, lanes) = (&self.0.clone(), *self.0.lanes);
-        let words = if LOAD == PLAIN { 1 } else { lanes.words };
-        let width = if LOAD == PLAIN && !M::INTEGER { S::LANES } else { lanes.columns };
-        let input_zero =
-            simd.splat_i32(if M::INTEGER { M::WORD.input_type(&S::CPU).value_of(call.memory[1][0]) } else { 0 });
-        let may_overlap = call.sink.is_some_and(|sink| !sink.accumulates());
-        for tile in 0..call.tiles {
-            let pixels =
-                Spaced { first: call.first.wrapping_add((tile * PIXELS).wrapping_mul(call.step)), step: call.step };
-            for vector in call.vectors.clone() {
-                let (start, shift) =
-                    if LOAD == PLAIN { lanes.plain_load(vector * S::LANES) } else { lanes.load(vector) };
-                let offset = tile.wrapping_mul(call.tile_bytes).wrapping_add((start - call.first_word) * WORD_BYTES);
-                let weights = call.weights.skip((vector - call.first_vector) * lanes.rows * S::LANES);
-                // A last vector that was loaded early also has outputs of the one before, which may be stored again.
-                let overlaps = LOAD == PLAIN && may_overlap && vector > call.first_vector;
-                let channel = (vector - call.first_vector) * width - if overlaps { shift } else { 0 };
-                let columns = width.min(call.channels - channel);
-                let mut sums = [[simd.zero()]; PIXELS];
-                // SAFETY: the vector, the slides and the outputs are the call's.
+        let (call, lanes) = (&self.0.clone(), &{ *self.0.lanes });
+        let whole = (call.channels / S::LANES).min(call.vectors.len());
+        let paired = if const { Self::has_pairs::<S>() } && lanes.columns == S::LANES && call.slides.len() <= call.piece
+        {
+            whole & !1
+        } else {
+            0
+        };
+        for line in 0..call.lines {
+            if line > 0 {
+                // SAFETY: this is the call's table.
+                unsafe { call.move_down() };
+            }
+            for tile in 0..call.tiles {
+                let first = offset([1, line, tile * PIXELS], [call.first, call.steps[0], call.steps[1]]);
+                let (pixels, bytes) = (Spaced { first, step: call.steps[1] }, tile.wrapping_mul(call.tile_bytes));
+                // SAFETY: the vectors and the tile are the call's, and those in pairs are whole.
                 unsafe {
-                    if M::INTEGER {
-                        let total = weights.skip((lanes.rows - 1) * S::LANES).load(simd);
-                        let [bias] = match call.sink {
-                            Some(sink) => sink.integer_start(simd, channel, columns),
-                            None => [simd.zero()],
-                        };
-                        sums = [[simd.sub_i32(bias, simd.mul_i32(total, input_zero))]; PIXELS];
+                    let mut done = 0;
+                    while const { Self::has_pairs::<S>() } && done < paired {
+                        Self::tile::<S, 2>(simd, call, lanes, done, bytes, pixels);
+                        done += 2;
                     }
-                    let tap_pitch = call.tap_step * words * S::LANES;
-                    let operands =
-                        Operands { inputs: call.inputs, offset, words: shift..shift + words, weights, tap_pitch };
-                    if !M::INTEGER && call.slides.len() > call.piece {
-                        let mut operands = operands;
-                        for piece in call.slides.chunks(call.piece) {
-                            // The hint keeps the earlier sums in memory, where they take no registers.
-                            let mut earlier = std::mem::replace(&mut sums, [[simd.zero()]; PIXELS]);
-                            let earlier = std::hint::black_box(&mut earlier);
-                            operands.inputs = Self::slides(simd, call, piece, operands.clone(), &mut sums);
-                            for pixel in 0..PIXELS {
-                                sums[pixel][0] = simd.add(earlier[pixel][0], sums[pixel][0]);
-                            }
-                        }
-                    } else {
-                        Self::slides(simd, call, call.slides, operands, &mut sums);
-                    }
-                    if LOAD == PLAIN && shift > 0 && !overlaps {
-                        let indices = simd.add_i32(simd.load(&call.lanes.indices), simd.splat_i32(shift as i32));
-                        for pixel in 0..PIXELS {
-                            sums[pixel][0] = simd.permute(sums[pixel][0], indices);
-                        }
-                    }
-                    let at = TilePlace { pixels, rows: call.outputs, channel, columns };
-                    if let Some(sink) = call.sink {
-                        sink.store_tile::<S, M, PIXELS, 1>(simd, sums, at);
-                        continue;
-                    }
-                    let mut last = call.sums.skip(channel);
-                    for pixel in 0..PIXELS {
-                        if pixel < at.rows {
-                            TilePixels::<PIXELS>::row(pixels, pixel, &mut last, 1).write(sums[pixel]);
-                        }
+                    for index in paired..call.vectors.len() {
+                        Self::tile::<S, 1>(simd, call, lanes, index, bytes, pixels);
                     }
                 }
             }
@@ -157,11 +145,15 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Rou
 }
 
 impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Tile<'_, M, WORD_BYTES, LOAD, ZIPS> {
+    const fn has_pairs<S: Simd>() -> bool {
+        LOAD == PLAIN && !ZIPS && takes_pairs(&S::CPU)
+    }
+
     /// Each sum takes its terms in the order of the slides, then of a group's words, then of a slide's taps.
     ///
     /// # Safety
     /// - The CPU has `S`, and this is the kernel for these lanes and vectors.
-    /// - What the vectors load lies in the call's memory at every input of every tile, and the weights have every slide.
+    /// - What the vectors load lies in the call's memory at every input of every tile and line, and the weights have every slide.
     /// - A sink takes tiles of this kind of sums, and owns these outputs. The sums have room for a whole vector at each,
     ///   whose spare lanes the next vector overwrites.
     ///
@@ -171,17 +163,95 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Til
         unsafe { S::assume() }.run(Tile::<M, WORD_BYTES, LOAD, ZIPS>(call, PhantomData))
     }
 
+    /// One tile, whose inputs lie `bytes` after those in the table, for the call's vectors from `index` on.
+    ///
+    /// # Safety
+    /// The tile and the vectors are the call's. Several vectors are plain and whole, and their sums are one piece.
+    #[inline(always)]
+    unsafe fn tile<S: Simd, const VECTORS: usize>(
+        simd: S,
+        call: &Call<'_>,
+        lanes: &Lanes,
+        index: usize,
+        bytes: usize,
+        pixels: Spaced,
+    ) {
+        let (vector, words) = (call.vectors.start + index, if LOAD == PLAIN { 1 } else { lanes.words });
+        let width = if LOAD == PLAIN && (VECTORS > 1 || !M::INTEGER) { S::LANES } else { lanes.columns };
+        let (start, shift) = match LOAD {
+            _ if VECTORS > 1 => (vector * S::LANES, 0),
+            PLAIN => lanes.plain_load(vector * S::LANES),
+            _ => lanes.load(vector),
+        };
+        // A last vector that was loaded early also has outputs of the one before, which may be stored again.
+        let overlaps = LOAD == PLAIN && call.may_overlap && index > 0;
+        let channel = index * width - if overlaps { shift } else { 0 };
+        let columns = if VECTORS > 1 { VECTORS * width } else { width.min(call.channels - channel) };
+        let mut operands = Operands {
+            inputs: call.inputs.read_only(),
+            offset: bytes.wrapping_add((start - call.first_word) * WORD_BYTES),
+            words: shift..shift + words,
+            weights: call.weights.skip(index * lanes.rows * S::LANES),
+            tap_pitch: call.tap_step * words * S::LANES,
+            vector_pitch: lanes.rows * S::LANES,
+        };
+        let mut sums = [[simd.zero(); VECTORS]; PIXELS];
+        // SAFETY: passed on from the caller.
+        unsafe {
+            if M::INTEGER {
+                let input_zero = simd.splat_i32(M::WORD.input_type(&S::CPU).value_of(call.memory[1][0]));
+                if let Some(sink) = call.sink {
+                    sums[0] = sink.integer_start(simd, channel, columns);
+                }
+                for vector in 0..VECTORS {
+                    let total = operands.weights.skip((vector + 1) * operands.vector_pitch - S::LANES).load(simd);
+                    sums[0][vector] = simd.sub_i32(sums[0][vector], simd.mul_i32(total, input_zero));
+                }
+                sums = [sums[0]; PIXELS];
+            }
+            if !M::INTEGER && VECTORS == 1 && call.slides.len() > call.piece {
+                for piece in call.slides.chunks(call.piece) {
+                    // The hint keeps the earlier sums in memory, where they take no registers.
+                    let mut earlier = std::mem::replace(&mut sums, [[simd.zero(); VECTORS]; PIXELS]);
+                    let earlier = std::hint::black_box(&mut earlier);
+                    operands.inputs = Self::slides(simd, call, piece, operands.clone(), &mut sums);
+                    for pixel in 0..PIXELS {
+                        sums[pixel][0] = simd.add(earlier[pixel][0], sums[pixel][0]);
+                    }
+                }
+            } else {
+                Self::slides(simd, call, call.slides, operands, &mut sums);
+            }
+            if LOAD == PLAIN && shift > 0 && !overlaps {
+                let indices = simd.add_i32(simd.load(&call.lanes.indices), simd.splat_i32(shift as i32));
+                for pixel in 0..PIXELS {
+                    sums[pixel][0] = simd.permute(sums[pixel][0], indices);
+                }
+            }
+            let at = TilePlace { pixels, rows: call.outputs, channel, columns };
+            if let Some(sink) = call.sink {
+                return sink.store_tile::<S, M, PIXELS, VECTORS>(simd, sums, at);
+            }
+            let mut last = call.sums.skip(channel);
+            for pixel in 0..PIXELS {
+                if pixel < at.rows {
+                    TilePixels::<PIXELS>::row(pixels, pixel, &mut last, 1).write(sums[pixel]);
+                }
+            }
+        }
+    }
+
     /// Adds some consecutive slides, and tells where the inputs of the next lie.
     ///
     /// # Safety
     /// The slides are the call's. The operands have the inputs of the first, and the weights of tap 0.
     #[inline(always)]
-    unsafe fn slides<'a, S: Simd>(
+    unsafe fn slides<'a, S: Simd, const VECTORS: usize>(
         simd: S,
         call: &Call<'_>,
         slides: &[Slide],
         mut first: Operands<'a>,
-        sums: &mut TileSums<S, PIXELS, 1>,
+        sums: &mut TileSums<S, PIXELS, VECTORS>,
     ) -> Cursor<'a, usize> {
         let words = if LOAD == PLAIN { 1 } else { first.words.len() };
         for slide in slides {
@@ -193,14 +263,14 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Til
             // SAFETY: passed on from the caller.
             unsafe {
                 if slide.taps == 3 {
-                    Self::slide::<S, 3>(simd, call, operands, sums);
+                    Self::slide::<S, 3, VECTORS>(simd, call, operands, sums);
                     first.inputs = first.inputs.skip(PIXELS + 2);
                     continue;
                 }
                 match slide.taps {
-                    1 => Self::slide::<S, 1>(simd, call, operands, sums),
-                    2 => Self::slide::<S, 2>(simd, call, operands, sums),
-                    _ => Self::slide::<S, { Slide::MAX_TAPS }>(simd, call, operands, sums),
+                    1 => Self::slide::<S, 1, VECTORS>(simd, call, operands, sums),
+                    2 => Self::slide::<S, 2, VECTORS>(simd, call, operands, sums),
+                    _ => Self::slide::<S, { Slide::MAX_TAPS }, VECTORS>(simd, call, operands, sums),
                 }
             }
             first.inputs = first.inputs.skip(slide.inputs());
@@ -211,35 +281,40 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Til
     /// # Safety
     /// The operands are those of one of the call's slides, which has `TAPS` taps.
     #[inline(always)]
-    unsafe fn slide<S: Simd, const TAPS: usize>(
+    unsafe fn slide<S: Simd, const TAPS: usize, const VECTORS: usize>(
         simd: S,
         call: &Call<'_>,
         operands: Operands<'_>,
-        sums: &mut TileSums<S, PIXELS, 1>,
+        sums: &mut TileSums<S, PIXELS, VECTORS>,
     ) {
-        let Operands { mut inputs, offset, words, mut weights, tap_pitch } = operands;
+        let Operands { mut inputs, offset, words, mut weights, tap_pitch, vector_pitch } = operands;
         for word in words {
             if const { LOAD == PERMUTED && (S::CPU.registers <= 16 || S::CPU.multiplies_by_lane) } {
                 // The inputs are the same for each word, but would not fit the registers beside a permute's tables.
                 inputs = std::hint::black_box(inputs);
             }
             let indices = simd.add_i32(simd.load(&call.lanes.indices), simd.splat_i32(word as i32));
-            let mut loaded = [simd.zero(); TAPS];
+            let mut loaded = [[simd.zero(); VECTORS]; TAPS];
             // SAFETY: passed on from the caller.
             unsafe {
                 for tap in 0..TAPS {
-                    loaded[tap] = weights.skip(tap * tap_pitch).load(simd);
+                    for vector in 0..VECTORS {
+                        loaded[tap][vector] = weights.skip(tap * tap_pitch + vector * vector_pitch).load(simd);
+                    }
                 }
                 unrolled!(index in 0..PIXELS + TAPS - 1, {
-                    let input = inputs.skip(index);
-                    let input = match LOAD {
-                        PLAIN => Self::load(simd, call, input, offset),
-                        PERMUTED => simd.permute(Self::load(simd, call, input, offset), indices),
-                        _ => simd.splat(Cursor::from(Self::bytes(call, input, offset + 4 * word, 4)).cast().read()),
-                    };
-                    for tap in 0..TAPS {
-                        if tap <= index && index - tap < PIXELS {
-                            sums[index - tap][0] = M::multiply_add(simd, input, loaded[tap], sums[index - tap][0]);
+                    for vector in 0..VECTORS {
+                        let (input, offset) = (inputs.skip(index), offset.wrapping_add(vector * WORD_BYTES * S::LANES));
+                        let input = match LOAD {
+                            PLAIN => Self::load(simd, call, input, offset),
+                            PERMUTED => simd.permute(Self::load(simd, call, input, offset), indices),
+                            _ => simd.splat(Cursor::from(Self::bytes(call, input, offset + 4 * word, 4)).cast().read()),
+                        };
+                        for tap in 0..TAPS {
+                            if tap <= index && index - tap < PIXELS {
+                                let sum = &mut sums[index - tap][vector];
+                                *sum = M::multiply_add(simd, input, loaded[tap][vector], *sum);
+                            }
                         }
                     }
                 });

@@ -91,6 +91,13 @@ impl<M: Multiply, const ROWS: usize, const VECTORS: usize> Tile<'_, M, ROWS, VEC
         unsafe { S::assume() }.run(Tile::<M, ROWS, VECTORS>(call, PhantomData))
     }
 
+    /// Whether each multiplication does its own broadcast. Loads then bound the tile, and on Intel an address with an index
+    /// would make two operations of each.
+    #[inline(always)]
+    fn folds_broadcasts<S: Simd>() -> bool {
+        const { VECTORS == 1 && !M::INTEGER && S::CPU.broadcasts_operands }
+    }
+
     /// # Safety
     /// The rows are the call's, and the columns one of its panels.
     #[inline(always)]
@@ -144,7 +151,7 @@ impl<M: Multiply, const ROWS: usize, const VECTORS: usize> Tile<'_, M, ROWS, VEC
                     inputs[row] = if segment.padded_rows >> row & 1 == 1 { zeros } else { inputs[row] };
                 }
             }
-            let (words, mut word) = (segment.words as usize, 0);
+            let (mut words, mut word) = (segment.words as usize, 0);
             let mut weights = panel.skip(segment.depth * width);
             while word + UNROLL <= words {
                 // Enough for two tiles to cover all the coming weights. Eight tiles need only a quarter each.
@@ -167,7 +174,15 @@ impl<M: Multiply, const ROWS: usize, const VECTORS: usize> Tile<'_, M, ROWS, VEC
                         }
                     }
                 }
-                (word, weights) = (word + UNROLL, weights.skip(UNROLL * width));
+                weights = weights.skip(UNROLL * width);
+                if Self::folds_broadcasts::<S>() {
+                    words -= UNROLL;
+                    for row in 0..ROWS {
+                        inputs[row] = inputs[row].step(UNROLL);
+                    }
+                } else {
+                    word += UNROLL;
+                }
             }
             while word < words {
                 // SAFETY: the word lies within the segment.
@@ -192,7 +207,7 @@ impl<M: Multiply, const ROWS: usize, const VECTORS: usize> Tile<'_, M, ROWS, VEC
         unsafe {
             for vector in 0..VECTORS {
                 loaded[vector] = weights.skip(vector * S::LANES).load(simd);
-                if (4 * vector * S::LANES).is_multiple_of(LINE) {
+                if (4 * vector * S::LANES).is_multiple_of(LINE) && !Self::folds_broadcasts::<S>() {
                     weights.skip(vector * S::LANES + WEIGHTS_AHEAD).prefetch_near();
                 }
             }

@@ -173,7 +173,7 @@ impl<T: Number, const HEIGHT: usize, const WIDTH: usize, const MOST: usize> Rout
                 for y in 0..height.min(MOST).min(HEIGHT) {
                     let pixels =
                         Spaced { first: y.wrapping_mul(down).wrapping_add(first.wrapping_mul(across)), step: across };
-                    let at = TilePlace { pixels, rows, channel, columns: S::LANES };
+                    let at = TilePlace { pixels, rows, channel, columns: S::LANES.min(columns - channel) };
                     // SAFETY: these are outputs of the call.
                     unsafe { self.store(simd, inverse::<S, T, WIDTH, MOST>(simd, &half[y], tile[1]), at) };
                 }

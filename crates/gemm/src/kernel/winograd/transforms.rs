@@ -127,8 +127,8 @@ impl Transforms {
 
     /// Whether [`inverse_into`](Self::inverse_into) can write this region.
     pub fn can_finish(&self, region: &Region<'_>) -> bool {
-        let whole_vectors = region.channels().is_multiple_of(self.cpu.lanes);
-        !self.exact && whole_vectors && region.takes_tiles() && region.sink(false).finishes_in_registers(false)
+        let fits_vectors = self.cpu.masks_lanes || region.channels().is_multiple_of(self.cpu.lanes);
+        !self.exact && fits_vectors && region.takes_tiles() && region.sink(false).finishes_in_registers(false)
     }
 
     /// The lines of a tile's outputs that one inverse gives.
@@ -139,8 +139,8 @@ impl Transforms {
     /// Ends the inverse of a run of tiles, from a plane and a line of their outputs on, through the epilogue and into
     /// a region.
     pub fn inverse_into(&self, from: &[f32], planes: Planes, first: [usize; 2], region: &Region<'_>) {
-        let ([_, _, height, width], [_, _, down, across]) = (region.extent(), region.steps());
-        assert!(self.can_finish(region));
+        let ([images, depth, height, width], [_, _, down, across]) = (region.extent(), region.steps());
+        assert!(self.can_finish(region) && (images, depth) == (1, 1));
         let to = Outputs::Sink(region.sink(false));
         self.inverse_to((from, planes), first, to, [[height, width], [down, across]], region.channels());
     }

@@ -1,0 +1,126 @@
+//! Where the weights of one problem lie in the layer's own copy, whatever their order and type.
+
+use conv_pack::{Format, Result, zeros};
+
+use super::problem::Problem;
+use super::weights::Weights;
+
+/// Evenly spaced taps along one axis of the filter.
+#[derive(Clone, Copy, Debug)]
+pub struct Taps {
+    pub first: usize,
+    pub step: isize,
+    pub count: usize,
+}
+
+impl Taps {
+    pub fn all(count: usize) -> Taps {
+        Taps { first: 0, step: 1, count }
+    }
+}
+
+/// The steps through the stored weights, and the size of their filters.
+#[derive(Clone, Copy, Debug)]
+pub struct Order {
+    pub group: usize,
+    pub filter: usize,
+    pub channel: usize,
+    pub tap: usize,
+    pub kernel: [usize; 3],
+}
+
+impl Order {
+    /// Where a place in a box of taps lies.
+    #[inline]
+    fn offset(&self, taps: &[Taps; 3], place: [usize; 3]) -> usize {
+        let [z, y, x] =
+            [0, 1, 2].map(|axis| taps[axis].first.wrapping_add_signed(place[axis] as isize * taps[axis].step));
+        ((z * self.kernel[1] + y) * self.kernel[2] + x) * self.tap
+    }
+
+    /// Those of all its places, in row-major order.
+    pub fn offsets(&self, taps: [Taps; 3]) -> Result<Vec<usize>> {
+        let [depth, height, width] = taps.map(|taps| taps.count);
+        let mut offsets = zeros(depth * height * width)?;
+        for (line, offsets) in offsets.chunks_mut(width).enumerate() {
+            let (z, y) = (line / height, line % height);
+            offsets.iter_mut().enumerate().for_each(|(x, offset)| *offset = self.offset(&taps, [z, y, x]));
+        }
+        Ok(offsets)
+    }
+}
+
+/// It shares the weights with the layer, and keeps them alive.
+#[derive(Debug)]
+pub struct Originals {
+    weights: Weights,
+    zero_points: Vec<i32>,
+    order: Order,
+    taps: [Taps; 3],
+    phase_filters: usize,
+    /// Where each filter of a group starts.
+    starts: Vec<usize>,
+}
+
+impl Originals {
+    /// `taps` are those of the problem's first phase.
+    pub fn new(
+        weights: &Weights,
+        zero_points: &[i32],
+        problem: &Problem,
+        order: Order,
+        taps: [Taps; 3],
+    ) -> Result<Originals> {
+        let phases = order.offsets(problem.placement.map(|along| Taps::all(along.phases)))?;
+        let (mut starts, phase_filters) = (zeros(problem.filters)?, problem.phase_filters());
+        for (starts, phase) in starts.chunks_mut(phase_filters).zip(phases) {
+            starts.iter_mut().enumerate().for_each(|(filter, start)| *start = phase + filter * order.filter);
+        }
+        Ok(Originals {
+            weights: weights.clone(),
+            zero_points: zero_points.to_vec(),
+            order,
+            taps,
+            phase_filters,
+            starts,
+        })
+    }
+
+    #[inline]
+    fn zero_point(&self, group: usize, filter: usize) -> i32 {
+        match *self.zero_points {
+            [all] => all,
+            _ => self.zero_points[group * self.phase_filters + filter % self.phase_filters],
+        }
+    }
+
+    /// The zero point that is left when the stored bytes are read as i8.
+    pub fn signed_zero_point(&self, group: usize, filter: usize) -> i32 {
+        self.zero_point(group, filter) - if self.weights.format() == Format::U8 { 128 } else { 0 }
+    }
+
+    pub fn weight_size(&self) -> usize {
+        self.weights.format().bytes()
+    }
+
+    /// The weight of the tap at this offset, less its zero point.
+    #[inline]
+    pub(super) fn get(&self, group: usize, filter: usize, channel: usize, offset: usize) -> f32 {
+        let at = group * self.order.group + self.starts[filter] + channel * self.order.channel + offset;
+        match &self.weights {
+            Weights::Floats(values) => values[at],
+            Weights::Signed(values) => (i32::from(values[at]) - self.zero_point(group, filter)) as f32,
+            Weights::Unsigned(values) => (i32::from(values[at]) - self.zero_point(group, filter)) as f32,
+        }
+    }
+
+    /// Copies some of a line of a filter, from the tap at this place on.
+    #[inline]
+    pub fn copy_line(&self, [group, filter, channel]: [usize; 3], first: [usize; 3], to: &mut [f32]) {
+        let (start, step) =
+            (self.order.offset(&self.taps, first), self.taps[2].step.wrapping_mul(self.order.tap as isize));
+        for (x, weight) in to.iter_mut().enumerate() {
+            *weight = self.get(group, filter, channel, start.wrapping_add_signed(x as isize * step));
+        }
+    }
+}
