@@ -104,7 +104,7 @@ pub struct Axes {
     /// Algorithm: auto, gemm, direct, winograd or fft
     #[arg(long, value_delimiter = ',', default_value = "auto")]
     pub algo: Vec<Algorithm>,
-    /// Highest instruction set: auto, portable, avx2, avx512 or avx512vnni
+    /// Highest instruction set: auto, portable, neon, neondot, avx2, avxvnni, avx512 or avx512vnni
     #[arg(long, value_delimiter = ',', default_value = "auto", value_parser = isa)]
     pub isa: Vec<String>,
     /// Threads of each rank [default: all cores; for products 1 and all; with --ranks 1]

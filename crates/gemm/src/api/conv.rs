@@ -142,7 +142,7 @@ impl<X: Element, Y: Element> Conv<X, Y> {
     }
 
     /// Allows only algorithms that add up the plain products, so that the error of each output is relative to its own
-    /// terms, and a NaN reaches only the outputs whose window holds it.
+    /// terms.
     pub fn strict(self) -> Self {
         self.with(|layer| layer.strict = true)
     }
