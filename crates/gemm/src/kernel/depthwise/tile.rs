@@ -289,10 +289,6 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Til
     ) {
         let Operands { mut inputs, offset, words, mut weights, tap_pitch, vector_pitch } = operands;
         for word in words {
-            if const { LOAD == PERMUTED && (S::CPU.registers <= 16 || S::CPU.multiplies_by_lane) } {
-                // The inputs are the same for each word, but would not fit the registers beside a permute's tables.
-                inputs = std::hint::black_box(inputs);
-            }
             let indices = simd.add_i32(simd.load(&call.lanes.indices), simd.splat_i32(word as i32));
             let mut loaded = [[simd.zero(); VECTORS]; TAPS];
             // SAFETY: passed on from the caller.
@@ -301,6 +297,10 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Til
                     for vector in 0..VECTORS {
                         loaded[tap][vector] = weights.skip(tap * tap_pitch + vector * vector_pitch).load(simd);
                     }
+                }
+                if const { LOAD == PERMUTED && (S::CPU.registers <= 16 || S::CPU.multiplies_by_lane) } {
+                    // The inputs are the same for each word, but would not fit the registers beside a permute's tables.
+                    inputs = std::hint::black_box(inputs);
                 }
                 unrolled!(index in 0..PIXELS + TAPS - 1, {
                     for vector in 0..VECTORS {
@@ -314,6 +314,9 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Til
                             if tap <= index && index - tap < PIXELS {
                                 let sum = &mut sums[index - tap][vector];
                                 *sum = M::multiply_add(simd, input, loaded[tap][vector], *sum);
+                                if const { LOAD == PERMUTED && TAPS == 1 } {
+                                    *sum = simd.settled(*sum);
+                                }
                             }
                         }
                     }
