@@ -10,14 +10,14 @@ use super::simd::{MAX_LANES, MAX_SCATTER_STEP, Routine, Simd};
 #[derive(Clone, Copy)]
 pub struct Avx512<const VNNI: bool>(());
 
-/// Fitted on two cores of Skylake.
+/// Fitted on two cores of Skylake. What waits for memory varies most between fits, and has a price from the upper end.
 const PRICES: Counts = Counts {
     multiplies: 0.6,
     short_multiplies: 1.0,
     byte_multiplies: 1.73,
     idle_steps: 1.07,
-    cold_bytes: 0.175,
-    cached_bytes: 0.0744,
+    cold_bytes: 0.263,
+    cached_bytes: 0.0818,
     copied_weight_bytes: 0.0514,
     rows: 0.582,
     ragged_rows: 2.35,
@@ -42,7 +42,7 @@ const PRICES: Counts = Counts {
     winograd_vectors: 3.27,
     winograd_steps: 0.401,
     winograd_inputs: 9.17,
-    far_vectors: 9.23,
+    far_vectors: 12.0,
     fft_steps: 3.58,
     far_fft_steps: 2.35,
     fft_calls: 80.0,
