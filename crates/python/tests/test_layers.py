@@ -152,6 +152,6 @@ def test_bad_options_are_named(kind, words, options):
 
 
 def test_out_may_have_the_other_byte_order():
-    layer, x = conv_gemm.Conv(numbers(64, 64, 2)), numbers(1, 64, 3)
+    layer, x = Conv(numbers(64, 64, 2)), numbers(1, 64, 3)
     out = np.empty((1, 64, 2), np.dtype(np.float32).newbyteorder())
     np.testing.assert_array_equal(layer(x, out=out), layer(x))
