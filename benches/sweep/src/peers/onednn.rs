@@ -57,6 +57,7 @@ impl OneDnn {
         }
         let isa = match settings.isa.as_str() {
             "avx2" => "AVX2",
+            "avxvnni" => "AVX2_VNNI",
             "avx512" => "AVX512_CORE",
             "avx512vnni" => "AVX512_CORE_VNNI",
             _ => "ALL",
