@@ -101,8 +101,11 @@ impl Split {
 
     /// Cuts further until the threads end together.
     pub fn balanced(mut self, threads: usize, cuts: Cuts) -> Split {
-        let panels = self.columns.count.div_ceil(self.columns.width);
-        while threads > 1 && (self.len() < cuts.tasks_each * threads || self.imbalance(threads) > cuts.tolerance) {
+        let (panels, least_parts) = (self.columns.count.div_ceil(self.columns.width), self.column_parts);
+        let is_even = |split: &Split| {
+            threads == 1 || split.len() >= cuts.tasks_each * threads && split.imbalance(threads) <= cuts.tolerance
+        };
+        while !is_even(&self) {
             let (rows, columns) = (self.rows(), panels / self.column_parts * self.columns.width);
             let small = rows <= cuts.few_rows;
             if self.column_parts < panels && (small || columns >= rows.saturating_mul(cuts.columns_per_row)) {
@@ -113,7 +116,11 @@ impl Split {
                 break;
             }
         }
-        self
+        // A cut between the rows may have made those between the columns needless.
+        (least_parts..self.column_parts)
+            .map(|column_parts| Split { column_parts, ..self })
+            .find(is_even)
+            .unwrap_or(self)
     }
 
     /// How much longer than with a perfect split the last thread may take.

@@ -8,6 +8,7 @@ use super::pack::{GemmWeights, uses_matrixmultiply};
 use crate::exec::block::largest_box;
 use crate::exec::split::{Columns, Cuts, Split};
 use crate::kernel::bounds::ZEROS;
+use crate::kernel::product::PackedWeights;
 use crate::kernel::word::Word;
 use crate::layer::problem::{PIECE_TERMS, Problem};
 
@@ -24,6 +25,8 @@ const WINDOW_BYTES: usize = 1280 << 10;
 /// KCB and NCB for im2col, whose copy should serve many columns. `matrixmultiply` rounds at each KCB, so it is fixed.
 const IM2COL_DEPTH: usize = 256;
 const MAX_COLUMNS: usize = 512;
+/// Setting a task up takes as long as this many multiplications of vectors.
+const TASK_MULTIPLIES: f64 = 2000.0;
 
 const _: () = assert!(DEPTH <= ZEROS.len(), "a row in the padding reads the zeros");
 
@@ -41,6 +44,13 @@ fn rows(problem: &Problem) -> usize {
 /// would not lie side by side.
 pub fn is_sliver(problem: &Problem, tap_bytes: usize) -> bool {
     problem.groups > 1 && problem.channels > 1 && problem.taps() > 1 && tap_bytes <= LINE
+}
+
+/// Whether the kernel can read the input without a copy.
+pub fn reads_in_place(problem: &Problem, word: Word) -> bool {
+    problem.lies_as(word.input_type(&problem.cpu), problem.channels)
+        && problem.channels.is_multiple_of(word.operands())
+        && !is_sliver(problem, 4 * problem.channels / word.operands())
 }
 
 fn whole_images(problem: &Problem) -> [usize; 4] {
@@ -96,10 +106,7 @@ impl Blocking {
         if uses_matrixmultiply(problem) {
             return (im2col, consecutive_rows(problem));
         }
-        if problem.lies_as(word.input_type(&problem.cpu), problem.channels)
-            && problem.channels.is_multiple_of(word.operands())
-            && !is_sliver(problem, tap_bytes)
-        {
+        if reads_in_place(problem, word) {
             return (in_place, consecutive_rows(problem));
         }
         let extent = rows_for_window(problem, window);
@@ -110,9 +117,14 @@ impl Blocking {
     }
 
     /// The tasks of a batch.
-    pub fn split(&self, problem: &Problem, batch: usize, width: usize, threads: usize) -> Split {
-        let columns = Columns { groups: problem.groups, count: problem.filters, width, panels: self.panels };
-        let cuts = Cuts { tasks_each: 2, tolerance: 0.03, few_rows: FEW_ROWS / 2, columns_per_row: 1 };
+    pub fn split(&self, problem: &Problem, batch: usize, weights: &PackedWeights, threads: usize) -> Split {
+        let (groups, count, width) = (problem.groups, problem.filters, weights.width());
+        let vectors = weights.bytes() as f64 / (4 * problem.cpu.lanes * threads) as f64;
+        let task_share = TASK_MULTIPLIES / (vectors * batch as f64 * problem.output_pixels() as f64);
+        // In a short run, a further task costs more than the waiting that it saves.
+        let (tasks_each, tolerance) = if task_share > 0.01 { (1, 0.03 + task_share) } else { (2, 0.03) };
+        let cuts = Cuts { tasks_each, tolerance, few_rows: FEW_ROWS / 2, columns_per_row: 1 };
+        let columns = Columns { groups, count, width, panels: self.panels };
         Split::of_boxes(batch, problem.output_size(), self.extent, 1, columns).balanced(threads, cuts)
     }
 }

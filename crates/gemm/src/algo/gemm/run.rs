@@ -181,7 +181,7 @@ impl Runner for Gemm {
     }
 
     fn split(&self, batch: usize, threads: usize) -> Split {
-        self.blocking.split(&self.problem, batch, self.weights.matrices.width(), threads)
+        self.blocking.split(&self.problem, batch, &self.weights.matrices, threads)
     }
 
     fn run(&self, input: &Input<'_>, scratch: &mut Scratch<'_>, tasks: &mut dyn Iterator<Item = Task<'_>>) {

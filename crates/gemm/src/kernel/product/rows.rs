@@ -85,7 +85,11 @@ pub struct RowTable<'a> {
     extent: [usize; 4],
     steps: [usize; 4],
     slots: usize,
+    /// Bounds on the inputs of the rows that are in no strip yet.
+    uncut_inputs: [usize; 2],
 }
+
+const NO_INPUTS: [usize; 2] = [usize::MAX, 0];
 
 /// Rows that have the same segments.
 #[derive(Clone, Copy)]
@@ -97,12 +101,13 @@ pub struct Strip<'a> {
 impl<'a> RowTable<'a> {
     /// An empty table in this memory, for tiles of at most `tile_rows` rows.
     pub fn new(rows: &'a mut [Row], strips: &'a mut [StripBounds], tile_rows: usize) -> RowTable<'a> {
-        RowTable { rows, strips, row_count: 0, strip_count: 0, tile_rows, extent: [0; 4], steps: [0; 4], slots: 0 }
+        let (extent, steps, uncut_inputs) = ([0; 4], [0; 4], NO_INPUTS);
+        RowTable { rows, strips, row_count: 0, strip_count: 0, tile_rows, extent, steps, slots: 0, uncut_inputs }
     }
 
     /// Starts again for a box of this extent, whose pixels lie these steps apart in the output.
     pub fn clear(&mut self, extent: [usize; 4], steps: [usize; 4]) {
-        (self.row_count, self.strip_count) = (0, 0);
+        (self.row_count, self.strip_count, self.uncut_inputs) = (0, 0, NO_INPUTS);
         (self.extent, self.steps) = (extent, steps);
         self.slots = extent.into_iter().fold(1, usize::saturating_mul);
     }
@@ -121,13 +126,19 @@ impl<'a> RowTable<'a> {
             next.slot += 1;
         }
         self.row_count += count;
+        let last = count.saturating_sub(1).checked_mul(input_step).and_then(|reach| reach.checked_add(input));
+        let [low, high] = self.uncut_inputs;
+        self.uncut_inputs = last.map_or([0, usize::MAX], |last| [low.min(input), high.max(last)]);
     }
 
     /// Makes a strip of the next `count` rows that are in none yet.
     pub fn cut(&mut self, count: usize) {
         let start = self.strips[..self.strip_count].last().map_or(0, |last| last.end);
-        let inputs = self.rows[..self.row_count][start..][..count].iter().map(|row| row.input);
-        let (lowest_input, highest_input) = inputs.fold((usize::MAX, 0), |(low, high), at| (at.min(low), at.max(high)));
+        assert!(count <= self.row_count - start);
+        let [lowest_input, highest_input] = self.uncut_inputs;
+        if start + count == self.row_count {
+            self.uncut_inputs = NO_INPUTS;
+        }
         // Even heights, as in 16 = 6 + 5 + 5: a short last tile would wait on its own sums.
         let tiles = count.div_ceil(self.tile_rows);
         let (height, taller) = (count / tiles, count % tiles);
