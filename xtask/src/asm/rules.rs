@@ -63,6 +63,8 @@ impl<'a> Kernel<'a> {
             Some("call")
         } else if self.family.starts_with("avx2") && needs_avx512 {
             Some("AVX-512")
+        } else if self.family.contains("-vnni") && instruction.mnemonic.starts_with("vpmadd") {
+            Some("split product")
         } else if instruction.words().any(is_vector) && instruction.words().any(is_stack) {
             Some("spill")
         } else {
@@ -80,7 +82,7 @@ impl<'a> Kernel<'a> {
             let first = culprits.next()?;
             Some(format!("{}: {kind} in an inner loop ({} in all): {first}", self.name(), 1 + culprits.count()))
         };
-        ["call", "spill", "AVX-512"].into_iter().filter_map(describe).collect()
+        ["call", "spill", "AVX-512", "split product"].into_iter().filter_map(describe).collect()
     }
 }
 

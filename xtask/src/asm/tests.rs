@@ -66,6 +66,13 @@ fn a_dot_product_for_avx2_needs_the_encoding_of_avx_vnni() {
 }
 
 #[test]
+fn a_split_product_fails_only_with_vnni() {
+    let assembly = kernel_with("", "vpmaddwd ymm3, ymm1, ymm2");
+    check(&assembly, None).unwrap();
+    assert_fails(&assembly.replace("5Enter", "9EnterVnni"), "split product in an inner loop");
+}
+
+#[test]
 fn loops_for_arm_are_held_to_the_same_rules() {
     let with = |extra: &str| {
         tile("neon", &format!(".LBB0_1: // a loop\nfmla v0.4s, v1.4s, v2.s[1]\n{extra}\ncbnz x3, .LBB0_1\nret"))

@@ -6,6 +6,20 @@
 #![allow(missing_docs, reason = "only the tests see these items")]
 #![allow(clippy::needless_range_loop, reason = "constant loops over constant indices keep the vectors in registers")]
 
+/// A loop over a tile. The compiler gives up unrolling a long one, and the sums then leave the registers.
+macro_rules! unrolled {
+    ($index:ident in 0..$count:expr, $body:block) => {
+        const { assert!($count <= 11) };
+        unrolled!(@ $index, $count, $body, 0 1 2 3 4 5 6 7 8 9 10)
+    };
+    (@ $index:ident, $count:expr, $body:block, $($value:literal)*) => {{$(
+        if const { $value < $count } {
+            let $index: usize = $value;
+            $body
+        }
+    )*}};
+}
+
 pub mod activation;
 pub mod bounds;
 mod curves;

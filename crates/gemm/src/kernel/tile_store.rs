@@ -123,7 +123,7 @@ impl Sink<'_> {
         }
     }
 
-    /// Requantizes vectors four at a time: those of a row or, where a row has only one, those of four rows.
+    /// Requantizes vectors four at a time, from as many rows as that takes.
     ///
     /// # Safety
     /// That of [`store_tile`](Self::store_tile), and the output is bytes. The last vector is whole unless the CPU has masks.
@@ -135,32 +135,29 @@ impl Sink<'_> {
         at: TilePlace<impl TilePixels<ROWS>>,
     ) {
         let limits = *self.limits;
-        let (mut scales, mut four, mut bytes) = ([simd.zero(); 4], [simd.zero(); 4], [simd.zero(); ROWS]);
+        let (mut scales, mut four, mut bytes) = ([simd.zero(); 4], [simd.zero(); 4], simd.zero());
         for index in 0..4 {
             // SAFETY: each vector starts with one of the sink's channels.
             scales[index] = unsafe { self.scale.skip(at.channel + index % VECTORS * S::LANES).load(simd) };
         }
-        for group in 0..if VECTORS == 1 { ROWS.div_ceil(4) } else { ROWS } {
-            for index in 0..4 {
-                four[index] =
-                    if VECTORS == 1 { sums[(4 * group + index) % ROWS][0] } else { sums[group][index % VECTORS] };
-            }
-            bytes[group] = requantize_four(simd, &limits, four, scales);
-        }
-        let mut last = self.output.skip(at.channel);
-        for row in 0..ROWS {
-            let mut own = bytes[if VECTORS == 1 { row / 4 } else { row }];
-            if VECTORS == 1 && row % 4 > 0 {
-                let quarter =
-                    simd.add_i32(simd.load(&[0_u32, 1, 2, 3]), simd.splat_i32((row % 4 * S::LANES / 4) as i32));
-                own = simd.permute(own, quarter);
-            }
+        let (mut last, together) = (self.output.skip(at.channel), 4 / VECTORS);
+        unrolled!(row in 0..ROWS, {
+            let own = if row.is_multiple_of(together) {
+                for index in 0..4 {
+                    four[index] = sums[(row + index / VECTORS % together).min(ROWS - 1)][index % VECTORS];
+                }
+                bytes = requantize_four(simd, &limits, four, scales);
+                bytes
+            } else {
+                let first = simd.splat_i32((row % together * VECTORS * S::LANES / 4) as i32);
+                simd.permute(bytes, simd.add_i32(simd.load(&[0_u32, 1, 2, 3, 4, 5, 6, 7]), first))
+            };
             if row < at.rows {
                 let start = at.pixels.row(row, &mut last, self.strides.pixel);
                 // SAFETY: these are the tile's channels in one of its pixels.
                 unsafe { start.store_part(simd, stored_columns::<S, VECTORS>(at.columns), VECTORS * S::LANES, own) };
             }
-        }
+        });
     }
 }
 

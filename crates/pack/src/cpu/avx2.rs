@@ -18,44 +18,44 @@ pub const PAIRS: u8 = 0;
 pub const VNNI: u8 = 1;
 pub const IMITATED_VNNI: u8 = 2;
 
-/// Fitted on two cores of Zen 3.
+/// Each is the geometric mean of fits on two cores of Zen 3 and of Emerald Rapids.
 const PRICES: Counts = Counts {
     multiplies: 0.6,
-    short_multiplies: 0.692,
+    short_multiplies: 0.752,
     byte_multiplies: 0.936,
-    idle_steps: 1.35,
-    cold_bytes: 0.218,
-    cached_bytes: 0.0412,
-    copied_weight_bytes: 0.14,
-    rows: 2.53,
-    ragged_rows: 7.26,
-    segments: 3.0,
-    calls: 178.0,
-    tasks: 747.0,
-    tile_runs: 688.0,
-    filter_lines: 4.02,
-    edge_multiplies: 1.29,
-    sliding_loads: 0.935,
-    permuted_loads: 0.24,
-    integer_loads: 0.126,
-    sliding_addresses: 1.89,
-    sliding_outputs: 3.05,
-    lines_copied: 154.0,
-    lines_finished: 65.3,
-    vectors_copied: 6.56,
-    panel_vectors: 7.87,
-    inputs_transposed: 1.19,
-    outputs_transposed: 1.62,
-    elements_moved: 1.85,
-    winograd_vectors: 1.49,
-    winograd_steps: 0.482,
-    winograd_inputs: 8.91,
-    far_vectors: 7.96,
-    fft_steps: 2.81,
-    far_fft_steps: 0.552,
-    fft_calls: 60.4,
-    lane_products: 1.27,
-    lane_vectors: 1.83,
+    idle_steps: 0.986,
+    cold_bytes: 0.183,
+    cached_bytes: 0.0201,
+    copied_weight_bytes: 0.0876,
+    rows: 1.98,
+    ragged_rows: 5.79,
+    segments: 1.88,
+    calls: 181.0,
+    tasks: 835.0,
+    tile_runs: 595.0,
+    filter_lines: 2.31,
+    edge_multiplies: 1.62,
+    sliding_loads: 0.544,
+    permuted_loads: 0.165,
+    integer_loads: 0.119,
+    sliding_addresses: 4.25,
+    sliding_outputs: 3.25,
+    lines_copied: 148.0,
+    lines_finished: 44.9,
+    vectors_copied: 4.72,
+    panel_vectors: 7.57,
+    inputs_transposed: 0.991,
+    outputs_transposed: 1.21,
+    elements_moved: 1.57,
+    winograd_vectors: 1.69,
+    winograd_steps: 0.477,
+    winograd_inputs: 7.4,
+    far_vectors: 4.57,
+    fft_steps: 2.6,
+    far_fft_steps: 0.485,
+    fft_calls: 42.6,
+    lane_products: 1.94,
+    lane_vectors: 1.85,
 };
 
 /// Estimates: an integer product is one instruction.
@@ -65,7 +65,7 @@ entry_point!(Enter, has_avx2, Avx2::<PAIRS>(()), "avx2", "fma", "f16c");
 entry_point!(EnterVnni, has_vnni, Avx2::<VNNI>(()), "avx2", "fma", "f16c", "avxvnni");
 entry_point!(EnterImitation, can_imitate, Avx2::<IMITATED_VNNI>(()), "avx2", "fma", "f16c");
 
-integer_dots!("avx2", __m256i, ymm_reg);
+integer_dots!("avx2", "avxvnni", "{{vex}} ", __m256i, ymm_reg);
 
 #[target_feature(enable = "avx2")]
 #[inline]
@@ -200,7 +200,7 @@ impl<const DOTS: u8> Simd for Avx2<DOTS> {
         shift_left(a, bits) = _mm256_sllv_epi32(a, bits);
         shift_right(a, bits) = _mm256_srlv_epi32(a, bits);
         shift_right_signed(a, bits) = _mm256_srav_epi32(a, bits);
-        dot_i16(a, b, sum) = if DOTS == VNNI { _mm256_dpwssd_avx_epi32(sum, a, b) } else { dot_i16(a, b, sum) };
+        dot_i16(a, b, sum) = if DOTS == VNNI { vnni_dot_i16(a, b, sum) } else { dot_i16(a, b, sum) };
         dot_bytes(a, b, sum) = match DOTS {
             PAIRS => dot_byte_pairs(a, b, _mm256_set1_epi16(1), sum),
             VNNI => _mm256_dpbusd_avx_epi32(sum, a, b),

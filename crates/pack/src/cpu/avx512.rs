@@ -50,8 +50,45 @@ const PRICES: Counts = Counts {
     lane_vectors: 1.09,
 };
 
-/// Those of the model, which are for such a CPU.
-const VNNI_PRICES: Counts = super::model::MODEL.prices;
+/// Both makers have it, so each price is the geometric mean of a fit on Emerald Rapids and the model's estimate for Zen 4.
+const VNNI_PRICES: Counts = Counts {
+    multiplies: 0.6,
+    short_multiplies: 0.7,
+    byte_multiplies: 0.588,
+    idle_steps: 0.903,
+    cold_bytes: 0.161,
+    cached_bytes: 0.041,
+    copied_weight_bytes: 0.068,
+    rows: 1.23,
+    ragged_rows: 5.45,
+    segments: 1.19,
+    calls: 164.0,
+    tasks: 660.0,
+    tile_runs: 482.0,
+    filter_lines: 2.82,
+    edge_multiplies: 1.62,
+    sliding_loads: 0.631,
+    permuted_loads: 0.302,
+    integer_loads: 0.113,
+    sliding_addresses: 2.94,
+    sliding_outputs: 3.99,
+    lines_copied: 133.0,
+    lines_finished: 24.2,
+    vectors_copied: 5.68,
+    panel_vectors: 6.39,
+    inputs_transposed: 0.714,
+    outputs_transposed: 0.866,
+    elements_moved: 1.45,
+    winograd_vectors: 2.57,
+    winograd_steps: 0.297,
+    winograd_inputs: 7.35,
+    far_vectors: 8.61,
+    fft_steps: 2.95,
+    far_fft_steps: 0.627,
+    fft_calls: 59.4,
+    lane_products: 0.845,
+    lane_vectors: 1.28,
+};
 
 entry_point!(
     Enter,
@@ -79,7 +116,7 @@ entry_point!(
     "avx512vnni"
 );
 
-integer_dots!("avx512bw", __m512i, zmm_reg);
+integer_dots!("avx512bw", "avx512vnni", "", __m512i, zmm_reg);
 
 /// Hides a constant. The optimiser rewrites shuffles whose indices it knows into three times as many.
 #[target_feature(enable = "avx512f")]
@@ -186,11 +223,12 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         let (start, bytes, mask) = (to.as_mut_ptr(), bytemuck::must_cast(vector), first_bits(to.len()));
         // SAFETY: no mask has more than the slice, and the rest is not touched.
         unsafe {
-            // A narrow store crosses fewer cache lines.
+            // A mask of bytes slows a store down even if it is full. A narrow store crosses fewer cache lines.
             match most {
                 _ if size_of::<T>() == 4 => {
                     _mm512_mask_storeu_ps(start.cast(), first_bits(to.len() / 4) as u16, vector)
                 }
+                16 | 32 | 64 if to.len() == most => self.store_bytes(&mut to[..most], vector),
                 ..=16 => _mm_mask_storeu_epi8(start.cast(), mask as u16, _mm512_castsi512_si128(bytes)),
                 17..=32 => _mm256_mask_storeu_epi8(start.cast(), mask as u32, _mm512_castsi512_si256(bytes)),
                 _ => _mm512_mask_storeu_epi8(start.cast(), mask, bytes),
@@ -256,8 +294,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         shift_left(a, bits) = _mm512_sllv_epi32(a, bits);
         shift_right(a, bits) = _mm512_srlv_epi32(a, bits);
         shift_right_signed(a, bits) = _mm512_srav_epi32(a, bits);
-        dot_i16(a, b, sum) =
-            if VNNI { _mm512_dpwssd_epi32(sum, a, b) } else { dot_i16(a, b, sum) };
+        dot_i16(a, b, sum) = if VNNI { vnni_dot_i16(a, b, sum) } else { dot_i16(a, b, sum) };
         dot_bytes(a, b, sum) = if VNNI {
             _mm512_dpbusd_epi32(sum, a, b)
         } else {
@@ -275,12 +312,27 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
             let in_order = opaque(_mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15));
             _mm512_permutexvar_epi32(in_order, by_quarters)
         };
-        zip_bytes(a, b, c) = {
-            let ab = _mm256_inserti128_si256::<1>(_mm512_castsi512_si256(a), _mm512_castsi512_si128(b));
-            let words = opaque(_mm512_setr_epi32(0, 4, 16, 16, 1, 5, 17, 17, 2, 6, 18, 18, 3, 7, 19, 19));
-            let by_quarters = _mm512_permutex2var_epi32(_mm512_castsi256_si512(ab), words, c);
-            _mm512_shuffle_epi8(by_quarters, _mm512_set4_epi32(0x0f0b_0703, 0x0e0a_0602, 0x0d09_0501, 0x0c08_0400))
-        };
+    }
+
+    /// Two vectors share their loads.
+    #[inline(always)]
+    fn zip_bytes(self, [a, b, c]: [&[u8]; 3], vector: usize) -> __m512 {
+        let (is_single, loaded) =
+            (a.len() == Self::LANES, [self.load_bytes(a), self.load_bytes(b), self.load_bytes(c)]);
+        let [a, b, c]: [__m512i; 3] = bytemuck::must_cast(loaded);
+        // SAFETY: the token proves that the CPU has AVX-512.
+        unsafe {
+            let [a_half, b_half] = [_mm512_castsi512_si256(a), _mm512_castsi512_si256(b)];
+            let (ab, b_start) = match is_single {
+                true => (_mm512_castsi256_si512(_mm256_permute2x128_si256::<0x20>(a_half, b_half)), 4),
+                false => (_mm512_inserti64x4::<1>(a, b_half), 8),
+            };
+            let quarters = _mm512_setr_epi32(0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3);
+            let starts = _mm512_add_epi32(_mm512_setr4_epi32(0, b_start, 16, 16), _mm512_set1_epi32(4 * vector as i32));
+            let by_quarters = _mm512_permutex2var_epi32(ab, opaque(_mm512_add_epi32(starts, quarters)), c);
+            let by_lanes = _mm512_set4_epi32(0x0f0b_0703, 0x0e0a_0602, 0x0d09_0501, 0x0c08_0400);
+            _mm512_castsi512_ps(_mm512_shuffle_epi8(by_quarters, by_lanes))
+        }
     }
 
     #[inline(always)]

@@ -187,11 +187,16 @@ pub trait Simd: Copy + 'static {
         self.store_bytes(bytemuck::must_cast_slice_mut(to), vector)
     }
 
-    /// Widens the bytes at the start of three vectors into the three low bytes of each lane. The fourth is undefined.
+    /// Gives each lane a byte of each line as its three low bytes. The fourth is undefined. The lines have a byte for each
+    /// lane of one vector or of two, and this makes one of those.
     #[inline(always)]
-    fn zip_bytes(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector {
-        let high = self.or(self.widen_u8(b), self.shift_left(self.widen_u8(c), self.splat_i32(8)));
-        self.or(self.widen_u8(a), self.shift_left(high, self.splat_i32(8)))
+    fn zip_bytes(self, lines: [&[u8]; 3], vector: usize) -> Self::Vector {
+        let mut words = [self.zero(); 3];
+        for line in 0..3 {
+            words[line] = self.widen_u8(self.load_bytes(&lines[line][vector * Self::LANES..][..Self::LANES]));
+        }
+        let high = self.or(words[1], self.shift_left(words[2], self.splat_i32(8)));
+        self.or(words[0], self.shift_left(high, self.splat_i32(8)))
     }
 
     /// The wrapping sum of the bytes in some slices. It is for [base](Self::Base) vectors, which multiply u8 by i8.

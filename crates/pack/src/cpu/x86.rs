@@ -3,7 +3,22 @@
 /// Defines the integer dot products for one width of register. Given intrinsics, the optimiser reorders the additions
 /// and moves loads ahead until it runs out of registers. These tie each sum to its register, and let no load pass.
 macro_rules! integer_dots {
-    ($feature:literal, $vector:ty, $class:ident) => {
+    ($feature:literal, $vnni:literal, $encoding:literal, $vector:ty, $class:ident) => {
+        /// The optimiser would also split this instruction into two, for their shorter latency.
+        #[target_feature(enable = $feature, enable = $vnni)]
+        #[inline]
+        fn vnni_dot_i16(a: $vector, b: $vector, mut sum: $vector) -> $vector {
+            // SAFETY: the features have this instruction, and it touches only the registers named.
+            unsafe {
+                std::arch::asm!(
+                    concat!($encoding, "vpdpwssd {sum}, {a}, {b}"),
+                    a = in($class) a, b = in($class) b, sum = inout($class) sum,
+                    options(nostack, preserves_flags),
+                )
+            };
+            sum
+        }
+
         #[target_feature(enable = $feature)]
         #[inline]
         fn dot_i16(a: $vector, b: $vector, mut sum: $vector) -> $vector {

@@ -23,7 +23,7 @@ pub fn counts(problem: &Problem) -> Counts {
     let words = lanes.words as f64;
     let spare_registers = !problem.is_integer() || problem.cpu.byte_products.suit_all_weights();
     let sliding_loads = loads * if spare_registers { 1.0 + RELOADED * (words - 1.0) } else { words };
-    let pairs = takes_pairs(&problem.cpu) && lanes.is_plain() && !lanes.zipped && lanes.vectors > 1;
+    let pairs = takes_pairs(&problem.cpu) && lanes.is_plain() && lanes.vectors > 1;
     let share = if pairs { IN_A_PAIR } else { 1.0 };
     // A line that meets the padding has a table of its own.
     let tables = (down.kernel as f64 / height as f64 + 1.0 / BAND as f64).min(1.0);

@@ -17,20 +17,6 @@ pub const PLAIN: u8 = 0;
 pub const PERMUTED: u8 = 1;
 pub const BROADCAST: u8 = 2;
 
-/// A loop over the inputs of a slide. The compiler gives up unrolling a long one, and the sums then leave the registers.
-macro_rules! unrolled {
-    ($index:ident in 0..$count:expr, $body:block) => {
-        const { assert!($count <= 11) };
-        unrolled!(@ $index, $count, $body, 0 1 2 3 4 5 6 7 8 9 10)
-    };
-    (@ $index:ident, $count:expr, $body:block, $($value:literal)*) => {{$(
-        if const { $value < $count } {
-            let $index: usize = $value;
-            $body
-        }
-    )*}};
-}
-
 /// The arguments of a kernel: tiles side by side, in one line or several.
 #[derive(Clone)]
 pub struct Call<'a> {
@@ -146,7 +132,7 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Rou
 
 impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Tile<'_, M, WORD_BYTES, LOAD, ZIPS> {
     const fn has_pairs<S: Simd>() -> bool {
-        LOAD == PLAIN && !ZIPS && takes_pairs(&S::CPU)
+        LOAD == PLAIN && takes_pairs(&S::CPU)
     }
 
     /// Each sum takes its terms in the order of the slides, then of a group's words, then of a slide's taps.
@@ -304,10 +290,10 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Til
                 }
                 unrolled!(index in 0..PIXELS + TAPS - 1, {
                     for vector in 0..VECTORS {
-                        let (input, offset) = (inputs.skip(index), offset.wrapping_add(vector * WORD_BYTES * S::LANES));
+                        let input = inputs.skip(index);
                         let input = match LOAD {
-                            PLAIN => Self::load(simd, call, input, offset),
-                            PERMUTED => simd.permute(Self::load(simd, call, input, offset), indices),
+                            PLAIN => Self::load::<S, VECTORS>(simd, call, input, offset, vector),
+                            PERMUTED => simd.permute(Self::load::<S, VECTORS>(simd, call, input, offset, vector), indices),
                             _ => simd.splat(Cursor::from(Self::bytes(call, input, offset + 4 * word, 4)).cast().read()),
                         };
                         for tap in 0..TAPS {
@@ -326,22 +312,27 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Til
         }
     }
 
-    /// A word for each lane.
+    /// A word for each lane of one of the tile's vectors.
     ///
     /// # Safety
-    /// That of [`bytes`](Self::bytes) for a vector of words, and with `ZIPS` for the same input of the next two lines.
+    /// That of [`bytes`](Self::bytes) for all their words, and with `ZIPS` for the same input of the next two lines.
     #[inline(always)]
-    unsafe fn load<S: Simd>(simd: S, call: &Call<'_>, input: Cursor<'_, usize>, offset: usize) -> S::Vector {
-        let mut lines = [simd.zero(); 3];
+    unsafe fn load<S: Simd, const VECTORS: usize>(
+        simd: S,
+        call: &Call<'_>,
+        input: Cursor<'_, usize>,
+        offset: usize,
+        vector: usize,
+    ) -> S::Vector {
+        let (mut lines, len) = ([&[][..]; 3], WORD_BYTES * S::LANES);
         for line in 0..if ZIPS { 3 } else { 1 } {
             // SAFETY: passed on from the caller.
-            lines[line] = simd.load_bytes(unsafe {
-                Self::bytes(call, input.skip(line * call.line_inputs), offset, WORD_BYTES * S::LANES)
-            });
+            lines[line] = unsafe { Self::bytes(call, input.skip(line * call.line_inputs), offset, VECTORS * len) };
         }
-        let [stored, middle, lowest] = lines;
+        let [first, middle, lowest] = lines;
+        let stored = simd.load_bytes(&first[vector * len..][..len]);
         match WORD_BYTES {
-            _ if ZIPS => simd.zip_bytes(lowest, middle, stored),
+            _ if ZIPS => simd.zip_bytes([lowest, middle, first], vector),
             1 => simd.widen_u8(stored),
             2 => simd.widen_u8_to_u16(stored),
             _ => stored,
