@@ -91,7 +91,7 @@ pub fn copies(problem: &Problem, times: f64, gathered: bool) -> Counts {
         (input.vectors_copied, output.vectors_copied) = (input_vectors, output_vectors);
     }
     if problem.phases() > 1 {
-        output.vectors_copied = problem.phases() as f64 * vectors(problem, problem.phase_filters());
+        output.vectors_copied += problem.phases() as f64 * vectors(problem, problem.phase_filters());
     }
     (input.times(times * pixels_read(problem)) + output.times(problem.output_pixels() as f64))
         .times(problem.groups as f64)

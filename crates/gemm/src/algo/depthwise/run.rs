@@ -41,7 +41,7 @@ fn stored_type(problem: &Problem, lanes: &Lanes) -> InputType {
 }
 
 /// Whether no block needs a window.
-fn in_place(problem: &Problem, lanes: &Lanes) -> bool {
+pub fn in_place(problem: &Problem, lanes: &Lanes) -> bool {
     let stored = problem.is_stored_as(stored_type(problem, lanes), problem.groups * problem.channels);
     stored && lanes.all_words >= lanes.lanes && (problem.margins.is_none() || !lanes.copies_stacks())
 }

@@ -111,7 +111,7 @@ impl Lanes {
         self.stacked > 1 && !self.zipped
     }
 
-    pub(super) fn holds_one_group(&self) -> bool {
+    pub fn holds_one_group(&self) -> bool {
         self.span == self.words
     }
 
