@@ -1,7 +1,7 @@
 //! The work of the product.
 
+use conv_pack::Layout;
 use conv_pack::cpu::Counts;
-use conv_pack::{Format, Layout};
 
 use super::blocking::{ROWS, is_sliver, reads_in_place};
 use crate::algo::counting::{TILE_STEPS, copies, panel_bytes, product_row, taps_inside, vectors, weight_reads};
@@ -47,9 +47,9 @@ pub fn counts(problem: &Problem, batch: usize) -> Counts {
     let strips = strips * (edge_planes + 1.0).min((ROWS as f64 / plane).max(1.0));
     let visited = planes * lines * across.kernel as f64 + (problem.taps() / across.kernel) as f64;
     // The window of each image is a copy of its own.
-    let lines_copied = if reads_in_place(problem, word) { 0.0 } else { batch as f64 };
+    let in_place = reads_in_place(problem, word);
+    let lines_copied = if in_place { 0.0 } else { batch as f64 };
     let group = Counts { tasks, lines_copied, sliding_addresses: strips * visited, ..pixel.times(pixels) };
-    let in_place = problem.channels == 1 && problem.input == Format::F32;
     let copies = copies(problem, f64::from(!in_place), across.kernel == 1 && across.stride > 2).times(batch as f64);
     group.times(problem.groups as f64)
         + copies
