@@ -51,6 +51,7 @@ const PRICES: Counts = Counts {
 };
 
 /// Both makers have it, so each price is the geometric mean of a fit on Emerald Rapids and the model's estimate for Zen 4.
+/// Only `short_multiplies` is set by hand, near that of bytes: both are one instruction.
 const VNNI_PRICES: Counts = Counts {
     multiplies: 0.6,
     short_multiplies: 0.7,

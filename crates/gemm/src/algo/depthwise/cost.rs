@@ -5,7 +5,7 @@ use conv_pack::cpu::Counts;
 use super::pack::{NARROW, groups};
 use super::run::in_place;
 use crate::algo::counting::{copies, multiplies, taps_inside};
-use crate::kernel::depthwise::{BAND, Lanes, PIXELS, Slide, takes_pairs};
+use crate::kernel::depthwise::{BAND, Lanes, PERMUTED, PIXELS, Slide, takes_pairs};
 use crate::kernel::word::Word;
 use crate::layer::problem::Problem;
 
@@ -26,12 +26,11 @@ pub fn counts(problem: &Problem) -> Counts {
     let sliding_loads = loads * if spare_registers { 1.0 + RELOADED * (words - 1.0) } else { words };
     let pairs = takes_pairs(&problem.cpu) && lanes.is_plain() && lanes.vectors > 1;
     let share = if pairs { IN_A_PAIR } else { 1.0 };
-    let broadcasts_bytes = lanes.word == Word::Bytes && lanes.stacked == 1 && lanes.holds_one_group();
     // A line that meets the padding has a table of its own.
     let tables = (down.kernel as f64 / height as f64 + 1.0 / BAND as f64).min(1.0);
     let line = Counts {
         sliding_loads: share * sliding_loads,
-        permuted_loads: if lanes.is_plain() || broadcasts_bytes { 0.0 } else { loads * words },
+        permuted_loads: if lanes.fetch() == PERMUTED { loads * words } else { 0.0 },
         integer_loads: if problem.is_integer() { loads * words } else { 0.0 },
         sliding_addresses: tables * loads / lanes.vectors.min(32) as f64
             * (2.0 * PIXELS as f64 / width as f64).min(1.0),

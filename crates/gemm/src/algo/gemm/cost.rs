@@ -4,7 +4,9 @@ use conv_pack::Layout;
 use conv_pack::cpu::Counts;
 
 use super::blocking::{ROWS, is_sliver, reads_in_place};
-use crate::algo::counting::{TILE_STEPS, copies, panel_bytes, product_row, taps_inside, vectors, weight_reads};
+use crate::algo::counting::{
+    TILE_STEPS, copies, panel_bytes, pixels_read, product_row, taps_inside, vectors, weight_reads,
+};
 use crate::kernel::word::{InputType, Word};
 use crate::layer::problem::Problem;
 
@@ -30,7 +32,6 @@ pub fn counts(problem: &Problem, batch: usize) -> Counts {
         rows: 1.0,
         segments: segments * (vectors(problem, problem.filters) / 2.0).ceil(),
         ragged_rows: f64::from(!problem.filters.is_multiple_of(problem.cpu.lanes) && !problem.cpu.masks_lanes),
-        vectors_copied: f64::from(is_sliver && problem.lies_as(InputType::F32, problem.channels)),
         elements_moved: if copies_im2col { taps * (problem.channels + 4) as f64 } else { 0.0 },
         ..product_row(problem, word, [f64::INFINITY, taps * tap_words, TILE_STEPS], problem.filters)
     };
@@ -49,7 +50,10 @@ pub fn counts(problem: &Problem, batch: usize) -> Counts {
     // The window of each image is a copy of its own.
     let in_place = reads_in_place(problem, word);
     let lines_copied = if in_place { 0.0 } else { batch as f64 };
-    let group = Counts { tasks, lines_copied, sliding_addresses: strips * visited, ..pixel.times(pixels) };
+    let copies_floats = is_sliver && problem.lies_as(InputType::F32, problem.channels);
+    let vectors_copied = if copies_floats { batch as f64 * pixels_read(problem) } else { 0.0 };
+    let sliding_addresses = strips * visited;
+    let group = Counts { tasks, lines_copied, vectors_copied, sliding_addresses, ..pixel.times(pixels) };
     let copies = copies(problem, f64::from(!in_place), across.kernel == 1 && across.stride > 2).times(batch as f64);
     group.times(problem.groups as f64)
         + copies

@@ -7,6 +7,11 @@ use conv_pack::cpu::{Cpu, Descriptor, MAX_LANES};
 
 use crate::kernel::word::Word;
 
+/// How each lane gets its word: as it lies, from another lane, or the same for all.
+pub const PLAIN: u8 = 0;
+pub const PERMUTED: u8 = 1;
+pub const BROADCAST: u8 = 2;
+
 /// Whether a tile of plain lanes may have two vectors, which share the work of finding their pixels.
 pub const fn takes_pairs(cpu: &Descriptor) -> bool {
     cpu.registers >= 32
@@ -111,8 +116,13 @@ impl Lanes {
         self.stacked > 1 && !self.zipped
     }
 
-    pub fn holds_one_group(&self) -> bool {
-        self.span == self.words
+    /// [`PLAIN`], [`PERMUTED`] or [`BROADCAST`]. Only a whole word can be broadcast from memory.
+    pub fn fetch(&self) -> u8 {
+        match self.is_plain() {
+            true => PLAIN,
+            false if self.span == self.words && self.word_bytes == 4 => BROADCAST,
+            false => PERMUTED,
+        }
     }
 
     /// Whether each lane's word lies in that lane as it is loaded.

@@ -20,6 +20,6 @@ mod stack;
 mod tile;
 
 pub use image::{Image, PIXELS, Slide, Table, within};
-pub use lanes::{Groups, Lanes, takes_pairs};
+pub use lanes::{Groups, Lanes, PERMUTED, takes_pairs};
 pub use slider::{BAND, Slider, Target};
 pub use stack::{stack, stack_bytes};

@@ -6,8 +6,8 @@ use conv_pack::Axis;
 use conv_pack::cpu::{Cpu, Cursor, CursorMut, Simd, Visitor};
 
 use super::image::{Image, PIXELS, Slide, Table};
-use super::lanes::{Groups, Lanes};
-use super::tile::{BROADCAST, Call, PERMUTED, PLAIN, Tile};
+use super::lanes::{BROADCAST, Groups, Lanes, PERMUTED, PLAIN};
+use super::tile::{Call, Tile};
 use crate::kernel::bounds::{assert_holds, dense_steps, offset};
 use crate::kernel::region::{Region, Sums};
 use crate::kernel::word::{Bytes, Floats, Shorts, Word};
@@ -47,21 +47,21 @@ impl Visitor for Lookup<'_> {
     type Output = Kernel;
 
     fn visit<S: Simd>(self, _: S) -> Kernel {
-        let (lanes, plain) = (self.0, self.0.is_plain());
-        match lanes.word {
-            Word::Float if lanes.holds_one_group() => Tile::<Floats, 4, BROADCAST>::kernel::<S::Base>,
-            Word::Float if plain => Tile::<Floats, 4, PLAIN>::kernel::<S::Base>,
-            Word::Float => Tile::<Floats, 4, PERMUTED>::kernel::<S::Base>,
-            Word::Bytes if const { S::CPU.byte_products.suit_all_weights() } => match lanes.stacked {
-                1 if lanes.holds_one_group() => Tile::<Bytes, 4, BROADCAST>::kernel::<S>,
-                1 => Tile::<Bytes, 4, PERMUTED>::kernel::<S>,
-                _ if lanes.zipped && plain => Tile::<Bytes, 1, PLAIN, true>::kernel::<S>,
+        let lanes = self.0;
+        match (lanes.word, lanes.fetch()) {
+            (Word::Float, BROADCAST) => Tile::<Floats, 4, BROADCAST>::kernel::<S::Base>,
+            (Word::Float, PLAIN) => Tile::<Floats, 4, PLAIN>::kernel::<S::Base>,
+            (Word::Float, _) => Tile::<Floats, 4, PERMUTED>::kernel::<S::Base>,
+            (Word::Bytes, fetch) if const { S::CPU.byte_products.suit_all_weights() } => match fetch {
+                BROADCAST => Tile::<Bytes, 4, BROADCAST>::kernel::<S>,
+                PLAIN if lanes.zipped => Tile::<Bytes, 1, PLAIN, true>::kernel::<S>,
+                PLAIN => Tile::<Bytes, 4, PLAIN>::kernel::<S>,
                 _ if const { S::CPU.registers > 16 } && lanes.zipped => Tile::<Bytes, 1, PERMUTED, true>::kernel::<S>,
-                _ => Tile::<Bytes, 4, PLAIN>::kernel::<S>,
+                _ => Tile::<Bytes, 4, PERMUTED>::kernel::<S>,
             },
+            (_, PLAIN) if lanes.stacked == 2 => Tile::<Shorts, 4, PLAIN>::kernel::<S>,
+            (_, PLAIN) => Tile::<Shorts, 1, PLAIN>::kernel::<S>,
             _ if lanes.word_channels == 2 => Tile::<Shorts, 2, PERMUTED>::kernel::<S>,
-            _ if lanes.stacked == 2 => Tile::<Shorts, 4, PLAIN>::kernel::<S>,
-            _ if plain => Tile::<Shorts, 1, PLAIN>::kernel::<S>,
             _ => Tile::<Shorts, 1, PERMUTED>::kernel::<S>,
         }
     }

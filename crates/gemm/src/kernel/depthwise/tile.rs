@@ -6,16 +6,11 @@ use std::ops::Range;
 use conv_pack::cpu::{Cursor, CursorMut, Routine, Simd};
 
 use super::image::{PIXELS, Slide};
-use super::lanes::{Lanes, takes_pairs};
+use super::lanes::{Lanes, PERMUTED, PLAIN, takes_pairs};
 use crate::kernel::bounds::offset;
 use crate::kernel::sink::Sink;
 use crate::kernel::tile_store::{Spaced, TilePixels, TilePlace, TileSums};
 use crate::kernel::word::Multiply;
-
-/// How each lane gets its word: as it lies, from another lane, or the same for all.
-pub const PLAIN: u8 = 0;
-pub const PERMUTED: u8 = 1;
-pub const BROADCAST: u8 = 2;
 
 /// The arguments of a kernel: tiles side by side, in one line or several.
 #[derive(Clone)]
