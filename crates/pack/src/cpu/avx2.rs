@@ -139,16 +139,15 @@ impl<const DOTS: u8> Simd for Avx2<DOTS> {
     fn store_bytes(self, to: &mut [u8], vector: __m256) {
         // SAFETY: no arm writes more than the slice has.
         unsafe {
-            let low = _mm256_castps256_ps128(vector);
-            match to.len() {
-                32.. => _mm256_storeu_ps(to.as_mut_ptr().cast(), vector),
-                16.. => {
-                    _mm_storeu_ps(to.as_mut_ptr().cast(), low);
-                    write_short(&mut to[16..], cast(_mm256_extractf128_ps::<1>(vector)));
-                }
-                8 => _mm_storel_epi64(to.as_mut_ptr().cast(), _mm_castps_si128(low)),
-                _ => write_short(to, cast(low)),
+            if to.len() >= 32 {
+                return _mm256_storeu_ps(to.as_mut_ptr().cast(), vector);
             }
+            let mut rest = _mm256_castps256_ps128(vector);
+            if to.len() >= 16 {
+                _mm_storeu_ps(to.as_mut_ptr().cast(), rest);
+                rest = _mm256_extractf128_ps::<1>(vector);
+            }
+            write_short(to, cast(rest))
         }
     }
 

@@ -1,9 +1,10 @@
-//! Loads and stores of up to 16 bytes, as two pieces that may overlap.
+//! Loads and stores of up to 16 bytes, in pieces.
 //!
 //! Masked loads would be shorter, but AMD leaves open whether their unused lanes fault. Its masked stores are slower.
 
 use bytemuck::Pod;
 
+/// Reads two pieces that may overlap.
 #[inline(always)]
 pub fn read_short(from: &[u8]) -> u128 {
     macro_rules! both_ends {
@@ -18,17 +19,16 @@ pub fn read_short(from: &[u8]) -> u128 {
     0
 }
 
+/// Writes what follows the last whole 16 bytes of `to`, a piece for each bit of its length.
 #[inline(always)]
-pub fn write_short(to: &mut [u8], bytes: u128) {
-    macro_rules! both_ends {
-        ($($piece:ty),*) => {$(
-            if let Some(last) = to.len().checked_sub(size_of::<$piece>()) {
-                to[..size_of::<$piece>()].copy_from_slice(&(bytes as $piece).to_le_bytes());
-                return to[last..].copy_from_slice(&((bytes >> (8 * last)) as $piece).to_le_bytes());
-            }
-        )*};
+pub fn write_short(to: &mut [u8], [mut bytes, upper]: [u64; 2]) {
+    let len = to.len();
+    for size in [8, 4, 2, 1] {
+        if len & size != 0 {
+            to[len & !(2 * size - 1)..][..size].copy_from_slice(&bytes.to_le_bytes()[..size]);
+            bytes = if size == 8 { upper } else { bytes >> (8 * size) };
+        }
     }
-    both_ends!(u64, u32, u16, u8);
 }
 
 /// The first 16 bytes, or all and then zeros.
