@@ -5,6 +5,8 @@ use super::loops;
 
 /// The product's kernels and those for narrow groups.
 const TILE: &str = "::tile::Tile<";
+/// The kernel with pixels in the lanes, which has all its shapes in one function.
+const SWEEP: &str = "::pixels::Sweep as ";
 const INSTRUCTION_SETS: [&str; 3] = ["avx512", "avx2", "neon"];
 const MULTIPLIES: [&str; 8] = ["vfmadd", "vpdpbusd", "vpdpwssd", "vpmaddwd", "vpmaddubsw", "fmla", "sdot", "smlal"];
 /// Feature detection runs once, so it may be a call.
@@ -22,9 +24,14 @@ pub struct Kernel<'a> {
 impl<'a> Kernel<'a> {
     /// `None` for any function but a microkernel of a vector instruction set.
     pub fn recognize(function: &Function<'a>) -> Option<Self> {
-        let (module, tile) = function.name.split_once(TILE)?;
-        let (tile, entry) = tile.split_once("> as ")?;
-        let kind = if module.ends_with("depthwise") { " depthwise" } else { "" };
+        let (kind, tile, entry) = match function.name.split_once(SWEEP) {
+            Some((_, entry)) => (" pixels", "Floats, sweep", entry),
+            None => {
+                let (module, tile) = function.name.split_once(TILE)?;
+                let (tile, entry) = tile.split_once("> as ")?;
+                (if module.ends_with("depthwise") { " depthwise" } else { "" }, tile, entry)
+            }
+        };
         let instruction_set = INSTRUCTION_SETS.into_iter().find(|set| entry.contains(set))?;
         let extension = [("Vnni", "-vnni"), ("Dot", "dot")]
             .into_iter()

@@ -48,6 +48,16 @@ fn a_vector_to_or_from_the_stack_fails() {
 }
 
 #[test]
+fn the_kernel_for_pixels_is_checked_too() {
+    let product = "INtNtNtC9conv_gemm6kernel4tile4TileNtC9conv_gemm5FloatKj6_Kj2_E";
+    let spilling = kernel_with("", "vmovups ymmword ptr [rsp + 32], ymm3");
+    assert_fails(
+        &spilling.replace(product, "NtNtNtC9conv_gemm6kernel6pixels5Sweep"),
+        "avx2 pixels Floats sweep: spill",
+    );
+}
+
+#[test]
 fn a_pointer_from_the_stack_passes() {
     check(&kernel_with("", "mov rax, qword ptr [rsp + 8]"), None).unwrap();
 }

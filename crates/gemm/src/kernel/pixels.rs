@@ -248,7 +248,8 @@ impl Sweep<'_> {
                     let Some(row) = rows[slot] else { continue };
                     let weight = simd.splat(weights.skip(row + tap).read());
                     for vector in 0..VECTORS {
-                        sums[slot][vector] = simd.mul_add(inputs[vector], weight, sums[slot][vector]);
+                        // The widest tile has no register to spare for a weight that is loaded early.
+                        sums[slot][vector] = simd.settled(simd.mul_add(inputs[vector], weight, sums[slot][vector]));
                     }
                 }
             }
