@@ -22,6 +22,7 @@ macro_rules! unrolled {
 
 pub mod activation;
 pub mod bounds;
+pub mod coming;
 mod curves;
 pub mod depthwise;
 pub mod epilogue;

@@ -16,6 +16,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use conv_pack::cpu::{Cpu, Cursor, CursorMut, Routine, Simd};
 
 use super::bounds::assert_holds;
+use super::coming::Coming;
 
 pub const SLOTS: usize = 4;
 
@@ -61,6 +62,8 @@ pub struct PlaneSums<'a> {
     pub filters: usize,
     pub lines: usize,
     pub width: usize,
+    /// As many lines and pixels of the input and the output. Each tile of a single filter fetches its share.
+    pub coming: Option<[Coming<'a>; 2]>,
 }
 
 impl Stencil {
@@ -110,7 +113,7 @@ impl Stencil {
             self.weight_reach,
         );
         assert_holds(block.sums.len(), [filters, lines], [block.filter_pitch, block.line_pitch], width);
-        let PlaneSums { filter_pitch, line_pitch, .. } = block;
+        let PlaneSums { filter_pitch, line_pitch, coming, .. } = block;
         let (plane, weights, sums) = (plane.into(), weights.into(), block.sums.into());
         let slots = std::array::from_fn(|slot| slot % self.filters * filter_pitch + slot / self.filters * line_pitch);
         cpu.run(Sweep {
@@ -125,6 +128,7 @@ impl Stencil {
             lines,
             width,
             adding,
+            coming,
         })
     }
 }
@@ -143,6 +147,7 @@ struct Sweep<'a> {
     lines: usize,
     width: usize,
     adding: Adding,
+    coming: Option<[Coming<'a>; 2]>,
 }
 
 impl Routine for Sweep<'_> {
@@ -159,6 +164,11 @@ impl Routine for Sweep<'_> {
                 for tile in 0..tiles {
                     let width = narrow + usize::from(tile < wider);
                     let x = done * S::LANES;
+                    if let Some(both) = &self.coming {
+                        for coming in both {
+                            coming.fetch([y, x], [SLOTS, S::CPU.pixel_vectors * S::LANES]);
+                        }
+                    }
                     // SAFETY: the tile lies within the filters, the lines and the width.
                     unsafe {
                         match width {

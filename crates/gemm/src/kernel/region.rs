@@ -6,7 +6,8 @@ use conv_pack::cpu::{Cpu, Cursor, CursorMut, MAX_LANES};
 use conv_pack::{Span, Strides};
 
 use super::bounds::{ZEROS, assert_holds, dense_steps};
-use super::epilogue::Epilogue;
+use super::coming::Coming;
+use super::epilogue::{Epilogue, Finishing};
 use super::finish::Lines;
 use super::sink::Sink;
 
@@ -127,6 +128,12 @@ impl<'a> Region<'a> {
         let (strides, residual_strides) = (self.sink.strides.swapped(), self.sink.residual_strides.swapped());
         let sink = Sink { strides, residual_strides, bias: Cursor::from(&ZEROS[..]), ..self.sink };
         Region { sink, extent: [1, 1, 1, self.channels], steps: [0, 0, 0, 1], channels: width, ..*self }
+    }
+
+    /// The lines of its first channel and plane, if they are f32 side by side.
+    pub fn coming(&self) -> Option<Coming<'a>> {
+        let is_dense = self.sink.finishing == Finishing::F32 && self.sink.strides.pixel == 1 && self.steps[3] == 1;
+        is_dense.then(|| Coming::new(self.sink.output.read_only(), self.steps[2]))
     }
 
     pub fn bias(&self, channel: usize) -> f32 {

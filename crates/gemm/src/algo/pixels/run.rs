@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use conv_pack::cpu::MAX_LANES;
-use conv_pack::{Axis, Result, Tensor};
+use conv_pack::{Axis, Format, Result, Tensor};
 
 use super::blocking::{BLOCK_FILTERS, Blocking};
 use super::pack::PieceWeights;
@@ -14,6 +14,7 @@ use crate::exec::output::Output;
 use crate::exec::schedule::Runner;
 use crate::exec::scratch::{Scratch, odd_lines};
 use crate::exec::split::{Columns, Cuts, Split};
+use crate::kernel::coming::Coming;
 use crate::kernel::pixels::{Adding, PlaneSums, SLOTS, Stencil};
 use crate::kernel::region::Sums;
 use crate::kernel::word::InputType;
@@ -23,6 +24,8 @@ use crate::layer::problem::Problem;
 /// The most words in a plane unless one tile needs more, and the same beside a transform's own scratch.
 const PLANE_WORDS: usize = 1 << 17;
 const SMALL_PLANE_WORDS: usize = 1 << 15;
+/// Smaller images tend to lie in a cache, and fetching them ahead would only cost time.
+const UNCACHED_PIXELS: usize = 2_000_000;
 
 #[derive(Debug)]
 pub struct Pixels {
@@ -99,7 +102,7 @@ impl Pixels {
             None => (blocking.extent[3], height, width),
         };
         let [zs, ys, xs] = [0, 1, 2].map(|axis| self.pieces(axis, start[axis], output.extent()[axis + 1]));
-        let mut adding = Adding::Afresh;
+        let (mut adding, mut coming) = (Adding::Afresh, self.coming(tensor, (image, start), group, &output));
         let weights = &mut weights[..filters.len().next_multiple_of(blocking.tile_filters) * self.weights.taps()];
         for channel in 0..problem.channels {
             for (z, y) in zs.clone().flat_map(|z| ys.clone().map(move |y| (z, y))) {
@@ -108,8 +111,16 @@ impl Pixels {
                     self.plane.copy(tensor, (image, group * problem.channels + channel), first, counts, plane);
                     let is_last = |axis: usize| taps[axis] + blocking.piece[axis] > problem.axes[axis].kernel;
                     let stencil = &self.stencils[(0..3).map(|axis| usize::from(is_last(axis)) << axis).sum::<usize>()];
-                    let block =
-                        PlaneSums { sums, filter_pitch, line_pitch, filters: filters.len(), lines, width: pixels };
+                    let coming = coming.take();
+                    let block = PlaneSums {
+                        sums,
+                        filter_pitch,
+                        line_pitch,
+                        filters: filters.len(),
+                        lines,
+                        width: pixels,
+                        coming,
+                    };
                     self.weights.gather((group, &filters), channel, taps, weights);
                     stencil.as_ref().expect("each piece has one").multiply(problem.cpu, plane, weights, block, adding);
                     adding = if problem.has_long_sums() { Adding::Apart } else { Adding::Onwards };
@@ -123,6 +134,28 @@ impl Pixels {
             let sums = Sums { words: &sums[filter * filter_pitch..], steps: [0, 0, line_pitch, 1], floats: true };
             output.columns(filter..filter + 1).finish(sums);
         }
+    }
+
+    /// The lines that the next block reads anew, and the outputs of this one, if a large grey image is being filtered.
+    fn coming<'a>(
+        &self,
+        tensor: &Tensor<'a>,
+        (image, [z, y, x]): (usize, [usize; 3]),
+        group: usize,
+        output: &Output<'a>,
+    ) -> Option<[Coming<'a>; 2]> {
+        let (problem, stored, [_, _, height, width]) = (&self.problem, tensor.without_margins(), output.extent());
+        let [_, down, across] = &problem.axes;
+        let is_grey = (problem.channels, problem.filters) == (1, 1) && problem.input == Format::F32;
+        let is_dense = stored.strides.pixel == 1 && (down.stride, across.stride) == (1, 1);
+        if !is_grey || !is_dense || self.blocking.fold.is_some() || problem.input_pixels() < UNCACHED_PIXELS {
+            return None;
+        }
+        let [y, x] = if x + width < across.output { [y, x + width] } else { [y + height, 0] };
+        // From an output to the line of its last tap, if the padding is the same on both sides.
+        let below = (stored.size[1] + (down.kernel - 1) * down.dilation).saturating_sub(down.output) / 2;
+        let input = stored.from(image, stored.line_start([z as isize, (y + below) as isize])? + x, group)?;
+        Some([Coming::new(input, stored.size[2]), output.region()?.coming()?])
     }
 
     /// The first tap of each piece along an axis, without those that only meet padding from `count` outputs.
