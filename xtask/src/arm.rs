@@ -22,7 +22,9 @@ const CPUS: [(&str, &str, &[&str]); 2] = [
 ];
 /// Emulated floats are a hundred times slower, so few random cases run, and no test of large layers.
 const CASES_PERCENT: &str = "4";
-const TOO_SLOW: [&str; 13] = [
+const TOO_SLOW: [&str; 15] = [
+    "largest_tiles",
+    "fetched_ahead",
     "awkward_shapes",
     "floats::every_tile",
     "alike_channels",

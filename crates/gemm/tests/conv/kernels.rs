@@ -70,7 +70,8 @@ fn a_stencil_checks_its_plane_weights_and_sums() {
     let width = Cpu::best().lanes;
     let stencil = Stencil::new(4, &[[0, 0], [width + 2, 3]], vec![0, 1, 2], width + 2, 6);
     needs_exactly([2 * (width + 2), 4 * 6, 4 * width], |[plane, weights, sums]| {
-        let block = PlaneSums { sums, filter_pitch: width, line_pitch: width, filters: 4, lines: 1, width };
+        let block =
+            PlaneSums { sums, filter_pitch: width, line_pitch: width, filters: 4, lines: 1, width, coming: None };
         stencil.multiply(Cpu::best(), plane, weights, block, Adding::Afresh)
     });
 }

@@ -15,6 +15,7 @@ mod integers;
 mod kernels;
 mod matmul;
 mod padding;
+mod planner;
 mod promises;
 mod refusals;
 mod reproducible;

@@ -141,11 +141,15 @@ fn auto_takes_transforms_within_their_memory_unless_strict() {
 }
 
 #[test]
-fn auto_takes_the_plain_product_for_many_tiny_images() {
-    for (shape, size, pad) in [([2, 4, 1, 1], 1, 0), ([16, 16, 3, 3], 1, 1), ([1, 1, 3, 3], 3, 0)] {
-        let conv = ones(&shape).padding(pad).expected_batch(100_000);
-        for isa in instruction_sets() {
-            assert_eq!(conv.clone().isa(isa).plan(&[size; 2]).unwrap().name(), "gemm", "{shape:?} on {isa}");
-        }
-    }
+fn only_a_long_signal_takes_the_largest_tiles() {
+    let (taps, echoes) = (100_000, [0, 777, 50_001, 99_999]);
+    let weights: Vec<_> = (0..taps).map(|tap| f32::from(echoes.contains(&tap))).collect();
+    let (conv, name) = (Conv::new(&weights, &[1, 1, taps]), "fft 262144 tiles");
+    assert!(conv.plan_variant(&[500_000], name).is_err());
+
+    let input = uniform(1, 4_400_000);
+    let output = conv.plan_variant(&[input.len()], name).unwrap().run(&input).unwrap();
+    assert_eq!(output.len(), input.len() - taps + 1);
+    let error = |at: usize| (output[at] - echoes.iter().map(|tap| input[at + tap]).sum::<f32>()).abs();
+    assert!((0..output.len()).all(|at| error(at) <= 5e-6 * echoes.len() as f32));
 }

@@ -64,6 +64,14 @@ fn pixels_that_lie_a_few_elements_apart() {
 }
 
 #[test]
+fn a_grey_image_that_is_fetched_ahead() {
+    let case = Case::plain(1, 1, &[1003, 2001], 2, 1);
+    for case in [Case { padding_mode: PaddingMode::Reflect, ..case.clone() }, case] {
+        check_on::<f32>(&[Isa::best()], &case, Way::Named("direct pixels"), uniform(1, case.input_len()));
+    }
+}
+
+#[test]
 fn each_tile_in_floats() {
     let case = Case::plain(40, 9, &[9, 70], 3, 1);
     let conv = case.conv(&uniform(case.seed ^ 2, case.weights_len()));

@@ -4,9 +4,11 @@ use conv_pack::Axis;
 
 use crate::exec::tiling::{Along, Side, phase_taps};
 
-/// The most points along the width of a signal, and along any axis of anything else.
-const MAX_SIGNAL_POINTS: usize = 1 << 16;
+/// The most points along the width of a short signal and of a long one, and along any axis of anything else.
+const MAX_SIGNAL_POINTS: [usize; 2] = [1 << 16, 1 << 18];
 const MAX_POINTS: usize = 1 << 10;
+/// A signal is long if it has this many tiles, which pay for their planning and keep lanes and threads busy.
+const MANY_TILES: usize = 16;
 /// Starting a line is worth this many of its points.
 const LINE_POINTS: usize = 12;
 
@@ -39,8 +41,9 @@ fn work(axis: &Axis, side: Side, overhead: usize) -> f64 {
 pub fn sizes(axes: &[Axis; 3], index: usize) -> Vec<usize> {
     let (axis, is_width) = (&axes[index], index == 2);
     let is_signal = axes[..2].iter().all(|axis| phase_taps(axis) == 1);
-    let most = if is_width && is_signal { MAX_SIGNAL_POINTS } else { MAX_POINTS };
-    let smooth = (0..14).flat_map(|doublings| [8, 9, 10, 12].map(|points| points << doublings));
+    let [short, long] = MAX_SIGNAL_POINTS;
+    let most = if is_width && is_signal { (axis.output / MANY_TILES).clamp(short, long) } else { MAX_POINTS };
+    let smooth = (0..16).flat_map(|doublings| [8, 9, 10, 12].map(|points| points << doublings));
     // A line is transformed as half as many complex points.
     let all = [1, 4, 6].into_iter().filter(|_| !is_width).chain(smooth.filter(|&points| !is_width || points != 9));
     let mut kept: Vec<(usize, f64)> = Vec::new();
