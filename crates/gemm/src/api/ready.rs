@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use conv_pack::cpu::Counts;
+use conv_pack::cpu::{Counts, MAX_LANES};
 use conv_pack::{Bytes, Format, Isa, Layout, Result, Strides, checked_product, ensure};
 
 use super::run::{Channels, Run};
@@ -16,6 +16,7 @@ use crate::layer::algorithm::Algorithm;
 use crate::layer::check::ImageShape;
 use crate::layer::description::Layer;
 use crate::layer::filters::Magnitudes;
+use crate::layer::originals::repeated;
 use crate::layer::packings::Packings;
 use crate::layer::quantization::Quantization;
 use crate::layer::stage::OutputStage;
@@ -28,6 +29,8 @@ pub struct Ready {
     pub layout: Layout,
     pub input: ImageShape,
     pub output: ImageShape,
+    /// See [`Checked::folds`](crate::layer::check::Checked::folds).
+    folds: usize,
     pub isa: Isa,
     pub algorithm: Algorithm,
     pub name: String,
@@ -42,6 +45,17 @@ pub struct Ready {
 pub struct Numbers {
     epilogue: Epilogue,
     input: Bytes,
+}
+
+impl Numbers {
+    fn new(mut epilogue: Epilogue, folds: usize, input: Bytes) -> Result<Numbers> {
+        for table in
+            [&mut epilogue.bias, &mut epilogue.scale].into_iter().filter(|table| folds > 1 && !table.is_empty())
+        {
+            *table = repeated(&table[..table.len() - MAX_LANES], folds, MAX_LANES)?;
+        }
+        Ok(Numbers { epilogue, input })
+    }
 }
 
 impl Ready {
@@ -64,6 +78,7 @@ impl Ready {
             layout: layer.layout,
             input: checked.input.clone(),
             output: checked.output.clone(),
+            folds: checked.folds,
             isa: checked.whole.cpu.isa(),
             algorithm: choice.candidate.algorithm(),
             name: choice.name(),
@@ -72,12 +87,12 @@ impl Ready {
             stage: layer.stage.clone(),
             magnitudes,
         };
-        Ok((ready, Numbers { epilogue, input: layer.input.bytes(formats[0]) }))
+        Ok((ready, Numbers::new(epilogue, checked.folds, layer.input.bytes(formats[0]))?))
     }
 
     pub fn numbers(&self, input: Quantization) -> Result<Numbers> {
         let epilogue = self.stage.epilogue(self.formats, self.output.channels, input, &self.magnitudes)?;
-        Ok(Numbers { epilogue, input: input.bytes(self.formats[0]) })
+        Numbers::new(epilogue, self.folds, input.bytes(self.formats[0]))
     }
 
     /// The images in an input of `len` elements.
@@ -103,7 +118,8 @@ impl Ready {
                 "the {what} has {len} elements, but its shape must be {:?}",
                 self.layout.shape(batch, channels, &self.output.size)
             );
-            Ok(Strides::dense(self.layout, channels, pixels))
+            let layout = if self.folds > 1 { Layout::Nhwc } else { self.layout };
+            Ok(Strides::dense(layout, channels * self.folds, pixels / self.folds))
         };
         let strides = like_output("output", run.output, to.total)?;
         let residual = match run.residual {
@@ -114,7 +130,7 @@ impl Ready {
         if batch == 0 {
             return Ok(());
         }
-        let output = (&mut run.output[to.first * strides.channel * output_bytes..], strides);
+        let output = (&mut run.output[to.first * self.folds * strides.channel * output_bytes..], strides);
         let strides = Strides::dense(self.layout, from.total, self.input.pixels());
         let input =
             Input { data: &run.input[from.first * strides.channel * input_bytes..], strides, bytes: numbers.input };

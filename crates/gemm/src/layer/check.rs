@@ -40,7 +40,9 @@ pub struct Part<'a> {
 pub struct Checked<'a> {
     pub input: ImageShape,
     pub output: ImageShape,
-    /// The whole layer. The axes of a transposed one are those that [`phases::complete`] gives.
+    /// The problems' filters for each output channel: its pixels if the layer is [unfolded](phases::unfolded), or else 1.
+    pub folds: usize,
+    /// The whole layer. The axes of a transposed one are those that [`phases::complete`] gives, unless it is unfolded.
     pub whole: Problem,
     /// The ways to divide it into ordinary convolutions, of which there is at least one.
     pub lowerings: Vec<Vec<Part<'a>>>,
@@ -99,7 +101,15 @@ impl Layer {
         let taps = whole.taps();
         let (inner_step, tap) = if self.weight_layout == Layout::Nhwc { (1, inner) } else { (taps, 1) };
         let [filter, channel] = if self.transposed { [inner_step, inner * taps] } else { [inner * taps, inner_step] };
-        let order = Order { group: outer * inner * taps, filter, channel, tap, kernel: whole.kernel() };
+        let unfolded = phases::unfolded(&axes).filter(|_| self.transposed && self.layout == Layout::Nchw);
+        let (kernel, group) = (whole.kernel(), outer * inner * taps);
+        let order = Order { group, filter, channel, tap, kernel, unfolded: unfolded.unwrap_or([Taps::all(1); 3]) };
+        let whole = match unfolded.map(|_| [Axis::identity(1); 3]) {
+            Some(axes) => {
+                Problem { axes, placement: Placement::dense(&axes), filters: filters * order.folds(), ..whole }
+            }
+            None => whole,
+        };
         let part = |problem: Problem, taps: [Taps; 3]| {
             Ok(Part {
                 problem,
@@ -108,11 +118,11 @@ impl Layer {
         };
         let lower = |phases: &Phases| phases.parts(&whole)?.map(|(problem, taps)| part(problem, taps)).collect();
         let lowerings = match self.transposed {
-            true => Phases::choices(&axes).iter().map(lower).collect::<Result<_>>()?,
+            true => Phases::choices(&whole.axes).iter().map(lower).collect::<Result<_>>()?,
             false => vec![vec![part(whole, whole.kernel().map(Taps::all))?]],
         };
         let input = ImageShape { channels: groups * channels, size: input_size.to_vec() };
-        Ok(Checked { input, output, whole, lowerings })
+        Ok(Checked { input, output, folds: order.folds(), whole, lowerings })
     }
 
     fn checked_axes(&self, channels: usize, input_size: &[usize], kernel_size: &[usize]) -> Result<[Axis; 3]> {

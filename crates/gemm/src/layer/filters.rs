@@ -24,13 +24,15 @@ pub struct Magnitudes {
     pub sums: Vec<[f64; 2]>,
     filters: usize,
     phases: usize,
+    folds: usize,
 }
 
 impl Magnitudes {
-    /// Those of each phase of an output channel.
+    /// Those of each phase and fold of an output channel.
     pub fn of_channel(&self, channel: usize) -> impl Iterator<Item = [f64; 2]> {
-        let own = self.filters / self.phases;
-        self.sums[channel / own * self.filters + channel % own..].iter().copied().step_by(own).take(self.phases)
+        let (own, first) = (self.filters / self.phases, channel * self.folds);
+        let phases = self.sums[first / own * self.filters + first % own..].chunks(own).take(self.phases);
+        phases.flat_map(|sums| &sums[..self.folds]).copied()
     }
 }
 
@@ -79,7 +81,8 @@ impl<'a> Filters<'a> {
                     |[up, down]: [i64; 2], weight: f32| [up + (weight as i64).max(0), down - (weight as i64).min(0)];
                 *sums = self.of(group, filter).fold([0; 2], add).map(|sum| sum as f64);
             }
-            Ok(Magnitudes { sums, filters: self.problem.filters, phases: self.problem.phases() })
+            let (phases, folds) = (self.problem.phases(), self.originals.order.folds());
+            Ok(Magnitudes { sums, filters: self.problem.filters, phases, folds })
         })
     }
 
@@ -87,6 +90,7 @@ impl<'a> Filters<'a> {
     /// image size.
     pub fn packed<T: Any + Send + Sync>(&self, variant: &[usize], pack: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
         let (kernel, phases) = (self.problem.kernel(), self.problem.placement.map(|along| along.phases));
-        self.packings.get_or_pack(Selection { first_tap: self.taps[0], kernel, phases }, variant, pack)
+        let selection = Selection { first_tap: self.taps[0], kernel, phases, unfolded: self.originals.order.unfolded };
+        self.packings.get_or_pack(selection, variant, pack)
     }
 }

@@ -1,12 +1,13 @@
 //! Where the weights of one problem lie in the layer's own copy, whatever their order and type.
 
+use bytemuck::Pod;
 use conv_pack::{Format, Result, zeros};
 
 use super::problem::Problem;
 use super::weights::Weights;
 
 /// Evenly spaced taps along one axis of the filter.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Taps {
     pub first: usize,
     pub step: isize,
@@ -27,9 +28,16 @@ pub struct Order {
     pub channel: usize,
     pub tap: usize,
     pub kernel: [usize; 3],
+    /// The taps of a stored filter that are [unfolded](super::phases::unfolded) into filters. Most layers have only the first.
+    pub unfolded: [Taps; 3],
 }
 
 impl Order {
+    /// The filters that each stored one becomes.
+    pub fn folds(&self) -> usize {
+        self.unfolded.iter().map(|taps| taps.count).product()
+    }
+
     /// Where a place in a box of taps lies.
     #[inline]
     fn offset(&self, taps: &[Taps; 3], place: [usize; 3]) -> usize {
@@ -50,12 +58,19 @@ impl Order {
     }
 }
 
+/// Each value `times` in a row, and then `room` zeros.
+pub fn repeated<T: Pod>(values: &[T], times: usize, room: usize) -> Result<Vec<T>> {
+    let mut all = zeros(values.len() * times + room)?;
+    all.chunks_mut(times).zip(values).for_each(|(run, &value)| run.fill(value));
+    Ok(all)
+}
+
 /// It shares the weights with the layer, and keeps them alive.
 #[derive(Debug)]
 pub struct Originals {
     weights: Weights,
     zero_points: Vec<i32>,
-    order: Order,
+    pub(super) order: Order,
     taps: [Taps; 3],
     phase_filters: usize,
     /// Where each filter of a group starts.
@@ -73,12 +88,19 @@ impl Originals {
     ) -> Result<Originals> {
         let phases = order.offsets(problem.placement.map(|along| Taps::all(along.phases)))?;
         let (mut starts, phase_filters) = (zeros(problem.filters)?, problem.phase_filters());
+        let folds = order.offsets(order.unfolded)?;
         for (starts, phase) in starts.chunks_mut(phase_filters).zip(phases) {
-            starts.iter_mut().enumerate().for_each(|(filter, start)| *start = phase + filter * order.filter);
+            for (filter, starts) in starts.chunks_mut(folds.len()).enumerate() {
+                starts.iter_mut().zip(&folds).for_each(|(start, fold)| *start = phase + filter * order.filter + fold);
+            }
         }
         Ok(Originals {
             weights: weights.clone(),
-            zero_points: zero_points.to_vec(),
+            zero_points: if zero_points.len() > 1 {
+                repeated(zero_points, folds.len(), 0)?
+            } else {
+                zero_points.to_vec()
+            },
             order,
             taps,
             phase_filters,

@@ -2,9 +2,11 @@
 
 use std::mem::MaybeUninit;
 
-use conv_gemm::{Conv, Layout, Workspace};
+use conv_gemm::{Algorithm, Conv, Layout, Workspace};
 
+use crate::case::{Case, Residual};
 use crate::common::uniform;
+use crate::{floats, integers};
 
 fn layer() -> Conv {
     Conv::new(&uniform(1, 4 * 3 * 9), &[4, 3, 3, 3]).padding(1).layout(Layout::Nhwc)
@@ -59,8 +61,35 @@ fn a_plan_tells_its_input_and_fills_fresh_memory() {
 }
 
 #[test]
+fn a_transposed_layer_makes_planes_of_a_single_pixel_without_transposing() {
+    for (size, taps, pad) in [(&[1][..], 8, 0), (&[1, 1], 4, 0), (&[1, 1], 7, 2), (&[1, 1, 1], 3, 0), (&[1, 1], 3, 1)] {
+        for (groups, residual, margins) in [(1, Residual::None, [0, 0]), (3, Residual::Other, [2, 1])] {
+            let plain = Case::plain(9, 5, size, taps, pad);
+            let planes = Case { transposed: true, batch: 11, layout: Layout::Nchw, groups, residual, margins, ..plain };
+            for case in [Layout::Nchw, Layout::Nhwc].map(|weight_layout| Case { weight_layout, ..planes.clone() }) {
+                floats::check::<f32>(&case, Algorithm::Auto);
+                integers::check_requantized(&case, Algorithm::Auto.into());
+                let point_wise = Case { groups, ..Case::plain(9, 5 * case.output_pixels(), &[1], 1, 0) };
+                let counts = |case: &Case| {
+                    case.conv(&uniform(1, case.weights_len())).plan(&case.along(|axis| axis.input)).unwrap().counts()
+                };
+                assert_eq!(counts(&case), counts(&point_wise), "{case:?}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_transposed_layer_refuses_sums_that_overflow_at_any_tap_of_a_single_pixel() {
+    let (channels, mut weights) = (70_000, vec![0_i8; 70_000 * 2 * 3]);
+    (0..channels).for_each(|channel| weights[channel * 6 + 5] = 127);
+    let error = Conv::new(&weights, &[channels, 2, 3]).transposed().plan(&[1]).unwrap_err();
+    assert!(error.to_string().contains("output channel 1 could overflow"), "{error}");
+}
+
+#[test]
 fn a_transposed_layer_does_not_mix_up_the_parts_of_a_single_pixel_with_those_of_more() {
-    for (taps, stride, [before, after]) in [(3, 1, [2, 0]), (3, 2, [1, 0]), (4, 2, [1, 1])] {
+    for (taps, stride, [before, after]) in [(3, 1, [2, 0]), (3, 3, [0, 0]), (3, 2, [1, 0]), (4, 2, [1, 1])] {
         let layer = || {
             let conv = Conv::new(&uniform(1, 2 * 3 * taps * taps), &[2, 3, taps, taps]).transposed().stride(stride);
             conv.padding([before, before, after, after])
