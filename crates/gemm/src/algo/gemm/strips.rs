@@ -158,13 +158,17 @@ impl Segmenter<'_> {
             true => zones.iter().fold([0, width], |[first, end], zone| [first.max(zone[2][0]), end.min(zone[2][1])]),
             false => [0; 2],
         };
+        // So are those at either end of a line that every row lacks.
+        let [first_used, end_used] =
+            zones.iter().fold([width, 0], |[first, end], zone| [first.min(zone[2][0]), end.max(zone[2][1])]);
         let (mut tap, mut count) = (taps.start, 0_usize);
         let [mut z, mut y, mut x] =
             if tap == 0 { [0; 3] } else { [tap / width / height, tap / width % height, tap % width] };
         let mut padded_line = outside(0, z) | outside(1, y);
         while tap < taps.end {
             let (together, padded_rows) = match (first_shared..end_shared).contains(&x) {
-                _ if padded_line == every_row && self.skips => (width - x, every_row),
+                _ if self.skips && (padded_line == every_row || x >= end_used) => (width - x, every_row),
+                _ if self.skips && x < first_used => (first_used - x, every_row),
                 true => (end_shared - x, padded_line),
                 false => (1, padded_line | outside(2, x)),
             };
