@@ -12,6 +12,8 @@ pub struct Workspace {
     shares: Vec<Share>,
     splits: Vec<Split>,
     single_threaded: bool,
+    /// The threads that runs are cut for, in place of those that they are worth.
+    cut_for: Option<usize>,
 }
 
 impl Workspace {
@@ -25,9 +27,16 @@ impl Workspace {
         Workspace { single_threaded: true, ..Workspace::default() }
     }
 
+    /// For tests: an empty workspace whose runs are cut into the tasks that so many threads would get, however small the
+    /// layer is. The threads of the current pool then do them.
+    #[doc(hidden)]
+    pub fn cut_for(threads: usize) -> Workspace {
+        Workspace { cut_for: Some(threads.max(1)), ..Workspace::default() }
+    }
+
     /// How many threads a run of about this many cycles should use.
     pub(super) fn threads_for(&self, cycles: f64) -> usize {
-        if self.single_threaded { 1 } else { threads_for(cycles) }
+        self.cut_for.unwrap_or_else(|| if self.single_threaded { 1 } else { threads_for(cycles) })
     }
 
     /// The size that it has grown to.
@@ -37,6 +46,7 @@ impl Workspace {
 
     /// Memory for the threads of one run, with any contents, and a list to keep its tasks in.
     pub(super) fn team(&mut self, threads: usize, bytes_each: usize) -> Result<(Team<'_>, &mut Vec<Split>)> {
+        let threads = if self.cut_for.is_some() { rayon::current_num_threads() } else { threads };
         let bytes = bytes_each.saturating_mul(threads);
         if self.memory.bytes() < bytes {
             // Free first, so that the old and the new never add up.

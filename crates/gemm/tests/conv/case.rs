@@ -57,7 +57,16 @@ pub struct Case {
     /// Foreign channels before and after the layer's own, in the input and the output.
     pub margins: [usize; 2],
     pub threads: usize,
+    /// The threads that the work is cut for, whatever its size. Without it, the engine decides.
+    pub cut_for: Option<usize>,
     pub seed: u64,
+}
+
+/// More threads than any algorithm has tasks for, which gives its finest cut.
+pub const FINEST: usize = 1 << 30;
+
+pub fn cuts() -> impl Strategy<Value = Option<usize>> {
+    prop_oneof![Just(None), (2..=16_usize).prop_map(Some), (17..=256_usize).prop_map(Some), Just(Some(FINEST))]
 }
 
 pub fn pool(threads: usize) -> &'static ThreadPool {
@@ -84,6 +93,7 @@ impl Case {
             residual: Residual::None,
             margins: [0; 2],
             threads: 2,
+            cut_for: None,
             seed: 1,
         }
     }
@@ -213,7 +223,7 @@ impl Case {
             Residual::Output => run.accumulate(),
         };
         pool(self.threads).install(|| {
-            let mut workspace = Workspace::new();
+            let mut workspace = self.cut_for.map_or_else(Workspace::new, Workspace::cut_for);
             plan.run_with(run, &mut workspace).unwrap();
             assert!(workspace.bytes() <= plan.workspace_bytes());
         });
@@ -373,7 +383,7 @@ impl Family {
         let layouts = [(); 2].map(|()| select(&[Layout::Nchw, Layout::Nhwc][..]));
         let residual = select(&[Residual::None, Residual::None, Residual::Other, Residual::Output][..]);
         let margins = select(&[[0, 0], [0, 0], [0, 0], [3, 0], [1, 4]][..]);
-        (axes, counts, layouts, residual, margins, select(&[1, 2, 5][..]), any::<u64>())
+        (axes, counts, layouts, residual, margins, (select(&[1, 2, 5][..]), cuts()), any::<u64>())
             .prop_map(
                 move |(
                     axes,
@@ -381,7 +391,7 @@ impl Family {
                     [layout, weight_layout],
                     residual,
                     margins,
-                    threads,
+                    (threads, cut_for),
                     seed,
                 )| {
                     let transposed = self.transposed;
@@ -398,6 +408,7 @@ impl Family {
                         residual,
                         margins,
                         threads,
+                        cut_for,
                         seed,
                     }
                 },

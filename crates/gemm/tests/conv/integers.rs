@@ -1,4 +1,4 @@
-use conv_gemm::{Algorithm, Byte, Conv, Element, Isa, Quantization, QuantizedWeights};
+use conv_gemm::{Algorithm, Byte, Conv, Element, Isa, Layout, Quantization, QuantizedWeights};
 use proptest::prelude::*;
 
 use crate::allocator::with_last_buffer;
@@ -156,6 +156,21 @@ proptest! {
             2 => check::<u8, u8>(&case, style, |conv| conv),
             _ => check::<u8, i8>(&case, style, |conv| conv),
         }
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded(60))]
+
+    /// The last vector of such a layer is loaded early, and under a fine cut it opens a task.
+    #[test]
+    fn requantized_depthwise_layers_are_exact_under_any_cut(
+        case in Family { groups: &[17, 24, 33, 70, 100, 130, 232], filters: &[1], ..DEPTHWISE }.cases(),
+        weight_zeros in 0..3_u8,
+    ) {
+        let case = Case { layout: Layout::Nhwc, residual: Residual::None, ..case };
+        let style = Style { output: 2, weight_zeros, input_zero: true, seven_bits: false, way: Way::Named("direct groups") };
+        check::<u8, i8>(&case, style, |conv| conv);
     }
 }
 

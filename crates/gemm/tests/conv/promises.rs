@@ -14,16 +14,19 @@ pub fn check_same_bits(case: &Case, way: impl Into<Way> + Copy, change: impl Fn(
     change(&mut input, &mut weights);
     for isa in instruction_sets() {
         let plan = case.plan_as(&case.conv(&weights), way, isa);
-        let bits = |threads: usize, first: usize| -> Vec<u32> {
-            let case = Case { threads, batch: 3 - first, ..case.clone() };
+        let bits = |threads: usize, cut_for: Option<usize>, first: usize| -> Vec<u32> {
+            let case = Case { threads, cut_for, batch: 3 - first, ..case.clone() };
             let output = case.run(&plan, &input[first * plan.input_len()..], &residual[first * plan.output_len()..]);
             output.into_iter().map(|value| if value.is_nan() { u32::MAX } else { value.to_bits() }).collect()
         };
-        let alone = bits(1, 0);
-        for (threads, first) in [(2, 0), (7, 0), (3, 1), (1, 2), (4, 2)] {
+        let alone = bits(1, None, 0);
+        let many = Some(2 + case.seed as usize % 255);
+        for (threads, cut_for, first) in
+            [(2, None, 0), (7, Some(7), 0), (3, many, 1), (1, None, 2), (4, Some(FINEST), 2)]
+        {
             assert!(
-                bits(threads, first) == alone[first * plan.output_len()..],
-                "{} on {isa}, {threads} threads\n{case:?}",
+                bits(threads, cut_for, first) == alone[first * plan.output_len()..],
+                "{} on {isa}, {threads} threads cut for {cut_for:?}\n{case:?}",
                 plan.name()
             );
         }

@@ -166,6 +166,7 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Til
         };
         // A last vector that was loaded early also has outputs of the one before, which may be stored again.
         let overlaps = LOAD == PLAIN && call.may_overlap && index > 0;
+        let moves_sums = LOAD == PLAIN && shift > 0 && !overlaps;
         let channel = index * width - if overlaps { shift } else { 0 };
         let columns = if VECTORS > 1 { VECTORS * width } else { width.min(call.channels - channel) };
         let mut operands = Operands {
@@ -183,6 +184,11 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Til
                 let input_zero = simd.splat_i32(M::WORD.input_type(&S::CPU).value_of(call.memory[1][0]));
                 if let Some(sink) = call.sink {
                     sums[0] = sink.integer_start(simd, channel, columns);
+                }
+                if moves_sums {
+                    // The bias lies in the lanes of the outputs, and the sums in those of the load.
+                    let indices = simd.sub_i32(simd.load(&call.lanes.indices), simd.splat_i32(shift as i32));
+                    sums[0][0] = simd.permute(sums[0][0], indices);
                 }
                 for vector in 0..VECTORS {
                     let total = operands.weights.skip((vector + 1) * operands.vector_pitch - S::LANES).load(simd);
@@ -203,7 +209,7 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Til
             } else {
                 Self::slides(simd, call, call.slides, operands, &mut sums);
             }
-            if LOAD == PLAIN && shift > 0 && !overlaps {
+            if moves_sums {
                 let indices = simd.add_i32(simd.load(&call.lanes.indices), simd.splat_i32(shift as i32));
                 for pixel in 0..PIXELS {
                     sums[pixel][0] = simd.permute(sums[pixel][0], indices);
