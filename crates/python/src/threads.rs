@@ -1,16 +1,19 @@
 //! The package's own pool. Rayon's global one could be neither resized nor replaced after a fork.
 
 use std::cell::RefCell;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::{env, hint, io, thread};
 
 use conv_gemm::Workspace;
-use pyo3::exceptions::{PyRuntimeError, PyValueError};
+use pyo3::exceptions::{PyMemoryError, PyValueError};
 use pyo3::prelude::*;
-use rayon::{ThreadPool, ThreadPoolBuilder};
+use rayon::{ThreadBuilder, ThreadPool, ThreadPoolBuilder};
 
 /// Fewer multiply-adds take less time than waking the pool does.
 const WORK_FOR_A_POOL: usize = 2_000_000;
 const MAX_THREADS: usize = 1024;
+/// Far more than a thread needs to start. glibc takes a block of this size from the system, never from its own heap.
+const ROOM_FOR_A_THREAD: usize = 32 << 20;
 
 struct State {
     /// 0 until it is set or first needed.
@@ -26,12 +29,41 @@ fn state(_: Python<'_>) -> MutexGuard<'static, State> {
     // A child has its parent's pool without the threads, and may not even drop it.
     std::mem::forget(state.pool.take_if(|(process, _)| *process != std::process::id()));
     if state.threads == 0 {
-        state.threads = std::thread::available_parallelism().map_or(1, usize::from);
+        state.threads = default_threads().min(MAX_THREADS);
     }
     state
 }
 
-/// Sets how many threads each later call may use. The default is the number of CPUs that the process may run on.
+fn default_threads() -> usize {
+    // OpenMP's variable may list a number for each level of nesting.
+    let read = |name| env::var(name).ok()?.split(',').next()?.trim().parse().ok().filter(|&threads| threads > 0);
+    let chosen = read("RAYON_NUM_THREADS").or_else(|| read("OMP_NUM_THREADS"));
+    chosen.unwrap_or_else(|| thread::available_parallelism().map_or(1, usize::from))
+}
+
+/// The small allocations of a thread that starts abort the process if they fail, so a large one is tried first.
+fn check_room() -> io::Result<()> {
+    let mut room = Vec::<u8>::new();
+    room.try_reserve_exact(ROOM_FOR_A_THREAD)?;
+    hint::black_box(room);
+    Ok(())
+}
+
+fn start_pool(threads: usize) -> io::Result<ThreadPool> {
+    let (started, wait) = mpsc::sync_channel(threads);
+    let spawn = |worker: ThreadBuilder| {
+        check_room()?;
+        thread::Builder::new().spawn(|| worker.run())?;
+        // One at a time, or the next would count on room that this one is about to take.
+        wait.recv().map_err(io::Error::other)
+    };
+    check_room()?;
+    let builder = ThreadPoolBuilder::new().num_threads(threads).start_handler(move |_| _ = started.send(()));
+    builder.spawn_handler(spawn).build().map_err(io::Error::other)
+}
+
+/// Sets how many threads each later call may use. At first that is `RAYON_NUM_THREADS`, or else `OMP_NUM_THREADS`, or
+/// else the number of CPUs that the process may run on.
 #[pyfunction]
 pub fn set_num_threads(py: Python<'_>, n: &Bound<'_, PyAny>) -> PyResult<()> {
     let threads = n.extract().ok().filter(|threads| (1..=MAX_THREADS).contains(threads));
@@ -62,9 +94,8 @@ impl Threads {
     pub fn pool(py: Python<'_>) -> PyResult<Threads> {
         let mut state = state(py);
         if state.pool.is_none() {
-            let pool = ThreadPoolBuilder::new().num_threads(state.threads).build();
-            let pool = pool
-                .map_err(|error| PyRuntimeError::new_err(format!("cannot start {} threads: {error}", state.threads)))?;
+            let pool = start_pool(state.threads)
+                .map_err(|error| PyMemoryError::new_err(format!("cannot start {} threads: {error}", state.threads)))?;
             state.pool = Some((std::process::id(), Arc::new(pool)));
         }
         Ok(Threads(state.pool.as_ref().map(|(_, pool)| pool.clone())))

@@ -1,6 +1,9 @@
 import _thread
 import multiprocessing
+import os
 import signal
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -64,3 +67,41 @@ def test_ctrl_c_ends_a_long_batch_between_its_images():
     with pytest.raises(KeyboardInterrupt):
         layer(np.ones((2000, 1, 1), np.float32), out=out)
     assert out[0].all() and not out[-1].any()
+
+
+def in_a_new_process(program, **environment):
+    others = {name: value for name, value in os.environ.items() if not name.endswith("_NUM_THREADS")}
+    return subprocess.check_output([sys.executable, "-c", program], env=others | environment, text=True, timeout=100)
+
+
+@pytest.mark.parametrize(
+    ("environment", "wanted"),
+    [
+        ({"RAYON_NUM_THREADS": "5", "OMP_NUM_THREADS": "3"}, 5),
+        ({"RAYON_NUM_THREADS": "0", "OMP_NUM_THREADS": "3,2"}, 3),
+    ],
+)
+def test_the_environment_sets_the_first_number_of_threads(environment, wanted):
+    assert int(in_a_new_process("import conv_gemm; print(conv_gemm.get_num_threads())", **environment)) == wanted
+
+
+UNDER_CAPS = """
+import os, resource, numpy as np, conv_gemm
+layer, images = conv_gemm.Conv(np.ones((16, 16, 3, 3))), np.ones((2, 16, 26, 26), np.float32)
+conv_gemm.set_num_threads(8)
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+# The first caps are a page apart where the stack of a thread just fits.
+for room in [*range(2 << 20, 9 << 18, 4096), *range(4 << 20, 300 << 20, 7 << 20), 4 << 30]:
+    if not os.fork():
+        resource.setrlimit(resource.RLIMIT_AS, (used + room, used + room))
+        try:
+            os._exit(0 if np.allclose(layer(images), 144) else 1)
+        except MemoryError:
+            os._exit(77)
+    print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces a cap on the address space")
+def test_a_pool_that_does_not_fit_is_a_memory_error():
+    assert set(in_a_new_process(UNDER_CAPS, OPENBLAS_NUM_THREADS="1").split()) == {"0", "77"}
