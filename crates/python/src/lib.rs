@@ -57,8 +57,11 @@ impl Layer {
     }
 }
 
-#[pymodule]
+// The locks of this module are safe across a fork because only a holder of the GIL takes them.
+#[pymodule(gil_used = true)]
 mod _engine {
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
     #[pymodule_export]
     use super::Layer;
     #[pymodule_export]

@@ -6,8 +6,9 @@
 """
 
 from ._arrays import PrecisionWarning
-from ._engine import get_num_threads, set_num_threads
+from ._engine import VERSION, get_num_threads, set_num_threads
 from ._filters import convolve, correlate
 from ._layers import Conv, conv
 
+__version__ = VERSION
 __all__ = ["Conv", "PrecisionWarning", "conv", "convolve", "correlate", "get_num_threads", "set_num_threads"]

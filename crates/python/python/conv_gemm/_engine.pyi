@@ -2,6 +2,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+VERSION: str
+
 class Layer:
     def __init__(self, input_type: str, weight: NDArray[Any], options: dict[str, Any]) -> None: ...
     def run(
