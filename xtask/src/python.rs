@@ -6,7 +6,6 @@ use anyhow::Result;
 use xshell::{Shell, cmd};
 
 use crate::deps::Dependencies;
-use crate::oldest_rust::with_oldest_rust;
 
 const PACKAGE: &str = "crates/python";
 
@@ -15,11 +14,8 @@ pub fn run(shell: &Shell, dependencies: &Dependencies) -> Result<()> {
     let python = programs.join("python");
     let path =
         env::join_paths([programs].into_iter().chain(env::split_paths(&env::var_os("PATH").unwrap_or_default())))?;
-    let install =
-        cmd!(shell, "{python} -m pip install --quiet --no-deps --no-build-isolation --force-reinstall ./{PACKAGE}");
-    // Unoptimised, the engine builds in a fraction of the time. That is also how it runs in users' debug builds.
-    with_oldest_rust(shell, dependencies, install)?
-        .env("MATURIN_PEP517_ARGS", "--profile xtask")
+    // This is the wheel that users get: maturin builds it with the `release` profile, in the workspace's own folder.
+    cmd!(shell, "{python} -m pip install --quiet --no-deps --no-build-isolation --force-reinstall ./{PACKAGE}")
         .env("PATH", path)
         .run()?;
 
