@@ -10,8 +10,8 @@ use conv_gemm::{Activation as Fused, Conv, Error, Float, Workspace, bf16, f16};
 use rayon::prelude::*;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-/// The bytes that one task hashes.
-const HASHED_BYTES: usize = 256 << 10;
+/// The elements that one task hashes.
+const HASHED_ELEMENTS: usize = 64 << 10;
 
 thread_local! {
     /// A run takes it out, since rayon may start another run on the same thread meanwhile.
@@ -75,7 +75,12 @@ impl Engine {
             return Ok(None);
         }
         let mut workspace = WORKSPACE.take();
-        let outcome = with_elements(&input, |images| conv.run(images, size, &mut workspace))?;
+        let mut run = |images: &[T]| conv.run(images, size, &mut workspace);
+        // A run on several threads waits in rayon, so it gets a copy rather than the tensor's lock.
+        let outcome = match rayon::current_num_threads() {
+            1 => with_elements(&input, run)?,
+            _ => run(&with_elements(&input, <[T]>::to_vec)?),
+        };
         WORKSPACE.set(workspace);
         match outcome {
             Ok((output, shape)) => Tensor::from_vec(output, shape, input.device()).map(Some),
@@ -130,7 +135,10 @@ fn fused(activation: Activation) -> Option<(Option<Fused>, [f32; 2])> {
     Some((Some(curve), [f32::NEG_INFINITY, f32::INFINITY]))
 }
 
-/// Lends the memory from a tensor's first element to its last.
+/// Lends the memory from a tensor's first element to its last, under its lock.
+///
+/// `read` must not wait in rayon. A thread that does may start another task, which would wait for this lock forever if
+/// it wrote to the tensor.
 fn with_elements<T: WithDType, R>(tensor: &Tensor, read: impl FnOnce(&[T]) -> R) -> Result<R> {
     let (storage, layout) = tensor.storage_and_layout();
     let Storage::Cpu(storage) = &*storage else { candle_core::bail!("the tensor is not on the CPU") };
@@ -142,8 +150,10 @@ fn with_elements<T: WithDType, R>(tensor: &Tensor, read: impl FnOnce(&[T]) -> R)
 }
 
 fn hash<T: Float + WithDType>(tensor: &Tensor) -> Result<u64> {
-    with_elements(tensor, |elements: &[T]| {
-        let pieces = bytemuck::cast_slice(elements).par_chunks(HASHED_BYTES).enumerate();
-        pieces.map(|(index, bytes)| xxh3_64_with_seed(bytes, index as u64)).reduce(|| 0, u64::wrapping_add)
-    })
+    let len = with_elements(tensor, <[T]>::len)?;
+    let hash_from = |first: usize| {
+        let own = first..len.min(first + HASHED_ELEMENTS);
+        with_elements(tensor, |elements: &[T]| xxh3_64_with_seed(bytemuck::cast_slice(&elements[own]), first as u64))
+    };
+    (0..len).into_par_iter().step_by(HASHED_ELEMENTS).map(hash_from).try_reduce(|| 0, |a, b| Ok(a.wrapping_add(b)))
 }

@@ -1,11 +1,16 @@
 //! Each module against candle-nn's in f64.
 
+use std::sync::mpsc;
+use std::thread;
+use std::time::Duration;
+
 use candle_core::{DType, Device, Module, ModuleT, Tensor, Var};
 use candle_nn::{Activation, BatchNorm, VarBuilder, VarMap};
 use conv_candle::*;
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed};
+use rayon::prelude::*;
 
 /// Multiples of 1/16 from -1 to 1, which every type holds exactly.
 fn numbers(seed: usize, shape: &[usize]) -> Tensor {
@@ -176,4 +181,24 @@ fn one_layer_takes_any_size_and_refuses_what_candle_does() {
     {
         assert!(original.forward(&wrong).is_err() && layer.forward(&wrong).is_err());
     }
+}
+
+#[test]
+fn a_task_of_the_same_pool_may_write_to_the_input_and_the_weights() {
+    let shapes = [&[300, 300, 1][..], &[1, 300, 8]];
+    let [weight, input] = shapes.map(|shape| Var::from_tensor(&numbers(1, shape)).unwrap());
+    let same_values = shapes.map(|shape| numbers(1, shape));
+    let layer = Conv1d::new(weight.detach(), None, Default::default());
+    let wanted = values(&layer.forward(&input.detach()).unwrap());
+    let turn = move |index: usize| {
+        [&weight, &input][index % 2].set(&same_values[index % 2]).unwrap();
+        assert_eq!(values(&layer.forward(&input.detach()).unwrap()), wanted);
+    };
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(8).build().unwrap();
+    let (finished, wait) = mpsc::channel();
+    thread::spawn(move || {
+        pool.install(|| (0..300).into_par_iter().with_max_len(1).for_each(turn));
+        finished.send(())
+    });
+    wait.recv_timeout(Duration::from_secs(120)).expect("the pool hangs, or an output is wrong");
 }
