@@ -37,6 +37,7 @@ pub use api::conv::Conv;
 pub use api::matmul::PackedMatrix;
 pub use api::plan::Plan;
 pub use api::quantized_weights::QuantizedWeights;
+pub use api::region::Region;
 pub use api::run::Run;
 pub use conv_pack::{Element, Error, Isa, Layout, Matrix, MatrixMut, Padding, PaddingMode, PerAxis, Result};
 pub use exec::workspace::Workspace;

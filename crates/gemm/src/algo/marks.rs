@@ -14,6 +14,7 @@ use crate::exec::scratch::Scratch;
 use crate::exec::tiling::{TileRun, Tiling};
 pub use crate::kernel::marks::LEAST_MARK;
 use crate::layer::check::Part;
+use crate::layer::problem::Problem;
 
 /// The inputs that are looked through at a time, and the most channels among them.
 const SCANNED: usize = 2048;
@@ -37,6 +38,11 @@ impl PlainSums {
         let [_, height, width] = tiling.0.map(|along| along.side.outputs);
         let pixels = Pixels::for_sheets(part, tiling.0.map(|along| along.step), [height, tiles * width])?;
         Ok(PlainSums { tiling, channels: part.problem.channels, pixels })
+    }
+
+    pub fn moved(&self, problem: &Problem) -> PlainSums {
+        let tiling = Tiling::new(&problem.axes, self.tiling.sides());
+        PlainSums { tiling, channels: self.channels, pixels: self.pixels.with_problem(problem) }
     }
 
     pub fn buffers<'a>(&self, scratch: &mut Scratch<'a>) -> MarkBuffers<'a> {

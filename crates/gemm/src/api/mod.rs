@@ -7,6 +7,7 @@ pub mod matmul;
 pub mod plan;
 pub mod quantized_weights;
 mod ready;
+pub mod region;
 pub mod run;
 #[cfg(feature = "serde")]
 mod serialize;

@@ -17,7 +17,7 @@ use crate::layer::quantization::Quantization;
 /// around a NaN, shares those too. An image gives the same bits whatever the threads, the batch and its place in the batch.
 #[derive(Clone, Debug)]
 pub struct Plan<X = f32, Y = X> {
-    ready: Arc<Ready>,
+    pub(super) ready: Arc<Ready>,
     numbers: Arc<Numbers>,
     types: PhantomData<fn(X) -> Y>,
 }
@@ -25,6 +25,10 @@ pub struct Plan<X = f32, Y = X> {
 impl<X: Element, Y: Element> Plan<X, Y> {
     pub(super) fn new((ready, numbers): (Ready, Numbers)) -> Self {
         Plan { ready: Arc::new(ready), numbers: Arc::new(numbers), types: PhantomData }
+    }
+
+    pub(super) fn with_ready(&self, ready: Ready) -> Self {
+        Plan { ready: Arc::new(ready), ..self.clone() }
     }
 
     pub(super) fn batch(&self, images: &[X]) -> Result<usize> {

@@ -1,9 +1,10 @@
 //! A plan without its element types, which keeps the engine out of its users' builds.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use conv_pack::cpu::{Counts, MAX_LANES};
-use conv_pack::{Bytes, Format, Isa, Layout, Result, Strides, checked_product, ensure};
+use conv_pack::{Bytes, Format, Isa, Layout, Result, Strides, checked_product, ensure, zeros};
 
 use super::run::{Channels, Run};
 use crate::exec::gaps::Gaps;
@@ -23,7 +24,7 @@ use crate::layer::stage::OutputStage;
 use crate::planner;
 
 /// All that does not depend on the input's quantization.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Ready {
     formats: [Format; 2],
     pub layout: Layout,
@@ -31,11 +32,16 @@ pub struct Ready {
     pub output: ImageShape,
     /// See [`Checked::folds`](crate::layer::check::Checked::folds).
     folds: usize,
+    /// For a region of an unfolded layer: the fold that each of its pixels is.
+    picked_folds: Option<Vec<usize>>,
+    /// For a slab: the pixels of the input and of the output that lie before it.
+    skipped_input: usize,
+    skipped_output: usize,
     pub isa: Isa,
     pub algorithm: Algorithm,
     pub name: String,
     pub counts: Counts,
-    pub schedule: Schedule,
+    pub schedule: Arc<Schedule>,
     stage: OutputStage,
     magnitudes: Vec<Arc<Magnitudes>>,
 }
@@ -72,6 +78,7 @@ impl Ready {
         let epilogue = layer.stage.epilogue(formats, checked.output.channels, layer.input, &magnitudes)?;
         let choice = planner::choose(layer, &checked, name)?;
         let runners = choice.parts.iter().map(|part| choice.candidate.prepare(part)).collect::<Result<_>>()?;
+        let parts = choice.parts.iter().map(|part| part.problem).collect();
         let gaps = if layer.transposed { Gaps::of(&checked.whole) } else { None };
         let ready = Ready {
             formats,
@@ -79,11 +86,14 @@ impl Ready {
             input: checked.input.clone(),
             output: checked.output.clone(),
             folds: checked.folds,
+            picked_folds: None,
+            skipped_input: 0,
+            skipped_output: 0,
             isa: checked.whole.cpu.isa(),
             algorithm: choice.candidate.algorithm(),
             name: choice.name(),
             counts: choice.counts,
-            schedule: Schedule::new(runners, gaps, choice.cycles / layer.expected_batch as f64),
+            schedule: Arc::new(Schedule::new(runners, parts, gaps, choice.cycles / layer.expected_batch as f64)),
             stage: layer.stage.clone(),
             magnitudes,
         };
@@ -93,6 +103,46 @@ impl Ready {
     pub fn numbers(&self, input: Quantization) -> Result<Numbers> {
         let epilogue = self.stage.epilogue(self.formats, self.output.channels, input, &self.magnitudes)?;
         Numbers::new(epilogue, self.folds, input.bytes(self.formats[0]))
+    }
+
+    /// The same for a box of the output, and the box of the input that it reads. The tensors keep their shapes.
+    fn cropped(&self, outputs: &[Range<usize>], may_wrap: bool) -> Result<(Ready, Vec<Range<usize>>)> {
+        let size = &self.output.size;
+        let fits = |(range, size): (&Range<usize>, &usize)| !range.is_empty() && range.end <= *size;
+        ensure!(
+            outputs.len() == size.len() && outputs.iter().zip(size).all(fits),
+            "the region {outputs:?} needs one range for each axis, that is not empty and lies in the output of {size:?}"
+        );
+        if self.folds > 1 {
+            let pixels = outputs.iter().zip(size).fold(vec![0], |outer, (range, size)| {
+                outer.iter().flat_map(|outer| range.clone().map(move |at| outer * size + at)).collect()
+            });
+            let fold = |pixel: usize| self.picked_folds.as_ref().map_or(pixel, |folds| folds[pixel]);
+            let picked_folds = Some(pixels.into_iter().map(fold).collect());
+            return Ok((Ready { picked_folds, ..self.clone() }, vec![0..1; size.len()]));
+        }
+        let unused = 3 - size.len();
+        let outputs = std::array::from_fn(|axis| axis.checked_sub(unused).map_or(0..1, |axis| outputs[axis].clone()));
+        let (schedule, inputs) = self.schedule.cropped(&outputs, may_wrap);
+        Ok((Ready { schedule: Arc::new(schedule), ..self.clone() }, inputs[unused..].to_vec()))
+    }
+
+    /// For tensors that hold just a box of the output, and the box of the input that comes with it.
+    pub fn region(&self, outputs: &[Range<usize>]) -> Result<(Ready, Vec<Range<usize>>)> {
+        let (mut ready, inputs) = self.cropped(outputs, true)?;
+        ready.input.size = inputs.iter().map(Range::len).collect();
+        ready.output.size = outputs.iter().map(Range::len).collect();
+        Ok((ready, inputs))
+    }
+
+    /// For some positions along the first axis of one image, within its whole tensors.
+    pub fn slab(&self, slab: Range<usize>) -> Result<Ready> {
+        let mut outputs: Vec<_> = self.output.size.iter().map(|&size| 0..size).collect();
+        outputs[0] = slab;
+        let (mut ready, inputs) = self.cropped(&outputs, false)?;
+        ready.skipped_input = inputs[0].start * (self.input.pixels() / self.input.size[0]);
+        ready.skipped_output = outputs[0].start * (self.output.pixels() / self.output.size[0]);
+        Ok(ready)
     }
 
     /// The images in an input of `len` elements.
@@ -111,6 +161,7 @@ impl Ready {
         let from = check_channels(run.input_channels, "input", &self.input)?;
         let to = check_channels(run.output_channels, "output", &self.output)?;
         let batch = self.batch(run.input.len() / input_bytes, from.total)?;
+        let folds = if self.picked_folds.is_some() { 1 } else { self.folds };
         let like_output = |what: &str, bytes: &[u8], channels: usize| {
             let (len, pixels) = (bytes.len() / output_bytes, self.output.pixels());
             ensure!(
@@ -118,23 +169,63 @@ impl Ready {
                 "the {what} has {len} elements, but its shape must be {:?}",
                 self.layout.shape(batch, channels, &self.output.size)
             );
-            let layout = if self.folds > 1 { Layout::Nhwc } else { self.layout };
-            Ok(Strides::dense(layout, channels * self.folds, pixels / self.folds))
+            let layout = if folds > 1 { Layout::Nhwc } else { self.layout };
+            Ok(Strides::dense(layout, channels * folds, pixels / folds))
         };
         let strides = like_output("output", run.output, to.total)?;
         let residual = match run.residual {
             Residual::None => Residual::None,
             Residual::Output => Residual::Output,
-            Residual::Other(other) => Residual::Other((other, like_output("residual", other, self.output.channels)?)),
+            Residual::Other(other) => {
+                let strides = like_output("residual", other, self.output.channels)?;
+                Residual::Other((&other[strides.at(0, self.skipped_output, 0) * output_bytes..], strides))
+            }
         };
         if batch == 0 {
             return Ok(());
         }
-        let output = (&mut run.output[to.first * self.folds * strides.channel * output_bytes..], strides);
+        let output = (&mut run.output[strides.at(0, self.skipped_output, to.first * folds) * output_bytes..], strides);
         let strides = Strides::dense(self.layout, from.total, self.input.pixels());
-        let input =
-            Input { data: &run.input[from.first * strides.channel * input_bytes..], strides, bytes: numbers.input };
-        self.schedule.run(&numbers.epilogue, Tensors { batch, input, output, residual }, workspace)
+        let data = &run.input[strides.at(0, self.skipped_input, from.first) * input_bytes..];
+        let tensors = Tensors { batch, input: Input { data, strides, bytes: numbers.input }, output, residual };
+        match &self.picked_folds {
+            None => self.schedule.run(&numbers.epilogue, tensors, workspace),
+            Some(folds) => self.run_and_pick(folds, &numbers.epilogue, tensors, workspace),
+        }
+    }
+
+    /// The pixels of an unfolded layer are filters, which no box can leave out. So a region computes them all, aside.
+    fn run_and_pick(
+        &self,
+        folds: &[usize],
+        epilogue: &Epilogue,
+        Tensors { batch, input, output: (output, strides), residual }: Tensors<'_>,
+        workspace: &mut Workspace,
+    ) -> Result<()> {
+        let (bytes, channels) = (self.formats[1].bytes(), self.output.channels);
+        let mut words: Vec<u64> = zeros(checked_product("the output", &[batch, channels, self.folds])?)?;
+        let aside: &mut [u8] = bytemuck::cast_slice_mut(&mut words);
+        // Where each element of the region starts in a tensor with these strides, and aside.
+        let places = |strides: Strides| {
+            (0..batch * channels).flat_map(move |plane| {
+                folds.iter().enumerate().map(move |(pixel, fold)| {
+                    (strides.at(plane / channels, pixel, plane % channels) * bytes, (plane * self.folds + fold) * bytes)
+                })
+            })
+        };
+        let added = match residual {
+            Residual::None => None,
+            Residual::Output => Some((&*output, strides)),
+            Residual::Other(other) => Some(other),
+        };
+        if let Some((added, strides)) = added {
+            places(strides).for_each(|(from, to)| aside[to..][..bytes].copy_from_slice(&added[from..][..bytes]));
+        }
+        let residual = if added.is_some() { Residual::Output } else { Residual::None };
+        let all = (&mut *aside, Strides::dense(Layout::Nhwc, channels * self.folds, 1));
+        self.schedule.run(epilogue, Tensors { batch, input, output: all, residual }, workspace)?;
+        places(strides).for_each(|(to, from)| output[to..][..bytes].copy_from_slice(&aside[from..][..bytes]));
+        Ok(())
     }
 }
 

@@ -1,13 +1,16 @@
 //! The outputs of a transposed layer that no tap reaches. They get the epilogue of a zero sum.
 
+use std::ops::Range;
+
 use conv_pack::{Axis, Span};
 
 use super::division::Task;
 use super::split::{Columns, Split};
 use crate::kernel::bounds::ZEROS;
 use crate::kernel::region::Sums;
+use crate::layer::crop::InputCrop;
 use crate::layer::phases;
-use crate::layer::problem::Problem;
+use crate::layer::problem::{Placement, Problem};
 
 #[derive(Debug)]
 pub struct Gaps {
@@ -22,6 +25,16 @@ impl Gaps {
         let reached = whole.axes.each_ref().map(phases::reached);
         let any = whole.axes.iter().zip(&reached).any(|(axis, reached)| reached.len() < axis.stride.min(axis.output));
         any.then_some(Gaps { whole: *whole, reached })
+    }
+
+    /// Those in a box of the outputs, if it has any.
+    pub(super) fn cropped(&self, outputs: &[Range<usize>; 3], inputs: &[InputCrop; 3]) -> Option<Gaps> {
+        let axes = std::array::from_fn(|index| {
+            let (axis, outputs) = (self.whole.axes[index], &outputs[index]);
+            let pad = axis.pad + outputs.start as isize;
+            Axis { input: inputs[index].stored.len(), output: outputs.len(), pad, ..axis }
+        });
+        Gaps::of(&Problem { axes, placement: Placement::dense(&axes), ..self.whole })
     }
 
     fn reaches(&self, axis: usize, output: usize) -> bool {

@@ -1,6 +1,7 @@
 //! Runs the parts of a layer on the caller's pool.
 
 use std::fmt::Debug;
+use std::ops::Range;
 
 use conv_pack::{Result, Strides};
 
@@ -9,15 +10,25 @@ use super::gaps::Gaps;
 use super::input::Input;
 use super::scratch::Scratch;
 use super::split::Split;
+use super::tiling::{Side, Tiling};
 use super::workspace::Workspace;
 use crate::kernel::epilogue::Epilogue;
 use crate::kernel::region::{Region, Residual};
+use crate::layer::crop::{InputCrop, hull};
 use crate::layer::problem::Problem;
 
 /// An algorithm with its weights packed, ready for one problem.
 pub trait Runner: Debug + Send + Sync {
     /// The problem as its tasks see it.
     fn problem(&self) -> &Problem;
+
+    /// The outputs that it computes together.
+    fn sides(&self) -> [Side; 3] {
+        [Side::PLAIN; 3]
+    }
+
+    /// The same weights, tiles and order of sums for a [cropped](Problem::cropped) problem.
+    fn moved(&self, problem: &Problem) -> Box<dyn Runner>;
 
     /// The packed weights.
     fn weight_bytes(&self) -> usize;
@@ -53,6 +64,8 @@ impl<'a> Tensors<'a> {
 #[derive(Debug)]
 pub struct Schedule {
     runners: Vec<Box<dyn Runner>>,
+    /// The problem that each runner was given, which it may have flattened.
+    parts: Vec<Problem>,
     problems: Disjoint,
     gaps: Option<Gaps>,
     scratch_bytes: usize,
@@ -62,10 +75,55 @@ pub struct Schedule {
 
 impl Schedule {
     /// It needs a runner or gaps.
-    pub fn new(runners: Vec<Box<dyn Runner>>, gaps: Option<Gaps>, cycles: f64) -> Schedule {
+    pub fn new(runners: Vec<Box<dyn Runner>>, parts: Vec<Problem>, gaps: Option<Gaps>, cycles: f64) -> Schedule {
         let problems = Disjoint::new(runners.iter().map(|runner| *runner.problem()).collect());
         let scratch_bytes = runners.iter().map(|runner| runner.scratch_bytes()).max().unwrap_or(0);
-        Schedule { runners, problems, gaps, scratch_bytes, cycles }
+        Schedule { runners, parts, problems, gaps, scratch_bytes, cycles }
+    }
+
+    fn tilings(&self) -> impl Iterator<Item = Tiling> {
+        self.runners.iter().zip(&self.parts).map(|(runner, part)| Tiling::new(&part.axes, runner.sides()))
+    }
+
+    /// The outputs from one edge of the tiles to the next.
+    pub fn cut_steps(&self) -> [usize; 3] {
+        std::array::from_fn(|axis| {
+            let step = |(tiling, part): (Tiling, &Problem)| {
+                let placement = part.placement[axis];
+                tiling.0[axis].cut_step().saturating_mul(placement.step).min(placement.size)
+            };
+            self.tilings().zip(&self.parts).map(step).max().unwrap_or(1)
+        })
+    }
+
+    /// The schedule of a box of the outputs, and the box of the stored input that it reads.
+    ///
+    /// Each runner keeps the whole tiles that meet the box, and all their inputs. Every tile is thus what it is in the
+    /// whole run, and so are its bits. The outputs that lie outside the box are dropped.
+    pub fn cropped(&self, outputs: &[Range<usize>; 3], may_wrap: bool) -> (Schedule, [Range<usize>; 3]) {
+        let whole = self.parts.first().or(self.gaps.as_ref().map(|gaps| &gaps.whole)).expect("the layer has outputs");
+        let kept = self.tilings().enumerate().filter_map(|(index, tiling)| {
+            let own = |axis: usize| {
+                self.parts[index].own_outputs(axis, &outputs[axis]).map(|own| tiling.0[axis].whole_tiles(own))
+            };
+            Some((index, tiling, [own(0)?, own(1)?, own(2)?]))
+        });
+        let kept: Vec<_> = kept.collect();
+        let inputs = std::array::from_fn(|axis| {
+            if outputs[axis].len() == whole.placement[axis].size {
+                return InputCrop::whole(whole, axis);
+            }
+            let read = hull(kept.iter().map(|(_, tiling, own)| tiling.0[axis].read_by(&own[axis])));
+            InputCrop::new(whole, axis, read.unwrap_or(0..0), may_wrap)
+        });
+        let moved = kept.iter().map(|&(index, _, ref own)| {
+            let part = self.parts[index].cropped(outputs, own, &inputs);
+            (self.runners[index].moved(&part), part)
+        });
+        let (runners, parts) = moved.unzip();
+        let gaps = self.gaps.as_ref().and_then(|gaps| gaps.cropped(outputs, &inputs));
+        let share: f64 = (0..3).map(|axis| outputs[axis].len() as f64 / whole.placement[axis].size as f64).product();
+        (Schedule::new(runners, parts, gaps, share * self.cycles), inputs.map(|input| input.stored))
     }
 
     pub fn weight_bytes(&self) -> usize {

@@ -122,6 +122,28 @@ impl Along {
         (self.side.taps > 1).then_some(Span { count, step: self.axis.dilation, ..first })
     }
 
+    /// The outputs that one tile of each sheet has together.
+    pub fn cut_step(&self) -> usize {
+        self.side.outputs.saturating_mul(self.step)
+    }
+
+    /// Some outputs, and the others of their tiles.
+    pub fn whole_tiles(&self, outputs: Range<usize>) -> Range<usize> {
+        let step = self.cut_step();
+        outputs.start / step * step..outputs.end.div_ceil(step).saturating_mul(step).min(self.axis.output)
+    }
+
+    /// From the first position to the last that [whole tiles](Self::whole_tiles) read for any piece.
+    pub fn read_by(&self, outputs: &Range<usize>) -> Range<isize> {
+        let first = self.axis.position(outputs.start, 0);
+        if outputs.end == self.axis.output {
+            return first..self.axis.input as isize;
+        }
+        let last_tile = self.span(self.step - 1, outputs.end / self.cut_step() - 1, 1);
+        let inputs = self.inputs(last_tile, 1, self.pieces - 1);
+        first..inputs.at(inputs.count - 1) + 1
+    }
+
     /// The outputs of some tiles of a sheet.
     #[inline]
     fn span(&self, sheet: usize, tile: usize, tiles: usize) -> Span {
@@ -152,6 +174,10 @@ impl Tiling {
     #[inline]
     pub fn points(&self) -> [usize; 3] {
         self.0.each_ref().map(|along| along.side.points)
+    }
+
+    pub fn sides(&self) -> [Side; 3] {
+        self.0.map(|along| along.side)
     }
 
     /// What tells apart the transformed weights of two tilings of a filter.

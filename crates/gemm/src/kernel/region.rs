@@ -125,7 +125,9 @@ impl<'a> Region<'a> {
     pub fn swapped(&self) -> Region<'a> {
         let [1, 1, 1, width] = self.extent else { panic!("only a single line can be swapped") };
         assert!(self.steps[3] == 1 && width + MAX_LANES <= ZEROS.len() && !self.sink.finishing.is_integer());
-        let (strides, residual_strides) = (self.sink.strides.swapped(), self.sink.residual_strides.swapped());
+        // A single pixel counts as channels-last, with a stride between pixels that nothing uses.
+        let swap = |strides: Strides| if width == 1 { Strides { pixel: 1, ..strides } } else { strides }.swapped();
+        let (strides, residual_strides) = (swap(self.sink.strides), swap(self.sink.residual_strides));
         let sink = Sink { strides, residual_strides, bias: Cursor::from(&ZEROS[..]), ..self.sink };
         Region { sink, extent: [1, 1, 1, self.channels], steps: [0, 0, 0, 1], channels: width, ..*self }
     }

@@ -2,6 +2,7 @@
 
 pub mod algorithm;
 pub mod check;
+pub mod crop;
 pub mod description;
 pub mod element;
 pub mod filters;

@@ -18,6 +18,7 @@ mod padding;
 mod planner;
 mod promises;
 mod refusals;
+mod regions;
 mod reproducible;
 mod transforms;
 mod variants;

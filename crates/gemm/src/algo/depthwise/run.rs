@@ -71,7 +71,11 @@ pub fn fits(problem: &Problem, lanes: &Lanes, extent: [usize; 4], vectors: usize
 
 impl Depthwise {
     pub fn new(part: &Part<'_>) -> Result<Depthwise> {
-        let (weights, problem) = (LaneWeights::of(part)?, part.problem.flattened());
+        Ok(Depthwise::with_weights(&part.problem, LaneWeights::of(part)?))
+    }
+
+    fn with_weights(problem: &Problem, weights: Arc<LaneWeights>) -> Depthwise {
+        let problem = problem.flattened();
         let piece_terms = problem.has_long_sums().then_some(PIECE_TERMS);
         let slider = Slider::new(problem.cpu, groups(&problem, weights.integers), piece_terms).expect(NARROW);
         let (lanes, [_, height, width]) = (slider.lanes(), problem.output_size());
@@ -82,7 +86,7 @@ impl Depthwise {
         let extent = largest_box([1, 1, height, width.div_ceil(PIXELS)], [0, 0, 1, 4], |extent| {
             extent[2].saturating_mul(extent[3] * vectors) <= TILES && fits(&problem, lanes, extent, vectors)
         });
-        Ok(Depthwise { problem, weights, slider, extent, vectors })
+        Depthwise { problem, weights, slider, extent, vectors }
     }
 
     /// How many of a block's lines need no copy. If a pixel is shorter than a vector, a load goes on into the next ones.
@@ -124,6 +128,10 @@ impl Depthwise {
 impl Runner for Depthwise {
     fn problem(&self) -> &Problem {
         &self.problem
+    }
+
+    fn moved(&self, problem: &Problem) -> Box<dyn Runner> {
+        Box::new(Depthwise::with_weights(problem, self.weights.clone()))
     }
 
     fn weight_bytes(&self) -> usize {

@@ -16,6 +16,7 @@ use crate::exec::input::Input;
 use crate::exec::schedule::Runner;
 use crate::exec::scratch::Scratch;
 use crate::exec::split::{Columns, Cuts, Split};
+use crate::exec::tiling::{Side, Tiling};
 use crate::kernel::fft::{LaneProduct, Points};
 use crate::kernel::product::{NextPanels, PackedWeights, Pass, RowTable, Segment};
 use crate::kernel::word::InputType;
@@ -73,6 +74,16 @@ impl OverlapSave {
 impl Runner for OverlapSave {
     fn problem(&self) -> &Problem {
         &self.tiles.problem
+    }
+
+    fn sides(&self) -> [Side; 3] {
+        self.tiles.tiling.sides()
+    }
+
+    fn moved(&self, problem: &Problem) -> Box<dyn Runner> {
+        let tiles = Tiles { problem: *problem, tiling: Tiling::new(&problem.axes, self.sides()), ..self.tiles };
+        let plain = self.plain.moved(problem);
+        Box::new(OverlapSave { tiles, plain, weights: self.weights.clone(), ..*self })
     }
 
     fn weight_bytes(&self) -> usize {

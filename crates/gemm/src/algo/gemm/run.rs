@@ -172,6 +172,10 @@ impl Runner for Gemm {
         &self.problem
     }
 
+    fn moved(&self, problem: &Problem) -> Box<dyn Runner> {
+        Box::new(self.resized(problem))
+    }
+
     fn weight_bytes(&self) -> usize {
         self.weights.matrices.bytes() + self.weights.zero_points.as_ref().map_or(0, |tables| tables.bytes())
     }

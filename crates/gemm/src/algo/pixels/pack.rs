@@ -13,7 +13,7 @@ use conv_pack::Result;
 use crate::layer::check::Part;
 use crate::layer::originals::Originals;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct PieceWeights {
     originals: Arc<Originals>,
     kernel: [usize; 3],

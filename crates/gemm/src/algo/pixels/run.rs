@@ -1,6 +1,7 @@
 //! Adds up a block, one input channel and one piece of the filter after another.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use conv_pack::cpu::MAX_LANES;
 use conv_pack::{Axis, Format, Result, Tensor};
@@ -27,14 +28,14 @@ const SMALL_PLANE_WORDS: usize = 1 << 15;
 /// Smaller images tend to lie in a cache, and fetching them ahead would only cost time.
 const UNCACHED_PIXELS: usize = 2_000_000;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Pixels {
     problem: Problem,
     weights: PieceWeights,
     blocking: Blocking,
-    plane: Plane,
+    plane: Arc<Plane>,
     /// For a whole piece, and for the last along some axes: the index has a bit for each axis.
-    stencils: [Option<Stencil>; 8],
+    stencils: Arc<[Option<Stencil>; 8]>,
 }
 
 pub struct PixelBuffers<'a> {
@@ -67,7 +68,13 @@ impl Pixels {
             });
             (!taps.contains(&0)).then(|| plane.stencil((blocking.tile_filters, blocking.fold), taps, blocking.piece))
         });
-        Ok(Pixels { problem, weights: PieceWeights::of(part, blocking.piece)?, blocking, plane, stencils })
+        let weights = PieceWeights::of(part, blocking.piece)?;
+        Ok(Pixels { problem, weights, blocking, plane: Arc::new(plane), stencils: Arc::new(stencils) })
+    }
+
+    /// The same blocks for a cropped problem.
+    pub fn with_problem(&self, problem: &Problem) -> Pixels {
+        Pixels { problem: *problem, ..self.clone() }
     }
 
     /// The largest block.
@@ -173,6 +180,10 @@ impl Pixels {
 impl Runner for Pixels {
     fn problem(&self) -> &Problem {
         &self.problem
+    }
+
+    fn moved(&self, problem: &Problem) -> Box<dyn Runner> {
+        Box::new(self.with_problem(problem))
     }
 
     fn weight_bytes(&self) -> usize {

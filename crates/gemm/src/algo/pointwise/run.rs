@@ -75,6 +75,10 @@ impl Runner for Pointwise {
         &self.problem
     }
 
+    fn moved(&self, problem: &Problem) -> Box<dyn Runner> {
+        Box::new(Pointwise { problem: problem.flattened(), weights: self.weights.clone(), ..*self })
+    }
+
     fn weight_bytes(&self) -> usize {
         size_of_val(&self.weights.0[..])
     }

@@ -16,7 +16,7 @@ use crate::exec::output::Output;
 use crate::exec::schedule::Runner;
 use crate::exec::scratch::{Scratch, odd_lines};
 use crate::exec::split::{Columns, Cuts, Split};
-use crate::exec::tiling::TileRun;
+use crate::exec::tiling::{Side, TileRun, Tiling};
 use crate::kernel::product::{NextPanels, Pass, RowTable, Segment, Start};
 use crate::kernel::winograd::{Patch, Planes, Transforms};
 use crate::layer::check::Part;
@@ -286,6 +286,16 @@ impl Winograd {
 impl Runner for Winograd {
     fn problem(&self) -> &Problem {
         &self.tiles.problem
+    }
+
+    fn sides(&self) -> [Side; 3] {
+        self.tiles.tiling.sides()
+    }
+
+    fn moved(&self, problem: &Problem) -> Box<dyn Runner> {
+        let tiles = Tiles { problem: *problem, tiling: Tiling::new(&problem.axes, self.sides()), ..self.tiles };
+        let plain = self.plain.as_ref().map(|plain| plain.moved(problem));
+        Box::new(Winograd { tiles, plain, weights: self.weights.clone(), lacks: self.lacks.clone(), ..*self })
     }
 
     fn weight_bytes(&self) -> usize {
