@@ -4,7 +4,7 @@ use std::hint::black_box;
 use std::thread;
 use std::time::Instant;
 
-use conv_pack::cpu::{ByteProducts, Cpu, Routine, Simd, Visitor};
+use conv_pack::cpu::{ByteProducts, Cpu, Native, Routine, Simd, Visitor};
 
 /// Enough independent sums to hide the latency of two multipliers, and few enough for 16 registers.
 const CHAINS: usize = 12;
@@ -32,7 +32,7 @@ struct Peak {
 impl Visitor for Peak {
     type Output = usize;
 
-    fn visit<S: Simd>(self, simd: S) -> usize {
+    fn visit<S: Native>(self, simd: S) -> usize {
         match (self.integers, S::CPU.byte_products) {
             (false, _) => simd.run(Chains::<1>),
             (true, ByteProducts::SaturatingPairs | ByteProducts::Slow) => simd.run(Chains::<2>),
@@ -45,10 +45,11 @@ impl Visitor for Peak {
 struct Chains<const PRODUCTS: usize>;
 
 impl<const PRODUCTS: usize> Routine for Chains<PRODUCTS> {
+    type Real = f32;
     type Output = usize;
 
     #[inline(always)]
-    fn run<S: Simd>(self, simd: S) -> usize {
+    fn run<S: Simd<Real = f32>>(self, simd: S) -> usize {
         let (factor, addend) = (black_box(simd.splat(0.5)), black_box(simd.splat(1.0)));
         // Hidden one by one: an array that has been through `black_box` stays in memory.
         let mut sums = [addend; CHAINS];

@@ -1,4 +1,4 @@
-//! Fast convolution on the CPU, in f32, f16, bf16 and exact int8.
+//! Fast convolution on the CPU, in f64, f32, f16, bf16 and exact int8.
 //!
 //! Describe a layer with [`Conv`], [`plan`](Conv::plan) it for an image size, and [`run`](Plan::run) the plan on any
 //! batch. Tensors are plain slices. The instruction set is chosen at run time, and the work is spread over whichever
@@ -42,7 +42,7 @@ pub use api::run::Run;
 pub use conv_pack::{Element, Error, Isa, Layout, Matrix, MatrixMut, Padding, PaddingMode, PerAxis, Result};
 pub use exec::workspace::Workspace;
 pub use half::{bf16, f16};
-pub use kernel::activation::Activation;
+pub use kernel::finish::Activation;
 pub use layer::algorithm::Algorithm;
 pub use layer::element::{Byte, Float, Weight};
 pub use layer::quantization::Quantization;
@@ -50,11 +50,12 @@ pub use layer::quantization::Quantization;
 /// For the tests of their checks. As unit tests, those would compile the whole engine a second time.
 #[doc(hidden)]
 pub mod kernel_entries {
-    pub use crate::kernel::epilogue::{Epilogue, Finishing, Limits};
+    pub use crate::kernel::depthwise::{Groups, Image, Lanes, Slide, Slider, Table, Target, stack};
     pub use crate::kernel::fft::{Fft, LaneProduct, Passes, Points};
+    pub use crate::kernel::finish::{Area, Epilogue, Finishing, Limits, OutputBytes, Residual, Sums};
     pub use crate::kernel::pixels::{Adding, PlaneSums, Stencil};
     pub use crate::kernel::product::{Kernels, PanelView, Pass, Row, RowTable, Segment};
-    pub use crate::kernel::region::{Region, Residual, Sums};
+    pub use crate::kernel::winograd::{Patch, Planes, Transforms};
     pub use crate::kernel::word::Word;
 }
 

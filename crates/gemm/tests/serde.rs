@@ -38,6 +38,20 @@ fn later_options_are_stored_beside_version_1() {
 }
 
 #[test]
+fn a_layer_in_f64_keeps_every_digit() {
+    let [weight, bias, slope] = [1e-50 / 3.0, -0.1 / 7.0, 1.0 / 9.0];
+    let conv = Conv::from_f64(&[weight], &[1, 1, 1]).bias_f64(&[bias]).clamp_f64(f64::NEG_INFINITY, 2.0 / 3.0);
+    let conv = conv.activation_f64(Activation::LeakyRelu(0.0), slope);
+    let bytes = postcard::to_stdvec(&conv).unwrap();
+    let json = serde_json::to_string(&conv).unwrap();
+    for copy in [postcard::from_bytes::<Conv<f64>>(&bytes).unwrap(), serde_json::from_str(&json).unwrap()] {
+        let wanted = [bias * slope, 3e49 * weight + bias, 2.0 / 3.0];
+        assert_eq!(copy.plan(&[3]).unwrap().run(&[0.0, 3e49, 1e51]).unwrap(), wanted);
+    }
+    assert!(postcard::from_bytes::<Conv>(&bytes).is_err());
+}
+
+#[test]
 fn instruction_sets_keep_their_numbers_and_their_order() {
     let names = ["portable", "avx2", "avx512", "avx512vnni", "avxvnni", "neon", "neondot"];
     let isas = names.map(|name| name.parse::<Isa>().unwrap());

@@ -49,6 +49,8 @@ pub enum Conversion {
     BytesToI16(Bytes),
     /// Bytes less their zero point, as `f32`.
     BytesToF32(Bytes),
+    /// `f64` as it is.
+    F64,
 }
 
 impl Conversion {
@@ -56,6 +58,7 @@ impl Conversion {
     #[inline]
     pub fn stored_bytes(self) -> usize {
         match self {
+            Conversion::F64 => 8,
             Conversion::F32 => 4,
             Conversion::F16 | Conversion::Bf16 => 2,
             _ => 1,
@@ -68,6 +71,7 @@ impl Conversion {
         match self {
             Conversion::Bytes(_) => 1,
             Conversion::BytesToI16(_) => 2,
+            Conversion::F64 => 8,
             _ => 4,
         }
     }
@@ -75,7 +79,7 @@ impl Conversion {
     /// Whether stored elements are operands already.
     #[inline]
     pub fn is_identity(self) -> bool {
-        matches!(self, Conversion::F32 | Conversion::Bytes(Bytes { flip: 0, .. }))
+        matches!(self, Conversion::F32 | Conversion::F64 | Conversion::Bytes(Bytes { flip: 0, .. }))
     }
 
     /// The byte that an operand in the padding consists of.

@@ -2,8 +2,8 @@
 #![allow(unsafe_code)]
 
 use crate::conversion::Conversion;
-use crate::cpu::convert::{BytesToF32, BytesToI16, Convert, FromBf16, FromF16, FromF32};
-use crate::cpu::{Cpu, Cursor, CursorMut, MAX_LANES, Routine, Simd};
+use crate::cpu::convert::{BytesToF32, BytesToI16, Convert, FromBf16, FromF16, FromF32, FromF64};
+use crate::cpu::{Cpu, Cursor, CursorMut, MAX_LANES, Real, Routine, Simd};
 
 /// Up to this many channels, a plain loop beats filling a fraction of each vector.
 const FEW_CHANNELS: usize = 4;
@@ -29,11 +29,12 @@ impl PixelRun {
         let last_written = last_pixel.checked_mul(self.pitch)?.checked_add(last_channel)?;
         macro_rules! copy {
             ($convert:expr) => {
-                CopyPixels::checked($convert, self, from, last_read, to, last_written).map(|copy| cpu.run(copy))
+                CopyPixels::checked($convert, self, from, last_read, to, last_written).map(|copy| copy.on(cpu))
             };
         }
         match conversion {
             Conversion::F32 => copy!(FromF32),
+            Conversion::F64 => copy!(FromF64),
             Conversion::F16 => copy!(FromF16),
             Conversion::Bf16 => copy!(FromBf16),
             Conversion::Bytes(bytes) => copy!(bytes),
@@ -53,7 +54,9 @@ struct CopyPixels<'a, C: Convert> {
 }
 
 impl<C: Convert> Routine for CopyPixels<'_, C> {
+    type Real = C::Word;
     type Output = ();
+    const ADDS_PRODUCTS: bool = false;
 
     #[inline(always)]
     fn run<S: Simd>(mut self, simd: S) {
@@ -63,10 +66,10 @@ impl<C: Convert> Routine for CopyPixels<'_, C> {
             self.run = PixelRun { count: 1, channels: count * channels, channel_stride: 1, ..self.run };
         }
         match (self.run.channels, pixel_stride) {
-            (1, 2) if Self::PER_WORD == 1 && pitch == 1 => self.every_other(simd),
-            (1, 3) if Self::PER_WORD == 1 && pitch == 1 => self.every_nth::<S, 3>(simd),
-            (1, 4) if Self::PER_WORD == 1 && pitch == 1 => self.every_nth::<S, 4>(simd),
-            (3, 3) if Self::PER_WORD > 1 && channel_stride == 1 && pitch == 4 => self.byte_triples(simd),
+            (1, 2) if const { Self::PER_WORD == 1 } && pitch == 1 => self.every_other(simd),
+            (1, 3) if const { Self::PER_WORD == 1 } && pitch == 1 => self.every_nth::<S, 3>(simd),
+            (1, 4) if const { Self::PER_WORD == 1 } && pitch == 1 => self.every_nth::<S, 4>(simd),
+            (3, 3) if const { Self::PER_WORD > 1 } && channel_stride == 1 && pitch == 4 => self.byte_triples(simd),
             // With a constant count, the channels of a colour image are copied without a loop.
             (3, _) => self.one_by_one(simd, 0, 0..3),
             (1, _) => self.one_by_one(simd, 0, 0..1),
@@ -85,7 +88,12 @@ impl<C: Convert> Routine for CopyPixels<'_, C> {
 }
 
 impl<'a, C: Convert> CopyPixels<'a, C> {
-    const PER_WORD: usize = 4 / size_of::<C::To>();
+    const PER_WORD: usize = size_of::<C::Word>() / size_of::<C::To>();
+
+    #[inline(always)]
+    fn on(self, cpu: Cpu) {
+        cpu.with_words::<C::Word>().run(self)
+    }
 
     #[inline(always)]
     fn checked(
@@ -158,9 +166,10 @@ impl<'a, C: Convert> CopyPixels<'a, C> {
     #[inline(always)]
     fn every_nth<S: Simd, const STRIDE: usize>(self, simd: S) {
         // Where the element of each lane lies, and a mask for each load that tells whether it lies there.
-        let places = simd.load(&std::array::from_fn::<_, MAX_LANES, _>(|lane| (lane * STRIDE) as u32));
+        let place = |half: usize| half / C::Word::HALVES * STRIDE;
+        let places = simd.load(&std::array::from_fn::<_, MAX_LANES, _>(|half| place(half) as u32));
         let masks: [[i32; MAX_LANES]; STRIDE] =
-            std::array::from_fn(|load| std::array::from_fn(|lane| -i32::from(lane * STRIDE / S::LANES == load)));
+            std::array::from_fn(|load| std::array::from_fn(|half| -i32::from(place(half) / S::LANES == load)));
         let mut done = 0;
         while done + S::LANES < self.run.count {
             let mut words = simd.zero();

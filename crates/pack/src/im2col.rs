@@ -8,18 +8,33 @@ use crate::cpu::{Routine, Simd};
 use crate::tensor::{Rows, Strides, Tensor};
 use crate::{Axis, Block, BlockSize, Element, Geometry, Isa, Result, checked_product, ensure};
 
-/// An input type of [`Im2col`].
-pub trait Packable: Element {
+/// An input type of [`Im2col::new`]. For `f64` there is [`Im2col::from_f64`], so that a number without a type is `f32`.
+pub trait Packable: Source<Operand = Self::Packed> {
     /// What its blocks hold: `f32` for all floats, and `u8` for `u8`.
     type Packed: Element;
+}
+
+/// Any input type of [`Im2col`]: a [`Packable`] one, or `f64`.
+pub trait Source: Element {
+    /// What its blocks hold.
+    type Operand: Element;
     #[doc(hidden)]
     const CONVERSION: Conversion;
+}
+
+impl Source for f64 {
+    type Operand = f64;
+    const CONVERSION: Conversion = Conversion::F64;
 }
 
 macro_rules! packable {
     ($($type:ty => $packed:ty, $conversion:expr;)*) => {$(
         impl Packable for $type {
             type Packed = $packed;
+        }
+
+        impl Source for $type {
+            type Operand = $packed;
             const CONVERSION: Conversion = $conversion;
         }
     )*};
@@ -67,6 +82,22 @@ impl<'a, T: Packable> Im2col<'a, T> {
     /// # Errors
     /// The slice is not a whole number of images, or the block size is 0 or too large.
     pub fn new(geometry: &Geometry, images: &'a [T], block_size: BlockSize) -> Result<Self> {
+        Self::of(geometry, images, block_size)
+    }
+}
+
+impl<'a> Im2col<'a, f64> {
+    /// [`new`](Im2col::new) for `f64`, which its blocks hold too.
+    ///
+    /// # Errors
+    /// Those of `new`.
+    pub fn from_f64(geometry: &Geometry, images: &'a [f64], block_size: BlockSize) -> Result<Self> {
+        Self::of(geometry, images, block_size)
+    }
+}
+
+impl<'a, T: Source> Im2col<'a, T> {
+    fn of(geometry: &Geometry, images: &'a [T], block_size: BlockSize) -> Result<Self> {
         let (len, image) = (images.len(), geometry.input_len());
         ensure!(len % image == 0, "{len} input elements are not a whole number of images of {image}");
         ensure!(checked_product("a block", &[block_size.rows, block_size.depth])? > 0, "{block_size:?} is empty");
@@ -113,7 +144,7 @@ impl<'a, T: Packable> Im2col<'a, T> {
     /// # Errors
     /// The block is empty, larger than the block size or outside the matrix; row offsets were asked for, and it neither
     /// starts at column 0 nor continues the block before it; or the buffer cannot be allocated.
-    pub fn pack(&mut self, group: usize, rows: Range<usize>, columns: Range<usize>) -> Result<Block<'_, T::Packed>> {
+    pub fn pack(&mut self, group: usize, rows: Range<usize>, columns: Range<usize>) -> Result<Block<'_, T::Operand>> {
         let place = self.input.check(group, rows, columns)?;
         let (count, len) = (place.rows.len(), self.buffer_len());
         if self.wants_offsets {
@@ -132,7 +163,7 @@ impl<'a, T: Packable> Im2col<'a, T> {
             Some(view) => view,
             None => {
                 if self.buffer.bytes() == 0 {
-                    self.buffer = Buffer::zeros::<T::Packed>(len)?;
+                    self.buffer = Buffer::zeros::<T::Operand>(len)?;
                 }
                 self.input.copy(&place, self.buffer.as_mut_slice())?
             }
@@ -153,8 +184,8 @@ impl<'a, T: Packable> Im2col<'a, T> {
         group: usize,
         rows: Range<usize>,
         columns: Range<usize>,
-        buffer: &'b mut [T::Packed],
-    ) -> Result<Block<'b, T::Packed>> {
+        buffer: &'b mut [T::Operand],
+    ) -> Result<Block<'b, T::Operand>> {
         self.input.copy(&self.input.check(group, rows, columns)?, buffer)
     }
 }
@@ -198,10 +229,10 @@ impl Im2col<'_, u8> {
     }
 }
 
-impl<'a, T: Packable> Input<'a, T> {
+impl<'a, T: Source> Input<'a, T> {
     /// A depth rounded up to the interleave.
     fn padded(depth: usize) -> usize {
-        depth.next_multiple_of(4 / size_of::<T::Packed>())
+        depth.next_multiple_of(4_usize.div_ceil(size_of::<T::Operand>()))
     }
 
     fn check(&self, group: usize, rows: Range<usize>, columns: Range<usize>) -> Result<Place> {
@@ -218,7 +249,7 @@ impl<'a, T: Packable> Input<'a, T> {
         Ok(Place { group, rows, columns })
     }
 
-    fn view(&self, place: &Place) -> Option<Block<'a, T::Packed>> {
+    fn view(&self, place: &Place) -> Option<Block<'a, T::Operand>> {
         let (rows, depth, strides) = (place.rows.len(), place.columns.len(), self.tensor.strides);
         let as_it_lies = self.geometry.is_pointwise() && strides.channel == 1 && self.tensor.conversion.is_identity();
         (as_it_lies && Self::padded(depth) == depth).then(|| {
@@ -228,7 +259,7 @@ impl<'a, T: Packable> Input<'a, T> {
         })
     }
 
-    fn copy<'b>(&self, place: &Place, buffer: &'b mut [T::Packed]) -> Result<Block<'b, T::Packed>> {
+    fn copy<'b>(&self, place: &Place, buffer: &'b mut [T::Operand]) -> Result<Block<'b, T::Operand>> {
         let (rows, depth) = (place.rows.len(), Self::padded(place.columns.len()));
         ensure!(buffer.len() >= rows * depth, "a buffer of {} is too short for {rows} rows of {depth}", buffer.len());
         let data = &mut buffer[..rows * depth];
@@ -236,16 +267,16 @@ impl<'a, T: Packable> Input<'a, T> {
 
         let channels = self.geometry.channels() / self.geometry.groups();
         let group = place.group * channels..(place.group + 1) * channels;
-        let to = Rows { data: bytemuck::cast_slice_mut(data), pitch: depth * size_of::<T::Packed>() };
+        let to = Rows { data: bytemuck::cast_slice_mut(data), pitch: depth * size_of::<T::Operand>() };
         let block = [place.rows.clone(), place.columns.clone()];
         self.tensor.copy_im2col(&Axis::flattened(self.geometry.axes()), group, channels, block, to)?;
         Ok(Block { data, rows, depth, row_stride: depth, row_offsets: None })
     }
 
-    fn add_row_offsets<'b>(&self, place: &Place, block: &mut Block<'b, T::Packed>, offsets: &'b mut [i32]) {
+    fn add_row_offsets<'b>(&self, place: &Place, block: &mut Block<'b, T::Operand>, offsets: &'b mut [i32]) {
         for (row, offset) in block.data.chunks(block.row_stride).zip(&mut *offsets) {
             let bytes: &[u8] = bytemuck::cast_slice(&row[..block.depth]);
-            let sum = self.tensor.cpu().run(SumBytes(bytes));
+            let sum = self.tensor.cpu().with_words::<f32>().run(SumBytes(bytes));
             *offset = if place.columns.start == 0 { sum } else { offset.wrapping_add(sum) };
         }
         block.row_offsets = Some(offsets);
@@ -255,7 +286,9 @@ impl<'a, T: Packable> Input<'a, T> {
 struct SumBytes<'a>(&'a [u8]);
 
 impl Routine for SumBytes<'_> {
+    type Real = f32;
     type Output = i32;
+    const ADDS_PRODUCTS: bool = false;
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) -> i32 {

@@ -48,7 +48,7 @@ pub use cpu::Isa;
 pub use element::Element;
 pub use error::{Error, Result};
 pub use geometry::{Geometry, GeometryBuilder};
-pub use im2col::{Im2col, Packable};
+pub use im2col::{Im2col, Packable, Source};
 pub use margins::PaddingMode;
 pub use matrix::{Matrix, MatrixMut};
 pub use options::{Layout, Padding, PerAxis};

@@ -80,7 +80,7 @@ impl<T: Element> Panels<T> {
 }
 
 impl<T: Pod> Panels<T> {
-    const INTERLEAVE: usize = 4 / size_of::<T>();
+    const INTERLEAVE: usize = 4_usize.div_ceil(size_of::<T>());
 
     /// Matrices of zeros.
     #[doc(hidden)]
@@ -171,10 +171,8 @@ impl<T: Pod> Panels<T> {
         &mut self.buffer.as_mut_slice()[..len]
     }
 
-    /// The same memory, as rows of 32-bit words.
     #[doc(hidden)]
-    pub fn into_words(self) -> Panels<f32> {
-        let Panels { buffer, matrices, depth, columns, shape, .. } = self;
-        Panels { buffer, matrices, depth: depth / Self::INTERLEAVE, columns, shape, element: PhantomData }
+    pub fn into_buffer(self) -> Buffer {
+        self.buffer
     }
 }

@@ -150,6 +150,23 @@ fn a_pointwise_block_is_a_view() {
 }
 
 #[test]
+fn doubles_keep_their_digits_and_numbers_without_a_type_stay_f32() {
+    let geometry = Geometry::builder(9, &[21], &[2]).stride(2).build().unwrap();
+    let image: Vec<f64> = (0..9 * 21).map(|at| f64::from(at) + 1e-10).collect();
+    for isa in instruction_sets() {
+        let mut packer = Im2col::from_f64(&geometry, &image, BlockSize::default()).unwrap().with_isa(isa).unwrap();
+        let wanted: Vec<f64> = (0..10 * 18).map(|at| image[at % 9 * 21 + at / 18 * 2 + at % 18 / 9]).collect();
+        assert_eq!(packer.pack(0, 0..10, 0..18).unwrap().as_slice(), wanted);
+    }
+    let panels =
+        Panels::from_matrix(Matrix::new(&image[..3], 1, 3).unwrap(), PanelShape { lanes: 2, vectors: 1 }).unwrap();
+    assert_eq!(panels.as_slice(), [image[0], image[1], image[2], 0.0]);
+
+    let mut packer = Im2col::new(&geometry, &[0.5; 9 * 21], BlockSize::default()).unwrap();
+    assert_eq!(size_of_val(packer.pack(0, 0..1, 0..1).unwrap().as_slice()), 4);
+}
+
+#[test]
 fn same_padding_rounds_the_size_up() {
     for padding in [Padding::SameUpper, Padding::SameLower] {
         let geometry = Geometry::builder(1, &[7, 8, 9], &[4, 3, 1]).stride([2, 3, 4]).dilation(2).padding(padding);

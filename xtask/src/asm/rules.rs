@@ -4,9 +4,9 @@ use super::listing::{Function, Instruction};
 use super::loops;
 
 /// The product's kernels and those for narrow groups.
-const TILE: &str = "::tile::Tile<";
+const TILES: [(&str, &str); 2] = [("::tile::Tile<", ""), ("::tile::SlidingTile<", " depthwise")];
 /// The kernel with pixels in the lanes, which has all its shapes in one function.
-const SWEEP: &str = "::pixels::Sweep as ";
+const SWEEP: &str = "::pixels::Sweep<";
 const INSTRUCTION_SETS: [&str; 3] = ["avx512", "avx2", "neon"];
 const MULTIPLIES: [&str; 8] = ["vfmadd", "vpdpbusd", "vpdpwssd", "vpmaddwd", "vpmaddubsw", "fmla", "sdot", "smlal"];
 /// Feature detection runs once, so it may be a call.
@@ -25,11 +25,14 @@ impl<'a> Kernel<'a> {
     /// `None` for any function but a microkernel of a vector instruction set.
     pub fn recognize(function: &Function<'a>) -> Option<Self> {
         let (kind, tile, entry) = match function.name.split_once(SWEEP) {
-            Some((_, entry)) => (" pixels", "Floats, sweep", entry),
+            Some((_, entry)) => {
+                (" pixels", if entry.starts_with("f64") { "Doubles, sweep" } else { "Floats, sweep" }, entry)
+            }
             None => {
-                let (module, tile) = function.name.split_once(TILE)?;
+                let (kind, tile) =
+                    TILES.iter().find_map(|(name, kind)| Some((*kind, function.name.split_once(name)?.1)))?;
                 let (tile, entry) = tile.split_once("> as ")?;
-                (if module.ends_with("depthwise") { " depthwise" } else { "" }, tile, entry)
+                (kind, tile, entry)
             }
         };
         let instruction_set = INSTRUCTION_SETS.into_iter().find(|set| entry.contains(set))?;

@@ -52,7 +52,7 @@ fn the_kernel_for_pixels_is_checked_too() {
     let product = "INtNtNtC9conv_gemm6kernel4tile4TileNtC9conv_gemm5FloatKj6_Kj2_E";
     let spilling = kernel_with("", "vmovups ymmword ptr [rsp + 32], ymm3");
     assert_fails(
-        &spilling.replace(product, "NtNtNtC9conv_gemm6kernel6pixels5Sweep"),
+        &spilling.replace(product, "INtNtNtC9conv_gemm6kernel6pixels5SweepfE"),
         "avx2 pixels Floats sweep: spill",
     );
 }

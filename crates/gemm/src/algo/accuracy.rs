@@ -5,19 +5,24 @@
 //! rounds the same way. The estimate takes the worst of the three. Its constants were measured, not proved.
 
 use conv_pack::Result;
+use conv_pack::cpu::Cpu;
 
 use super::candidate::Refusal;
-use super::marks::LEAST_MARK;
+use crate::kernel::levels::Scale;
 use crate::kernel::product::{Pass, Segment, Start, Strip};
 use crate::layer::check::Part;
 
-/// What the transforms may add to the error, over `max|x| * sum|w|`.
-const ALLOWED_ERROR: f64 = 5e-6;
+/// What the transforms may add to the error, over `max|x| * sum|w|`. All errors here are those of f32. In f64 they are
+/// 2^-29 times as large, but the transformed weights and the twiddles are not rounded from a wider type.
+pub const ALLOWED_ERROR: f64 = 5e-6;
 /// The largest errors of a tile with a gain of 1: of its transforms, of a sum over the root of its terms, and of a sum
 /// of equal terms over their number.
 const OF_TRANSFORMS: f64 = 2.6e-7;
 const OF_SUMS: f64 = 4.5e-8;
 const OF_EQUAL_SUMS: f64 = 4e-8;
+
+/// How many times larger the errors are in f64 for that reason.
+const UNROUNDED: f64 = 1.5;
 
 /// The terms of a short sum.
 pub const SHORT_SUM: usize = 32;
@@ -40,24 +45,31 @@ pub struct Norms {
 }
 
 impl Norms {
-    /// `Err` if a weight is as large as a mark, or is not a number.
+    /// `Err` if a weight could leave the range of its type in a transform, or is not a number.
     pub fn of(Part { problem, filters }: &Part<'_>) -> Result<Result<Norms, Refusal>> {
         let norms = filters.packed(&[], || {
-            let (mut norms, mut running) = (Norms::default(), conv_pack::zeros::<f64>(problem.taps())?);
+            let octaves = Scale::of(problem.cpu.has_doubles()).safe_octaves;
+            let limit = f64::from_bits((1023 + u64::from(octaves)) << 52);
+            let mut norms = Norms::default();
+            let mut running = conv_pack::zeros::<f64>(problem.taps())?;
             for (group, filter) in filters.each() {
-                let (mut magnitude, mut squares, mut running_squares) = (0.0, 0.0, 0.0);
+                let [mut magnitude, mut squares, mut running_squares] = [0.0; 3];
                 running.fill(0.0);
                 for channel in 0..problem.channels {
                     for (tap, running) in running.iter_mut().enumerate() {
-                        let weight = f64::from(filters.get(group, filter, channel, tap));
-                        if weight.is_nan() || weight.abs() >= LEAST_MARK.into() {
-                            return Ok(Err(Refusal::LargeWeight(weight)));
+                        let weight = filters.get(group, filter, channel, tap);
+                        if weight.is_nan() || weight.abs() >= limit {
+                            return Ok(Err(Refusal::LargeWeight(weight, octaves)));
                         }
                         *running += weight;
                         magnitude += weight.abs();
                         squares += weight * weight;
                         running_squares += *running * *running;
                     }
+                }
+                if magnitude > 0.0 && magnitude * limit < 1.0 {
+                    // The squares may have vanished, so the worst is assumed.
+                    norms.euclidean = norms.euclidean.max(1.0);
                 }
                 // This is the Euclidean norm again, on average, if the signs are random.
                 let summed = (2.0 * running_squares / (problem.channels + 1) as f64).sqrt() / magnitude;
@@ -71,21 +83,33 @@ impl Norms {
         Ok(*norms)
     }
 
-    /// Whether a tile keeps the bound, if it multiplies errors by `gain` and its sums have so many terms.
-    pub fn allow(&self, gain: f64, terms: usize, summing: Summing) -> bool {
+    /// The error of a tile that multiplies errors by `gain`, and whose sums have so many terms.
+    pub fn error(&self, cpu: Cpu, gain: f64, terms: usize, summing: Summing) -> f64 {
         let terms = if summing == Summing::Whole { terms } else { terms.min(SHORT_SUM) + terms / SHORT_SUM } as f64;
-        let independent = self.euclidean * (OF_TRANSFORMS * OF_TRANSFORMS + OF_SUMS * OF_SUMS * terms).sqrt();
-        gain * independent.max(self.alike * OF_EQUAL_SUMS * terms) <= ALLOWED_ERROR
+        let of_transforms = OF_TRANSFORMS * if cpu.has_doubles() { UNROUNDED } else { 1.0 };
+        let independent = self.euclidean * (of_transforms * of_transforms + OF_SUMS * OF_SUMS * terms).sqrt();
+        gain * independent.max(self.alike * OF_EQUAL_SUMS * terms)
     }
 }
 
 impl Summing {
     /// [`Pass::multiply`] in this way.
     #[inline]
-    pub fn multiply(self, mut pass: Pass<'_>, strip: Strip<'_>, segments: &[Segment], sums: &mut [f32], pitch: usize) {
+    pub fn multiply(self, pass: Pass<'_>, strip: Strip<'_>, segments: &[Segment], sums: &mut [u8], pitch: usize) {
         if self == Summing::Whole || segments.is_empty() {
             return pass.multiply(strip, segments, sums, pitch);
         }
+        Self::multiply_in_short_sums(pass, strip, segments, sums, pitch)
+    }
+
+    fn multiply_in_short_sums(
+        mut pass: Pass<'_>,
+        strip: Strip<'_>,
+        segments: &[Segment],
+        sums: &mut [u8],
+        pitch: usize,
+    ) {
+        let word_bytes = pass.panels.kernels.word_bytes();
         if matches!(pass.start, Start::Sums) {
             pass.start = Start::Apart;
         }
@@ -94,13 +118,13 @@ impl Summing {
             let (first, end) = (segment.depth, segment.depth + segment.words as usize);
             (first / SHORT_SUM..end.div_ceil(SHORT_SUM)).map(move |sum| {
                 let own = first.max(sum * SHORT_SUM)..end.min((sum + 1) * SHORT_SUM);
-                Segment::new(segment.input / 4 + own.start - first, own.start, own.len())
+                Segment::new(segment.input + (own.start - first) * word_bytes, own.start, own.len())
             })
         };
         let (mut parts, room) = (segments.iter().copied().flat_map(cut).peekable(), &mut [segments[0]; SHORT_SUM]);
         while let Some(first) = parts.next() {
             let rest = std::iter::from_fn(|| parts.next_if(|next| next.depth / SHORT_SUM == first.depth / SHORT_SUM));
-            pass.multiply(strip, Segment::joined(std::iter::once(first).chain(rest), room), sums, pitch);
+            pass.multiply(strip, Segment::joined(std::iter::once(first).chain(rest), room, word_bytes), sums, pitch);
             (pass.start, pass.panels.ahead_depth) = (Start::Apart, 0);
         }
     }

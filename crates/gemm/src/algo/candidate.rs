@@ -56,8 +56,8 @@ pub enum Refusal {
     Scratch(usize, usize),
     #[error("its sums would not be exact")]
     InexactSums,
-    #[error("a weight of {0:e} is not finite, or not below 2^60")]
-    LargeWeight(f64),
+    #[error("a weight of {0:e} is not finite, or not below 2^{1}")]
+    LargeWeight(f64, u16),
     #[error("its error would be too large")]
     LargeError,
 }
@@ -67,7 +67,7 @@ impl Refusal {
     pub fn progress(self) -> u8 {
         match self {
             Refusal::OtherVariant => 0,
-            Refusal::InexactSums | Refusal::LargeWeight(_) | Refusal::LargeError => 2,
+            Refusal::InexactSums | Refusal::LargeWeight(..) | Refusal::LargeError => 2,
             _ => 1,
         }
     }

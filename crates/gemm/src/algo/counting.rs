@@ -45,7 +45,10 @@ pub fn product_row(problem: &Problem, word: Word, [rows, words, idle]: [f64; 3],
 
 /// The size of `per_filter` words for each filter, packed into panels.
 pub fn panel_bytes(problem: &Problem, per_filter: f64) -> f64 {
-    4.0 * per_filter * problem.groups as f64 * problem.filters.next_multiple_of(problem.cpu.lanes) as f64
+    problem.cpu.word_bytes as f64
+        * per_filter
+        * problem.groups as f64
+        * problem.filters.next_multiple_of(problem.cpu.lanes) as f64
 }
 
 /// Reading the weights once for each block. They first arrive cold, as they do in a network.
@@ -87,10 +90,10 @@ pub fn copies(problem: &Problem, times: f64, gathered: bool) -> Counts {
         if let step @ 2.. = problem.placement[2].step {
             output.elements_moved = problem.filters as f64 * scattering(problem, step);
         }
-    } else if problem.input != Format::F32 {
+    } else if problem.input.bytes() < problem.cpu.word_bytes {
         (input.vectors_copied, output.vectors_copied) = (input_vectors, output_vectors);
     }
-    if problem.phases() > 1 {
+    if problem.phases() > 1 && problem.input_pixels() > 1 {
         output.vectors_copied += problem.phases() as f64 * vectors(problem, problem.phase_filters());
     }
     (input.times(times * pixels_read(problem)) + output.times(problem.output_pixels() as f64))

@@ -13,7 +13,7 @@ mod counting;
 mod depthwise;
 mod fft;
 pub mod gemm;
-mod marks;
+mod guard;
 mod pixels;
 mod pointwise;
 mod winograd;

@@ -4,7 +4,7 @@ use super::kept::KeptPlans;
 use super::plan::Plan;
 use super::ready::Ready;
 use crate::exec::workspace::Workspace;
-use crate::kernel::activation::Activation;
+use crate::kernel::finish::Activation;
 use crate::layer::algorithm::Algorithm;
 use crate::layer::description::Layer;
 use crate::layer::element::{Byte, Float, Weight};
@@ -24,6 +24,7 @@ use crate::planner;
 /// | weights | starts as | can become |
 /// | --- | --- | --- |
 /// | `f32`, `f16`, `bf16` | input and output of that type | any other of the three, by [`activations`](Self::activations) |
+/// | `f64`, by [`from_f64`](Self::from_f64) | input and output of that type | |
 /// | `i8`, `u8` | `u8` input, `i32` output | [`i8` input](Self::signed_input), then [`f32`](Self::dequantize) or [8-bit](Self::requantize) output |
 ///
 /// Floats and integers do not mix:
@@ -117,7 +118,7 @@ impl<X: Element, Y: Element> Conv<X, Y> {
     /// Applies a function to each output, after the bias and the residual. It needs real values, so an integer layer
     /// has to [dequantize](Conv::dequantize) or [requantize](Conv::requantize).
     pub fn activation(self, activation: Activation) -> Self {
-        self.with_stage(|stage| stage.activation = Some(activation))
+        self.with_stage(|stage| (stage.activation, stage.double_parameter) = (Some(activation), None))
     }
 
     /// Adds a run's residual after the activation and the clamp instead of before them, as in `x + silu(conv(x))`.
@@ -128,7 +129,7 @@ impl<X: Element, Y: Element> Conv<X, Y> {
     /// Keeps the output from `low` to `high`, after the bias, the residual and the activation. The bounds are real
     /// values, except that they apply to an `i32` output as it is. A NaN stays a NaN.
     pub fn clamp(self, low: f32, high: f32) -> Self {
-        self.with_stage(|stage| stage.clamp = [low, high])
+        self.with_stage(|stage| (stage.clamp, stage.double_clamp) = ([low, high], None))
     }
 
     /// Clamps from 0 to infinity.
@@ -219,6 +220,37 @@ impl<X: Element, Y: Element> Conv<X, Y> {
     #[doc(hidden)]
     pub fn plan_variant(&self, input_size: &[usize], name: &str) -> Result<Plan<X, Y>> {
         Ready::new(&self.layer, &self.packings, [X::FORMAT, Y::FORMAT], input_size, Some(name)).map(Plan::new)
+    }
+}
+
+impl Conv<f64> {
+    /// [`new`](Self::new) for a layer in `f64`: its input, weights, sums and output. Every error bound is 2^-29 times
+    /// that of `f32`.
+    ///
+    /// A slope, an alpha or a clamp that is given in `f32` stands for its decimal number, so that 0.1 is 0.1.
+    ///
+    /// ```
+    /// let plan = conv_gemm::Conv::from_f64(&[1e-50, 1.0], &[1, 1, 2]).bias_f64(&[0.0]).plan(&[2])?;
+    /// assert_eq!(plan.run(&[3.0, 0.0])?, [3.0 * 1e-50]);
+    /// # Ok::<(), conv_gemm::Error>(())
+    /// ```
+    pub fn from_f64(weights: &[f64], shape: &[usize]) -> Self {
+        Conv::of(Layer::new(Weights::copy(weights.len(), std::iter::once(weights)), shape))
+    }
+
+    /// [`bias`](Self::bias) with all the digits of `f64`.
+    pub fn bias_f64(self, bias: &[f64]) -> Self {
+        self.with_stage(|stage| stage.bias = Some(Bias::Double(bytemuck::cast_slice(bias).to_vec())))
+    }
+
+    /// [`clamp`](Self::clamp) with all the digits of `f64`.
+    pub fn clamp_f64(self, low: f64, high: f64) -> Self {
+        self.with_stage(|stage| stage.double_clamp = Some([low, high]))
+    }
+
+    /// [`activation`](Self::activation) with `value` in the place of its slope or alpha, if it has one.
+    pub fn activation_f64(self, activation: Activation, value: f64) -> Self {
+        self.activation(activation).with_stage(|stage| stage.double_parameter = Some(value))
     }
 }
 

@@ -6,7 +6,9 @@ use std::mem::MaybeUninit;
 use conv_pack::{Element, Error, Result, checked_product};
 
 use super::plan::Plan;
+use super::run::RunBytes;
 use crate::exec::workspace::Workspace;
+use crate::kernel::finish::{OutputBytes, Residual};
 
 impl<X: Element, Y: Element> Plan<X, Y> {
     /// Convolves any number of whole images into a new vector.
@@ -39,11 +41,17 @@ impl<X: Element, Y: Element> Plan<X, Y> {
         output: &'a mut [MaybeUninit<Y>],
         workspace: &mut Workspace,
     ) -> Result<&'a mut [Y]> {
-        // SAFETY: a run without a residual or foreign channels reads no output, and writes all of it unless it fails. Only
-        // then is the slice handed on. This relies on a reference being valid whatever it points at, as long as nothing is
-        // read. The compiler treats it so, but the language has not promised it yet.
-        let output = unsafe { &mut *(std::ptr::from_mut(output) as *mut [Y]) };
-        self.run_into(images, output, workspace)?;
-        Ok(output)
+        // SAFETY: these are the same bytes, which need no value either.
+        let bytes = unsafe { std::slice::from_raw_parts_mut(output.as_mut_ptr().cast(), size_of_val(output)) };
+        let run = RunBytes {
+            input: bytemuck::cast_slice(images),
+            output: OutputBytes::Fresh(bytes),
+            residual: Residual::None,
+            input_channels: None,
+            output_channels: None,
+        };
+        self.ready.run(&self.numbers, run, workspace)?;
+        // SAFETY: a run without foreign channels has written all of its output.
+        Ok(unsafe { &mut *(std::ptr::from_mut(output) as *mut [Y]) })
     }
 }

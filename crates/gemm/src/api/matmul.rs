@@ -9,8 +9,8 @@ use crate::algo::gemm::Gemm;
 use crate::exec::input::Input;
 use crate::exec::schedule::{Runner, Tensors, run_one};
 use crate::exec::workspace::Workspace;
-use crate::kernel::epilogue::Epilogue;
-use crate::kernel::region::Residual;
+use crate::kernel::finish::Epilogue;
+use crate::kernel::finish::{OutputBytes, Residual};
 use crate::layer::description::Layer;
 use crate::layer::element::{Byte, Weight};
 use crate::layer::packings::Packings;
@@ -20,7 +20,7 @@ use crate::layer::weights::Weights;
 
 /// The right operand B of `C = A * B`, packed once for any number of products. A has type `X`, and C type `Y`.
 ///
-/// Sums are f32 or exact i32. A row of C has the same bits whatever the other rows and the threads.
+/// Sums are f32, f64 or exact i32. A row of C has the same bits whatever the other rows and the threads.
 ///
 /// ```
 /// use conv_gemm::{Matrix, MatrixMut, PackedMatrix, Workspace};
@@ -62,7 +62,7 @@ impl<X: Element, Y: Element> PackedMatrix<X, Y> {
         Self::pack(b, 0, &[0], isa)
     }
 
-    fn pack<W: Weight>(b: Matrix<'_, W>, a_zero_point: i32, b_zero_points: &[i32], isa: Isa) -> Result<Self> {
+    fn pack<W: Element>(b: Matrix<'_, W>, a_zero_point: i32, b_zero_points: &[i32], isa: Isa) -> Result<Self> {
         let (depth, columns, [down, across]) = (b.rows(), b.columns(), b.strides());
         ensure!(depth > 0 && columns > 0, "B is {depth} x {columns}: it needs a row and a column");
         // Copied in the order that it lies in. Row-major, that is the order of a transposed layer's weights.
@@ -112,7 +112,12 @@ impl<X: Element, Y: Element> PackedMatrix<X, Y> {
         let residual = if add { Residual::Output } else { Residual::None };
         self.shared.run(
             rows,
-            Tensors { batch: 1, input, output: (bytemuck::cast_slice_mut(c.into_slice()), strides), residual },
+            Tensors {
+                batch: 1,
+                input,
+                output: (OutputBytes::Written(bytemuck::cast_slice_mut(c.into_slice())), strides),
+                residual,
+            },
             workspace,
         )
     }
@@ -135,6 +140,16 @@ impl<X: Element, Y: Element> PackedMatrix<X, Y> {
     /// The size of the packed matrix.
     pub fn weight_bytes(&self) -> usize {
         self.shared.gemm.weight_bytes()
+    }
+}
+
+impl PackedMatrix<f64> {
+    /// [`with_isa`](Self::with_isa) for a product in `f64`.
+    ///
+    /// # Errors
+    /// Those of `with_isa`.
+    pub fn from_f64(b: Matrix<'_, f64>, isa: Isa) -> Result<Self> {
+        Self::pack(b, 0, &[0], isa)
     }
 }
 

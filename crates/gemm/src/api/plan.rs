@@ -18,7 +18,7 @@ use crate::layer::quantization::Quantization;
 #[derive(Clone, Debug)]
 pub struct Plan<X = f32, Y = X> {
     pub(super) ready: Arc<Ready>,
-    numbers: Arc<Numbers>,
+    pub(super) numbers: Arc<Numbers>,
     types: PhantomData<fn(X) -> Y>,
 }
 

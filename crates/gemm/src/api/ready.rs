@@ -3,21 +3,20 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use conv_pack::cpu::{Counts, MAX_LANES};
-use conv_pack::{Bytes, Format, Isa, Layout, Result, Strides, checked_product, ensure, zeros};
+use conv_pack::cpu::Counts;
+use conv_pack::{Bytes, Format, Isa, Layout, Result, Strides, checked_product, ensure};
 
-use super::run::{Channels, Run};
+use super::run::{Channels, RunBytes};
 use crate::exec::gaps::Gaps;
 use crate::exec::input::Input;
 use crate::exec::schedule::{Schedule, Tensors};
 use crate::exec::workspace::Workspace;
-use crate::kernel::epilogue::Epilogue;
-use crate::kernel::region::Residual;
+use crate::kernel::finish::Epilogue;
+use crate::kernel::finish::Residual;
 use crate::layer::algorithm::Algorithm;
 use crate::layer::check::ImageShape;
 use crate::layer::description::Layer;
 use crate::layer::filters::Magnitudes;
-use crate::layer::originals::repeated;
 use crate::layer::packings::Packings;
 use crate::layer::quantization::Quantization;
 use crate::layer::stage::OutputStage;
@@ -30,10 +29,6 @@ pub struct Ready {
     pub layout: Layout,
     pub input: ImageShape,
     pub output: ImageShape,
-    /// See [`Checked::folds`](crate::layer::check::Checked::folds).
-    folds: usize,
-    /// For a region of an unfolded layer: the fold that each of its pixels is.
-    picked_folds: Option<Vec<usize>>,
     /// For a slab: the pixels of the input and of the output that lie before it.
     skipped_input: usize,
     skipped_output: usize,
@@ -51,17 +46,6 @@ pub struct Ready {
 pub struct Numbers {
     epilogue: Epilogue,
     input: Bytes,
-}
-
-impl Numbers {
-    fn new(mut epilogue: Epilogue, folds: usize, input: Bytes) -> Result<Numbers> {
-        for table in
-            [&mut epilogue.bias, &mut epilogue.scale].into_iter().filter(|table| folds > 1 && !table.is_empty())
-        {
-            *table = repeated(&table[..table.len() - MAX_LANES], folds, MAX_LANES)?;
-        }
-        Ok(Numbers { epilogue, input })
-    }
 }
 
 impl Ready {
@@ -85,8 +69,6 @@ impl Ready {
             layout: layer.layout,
             input: checked.input.clone(),
             output: checked.output.clone(),
-            folds: checked.folds,
-            picked_folds: None,
             skipped_input: 0,
             skipped_output: 0,
             isa: checked.whole.cpu.isa(),
@@ -97,12 +79,12 @@ impl Ready {
             stage: layer.stage.clone(),
             magnitudes,
         };
-        Ok((ready, Numbers::new(epilogue, checked.folds, layer.input.bytes(formats[0]))?))
+        Ok((ready, Numbers { epilogue, input: layer.input.bytes(formats[0]) }))
     }
 
     pub fn numbers(&self, input: Quantization) -> Result<Numbers> {
         let epilogue = self.stage.epilogue(self.formats, self.output.channels, input, &self.magnitudes)?;
-        Numbers::new(epilogue, self.folds, input.bytes(self.formats[0]))
+        Ok(Numbers { epilogue, input: input.bytes(self.formats[0]) })
     }
 
     /// The same for a box of the output, and the box of the input that it reads. The tensors keep their shapes.
@@ -113,14 +95,6 @@ impl Ready {
             outputs.len() == size.len() && outputs.iter().zip(size).all(fits),
             "the region {outputs:?} needs one range for each axis, that is not empty and lies in the output of {size:?}"
         );
-        if self.folds > 1 {
-            let pixels = outputs.iter().zip(size).fold(vec![0], |outer, (range, size)| {
-                outer.iter().flat_map(|outer| range.clone().map(move |at| outer * size + at)).collect()
-            });
-            let fold = |pixel: usize| self.picked_folds.as_ref().map_or(pixel, |folds| folds[pixel]);
-            let picked_folds = Some(pixels.into_iter().map(fold).collect());
-            return Ok((Ready { picked_folds, ..self.clone() }, vec![0..1; size.len()]));
-        }
         let unused = 3 - size.len();
         let outputs = std::array::from_fn(|axis| axis.checked_sub(unused).map_or(0..1, |axis| outputs[axis].clone()));
         let (schedule, inputs) = self.schedule.cropped(&outputs, may_wrap);
@@ -156,76 +130,38 @@ impl Ready {
     }
 
     /// Runs on tensors whose elements have been cast to bytes.
-    pub fn run(&self, numbers: &Numbers, run: Run<'_, u8, u8>, workspace: &mut Workspace) -> Result<()> {
+    pub fn run(&self, numbers: &Numbers, run: RunBytes<'_>, workspace: &mut Workspace) -> Result<()> {
         let [input_bytes, output_bytes] = self.formats.map(|format| format.bytes());
         let from = check_channels(run.input_channels, "input", &self.input)?;
         let to = check_channels(run.output_channels, "output", &self.output)?;
         let batch = self.batch(run.input.len() / input_bytes, from.total)?;
-        let folds = if self.picked_folds.is_some() { 1 } else { self.folds };
-        let like_output = |what: &str, bytes: &[u8], channels: usize| {
-            let (len, pixels) = (bytes.len() / output_bytes, self.output.pixels());
+        let like_output = |what: &str, bytes: usize, channels: usize| {
+            let len = bytes / output_bytes;
+            let pixels = self.output.pixels();
             ensure!(
                 batch.checked_mul(channels * pixels) == Some(len),
                 "the {what} has {len} elements, but its shape must be {:?}",
                 self.layout.shape(batch, channels, &self.output.size)
             );
-            let layout = if folds > 1 { Layout::Nhwc } else { self.layout };
-            Ok(Strides::dense(layout, channels * folds, pixels / folds))
+            Ok(Strides::dense(self.layout, channels, pixels))
         };
-        let strides = like_output("output", run.output, to.total)?;
+        let strides = like_output("output", run.output.bytes(), to.total)?;
         let residual = match run.residual {
             Residual::None => Residual::None,
             Residual::Output => Residual::Output,
             Residual::Other(other) => {
-                let strides = like_output("residual", other, self.output.channels)?;
+                let strides = like_output("residual", other.len(), self.output.channels)?;
                 Residual::Other((&other[strides.at(0, self.skipped_output, 0) * output_bytes..], strides))
             }
         };
         if batch == 0 {
             return Ok(());
         }
-        let output = (&mut run.output[strides.at(0, self.skipped_output, to.first * folds) * output_bytes..], strides);
+        let output = (run.output.from(strides.at(0, self.skipped_output, to.first) * output_bytes), strides);
         let strides = Strides::dense(self.layout, from.total, self.input.pixels());
         let data = &run.input[strides.at(0, self.skipped_input, from.first) * input_bytes..];
         let tensors = Tensors { batch, input: Input { data, strides, bytes: numbers.input }, output, residual };
-        match &self.picked_folds {
-            None => self.schedule.run(&numbers.epilogue, tensors, workspace),
-            Some(folds) => self.run_and_pick(folds, &numbers.epilogue, tensors, workspace),
-        }
-    }
-
-    /// The pixels of an unfolded layer are filters, which no box can leave out. So a region computes them all, aside.
-    fn run_and_pick(
-        &self,
-        folds: &[usize],
-        epilogue: &Epilogue,
-        Tensors { batch, input, output: (output, strides), residual }: Tensors<'_>,
-        workspace: &mut Workspace,
-    ) -> Result<()> {
-        let (bytes, channels) = (self.formats[1].bytes(), self.output.channels);
-        let mut words: Vec<u64> = zeros(checked_product("the output", &[batch, channels, self.folds])?)?;
-        let aside: &mut [u8] = bytemuck::cast_slice_mut(&mut words);
-        // Where each element of the region starts in a tensor with these strides, and aside.
-        let places = |strides: Strides| {
-            (0..batch * channels).flat_map(move |plane| {
-                folds.iter().enumerate().map(move |(pixel, fold)| {
-                    (strides.at(plane / channels, pixel, plane % channels) * bytes, (plane * self.folds + fold) * bytes)
-                })
-            })
-        };
-        let added = match residual {
-            Residual::None => None,
-            Residual::Output => Some((&*output, strides)),
-            Residual::Other(other) => Some(other),
-        };
-        if let Some((added, strides)) = added {
-            places(strides).for_each(|(from, to)| aside[to..][..bytes].copy_from_slice(&added[from..][..bytes]));
-        }
-        let residual = if added.is_some() { Residual::Output } else { Residual::None };
-        let all = (&mut *aside, Strides::dense(Layout::Nhwc, channels * self.folds, 1));
-        self.schedule.run(epilogue, Tensors { batch, input, output: all, residual }, workspace)?;
-        places(strides).for_each(|(to, from)| output[to..][..bytes].copy_from_slice(&aside[from..][..bytes]));
-        Ok(())
+        self.schedule.run(&numbers.epilogue, tensors, workspace)
     }
 }
 

@@ -1,6 +1,6 @@
 use conv_pack::Element;
 
-use crate::kernel::region::Residual;
+use crate::kernel::finish::{OutputBytes, Residual};
 
 /// The tensors of one call to [`Plan::run_with`](crate::Plan::run_with).
 ///
@@ -60,19 +60,23 @@ impl<'a, X: Element, Y: Element> Run<'a, X, Y> {
         Run { output_channels: Some(Channels { first, total }), ..self }
     }
 
-    pub(super) fn into_bytes(self) -> Run<'a, u8, u8> {
+    pub(super) fn into_bytes(self) -> RunBytes<'a> {
         let Run { input, output, residual, input_channels, output_channels } = self;
         let residual = match residual {
             Residual::None => Residual::None,
             Residual::Output => Residual::Output,
             Residual::Other(residual) => Residual::Other(bytemuck::cast_slice(residual)),
         };
-        Run {
-            input: bytemuck::cast_slice(input),
-            output: bytemuck::cast_slice_mut(output),
-            residual,
-            input_channels,
-            output_channels,
-        }
+        let output = OutputBytes::Written(bytemuck::cast_slice_mut(output));
+        RunBytes { input: bytemuck::cast_slice(input), output, residual, input_channels, output_channels }
     }
+}
+
+/// A [`Run`] without its element types.
+pub struct RunBytes<'a> {
+    pub(super) input: &'a [u8],
+    pub(super) output: OutputBytes<'a>,
+    pub(super) residual: Residual<&'a [u8]>,
+    pub(super) input_channels: Option<Channels>,
+    pub(super) output_channels: Option<Channels>,
 }

@@ -8,7 +8,7 @@ use conv_pack::{Element, Format, Isa, PaddingMode, zeros};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use super::conv::Conv;
-use crate::kernel::activation::Activation;
+use crate::kernel::finish::Activation;
 use crate::layer::description::Layer;
 use crate::layer::weights::Weights;
 
@@ -31,6 +31,9 @@ enum Extra {
     PaddingMode(PaddingMode),
     Activation(Activation),
     ResidualLast,
+    /// As the bits of f64, which no format rounds or refuses.
+    DoubleClamp([u64; 2]),
+    DoubleParameter(u64),
 }
 
 impl Head {
@@ -40,9 +43,12 @@ impl Head {
             (layer.padding_mode != PaddingMode::Zeros).then_some(Extra::PaddingMode(layer.padding_mode)),
             layer.stage.activation.map(Extra::Activation),
             layer.stage.residual_last.then_some(Extra::ResidualLast),
+            layer.stage.double_clamp.map(|clamp| Extra::DoubleClamp(clamp.map(f64::to_bits))),
+            layer.stage.double_parameter.map(|value| Extra::DoubleParameter(value.to_bits())),
         ];
         match (output, extras.into_iter().flatten().collect::<Vec<_>>()) {
             (_, extras) if !extras.is_empty() => Head::With(output, extras),
+            (Format::F64, extras) => Head::With(output, extras),
             (Format::F32, _) => Head::F32,
             (Format::F16, _) => Head::F16,
             (Format::Bf16, _) => Head::Bf16,
@@ -68,6 +74,8 @@ impl Head {
                         Extra::PaddingMode(mode) => layer.padding_mode = mode,
                         Extra::Activation(activation) => layer.stage.activation = Some(activation),
                         Extra::ResidualLast => layer.stage.residual_last = true,
+                        Extra::DoubleClamp(bits) => layer.stage.double_clamp = Some(bits.map(f64::from_bits)),
+                        Extra::DoubleParameter(bits) => layer.stage.double_parameter = Some(f64::from_bits(bits)),
                     }
                 }
                 output
@@ -85,7 +93,7 @@ impl<X: Element, Y: Element> Serialize for Conv<X, Y> {
 /// Only the element types are checked here. [`Conv::plan`] checks the rest, as it does for any layer.
 impl<'de, X: Element, Y: Element> Deserialize<'de> for Conv<X, Y> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        use Format::{Bf16, F16, F32, I8, I32, U8};
+        use Format::{Bf16, F16, F32, F64, I8, I32, U8};
         let ((input, head), mut layer): ((Format, Head), Layer) = Deserialize::deserialize(deserializer)?;
         let formats = [input, head.apply(&mut layer)];
         let expected = [X::FORMAT, Y::FORMAT];
@@ -94,6 +102,7 @@ impl<'de, X: Element, Y: Element> Deserialize<'de> for Conv<X, Y> {
         }
         // The builder makes no other combination, and the kernels rely on that.
         let possible = match (layer.weights.as_ref().map(Weights::format), formats) {
+            (Some(F64), [F64, F64]) => true,
             (Some(F32), [input @ (F32 | F16 | Bf16), output]) => output == input,
             (Some(U8 | I8), [input @ (U8 | I8), output]) => [input, I32, F32].contains(&output),
             _ => false,
@@ -123,6 +132,7 @@ impl<X: Element, Y: Element> Conv<X, Y> {
 impl Serialize for Weights {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let bytes = match self {
+            Weights::Doubles(values) => bytemuck::cast_slice(values),
             Weights::Floats(values) => bytemuck::cast_slice(values),
             Weights::Signed(values) => bytemuck::cast_slice(values),
             Weights::Unsigned(values) => &values[..],
@@ -141,6 +151,7 @@ impl<'de> Deserialize<'de> for Weights {
         }
         let (format, Borrowed(bytes)) = Deserialize::deserialize(deserializer)?;
         let weights = match format {
+            Format::F64 => values(&bytes).map(Weights::Doubles),
             Format::F32 => values(&bytes).map(Weights::Floats),
             Format::I8 => values(&bytes).map(Weights::Signed),
             Format::U8 => values(&bytes).map(Weights::Unsigned),

@@ -1,6 +1,6 @@
 //! Divides the output among threads.
 //!
-//! A [`Region`] cannot leave its thread, so this is the one place where threads come to share an output. They never
+//! An [`Area`] cannot leave its thread, so this is the one place where threads come to share an output. They never
 //! write the same element: each task goes to one thread, the tasks of a [`Split`] do not overlap, and the problems of a
 //! layer lie in different phases.
 
@@ -8,27 +8,27 @@ use std::ops::Range;
 
 use conv_pack::Span;
 
-use super::block::Block;
 use super::output::Output;
+use super::output_box::OutputBox;
 use super::split::Split;
 use super::threads::Team;
 use super::tiling::TileRun;
-use crate::kernel::region::Region;
+use crate::kernel::finish::Area;
 use crate::layer::problem::Problem;
 
 /// Some outputs of a problem, which one thread computes.
 pub struct Task<'a> {
-    whole: &'a Region<'a>,
+    whole: &'a Area<'a>,
     problem: &'a Problem,
     split: &'a Split,
-    block: Block,
+    block: OutputBox,
     group: usize,
     columns: Range<usize>,
 }
 
 impl<'a> Task<'a> {
     /// Its box of outputs. If it has tiles, the width is their numbers.
-    pub fn block(&self) -> &Block {
+    pub fn block(&self) -> &OutputBox {
         &self.block
     }
 
@@ -44,6 +44,8 @@ impl<'a> Task<'a> {
     #[inline]
     fn output_at(&self, images: Range<usize>, [z, y, x]: [Span; 3]) -> Output<'a> {
         let before = self.split.columns_before(self.group);
+        let is_inside = |span: Span, axis: usize| (span.at(span.count - 1) as usize) < self.problem.axes[axis].output;
+        assert!(is_inside(z, 0) && is_inside(y, 1) && is_inside(x, 2), "the split is for a larger problem");
         Output::new(
             self.whole,
             self.problem,
@@ -83,17 +85,17 @@ pub(super) type Work<'a> = dyn Fn(usize, &mut [u8], &mut dyn Iterator<Item = Tas
 #[derive(Debug)]
 pub(super) struct Disjoint(Vec<Problem>);
 
-struct SharedRegion<'a>(&'a Region<'a>);
+struct SharedArea<'a>(&'a Area<'a>);
 
-impl<'a> SharedRegion<'a> {
-    fn get(&self) -> &'a Region<'a> {
+impl<'a> SharedArea<'a> {
+    fn get(&self) -> &'a Area<'a> {
         self.0
     }
 }
 
 #[allow(unsafe_code)]
-// SAFETY: threads reach the region only through their tasks, whose outputs are disjoint. It outlives them all.
-unsafe impl Sync for SharedRegion<'_> {}
+// SAFETY: threads reach the area only through their tasks, whose outputs are disjoint. It outlives them all.
+unsafe impl Sync for SharedArea<'_> {}
 
 impl Disjoint {
     pub fn new(problems: Vec<Problem>) -> Disjoint {
@@ -121,19 +123,19 @@ impl Disjoint {
     }
 
     /// Spreads the tasks of each problem's split over the team.
-    pub fn spread(&self, whole: &Region<'_>, splits: &[Split], team: &mut Team<'_>, work: &Work<'_>) {
+    pub fn spread(&self, whole: &Area<'_>, splits: &[Split], team: &mut Team<'_>, work: &Work<'_>) {
         spread(&self.0, whole, splits, team, work);
     }
 }
 
 /// The same for a single problem.
-pub(super) fn spread_one(problem: &Problem, whole: &Region<'_>, split: Split, team: &mut Team<'_>, work: &Work<'_>) {
+pub(super) fn spread_one(problem: &Problem, whole: &Area<'_>, split: Split, team: &mut Team<'_>, work: &Work<'_>) {
     assert!(problem.is_dense());
     spread(std::slice::from_ref(problem), whole, &[split], team, work);
 }
 
-fn spread(problems: &[Problem], whole: &Region<'_>, splits: &[Split], team: &mut Team<'_>, work: &Work<'_>) {
-    let (shared, count) = (SharedRegion(whole), problems.len());
+fn spread(problems: &[Problem], whole: &Area<'_>, splits: &[Split], team: &mut Team<'_>, work: &Work<'_>) {
+    let (shared, count) = (SharedArea(whole), problems.len());
     let longest = splits.iter().map(Split::len).max().unwrap_or(0);
     team.spread(longest * count, &|memory, numbers| {
         let task = |index: usize, number: usize| {

@@ -6,8 +6,8 @@ use conv_pack::{Axis, Span};
 
 use super::division::Task;
 use super::split::{Columns, Split};
-use crate::kernel::bounds::ZEROS;
-use crate::kernel::region::Sums;
+use crate::kernel::bounds::{ZERO_WORDS, zeros};
+use crate::kernel::finish::Sums;
 use crate::layer::crop::InputCrop;
 use crate::layer::phases;
 use crate::layer::problem::{Placement, Problem};
@@ -45,19 +45,19 @@ impl Gaps {
     pub(super) fn split(&self, batch: usize) -> Split {
         let size = self.whole.output_size();
         let columns =
-            Columns { groups: 1, count: self.whole.groups * self.whole.filters, width: ZEROS.len(), panels: 1 };
+            Columns { groups: 1, count: self.whole.groups * self.whole.filters, width: ZERO_WORDS, panels: 1 };
         Split::of_boxes(batch, size, [1, 1, 1, size[2]], 1, columns)
     }
 
     pub(super) fn fill(&self, task: &Task<'_>) {
-        let (line, [z, y, _]) = (task.output().region().expect("the line is dense"), &task.block().along);
+        let (line, [z, y, _]) = (task.output().area().expect("the line is dense"), &task.block().along);
         let Axis { output: width, stride, .. } = self.whole.axes[2];
         let partly = self.reaches(0, z.start) && self.reaches(1, y.start);
         let step = if partly { stride.min(width) } else { 1 };
         for x in (0..step).filter(|&x| !(partly && self.reaches(2, x))) {
             let pixels = Span { first: x as isize, count: (width - x).div_ceil(step), step };
             let gap = line.select([Span::all(1), Span::all(1), Span::all(1), pixels], 0..line.channels());
-            gap.finish(Sums { words: &ZEROS, steps: [0; 4], floats: false });
+            gap.finish(Sums::new(zeros::<u8>(), [0; 4]));
         }
     }
 }

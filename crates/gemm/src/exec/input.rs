@@ -21,10 +21,11 @@ impl<'a> Input<'a> {
     /// A view whose copies have this type. Only bytes keep their zero point.
     pub fn tensor(&self, problem: &Problem, wanted: InputType) -> Tensor<'a> {
         let conversion = match (problem.input, wanted) {
+            (Format::F64, _) => Conversion::F64,
             (Format::F32, _) => Conversion::F32,
             (Format::F16, _) => Conversion::F16,
             (Format::Bf16, _) => Conversion::Bf16,
-            (_, InputType::F32) => Conversion::BytesToF32(self.bytes),
+            (_, InputType::Float) => Conversion::BytesToF32(self.bytes),
             (_, InputType::I16) => Conversion::BytesToI16(self.bytes),
             (_, InputType::U8) => Conversion::Bytes(self.bytes),
             (_, InputType::I8) => Conversion::Bytes(self.bytes.as_signed()),

@@ -1,10 +1,10 @@
 //! Tasks, threads and scratch. Each task gets the input, and a part of the output that is its alone.
 
-pub mod block;
 pub mod division;
 pub mod gaps;
 pub mod input;
 pub mod output;
+pub mod output_box;
 pub mod schedule;
 pub mod scratch;
 pub mod split;

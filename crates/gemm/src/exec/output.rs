@@ -5,16 +5,16 @@ use std::ops::Range;
 use conv_pack::Span;
 
 use crate::kernel::bounds::{dense_steps, offset};
-use crate::kernel::region::{Region, Sums};
+use crate::kernel::finish::{Area, Sums};
 use crate::layer::problem::Problem;
 
 /// A box of a problem's outputs and a range of its columns, which count on across the groups. It can only be narrowed.
 ///
-/// It hides where they lie in the layer's output. For a transposed layer that is a [`Region`] for each phase, less what
+/// It hides where they lie in the layer's output. For a transposed layer that is an [`Area`] for each phase, less what
 /// the padding cuts off.
 #[derive(Clone, Copy)]
 pub struct Output<'a> {
-    whole: &'a Region<'a>,
+    whole: &'a Area<'a>,
     problem: &'a Problem,
     places: [Span; 4],
     first_column: usize,
@@ -24,7 +24,7 @@ pub struct Output<'a> {
 impl<'a> Output<'a> {
     #[inline]
     pub(super) fn new(
-        whole: &'a Region<'a>,
+        whole: &'a Area<'a>,
         problem: &'a Problem,
         places: [Span; 4],
         columns: Range<usize>,
@@ -35,6 +35,10 @@ impl<'a> Output<'a> {
     #[inline]
     pub fn extent(&self) -> [usize; 4] {
         self.places.map(|span| span.count)
+    }
+
+    pub fn column_count(&self) -> usize {
+        self.columns
     }
 
     /// Some of its columns.
@@ -53,63 +57,101 @@ impl<'a> Output<'a> {
         narrowed
     }
 
-    /// The places of the phase that has a column, and the layer's channels from there to the end of the phase.
+    /// The outputs of as many columns from `column` on as are one box of pixels, with a range of channels.
+    ///
+    /// Along an axis with a single output, as on a single pixel, the phases are evenly spaced pixels. Several of them
+    /// then make a box, if they lie in the columns in that order.
     #[inline]
-    fn phase_of(&self, column: usize) -> ([Span; 4], Range<usize>) {
-        let (problem, left) = (self.problem, self.first_column + self.columns - column);
-        let ([deep, down, across], [images, z, y, x]) = (&problem.placement, self.places);
+    fn stretch_from(&self, column: usize) -> Stretch {
+        let problem = self.problem;
+        let left = self.first_column + self.columns - column;
+        let [images, own @ ..] = self.places;
+        let place = |phase: [usize; 3]| {
+            let [z, y, x] = [0, 1, 2].map(|axis| problem.placement[axis].of(own[axis], phase[axis]));
+            [images, z, y, x]
+        };
         if problem.phases() == 1 {
-            return ([images, deep.of(z, 0), down.of(y, 0), across.of(x, 0)], column..column + left);
+            return Stretch {
+                places: place([0; 3]),
+                channels: column..column + left,
+                columns: left,
+                phase_steps: [None; 3],
+            };
         }
-        let own = problem.phase_filters();
-        let (group, phase, filter) = (column / problem.filters, column % problem.filters / own, column % own);
-        let line = phase / across.phases;
-        let places = [
-            images,
-            deep.of(z, line / down.phases),
-            down.of(y, line % down.phases),
-            across.of(x, phase % across.phases),
-        ];
-        (places, group * own + filter..group * own + own.min(filter + left))
+        let filters = problem.phase_filters();
+        let [phase_step, filter_step] = problem.column_steps();
+        let within = column % problem.filters;
+        let filter = within / filter_step % filters;
+        let channel = column / problem.filters * filters + filter;
+        let counts = problem.placement.map(|along| along.phases);
+        let steps = dense_steps(counts, phase_step);
+        let phase = [0, 1, 2].map(|axis| within / steps[axis] % counts[axis]);
+
+        // The box grows from the innermost of the columns' axes outwards, for as long as it holds all of the last.
+        let channels = if problem.phases_last { 1 } else { left.min(filters - filter) };
+        let mut stretch = Stretch {
+            places: place(phase),
+            channels: channel..channel + channels,
+            columns: channels,
+            phase_steps: [None; 3],
+        };
+        for axis in (0..3).rev().filter(|&axis| counts[axis] > 1) {
+            if stretch.columns < steps[axis] || own[axis].count > 1 {
+                return stretch;
+            }
+            let count = (left / steps[axis]).min(counts[axis] - phase[axis]);
+            stretch.places[axis + 1].count = count;
+            stretch.places[axis + 1].step = problem.placement[axis].phase_step;
+            stretch.phase_steps[axis] = Some(steps[axis]);
+            stretch.columns *= count;
+        }
+        if problem.phases_last && stretch.columns == filter_step {
+            stretch.channels.end = channel + (left / filter_step).min(filters - filter);
+            stretch.columns *= stretch.channels.len();
+        }
+        stretch
     }
 
-    /// All of it as one region, if it is one.
+    /// All of it as one area, if it is one.
     #[inline]
-    pub fn region(&self) -> Option<Region<'a>> {
-        let ((places, channels), size) = (self.phase_of(self.first_column), self.whole.extent());
+    pub fn area(&self) -> Option<Area<'a>> {
+        let Stretch { places, channels, .. } = self.stretch_from(self.first_column);
+        let size = self.whole.extent();
         let inside =
             (1..4).all(|axis| places[axis].first >= 0 && places[axis].at(places[axis].count - 1) < size[axis] as isize);
         (inside && channels.len() == self.columns).then(|| self.whole.select(places, channels))
     }
 
     /// Finishes all of it from a row of sums for each pixel, in row-major order and `pitch` words apart.
-    pub fn finish_rows(&self, words: &[f32], pitch: usize) {
-        self.finish(Sums { words, steps: dense_steps(self.extent(), pitch), floats: false });
+    pub fn finish_rows(&self, words: &[u8], pitch: usize) {
+        self.finish(Sums::new(words, dense_steps(self.extent(), pitch)));
     }
 
-    /// Finishes all of it. A vector must be readable from each column of the sums.
+    /// Finishes all of it from sums whose columns lie side by side. A vector must be readable from each column.
     pub fn finish(&self, sums: Sums<'_>) {
-        let (size, mut done) = (self.whole.extent(), 0);
+        let size = self.whole.extent();
+        let channel_step = if self.problem.phases_last { self.problem.phases() } else { 1 };
+        let mut done = 0;
         while done < self.columns {
-            let (mut places, channels) = self.phase_of(self.first_column + done);
-            let (mut sums, mut phases) = (sums, 1);
-            if self.problem.placement[2].phases > 1
-                && places[3].count == 1
-                && channels.len() == self.problem.phase_filters()
-            {
-                // The phases of a single output are a line.
-                let (across, own) = (&self.problem.placement[2], channels.len());
-                phases =
-                    ((self.columns - done) / own).min(across.phases - (self.first_column + done) / own % across.phases);
-                (places[3].count, places[3].step, sums.steps[3]) = (phases, across.phase_step, own);
-            }
+            let Stretch { places, channels, columns, phase_steps } = self.stretch_from(self.first_column + done);
+            let [z, y, x] = [0, 1, 2].map(|axis| phase_steps[axis].unwrap_or(sums.steps[axis + 1]));
+            let steps = [sums.steps[0], z, y, x];
             let skipped = [0, 1, 2, 3].map(|axis| places[axis].inside(size[axis]).start);
             let places = [0, 1, 2, 3].map(|axis| places[axis].clipped(size[axis]));
             if places.iter().all(|span| span.count > 0) {
-                let words = &sums.words[offset(skipped, sums.steps) + done..];
-                self.whole.select(places, channels.clone()).finish(Sums { words, ..sums });
+                let words = &sums.words[(offset(skipped, steps) + done) * self.problem.cpu.word_bytes..];
+                self.whole.select(places, channels).finish(Sums { words, steps, channel_step, ..sums });
             }
-            done += phases * channels.len();
+            done += columns;
         }
     }
+}
+
+/// Consecutive columns whose outputs are one box of the layer's.
+struct Stretch {
+    places: [Span; 4],
+    channels: Range<usize>,
+    columns: usize,
+    /// Along the axes whose places are phases: the columns from one to the next.
+    phase_steps: [Option<usize>; 3],
 }

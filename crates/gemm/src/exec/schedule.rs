@@ -12,8 +12,8 @@ use super::scratch::Scratch;
 use super::split::Split;
 use super::tiling::{Side, Tiling};
 use super::workspace::Workspace;
-use crate::kernel::epilogue::Epilogue;
-use crate::kernel::region::{Region, Residual};
+use crate::kernel::finish::Epilogue;
+use crate::kernel::finish::{Area, OutputBytes, Residual};
 use crate::layer::crop::{InputCrop, hull};
 use crate::layer::problem::Problem;
 
@@ -47,16 +47,16 @@ pub trait Runner: Debug + Send + Sync {
 pub struct Tensors<'a> {
     pub batch: usize,
     pub input: Input<'a>,
-    pub output: (&'a mut [u8], Strides),
+    pub output: (OutputBytes<'a>, Strides),
     pub residual: Residual<(&'a [u8], Strides)>,
 }
 
 impl<'a> Tensors<'a> {
     /// The whole output of the layer that has this problem.
-    fn into_region(self, problem: &Problem, epilogue: &'a Epilogue) -> Region<'a> {
+    fn into_area(self, problem: &Problem, epilogue: &'a Epilogue) -> Area<'a> {
         let [depth, height, width] = problem.placement.map(|along| along.size);
         let channels = problem.groups * problem.phase_filters();
-        Region::new(problem.cpu, epilogue, self.output, self.residual, [self.batch, depth, height, width], channels)
+        Area::new(problem.cpu, epilogue, self.output, self.residual, [self.batch, depth, height, width], channels)
     }
 }
 
@@ -90,7 +90,7 @@ impl Schedule {
         std::array::from_fn(|axis| {
             let step = |(tiling, part): (Tiling, &Problem)| {
                 let placement = part.placement[axis];
-                tiling.0[axis].cut_step().saturating_mul(placement.step).min(placement.size)
+                tiling.along()[axis].cut_step().saturating_mul(placement.step).min(placement.size)
             };
             self.tilings().zip(&self.parts).map(step).max().unwrap_or(1)
         })
@@ -104,7 +104,7 @@ impl Schedule {
         let whole = self.parts.first().or(self.gaps.as_ref().map(|gaps| &gaps.whole)).expect("the layer has outputs");
         let kept = self.tilings().enumerate().filter_map(|(index, tiling)| {
             let own = |axis: usize| {
-                self.parts[index].own_outputs(axis, &outputs[axis]).map(|own| tiling.0[axis].whole_tiles(own))
+                self.parts[index].own_outputs(axis, &outputs[axis]).map(|own| tiling.along()[axis].whole_tiles(own))
             };
             Some((index, tiling, [own(0)?, own(1)?, own(2)?]))
         });
@@ -113,7 +113,7 @@ impl Schedule {
             if outputs[axis].len() == whole.placement[axis].size {
                 return InputCrop::whole(whole, axis);
             }
-            let read = hull(kept.iter().map(|(_, tiling, own)| tiling.0[axis].read_by(&own[axis])));
+            let read = hull(kept.iter().map(|(_, tiling, own)| tiling.along()[axis].read_by(&own[axis])));
             InputCrop::new(whole, axis, read.unwrap_or(0..0), may_wrap)
         });
         let moved = kept.iter().map(|&(index, _, ref own)| {
@@ -138,7 +138,7 @@ impl Schedule {
     pub fn run(&self, epilogue: &Epilogue, tensors: Tensors<'_>, workspace: &mut Workspace) -> Result<()> {
         let any = self.runners.first().map(|runner| runner.problem()).or(self.gaps.as_ref().map(|gaps| &gaps.whole));
         let (batch, input) = (tensors.batch, tensors.input);
-        let whole = tensors.into_region(any.expect("the layer has outputs"), epilogue);
+        let whole = tensors.into_area(any.expect("the layer has outputs"), epilogue);
         let threads = workspace.threads_for(batch as f64 * self.cycles);
         let (mut team, splits) = workspace.team(threads, self.scratch_bytes)?;
         splits.clear();
@@ -165,7 +165,7 @@ pub fn run_one(
 ) -> Result<()> {
     let (threads, input) = (workspace.threads_for(cycles), tensors.input);
     let split = runner.split(tensors.batch, threads);
-    let whole = tensors.into_region(runner.problem(), epilogue);
+    let whole = tensors.into_area(runner.problem(), epilogue);
     let (mut team, _) = workspace.team(threads, runner.scratch_bytes())?;
     spread_one(runner.problem(), &whole, split, &mut team, &|_, memory, tasks| {
         runner.run(&input, &mut Scratch::new(memory), tasks)

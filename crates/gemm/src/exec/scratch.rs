@@ -38,7 +38,8 @@ pub fn spread_pitch(bytes: usize) -> usize {
     if bytes.is_multiple_of(512) { bytes + LINE } else { bytes }
 }
 
-/// At least this many words, in an odd number of cache lines. Rows that far apart spread over all sets of the cache.
+/// At least this many words, in an odd number of cache lines, or of pairs of them in f64. Rows that far apart spread over
+/// the sets of the cache.
 pub fn odd_lines(words: usize) -> usize {
     words.next_multiple_of(LINE / 4) | (LINE / 4)
 }

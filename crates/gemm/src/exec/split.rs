@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::block::Block;
+use super::output_box::OutputBox;
 use super::tiling::Tiling;
 use crate::kernel::bounds::part;
 
@@ -74,7 +74,7 @@ impl Split {
     }
 
     /// The block, the group and the columns of a task. Consecutive tasks share their block.
-    pub(super) fn get(&self, task: usize) -> (Block, usize, Range<usize>) {
+    pub(super) fn get(&self, task: usize) -> (OutputBox, usize, Range<usize>) {
         let Columns { groups, count, width, .. } = self.columns;
         let panels = part(count.div_ceil(width), self.column_parts, task % self.column_parts);
         let piece = task / self.column_parts;
@@ -85,7 +85,7 @@ impl Split {
         }
         let [images, planes, lines, units] = ranges;
         let block =
-            Block { images, along: [planes, lines, units.start * self.unit..self.line.min(units.end * self.unit)] };
+            OutputBox { images, along: [planes, lines, units.start * self.unit..self.line.min(units.end * self.unit)] };
         (block, piece % groups, panels.start * width..count.min(panels.end * width))
     }
 

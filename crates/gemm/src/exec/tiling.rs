@@ -63,6 +63,9 @@ pub struct Along {
     period: usize,
     /// From one output of a tile to the next.
     pub step: usize,
+    /// How many taps earlier the next of those meets the same input, and how many of them can meet one.
+    pub shift: usize,
+    pub sharing: usize,
     sheets: usize,
     /// In the largest sheet. Others may end with a tile that has no outputs.
     tiles: usize,
@@ -74,7 +77,10 @@ impl Along {
         let full = axis.kernel / (side.taps * period);
         let pieces = full * period + period.min(axis.kernel - full * side.taps * period);
         let tiles = axis.output.div_ceil(step).div_ceil(side.outputs);
-        Along { axis, side, pieces, period, step, sheets: step.min(axis.output), tiles }
+        let shares = step == axis.dilation / axis.common_step();
+        let shift = if shares { axis.stride / axis.common_step() } else { 0 };
+        let sharing = if shares { (axis.kernel - 1) / shift + 1 } else { 1 };
+        Along { axis, side, pieces, period, step, shift, sharing, sheets: step.min(axis.output), tiles }
     }
 
     /// The tiles that have outputs.
@@ -155,8 +161,10 @@ impl Along {
 }
 
 /// The tiles of a batch, numbered by image, then by sheet and tile along the depth, the height and the width.
+///
+/// No two have an output in common, which threads rely on. So its axes can be read, but only made here.
 #[derive(Clone, Copy, Debug)]
-pub struct Tiling(pub [Along; 3]);
+pub struct Tiling([Along; 3]);
 
 /// Tiles side by side in one sheet.
 #[derive(Clone, Copy, Debug)]
@@ -166,14 +174,33 @@ pub struct TileRun {
     pub tiles: usize,
 }
 
+impl TileRun {
+    /// Some of its outputs along an axis. They count as one tile.
+    pub fn along(mut self, axis: usize, outputs: &Range<usize>) -> TileRun {
+        let span = &mut self.outputs[axis];
+        *span = Span { first: span.at(outputs.start), count: outputs.len(), ..*span };
+        TileRun { tiles: 1, ..self }
+    }
+}
+
 impl Tiling {
     pub fn new(axes: &[Axis; 3], sides: [Side; 3]) -> Tiling {
         Tiling([0, 1, 2].map(|axis| Along::new(axes[axis], sides[axis])))
     }
 
     #[inline]
+    pub fn along(&self) -> &[Along; 3] {
+        &self.0
+    }
+
+    #[inline]
     pub fn points(&self) -> [usize; 3] {
         self.0.each_ref().map(|along| along.side.points)
+    }
+
+    /// The outputs of a whole tile.
+    pub fn tile_outputs(&self) -> usize {
+        self.0.iter().map(|along| along.side.outputs).product()
     }
 
     pub fn sides(&self) -> [Side; 3] {

@@ -2,8 +2,23 @@
 
 use std::ops::Range;
 
+use bytemuck::Pod;
+
+/// The [`zeros`] are at least this many words.
+pub const ZERO_WORDS: usize = 2048;
+
 /// What is read in place of padding, and of a bias that is not wanted.
-pub static ZEROS: [f32; 2048] = [0.0; 2048];
+#[inline(always)]
+pub fn zeros<T: Pod>() -> &'static [T] {
+    static ZEROS: [f64; ZERO_WORDS] = [0.0; _];
+    bytemuck::must_cast_slice(&ZEROS)
+}
+
+/// The words in a slice of any type.
+#[inline(always)]
+pub(super) fn whole_words<T>(slice: &[T], word_bytes: usize) -> usize {
+    size_of_val(slice) >> word_bytes.trailing_zeros()
+}
 
 /// Part `index` of `parts` nearly equal parts of `0..len`. The longer ones come first.
 #[inline]

@@ -20,21 +20,13 @@ macro_rules! unrolled {
     )*}};
 }
 
-pub mod activation;
 pub mod bounds;
 pub mod coming;
-mod curves;
 pub mod depthwise;
-pub mod epilogue;
 pub mod fft;
-mod finish;
-pub mod marks;
+pub mod finish;
+pub mod levels;
 pub mod pixels;
 pub mod product;
-pub mod quantize;
-pub mod region;
-mod sink;
-mod stages;
-mod tile_store;
 pub mod winograd;
 pub mod word;

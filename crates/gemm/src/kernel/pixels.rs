@@ -13,7 +13,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use conv_pack::cpu::{Cpu, Cursor, CursorMut, Routine, Simd};
+use conv_pack::cpu::{Cpu, Cursor, CursorMut, Real, Routine, Simd};
 
 use super::bounds::assert_holds;
 use super::coming::Coming;
@@ -56,7 +56,7 @@ pub enum Adding {
 
 /// The sums of a block, as `[filter][line][pixel]`, and how many of each are wanted.
 pub struct PlaneSums<'a> {
-    pub sums: &'a mut [f32],
+    pub sums: &'a mut [u8],
     pub filter_pitch: usize,
     pub line_pitch: usize,
     pub filters: usize,
@@ -95,32 +95,43 @@ impl Stencil {
 
     /// Multiplies a plane by weights of `[filter][tap]`. Filters, lines and
     /// pixels are rounded up to whole tiles and vectors, in the plane and the weights too.
-    pub fn multiply(&self, cpu: Cpu, plane: &[f32], weights: &[f32], block: PlaneSums<'_>, adding: Adding) {
+    pub fn multiply(&self, cpu: Cpu, plane: &[u8], weights: &[u8], block: PlaneSums<'_>, adding: Adding) {
+        match cpu.has_doubles() {
+            true => self.multiply_words::<f64>(cpu, plane, weights, block, adding),
+            false => self.multiply_words::<f32>(cpu, plane, weights, block, adding),
+        }
+    }
+
+    fn multiply_words<T: Real>(&self, cpu: Cpu, plane: &[u8], weights: &[u8], block: PlaneSums<'_>, adding: Adding) {
         let tile_lines = SLOTS / self.filters;
         let (filters, lines) = (block.filters.next_multiple_of(self.filters), block.lines.next_multiple_of(tile_lines));
         let width = block.width.next_multiple_of(cpu.lanes);
         assert!(width > 0);
         assert_holds(
-            plane.len(),
+            plane.len() / size_of::<T>(),
             [lines / tile_lines],
             [self.pitch.saturating_mul(tile_lines)],
             self.reach.saturating_add(width),
         );
         assert_holds(
-            weights.len(),
+            weights.len() / size_of::<T>(),
             [filters / self.filters],
             [self.filters.saturating_mul(self.filter_pitch)],
             self.weight_reach,
         );
-        assert_holds(block.sums.len(), [filters, lines], [block.filter_pitch, block.line_pitch], width);
+        assert_holds(
+            block.sums.len() / size_of::<T>(),
+            [filters, lines],
+            [block.filter_pitch, block.line_pitch],
+            width,
+        );
         let PlaneSums { filter_pitch, line_pitch, coming, .. } = block;
-        let (plane, weights, sums) = (plane.into(), weights.into(), block.sums.into());
         let slots = std::array::from_fn(|slot| slot % self.filters * filter_pitch + slot / self.filters * line_pitch);
         cpu.run(Sweep {
             stencil: self,
-            plane,
-            weights,
-            sums,
+            plane: Cursor::from(plane).cast::<T>(),
+            weights: Cursor::from(weights).cast(),
+            sums: CursorMut::from(block.sums).cast(),
             filter_pitch,
             line_pitch,
             slots,
@@ -134,11 +145,11 @@ impl Stencil {
 }
 
 /// The arguments of [`Stencil::multiply`], checked and rounded up.
-struct Sweep<'a> {
+struct Sweep<'a, T> {
     stencil: &'a Stencil,
-    plane: Cursor<'a, f32>,
-    weights: Cursor<'a, f32>,
-    sums: CursorMut<'a, f32>,
+    plane: Cursor<'a, T>,
+    weights: Cursor<'a, T>,
+    sums: CursorMut<'a, T>,
     filter_pitch: usize,
     line_pitch: usize,
     /// Where the sums of each slot lie, from those of the first.
@@ -150,11 +161,12 @@ struct Sweep<'a> {
     coming: Option<[Coming<'a>; 2]>,
 }
 
-impl Routine for Sweep<'_> {
+impl<T: Real> Routine for Sweep<'_, T> {
+    type Real = T;
     type Output = ();
 
     #[inline(always)]
-    fn run<S: Simd>(self, simd: S) {
+    fn run<S: Simd<Real = T>>(self, simd: S) {
         let vectors = self.width / S::LANES;
         let tiles = vectors.div_ceil(S::CPU.pixel_vectors);
         let (narrow, wider) = (vectors / tiles, vectors % tiles);
@@ -166,16 +178,16 @@ impl Routine for Sweep<'_> {
                     let x = done * S::LANES;
                     if let Some(both) = &self.coming {
                         for coming in both {
-                            coming.fetch([y, x], [SLOTS, S::CPU.pixel_vectors * S::LANES]);
+                            coming.fetch::<T>([y, x], [SLOTS, S::CPU.pixel_vectors * S::LANES]);
                         }
                     }
                     // SAFETY: the tile lies within the filters, the lines and the width.
                     unsafe {
                         match width {
-                            1 => self.tile::<S, 1>(simd, filter, y, x),
-                            2 => self.tile::<S, 2>(simd, filter, y, x),
+                            2 if const { S::CPU.pixel_vectors >= 2 } => self.tile::<S, 2>(simd, filter, y, x),
+                            3 if const { S::CPU.pixel_vectors >= 3 } => self.tile::<S, 3>(simd, filter, y, x),
                             4 if const { S::CPU.pixel_vectors == 4 } => self.tile::<S, 4>(simd, filter, y, x),
-                            _ => self.tile::<S, 3>(simd, filter, y, x),
+                            _ => self.tile::<S, 1>(simd, filter, y, x),
                         }
                     }
                     done += width;
@@ -185,13 +197,15 @@ impl Routine for Sweep<'_> {
     }
 }
 
-impl Sweep<'_> {
+impl<T: Real> Sweep<'_, T> {
     /// # Safety
     /// The tile that starts at this filter, line and pixel lies within the sweep.
     #[inline(always)]
-    unsafe fn tile<S: Simd, const VECTORS: usize>(&self, simd: S, filter: usize, y: usize, x: usize) {
-        let (stencil, first) = (self.stencil, filter * self.filter_pitch + y * self.line_pitch + x);
-        let (mut sums, mut places) = ([[simd.zero(); VECTORS]; SLOTS], [self.sums; SLOTS]);
+    unsafe fn tile<S: Simd<Real = T>, const VECTORS: usize>(&self, simd: S, filter: usize, y: usize, x: usize) {
+        let stencil = self.stencil;
+        let first = filter * self.filter_pitch + y * self.line_pitch + x;
+        let mut sums = [[simd.zero(); VECTORS]; SLOTS];
+        let mut places = [self.sums; SLOTS];
         // SAFETY: the slots are the tile's, and the visits stay within the stencil's reach and its taps.
         unsafe {
             for slot in 0..SLOTS {
@@ -207,12 +221,14 @@ impl Sweep<'_> {
             for visit in &stencil.visits {
                 let (line, columns) = (plane.skip(visit.plane), stencil.columns.get_unchecked(..visit.taps));
                 macro_rules! taps {
-($($rows:tt)*) => { Self::taps(simd, line, columns, weights, [$($rows)*], &mut sums) };
-}
+                    ($($rows:tt)*) => { Self::taps(simd, line, columns, weights, [$($rows)*], &mut sums) };
+                }
                 // The usual cases get loops without branches. Narrower tiles are too rare to be worth their code.
                 match visit.weights {
                     [Some(a), Some(b), Some(c), Some(d)] => taps![Some(a), Some(b), Some(c), Some(d)],
-                    [a, b, c, d] if VECTORS + 1 < S::CPU.pixel_vectors => taps![a, b, c, d],
+                    [a, b, c, d] if const { VECTORS + 1 < S::CPU.pixel_vectors || S::CPU.is_compact } => {
+                        taps![a, b, c, d]
+                    }
                     [Some(a), None, None, None] => taps![Some(a), None, None, None],
                     [Some(a), Some(b), None, None] => taps![Some(a), Some(b), None, None],
                     [Some(a), Some(b), Some(c), None] => taps![Some(a), Some(b), Some(c), None],
@@ -239,11 +255,11 @@ impl Sweep<'_> {
     /// # Safety
     /// The line and the rows are those of one of a tile's visits.
     #[inline(always)]
-    unsafe fn taps<S: Simd, const VECTORS: usize>(
+    unsafe fn taps<S: Simd<Real = T>, const VECTORS: usize>(
         simd: S,
-        line: Cursor<'_, f32>,
+        line: Cursor<'_, T>,
         columns: &[usize],
-        weights: Cursor<'_, f32>,
+        weights: Cursor<'_, T>,
         rows: [Option<usize>; SLOTS],
         sums: &mut [[S::Vector; VECTORS]; SLOTS],
     ) {

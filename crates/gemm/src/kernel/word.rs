@@ -1,10 +1,11 @@
-//! Kernels multiply 32-bit *words*: one f32, two i16 or four bytes.
+//! Kernels multiply *words*: one f32 or f64, two i16 or four bytes.
 
-use conv_pack::cpu::{ByteProducts, Descriptor, Simd};
+use conv_pack::cpu::{ByteProducts, Descriptor, Real, Simd};
 
 /// What a word holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Word {
+    /// One of the type in the CPU's lanes.
     Float,
     /// i16 on both sides, which is exact everywhere.
     Shorts,
@@ -15,7 +16,7 @@ pub enum Word {
 /// The type of the inputs in a word.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum InputType {
-    F32,
+    Float,
     I16,
     U8,
     I8,
@@ -26,7 +27,7 @@ impl Word {
     #[inline(always)]
     pub fn input_type(self, cpu: &Descriptor) -> InputType {
         match (self, cpu.byte_products) {
-            (Word::Float, _) => InputType::F32,
+            (Word::Float, _) => InputType::Float,
             (Word::Shorts, _) => InputType::I16,
             (Word::Bytes, ByteProducts::ExactSigned) => InputType::I8,
             (Word::Bytes, _) => InputType::U8,
@@ -40,6 +41,11 @@ impl Word {
             Word::Shorts => 2,
             Word::Bytes => 4,
         }
+    }
+
+    /// Whether the product's tiles can go through the epilogue. Where bytes suit all weights, only Winograd multiplies i16.
+    pub(super) const fn is_finished(self, cpu: &Descriptor) -> bool {
+        !(matches!(self, Word::Shorts) && cpu.byte_products.suit_all_weights())
     }
 
     /// The registers that a multiplication needs for products, constants, and a load that the compiler moves ahead.
@@ -61,7 +67,8 @@ impl InputType {
 }
 
 /// A [`Word`] as a type, and how a vector of such words meets a vector of weights.
-pub(super) trait Multiply {
+pub trait Multiply {
+    type Real: Real;
     const WORD: Word;
     const INTEGER: bool = !matches!(Self::WORD, Word::Float);
 
@@ -78,10 +85,11 @@ pub(super) trait Multiply {
 }
 
 macro_rules! multiplies {
-    ($($name:ident: $word:ident, $method:ident, $by_lane:ident;)*) => {$(
-        pub(super) struct $name;
+    ($($name:ident: $real:ty, $word:ident, $method:ident, $by_lane:ident;)*) => {$(
+        pub struct $name;
 
         impl Multiply for $name {
+            type Real = $real;
             const WORD: Word = Word::$word;
 
             #[inline(always)]
@@ -104,7 +112,8 @@ macro_rules! multiplies {
 }
 
 multiplies! {
-    Floats: Float, mul_add, mul_add_by;
-    Shorts: Shorts, dot_i16, dot_i16_by;
-    Bytes: Bytes, dot_bytes, dot_bytes_by;
+    Doubles: f64, Float, mul_add, mul_add_by;
+    Floats: f32, Float, mul_add, mul_add_by;
+    Shorts: f32, Shorts, dot_i16, dot_i16_by;
+    Bytes: f32, Bytes, dot_bytes, dot_bytes_by;
 }

@@ -40,9 +40,7 @@ pub struct Part<'a> {
 pub struct Checked<'a> {
     pub input: ImageShape,
     pub output: ImageShape,
-    /// The problems' filters for each output channel: its pixels if the layer is [unfolded](phases::unfolded), or else 1.
-    pub folds: usize,
-    /// The whole layer. The axes of a transposed one are those that [`phases::complete`] gives, unless it is unfolded.
+    /// The whole layer. The axes of a transposed one are those that [`phases::complete`] gives.
     pub whole: Problem,
     /// The ways to divide it into ordinary convolutions, of which there is at least one.
     pub lowerings: Vec<Vec<Part<'a>>>,
@@ -58,17 +56,23 @@ impl Checked<'_> {
 
 impl Layer {
     pub fn check<'a>(&'a self, packings: &'a Packings, input: Format, input_size: &[usize]) -> Result<Checked<'a>> {
-        let (shape, groups) = (&self.shape, self.groups);
+        let shape = &self.shape;
+        let groups = self.groups;
         let cpu = self.isa.unwrap_or_else(Isa::best).require()?;
         // Integers are exact, and so the same everywhere as it is.
         let cpu = if self.reproducible && input.bytes() > 1 { cpu.reproducible() } else { cpu };
+        let cpu = if input == Format::F64 { cpu.with_words::<f64>() } else { cpu };
         let weights = self.checked_weights()?;
         let (inner, kernel_size) = match self.weight_layout {
             Layout::Nhwc => (shape[shape.len() - 1], &shape[1..shape.len() - 1]),
             _ => (shape[1], &shape[2..]),
         };
         let side = if self.transposed { "input" } else { "output" };
-        ensure!(groups > 0 && shape[0] % groups == 0, "{groups} groups do not divide {} {side} channels", shape[0]);
+        ensure!(
+            groups > 0 && shape[0].is_multiple_of(groups),
+            "{groups} groups do not divide {} {side} channels",
+            shape[0]
+        );
         ensure!(self.expected_batch > 0, "an expected batch of 0: it must be at least 1");
         let outer = shape[0] / groups;
         let (filters, channels) = if self.transposed { (inner, outer) } else { (outer, inner) };
@@ -80,7 +84,8 @@ impl Layer {
         checked_product("one output image", &self.layout.shape(1, output.channels, &output.size))?;
 
         // With one pixel, the layouts are the same memory.
-        let layout = if input_size.iter().all(|&size| size == 1) { Layout::Nhwc } else { self.layout };
+        let is_single_pixel = input_size.iter().all(|&size| size == 1);
+        let layout = if is_single_pixel { Layout::Nhwc } else { self.layout };
         let whole = Problem {
             axes,
             margins: None,
@@ -88,6 +93,7 @@ impl Layer {
             groups,
             channels,
             filters,
+            phases_last: is_single_pixel && self.layout == Layout::Nchw,
             layout,
             input,
             cpu,
@@ -101,15 +107,7 @@ impl Layer {
         let taps = whole.taps();
         let (inner_step, tap) = if self.weight_layout == Layout::Nhwc { (1, inner) } else { (taps, 1) };
         let [filter, channel] = if self.transposed { [inner_step, inner * taps] } else { [inner * taps, inner_step] };
-        let unfolded = phases::unfolded(&axes).filter(|_| self.transposed && self.layout == Layout::Nchw);
-        let (kernel, group) = (whole.kernel(), outer * inner * taps);
-        let order = Order { group, filter, channel, tap, kernel, unfolded: unfolded.unwrap_or([Taps::all(1); 3]) };
-        let whole = match unfolded.map(|_| [Axis::identity(1); 3]) {
-            Some(axes) => {
-                Problem { axes, placement: Placement::dense(&axes), filters: filters * order.folds(), ..whole }
-            }
-            None => whole,
-        };
+        let order = Order { group: outer * inner * taps, filter, channel, tap, kernel: whole.kernel() };
         let part = |problem: Problem, taps: [Taps; 3]| {
             Ok(Part {
                 problem,
@@ -122,7 +120,7 @@ impl Layer {
             false => vec![vec![part(whole, whole.kernel().map(Taps::all))?]],
         };
         let input = ImageShape { channels: groups * channels, size: input_size.to_vec() };
-        Ok(Checked { input, output, folds: order.folds(), whole, lowerings })
+        Ok(Checked { input, output, whole, lowerings })
     }
 
     fn checked_axes(&self, channels: usize, input_size: &[usize], kernel_size: &[usize]) -> Result<[Axis; 3]> {

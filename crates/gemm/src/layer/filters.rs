@@ -22,17 +22,18 @@ pub struct Filters<'a> {
 #[derive(Debug)]
 pub struct Magnitudes {
     pub sums: Vec<[f64; 2]>,
-    filters: usize,
+    /// The columns of a group, how many phases they are, and the problem's [steps](Problem::column_steps).
+    columns: usize,
     phases: usize,
-    folds: usize,
+    steps: [usize; 2],
 }
 
 impl Magnitudes {
-    /// Those of each phase and fold of an output channel.
+    /// Those of each phase of an output channel.
     pub fn of_channel(&self, channel: usize) -> impl Iterator<Item = [f64; 2]> {
-        let (own, first) = (self.filters / self.phases, channel * self.folds);
-        let phases = self.sums[first / own * self.filters + first % own..].chunks(own).take(self.phases);
-        phases.flat_map(|sums| &sums[..self.folds]).copied()
+        let filters = self.columns / self.phases;
+        let first = channel / filters * self.columns + channel % filters * self.steps[1];
+        self.sums[first..].iter().step_by(self.steps[0]).take(self.phases).copied()
     }
 }
 
@@ -50,9 +51,9 @@ impl<'a> Filters<'a> {
         Ok(Filters { originals, packings, problem: *problem, taps: order.offsets(taps)? })
     }
 
-    /// A weight less its zero point. Bytes are exact in f32.
+    /// A weight less its zero point.
     #[inline]
-    pub fn get(&self, group: usize, filter: usize, channel: usize, tap: usize) -> f32 {
+    pub fn get(&self, group: usize, filter: usize, channel: usize, tap: usize) -> f64 {
         self.originals.get(group, filter, channel, self.taps[tap])
     }
 
@@ -63,13 +64,13 @@ impl<'a> Filters<'a> {
     }
 
     /// The weights of one filter, channel after channel.
-    pub fn of(&self, group: usize, filter: usize) -> impl Iterator<Item = f32> {
+    pub fn of(&self, group: usize, filter: usize) -> impl Iterator<Item = f64> {
         (0..self.problem.channels)
             .flat_map(move |channel| (0..self.taps.len()).map(move |tap| self.get(group, filter, channel, tap)))
     }
 
     /// The weights of all filters.
-    pub fn all(&self) -> impl Iterator<Item = f32> {
+    pub fn all(&self) -> impl Iterator<Item = f64> {
         self.each().flat_map(|(group, filter)| self.of(group, filter))
     }
 
@@ -78,19 +79,23 @@ impl<'a> Filters<'a> {
             let mut sums = zeros(self.problem.groups * self.problem.filters)?;
             for ((group, filter), sums) in self.each().zip(&mut sums) {
                 let add =
-                    |[up, down]: [i64; 2], weight: f32| [up + (weight as i64).max(0), down - (weight as i64).min(0)];
+                    |[up, down]: [i64; 2], weight: f64| [up + (weight as i64).max(0), down - (weight as i64).min(0)];
                 *sums = self.of(group, filter).fold([0; 2], add).map(|sum| sum as f64);
             }
-            let (phases, folds) = (self.problem.phases(), self.originals.order.folds());
-            Ok(Magnitudes { sums, filters: self.problem.filters, phases, folds })
+            let problem = &self.problem;
+            Ok(Magnitudes { sums, columns: problem.filters, phases: problem.phases(), steps: problem.column_steps() })
         })
     }
 
     /// What `pack` makes of these weights, unless the layer has kept it for this type and variant. It must depend on no
     /// image size.
     pub fn packed<T: Any + Send + Sync>(&self, variant: &[usize], pack: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
-        let (kernel, phases) = (self.problem.kernel(), self.problem.placement.map(|along| along.phases));
-        let selection = Selection { first_tap: self.taps[0], kernel, phases, unfolded: self.originals.order.unfolded };
+        let selection = Selection {
+            first_tap: self.taps[0],
+            kernel: self.problem.kernel(),
+            phases: self.problem.placement.map(|along| along.phases),
+            phases_last: self.problem.phases_last,
+        };
         self.packings.get_or_pack(selection, variant, pack)
     }
 }

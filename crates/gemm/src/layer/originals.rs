@@ -1,6 +1,6 @@
 //! Where the weights of one problem lie in the layer's own copy, whatever their order and type.
 
-use bytemuck::Pod;
+use conv_pack::cpu::Real;
 use conv_pack::{Format, Result, zeros};
 
 use super::problem::Problem;
@@ -28,16 +28,9 @@ pub struct Order {
     pub channel: usize,
     pub tap: usize,
     pub kernel: [usize; 3],
-    /// The taps of a stored filter that are [unfolded](super::phases::unfolded) into filters. Most layers have only the first.
-    pub unfolded: [Taps; 3],
 }
 
 impl Order {
-    /// The filters that each stored one becomes.
-    pub fn folds(&self) -> usize {
-        self.unfolded.iter().map(|taps| taps.count).product()
-    }
-
     /// Where a place in a box of taps lies.
     #[inline]
     fn offset(&self, taps: &[Taps; 3], place: [usize; 3]) -> usize {
@@ -58,21 +51,16 @@ impl Order {
     }
 }
 
-/// Each value `times` in a row, and then `room` zeros.
-pub fn repeated<T: Pod>(values: &[T], times: usize, room: usize) -> Result<Vec<T>> {
-    let mut all = zeros(values.len() * times + room)?;
-    all.chunks_mut(times).zip(values).for_each(|(run, &value)| run.fill(value));
-    Ok(all)
-}
-
 /// It shares the weights with the layer, and keeps them alive.
 #[derive(Debug)]
 pub struct Originals {
     weights: Weights,
     zero_points: Vec<i32>,
-    pub(super) order: Order,
+    order: Order,
     taps: [Taps; 3],
+    /// The filters of one phase, and the columns from one of them to the next.
     phase_filters: usize,
+    filter_step: usize,
     /// Where each filter of a group starts.
     starts: Vec<usize>,
 }
@@ -87,23 +75,21 @@ impl Originals {
         taps: [Taps; 3],
     ) -> Result<Originals> {
         let phases = order.offsets(problem.placement.map(|along| Taps::all(along.phases)))?;
-        let (mut starts, phase_filters) = (zeros(problem.filters)?, problem.phase_filters());
-        let folds = order.offsets(order.unfolded)?;
-        for (starts, phase) in starts.chunks_mut(phase_filters).zip(phases) {
-            for (filter, starts) in starts.chunks_mut(folds.len()).enumerate() {
-                starts.iter_mut().zip(&folds).for_each(|(start, fold)| *start = phase + filter * order.filter + fold);
+        let mut starts = zeros(problem.filters)?;
+        let [phase_step, filter_step] = problem.column_steps();
+        for (phase, offset) in phases.into_iter().enumerate() {
+            for filter in 0..problem.phase_filters() {
+                starts[phase * phase_step + filter * filter_step] = offset + filter * order.filter;
             }
         }
+        let zero_points = zero_points.to_vec();
         Ok(Originals {
             weights: weights.clone(),
-            zero_points: if zero_points.len() > 1 {
-                repeated(zero_points, folds.len(), 0)?
-            } else {
-                zero_points.to_vec()
-            },
+            zero_points,
             order,
             taps,
-            phase_filters,
+            phase_filters: problem.phase_filters(),
+            filter_step,
             starts,
         })
     }
@@ -112,7 +98,7 @@ impl Originals {
     fn zero_point(&self, group: usize, filter: usize) -> i32 {
         match *self.zero_points {
             [all] => all,
-            _ => self.zero_points[group * self.phase_filters + filter % self.phase_filters],
+            _ => self.zero_points[group * self.phase_filters + filter / self.filter_step % self.phase_filters],
         }
     }
 
@@ -127,22 +113,23 @@ impl Originals {
 
     /// The weight of the tap at this offset, less its zero point.
     #[inline]
-    pub(super) fn get(&self, group: usize, filter: usize, channel: usize, offset: usize) -> f32 {
+    pub(super) fn get(&self, group: usize, filter: usize, channel: usize, offset: usize) -> f64 {
         let at = group * self.order.group + self.starts[filter] + channel * self.order.channel + offset;
         match &self.weights {
-            Weights::Floats(values) => values[at],
-            Weights::Signed(values) => (i32::from(values[at]) - self.zero_point(group, filter)) as f32,
-            Weights::Unsigned(values) => (i32::from(values[at]) - self.zero_point(group, filter)) as f32,
+            Weights::Doubles(values) => values[at],
+            Weights::Floats(values) => values[at].into(),
+            Weights::Signed(values) => (i32::from(values[at]) - self.zero_point(group, filter)).into(),
+            Weights::Unsigned(values) => (i32::from(values[at]) - self.zero_point(group, filter)).into(),
         }
     }
 
     /// Copies some of a line of a filter, from the tap at this place on.
     #[inline]
-    pub fn copy_line(&self, [group, filter, channel]: [usize; 3], first: [usize; 3], to: &mut [f32]) {
-        let (start, step) =
-            (self.order.offset(&self.taps, first), self.taps[2].step.wrapping_mul(self.order.tap as isize));
+    pub fn copy_line<T: Real>(&self, [group, filter, channel]: [usize; 3], first: [usize; 3], to: &mut [T]) {
+        let start = self.order.offset(&self.taps, first);
+        let step = self.taps[2].step.wrapping_mul(self.order.tap as isize);
         for (x, weight) in to.iter_mut().enumerate() {
-            *weight = self.get(group, filter, channel, start.wrapping_add_signed(x as isize * step));
+            *weight = T::nearest(self.get(group, filter, channel, start.wrapping_add_signed(x as isize * step)));
         }
     }
 }

@@ -6,15 +6,13 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use conv_pack::Result;
 
-use super::originals::Taps;
-
 /// The weights that one part of a layer has. Which parts a transposed layer has depends on the image size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Selection {
     pub first_tap: usize,
     pub kernel: [usize; 3],
     pub phases: [usize; 3],
-    pub unfolded: [Taps; 3],
+    pub phases_last: bool,
 }
 
 /// By their type, by the part of the layer that they are for, and by their variant.

@@ -50,14 +50,6 @@ pub fn complete(mut axes: [Axis; 3], rank: usize, padding: &Padding, output_padd
     Ok(axes)
 }
 
-/// The taps that are the outputs of a transposed layer, if it has a single input and no gaps.
-///
-/// Channels first, such a layer is a point-wise one with a filter for each of those taps, which then needs no transposing.
-pub fn unfolded(axes: &[Axis; 3]) -> Option<[Taps; 3]> {
-    let is_taps = |axis: &Axis| axis.input == 1 && axis.dilation == 1 && axis.pad as usize + axis.output <= axis.kernel;
-    axes.iter().all(is_taps).then(|| axes.map(|axis| Taps { first: axis.pad as usize, step: 1, count: axis.output }))
-}
-
 /// The taps from one of a phase to its next.
 fn period(whole: &Axis) -> usize {
     whole.stride / whole.common_step()

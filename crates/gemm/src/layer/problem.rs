@@ -18,8 +18,11 @@ pub struct Problem {
     pub groups: usize,
     /// The input channels of one group.
     pub channels: usize,
-    /// The output channels of one group, phase after phase.
+    /// The output channels of one group, for each phase. They are the *columns* of its product.
     pub filters: usize,
+    /// Whether the phases of a filter lie side by side in the columns, and not the filters of a phase. On a single
+    /// pixel, either is the order of the output in one of the layouts.
+    pub phases_last: bool,
     pub layout: Layout,
     pub input: Format,
     pub cpu: Cpu,
@@ -86,6 +89,11 @@ impl Problem {
         self.filters / self.phases()
     }
 
+    /// The columns from one phase to the next, and from one filter to the next.
+    pub fn column_steps(&self) -> [usize; 2] {
+        if self.phases_last { [1, self.phases()] } else { [self.phase_filters(), 1] }
+    }
+
     pub fn output_size(&self) -> [usize; 3] {
         self.axes.map(|axis| axis.output)
     }
@@ -124,7 +132,7 @@ impl Problem {
     pub fn is_stored_as(&self, wanted: InputType, channels: usize) -> bool {
         let stored = matches!(
             (wanted, self.input),
-            (InputType::F32, Format::F32) | (InputType::U8, Format::U8) | (InputType::I8, Format::I8)
+            (InputType::Float, Format::F32 | Format::F64) | (InputType::U8, Format::U8) | (InputType::I8, Format::I8)
         );
         stored && (self.layout == Layout::Nhwc || channels == 1)
     }

@@ -6,8 +6,8 @@ use conv_pack::cpu::Cpu;
 use conv_pack::{Bytes, Format, Result, ensure};
 
 use super::element::Byte;
-use crate::kernel::epilogue::Limits;
-use crate::kernel::quantize::{Dequantize, Quantize};
+use crate::kernel::finish::Limits;
+use crate::kernel::finish::{Dequantize, Quantize};
 
 /// How bytes stand for real values: `real = scale * (byte - zero_point)`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -109,7 +109,13 @@ impl Quantization {
         let [low, high] = clamp.map(|bound| (bound / self.scale).clamp(min, max).round_ties_even());
         let floor = (low as i32 & 0xffff).wrapping_mul(0x1_0001);
         let base = i32::from_le_bytes([(low as i32 + self.zero_point) as u8; 4]);
-        Limits { low, high, zero_point: self.zero_point, floor, base, ..Limits::default() }
+        Limits {
+            zero_point: self.zero_point,
+            floor,
+            base,
+            range: [min, max],
+            ..Limits::clamping([low.into(), high.into()])
+        }
     }
 }
 

@@ -2,19 +2,21 @@
 
 use std::sync::Arc;
 
-use conv_pack::cpu::MAX_LANES;
+use conv_pack::cpu::{MAX_LANES, Scalar};
 use conv_pack::{Format, Result, ensure, zeros};
 
 use super::filters::Magnitudes;
 use super::quantization::{Quantization, check_scale};
-use crate::kernel::activation::Activation;
-use crate::kernel::epilogue::{Epilogue, Finishing, Limits, Stages};
+use crate::kernel::finish::Activation;
+use crate::kernel::finish::{Epilogue, Finishing, Limits, Stages, as_written};
 
 #[derive(Clone, Debug)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub enum Bias {
     Real(Vec<f32>),
     Integer(Vec<i32>),
+    /// The bits of f64, which no format rounds.
+    Double(Vec<u64>),
 }
 
 /// What the user asked to be done to the sums.
@@ -31,6 +33,11 @@ pub struct OutputStage {
     pub activation: Option<Activation>,
     #[cfg_attr(feature = "serde", serde(skip))]
     pub residual_last: bool,
+    /// For f64: what replaces the clamp, and the value of the activation.
+    #[cfg_attr(feature = "serde", serde(skip))]
+    pub double_clamp: Option<[f64; 2]>,
+    #[cfg_attr(feature = "serde", serde(skip))]
+    pub double_parameter: Option<f64>,
 }
 
 /// JSON has no infinities, and writes an open bound as `null`.
@@ -62,8 +69,14 @@ impl Default for OutputStage {
             residual: None,
             activation: None,
             residual_last: false,
+            double_clamp: None,
+            double_parameter: None,
         }
     }
+}
+
+fn set<T: bytemuck::Pod>(table: &mut [u8], channel: usize, word: T) {
+    table[channel * size_of::<T>()..][..size_of::<T>()].copy_from_slice(bytemuck::bytes_of(&word));
 }
 
 impl OutputStage {
@@ -76,11 +89,13 @@ impl OutputStage {
         input: Quantization,
         magnitudes: &[Arc<Magnitudes>],
     ) -> Result<Epilogue> {
+        let written = self.double_clamp.unwrap_or(self.clamp.map(as_written));
+        ensure!(written[0] <= written[1], "the clamp from {} to {} is empty", written[0], written[1]);
         let [low, high] = self.clamp;
-        ensure!(low <= high, "the clamp from {low} to {high} is empty");
         let given = match &self.bias {
             Some(Bias::Real(bias)) => bias.len(),
             Some(Bias::Integer(bias)) => bias.len(),
+            Some(Bias::Double(bias)) => bias.len(),
             None => channels,
         };
         ensure!(given == channels, "the bias has {given} values, but there are {channels} output channels");
@@ -88,6 +103,7 @@ impl OutputStage {
         let integer = input_format.bytes() == 1;
         let finishing = match output_format {
             Format::F32 if integer => Finishing::Dequantize,
+            Format::F64 => Finishing::F64,
             Format::F32 => Finishing::F32,
             Format::F16 => Finishing::F16,
             Format::Bf16 => Finishing::Bf16,
@@ -98,43 +114,63 @@ impl OutputStage {
             Finishing::Requantize => self.requantizing_limits(output_format, self.clamp)?,
             Finishing::I32 => {
                 ensure!(low.ceil() <= high.floor(), "the clamp from {low} to {high} holds no integer");
-                let [low, high] = [low.ceil(), high.floor()].map(|bound| f32::from_bits(bound as i32 as u32));
-                Limits { low, high, ..Limits::default() }
+                Limits::clamping(self.clamp.map(f64::from))
             }
-            _ => Limits { low, high, ..Limits::default() },
+            Finishing::F64 => Limits::clamping(written),
+            _ => Limits::clamping(self.clamp.map(f64::from)),
         };
-        let (bias, scale) = (zeros(channels + MAX_LANES)?, zeros(if integer { channels + MAX_LANES } else { 0 })?);
-        let mut epilogue =
-            Epilogue { finishing, limits, stages: self.stages(finishing, output_format, limits)?, bias, scale };
+        let table_bytes = (channels + MAX_LANES) * finishing.word_bytes();
+        let mut epilogue = Epilogue {
+            finishing,
+            limits,
+            stages: self.stages(finishing, limits)?,
+            bias: zeros(table_bytes)?,
+            scale: zeros(if integer { table_bytes } else { 0 })?,
+        };
         if integer {
             input.check("the input", input_format)?;
             self.fill_integer_terms(&mut epilogue, input.scale, input.bytes(input_format).zero(), magnitudes)?;
-        } else if let Some(Bias::Real(bias)) = &self.bias {
+            return Ok(epilogue);
+        }
+        for channel in 0..channels {
             // Skipping a padded tap can change the sign of a zero sum. Adding a bias of +0, never -0, hides that.
-            epilogue.bias.iter_mut().zip(bias).for_each(|(slot, bias)| *slot = bias + 0.0);
+            let bias = match &self.bias {
+                Some(Bias::Real(bias)) => f64::from(bias[channel]) + 0.0,
+                Some(Bias::Double(bias)) => f64::from_bits(bias[channel]) + 0.0,
+                Some(Bias::Integer(_)) | None => break,
+            };
+            match finishing {
+                Finishing::F64 => set(&mut epilogue.bias, channel, bias),
+                _ => set(&mut epilogue.bias, channel, bias as f32),
+            }
         }
         Ok(epilogue)
     }
 
-    fn stages(&self, finishing: Finishing, format: Format, limits: Limits) -> Result<Stages> {
+    fn stages(&self, finishing: Finishing, limits: Limits) -> Result<Stages> {
         if let Some(activation) = self.activation {
             activation.check()?;
+            ensure!(
+                self.double_parameter.is_none_or(f64::is_finite),
+                "the activation {activation} needs a finite value"
+            );
             ensure!(
                 finishing != Finishing::I32,
                 "the activation {activation} needs real values, not i32 sums: give the layer its scales"
             );
         }
+        let parameter = self.double_parameter.map(Scalar::new).or(self.activation.map(Activation::value));
         let unit = (finishing == Finishing::Requantize).then_some(self.output.scale);
-        let around_residual = match unit {
+        let before_residual = match unit {
             _ if !self.residual_last => None,
-            None => Some([limits, finishing.open_limits()]),
+            None => Some(limits),
+            // Only the sum with the residual is rounded, and has to fit a byte.
             Some(unit) => {
-                // Only the sum with the residual is rounded, and has to fit a byte.
-                let ([low, high], open) = (self.clamp.map(|bound| bound / unit), OutputStage::default().clamp);
-                Some([Limits { low, high, ..limits }, self.requantizing_limits(format, open)?])
+                let [low, high] = self.clamp.map(|bound| (bound / unit).into());
+                Some(Limits { low, high, ..limits })
             }
         };
-        Ok(Stages { activation: self.activation, unit, around_residual })
+        Ok(Stages { activation: self.activation, parameter: parameter.unwrap_or_default(), unit, before_residual })
     }
 
     fn fill_integer_terms(
@@ -144,22 +180,22 @@ impl OutputStage {
         input_zero: u8,
         magnitudes: &[Arc<Magnitudes>],
     ) -> Result<()> {
-        let (count, channels) = (self.weight_scales.len(), epilogue.bias.len() - MAX_LANES);
+        let (count, channels) = (self.weight_scales.len(), epilogue.bias.len() / size_of::<i32>() - MAX_LANES);
         ensure!([1, channels].contains(&count), "{count} weight scales: give 1, or {channels} for the output channels");
         let (below, above) = (f64::from(input_zero), f64::from(255 - input_zero));
         for (channel, &weight_scale) in self.weight_scales.iter().cycle().take(channels).enumerate() {
             check_scale("the weight", weight_scale)?;
             let unit = input_scale * weight_scale;
-            epilogue.scale[channel] = unit / self.output.scale;
+            let scale = unit / self.output.scale;
             ensure!(
-                epilogue.scale[channel].is_finite() && unit > 0.0,
+                scale.is_finite() && unit > 0.0,
                 "the input scale {input_scale}, weight scale {weight_scale} and output scale {} leave the range of f32",
                 self.output.scale
             );
             let bias = match &self.bias {
                 Some(Bias::Real(bias)) => f64::from((bias[channel] / unit).round_ties_even()),
                 Some(Bias::Integer(bias)) => f64::from(bias[channel]),
-                None => 0.0,
+                Some(Bias::Double(_)) | None => 0.0,
             };
             for [up, down] in magnitudes.iter().flat_map(|part| part.of_channel(channel)).chain([[0.0; 2]]) {
                 let (least, most) = (bias - below * up - above * down, bias + above * up + below * down);
@@ -169,7 +205,8 @@ impl OutputStage {
                      its weights and its bias of {bias} allow {least} to {most}"
                 );
             }
-            epilogue.bias[channel] = f32::from_bits(bias as i32 as u32);
+            set(&mut epilogue.scale, channel, scale);
+            set(&mut epilogue.bias, channel, bias as i32);
         }
         Ok(())
     }

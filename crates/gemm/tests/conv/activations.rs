@@ -8,19 +8,23 @@ use proptest::sample::select;
 
 use crate::case::*;
 use crate::common::{instruction_sets, seeded, uniform};
-use crate::floats::{Real, any_kind};
+use crate::floats::{Real, any_kind, typed};
 use crate::integers::{self, bytes};
+
+fn written(value: f32) -> f64 {
+    value.to_string().parse().unwrap()
+}
 
 fn exactly(activation: Activation, v: f64) -> f64 {
     let half_up = |v: f64| (1.0 + v.tanh()) / 2.0;
     match activation {
-        Activation::LeakyRelu(slope) => v.max(0.0) + f64::from(slope) * v.min(0.0),
-        Activation::Elu(factor) => v.max(0.0) + f64::from(factor) * v.min(0.0).exp_m1(),
+        Activation::LeakyRelu(slope) => v.max(0.0) + written(slope) * v.min(0.0),
+        Activation::Elu(factor) => v.max(0.0) + written(factor) * v.min(0.0).exp_m1(),
         Activation::Sigmoid => half_up(v / 2.0),
         Activation::Tanh => v.tanh(),
         Activation::Silu => v * half_up(v / 2.0),
         Activation::HardSwish => v * (v / 6.0 + 0.5).clamp(0.0, 1.0),
-        Activation::Gelu => v * (1.0 + libm::erf(v / SQRT_2)) / 2.0,
+        Activation::Gelu => v / 2.0 * (1.0 + libm::erf(v / SQRT_2)),
         Activation::GeluTanh => v * half_up((2.0 / PI).sqrt() * (v + 0.044715 * v * v * v)),
         _ => unreachable!("{activation} has no reference"),
     }
@@ -46,6 +50,33 @@ fn each_keeps_its_bound_and_has_the_same_bits_everywhere() {
             assert!(applied(activation, isa, &values) == outputs, "{activation} on {isa}");
         }
     }
+}
+
+#[test]
+fn each_keeps_its_bound_in_f64() {
+    let sizes = (0..0x7ff0_0000_0000_0000)
+        .step_by(0x3_0000_0000_0001)
+        .map(f64::from_bits)
+        .chain((0..12_000).map(|step| f64::from(step) / 293.0));
+    let values: Vec<f64> = sizes.flat_map(|size| [size, -size]).collect();
+    let applied =
+        |conv: Conv<f64>, isa: Isa| conv.strict().isa(isa).plan(&[values.len()]).unwrap().run(&values).unwrap();
+    let identity = Conv::from_f64(&[1.0], &[1, 1, 1]);
+    for &activation in Activation::ALL {
+        let outputs = applied(identity.clone().activation(activation), Isa::Portable);
+        for (&v, &got) in values.iter().zip(&outputs) {
+            assert!(
+                (got - exactly(activation, v)).abs() <= 1e-6 * f64::BOUNDS * v.abs().max(1.0),
+                "{activation} of {v} is {got}"
+            );
+        }
+        for isa in instruction_sets() {
+            assert!(applied(identity.clone().activation(activation), isa) == outputs, "{activation} on {isa}");
+        }
+    }
+    let outputs =
+        applied(identity.activation_f64(Activation::LeakyRelu(0.0), PI).clamp_f64(-SQRT_2, 1.0 / 3.0), Isa::best());
+    assert!(values.iter().zip(outputs).all(|(v, got)| got == (v.max(0.0) + PI * v.min(0.0)).clamp(-SQRT_2, 1.0 / 3.0)));
 }
 
 #[test]
@@ -82,34 +113,34 @@ impl Stages {
     }
 
     /// The output for a sum and a residual, and by how much it may be off.
-    fn of(self, case: &Case, sum: f32, residual: f32) -> (f64, f64) {
-        let residual = if case.residual == Residual::None { 0.0 } else { f64::from(residual) };
+    fn of(self, case: &Case, sum: f64, residual: f64, bounds: f64) -> (f64, f64) {
+        let residual = if case.residual == Residual::None { 0.0 } else { residual };
         let (before, after) = if self.residual_last { (0.0, residual) } else { (residual, 0.0) };
-        let v = f64::from(sum) + before;
+        let v = sum + before;
         let activated = self.activation.map_or(v, |activation| exactly(activation, v));
-        let allowed = 2e-6 * (f64::from(sum.abs()) + residual.abs()).max(1.0);
-        (activated.clamp(self.clamp[0].into(), self.clamp[1].into()) + after, allowed)
+        let allowed = 2e-6 * bounds * (sum.abs() + residual.abs()).max(1.0);
+        (activated.clamp(written(self.clamp[0]), written(self.clamp[1])) + after, allowed)
     }
 }
 
-fn widen<T: Real>(value: T) -> f64 {
-    Into::<f32>::into(value).into()
-}
-
 /// The same plan without the stages gives the sums.
-fn check_floats<T: Real>(case: &Case, way: Way, stages: Stages) {
-    let typed = |values: Vec<f32>| values.into_iter().map(<T as Real>::from).collect::<Vec<T>>();
-    let (input, residual) = (typed(uniform(1, case.input_len())), typed(uniform(2, case.output_len())));
-    let conv = case.conv(&uniform(3, case.weights_len())).bias(&uniform(4, case.output_channels()));
-    let (plain, wide) =
-        (Case { residual: Residual::None, ..case.clone() }, input.iter().map(|&x| x.into()).collect::<Vec<f32>>());
+fn check_floats<T: Real<Sum: Real<Sum = T::Sum>>>(case: &Case, way: Way, stages: Stages) {
+    let [input, residual] = [uniform(1, case.input_len()), uniform(2, case.output_len())].map(typed::<T>);
+    let [weights, bias] = [uniform(3, case.weights_len()), uniform(4, case.output_channels())].map(typed::<T::Sum>);
+    let plain = Case { residual: Residual::None, ..case.clone() };
+    let wide: Vec<T::Sum> = input.iter().map(|x| x.exactly()).collect();
     for isa in instruction_sets() {
-        let plan = case.plan_as(&stages.on(conv.clone().activations::<T>()), way, isa);
-        let sums = plain.run(&plain.plan_as(&conv, Way::Named(plan.name().to_owned().leak()), isa), &wide, &[]);
+        let plan = case.plan_as(&stages.on(T::conv(case, &weights, &bias)), way, isa);
+        let name = Way::Named(plan.name().to_owned().leak());
+        let sums = plain.run(&plain.plan_as(&T::Sum::conv(case, &weights, &bias), name, isa), &wide, &[]);
         for (index, got) in case.run(&plan, &input, &residual).into_iter().enumerate() {
-            let ((wanted, allowed), got) = (stages.of(case, sums[index], residual[index].into()), widen(got));
+            let (wanted, allowed) = stages.of(case, sums[index].widened(), residual[index].widened(), T::BOUNDS);
             let allowed = allowed + wanted.abs() * T::ROUNDING[0] + T::ROUNDING[1];
-            assert!((got - wanted).abs() <= allowed, "{} on {isa}: {got} at {index}, not {wanted}", plan.name());
+            assert!(
+                (got.widened() - wanted).abs() <= allowed,
+                "{} on {isa}: {got} at {index}, not {wanted}",
+                plan.name()
+            );
         }
     }
 }
@@ -123,7 +154,8 @@ fn check_integers(case: &Case, way: Way, stages: Stages) {
     let reals: Vec<f32> = residual.iter().map(|&byte| other.scale * (byte as f32 - 140.0)).collect();
     let sums =
         Case { residual: Residual::None, ..case.clone() }.run(&case.plan(&conv.clone().dequantize()), &input, &[]);
-    let wanted: Vec<_> = sums.iter().zip(&reals).map(|(&sum, &residual)| stages.of(case, sum, residual)).collect();
+    let wanted: Vec<_> =
+        sums.iter().zip(&reals).map(|(&sum, &residual)| stages.of(case, sum.into(), residual.into(), 1.0)).collect();
     let mut first = None;
     for isa in integers::instruction_sets() {
         let floats = case.run(&case.plan_as(&stages.on(conv.clone().dequantize()), way, isa), &input, &reals);
@@ -144,10 +176,11 @@ proptest! {
     #![proptest_config(seeded(60))]
 
     #[test]
-    fn every_algorithm_in_floats(case in any_kind(), number in prop_oneof![0..4_usize, 0..1000_usize], stages in Stages::any(), kind in 0..4) {
+    fn every_algorithm_in_floats(case in any_kind(), number in prop_oneof![0..4_usize, 0..1000_usize], stages in Stages::any(), kind in 0..5) {
         match kind {
             0 => check_floats::<f16>(&case, Way::Numbered(number), stages),
             1 => check_floats::<bf16>(&case, Way::Numbered(number), stages),
+            2 => check_floats::<f64>(&case, Way::Numbered(number), stages),
             _ => check_floats::<f32>(&case, Way::Numbered(number), stages),
         }
     }

@@ -164,10 +164,18 @@ impl Case {
     }
 
     pub fn conv<W: conv_gemm::Weight>(&self, weights: &[W]) -> Conv<W::Input, W::Output> {
+        self.conv_by(weights, Conv::new)
+    }
+
+    pub fn conv_by<W: Element, X: Element, Y: Element>(
+        &self,
+        weights: &[W],
+        new: fn(&[W], &[usize]) -> Conv<X, Y>,
+    ) -> Conv<X, Y> {
         let [outer, inner] =
             if self.transposed { [self.channels, self.filters] } else { [self.filters, self.channels] };
         let shape = self.weight_layout.shape(self.groups * outer, inner, &self.along(|axis| axis.kernel));
-        let conv = Conv::new(&arranged(weights, self.weight_layout, [inner, self.taps()], [0; 2], W::zeroed()), &shape)
+        let conv = new(&arranged(weights, self.weight_layout, [inner, self.taps()], [0; 2], W::zeroed()), &shape)
             .weight_layout(self.weight_layout)
             .layout(self.layout)
             .padding_mode(self.padding_mode)
@@ -205,7 +213,7 @@ impl Case {
     /// Runs between guard pages, with all ones (a NaN) in the output and in the foreign channels.
     pub fn run<X: Element, Y: Element>(&self, plan: &Plan<X, Y>, input: &[X], residual: &[Y]) -> Vec<Y> {
         fn ones<T: Element>() -> T {
-            bytemuck::pod_read_unaligned(&[0xff; 4][..size_of::<T>()])
+            bytemuck::pod_read_unaligned(&[0xff; 8][..size_of::<T>()])
         }
         let (from, to) =
             ([self.groups * self.channels, self.input_pixels()], [self.output_channels(), self.output_pixels()]);
@@ -238,11 +246,11 @@ impl Case {
         own
     }
 
-    /// For each output, the sum of its products and the sum of their magnitudes.
-    pub fn reference(&self, input: &[f64], weights: &[f64]) -> Vec<[f64; 2]> {
+    /// For each output, the sum of its products, the sum of their magnitudes, and the largest magnitude in its window.
+    pub fn reference(&self, input: &[f64], weights: &[f64]) -> Vec<[f64; 3]> {
         let (inputs, outputs, taps, sizes) =
             (self.input_pixels(), self.output_pixels(), self.taps(), self.output_size());
-        let mut sums = vec![[0.0; 2]; self.output_len()];
+        let mut sums = vec![[0.0; 3]; self.output_len()];
         for tap in 0..taps {
             let (mut pairs, mut rest) = (vec![(0, 0)], taps);
             for (axis, &size) in self.axes.iter().zip(&sizes) {
@@ -272,7 +280,7 @@ impl Case {
                     let input = &input[(image_group * self.channels + channel) * inputs..];
                     for &(from, to) in &pairs {
                         let term = input[from] * weight;
-                        sums[to] = [sums[to][0] + term, sums[to][1] + term.abs()];
+                        sums[to] = [sums[to][0] + term, sums[to][1] + term.abs(), sums[to][2].max(input[from].abs())];
                     }
                 }
             }

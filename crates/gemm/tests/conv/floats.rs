@@ -1,38 +1,85 @@
-use conv_gemm::{Algorithm, Conv, Float, Isa, Layout, Padding, bf16, f16};
+use conv_gemm::{Algorithm, Conv, Element, Isa, Layout, Padding, PaddingMode, bf16, f16};
 use proptest::prelude::*;
+use proptest::sample::select;
 
 use crate::case::*;
 use crate::common::{instruction_sets, seeded, uniform};
 
-pub trait Real: Float {
+pub trait Real: Element {
     /// Half the distance from 1 to the next number, and the smallest step.
     const ROUNDING: [f64; 2];
-    fn from(value: f32) -> Self;
+    /// How large the error bounds are against those of f32.
+    const BOUNDS: f64;
+    /// The type of the sums.
+    type Sum: Real;
+
+    /// In f64 it gets digits that f32 lacks.
+    fn near(value: f32) -> Self;
+    fn widened(self) -> f64;
+    fn exactly(self) -> Self::Sum;
+    fn conv(case: &Case, weights: &[Self::Sum], bias: &[Self::Sum]) -> Conv<Self>;
 }
 
-impl Real for f32 {
-    const ROUNDING: [f64; 2] = [f32::EPSILON as f64 / 2.0, 1e-42];
-    fn from(value: f32) -> f32 {
-        value
+macro_rules! singles {
+    ($($type:ty: $rounding:expr, $from:expr;)*) => {$(
+        impl Real for $type {
+            const ROUNDING: [f64; 2] = $rounding;
+            const BOUNDS: f64 = 1.0;
+            type Sum = f32;
+
+            fn near(value: f32) -> Self {
+                $from(value)
+            }
+
+            fn widened(self) -> f64 {
+                self.into()
+            }
+
+            fn exactly(self) -> f32 {
+                self.into()
+            }
+
+            fn conv(case: &Case, weights: &[f32], bias: &[f32]) -> Conv<Self> {
+                case.conv(weights).activations().bias(bias)
+            }
+        }
+    )*};
+}
+
+singles! {
+    f32: [f32::EPSILON as f64 / 2.0, 1e-42], std::convert::identity;
+    f16: [1.0 / 2048.0, 6e-8], f16::from_f32;
+    bf16: [1.0 / 256.0, 1e-40], bf16::from_f32;
+}
+
+impl Real for f64 {
+    const ROUNDING: [f64; 2] = [f64::EPSILON / 2.0, 1e-320];
+    const BOUNDS: f64 = 1.0 / (1 << 29) as f64;
+    type Sum = f64;
+
+    fn near(value: f32) -> f64 {
+        value as f64 * 0.987
+    }
+
+    fn widened(self) -> f64 {
+        self
+    }
+
+    fn exactly(self) -> f64 {
+        self
+    }
+
+    fn conv(case: &Case, weights: &[f64], bias: &[f64]) -> Conv<f64> {
+        case.conv_by(weights, Conv::from_f64).bias_f64(bias)
     }
 }
 
-impl Real for f16 {
-    const ROUNDING: [f64; 2] = [1.0 / 2048.0, 6e-8];
-    fn from(value: f32) -> f16 {
-        f16::from_f32(value)
-    }
+pub fn typed<T: Real>(values: Vec<f32>) -> Vec<T> {
+    values.into_iter().map(T::near).collect()
 }
 
-impl Real for bf16 {
-    const ROUNDING: [f64; 2] = [1.0 / 256.0, 1e-40];
-    fn from(value: f32) -> bf16 {
-        bf16::from_f32(value)
-    }
-}
-
-fn widened<T: Real>(values: &[T]) -> Vec<f64> {
-    values.iter().map(|&value| f64::from(value.into())).collect()
+pub fn widened<T: Real>(values: &[T]) -> Vec<f64> {
+    values.iter().map(|value| value.widened()).collect()
 }
 
 /// Holds a case to the promised error on every instruction set.
@@ -49,36 +96,52 @@ pub fn check_on<T: Real>(isas: &[Isa], case: &Case, way: Way, input: Vec<f32>) {
 }
 
 pub fn check_weights<T: Real>(isas: &[Isa], case: &Case, way: Way, input: Vec<f32>, weights: Vec<f32>) {
-    let typed = |values: Vec<f32>| values.into_iter().map(<T as Real>::from).collect::<Vec<T>>();
-    let (input, residual) = (typed(input), typed(uniform(case.seed ^ 1, case.output_len())));
-    let bias = uniform(case.seed ^ 3, case.output_channels());
+    check_typed::<T>(
+        isas,
+        case,
+        way,
+        &typed(input),
+        &typed(weights),
+        &typed(uniform(case.seed ^ 3, case.output_channels())),
+    );
+}
+
+pub fn check_typed<T: Real>(isas: &[Isa], case: &Case, way: Way, input: &[T], weights: &[T::Sum], bias: &[T::Sum]) {
+    let residual = typed::<T>(uniform(case.seed ^ 1, case.output_len()));
     let [low, high] = [[f32::NEG_INFINITY, f32::INFINITY], [0.0, f32::INFINITY], [-0.25, 0.5]][case.seed as usize % 3];
-    let (x, w, r) = (widened(&input), widened(&weights), widened(&residual));
+    let [x, w, r, b] = [widened(input), widened(weights), widened(&residual), widened(bias)];
     let reference = case.reference(&x, &w);
     let mut norms = vec![0.0; case.output_channels()];
     w.iter().enumerate().for_each(|(index, weight)| norms[case.channel_of_weight(index)] += weight.abs());
-    let images = x.chunks(x.len() / case.batch);
-    let ordinary = |x: &f64| Some(x.abs()).filter(|&size| size < 2_f64.powi(60));
-    let loudest: Vec<f64> = images.map(|image| image.iter().filter_map(ordinary).fold(0.0, f64::max)).collect();
+    let finite = |x: &f64| Some(x.abs()).filter(|size| size.is_finite());
+    let loudest: Vec<f64> =
+        x.chunks(x.len() / case.batch).map(|image| image.iter().filter_map(finite).fold(0.0, f64::max)).collect();
 
-    let conv = case.conv(&weights).activations::<T>().bias(&bias).clamp(low, high);
+    let conv = T::conv(case, weights, bias).clamp(low, high);
     for &isa in isas {
         let plan = case.plan_as(&conv, way, isa);
         let transforms = ![Algorithm::Gemm, Algorithm::Direct].contains(&plan.algorithm());
-        for (index, got) in widened(&case.run(&plan, &input, &residual)).into_iter().enumerate() {
-            let (channel, image) = (case.channel_of_output(index), index / (case.output_len() / case.batch));
-            let extras = [f64::from(bias[channel]), if case.residual == Residual::None { 0.0 } else { r[index] }];
-            let wanted = (reference[index][0] + extras[0] + extras[1]).clamp(low.into(), high.into());
-            let magnitude = reference[index][1] + extras[0].abs() + extras[1].abs();
-            let allowed = (4.0 + 2.0 * ((case.taps() * case.channels) as f64).sqrt()) * f32::ROUNDING[0] * magnitude
-                + if transforms { 5e-6 * loudest[image] * norms[channel] } else { 0.0 }
-                + wanted.abs() * T::ROUNDING[0]
-                + T::ROUNDING[1];
+        for (index, got) in widened(&case.run(&plan, input, &residual)).into_iter().enumerate() {
+            let channel = case.channel_of_output(index);
+            let image = index / (case.output_len() / case.batch);
+            let [sum, magnitude, window] = reference[index];
+            let extras = [b[channel], if case.residual == Residual::None { 0.0 } else { r[index] }];
+            let wanted = (sum + extras[0] + extras[1]).clamp(low.into(), high.into());
+            let magnitude = magnitude + extras[0].abs() + extras[1].abs();
+            let of_sums = (4.0 + 2.0 * ((case.taps() * case.channels) as f64).sqrt()) * f32::ROUNDING[0] * magnitude;
+            let of_transforms =
+                if transforms { (5e-6 * loudest[image]).min(1e-4 * window) * norms[channel] } else { 0.0 };
+            let underflow = if magnitude > 0.0 { T::ROUNDING[1] } else { 0.0 };
+            let allowed = (of_sums + of_transforms) * T::BOUNDS + wanted.abs() * T::ROUNDING[0] + underflow;
             let is_right = match magnitude.is_finite() {
                 true => (got - wanted).abs() <= allowed,
                 false => got == wanted || got.is_nan() && wanted.is_nan(),
             };
-            assert!(is_right, "{} on {isa}: {got} at {index}, not {wanted}\n{case:?}", plan.name());
+            assert!(
+                is_right,
+                "{} on {isa}: {got:e} at {index}, not {wanted:e} within {allowed:e}\n{case:?}",
+                plan.name()
+            );
         }
     }
 }
@@ -115,6 +178,12 @@ proptest! {
     }
 
     #[test]
+    fn doubles(case in any_kind(), number in prop_oneof![0..4_usize, 0..1000_usize], mode in select(PaddingMode::ALL)) {
+        let padding_mode = if case.transposed { PaddingMode::Zeros } else { mode };
+        check::<f64>(&Case { padding_mode, ..case }, Way::Numbered(number));
+    }
+
+    #[test]
     fn half_precision(case in any_kind(), brain: bool) {
         if brain { check::<bf16>(&case, Algorithm::Auto) } else { check::<f16>(&case, Algorithm::Auto) }
     }
@@ -130,6 +199,9 @@ fn every_tile_and_tail() {
                 ..Case::plain(1 + (filters + pixels) % 9, filters, &[pixels], 1, 0)
             };
             check::<f32>(&case, Algorithm::Gemm);
+            if filters <= 33 {
+                check::<f64>(&case, Algorithm::Gemm);
+            }
         }
     }
     for width in 1..=70 {
@@ -173,6 +245,8 @@ fn awkward_shapes() {
         Case { transposed: true, batch: 5, ..Case::plain(9, 1, &[1, 1], 28, 0) },
         Case { transposed: true, residual: Residual::Other, ..Case::plain(4, 20, &[1, 3], 5, 2) }
             .with_axes(|axis| (axis.dilation, axis.output_padding) = (2, 1)),
+        Case { transposed: true, batch: 3, groups: 2, ..Case::plain(6, 150, &[1, 1, 1], 3, 0) }
+            .with_axes(|axis| (axis.stride, axis.dilation, axis.pads, axis.output_padding) = (3, 2, [1, 0], 2)),
         // Too deep and too dilated for a window.
         Case::plain(900, 9, &[24, 24], 3, 11).with_axes(|axis| axis.dilation = 11),
         Case { batch: 300, ..Case::plain(5, 9, &[1, 2], 1, 0) },
@@ -183,7 +257,14 @@ fn awkward_shapes() {
         check::<f32>(&case, Algorithm::Gemm);
         check::<f16>(&case, Algorithm::Direct);
         check::<f32>(&case, Algorithm::Auto);
+        check::<f64>(&case, Algorithm::Auto);
     }
+}
+
+#[test]
+fn numbers_without_a_type_stay_f32() {
+    let output = Conv::new(&[0.5; 2], &[1, 1, 2]).bias(&[1.0]).plan(&[2]).unwrap().run(&[2.0, 4.0]).unwrap();
+    assert_eq!((size_of_val(&output[0]), output[0].abs()), (4, 4.0));
 }
 
 #[test]
@@ -200,8 +281,8 @@ fn same_padding_puts_the_odd_position_where_it_says() {
 
 #[test]
 fn half_precision_sums_are_f32_and_rounded_once() {
-    fn total<T: Real>(isa: Isa, layout: Layout, ones: usize) -> f32 {
-        let one = vec![<T as Real>::from(1.0); ones];
+    fn total<T: Real + conv_gemm::Float>(isa: Isa, layout: Layout, ones: usize) -> f32 {
+        let one = vec![T::near(1.0); ones];
         let conv = Conv::new(&vec![1.0_f32; ones], &[1, ones, 1]).activations::<T>().isa(isa).layout(layout);
         conv.plan(&[1]).unwrap().run(&one).unwrap()[0].into()
     }

@@ -22,3 +22,4 @@ mod regions;
 mod reproducible;
 mod transforms;
 mod variants;
+mod windows;

@@ -61,6 +61,8 @@ proptest! {
         let (shape, small) = (Shape { sizes, transposed, gap, add, threads }, |bits| (bits >> 28) as f32 - 8.0);
         for isa in instruction_sets() {
             check(shape, (small, small, small), [0.0; 2], |b| PackedMatrix::with_isa(b, isa).unwrap());
+            let wide = |bits| f64::from(bits >> 11);
+            check(shape, (wide, |bits| f64::from(bits >> 12), wide), [0.0; 2], |b| PackedMatrix::from_f64(b, isa).unwrap());
             let pack = |b: Matrix<'_, i8>| PackedMatrix::with_zero_points_and_isa(b, a_zero.into(), &[b_zero.into()], isa).unwrap();
             check(shape, (|bits| bits as u8, |bits| bits as i8, |bits| bits as i32 >> 8), [a_zero.into(), b_zero.into()], pack);
         }

@@ -5,19 +5,32 @@ use proptest::prelude::*;
 
 use crate::case::*;
 use crate::common::{instruction_sets, seeded, uniform};
-use crate::floats::{SIXTEEN, check_input};
+use crate::floats::{Real, SIXTEEN, any_kind, check_input, typed};
 
-pub fn check_same_bits(case: &Case, way: impl Into<Way> + Copy, change: impl Fn(&mut [f32], &mut [f32])) {
+pub fn check_same_bits(case: &Case, way: impl Into<Way>, change: impl Fn(&mut [f32], &mut [f32])) {
+    match case.seed % 4 {
+        0 => check_same_bits_in::<f64>(case, way.into(), change),
+        _ => check_same_bits_in::<f32>(case, way.into(), change),
+    }
+}
+
+fn check_same_bits_in<T: Real>(case: &Case, way: Way, change: impl Fn(&mut [f32], &mut [f32])) {
     let case = Case { batch: 3, ..case.clone() };
     let (mut input, residual, mut weights) =
         (uniform(1, case.input_len()), uniform(2, case.output_len()), uniform(3, case.weights_len()));
     change(&mut input, &mut weights);
+    let [input, residual] = [input, residual].map(typed::<T>);
+    let conv = T::conv(&case, &typed(weights), &typed(uniform(4, case.output_channels())));
     for isa in instruction_sets() {
-        let plan = case.plan_as(&case.conv(&weights), way, isa);
-        let bits = |threads: usize, cut_for: Option<usize>, first: usize| -> Vec<u32> {
+        let plan = case.plan_as(&conv, way, isa);
+        let bits = |threads: usize, cut_for: Option<usize>, first: usize| -> Vec<u64> {
             let case = Case { threads, cut_for, batch: 3 - first, ..case.clone() };
             let output = case.run(&plan, &input[first * plan.input_len()..], &residual[first * plan.output_len()..]);
-            output.into_iter().map(|value| if value.is_nan() { u32::MAX } else { value.to_bits() }).collect()
+            output
+                .into_iter()
+                .map(T::widened)
+                .map(|value| if value.is_nan() { u64::MAX } else { value.to_bits() })
+                .collect()
         };
         let alone = bits(1, None, 0);
         let many = Some(2 + case.seed as usize % 255);
@@ -42,6 +55,18 @@ proptest! {
         algorithm in proptest::sample::select(&[Algorithm::Auto, Algorithm::Gemm, Algorithm::Direct][..]),
     ) {
         check_same_bits(&case, algorithm, |_, _| ());
+    }
+
+    /// Each time that an output is written, it grows by the bias.
+    #[test]
+    fn the_tasks_of_any_cut_write_each_output_once(case in any_kind(), number in 0..1000_usize) {
+        let case = Case { residual: Residual::Output, ..case };
+        let conv = case.conv(&uniform(1, case.weights_len())).bias(&vec![1.0; case.output_channels()]);
+        for isa in instruction_sets() {
+            let plan = case.plan_as(&conv, Way::Numbered(number), isa);
+            let output = case.run(&plan, &vec![0.0; case.input_len()], &vec![0.0; case.output_len()]);
+            prop_assert!(output.iter().all(|&writes| writes == 1.0), "{} on {isa}", plan.name());
+        }
     }
 
     #[test]
@@ -98,15 +123,20 @@ fn scratch_is_bounded_whatever_the_image() {
     for (groups, (channels, filters, kernel, dilation)) in layers {
         for case in Case::plain(channels, filters, &[], kernel, 0).layouts() {
             let shape = [groups * filters, channels, kernel, kernel];
-            let conv = Conv::new(&vec![1.0_f32; shape.iter().product()], &shape).groups(groups);
-            let conv = conv.dilation(dilation).padding(dilation * (kernel / 2)).layout(case.layout).strict();
-            for isa in instruction_sets() {
-                let conv = conv.clone().isa(isa);
-                for size in [[7, 7], [112, 112], [50_000, 50_000], [3, 1_000_000]] {
-                    let bytes = pool(1).install(|| conv.plan(&size).unwrap().workspace_bytes());
-                    assert!(bytes < 2 << 20, "{bytes} for {size:?} on {isa}: {case:?}");
-                }
-            }
+            let len = shape.iter().product();
+            let layer = [groups, dilation, dilation * (kernel / 2)];
+            check_scratch(Conv::new(&vec![1.0_f32; len], &shape).layout(case.layout), layer);
+            check_scratch(Conv::from_f64(&vec![1.0; len], &shape).layout(case.layout), layer);
+        }
+    }
+}
+
+fn check_scratch<T: Real>(conv: Conv<T>, [groups, dilation, padding]: [usize; 3]) {
+    for isa in instruction_sets() {
+        let conv = conv.clone().groups(groups).dilation(dilation).padding(padding).strict().isa(isa);
+        for size in [[7, 7], [112, 112], [50_000, 50_000], [3, 1_000_000]] {
+            let bytes = pool(1).install(|| conv.plan(&size).unwrap().workspace_bytes());
+            assert!(bytes < size_of::<T>() << 19, "{bytes} for {size:?}: {conv:?}");
         }
     }
 }

@@ -130,7 +130,7 @@ fn extreme() -> impl Strategy<Value = usize> {
 proptest! {
     #![proptest_config(seeded(5000))]
 
-    /// Whatever is planned and small enough to run gives sums of some of its ones.
+    /// Whatever is planned and small enough to run gives, in each output, the number of ones in its window.
     #[test]
     fn extreme_sizes_are_refused_or_right(
         axes in proptest::collection::vec((1..6_usize, [extreme(), extreme(), extreme(), extreme(), extreme()]), 1..=3),
@@ -146,7 +146,21 @@ proptest! {
         match if transposed { conv.transposed() } else { conv }.plan(&field(0)) {
             Ok(plan) if plan.input_len().max(plan.output_len()) < 100_000 => {
                 let output = plan.run(&vec![1.0; plan.input_len()]).unwrap();
-                prop_assert!(output.iter().all(|sum| (sum - sum.round()).abs() < 0.01 && (-0.5..weights.len() as f32 + 0.5).contains(sum)));
+                // Along each axis, the taps of each output that meet the input.
+                let met = |(&(kernel, [input, stride, dilation, pad, _]), &size): (&(usize, [usize; 5]), &usize)| -> Vec<usize> {
+                    let [input, stride, dilation, pad] = [input, stride, dilation, pad].map(|value| value as i128);
+                    let meets = |at: i128, tap: i128| match transposed {
+                        true => (at + pad - tap * dilation) % stride == 0 && (0..input * stride).contains(&(at + pad - tap * dilation)),
+                        false => (0..input).contains(&(at * stride + tap * dilation - pad)),
+                    };
+                    (0..size as i128).map(|at| (0..kernel as i128).filter(|&tap| meets(at, tap)).count()).collect()
+                };
+                let taps = axes.iter().zip(plan.output_size()).map(met).fold(vec![1], |outer, inner| outer.iter().flat_map(|a| inner.iter().map(move |b| a * b)).collect());
+                for (index, sum) in output.iter().enumerate() {
+                    let pixel = if channels_last { index / (output.len() / taps.len()) } else { index % taps.len() };
+                    let wanted = taps[pixel] * if transposed { filters } else { channels };
+                    prop_assert!((sum - wanted as f32).abs() < 0.01, "{sum} at {index}, not {wanted}");
+                }
             }
             Ok(plan) => prop_assert!(plan.workspace_bytes() / rayon::current_num_threads() < 24 << 20),
             Err(error) => prop_assert!(error.to_string().contains(|letter: char| letter.is_ascii_digit()), "{error}"),

@@ -5,21 +5,24 @@ use proptest::prelude::*;
 
 use crate::case::*;
 use crate::common::{instruction_sets, seeded, uniform};
-use crate::floats::any_kind;
+use crate::floats::{Real, any_kind, typed};
 
 /// The name of the plan, and a hash of the output that each instruction set is asserted to give.
-fn outcome(case: &Case, way: Way, activation: Option<Activation>) -> (String, u64) {
+fn outcome<T: Real>(case: &Case, way: Way, activation: Option<Activation>) -> (String, u64) {
     let [mut input, residual, weights, bias] =
         [case.input_len(), case.output_len(), case.weights_len(), case.output_channels()]
             .map(|len| uniform(len as u64, len));
     if case.seed.is_multiple_of(5) {
         input[0] = 1e30;
     }
-    let conv = activation.into_iter().fold(case.conv(&weights).bias(&bias).reproducible(), conv_gemm::Conv::activation);
+    let conv = activation
+        .into_iter()
+        .fold(T::conv(case, &typed(weights), &typed(bias)).reproducible(), conv_gemm::Conv::activation);
+    let [input, residual] = [input, residual].map(typed::<T>);
     let mut outcomes = instruction_sets().into_iter().map(|isa| {
         let plan = case.plan_as(&conv, way, isa);
-        let add =
-            |hash: u64, value: &f32| (hash ^ u64::from(value.to_bits())).wrapping_mul(0x100_0000_01b3).rotate_left(5);
+        let bits = |value: f64| if size_of::<T>() == 4 { u64::from((value as f32).to_bits()) } else { value.to_bits() };
+        let add = |hash: u64, value: &T| (hash ^ bits(value.widened())).wrapping_mul(0x100_0000_01b3).rotate_left(5);
         (isa, (plan.name().to_owned(), case.run(&plan, &input, &residual).iter().fold(0, add)))
     });
     let (_, first) = outcomes.next().unwrap();
@@ -34,8 +37,10 @@ proptest! {
     fn every_candidate_has_the_same_bits(
         case in any_kind().prop_filter("quick on portable", |case| case.output_len() * case.taps() * case.channels < 2_000_000),
         number in prop_oneof![0..5_usize, 0..1000_usize],
+        doubles in prop::bool::weighted(0.3),
     ) {
-        outcome(&case, Way::Numbered(number), None);
+        let way = Way::Numbered(number);
+        if doubles { outcome::<f64>(&case, way, None) } else { outcome::<f32>(&case, way, None) };
     }
 }
 
@@ -58,7 +63,9 @@ fn outputs_have_their_stored_hashes() {
         (Case::plain(1, 1, &[9000], 700, 0), auto, Some(Activation::Tanh)),
         (Case::plain(3, 5, &[8, 9, 10], 3, 1), auto, None),
     ];
-    let outcomes = layers.map(|(case, way, activation)| outcome(&case, way, activation));
-    let lines = outcomes.map(|(name, hash)| format!("{hash:016x} {name}\n"));
-    assert_eq!(lines.concat(), include_str!("../stored/reproducible.txt"));
+    let singles = layers.iter().map(|(case, way, activation)| outcome::<f32>(case, *way, *activation));
+    let doubles =
+        [1, 2, 7].map(|index| &layers[index]).map(|(case, way, activation)| outcome::<f64>(case, *way, *activation));
+    let lines: String = singles.chain(doubles).map(|(name, hash)| format!("{hash:016x} {name}\n")).collect();
+    assert_eq!(lines, include_str!("../stored/reproducible.txt"));
 }

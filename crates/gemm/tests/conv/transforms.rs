@@ -21,8 +21,10 @@ const LONG: Family =
 const LARGE_DEPTHWISE: Family = Family { groups: &[3, 16, 17, 40], channels: &[1], filters: &[1], ..FFT };
 
 pub fn winograd_cases() -> impl Strategy<Value = Case> {
-    // Some axis needs two taps in each phase of its stride.
-    let has_pairs = |case: &Case| case.axes.iter().any(|axis| axis.kernel >= 2 * axis.stride);
+    // Some axis needs two taps in each phase of its stride. Along a single input, each tap is a phase.
+    let has_pairs = |case: &Case| {
+        case.axes.iter().any(|axis| axis.kernel >= 2 * axis.stride && !(case.transposed && axis.input == 1))
+    };
     prop_oneof![4 => WINOGRAD.cases(), 1 => Family { transposed: true, ..WINOGRAD }.cases()]
         .prop_filter("taps", has_pairs)
 }
@@ -36,10 +38,11 @@ proptest! {
     #![proptest_config(seeded(70))]
 
     #[test]
-    fn errors_keep_their_bound((algorithm, case) in cases(), kind in 0..6) {
+    fn errors_keep_their_bound((algorithm, case) in cases(), kind in 0..8) {
         match kind {
             0 => check::<f16>(&case, algorithm),
             1 => check::<bf16>(&case, algorithm),
+            2 | 3 => check::<f64>(&case, algorithm),
             _ => check::<f32>(&case, algorithm),
         }
     }

@@ -3,12 +3,13 @@
 use std::arch::is_x86_feature_detected as is_detected;
 use std::arch::x86_64::*;
 use std::convert::identity;
+use std::mem::MaybeUninit;
 
 use bytemuck::cast;
 
 use super::descriptor::{ByteProducts, Counts, Descriptor};
 use super::short::{read_short, write_short};
-use super::simd::{MAX_LANES, Routine, Simd};
+use super::simd::{MAX_LANES, Native, Routine, Simd};
 
 #[derive(Clone, Copy)]
 pub struct Avx2<const DOTS: u8>(());
@@ -85,11 +86,12 @@ fn imitated_dot_bytes(a: __m256i, b: __m256i, sum: __m256i) -> __m256i {
 }
 
 impl<const DOTS: u8> Simd for Avx2<DOTS> {
+    type Real = f32;
     type Vector = __m256;
-    type Base = Avx2<PAIRS>;
     const CPU: Descriptor = Descriptor {
         detect: if DOTS == VNNI { has_vnni } else { has_avx2 },
         lanes: 8,
+        word_bytes: 4,
         registers: 16,
         tile_rows: [8, 6, 3, 0],
         panel_vectors: &[2, 3, 1],
@@ -99,13 +101,9 @@ impl<const DOTS: u8> Simd for Avx2<DOTS> {
         masks_lanes: false,
         byte_products: if DOTS == PAIRS { ByteProducts::SaturatingPairs } else { ByteProducts::Exact },
         prefers_matrixmultiply: false,
+        is_compact: false,
         prices: if DOTS == PAIRS { PRICES } else { VNNI_PRICES },
     };
-
-    #[inline(always)]
-    unsafe fn assume() -> Self {
-        Avx2(())
-    }
 
     #[inline(always)]
     fn run<R: Routine>(self, routine: R) -> R::Output {
@@ -136,7 +134,7 @@ impl<const DOTS: u8> Simd for Avx2<DOTS> {
     }
 
     #[inline(always)]
-    fn store_bytes(self, to: &mut [u8], vector: __m256) {
+    fn store_bytes(self, to: &mut [MaybeUninit<u8>], vector: __m256) {
         // SAFETY: no arm writes more than the slice has.
         unsafe {
             if to.len() >= 32 {
@@ -149,6 +147,11 @@ impl<const DOTS: u8> Simd for Avx2<DOTS> {
             }
             write_short(to, cast(rest))
         }
+    }
+
+    #[inline(always)]
+    fn splat_i32(self, value: i32) -> Self::Vector {
+        self.splat(f32::from_bits(value as u32))
     }
 
     #[inline(always)]
@@ -168,6 +171,7 @@ impl<const DOTS: u8> Simd for Avx2<DOTS> {
         permute(a, indices) = _mm256_permutevar8x32_ps(a, _mm256_castps_si256(indices));
         max(a, b) = _mm256_max_ps(a, b);
         min(a, b) = _mm256_min_ps(a, b);
+        less(a, b) = _mm256_cmp_ps::<_CMP_LT_OQ>(a, b);
         even_then_odd(a, b) = {
             let by_halves = _mm256_castps_pd(_mm256_shuffle_ps::<0b11_01_10_00>(a, b));
             _mm256_castpd_ps(_mm256_permute4x64_pd::<0b11_01_10_00>(by_halves))
@@ -243,5 +247,37 @@ impl<const DOTS: u8> Simd for Avx2<DOTS> {
                 rows[at + 4] = _mm256_permute2f128_ps::<0x31>(mixed[at], mixed[at + 4]);
             }
         }
+    }
+}
+
+impl<const DOTS: u8> Native for Avx2<DOTS> {
+    type Base = Avx2<PAIRS>;
+    type Unfused = Self;
+
+    #[inline(always)]
+    unsafe fn assume() -> Self {
+        Avx2(())
+    }
+
+    #[inline(always)]
+    fn splat_f64(self, value: f64) -> Self::Vector {
+        // SAFETY: the token proves that the CPU has AVX.
+        unsafe { _mm256_castpd_ps(_mm256_set1_pd(value)) }
+    }
+
+    operations! { _mm256_castps_pd, _mm256_castpd_ps;
+        add_f64(a, b) = _mm256_add_pd(a, b);
+        sub_f64(a, b) = _mm256_sub_pd(a, b);
+        mul_f64(a, b) = _mm256_mul_pd(a, b);
+        div_f64(a, b) = _mm256_div_pd(a, b);
+        mul_add_f64(a, b, c) = _mm256_fmadd_pd(a, b, c);
+        neg_mul_add_f64(a, b, c) = _mm256_fnmadd_pd(a, b, c);
+        max_f64(a, b) = _mm256_max_pd(a, b);
+        min_f64(a, b) = _mm256_min_pd(a, b);
+        less_f64(a, b) = _mm256_cmp_pd::<_CMP_LT_OQ>(a, b);
+        into_exponent_f64(a) = _mm256_castsi256_pd(_mm256_slli_epi64::<52>(_mm256_castpd_si256(a)));
+        even_then_odd_f64(a, b) = _mm256_permute4x64_pd::<0b11_01_10_00>(_mm256_shuffle_pd::<0b1010>(a, b));
+        zip_low_f64(a, b) = _mm256_permute2f128_pd::<0x20>(_mm256_unpacklo_pd(a, b), _mm256_unpackhi_pd(a, b));
+        zip_high_f64(a, b) = _mm256_permute2f128_pd::<0x31>(_mm256_unpacklo_pd(a, b), _mm256_unpackhi_pd(a, b));
     }
 }

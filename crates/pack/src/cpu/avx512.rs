@@ -3,9 +3,10 @@
 use std::arch::is_x86_feature_detected as is_detected;
 use std::arch::x86_64::*;
 use std::convert::identity;
+use std::mem::MaybeUninit;
 
 use super::descriptor::{ByteProducts, Counts, Descriptor};
-use super::simd::{MAX_LANES, MAX_SCATTER_STEP, Routine, Simd};
+use super::simd::{MAX_LANES, MAX_SCATTER_STEP, Native, Routine, Simd};
 
 #[derive(Clone, Copy)]
 pub struct Avx512<const VNNI: bool>(());
@@ -156,11 +157,12 @@ fn first_bits(count: usize) -> u64 {
 }
 
 impl<const VNNI: bool> Simd for Avx512<VNNI> {
+    type Real = f32;
     type Vector = __m512;
-    type Base = Avx512<false>;
     const CPU: Descriptor = Descriptor {
         detect: if VNNI { has_vnni } else { has_avx512 },
         lanes: 16,
+        word_bytes: 4,
         registers: 32,
         // Six rows of four vectors run at peak, and narrower tiles gain from eight.
         tile_rows: [8, 8, 8, 6],
@@ -171,13 +173,9 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         masks_lanes: true,
         byte_products: if VNNI { ByteProducts::Exact } else { ByteProducts::SaturatingPairs },
         prefers_matrixmultiply: false,
+        is_compact: false,
         prices: if VNNI { VNNI_PRICES } else { PRICES },
     };
-
-    #[inline(always)]
-    unsafe fn assume() -> Self {
-        Avx512(())
-    }
 
     #[inline(always)]
     fn run<R: Routine>(self, routine: R) -> R::Output {
@@ -200,7 +198,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     }
 
     #[inline(always)]
-    fn store_bytes(self, to: &mut [u8], vector: __m512) {
+    fn store_bytes(self, to: &mut [MaybeUninit<u8>], vector: __m512) {
         let start = to.as_mut_ptr();
         // SAFETY: no arm writes more than the slice has. Masked bytes are not touched.
         unsafe {
@@ -220,13 +218,13 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     }
 
     #[inline(always)]
-    fn store_part<T>(self, to: &mut [u8], most: usize, vector: __m512) {
+    fn store_part<T>(self, to: &mut [MaybeUninit<u8>], most: usize, vector: __m512) {
         let (start, bytes, mask) = (to.as_mut_ptr(), bytemuck::must_cast(vector), first_bits(to.len()));
         // SAFETY: no mask has more than the slice, and the rest is not touched.
         unsafe {
             // A mask of bytes slows a store down even if it is full. A narrow store crosses fewer cache lines.
             match most {
-                _ if size_of::<T>() == 4 => {
+                _ if size_of::<T>() >= 4 => {
                     _mm512_mask_storeu_ps(start.cast(), first_bits(to.len() / 4) as u16, vector)
                 }
                 16 | 32 | 64 if to.len() == most => self.store_bytes(&mut to[..most], vector),
@@ -251,6 +249,11 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     }
 
     #[inline(always)]
+    fn splat_i32(self, value: i32) -> Self::Vector {
+        self.splat(f32::from_bits(value as u32))
+    }
+
+    #[inline(always)]
     fn splat(self, value: f32) -> __m512 {
         // SAFETY: the token proves that the CPU has AVX-512.
         unsafe { _mm512_set1_ps(value) }
@@ -266,6 +269,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         permute(a, indices) = _mm512_permutexvar_ps(_mm512_castps_si512(indices), a);
         max(a, b) = _mm512_max_ps(a, b);
         min(a, b) = _mm512_min_ps(a, b);
+        less(a, b) = _mm512_castsi512_ps(_mm512_movm_epi32(_mm512_cmp_ps_mask::<_CMP_LT_OQ>(a, b)));
         even_then_odd(a, b) =
             _mm512_permutex2var_ps(a, _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 17, 19, 21, 23, 25, 27, 29, 31), b);
     }
@@ -361,5 +365,37 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
                 rows[at + 12] = _mm512_shuffle_f32x4::<0xdd>(ab_odd, cd_odd);
             }
         }
+    }
+}
+
+impl<const VNNI: bool> Native for Avx512<VNNI> {
+    type Base = Avx512<false>;
+    type Unfused = Self;
+
+    #[inline(always)]
+    unsafe fn assume() -> Self {
+        Avx512(())
+    }
+
+    #[inline(always)]
+    fn splat_f64(self, value: f64) -> Self::Vector {
+        // SAFETY: the token proves that the CPU has AVX-512.
+        unsafe { _mm512_castpd_ps(_mm512_set1_pd(value)) }
+    }
+
+    operations! { _mm512_castps_pd, _mm512_castpd_ps;
+        add_f64(a, b) = _mm512_add_pd(a, b);
+        sub_f64(a, b) = _mm512_sub_pd(a, b);
+        mul_f64(a, b) = _mm512_mul_pd(a, b);
+        div_f64(a, b) = _mm512_div_pd(a, b);
+        mul_add_f64(a, b, c) = _mm512_fmadd_pd(a, b, c);
+        neg_mul_add_f64(a, b, c) = _mm512_fnmadd_pd(a, b, c);
+        max_f64(a, b) = _mm512_max_pd(a, b);
+        min_f64(a, b) = _mm512_min_pd(a, b);
+        less_f64(a, b) = _mm512_castsi512_pd(_mm512_movm_epi64(_mm512_cmp_pd_mask::<_CMP_LT_OQ>(a, b)));
+        into_exponent_f64(a) = _mm512_castsi512_pd(_mm512_slli_epi64::<52>(_mm512_castpd_si512(a)));
+        even_then_odd_f64(a, b) = _mm512_permutex2var_pd(a, _mm512_setr_epi64(0, 2, 4, 6, 9, 11, 13, 15), b);
+        zip_low_f64(a, b) = _mm512_permutex2var_pd(a, _mm512_setr_epi64(0, 8, 1, 9, 2, 10, 3, 11), b);
+        zip_high_f64(a, b) = _mm512_permutex2var_pd(a, _mm512_setr_epi64(4, 12, 5, 13, 6, 14, 7, 15), b);
     }
 }

@@ -3,15 +3,17 @@
 use bytemuck::Pod;
 use half::{bf16, f16};
 
+use super::real::Real;
 use super::simd::Simd;
 use crate::conversion::Bytes;
 
-/// A conversion from a tensor's elements to operands, of which one, two or four fill a 32-bit *word*.
+/// A conversion from a tensor's elements to operands, of which one, two or four fill a *word*.
 pub trait Convert: Copy {
     /// The stored type.
     type From: Pod;
     /// The operand type.
     type To: Pod;
+    type Word: Real;
 
     /// Converts one element.
     fn one<S: Simd>(self, simd: S, value: Self::From) -> Self::To;
@@ -27,16 +29,17 @@ pub trait Convert: Copy {
 }
 
 macro_rules! floats {
-    ($($name:ident: $from:ty, |$simd:ident, $value:ident| $one:expr, |$raw:ident| $spread:expr;)*) => {$(
+    ($($name:ident: $from:ty => $to:ty, |$simd:ident, $value:ident| $one:expr, |$raw:ident| $spread:expr;)*) => {$(
         #[derive(Clone, Copy)]
         pub struct $name;
 
         impl Convert for $name {
             type From = $from;
-            type To = f32;
+            type To = $to;
+            type Word = $to;
 
             #[inline(always)]
-            fn one<S: Simd>(self, $simd: S, $value: $from) -> f32 {
+            fn one<S: Simd>(self, $simd: S, $value: $from) -> $to {
                 $one
             }
 
@@ -49,16 +52,18 @@ macro_rules! floats {
 }
 
 floats! {
-    FromF32: f32, |_simd, value| value, |raw| raw;
-    FromF16: f16,
+    FromF64: f64 => f64, |_simd, value| value, |raw| raw;
+    FromF32: f32 => f32, |_simd, value| value, |raw| raw;
+    FromF16: f16 => f32,
         |simd, value| bytemuck::must_cast_slice(&[simd.widen_f16(simd.splat_i32(value.to_bits().into()))])[0],
         |raw| simd.widen_f16(raw);
-    FromBf16: bf16, |_simd, value| value.to_f32_const(), |raw| _simd.shift_left(_simd.widen_u16(raw), _simd.splat_i32(16));
+    FromBf16: bf16 => f32, |_simd, value| value.to_f32_const(), |raw| _simd.shift_left(_simd.widen_u16(raw), _simd.splat_i32(16));
 }
 
 impl Convert for Bytes {
     type From = u8;
     type To = u8;
+    type Word = f32;
 
     #[inline(always)]
     fn one<S: Simd>(self, _: S, value: u8) -> u8 {
@@ -82,6 +87,7 @@ pub struct BytesToI16(pub Bytes);
 impl Convert for BytesToI16 {
     type From = u8;
     type To = i16;
+    type Word = f32;
 
     #[inline(always)]
     fn one<S: Simd>(self, simd: S, value: u8) -> i16 {
@@ -106,6 +112,7 @@ pub struct BytesToF32(pub Bytes);
 impl Convert for BytesToF32 {
     type From = u8;
     type To = f32;
+    type Word = f32;
 
     #[inline(always)]
     fn one<S: Simd>(self, simd: S, value: u8) -> f32 {

@@ -2,6 +2,7 @@
 
 use std::hint::black_box;
 use std::marker::PhantomData;
+use std::mem::MaybeUninit;
 
 use bytemuck::Pod;
 
@@ -42,6 +43,14 @@ impl<'a, T: Pod> From<&'a mut [T]> for CursorMut<'a, T> {
     #[inline(always)]
     fn from(slice: &'a mut [T]) -> Self {
         Cursor::at_start(slice)
+    }
+}
+
+impl<'a, T: Pod> CursorMut<'a, T> {
+    /// At the start of memory that may never have been written. Until it is, nothing may be read there.
+    #[inline(always)]
+    pub fn fresh(slice: &'a mut [MaybeUninit<T>]) -> Self {
+        Cursor::at_start(std::ptr::from_mut(slice) as *mut [T])
     }
 }
 
@@ -140,8 +149,9 @@ impl<'a, T: Pod, const WRITABLE: bool> Cursor<'a, T, WRITABLE> {
     /// They lie in the slice.
     #[inline(always)]
     pub unsafe fn load_part<S: Simd>(self, simd: S, count: usize) -> S::Vector {
+        let bytes = count * size_of::<T>();
         // SAFETY: the slice is borrowed for `'a`, and this reference ends before any cursor can write.
-        simd.load_part(unsafe { &*std::ptr::slice_from_raw_parts(self.checked(4 * count), 4 * count) })
+        simd.load_part(unsafe { &*std::ptr::slice_from_raw_parts(self.checked(bytes), bytes) })
     }
 
     /// Loads up to a vector of elements that lie `step` apart.
@@ -195,7 +205,7 @@ impl<T: Pod> CursorMut<'_, T> {
     pub unsafe fn store_first<S: Simd>(self, simd: S, count: usize, vector: S::Vector) {
         let bytes = count * size_of::<T>();
         // SAFETY: the slice is borrowed exclusively, and this reference ends before any other cursor is used.
-        simd.store_bytes(unsafe { &mut *std::ptr::slice_from_raw_parts_mut(self.checked(bytes), bytes) }, vector)
+        simd.store_bytes(unsafe { &mut *std::ptr::slice_from_raw_parts_mut(self.checked(bytes).cast(), bytes) }, vector)
     }
 
     /// As [`Simd::store_part`], for `count` elements, of which there are at most a constant `most`.
@@ -206,7 +216,7 @@ impl<T: Pod> CursorMut<'_, T> {
     pub unsafe fn store_part<S: Simd>(self, simd: S, count: usize, most: usize, vector: S::Vector) {
         let bytes = count * size_of::<T>();
         // SAFETY: the slice is borrowed exclusively, and this reference ends before any other cursor is used.
-        let to = unsafe { &mut *std::ptr::slice_from_raw_parts_mut(self.checked(bytes), bytes) };
+        let to = unsafe { &mut *std::ptr::slice_from_raw_parts_mut(self.checked(bytes).cast(), bytes) };
         simd.store_part::<T>(to, most * size_of::<T>(), vector)
     }
 

@@ -5,8 +5,9 @@
 pub struct Descriptor {
     /// Whether this process may use the instructions.
     pub detect: fn() -> bool,
-    /// The 32-bit lanes of a vector.
+    /// The words of a vector, and the size of each: 8 bytes for a layer in f64, and else 4.
     pub lanes: usize,
+    pub word_bytes: usize,
     /// The vector registers that a kernel can count on.
     pub registers: usize,
     /// The most rows in a tile of the product that is 1, 2, 3 and 4 vectors wide, as far as the registers allow. Each
@@ -14,7 +15,7 @@ pub struct Descriptor {
     pub tile_rows: [usize; 4],
     /// The widths of panels to consider, in vectors. Of equally fast ones, the first is taken.
     pub panel_vectors: &'static [usize],
-    /// The vectors in each line of a tile that has pixels in its lanes: 3 or 4.
+    /// The vectors in each line of a tile that has pixels in its lanes: 1 to 4.
     pub pixel_vectors: usize,
     /// Whether a multiplication takes one lane of a register for free, while a broadcast from memory is work.
     pub multiplies_by_lane: bool,
@@ -25,8 +26,25 @@ pub struct Descriptor {
     pub byte_products: ByteProducts,
     /// Whether plain float products go to `matrixmultiply`, which has kernels for CPUs that have none here.
     pub prefers_matrixmultiply: bool,
+    /// Whether kernels keep to their most general shape, as each further one would take long to build and gain little.
+    pub is_compact: bool,
     /// The cycles that one of each count takes. `cargo xtask bench prices` fits them.
     pub prices: Counts,
+}
+
+impl Descriptor {
+    /// The same CPU with f64 in its lanes. It has fewer shapes of tile, each of which costs build time.
+    pub const fn for_doubles(self) -> Descriptor {
+        let [one_vector, two_vectors, ..] = self.tile_rows;
+        Descriptor {
+            lanes: self.lanes / 2,
+            word_bytes: 8,
+            tile_rows: [one_vector, two_vectors, 0, 0],
+            panel_vectors: if two_vectors > 0 { &[2, 1] } else { &[1] },
+            multiplies_by_lane: false,
+            ..self
+        }
+    }
 }
 
 /// How [`dot_bytes`](super::simd::Simd::dot_bytes) adds its four products.

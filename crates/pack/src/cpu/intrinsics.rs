@@ -29,7 +29,7 @@ macro_rules! entry_point {
             #[inline(never)]
             unsafe fn enter(self) -> Self::Output {
                 debug_assert!($has());
-                self.run($token)
+                self.run(<Self::Real as super::real::Real>::vectors($token))
             }
         }
 

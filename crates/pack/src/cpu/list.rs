@@ -3,8 +3,9 @@
 use std::{cmp::Ordering, fmt, ops::Deref, str::FromStr};
 
 use super::descriptor::Descriptor;
-use super::model::{FEWEST_LANES, MODEL};
-use super::simd::{Routine, Simd};
+use super::model::{FEWEST_BYTES, MODEL};
+use super::real::Real;
+use super::simd::{Native, Routine, Simd};
 use crate::error::{Error, Result};
 
 /// An instruction set. They compare by preference, as in [`ALL`](Self::ALL). A CPU need not have all that are below its
@@ -66,7 +67,7 @@ macro_rules! with_simd {
     };
     (@ $cpu:expr, $simd:ident, $body:expr, $absent:expr, $($isa:ident, $($role:ident)|*: $type:ty, if $target:meta;)*) => {
         match $cpu {
-            $(#[cfg($target)] Cpu(Isa::$isa, $(Role::$role)|*) => {
+            $(#[cfg($target)] Cpu { isa: Isa::$isa, role: $(Role::$role)|*, .. } => {
                 type $simd = $type;
                 $body
             })*
@@ -87,14 +88,14 @@ impl Isa {
 
     /// Whether this CPU has the instruction set.
     pub fn is_available(self) -> bool {
-        with_simd!(Cpu(self, Role::Fastest), S => (S::CPU.detect)(), false)
+        with_simd!(Cpu::fastest(self), S => (S::CPU.detect)(), false)
     }
 
     #[doc(hidden)]
     pub fn require(self) -> Result<Cpu> {
         let lacking =
             || Error::Unsupported(format!("this CPU lacks {self}: its best instruction set is {}", Isa::best()));
-        self.is_available().then_some(Cpu(self, Role::Fastest)).ok_or_else(lacking)
+        self.is_available().then_some(Cpu::fastest(self)).ok_or_else(lacking)
     }
 }
 
@@ -125,46 +126,81 @@ impl FromStr for Isa {
     }
 }
 
-/// An instruction set that this process is known to have. It dereferences to its [`Descriptor`].
+/// An instruction set that this process is known to have, and the type in its lanes. It dereferences to its [`Descriptor`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Cpu(Isa, Role);
+pub struct Cpu {
+    isa: Isa,
+    role: Role,
+    has_doubles: bool,
+}
 
 /// Something that is made for one type of vectors, such as a table of kernels.
 pub trait Visitor {
     type Output;
 
-    fn visit<S: Simd>(self, simd: S) -> Self::Output;
+    fn visit<S: Native>(self, simd: S) -> Self::Output;
 }
 
 impl Cpu {
+    fn fastest(isa: Isa) -> Cpu {
+        Cpu { isa, role: Role::Fastest, has_doubles: false }
+    }
+
     pub fn best() -> Cpu {
-        Cpu(Isa::best(), Role::Fastest)
+        Cpu::fastest(Isa::best())
+    }
+
+    /// The same CPU with this type in its lanes.
+    #[inline(always)]
+    pub fn with_words<T: Real>(self) -> Cpu {
+        Cpu { has_doubles: T::IS_DOUBLE, ..self }
+    }
+
+    #[inline(always)]
+    pub fn has_doubles(self) -> bool {
+        self.has_doubles
+    }
+
+    /// Panics unless its lanes hold this type. Slices that were checked for its lanes would be too short for others.
+    #[inline(always)]
+    pub fn assert_words<T: Real>(self) {
+        assert!(self.has_doubles == T::IS_DOUBLE, "the lanes hold another type");
     }
 
     pub fn isa(self) -> Isa {
-        self.0
+        self.isa
     }
 
     /// The same CPU for a layer whose floats have the same bits everywhere.
     pub fn reproducible(self) -> Cpu {
-        Cpu(self.0, Role::Reproducible)
+        Cpu { role: Role::Reproducible, ..self }
     }
 
     /// The CPU by whose descriptor all is decided that changes bits: this one, or for reproducible layers the model.
     pub fn deciding(self) -> Cpu {
-        if self.1 == Role::Fastest { self } else { Cpu(self.0, Role::Model) }
+        if self.role == Role::Fastest { self } else { Cpu { role: Role::Model, ..self } }
     }
 
     /// The fewest lanes among the CPUs that have to follow its decisions.
     pub fn fewest_lanes(self) -> usize {
-        if self.1 == Role::Fastest { self.lanes } else { FEWEST_LANES }
+        if self.role == Role::Fastest { self.lanes } else { FEWEST_BYTES / self.word_bytes }
     }
 
-    /// Runs a routine on this CPU's [base](Simd::Base) vectors.
+    /// Runs a routine on this CPU's [base](Native::Base) vectors.
     #[inline(always)]
     pub fn run<R: Routine>(self, routine: R) -> R::Output {
+        /// # Safety
+        /// The CPU has `S`.
+        #[inline(always)]
+        unsafe fn run_on<S: Native, R: Routine>(routine: R) -> R::Output {
+            // SAFETY: an instruction set includes its plainer forms.
+            unsafe {
+                if const { R::ADDS_PRODUCTS } { S::assume().run(routine) } else { S::Unfused::assume().run(routine) }
+            }
+        }
+        self.assert_words::<R::Real>();
         // SAFETY: a `Cpu` is made only of what was detected.
-        with_simd!(self, S => unsafe { S::assume() }.base().run(routine), unreachable!())
+        with_simd!(self, S => unsafe { run_on::<<S as Native>::Base, R>(routine) }, unreachable!())
     }
 
     #[inline(always)]
@@ -179,6 +215,8 @@ impl Deref for Cpu {
 
     #[inline]
     fn deref(&self) -> &Descriptor {
-        with_simd!(*self, S => &S::CPU, &MODEL)
+        let both =
+            with_simd!(*self, S => &const { [S::CPU, S::CPU.for_doubles()] }, &const { [MODEL, MODEL.for_doubles()] });
+        &both[usize::from(self.has_doubles)]
     }
 }

@@ -1,6 +1,6 @@
 //! The CPUs and their vectors. Intrinsics, and the names of instruction sets, appear in this folder only.
 //!
-//! A CPU is one file, with an implementation of [`Simd`] and its [`Descriptor`], and one line in `list.rs`.
+//! A CPU is one file, which implements [`Simd`] and [`Native`] and has a [`Descriptor`], and one line in `list.rs`.
 #![allow(unsafe_code)]
 
 #[macro_use]
@@ -20,6 +20,7 @@ mod cache;
 pub mod convert;
 mod cursor;
 mod descriptor;
+mod doubles;
 mod list;
 mod model;
 #[cfg(target_arch = "aarch64")]
@@ -27,6 +28,7 @@ mod neon;
 #[cfg(all(feature = "plain-vnni", target_arch = "x86_64"))]
 mod plain_vnni;
 mod portable;
+mod real;
 mod short;
 mod simd;
 
@@ -34,4 +36,5 @@ pub use cache::{LINE, level2_cache_bytes};
 pub use cursor::{Cursor, CursorMut};
 pub use descriptor::{ByteProducts, Counts, Descriptor};
 pub use list::{Cpu, Isa, Visitor};
-pub use simd::{MAX_LANES, MAX_SCATTER_STEP, Routine, Simd};
+pub use real::{Real, Scalar};
+pub use simd::{MAX_LANES, MAX_SCATTER_STEP, Native, Routine, Simd};

@@ -46,6 +46,7 @@ const PRICES: Counts = Counts {
 pub const MODEL: Descriptor = Descriptor {
     detect: || false,
     lanes: 16,
+    word_bytes: 4,
     registers: 32,
     tile_rows: [8, 8, 8, 6],
     panel_vectors: &[4, 3, 2, 1],
@@ -55,8 +56,9 @@ pub const MODEL: Descriptor = Descriptor {
     masks_lanes: true,
     byte_products: ByteProducts::Exact,
     prefers_matrixmultiply: false,
+    is_compact: false,
     prices: PRICES,
 };
 
-/// No CPU has fewer lanes.
-pub const FEWEST_LANES: usize = 4;
+/// No CPU has shorter vectors.
+pub const FEWEST_BYTES: usize = 16;

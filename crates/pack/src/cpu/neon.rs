@@ -3,12 +3,13 @@
 use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected as is_detected};
 use std::convert::identity;
+use std::mem::MaybeUninit;
 
 use bytemuck::must_cast as cast;
 
 use super::descriptor::{ByteProducts, Counts, Descriptor};
 use super::short::{load_sixteen, store_sixteen};
-use super::simd::{MAX_LANES, Routine, Simd};
+use super::simd::{MAX_LANES, Native, Routine, Simd};
 
 #[derive(Clone, Copy)]
 pub struct Neon<const DOT: bool>(());
@@ -87,11 +88,12 @@ macro_rules! convert {
 }
 
 impl<const DOT: bool> Simd for Neon<DOT> {
+    type Real = f32;
     type Vector = float32x4_t;
-    type Base = Neon<false>;
     const CPU: Descriptor = Descriptor {
         detect: if DOT { has_dot } else { has_neon },
         lanes: 4,
+        word_bytes: 4,
         registers: 32,
         // Each row also takes a register for its next four words.
         tile_rows: [8, 8, 6, 5],
@@ -102,13 +104,9 @@ impl<const DOT: bool> Simd for Neon<DOT> {
         masks_lanes: false,
         byte_products: if DOT { ByteProducts::ExactSigned } else { ByteProducts::Slow },
         prefers_matrixmultiply: false,
+        is_compact: false,
         prices: PRICES,
     };
-
-    #[inline(always)]
-    unsafe fn assume() -> Self {
-        Neon(())
-    }
 
     #[inline(always)]
     fn run<R: Routine>(self, routine: R) -> R::Output {
@@ -122,8 +120,13 @@ impl<const DOT: bool> Simd for Neon<DOT> {
     }
 
     #[inline(always)]
-    fn store_bytes(self, to: &mut [u8], vector: float32x4_t) {
+    fn store_bytes(self, to: &mut [MaybeUninit<u8>], vector: float32x4_t) {
         store_sixteen(to, vector)
+    }
+
+    #[inline(always)]
+    fn splat_i32(self, value: i32) -> Self::Vector {
+        self.splat(f32::from_bits(value as u32))
     }
 
     #[inline(always)]
@@ -162,6 +165,7 @@ impl<const DOT: bool> Simd for Neon<DOT> {
         // Arm's own `fmax` and `fmin` keep a NaN on either side, and order the zeros.
         max(a, b) = vbslq_f32(vcgtq_f32(a, b), a, b);
         min(a, b) = vbslq_f32(vcltq_f32(a, b), a, b);
+        less(a, b) = vcltq_f32(a, b);
         add_i32(a, b) = vaddq_s32(a, b);
         sub_i32(a, b) = vsubq_s32(a, b);
         mul_i32(a, b) = vmulq_s32(a, b);
@@ -217,5 +221,37 @@ impl<const DOT: bool> Simd for Neon<DOT> {
             (rows[0], rows[1]) = (vzip1q_f32(ac_low, bd_low), vzip2q_f32(ac_low, bd_low));
             (rows[2], rows[3]) = (vzip1q_f32(ac_high, bd_high), vzip2q_f32(ac_high, bd_high));
         }
+    }
+}
+
+impl<const DOT: bool> Native for Neon<DOT> {
+    type Base = Neon<false>;
+    type Unfused = Self;
+
+    #[inline(always)]
+    unsafe fn assume() -> Self {
+        Neon(())
+    }
+
+    #[inline(always)]
+    fn splat_f64(self, value: f64) -> Self::Vector {
+        // SAFETY: the token proves that the CPU has NEON.
+        unsafe { cast(vdupq_n_f64(value)) }
+    }
+
+    operations! { cast, cast;
+        add_f64(a, b) = vaddq_f64(a, b);
+        sub_f64(a, b) = vsubq_f64(a, b);
+        mul_f64(a, b) = vmulq_f64(a, b);
+        div_f64(a, b) = vdivq_f64(a, b);
+        mul_add_f64(a, b, c) = vfmaq_f64(c, a, b);
+        neg_mul_add_f64(a, b, c) = vfmsq_f64(c, a, b);
+        max_f64(a, b) = vbslq_f64(vcgtq_f64(a, b), a, b);
+        min_f64(a, b) = vbslq_f64(vcltq_f64(a, b), a, b);
+        less_f64(a, b) = vcltq_f64(a, b);
+        into_exponent_f64(a) = vshlq_n_u64::<52>(a);
+        even_then_odd_f64(a, b) = vcopyq_laneq_f64::<1, 1>(a, b);
+        zip_low_f64(a, b) = vzip1q_f64(a, b);
+        zip_high_f64(a, b) = vzip2q_f64(a, b);
     }
 }

@@ -1,7 +1,7 @@
 //! For tests: the lanes, tiles and byte products of AVX-512 VNNI in plain Rust, so that its kernels run on any CPU.
 
 use super::descriptor::Descriptor;
-use super::simd::{MAX_LANES, Routine, Simd};
+use super::simd::{MAX_LANES, Native, Routine, Simd};
 
 #[derive(Clone, Copy)]
 pub struct PlainVnni;
@@ -11,4 +11,10 @@ impl Simd for PlainVnni {
 
     // Inlined, sixteen lanes of plain arithmetic would take minutes to compile.
     lanewise_simd!(16 lanes, inline(never), fused false);
+}
+
+impl Native for PlainVnni {
+    type Unfused = Self;
+
+    lanewise_native!(inline(never), fused false);
 }

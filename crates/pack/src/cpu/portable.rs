@@ -1,7 +1,7 @@
 //! Any CPU: plain arrays, which the compiler vectorises for the target's baseline.
 
 use super::descriptor::{ByteProducts, Counts, Descriptor};
-use super::simd::{MAX_LANES, Routine, Simd};
+use super::simd::{MAX_LANES, Native, Routine, Simd};
 
 #[derive(Clone, Copy)]
 pub struct Portable;
@@ -50,6 +50,7 @@ impl Simd for Portable {
     const CPU: Descriptor = Descriptor {
         detect: || true,
         lanes: 4,
+        word_bytes: 4,
         registers: 16,
         tile_rows: [3, 3, 0, 0],
         panel_vectors: &[2, 1],
@@ -59,10 +60,17 @@ impl Simd for Portable {
         masks_lanes: false,
         byte_products: ByteProducts::Exact,
         prefers_matrixmultiply: true,
+        is_compact: true,
         prices: PRICES,
     };
 
     lanewise_simd!(4 lanes, inline(always), fused false);
+}
+
+impl Native for Portable {
+    type Unfused = Self;
+
+    lanewise_native!(inline(always), fused false);
 }
 
 /// The same for reproducible layers. Without an instruction for it, each fused multiply-add is a call, so these
@@ -72,12 +80,18 @@ pub struct Fused;
 
 impl Simd for Fused {
     const CPU: Descriptor = Descriptor {
-        tile_rows: [2, 0, 0, 0],
+        tile_rows: [1, 0, 0, 0],
+        pixel_vectors: 1,
         panel_vectors: &[1],
         prefers_matrixmultiply: false,
-        byte_products: ByteProducts::Slow,
         ..Portable::CPU
     };
 
     lanewise_simd!(4 lanes, inline(never), fused true);
+}
+
+impl Native for Fused {
+    type Unfused = Portable;
+
+    lanewise_native!(inline(never), fused true);
 }

@@ -2,6 +2,8 @@
 //!
 //! Masked loads would be shorter, but AMD leaves open whether their unused lanes fault. Its masked stores are slower.
 
+use std::mem::MaybeUninit;
+
 use bytemuck::Pod;
 
 /// Reads two pieces that may overlap.
@@ -21,11 +23,11 @@ pub fn read_short(from: &[u8]) -> u128 {
 
 /// Writes what follows the last whole 16 bytes of `to`, a piece for each bit of its length.
 #[inline(always)]
-pub fn write_short(to: &mut [u8], [mut bytes, upper]: [u64; 2]) {
+pub fn write_short(to: &mut [MaybeUninit<u8>], [mut bytes, upper]: [u64; 2]) {
     let len = to.len();
     for size in [8, 4, 2, 1] {
         if len & size != 0 {
-            to[len & !(2 * size - 1)..][..size].copy_from_slice(&bytes.to_le_bytes()[..size]);
+            to[len & !(2 * size - 1)..][..size].copy_from_slice(&bytes.to_le_bytes().map(MaybeUninit::new)[..size]);
             bytes = if size == 8 { upper } else { bytes >> (8 * size) };
         }
     }
@@ -39,9 +41,10 @@ pub fn load_sixteen<V: Pod>(from: &[u8]) -> V {
 
 /// As many of 16 bytes as there is room for.
 #[inline(always)]
-pub fn store_sixteen<V: Pod>(to: &mut [u8], vector: V) {
+pub fn store_sixteen<V: Pod>(to: &mut [MaybeUninit<u8>], vector: V) {
     match to.first_chunk_mut::<16>() {
-        Some(whole) => *whole = bytemuck::must_cast(vector),
+        // SAFETY: these are 16 bytes of the slice.
+        Some(whole) => unsafe { whole.as_mut_ptr().cast::<[u8; 16]>().write(bytemuck::must_cast(vector)) },
         None => write_short(to, bytemuck::must_cast(vector)),
     }
 }

@@ -1,13 +1,16 @@
 //! The vector operations that all packers and kernels are written in.
 //!
-//! A vector is a row of 32-bit lanes, which each operation reads as floats or as integers. A generic body is a
+//! A vector is a row of lanes, each of which holds a [`Real`]. Operations on integers read it in 32-bit pieces. A body is a
 //! [`Routine`], and reaches full speed only through [`Simd::run`], which compiles it with the instruction set switched
 //! on. Whatever it calls must be `#[inline(always)]`: in a closure or function that is not inlined, each intrinsic
 //! silently becomes a call.
 
+use std::mem::MaybeUninit;
+
 use bytemuck::Pod;
 
 use super::descriptor::Descriptor;
+use super::real::{Real, Scalar};
 
 const _: () = assert!(cfg!(target_endian = "little"), "lanes are laid out in little-endian order");
 
@@ -19,10 +22,14 @@ pub const MAX_SCATTER_STEP: usize = 8;
 
 /// A piece of work with one generic body for all instruction sets.
 pub trait Routine {
+    /// What its lanes hold.
+    type Real: Real;
     type Output;
+    /// Whether it calls [`Simd::mul_add`]. If not, reproducible layers share its code with all others.
+    const ADDS_PRODUCTS: bool = true;
 
     /// Does the work. Implementations are `#[inline(always)]`.
-    fn run<S: Simd>(self, simd: S) -> Self::Output;
+    fn run<S: Simd<Real = Self::Real>>(self, simd: S) -> Self::Output;
 }
 
 macro_rules! by_lane {
@@ -37,15 +44,10 @@ macro_rules! by_lane {
 
 /// A token that proves that the CPU has an instruction set.
 pub trait Simd: Copy + 'static {
+    type Real: Real;
     type Vector: Pod;
-    /// The same vectors without any extension for integer products. All other code is compiled for these alone.
-    type Base: Simd<Vector = Self::Vector>;
     const CPU: Descriptor;
     const LANES: usize = Self::CPU.lanes;
-
-    /// # Safety
-    /// The CPU has the instruction set. Debug builds assert that in [`run`](Self::run).
-    unsafe fn assume() -> Self;
 
     /// Runs `routine` in a function of its own, compiled for this instruction set.
     fn run<R: Routine>(self, routine: R) -> R::Output;
@@ -53,9 +55,10 @@ pub trait Simd: Copy + 'static {
     /// Fills the start of a vector with the start of `from`, and any rest with zeros.
     fn load_bytes(self, from: &[u8]) -> Self::Vector;
     /// Fills the start of `to` with the start of a vector.
-    fn store_bytes(self, to: &mut [u8], vector: Self::Vector);
+    fn store_bytes(self, to: &mut [MaybeUninit<u8>], vector: Self::Vector);
 
-    fn splat(self, value: f32) -> Self::Vector;
+    fn splat(self, value: Self::Real) -> Self::Vector;
+    fn splat_i32(self, value: i32) -> Self::Vector;
     fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
@@ -68,6 +71,8 @@ pub trait Simd: Copy + 'static {
     fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// `b` unless `a` is less.
     fn min(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// All ones where `a` is less, and zeros elsewhere, also where either is NaN.
+    fn less(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
 
     // Integer arithmetic wraps.
     fn add_i32(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
@@ -119,7 +124,8 @@ pub trait Simd: Copy + 'static {
 
     /// Lanes 0, 2, 4... of `a`, then lanes 1, 3, 5... of `b`.
     fn even_then_odd(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
-    /// For each lane of `indices`, that lane of `a`. Indices count modulo the lanes.
+    /// For each lane of `indices`, that lane of `a`. Indices count modulo the lanes, and stand in each
+    /// [half](Real::HALVES) of their own.
     fn permute(self, a: Self::Vector, indices: Self::Vector) -> Self::Vector;
     /// Transposes the square of the first `LANES` vectors.
     fn transpose(self, rows: &mut [Self::Vector; MAX_LANES]);
@@ -138,7 +144,7 @@ pub trait Simd: Copy + 'static {
 
     /// [`store_bytes`](Self::store_bytes) in the same way, for whole elements. They take at most a constant `_most` bytes.
     #[inline(always)]
-    fn store_part<T>(self, to: &mut [u8], _most: usize, vector: Self::Vector) {
+    fn store_part<T>(self, to: &mut [MaybeUninit<u8>], _most: usize, vector: Self::Vector) {
         self.store_bytes(to, vector)
     }
 
@@ -155,24 +161,30 @@ pub trait Simd: Copy + 'static {
 
     #[inline(always)]
     fn zero(self) -> Self::Vector {
-        self.splat(0.0)
+        self.splat_i32(0)
+    }
+
+    /// The nearest value in each lane.
+    #[inline(always)]
+    fn constant(self, value: f64) -> Self::Vector {
+        self.splat(Real::nearest(value))
+    }
+
+    #[inline(always)]
+    fn scalar(self, value: Scalar) -> Self::Vector {
+        self.splat(Real::of(value))
+    }
+
+    /// Shifts the lowest bits of each lane to where its exponent lies.
+    #[inline(always)]
+    fn into_exponent(self, a: Self::Vector) -> Self::Vector {
+        self.shift_left(a, self.splat_i32(23))
     }
 
     /// The same vector, computed here and no later. The compiler would put work off until its inputs fill the registers.
     #[inline(always)]
     fn settled(self, vector: Self::Vector) -> Self::Vector {
         vector
-    }
-
-    #[inline(always)]
-    fn splat_i32(self, value: i32) -> Self::Vector {
-        self.splat(f32::from_bits(value as u32))
-    }
-
-    #[inline(always)]
-    fn base(self) -> Self::Base {
-        // SAFETY: an instruction set includes its base.
-        unsafe { Self::Base::assume() }
     }
 
     /// As [`load_bytes`](Self::load_bytes), from elements of any type.
@@ -184,7 +196,9 @@ pub trait Simd: Copy + 'static {
     /// As [`store_bytes`](Self::store_bytes), into elements of any type.
     #[inline(always)]
     fn store<T: Pod>(self, to: &mut [T], vector: Self::Vector) {
-        self.store_bytes(bytemuck::must_cast_slice_mut(to), vector)
+        let bytes: *mut [u8] = bytemuck::must_cast_slice_mut(to);
+        // SAFETY: a store writes only bytes that have a value.
+        self.store_bytes(unsafe { &mut *(bytes as *mut [MaybeUninit<u8>]) }, vector)
     }
 
     /// Gives each lane a byte of each line as its three low bytes. The fourth is undefined. The lines have a byte for each
@@ -199,7 +213,7 @@ pub trait Simd: Copy + 'static {
         self.or(words[0], self.shift_left(high, self.splat_i32(8)))
     }
 
-    /// The wrapping sum of the bytes in some slices. It is for [base](Self::Base) vectors, which multiply u8 by i8.
+    /// The wrapping sum of the bytes in some slices. It is for [base](Native::Base) vectors, which multiply u8 by i8.
     #[inline(always)]
     fn sum_bytes<'a>(self, slices: impl Iterator<Item = &'a [u8]>, signed: bool) -> i32 {
         let (mut sums, ones) = (self.zero(), self.splat_i32(0x0101_0101));
@@ -210,5 +224,39 @@ pub trait Simd: Copy + 'static {
             }
         }
         bytemuck::must_cast_slice(&[sums]).iter().fold(0_i32, |total, &lane| total.wrapping_add(lane))
+    }
+}
+
+/// An instruction set. Its own vectors hold f32, and these operations make [those of f64](Real::Vectors) from them.
+pub trait Native: Simd<Real = f32> {
+    /// The same without any extension for integer products. All other code is compiled for this alone.
+    type Base: Native;
+    /// The same with the fastest [`mul_add`](Simd::mul_add), for code that never calls it.
+    type Unfused: Native;
+
+    /// # Safety
+    /// The CPU has the instruction set. Debug builds assert that in [`run`](Simd::run).
+    unsafe fn assume() -> Self;
+
+    fn splat_f64(self, value: f64) -> Self::Vector;
+    fn add_f64(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn sub_f64(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn mul_f64(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn div_f64(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn mul_add_f64(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+    fn neg_mul_add_f64(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+    fn max_f64(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn min_f64(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn less_f64(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn into_exponent_f64(self, a: Self::Vector) -> Self::Vector;
+    fn even_then_odd_f64(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// The first halves of `a` and `b`, lane by lane in turn.
+    fn zip_low_f64(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// The second halves, likewise.
+    fn zip_high_f64(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+
+    #[inline(always)]
+    fn fused_mul_add_f64(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector {
+        self.mul_add_f64(a, b, c)
     }
 }

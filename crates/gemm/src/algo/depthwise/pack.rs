@@ -43,7 +43,8 @@ impl LaneWeights {
         let ([_, height, width], Lanes { stacked, rows, .. }) = (problem.kernel(), lanes);
         // Stacks end on the filter's last line.
         let (above, bits) = (height.next_multiple_of(stacked) - height, 32 / lanes.word_channels.max(stacked).max(2));
-        let mut buffer = Buffer::zeros::<u32>(checked_product("the weights", &[lanes.vectors, rows, lanes.lanes])?)?;
+        let len = checked_product("the weights", &[lanes.vectors, rows, lanes.lanes])?;
+        let mut buffer = Buffer::zeros::<u8>(len * problem.cpu.word_bytes)?;
         let first_column = |vector: usize| {
             vector * lanes.columns - if lanes.is_plain() { lanes.plain_load(vector * lanes.lanes).1 } else { 0 }
         };
@@ -53,23 +54,26 @@ impl LaneWeights {
             (0..lanes.vectors).flat_map(|vector| own_lanes(vector).map(move |own| (vector, own)))
         {
             let (group, filter) = (column / problem.filters, column % problem.filters);
-            let words = &mut buffer.as_mut_slice::<u32>()[vector * rows * lanes.lanes..];
-            let at = |row: usize| row * lanes.lanes + lane;
+            let at = |row: usize| (vector * rows + row) * lanes.lanes + lane;
             for tap in 0..problem.taps() {
                 for channel in 0..problem.channels {
                     let weight = filters.get(group, filter, channel, tap);
-                    let (line, word) = (tap / width + above, channel / lanes.word_channels);
-                    let word = &mut words[at((line / stacked * width + tap % width) * lanes.words + word)];
-                    if !problem.is_integer() {
-                        *word = weight.to_bits();
+                    let line = tap / width + above;
+                    let word = at((line / stacked * width + tap % width) * lanes.words + channel / lanes.word_channels);
+                    if problem.cpu.has_doubles() {
+                        buffer.as_mut_slice()[word] = weight;
+                        continue;
+                    } else if !problem.is_integer() {
+                        buffer.as_mut_slice()[word] = weight as f32;
                         continue;
                     }
+                    let words = buffer.as_mut_slice::<u32>();
                     let part = channel % lanes.word_channels + stacked - 1 - line % stacked;
-                    *word |= (weight as i32 as u32 & ((1 << bits) - 1)) << (part * bits);
+                    words[word] |= (weight as i32 as u32 & ((1 << bits) - 1)) << (part * bits);
                     words[at(rows - 1)] = words[at(rows - 1)].wrapping_add_signed(weight as i32);
                 }
             }
         }
-        Ok(LaneWeights { words: buffer, integers, finite: filters.all().all(f32::is_finite) })
+        Ok(LaneWeights { words: buffer, integers, finite: filters.all().all(f64::is_finite) })
     }
 }

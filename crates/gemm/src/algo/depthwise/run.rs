@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use conv_pack::cpu::MAX_LANES;
+use conv_pack::cpu::LINE;
 use conv_pack::{Layout, Result, Span, Tensor};
 
 use super::pack::{LaneWeights, NARROW, groups};
-use crate::exec::block::{Block, largest_box};
 use crate::exec::division::Task;
 use crate::exec::input::{Input, Reader, Window};
+use crate::exec::output_box::{OutputBox, largest_box};
 use crate::exec::schedule::Runner;
 use crate::exec::scratch::{Scratch, spread_pitch};
 use crate::exec::split::{Columns, Cuts, Split};
@@ -91,7 +91,7 @@ impl Depthwise {
 
     /// How many of a block's lines need no copy. If a pixel is shorter than a vector, a load goes on into the next ones.
     /// That does no harm, except at the end of the input.
-    fn lines_in_place(&self, tensor: &Tensor<'_>, block: &Block) -> usize {
+    fn lines_in_place(&self, tensor: &Tensor<'_>, block: &OutputBox) -> usize {
         let (problem, lanes, height) = (&self.problem, self.slider.lanes(), block.along[1].len());
         if in_place(problem, lanes) {
             return height;
@@ -112,16 +112,24 @@ impl Depthwise {
     /// The words from one pixel's sums to the next.
     fn sums_pitch(&self) -> usize {
         let lanes = self.slider.lanes();
-        spread_pitch(4 * ((self.vectors - 1) * lanes.columns + lanes.lanes).next_multiple_of(MAX_LANES)) / 4
+        let word_bytes = self.problem.cpu.word_bytes;
+        let words = (self.vectors - 1) * lanes.columns + lanes.lanes;
+        spread_pitch((words * word_bytes).next_multiple_of(LINE)) / word_bytes
     }
 
     /// The table of a tile; a pixel of padding, the window and the stacks; and the sums.
-    fn buffers<'a>(&self, scratch: &mut Scratch<'a>) -> (Table<'a>, [&'a mut [u8]; 3], &'a mut [f32]) {
+    fn buffers<'a>(&self, scratch: &mut Scratch<'a>) -> (Table<'a>, [&'a mut [u8]; 3], &'a mut [u8]) {
         let (lanes, (slides, inputs)) = (self.slider.lanes(), self.slider.table_size());
         let table = Table { slides: scratch.take(slides), inputs: scratch.take(inputs), skips: false };
         let [window, stacks] = copy_bytes(&self.problem, lanes, self.extent, self.vectors);
         let copies = [pitches(lanes, self.vectors)[0], window, stacks].map(|bytes| scratch.take(bytes));
-        (table, copies, scratch.take(in_pixels(self.extent).iter().product::<usize>() * self.sums_pitch()))
+        (
+            table,
+            copies,
+            scratch.take(
+                in_pixels(self.extent).iter().product::<usize>() * self.sums_pitch() * self.problem.cpu.word_bytes,
+            ),
+        )
     }
 }
 
@@ -165,7 +173,8 @@ impl Runner for Depthwise {
             let vectors = columns.start / lanes.columns..columns.end.div_ceil(lanes.columns);
             let words = lanes.loaded(&vectors);
             let channels = words.start * lanes.word_channels..words.end.min(lanes.all_words) * lanes.word_channels;
-            let weights = &self.weights.words.as_slice()[vectors.start * lanes.rows * lanes.lanes..];
+            let weights =
+                &self.weights.words.as_slice()[vectors.start * lanes.rows * lanes.lanes * problem.cpu.word_bytes..];
             let (uncopied, height) = (self.lines_in_place(&tensor, task.block()), task.block().along[1].len());
             for (lines, pitch) in [(0..uncopied, None), (uncopied..height, Some(window_pitch))] {
                 if lines.is_empty() {
@@ -185,9 +194,8 @@ impl Runner for Depthwise {
                 if lanes.copies_stacks() {
                     image = stack(problem.cpu, lanes, &image, &vectors, stacks, stack_pitch);
                 }
-                let region =
-                    task.output().along(1, lines).region().expect("a problem of one phase lies inside the output");
-                let to = Target { region: &region, sums, pitch: self.sums_pitch() };
+                let area = task.output().along(1, lines).area().expect("a problem of one phase lies inside the output");
+                let to = Target { area: &area, sums, pitch: self.sums_pitch() };
                 self.slider.convolve(&image, weights, vectors.clone(), &mut table, to);
             }
         }

@@ -26,7 +26,8 @@ fn steps(sizes: &[usize], bytes: usize) -> (Counts, f64) {
 }
 
 pub fn counts(tiles: &Tiles, batch: usize) -> Counts {
-    let (problem @ Problem { groups, channels, filters, .. }, [deep, down, across]) = (&tiles.problem, &tiles.tiling.0);
+    let (problem @ Problem { groups, channels, filters, .. }, [deep, down, across]) =
+        (&tiles.problem, tiles.tiling.along());
     let ([depth, height, width], frequencies) = (tiles.tiling.points(), tiles.frequencies() as f64);
     let [pieces, rounds, lines] =
         [tiles.tiling.pieces(), tiles.rounds().len(), tiles.lines()].map(|count| count as f64);
@@ -52,9 +53,12 @@ pub fn counts(tiles: &Tiles, batch: usize) -> Counts {
         .iter()
         .product::<f64>();
     let is_signal = tiles.lines() == 1;
-    let (line, line_passes) = steps(&[width / 2 / if is_signal { tiles.column } else { 1 }], 4 * tiles.line);
-    let (column, column_passes) =
-        steps(&if is_signal { [1, tiles.column] } else { [depth, height] }, 8 * tiles.column * tiles.width);
+    let (line, line_passes) =
+        steps(&[width / 2 / if is_signal { tiles.column } else { 1 }], problem.cpu.word_bytes * tiles.line);
+    let (column, column_passes) = steps(
+        &if is_signal { [1, tiles.column] } else { [depth, height] },
+        2 * problem.cpu.word_bytes * tiles.column * tiles.width,
+    );
     let all_vectors = frequencies * (input_vectors + output_vectors);
     let transforms =
         line.times(frequencies * (filled * input_vectors + kept * output_vectors)) + column.times(all_vectors);
@@ -65,7 +69,11 @@ pub fn counts(tiles: &Tiles, batch: usize) -> Counts {
         fft_calls: (input_bundles + output_bundles) * (bunches * (line_passes + 1.0) + column_calls),
         far_vectors: 2.0
             * all_vectors
-            * tiles.buffers(block as usize).map(|words| far_share(4.0 * words as f64)).iter().sum::<f64>(),
+            * tiles
+                .buffers(block as usize)
+                .map(|words| far_share((problem.cpu.word_bytes * words) as f64))
+                .iter()
+                .sum::<f64>(),
         tile_runs: (input_bundles + output_bundles) * tiles.unit_tiles() as f64,
         lines_copied: input_bundles * filled * lines * tiles.unit_tiles() as f64,
         lines_finished: output_bundles / rounds * bunches * tiles.unit_tiles() as f64,

@@ -8,8 +8,10 @@
 mod cost;
 mod lines;
 mod pack;
+mod products;
 mod run;
 mod sizes;
+mod subjects;
 mod tiles;
 mod transform;
 
@@ -20,8 +22,9 @@ use std::fmt;
 use conv_pack::Result;
 use conv_pack::cpu::Counts;
 
-use super::accuracy::{Norms, SHORT_SUM, Summing};
+use super::accuracy::{ALLOWED_ERROR, Norms, SHORT_SUM, Summing};
 use super::candidate::{Candidate, Refusal};
+use super::guard::Guard;
 use crate::exec::schedule::Runner;
 use crate::layer::algorithm::Algorithm;
 use crate::layer::check::Part;
@@ -33,6 +36,9 @@ use tiles::{InLanes, Tiles};
 const MAX_POINTS: usize = 1 << 19;
 /// An FFT spreads the errors of its products evenly, but their largest is several times their mean.
 const ERROR_GAIN: f64 = 2.0;
+/// The guard allows for the many passes of a large tile too, and for the error on flat data, which no weights lower.
+const GUARDED_GAIN: f64 = 8.0;
+const LEAST_ERROR: f64 = 7e-7;
 
 struct TileSize {
     points: [usize; 3],
@@ -120,7 +126,13 @@ impl Candidate for TileSize {
     fn prepare(&self, part: &Part<'_>) -> Result<Box<dyn Runner>> {
         let tiles = *self.tiles(&part.problem);
         let terms = 2 * tiles.round_pieces * part.problem.channels;
-        let whole = Norms::of(part)?.is_ok_and(|norms| norms.allow(ERROR_GAIN, terms, Summing::Whole));
-        Ok(Box::new(run::OverlapSave::new(part, tiles, if whole { Summing::Whole } else { Summing::Short })?))
+        let norms = Norms::of(part)?.unwrap_or_default();
+        let error = |gain: f64, summing: Summing| norms.error(part.problem.cpu, gain, terms, summing);
+        let summing = if error(ERROR_GAIN, Summing::Whole) <= ALLOWED_ERROR { Summing::Whole } else { Summing::Short };
+        let guard = Guard::new(part, tiles.tiling, 1, LEAST_ERROR + error(GUARDED_GAIN, summing))?;
+        Ok(match part.problem.cpu.has_doubles() {
+            true => Box::new(run::OverlapSave::<f64>::new(part, tiles, summing, guard)?),
+            false => Box::new(run::OverlapSave::<f32>::new(part, tiles, summing, guard)?),
+        })
     }
 }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use conv_pack::cpu::Real;
 use conv_pack::{Buffer, Panels, Result, checked_product};
 
 use super::tiles::{InLanes, Tiles};
@@ -21,37 +22,37 @@ pub enum Spectra {
 }
 
 #[derive(Debug)]
-pub struct FftWeights {
-    pub transform: Transform,
+pub struct FftWeights<T> {
+    pub transform: Transform<T>,
     pub spectra: Spectra,
 }
 
 /// Transforms one bundle of filters after another.
-struct Packer<'a> {
+struct Packer<'a, T> {
     part: &'a Part<'a>,
     tiles: &'a Tiles,
-    transform: Transform,
+    transform: Transform<T>,
     lines: Buffer,
     slots: Buffer,
 }
 
-impl Packer<'_> {
+impl<T: Real> Packer<'_, T> {
     /// Each lane is a group, a filter, a piece and a channel. `store` gets each frequency's real and imaginary parts.
-    fn spectra(&mut self, lanes: impl Iterator<Item = [usize; 4]>, mut store: impl FnMut(usize, [&[f32]; 2])) {
+    fn spectra(&mut self, lanes: impl Iterator<Item = [usize; 4]>, mut store: impl FnMut(usize, [&[T]; 2])) {
         let (transform, tiles, filters, mut count) = (&self.transform, self.tiles, &self.part.filters, 0);
-        let (lines, slots) = (self.lines.as_mut_slice::<f32>(), self.slots.as_mut_slice::<f32>());
+        let (lines, slots) = (self.lines.as_mut_slice::<T>(), self.slots.as_mut_slice::<T>());
         let ([_, height, _], scale) = (tiles.tiling.points(), 1.0 / tiles.frequencies() as f64);
-        lines.fill(0.0);
+        lines.fill(T::default());
         for [group, filter, piece, channel] in lanes {
             tiles.tiling.taps(piece).for_each(|([z, y, x], tap)| {
-                let weight = f64::from(filters.get(group, filter, channel, tap)) * scale;
-                lines[(z * height + y) * tiles.line + tiles.pixel(x) + count] = weight as f32;
+                let weight = filters.get(group, filter, channel, tap) * scale;
+                lines[(z * height + y) * tiles.line + tiles.pixel(x) + count] = T::nearest(weight);
             });
             count += 1;
         }
-        for z in 0..tiles.tiling.0[0].side.taps {
+        for z in 0..tiles.tiling.along()[0].side.taps {
             let points = tiles.line_points(&mut lines[z * height * tiles.line..], tiles.line);
-            transform.of_lines(tiles, tiles.tiling.0[1].side.taps, count).forward(points);
+            transform.of_lines(tiles, tiles.tiling.along()[1].side.taps, count).forward(points);
         }
         for column in 0..tiles.columns() {
             let to = Points { words: slots, pitch: 0, stride: 2 * tiles.width, gap: tiles.width };
@@ -70,7 +71,7 @@ impl Packer<'_> {
     fn matrices(&mut self) -> Result<PackedWeights> {
         let (Problem { groups, channels, filters, cpu, .. }, tiles) = (self.tiles.problem, self.tiles);
         let (shape, sources) = (Kernels::of(cpu, Word::Float).shape(filters), tiles.tiling.pieces() * channels);
-        let mut panels = Panels::<f32>::zeros(groups * tiles.frequencies(), 2 * sources, filters, shape)?;
+        let mut panels = Panels::<T>::zeros(groups * tiles.frequencies(), 2 * sources, filters, shape)?;
         for (group, panel) in
             (0..groups).flat_map(|group| (0..filters).step_by(shape.width()).map(move |at| (group, at)))
         {
@@ -96,8 +97,8 @@ impl Packer<'_> {
     fn of_groups(&mut self) -> Result<Buffer> {
         let (groups, width, pieces) = (self.tiles.problem.groups, self.tiles.width, self.tiles.tiling.pieces());
         let len = checked_product("the weights", &[self.tiles.frequencies(), pieces, 2, width])?;
-        let mut buffer = Buffer::zeros::<f32>(len * groups.div_ceil(width))?;
-        for (first, words) in (0..groups).step_by(width).zip(buffer.as_mut_slice::<f32>().chunks_mut(len)) {
+        let mut buffer = Buffer::zeros::<T>(len * groups.div_ceil(width))?;
+        for (first, words) in (0..groups).step_by(width).zip(buffer.as_mut_slice::<T>().chunks_mut(len)) {
             for piece in 0..pieces {
                 self.spectra(
                     (first..groups.min(first + width)).map(|group| [group, 0, piece, 0]),
@@ -115,8 +116,8 @@ impl Packer<'_> {
         let (Problem { groups, channels, filters, .. }, tiles) = (self.tiles.problem, self.tiles);
         let sources = tiles.tiling.pieces() * channels;
         let (each, frequencies) = (filters * sources, tiles.frequencies());
-        let mut buffer = Buffer::zeros::<f32>(checked_product("the weights", &[groups, frequencies, each, 2])?)?;
-        let weights = buffer.as_mut_slice::<[f32; 2]>();
+        let mut buffer = Buffer::zeros::<T>(checked_product("the weights", &[groups, frequencies, each, 2])?)?;
+        let weights = buffer.as_mut_slice::<[T; 2]>();
         for first in (0..groups * each).step_by(tiles.width) {
             let own = first..(groups * each).min(first + tiles.width);
             let starts: Vec<usize> = own.clone().map(|at| at / each * frequencies * each + at % each).collect();
@@ -132,11 +133,11 @@ impl Packer<'_> {
     }
 }
 
-impl FftWeights {
-    pub fn of(part: &Part<'_>, tiles: &Tiles) -> Result<Arc<FftWeights>> {
+impl<T: Real> FftWeights<T> {
+    pub fn of(part: &Part<'_>, tiles: &Tiles) -> Result<Arc<Self>> {
         part.filters.packed(&[tiles.tiling.key(), vec![tiles.in_lanes as usize]].concat(), || {
-            let lines = Buffer::zeros::<f32>(tiles.lines() * tiles.line)?;
-            let slots = Buffer::zeros::<f32>(tiles.column * 2 * tiles.width)?;
+            let lines = Buffer::zeros::<T>(tiles.lines() * tiles.line)?;
+            let slots = Buffer::zeros::<T>(tiles.column * 2 * tiles.width)?;
             let mut packer = Packer { part, tiles, transform: Transform::new(tiles), lines, slots };
             let spectra = match tiles.in_lanes {
                 InLanes::Channels => Spectra::Matrices(packer.matrices()?),

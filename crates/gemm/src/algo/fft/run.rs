@@ -1,77 +1,82 @@
-//! The three stages of a block.
+//! One block of tiles:
+//!
+//! 1. copy and transform every line, for one round of pieces;
+//! 2. transform, multiply and transform back, column by column of frequencies;
+//! 3. before the first outputs are written, ask the guard about each tile;
+//! 4. transform the lines back, and go to 1 for the next round, or finish the outputs of this pass;
+//! 5. go to 1 with the tiles that need a further pass, and last compute the outputs that are left to plain sums.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use conv_pack::cpu::MAX_LANES;
+use conv_pack::cpu::{MAX_LANES, Real};
 use conv_pack::{Result, Span, Tensor};
 
-use super::lines::{Lines, STAGE_PITCH, Tile};
+use super::lines::{Lines, STAGE_PITCH};
 use super::pack::{FftWeights, Spectra};
-use super::tiles::{InLanes, MAX_TILES, Tiles};
+use super::products::{Job, Products};
+use super::subjects::{OpenTile, Subjects};
+use super::tiles::{InLanes, MAX_TILES, MAX_WIDTH, NEAR_BYTES, Tiles};
 use crate::algo::accuracy::Summing;
-use crate::algo::marks::{MarkBuffers, PlainSums};
+use crate::algo::guard::Guard;
 use crate::exec::division::Task;
 use crate::exec::input::Input;
 use crate::exec::schedule::Runner;
 use crate::exec::scratch::Scratch;
 use crate::exec::split::{Columns, Cuts, Split};
 use crate::exec::tiling::{Side, Tiling};
-use crate::kernel::fft::{LaneProduct, Points};
-use crate::kernel::product::{NextPanels, PackedWeights, Pass, RowTable, Segment};
+use crate::kernel::levels::{Scale, level};
 use crate::kernel::word::InputType;
 use crate::layer::check::Part;
 use crate::layer::problem::Problem;
 
-/// The words that go through all their passes together, within the first-level cache.
-const NEAR_WORDS: usize = 4096;
-
 #[derive(Debug)]
-pub struct OverlapSave {
+pub struct OverlapSave<T> {
     tiles: Tiles,
-    weights: Arc<FftWeights>,
+    weights: Arc<FftWeights<T>>,
     summing: Summing,
-    plain: PlainSums,
+    guard: Guard,
 }
 
 /// One thread's state.
-struct Worker<'a> {
-    plan: &'a OverlapSave,
-    lines: &'a mut [f32],
-    slots: &'a mut [f32],
-    totals: &'a mut [f32],
-    stage: &'a mut [f32],
-    table: RowTable<'a>,
-    segments: &'a mut [Segment],
-    marks: MarkBuffers<'a>,
+struct Worker<'a, T> {
+    tiles: &'a Tiles,
+    weights: &'a FftWeights<T>,
+    lines: &'a mut [T],
+    totals: &'a mut [T],
+    stage: &'a mut [T],
+    products: Products<'a, T>,
+    subjects: Subjects<'a>,
 }
 
-/// A task, as the stages see it.
-struct Block {
-    units: usize,
-    group: usize,
-    columns: Range<usize>,
-    /// The words in use of a piece's inputs in a pixel, and of its outputs.
-    input_words: usize,
-    output_words: usize,
+/// The tiles of one unit, in one pass.
+#[derive(Clone, Copy)]
+struct Unit<'a, 'b> {
+    index: usize,
+    tiles: &'a [OpenTile<'b>],
+    pass: usize,
 }
 
-impl OverlapSave {
-    pub fn new(part: &Part<'_>, tiles: Tiles, summing: Summing) -> Result<OverlapSave> {
-        let (weights, plain) = (FftWeights::of(part, &tiles)?, PlainSums::new(part, tiles.tiling, 1)?);
-        Ok(OverlapSave { tiles, weights, summing, plain })
+impl<T: Real> OverlapSave<T> {
+    pub fn new(part: &Part<'_>, tiles: Tiles, summing: Summing, guard: Guard) -> Result<Self> {
+        Ok(OverlapSave { weights: FftWeights::of(part, &tiles)?, tiles, summing, guard })
     }
 
-    fn worker<'a: 'b, 'b>(&'b self, scratch: &mut Scratch<'a>) -> Worker<'b> {
-        let [lines, slots, totals] = self.tiles.buffers(self.tiles.block_units).map(|words| scratch.take(words));
-        let tile_rows = if let Spectra::Matrices(matrices) = &self.weights.spectra { matrices.tile_rows } else { 1 };
-        let table = RowTable::new(scratch.take(2 * self.tiles.block_units), scratch.take(1), tile_rows);
-        let (stage, segments) = (scratch.take(MAX_LANES * STAGE_PITCH), scratch.take(2 * self.tiles.round_pieces));
-        Worker { plan: self, lines, slots, totals, stage, table, segments, marks: self.plain.buffers(scratch) }
+    fn worker<'a: 'b, 'b>(&'b self, scratch: &mut Scratch<'a>) -> Worker<'b, T> {
+        let [lines, _, totals] = self.tiles.buffers(self.tiles.block_units);
+        Worker {
+            tiles: &self.tiles,
+            weights: &self.weights,
+            lines: scratch.take(lines),
+            products: Products::new(&self.tiles, &self.weights, self.summing, scratch),
+            totals: scratch.take(totals),
+            stage: scratch.take(MAX_LANES * STAGE_PITCH),
+            subjects: Subjects::new(&self.tiles, &self.guard, scratch),
+        }
     }
 }
 
-impl Runner for OverlapSave {
+impl<T: Real> Runner for OverlapSave<T> {
     fn problem(&self) -> &Problem {
         &self.tiles.problem
     }
@@ -82,8 +87,7 @@ impl Runner for OverlapSave {
 
     fn moved(&self, problem: &Problem) -> Box<dyn Runner> {
         let tiles = Tiles { problem: *problem, tiling: Tiling::new(&problem.axes, self.sides()), ..self.tiles };
-        let plain = self.plain.moved(problem);
-        Box::new(OverlapSave { tiles, plain, weights: self.weights.clone(), ..*self })
+        Box::new(OverlapSave { tiles, guard: self.guard.moved(problem), weights: self.weights.clone(), ..*self })
     }
 
     fn weight_bytes(&self) -> usize {
@@ -110,43 +114,66 @@ impl Runner for OverlapSave {
     }
 
     fn run(&self, input: &Input<'_>, scratch: &mut Scratch<'_>, tasks: &mut dyn Iterator<Item = Task<'_>>) {
-        let (mut worker, tensor) = (self.worker(scratch), input.tensor(&self.tiles.problem, InputType::F32));
+        let tensor = input.tensor(&self.tiles.problem, InputType::Float);
+        let mut worker = self.worker(scratch);
         tasks.for_each(|task| worker.run(&task, &tensor));
     }
 }
 
-impl Worker<'_> {
+impl<T: Real> Worker<'_, T> {
     fn run(&mut self, task: &Task<'_>, tensor: &Tensor<'_>) {
-        let (tiles, mut list) = (&self.plan.tiles, [None; MAX_TILES]);
-        let count = task.tiles(1).zip(&mut list).map(|(tile, slot)| *slot = Some(tile)).count();
-        let (list, columns, unit) = (&mut list[..count], task.columns(), tiles.unit_tiles());
-        let input_words = if tiles.in_lanes == InLanes::Groups { columns.len() } else { tiles.input_words };
-        let block = Block {
-            units: count.div_ceil(unit),
+        let mut open = task.tiles(1).enumerate().map(|(index, (run, output))| OpenTile { index, run, output });
+        let Some(first) = open.next() else { return };
+        let mut list = [first; MAX_TILES];
+        let count = 1 + open.zip(&mut list[1..]).map(|(tile, slot)| *slot = tile).count();
+        let list = &mut list[..count];
+        self.subjects.clear();
+        self.run_pass(task, list, 0, tensor);
+
+        // 5. Those with the most passes come first.
+        list.sort_unstable_by_key(|tile| std::cmp::Reverse(self.subjects.passes(tile)));
+        for pass in 1..=self.subjects.passes(&list[0]) {
+            let count = list.partition_point(|tile| self.subjects.passes(tile) >= pass);
+            self.run_pass(task, &list[..count], pass, tensor);
+        }
+        list.iter().for_each(|tile| self.subjects.sum_plainly(task, tile, tensor));
+    }
+
+    fn run_pass(&mut self, task: &Task<'_>, list: &[OpenTile<'_>], pass: usize, tensor: &Tensor<'_>) {
+        let tiles = self.tiles;
+        let columns = task.columns();
+        let job = Job {
+            units: list.len().div_ceil(tiles.unit_tiles()),
             group: task.group(),
-            input_words,
-            output_words: unit * columns.len(),
+            input_words: if tiles.in_lanes == InLanes::Groups { columns.len() } else { tiles.input_words },
+            output_words: tiles.unit_tiles() * columns.len(),
             columns,
         };
-        let (mut marked, rounds) = (false, tiles.rounds().len());
-        for (round, pieces) in tiles.rounds().enumerate().filter(|_| count > 0) {
-            for (unit, list) in list.chunks(unit).enumerate() {
-                marked |= self.transform_lines(&block, (unit, list), pieces.clone(), tensor);
+        let units = || list.chunks(tiles.unit_tiles()).enumerate().map(|(index, tiles)| Unit { index, tiles, pass });
+        for pieces in tiles.rounds() {
+            let is_first = pieces.start == 0;
+            let is_last = pieces.end == tiles.tiling.pieces();
+            for unit in units() {
+                // 1.
+                self.transform_lines(&job, unit, pieces.clone(), tensor);
+                // 3. It comes early, while the input is in the cache.
+                if is_last && pass == 0 {
+                    unit.tiles.iter().for_each(|tile| self.subjects.judge(task, tile, tensor));
+                }
             }
-            self.multiply_columns(&block, pieces);
-            if marked && round + 1 == rounds {
-                list.iter_mut().for_each(|tile| self.sum_plainly_if_marked(&block, tile, tensor));
-            }
-            for (unit, list) in list.chunks(unit).enumerate() {
-                self.finish_lines(&block, (unit, list), [round == 0, round + 1 == rounds]);
-            }
+            // 2.
+            self.products.multiply_columns(self.lines, &job, pieces);
+            // 4.
+            units().for_each(|unit| self.finish_lines(&job, unit, [is_first, is_last]));
         }
     }
 
     /// Cuts the first lines of a tile's first planes into bunches that fit the first-level cache. Each comes with the
     /// word at which it starts.
-    fn bunches(tiles: &Tiles, [planes, lines]: [usize; 2]) -> impl Iterator<Item = (usize, Lines)> + use<> {
-        let (together, height, line) = ((NEAR_WORDS / tiles.line).max(1), tiles.tiling.points()[1], tiles.line);
+    fn bunches(tiles: &Tiles, [planes, lines]: [usize; 2]) -> impl Iterator<Item = (usize, Lines)> + use<T> {
+        let together = (NEAR_BYTES / size_of::<T>() / tiles.line).max(1);
+        let height = tiles.tiling.points()[1];
+        let line = tiles.line;
         (0..planes).flat_map(move |z| {
             (0..lines)
                 .step_by(together)
@@ -154,187 +181,92 @@ impl Worker<'_> {
         })
     }
 
-    /// Tells whether the unit holds a mark.
-    fn transform_lines(
-        &mut self,
-        block: &Block,
-        (unit, list): (usize, &[Tile<'_>]),
-        pieces: Range<usize>,
-        tensor: &Tensor<'_>,
-    ) -> bool {
-        let (tiles, transform, mut marked) = (&self.plan.tiles, &self.plan.weights.transform, false);
-        let ([depth, height, _], first) = (tiles.tiling.points(), block.group * tiles.problem.channels);
-        let (mut images, mut inputs) = ([0; MAX_LANES], [[Span::all(0); 3]; MAX_LANES]);
-        for bundle in tiles.bundles(pieces, block.input_words) {
-            for (lane, (run, _)) in list.iter().flatten().enumerate() {
-                (images[lane], inputs[lane]) = (run.image, tiles.tiling.inputs(run, tiles.tiling.piece(bundle.piece)));
+    fn transform_lines(&mut self, job: &Job, unit: Unit<'_, '_>, pieces: Range<usize>, tensor: &Tensor<'_>) {
+        let tiles = self.tiles;
+        let [depth, height, _] = tiles.tiling.points();
+        let first = job.group * tiles.problem.channels;
+        let [bounds, factors, _] = self.subjects.sieves(unit.tiles, unit.pass);
+        let mut images = [0; MAX_LANES];
+        let mut inputs = [[Span::all(0); 3]; MAX_LANES];
+        for bundle in tiles.bundles(pieces, job.input_words) {
+            for (lane, OpenTile { run, .. }) in unit.tiles.iter().enumerate() {
+                images[lane] = run.image;
+                inputs[lane] = tiles.tiling.inputs(run, tiles.tiling.piece(bundle.piece));
             }
-            let (first, channels, used) = match tiles.in_lanes {
-                InLanes::Channels => (first + bundle.words.start, bundle.words.len(), bundle.words.len()),
-                InLanes::Groups => (block.columns.start, bundle.words.len(), bundle.words.len()),
-                InLanes::Tiles => (first + bundle.words.start / tiles.width, 1, list.len()),
+            let [first, channels, used] = match tiles.in_lanes {
+                InLanes::Channels => [first + bundle.words.start, bundle.words.len(), bundle.words.len()],
+                InLanes::Groups => [job.columns.start, bundle.words.len(), bundle.words.len()],
+                InLanes::Tiles => [first + bundle.words.start / tiles.width, 1, unit.tiles.len()],
             };
-            let inputs = &inputs[..list.len()];
-            let inside = |axis: usize| {
+            let inputs = &inputs[..unit.tiles.len()];
+            let [planes, rows] = [0, 1].map(|axis| {
                 let all = inputs.iter().map(|spans| spans[axis].inside(tensor.size[axis]));
                 all.reduce(|all, one| all.start.min(one.start)..all.end.max(one.end)).unwrap_or_default()
-            };
-            let (planes, rows) = (inside(0), inside(1));
+            });
+            let mut loudest = [T::default(); MAX_WIDTH];
+            let mut highest = 0;
             for (start, Lines { z, ys }) in Self::bunches(tiles, [depth, height]) {
                 let words =
-                    &mut self.lines[unit * tiles.unit_words() + bundle.start + start..][..ys.len() * tiles.line];
+                    &mut self.lines[unit.index * tiles.unit_words() + bundle.start + start..][..ys.len() * tiles.line];
                 // Lines of padding are their own transform.
                 let first_row = if planes.contains(&z) { rows.start.clamp(ys.start, ys.end) } else { ys.end };
                 let own = first_row..rows.end.clamp(first_row, ys.end);
                 let (before, words) = words.split_at_mut((own.start - ys.start) * tiles.line);
                 let (words, after) = words.split_at_mut(own.len() * tiles.line);
-                [before, after].into_iter().for_each(|padding| padding.fill(0.0));
-                if !own.is_empty() {
-                    let fft = transform.of_lines(tiles, own.len(), used);
-                    tiles.load(
-                        (tensor, first..first + channels),
-                        (&images, inputs),
-                        Lines { z, ys: own },
-                        words,
-                        self.stage,
-                    );
-                    marked |= fft.finds_mark(tiles.line_points(words, tiles.line));
-                    fft.forward(tiles.line_points(words, tiles.line));
+                [before, after].into_iter().for_each(bytemuck::fill_zeroes);
+                if own.is_empty() {
+                    continue;
                 }
-            }
-        }
-        marked
-    }
-
-    /// For each column of frequencies: the rest of the transform, the products, and the first of the way back.
-    fn multiply_columns(&mut self, block: &Block, pieces: Range<usize>) {
-        let (tiles, FftWeights { transform, spectra }) = (&self.plan.tiles, &*self.plan.weights);
-        let (slot, gaps, steps, unit_words) =
-            (tiles.slot(block.units), tiles.gaps(), tiles.slot_steps(), tiles.unit_words());
-        let together = (NEAR_WORDS / (3 * tiles.column * tiles.width)).max(1);
-        let units = || (0..block.units).step_by(together).map(|first| (first, together.min(block.units - first)));
-        let segments = if let Spectra::Matrices(_) = spectra { self.list_rows(block, &pieces) } else { 0 };
-        let ahead = tiles.column_step().max(MAX_LANES);
-        for column in 0..tiles.columns() {
-            for (unit, count) in units() {
-                for bundle in tiles.bundles(pieces.clone(), block.input_words) {
-                    let from =
-                        tiles.column_points(&mut self.lines[unit * unit_words + bundle.start..], column, unit_words);
-                    let words = &mut self.slots[slot + unit * steps[0] + bundle.in_slot..];
-                    let (to, negate) = (Points { words, pitch: steps[0], stride: slot, gap: gaps[0] }, segments > 0);
-                    let fft = transform.of_column(tiles, column, count, bundle.words.len());
-                    fft.forward_into(from, to, negate, ahead);
+                let fft = self.weights.transform.of_lines(tiles, own.len(), used);
+                tiles.load(
+                    (tensor, first..first + channels),
+                    (&images, inputs),
+                    Lines { z, ys: own },
+                    words,
+                    self.stage,
+                );
+                let found =
+                    if unit.pass == 0 { fft.measure(tiles.line_points(words, tiles.line), &mut loudest) } else { 0 };
+                if unit.pass > 0 || found >= Scale::of(T::IS_DOUBLE).infinite {
+                    fft.sift(tiles.line_points(words, tiles.line), &bounds, &factors);
                 }
+                fft.forward(tiles.line_points(words, tiles.line));
+                highest = highest.max(found);
             }
-            match spectra {
-                Spectra::Matrices(matrices) => self.multiply_matrices(matrices, block, column, segments),
-                Spectra::Lanes(weights) => self.multiply_lanes(weights.as_slice(), block, column, &pieces),
+            match tiles.in_lanes {
+                InLanes::Channels => self.subjects.hear(unit.tiles, 0, highest),
+                _ => (0..used).for_each(|lane| self.subjects.hear(unit.tiles, lane, level(loudest[lane]))),
             }
-            for (unit, count) in units() {
-                for (index, bundle) in tiles.bundles(0..1, block.output_words).enumerate() {
-                    // The first bundles overwrite inputs that have just been read.
-                    let is_far = index >= pieces.len() * block.input_words.div_ceil(tiles.width);
-                    let words = &mut self.slots[unit * steps[1] + bundle.in_slot..];
-                    let from = Points { words, pitch: steps[1], stride: slot, gap: gaps[1] };
-                    let to =
-                        tiles.column_points(&mut self.lines[unit * unit_words + bundle.start..], column, unit_words);
-                    transform.of_column(tiles, column, count, bundle.words.len()).inverse_into(
-                        from,
-                        to,
-                        is_far.then_some(ahead),
-                    );
-                }
-            }
-        }
-    }
-
-    /// A tile is `re, im, -re`. Against weights of `re` over `im`, its first two thirds give the real part of the
-    /// product with their conjugate, and its last two the imaginary part. Tells how many segments that takes.
-    fn list_rows(&mut self, block: &Block, pieces: &Range<usize>) -> usize {
-        let tiles = &self.plan.tiles;
-        let (third, channels) = (tiles.gaps()[0], tiles.problem.channels);
-        self.table.clear([1, 1, 1, 2 * block.units], [0; 4]);
-        (0..block.units).for_each(|tile| self.table.push_line([0, 0, 0, 2 * tile], 2, 4 * 3 * tile * third, 4 * third));
-        self.table.cut(2 * block.units);
-        let segment = |part: usize, piece: usize| {
-            let input = part * third + (piece - pieces.start) * tiles.piece_words();
-            Segment::new(input, (part * tiles.tiling.pieces() + piece) * channels, channels)
-        };
-        Segment::joined((0..2).flat_map(|part| pieces.clone().map(move |piece| segment(part, piece))), self.segments)
-            .len()
-    }
-
-    fn multiply_matrices(&mut self, matrices: &PackedWeights, block: &Block, column: usize, segments: usize) {
-        let (tiles, strip) = (&self.plan.tiles, self.table.strips().next().expect("the block has tiles"));
-        let (slot, pitch, first) =
-            (tiles.slot(block.units), tiles.gaps()[1], block.group * tiles.frequencies() + column * tiles.column);
-        for index in 0..tiles.column {
-            let next = NextPanels {
-                matrix: first + index + 1,
-                column: block.columns.start,
-                depth: 0..matrices.panels.depth(),
-            };
-            let (sums, operand) = self.slots[index * slot..].split_at_mut(slot);
-            let pass = Pass::new(bytemuck::cast_slice(operand), matrices.view(first + index, &block.columns, next));
-            self.plan.summing.multiply(pass, strip, &self.segments[..segments], sums, pitch);
-        }
-    }
-
-    fn multiply_lanes(&mut self, weights: &[f32], block: &Block, column: usize, pieces: &Range<usize>) {
-        let (tiles, Problem { cpu, channels, filters: all_filters, .. }) = (&self.plan.tiles, self.plan.tiles.problem);
-        let (group, filters, weight_words) = match tiles.in_lanes {
-            InLanes::Groups => (block.columns.start / tiles.width, 0..1, tiles.width),
-            _ => (block.group, block.columns.clone(), 1),
-        };
-        let piece = channels * 2 * weight_words;
-        let weight_steps = [all_filters * tiles.tiling.pieces() * piece, tiles.tiling.pieces() * piece];
-        let frequency = group * tiles.frequencies() + column * tiles.column;
-        let weights = &weights[frequency * weight_steps[0] + filters.start * weight_steps[1] + pieces.start * piece..];
-        let (frequencies, sources, filters) = (tiles.column, pieces.len() * channels, filters.len());
-        let (width, slot, gaps) = (tiles.width, tiles.slot(1), tiles.gaps());
-        LaneProduct { cpu, frequencies, sources, filters, width, slot, gaps, weight_words, weight_steps }
-            .multiply(self.slots, weights);
-    }
-
-    #[cold]
-    fn sum_plainly_if_marked(&mut self, block: &Block, tile: &mut Tile<'_>, tensor: &Tensor<'_>) {
-        let (plain, in_groups) = (&self.plan.plain, self.plan.tiles.in_lanes == InLanes::Groups);
-        let groups = if in_groups { block.columns.clone() } else { block.group..block.group + 1 };
-        let Some((run, output)) =
-            tile.take_if(|(run, _)| plain.are_marked(tensor, run, groups.clone(), &mut self.marks))
-        else {
-            return;
-        };
-        for (index, group) in groups.enumerate() {
-            let (output, filters) =
-                if in_groups { (output.columns(index..index + 1), 0..1) } else { (output, block.columns.clone()) };
-            plain.convolve(tensor, (&run, output), (group, filters), &mut self.marks);
         }
     }
 
     /// Transforms the lines that hold outputs back. After the last round it finishes them.
-    fn finish_lines(&mut self, block: &Block, (unit, list): (usize, &[Tile<'_>]), [is_first, is_last]: [bool; 2]) {
-        let (tiles, transform) = (&self.plan.tiles, &self.plan.weights.transform);
-        let most = |axis: usize| list.iter().flatten().map(|(run, _)| run.outputs[axis].count).max().unwrap_or(0);
-        let totals = unit * (self.totals.len() / tiles.block_units);
-        for bundle in tiles.bundles(0..1, block.output_words) {
+    fn finish_lines(&mut self, job: &Job, unit: Unit<'_, '_>, [is_first, is_last]: [bool; 2]) {
+        let tiles = self.tiles;
+        let most = [0, 1].map(|axis| unit.tiles.iter().map(|tile| tile.run.outputs[axis].count).max().unwrap_or(0));
+        let totals = unit.index * (self.totals.len() / tiles.block_units);
+        let [_, _, factors] = self.subjects.sieves::<T>(unit.tiles, unit.pass);
+        let is_scaled = unit.pass > 0 && factors != [T::nearest(1.0); MAX_WIDTH];
+        for bundle in tiles.bundles(0..1, job.output_words) {
             let columns = bundle.words.start / tiles.unit_tiles()..bundle.words.end / tiles.unit_tiles();
-            for (start, lines) in Self::bunches(tiles, [most(0), most(1)]) {
-                let (words, len) =
-                    (&mut self.lines[unit * tiles.unit_words() + bundle.start + start..], lines.ys.len() * tiles.line);
-                transform
-                    .of_lines(tiles, lines.ys.len(), bundle.words.len())
-                    .inverse(tiles.line_points(words, tiles.line));
+            for (start, lines) in Self::bunches(tiles, most) {
+                let words = &mut self.lines[unit.index * tiles.unit_words() + bundle.start + start..];
+                let totals = totals + bundle.start + start..totals + bundle.start + start + lines.ys.len() * tiles.line;
+                let fft = self.weights.transform.of_lines(tiles, lines.ys.len(), bundle.words.len());
+                fft.inverse(tiles.line_points(words, tiles.line));
                 if !is_first {
-                    words
-                        .iter_mut()
-                        .zip(&self.totals[totals + bundle.start + start..][..len])
-                        .for_each(|(word, total)| *word += total);
+                    words.iter_mut().zip(&self.totals[totals.clone()]).for_each(|(word, &total)| *word += total);
                 }
-                match is_last {
-                    true => tiles.store(words, list, columns.clone(), lines, self.stage),
-                    false => self.totals[totals + bundle.start + start..][..len].copy_from_slice(&words[..len]),
+                if !is_last {
+                    self.totals[totals.clone()].copy_from_slice(&words[..totals.len()]);
+                    continue;
                 }
+                if is_scaled {
+                    fft.sift(tiles.line_points(words, tiles.line), &[T::nearest(f64::INFINITY); MAX_WIDTH], &factors);
+                }
+                tiles.store(words, unit.tiles.len(), lines, self.stage, |sums| {
+                    self.subjects.finish(&unit.tiles[sums.tile], unit.pass, columns.clone(), sums)
+                });
             }
         }
     }

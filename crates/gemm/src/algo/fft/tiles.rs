@@ -2,9 +2,12 @@
 
 use std::ops::Range;
 
+use conv_pack::cpu::LINE;
+
 use super::sizes::side;
 use crate::algo::accuracy::SHORT_SUM;
 use crate::algo::counting::panel_bytes;
+use crate::algo::guard::survey_bytes;
 use crate::exec::scratch::odd_lines;
 use crate::exec::tiling::Tiling;
 use crate::kernel::fft::radices;
@@ -13,6 +16,10 @@ use crate::layer::problem::Problem;
 /// The most memory for a block, and its most tiles.
 const BLOCK_BYTES: usize = 22 << 20;
 pub const MAX_TILES: usize = 24;
+/// What goes through all its passes together, within the first-level cache.
+pub const NEAR_BYTES: usize = 16 << 10;
+/// The most words of a bundle.
+pub const MAX_WIDTH: usize = 32;
 /// The words of a line from which on its halves would crowd into the same sets of the cache.
 const LONG_LINE: usize = 4096;
 
@@ -65,12 +72,13 @@ impl Tiles {
     pub fn new(problem: &Problem, points: [usize; 3], in_lanes: InLanes) -> Tiles {
         let tiling = Tiling::new(&problem.axes, [0, 1, 2].map(|axis| side(&problem.axes[axis], points[axis])));
         let lanes = problem.cpu.lanes;
+        let line_words = LINE / problem.cpu.word_bytes;
         let (width, input_words, output_words) = match in_lanes {
             InLanes::Channels => {
-                let width = problem.channels.max(problem.filters).next_multiple_of(lanes).min(32);
+                let width = problem.channels.max(problem.filters).next_multiple_of(lanes).min(2 * line_words);
                 (width, problem.channels, problem.filters.min(256))
             }
-            InLanes::Groups => (16, 16, 16),
+            InLanes::Groups => (line_words, line_words, line_words),
             InLanes::Tiles => (lanes, lanes * problem.channels, lanes * problem.filters.min(16)),
         };
         let half = points[2] / 2 * width;
@@ -105,7 +113,10 @@ impl Tiles {
             InLanes::Channels => ((64 << 10) / tiles.unit_words() / 3 * 3).clamp(6, MAX_TILES),
             _ => 1,
         };
-        let fits = |tiles: &Tiles, units: usize| tiles.buffers(units).iter().sum::<usize>() <= BLOCK_BYTES / 4;
+        let fits = |tiles: &Tiles, units: usize| {
+            let guard = survey_bytes(&tiles.tiling) + tiles.subjects(units) * tiles.tiling.tile_outputs();
+            tiles.buffers(units).iter().sum::<usize>() * problem.cpu.word_bytes + guard <= BLOCK_BYTES
+        };
         let is_short =
             |tiles: &Tiles| in_lanes == InLanes::Channels || tiles.round_pieces * problem.channels <= SHORT_SUM;
         if problem.cpu != problem.cpu.deciding() {
@@ -130,6 +141,11 @@ impl Tiles {
 
     pub fn unit_tiles(&self) -> usize {
         if self.in_lanes == InLanes::Tiles { self.width } else { 1 }
+    }
+
+    /// The guard's *subjects* in a block. Each is one group of one tile.
+    pub fn subjects(&self, units: usize) -> usize {
+        if self.in_lanes == InLanes::Channels { units } else { self.width }
     }
 
     pub fn rounds(&self) -> impl ExactSizeIterator<Item = Range<usize>> + use<> {
@@ -198,8 +214,10 @@ impl Tiles {
         let per_filter = 2.0 * self.frequencies() as f64 * self.tiling.pieces() as f64 * channels as f64;
         match self.in_lanes {
             InLanes::Channels => panel_bytes(&self.problem, per_filter),
-            InLanes::Groups => 4.0 * per_filter * groups.next_multiple_of(self.width) as f64,
-            InLanes::Tiles => 4.0 * per_filter * groups as f64 * filters as f64,
+            InLanes::Groups => {
+                self.problem.cpu.word_bytes as f64 * per_filter * groups.next_multiple_of(self.width) as f64
+            }
+            InLanes::Tiles => self.problem.cpu.word_bytes as f64 * per_filter * groups as f64 * filters as f64,
         }
     }
 }

@@ -1,17 +1,19 @@
 //! The transform of a bundle: first along each line, then column by column of frequencies.
 
+use conv_pack::cpu::Real;
+
 use super::tiles::Tiles;
 use crate::kernel::fft::{Fft, Passes, Points};
 
 #[derive(Debug)]
-pub struct Transform {
-    lines: Passes,
+pub struct Transform<T> {
+    lines: Passes<T>,
     /// Down the depth and the height. If there is only one line, these are its last passes.
-    columns: Passes,
+    columns: Passes<T>,
 }
 
-impl Transform {
-    pub fn new(tiles: &Tiles) -> Transform {
+impl<T: Real> Transform<T> {
+    pub fn new(tiles: &Tiles) -> Self {
         let [depth, height, width] = tiles.tiling.points();
         let mut lines = Passes::new(&[width / 2], true);
         let columns =
@@ -24,12 +26,12 @@ impl Transform {
     }
 
     /// For `count` lines of `channels` words each.
-    pub fn of_lines(&self, tiles: &Tiles, count: usize, channels: usize) -> Fft<'_> {
+    pub fn of_lines(&self, tiles: &Tiles, count: usize, channels: usize) -> Fft<'_, T> {
         Fft { cpu: tiles.problem.cpu, passes: &self.lines, part: 0, count, channels }
     }
 
     /// For one column of `count` units.
-    pub fn of_column(&self, tiles: &Tiles, column: usize, count: usize, channels: usize) -> Fft<'_> {
+    pub fn of_column(&self, tiles: &Tiles, column: usize, count: usize, channels: usize) -> Fft<'_, T> {
         Fft { cpu: tiles.problem.cpu, passes: &self.columns, part: column, count, channels }
     }
 }
@@ -40,7 +42,7 @@ impl Tiles {
     }
 
     /// Lines from the start of `words` on, `pitch` words apart.
-    pub fn line_points<'a>(&self, words: &'a mut [f32], pitch: usize) -> Points<'a> {
+    pub fn line_points<'a, T>(&self, words: &'a mut [T], pitch: usize) -> Points<'a, T> {
         Points { words, pitch, stride: self.width, gap: self.gap }
     }
 
@@ -50,7 +52,7 @@ impl Tiles {
     }
 
     /// A column of the bundle at the start of `words`, and of the same bundle in further units.
-    pub fn column_points<'a>(&self, words: &'a mut [f32], column: usize, pitch: usize) -> Points<'a> {
+    pub fn column_points<'a, T>(&self, words: &'a mut [T], column: usize, pitch: usize) -> Points<'a, T> {
         let stride = if self.lines() == 1 { self.width } else { self.line };
         Points { words: &mut words[column * self.column_step()..], pitch, stride, gap: self.gap }
     }

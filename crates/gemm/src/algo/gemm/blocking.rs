@@ -1,13 +1,13 @@
-//! Block sizes. They change no bit of the result, and so may follow the caches and the threads. The exception is the KCB
+//! OutputBox sizes. They change no bit of the result, and so may follow the caches and the threads. The exception is the KCB
 //! of long sums and of `matrixmultiply`, which is fixed.
 
 use conv_pack::cpu::{LINE, level2_cache_bytes};
 
 use super::operand::{Access, LeftOperand};
 use super::pack::{GemmWeights, uses_matrixmultiply};
-use crate::exec::block::largest_box;
+use crate::exec::output_box::largest_box;
 use crate::exec::split::{Columns, Cuts, Split};
-use crate::kernel::bounds::ZEROS;
+use crate::kernel::bounds::ZERO_WORDS;
 use crate::kernel::product::PackedWeights;
 use crate::kernel::word::Word;
 use crate::layer::problem::{PIECE_TERMS, Problem};
@@ -15,7 +15,6 @@ use crate::layer::problem::{PIECE_TERMS, Problem};
 /// MCB, and the bounds on its growth.
 pub const ROWS: usize = 256;
 const MAX_ROWS: usize = 1024;
-const MAX_SUMS: usize = ROWS * MAX_COLUMNS;
 /// KCB, in words.
 const DEPTH: usize = 640;
 /// Below this many rows, reading the weights for each block starts to show.
@@ -24,20 +23,25 @@ const FEW_ROWS: usize = 48;
 const WINDOW_BYTES: usize = 1280 << 10;
 /// KCB and NCB for im2col, whose copy should serve many columns. `matrixmultiply` rounds at each KCB, so it is fixed.
 const IM2COL_DEPTH: usize = 256;
-const MAX_COLUMNS: usize = 512;
+const MAX_COLUMN_BYTES: usize = 2048;
 /// Setting a task up takes as long as this many multiplications of vectors.
 const TASK_MULTIPLIES: f64 = 2000.0;
 
-const _: () = assert!(DEPTH <= ZEROS.len(), "a row in the padding reads the zeros");
+const _: () = assert!(DEPTH <= ZERO_WORDS, "a row in the padding reads the zeros");
 
 fn pixels(extent: [usize; 4]) -> usize {
     extent.iter().product()
 }
 
+fn max_columns(problem: &Problem) -> usize {
+    MAX_COLUMN_BYTES / problem.cpu.word_bytes
+}
+
 /// MCB grows where rows take so little work that setting a block up would show.
 fn rows(problem: &Problem) -> usize {
     let words = (problem.taps() * problem.channels).div_ceil(if problem.is_integer() { 4 } else { 1 });
-    (MAX_SUMS / problem.filters / words.div_ceil(32)).clamp(ROWS, if problem.has_long_sums() { ROWS } else { MAX_ROWS })
+    (ROWS * max_columns(problem) / problem.filters / words.div_ceil(32))
+        .clamp(ROWS, if problem.has_long_sums() { ROWS } else { MAX_ROWS })
 }
 
 /// Whether a group is better copied than read in place, where it would crowd into a few sets of the cache, and its taps
@@ -50,7 +54,7 @@ pub fn is_sliver(problem: &Problem, tap_bytes: usize) -> bool {
 pub fn reads_in_place(problem: &Problem, word: Word) -> bool {
     problem.lies_as(word.input_type(&problem.cpu), problem.channels)
         && problem.channels.is_multiple_of(word.operands())
-        && !is_sliver(problem, 4 * problem.channels / word.operands())
+        && !is_sliver(problem, problem.cpu.word_bytes * problem.channels / word.operands())
 }
 
 fn whole_images(problem: &Problem) -> [usize; 4] {
@@ -85,8 +89,10 @@ pub struct Blocking {
 
 impl Blocking {
     pub fn new(problem: &Problem, weights: &GemmWeights) -> Blocking {
-        let (words, width) = (weights.matrices.panels.depth(), weights.matrices.width());
-        let (operand, extent) = Self::access(problem, weights.word, 4 * weights.tap_words);
+        let words = weights.matrices.depth;
+        let width = weights.matrices.width();
+        let word_bytes = problem.cpu.word_bytes;
+        let (operand, extent) = Self::access(problem, weights.word, word_bytes * weights.tap_words);
         let limit = if operand.access == Access::Im2col { IM2COL_DEPTH } else { DEPTH };
         let depth = match problem.has_long_sums() && !uses_matrixmultiply(problem) {
             true => PIECE_TERMS,
@@ -94,7 +100,7 @@ impl Blocking {
         };
         // The weights in use and those being fetched take half of the second-level cache.
         let share = if operand.access == Access::Im2col { 2 } else { 4 };
-        let columns = (level2_cache_bytes() / share / (4 * depth)).min(MAX_COLUMNS);
+        let columns = (level2_cache_bytes() / share / (word_bytes * depth)).min(max_columns(problem));
         let panels = ((columns + width / 2) / width).clamp(1, problem.filters.div_ceil(width));
         Blocking { operand, extent, depth, panels }
     }
@@ -119,7 +125,7 @@ impl Blocking {
     /// The tasks of a batch.
     pub fn split(&self, problem: &Problem, batch: usize, weights: &PackedWeights, threads: usize) -> Split {
         let (groups, count, width) = (problem.groups, problem.filters, weights.width());
-        let vectors = weights.bytes() as f64 / (4 * problem.cpu.lanes * threads) as f64;
+        let vectors = weights.bytes() as f64 / (problem.cpu.word_bytes * problem.cpu.lanes * threads) as f64;
         let task_share = TASK_MULTIPLIES / (vectors * batch as f64 * problem.output_pixels() as f64);
         // In a short run, a further task costs more than the waiting that it saves.
         let (tasks_each, tolerance) = if task_share > 0.01 { (1, 0.03 + task_share) } else { (2, 0.03) };

@@ -23,7 +23,7 @@ pub fn counts(problem: &Problem, batch: usize) -> Counts {
     let skipped = (down.kernel * across.kernel) as f64 - lines * columns;
     let taps = planes * (lines * columns + skipped.min(lines * columns) * LOST_AT_BORDERS / across.dilation as f64);
     let tap_words = problem.channels.div_ceil(word.operands()) as f64;
-    let is_sliver = is_sliver(problem, 4 * tap_words as usize);
+    let is_sliver = is_sliver(problem, problem.cpu.word_bytes * tap_words as usize);
     let taps_follow = across.dilation == 1 && (problem.groups == 1 || problem.layout == Layout::Nchw || is_sliver);
     let segments = if taps_follow { taps / columns.max(1.0) } else { taps };
 
@@ -50,7 +50,7 @@ pub fn counts(problem: &Problem, batch: usize) -> Counts {
     // The window of each image is a copy of its own.
     let in_place = reads_in_place(problem, word);
     let lines_copied = if in_place { 0.0 } else { batch as f64 };
-    let copies_floats = is_sliver && problem.lies_as(InputType::F32, problem.channels);
+    let copies_floats = is_sliver && problem.lies_as(InputType::Float, problem.channels);
     let vectors_copied = if copies_floats { batch as f64 * pixels_read(problem) } else { 0.0 };
     let sliding_addresses = strips * visited;
     let group = Counts { tasks, lines_copied, vectors_copied, sliding_addresses, ..pixel.times(pixels) };

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use conv_pack::{Rows, Span};
 
-use crate::exec::block::Block;
 use crate::exec::input::{COPY_FITS, Reader};
+use crate::exec::output_box::OutputBox;
 use crate::exec::scratch::spread_pitch;
 use crate::kernel::bounds::{dense_steps, offset};
 use crate::layer::problem::Problem;
@@ -32,7 +32,7 @@ pub struct Addresses {
 
 impl Addresses {
     /// In memory that holds the positions of `spans`, these steps apart.
-    fn in_window(problem: &Problem, block: &Block, spans: [Span; 3], steps: [usize; 4]) -> Addresses {
+    fn in_window(problem: &Problem, block: &OutputBox, spans: [Span; 3], steps: [usize; 4]) -> Addresses {
         let mut addresses = Addresses { origin: 0, row_steps: steps, tap_steps: [0; 3] };
         for (index, (axis, span)) in problem.axes.iter().zip(spans).enumerate() {
             let bytes = |distance: isize| {
@@ -62,7 +62,7 @@ impl LeftOperand {
         match self.access {
             Access::InPlace => 0,
             Access::Window => problem.window_pixels(extent).saturating_mul(spread_pitch(self.tap_bytes)),
-            Access::Im2col => extent.iter().product::<usize>() * spread_pitch(4 * depth),
+            Access::Im2col => extent.iter().product::<usize>() * spread_pitch(problem.cpu.word_bytes * depth),
         }
     }
 
@@ -79,7 +79,7 @@ impl LeftOperand {
         &self,
         problem: &Problem,
         reader: &'a mut Reader<'_>,
-        (block, channels): (&Block, Range<usize>),
+        (block, channels): (&OutputBox, Range<usize>),
         (words, depth): (&Range<usize>, usize),
     ) -> (&'a [u8], Addresses) {
         if self.access != Access::Im2col {
@@ -91,9 +91,10 @@ impl LeftOperand {
         // The pixels of such a block are consecutive rows of the virtual matrix.
         let ([planes, lines, pixels], [z, y, x]) = (problem.output_size(), &block.along);
         let first = offset([block.images.start, z.start, y.start, x.start], dense_steps([1, planes, lines, pixels], 1));
-        let (tensor, pitch) = (reader.tensor, spread_pitch(4 * depth));
+        let (tensor, pitch) = (reader.tensor, spread_pitch(problem.cpu.word_bytes * depth));
+        let [start, end] = [words.start, words.end].map(|word| word * problem.cpu.word_bytes);
         let operands = |bytes: usize| bytes / tensor.conversion.operand_bytes();
-        let wanted = [first..first + block.pixels(), operands(4 * words.start)..operands(4 * words.end)];
+        let wanted = [first..first + block.pixels(), operands(start)..operands(end)];
         self.clear(problem, reader);
         let data = reader.buffer();
         tensor
@@ -101,6 +102,6 @@ impl LeftOperand {
             .expect(COPY_FITS);
         let (row_steps, tap_steps) =
             (dense_steps(block.extent(), pitch), dense_steps(problem.kernel(), self.tap_bytes));
-        (data, Addresses { origin: (4 * words.start).wrapping_neg(), row_steps, tap_steps })
+        (data, Addresses { origin: start.wrapping_neg(), row_steps, tap_steps })
     }
 }

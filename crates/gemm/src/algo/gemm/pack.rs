@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 use conv_pack::cpu::ByteProducts;
-use conv_pack::{Panels, Result, zeros};
+use conv_pack::{Format, Panels, Result, zeros};
 
 use super::zero_points::ZeroPoints;
 use crate::kernel::product::{Kernels, MATRIXMULTIPLY_PANELS, PackedWeights};
@@ -35,11 +35,11 @@ pub fn uses_matrixmultiply(problem: &Problem) -> bool {
 
 impl GemmWeights {
     pub fn of(part @ Part { problem, filters }: &Part<'_>) -> Result<Arc<GemmWeights>> {
-        filters.packed(&[], || match problem.is_integer() {
-            true => Self::integers(part),
-            false => {
-                Self::new(problem, Word::Float, |group, filter, channel, tap| filters.get(group, filter, channel, tap))
-            }
+        let weight = |group, filter, channel, tap| filters.get(group, filter, channel, tap);
+        filters.packed(&[], || match problem.input {
+            Format::U8 | Format::I8 => Self::integers(part),
+            Format::F64 => Self::new(problem, Word::Float, f64::is_finite, weight),
+            _ => Self::new(problem, Word::Float, f32::is_finite, |g, f, c, tap| weight(g, f, c, tap) as f32),
         })
     }
 
@@ -67,16 +67,23 @@ impl GemmWeights {
         if !(products.suit_all_weights()
             || products == ByteProducts::SaturatingPairs && filters.each().all(pairs_are_safe))
         {
-            return Self::new(problem, Word::Shorts, |group, filter, channel, tap| {
-                filters.get(group, filter, channel, tap) as i16
-            });
+            return Self::new(
+                problem,
+                Word::Shorts,
+                |_| true,
+                |group, filter, channel, tap| filters.get(group, filter, channel, tap) as i16,
+            );
         }
-        Ok(GemmWeights { zero_points: Some(ZeroPoints::new(part, &kept)?), ..Self::new(problem, Word::Bytes, byte)? })
+        Ok(GemmWeights {
+            zero_points: Some(ZeroPoints::new(part, &kept)?),
+            ..Self::new(problem, Word::Bytes, |_| true, byte)?
+        })
     }
 
     fn new<T: Pod>(
         problem: &Problem,
         word: Word,
+        is_finite: impl Fn(T) -> bool,
         weight: impl Fn(usize, usize, usize, usize) -> T,
     ) -> Result<GemmWeights> {
         let tap_width = problem.channels.next_multiple_of(word.operands());
@@ -89,9 +96,8 @@ impl GemmWeights {
                 let (tap, channel, weight) = (row / tap_width, row % tap_width, &weight);
                 move |filter| if channel < problem.channels { weight(group, filter, channel, tap) } else { T::zeroed() }
             })?;
-        let matrices = PackedWeights::new(problem.cpu, word, panels.into_words());
-        let finite = problem.is_integer()
-            || matrices.panels.as_slice().iter().fold(true, |all, weight| all & weight.is_finite());
+        let finite = panels.as_slice().iter().fold(true, |all, &weight| all & is_finite(weight));
+        let matrices = PackedWeights::new(problem.cpu, word, panels);
         Ok(GemmWeights { word, matrices, tap_words: tap_width / word.operands(), finite, zero_points: None })
     }
 }

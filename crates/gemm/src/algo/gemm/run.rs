@@ -33,9 +33,10 @@ pub struct Gemm {
 struct Buffers<'a> {
     strips: Strips<'a>,
     segmenter: Segmenter<'a>,
-    /// A row for each pixel, and one more that all pixels of a strip can start from.
-    sums: &'a mut [f32],
-    shared_sums: &'a mut [f32],
+    /// A row for each pixel, and one more that all pixels of a strip can start from. They lie `pitch` words apart.
+    pitch: usize,
+    sums: &'a mut [u8],
+    shared_sums: &'a mut [u8],
 }
 
 impl Gemm {
@@ -66,23 +67,33 @@ impl Gemm {
     fn buffers<'a>(&self, scratch: &mut Scratch<'a>) -> (Buffers<'a>, &'a mut [u8]) {
         let Gemm { problem, weights, blocking } = self;
         let rows = blocking.extent.iter().product();
+        let word_bytes = problem.cpu.word_bytes;
         let pitch = odd_lines(problem.filters.min(blocking.panels * weights.matrices.width()));
         let strips = Strips::new(scratch, rows, weights.matrices.tile_rows);
         let segments = scratch.take(blocking.depth);
-        let segmenter =
-            Segmenter { kernel: problem.kernel(), tap_words: weights.tap_words, skips: weights.finite, segments };
+        let segmenter = Segmenter {
+            kernel: problem.kernel(),
+            tap_words: weights.tap_words,
+            word_bytes,
+            skips: weights.finite,
+            segments,
+        };
         // Joined phases are finished from the middle of a row, and so read up to a vector past its end.
-        let (shared_sums, sums) = (scratch.take(pitch), scratch.take(rows * pitch + MAX_LANES));
-        let buffers = Buffers { strips, segmenter, shared_sums, sums };
+        let [shared_sums, sums] = [pitch, rows * pitch + MAX_LANES].map(|words| scratch.take(words * word_bytes));
+        let buffers = Buffers { strips, segmenter, pitch, shared_sums, sums };
         (buffers, scratch.take(blocking.operand.buffer_bytes(problem, blocking.extent, blocking.depth)))
     }
 
     /// MCB rows and NCB columns, KCB words of the depth at a time.
     fn run_task(&self, task: &Task<'_>, reader: &mut Reader<'_>, buffers: &mut Buffers<'_>) {
         let Gemm { problem, weights, blocking } = self;
-        let (block, group, columns, output) = (task.block(), task.group(), task.columns(), task.output());
-        let region = output.region().filter(|region| region.takes_tiles() && !uses_matrixmultiply(problem));
-        let (words, pitch) = (weights.matrices.panels.depth(), buffers.shared_sums.len());
+        let block = task.block();
+        let group = task.group();
+        let columns = task.columns();
+        let output = task.output();
+        let area = output.area().filter(|area| area.takes_tiles() && !uses_matrixmultiply(problem));
+        let words = weights.matrices.depth;
+        let pitch = buffers.pitch;
         let input_zero = self.input_type().value_of(reader.tensor.conversion.padding());
         for start in (0..words).step_by(blocking.depth) {
             let depth = start..words.min(start + blocking.depth);
@@ -96,17 +107,12 @@ impl Gemm {
             };
             let panels = weights.matrices.view(group, &columns, next);
             if uses_matrixmultiply(problem) {
-                let rows = (bytemuck::cast_slice(input), addresses.row_steps[3] / 4);
+                let rows = (input, addresses.row_steps[3] / problem.cpu.word_bytes);
                 matrixmultiply(rows, block.pixels(), depth, &panels, (buffers.sums, pitch));
                 continue;
             }
             if start == 0 {
-                buffers.strips.arrange(
-                    &problem.axes,
-                    block,
-                    &addresses,
-                    region.map_or([0; 4], |region| region.steps()),
-                );
+                buffers.strips.arrange(&problem.axes, block, &addresses, area.map_or([0; 4], |area| area.steps()));
             }
             let start = if start == 0 {
                 Start::Zero
@@ -115,12 +121,11 @@ impl Gemm {
             } else {
                 Start::Sums
             };
-            let pass =
-                Pass { input, origin: addresses.origin, panels, start, output: region.as_ref().filter(|_| last) };
+            let pass = Pass { input, origin: addresses.origin, panels, start, output: area.as_ref().filter(|_| last) };
             let first = group * problem.filters + columns.start;
             self.multiply(pass, (&addresses, depth), (first, input_zero), buffers);
         }
-        if region.is_none() {
+        if area.is_none() {
             output.finish_rows(buffers.sums, pitch);
         }
     }
@@ -133,12 +138,13 @@ impl Gemm {
         (first, input_zero): (usize, i32),
         buffers: &mut Buffers<'_>,
     ) {
-        let Buffers { strips, segmenter, sums, shared_sums } = buffers;
+        let Buffers { strips, segmenter, pitch, sums, shared_sums } = buffers;
         let zero_points =
             self.weights.zero_points.as_ref().filter(|tables| tables.matter(input_zero, depth.start == 0));
-        let pitch = shared_sums.len();
         for (strip, zones) in strips.iter() {
-            let (segments, rows, mut pass) = (segmenter.cut(zones, addresses, &depth), strip.rows(), pass);
+            let segments = segmenter.cut(zones, addresses, &depth);
+            let rows = strip.rows();
+            let mut pass = pass;
             if 4 * rows.len() < strips.row_count() {
                 // The border has too few tiles to spread a fetch over.
                 (pass.panels.ahead, pass.panels.ahead_depth) = (0, 0);
@@ -153,15 +159,15 @@ impl Gemm {
                     zones,
                     rows,
                     segments,
-                    sums,
-                    shared: shared_sums,
+                    sums: bytemuck::cast_slice_mut(sums),
+                    shared: bytemuck::cast_slice_mut(shared_sums),
                 };
                 pass.start = self.problem.cpu.run(seed);
             }
             let changes_nothing =
                 segments.is_empty() && matches!(pass.start, Start::Sums | Start::Apart) && pass.output.is_none();
             if !changes_nothing {
-                pass.multiply(strip, segments, sums, pitch);
+                pass.multiply(strip, segments, sums, *pitch);
             }
         }
     }

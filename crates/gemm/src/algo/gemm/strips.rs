@@ -16,7 +16,7 @@ use std::ops::Range;
 use conv_pack::Axis;
 
 use super::operand::Addresses;
-use crate::exec::block::Block;
+use crate::exec::output_box::OutputBox;
 use crate::exec::scratch::Scratch;
 use crate::kernel::bounds::{offset, part};
 use crate::kernel::product::{RowTable, Segment, Strip};
@@ -64,7 +64,7 @@ impl<'a> Strips<'a> {
     }
 
     /// Lists the rows of a block whose outputs lie `pixel_steps` apart, unless the last one had the same.
-    pub fn arrange(&mut self, axes: &[Axis; 3], block: &Block, addresses: &Addresses, pixel_steps: [usize; 4]) {
+    pub fn arrange(&mut self, axes: &[Axis; 3], block: &OutputBox, addresses: &Addresses, pixel_steps: [usize; 4]) {
         let start = |index: usize| {
             let (outputs, axis) = (&block.along[index], &axes[index]);
             let reach = axis.position(outputs.end - 1, axis.kernel - 1);
@@ -83,7 +83,7 @@ impl<'a> Strips<'a> {
         (0..tiles).for_each(|tile| self.table.cut(part(small_rows, tiles, tile).len()));
     }
 
-    fn push_zones(&mut self, axes: &[Axis; 3], block: &Block, addresses: &Addresses, large: bool) {
+    fn push_zones(&mut self, axes: &[Axis; 3], block: &OutputBox, addresses: &Addresses, large: bool) {
         let [depths, heights, widths] = &block.along;
         for (zs, z_taps) in runs(&axes[0], depths.clone()) {
             for (ys, y_taps) in runs(&axes[1], heights.clone()) {
@@ -131,6 +131,7 @@ impl<'a> Strips<'a> {
 pub struct Segmenter<'a> {
     pub kernel: [usize; 3],
     pub tap_words: usize,
+    pub word_bytes: usize,
     /// Whether a tap that is padding for every row is left out.
     pub skips: bool,
     /// As many as there are words in a range.
@@ -154,7 +155,7 @@ impl Segmenter<'_> {
             false => words.start / self.tap_words..words.end.div_ceil(self.tap_words),
         };
         // Taps that lie side by side, and that no row lacks, are one piece.
-        let [first_shared, end_shared] = match addresses.tap_steps[2] == 4 * self.tap_words {
+        let [first_shared, end_shared] = match addresses.tap_steps[2] == self.word_bytes * self.tap_words {
             true => zones.iter().fold([0, width], |[first, end], zone| [first.max(zone[2][0]), end.min(zone[2][1])]),
             false => [0; 2],
         };
@@ -175,8 +176,12 @@ impl Segmenter<'_> {
             if padded_rows != every_row || !self.skips {
                 let start = tap * self.tap_words;
                 let (depth, end) = (start.max(words.start), words.end.min(start + together * self.tap_words));
-                let input = offset([z, y, x], addresses.tap_steps).wrapping_add(4 * (depth - start));
-                Segment { input, depth, words: (end - depth) as u32, padded_rows }.append_to(self.segments, &mut count);
+                let input = offset([z, y, x], addresses.tap_steps).wrapping_add(self.word_bytes * (depth - start));
+                Segment { input, depth, words: (end - depth) as u32, padded_rows }.append_to(
+                    self.segments,
+                    &mut count,
+                    self.word_bytes,
+                );
             }
             (tap, x) = (tap + together, x + together);
             if x == width {

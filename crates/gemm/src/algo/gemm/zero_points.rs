@@ -91,7 +91,9 @@ pub struct Seed<'a, 'b> {
 }
 
 impl<'b> Routine for Seed<'_, 'b> {
+    type Real = f32;
     type Output = Start<'b>;
+    const ADDS_PRODUCTS: bool = false;
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) -> Start<'b> {

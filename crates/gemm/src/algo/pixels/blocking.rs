@@ -3,7 +3,7 @@
 use conv_pack::Axis;
 
 use super::plane::Plane;
-use crate::exec::block::largest_box;
+use crate::exec::output_box::largest_box;
 use crate::kernel::pixels::SLOTS;
 use crate::layer::problem::{PIECE_TERMS, Problem};
 
@@ -53,6 +53,8 @@ impl Blocking {
             }
             None => ([SLOTS / tile_filters, lanes], [LINES, PIXELS]),
         };
+        // Those are for f32, and wider words get as many bytes.
+        let largest = [largest[0], largest[1] * size_of::<f32>() / problem.cpu.word_bytes];
         let [lines, pixels] = [0, 1].map(|axis| [lines, pixels][axis].min(largest[axis]).next_multiple_of(unit[axis]));
         Blocking { tile_filters, fold, piece, extent: [1, 1, lines, pixels], unit }
     }

@@ -1,5 +1,5 @@
 //! The weights are not packed beforehand. A block gathers one piece at a time from the originals, which is little work
-//! beside its products. So a transform needs no plain copy for its marked tiles.
+//! beside its products. So a transform needs no plain copy for the outputs that it leaves to plain sums.
 //!
 //! ```text
 //! [filter of the block][plane][line][tap]      at the size of a whole piece, and with filters of zeros to fill a tile
@@ -9,6 +9,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use conv_pack::Result;
+use conv_pack::cpu::Real;
 
 use crate::layer::check::Part;
 use crate::layer::originals::Originals;
@@ -26,7 +27,7 @@ struct AllFinite(bool);
 
 impl PieceWeights {
     pub fn of(Part { problem, filters }: &Part<'_>, piece: [usize; 3]) -> Result<PieceWeights> {
-        let all_finite = || Ok(AllFinite(filters.all().all(f32::is_finite)));
+        let all_finite = || Ok(AllFinite(filters.all().all(f64::is_finite)));
         let may_skip = piece != problem.kernel() && filters.packed(&[], all_finite)?.0;
         Ok(PieceWeights { originals: filters.originals.clone(), kernel: problem.kernel(), piece, may_skip })
     }
@@ -41,7 +42,13 @@ impl PieceWeights {
     }
 
     /// Fills `to` with the piece that starts at a tap.
-    pub fn gather(&self, (group, filters): (usize, &Range<usize>), channel: usize, first: [usize; 3], to: &mut [f32]) {
+    pub fn gather<T: Real>(
+        &self,
+        (group, filters): (usize, &Range<usize>),
+        channel: usize,
+        first: [usize; 3],
+        to: &mut [T],
+    ) {
         let [depth, height, width] = [0, 1, 2].map(|axis| self.piece[axis].min(self.kernel[axis] - first[axis]));
         for (index, filter) in filters.clone().enumerate() {
             for z in 0..depth {
@@ -51,6 +58,6 @@ impl PieceWeights {
                 }
             }
         }
-        to[filters.len() * self.taps()..].fill(0.0);
+        to[filters.len() * self.taps()..].fill(T::default());
     }
 }

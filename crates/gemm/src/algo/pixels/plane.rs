@@ -91,15 +91,16 @@ impl Plane {
         (image, channel): (usize, usize),
         first: [isize; 3],
         counts: [usize; 3],
-        to: &mut [f32],
+        to: &mut [u8],
     ) {
+        let word_bytes = tensor.conversion.operand_bytes();
         let spans = |axis: usize| self.0[axis].spans(first[axis], counts[axis]);
         let planes = spans(0).flat_map(|(index, span)| (0..span.count).map(move |at| (index + at, span.at(at))));
         for (z_index, z) in planes {
             for (y_index, ys) in spans(1) {
                 for (x_index, xs) in spans(2) {
                     let start = (z_index * self.0[1].len + y_index) * self.0[2].len + x_index;
-                    let rows = Rows { data: bytemuck::cast_slice_mut(&mut to[start..]), pitch: 4 * self.0[2].len };
+                    let rows = Rows { data: &mut to[start * word_bytes..], pitch: word_bytes * self.0[2].len };
                     tensor.copy_plane([image, channel], z, [ys, xs], rows).expect(COPY_FITS);
                 }
             }

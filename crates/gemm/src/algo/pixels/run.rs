@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use conv_pack::cpu::MAX_LANES;
-use conv_pack::{Axis, Format, Result, Tensor};
+use conv_pack::{Axis, Result, Tensor};
 
 use super::blocking::{BLOCK_FILTERS, Blocking};
 use super::pack::PieceWeights;
@@ -16,15 +16,15 @@ use crate::exec::schedule::Runner;
 use crate::exec::scratch::{Scratch, odd_lines};
 use crate::exec::split::{Columns, Cuts, Split};
 use crate::kernel::coming::Coming;
+use crate::kernel::finish::Sums;
 use crate::kernel::pixels::{Adding, PlaneSums, SLOTS, Stencil};
-use crate::kernel::region::Sums;
 use crate::kernel::word::InputType;
 use crate::layer::check::Part;
 use crate::layer::problem::Problem;
 
-/// The most words in a plane unless one tile needs more, and the same beside a transform's own scratch.
-const PLANE_WORDS: usize = 1 << 17;
-const SMALL_PLANE_WORDS: usize = 1 << 15;
+/// The most bytes in a plane unless one tile needs more, and the same beside a transform's own scratch.
+const PLANE_BYTES: usize = 1 << 19;
+const SMALL_PLANE_BYTES: usize = 1 << 17;
 /// Smaller images tend to lie in a cache, and fetching them ahead would only cost time.
 const UNCACHED_PIXELS: usize = 2_000_000;
 
@@ -39,14 +39,14 @@ pub struct Pixels {
 }
 
 pub struct PixelBuffers<'a> {
-    plane: &'a mut [f32],
-    weights: &'a mut [f32],
-    sums: &'a mut [f32],
+    plane: &'a mut [u8],
+    weights: &'a mut [u8],
+    sums: &'a mut [u8],
 }
 
 impl Pixels {
     pub fn new(part: &Part<'_>) -> Result<Pixels> {
-        Pixels::within(part, part.problem.axes, PLANE_WORDS)
+        Pixels::within(part, part.problem.axes, PLANE_BYTES)
     }
 
     /// For outputs that lie these steps apart, at most this many lines and pixels at a time.
@@ -55,12 +55,13 @@ impl Pixels {
             let axis = part.problem.axes[index];
             Axis { stride: axis.stride * steps[index], output: axis.output.min([1, height, width][index]), ..axis }
         });
-        Pixels::within(part, axes, SMALL_PLANE_WORDS)
+        Pixels::within(part, axes, SMALL_PLANE_BYTES)
     }
 
-    fn within(part: &Part<'_>, axes: [Axis; 3], plane_words: usize) -> Result<Pixels> {
+    fn within(part: &Part<'_>, axes: [Axis; 3], plane_bytes: usize) -> Result<Pixels> {
         let problem = part.problem;
-        let (blocking, plane) = Blocking::new(&Problem { axes, ..problem }).fitted(&axes, plane_words);
+        let (blocking, plane) =
+            Blocking::new(&Problem { axes, ..problem }).fitted(&axes, plane_bytes / problem.cpu.word_bytes);
         let stencils = std::array::from_fn(|last| {
             let taps = [0, 1, 2].map(|axis| match last >> axis & 1 {
                 0 => blocking.piece[axis],
@@ -88,7 +89,7 @@ impl Pixels {
         let filters = BLOCK_FILTERS.min(self.problem.filters.next_multiple_of(self.blocking.tile_filters));
         let words =
             [self.plane.words(), filters * self.weights.taps(), filters * odd_lines(height * width) + MAX_LANES];
-        let [plane, weights, sums] = words.map(|words| scratch.take(words));
+        let [plane, weights, sums] = words.map(|words| scratch.take(words * self.problem.cpu.word_bytes));
         PixelBuffers { plane, weights, sums }
     }
 
@@ -109,8 +110,11 @@ impl Pixels {
             None => (blocking.extent[3], height, width),
         };
         let [zs, ys, xs] = [0, 1, 2].map(|axis| self.pieces(axis, start[axis], output.extent()[axis + 1]));
-        let (mut adding, mut coming) = (Adding::Afresh, self.coming(tensor, (image, start), group, &output));
-        let weights = &mut weights[..filters.len().next_multiple_of(blocking.tile_filters) * self.weights.taps()];
+        let mut adding = Adding::Afresh;
+        let mut coming = self.coming(tensor, (image, start), group, &output);
+        let word_bytes = problem.cpu.word_bytes;
+        let weights =
+            &mut weights[..filters.len().next_multiple_of(blocking.tile_filters) * self.weights.taps() * word_bytes];
         for channel in 0..problem.channels {
             for (z, y) in zs.clone().flat_map(|z| ys.clone().map(move |y| (z, y))) {
                 for taps in xs.clone().map(|x| [z, y, x]) {
@@ -128,17 +132,31 @@ impl Pixels {
                         width: pixels,
                         coming,
                     };
-                    self.weights.gather((group, &filters), channel, taps, weights);
+                    match problem.cpu.has_doubles() {
+                        true => self.weights.gather::<f64>(
+                            (group, &filters),
+                            channel,
+                            taps,
+                            bytemuck::cast_slice_mut(weights),
+                        ),
+                        false => self.weights.gather::<f32>(
+                            (group, &filters),
+                            channel,
+                            taps,
+                            bytemuck::cast_slice_mut(weights),
+                        ),
+                    }
                     stencil.as_ref().expect("each piece has one").multiply(problem.cpu, plane, weights, block, adding);
                     adding = if problem.has_long_sums() { Adding::Apart } else { Adding::Onwards };
                 }
             }
         }
         if adding == Adding::Afresh {
-            sums.fill(0.0);
+            sums.fill(0);
         }
         for filter in 0..filters.len() {
-            let sums = Sums { words: &sums[filter * filter_pitch..], steps: [0, 0, line_pitch, 1], floats: true };
+            let sums =
+                Sums { floats: true, ..Sums::new(&sums[filter * filter_pitch * word_bytes..], [0, 0, line_pitch, 1]) };
             output.columns(filter..filter + 1).finish(sums);
         }
     }
@@ -153,7 +171,7 @@ impl Pixels {
     ) -> Option<[Coming<'a>; 2]> {
         let (problem, stored, [_, _, height, width]) = (&self.problem, tensor.without_margins(), output.extent());
         let [_, down, across] = &problem.axes;
-        let is_grey = (problem.channels, problem.filters) == (1, 1) && problem.input == Format::F32;
+        let is_grey = (problem.channels, problem.filters) == (1, 1) && stored.conversion.is_identity();
         let is_dense = stored.strides.pixel == 1 && (down.stride, across.stride) == (1, 1);
         if !is_grey || !is_dense || self.blocking.fold.is_some() || problem.input_pixels() < UNCACHED_PIXELS {
             return None;
@@ -162,7 +180,7 @@ impl Pixels {
         // From an output to the line of its last tap, if the padding is the same on both sides.
         let below = (stored.size[1] + (down.kernel - 1) * down.dilation).saturating_sub(down.output) / 2;
         let input = stored.from(image, stored.line_start([z as isize, (y + below) as isize])? + x, group)?;
-        Some([Coming::new(input, stored.size[2]), output.region()?.coming()?])
+        Some([Coming::new(input, stored.size[2]), output.area()?.coming()?])
     }
 
     /// The first tap of each piece along an axis, without those that only meet padding from `count` outputs.
@@ -204,7 +222,7 @@ impl Runner for Pixels {
     }
 
     fn run(&self, input: &Input<'_>, scratch: &mut Scratch<'_>, tasks: &mut dyn Iterator<Item = Task<'_>>) {
-        let (tensor, mut buffers) = (input.tensor(&self.problem, InputType::F32), self.buffers(scratch));
+        let (tensor, mut buffers) = (input.tensor(&self.problem, InputType::Float), self.buffers(scratch));
         for task in tasks {
             let start = (task.block().images.start, task.block().along.each_ref().map(|outputs| outputs.start));
             self.convolve(&tensor, start, (task.group(), task.columns()), task.output(), &mut buffers);

@@ -20,6 +20,6 @@ pub fn counts(problem: &Problem, batch: usize) -> Counts {
         ..products
     };
     // The weights are copied before they are multiplied, so nothing hides their reading.
-    let bytes = 4.0 * groups * channels * filters;
+    let bytes = problem.cpu.word_bytes as f64 * groups * channels * filters;
     Counts { copied_weight_bytes: bytes, ..group.times(batch as f64 * groups) }
 }

@@ -57,6 +57,9 @@ impl Candidate for SwappedProduct {
     }
 
     fn prepare(&self, part: &Part<'_>) -> Result<Box<dyn Runner>> {
-        Ok(Box::new(run::Pointwise::new(part)?))
+        Ok(match part.problem.cpu.has_doubles() {
+            true => Box::new(run::Pointwise::<f64>::new(part)?),
+            false => Box::new(run::Pointwise::<f32>::new(part)?),
+        })
     }
 }

@@ -2,19 +2,20 @@
 
 use std::sync::Arc;
 
+use conv_pack::cpu::Real;
 use conv_pack::{Result, zeros};
 
 use crate::layer::check::Part;
 
 /// `[group][filter][channel]`.
 #[derive(Debug)]
-pub struct WeightRows(pub Vec<f32>);
+pub struct WeightRows<T>(pub Vec<T>);
 
-impl WeightRows {
-    pub fn of(Part { problem, filters }: &Part<'_>) -> Result<Arc<WeightRows>> {
+impl<T: Real> WeightRows<T> {
+    pub fn of(Part { problem, filters }: &Part<'_>) -> Result<Arc<WeightRows<T>>> {
         filters.packed(&[], || {
             let mut rows = zeros(problem.groups * problem.filters * problem.channels)?;
-            rows.iter_mut().zip(filters.all()).for_each(|(slot, weight)| *slot = weight);
+            rows.iter_mut().zip(filters.all()).for_each(|(slot, weight)| *slot = T::nearest(weight));
             Ok(WeightRows(rows))
         })
     }

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use conv_pack::cpu::Real;
 use conv_pack::{PanelShape, Result, Rows, Span, Tensor};
 
 use super::pack::WeightRows;
@@ -24,9 +25,9 @@ const WEIGHT_WORDS: usize = 64 << 10;
 const MAX_FILTERS: usize = 256;
 
 #[derive(Debug)]
-pub struct Pointwise {
+pub struct Pointwise<T> {
     problem: Problem,
-    weights: Arc<WeightRows>,
+    weights: Arc<WeightRows<T>>,
     kernels: &'static Kernels,
     shape: PanelShape,
     /// The most pixels and filters of a task.
@@ -34,8 +35,8 @@ pub struct Pointwise {
     filters: usize,
 }
 
-impl Pointwise {
-    pub fn new(part: &Part<'_>) -> Result<Pointwise> {
+impl<T: Real> Pointwise<T> {
+    pub fn new(part: &Part<'_>) -> Result<Self> {
         let problem = part.problem.flattened();
         let (kernels, depth) = (Kernels::of(problem.cpu, Word::Float), problem.channels + 1);
         let shape = kernels.shape(problem.output_pixels());
@@ -46,31 +47,31 @@ impl Pointwise {
 
     /// The words from one filter's row to the next.
     fn pitch(&self) -> usize {
-        spread_pitch(4 * (self.problem.channels + 1)) / 4
+        spread_pitch(size_of::<T>() * (self.problem.channels + 1)) / size_of::<T>()
     }
 
     /// The list of a task's filters, their weights, its input, and a row of sums that the product never needs.
-    fn buffers<'a>(&self, scratch: &mut Scratch<'a>) -> (RowTable<'a>, [&'a mut [f32]; 3]) {
+    fn buffers<'a>(&self, scratch: &mut Scratch<'a>) -> (RowTable<'a>, [&'a mut [T]; 3]) {
         let table = RowTable::new(scratch.take(self.filters), scratch.take(1), self.kernels.rows(self.shape.vectors));
         let words = [self.filters * self.pitch(), (self.problem.channels + 1) * self.pixels, self.pixels];
         (table, words.map(|words| scratch.take(words)))
     }
 
     /// Copies some pixels of a group into panels, each with a row of ones at the end.
-    fn copy_input(&self, swapped: &Tensor<'_>, image: usize, group: usize, pixels: &Range<usize>, to: &mut [f32]) {
+    fn copy_input(&self, swapped: &Tensor<'_>, image: usize, group: usize, pixels: &Range<usize>, to: &mut [T]) {
         let (channels, width) = (self.problem.channels, self.shape.width());
         let span = Span { first: (group * channels) as isize, count: channels, step: 1 };
         for (first, panel) in pixels.clone().step_by(width).zip(to.chunks_mut((channels + 1) * width)) {
             let pixels = first..pixels.end.min(first + width);
             let width = pixels.len().next_multiple_of(self.shape.lanes);
-            panel[channels * width..][..width].fill(1.0);
-            let rows = Rows { data: bytemuck::cast_slice_mut(panel), pitch: 4 * width };
+            panel[channels * width..][..width].fill(T::nearest(1.0));
+            let rows = Rows { data: bytemuck::cast_slice_mut(panel), pitch: size_of::<T>() * width };
             swapped.copy_line(image, [0, 0], span, pixels, rows).expect(COPY_FITS);
         }
     }
 }
 
-impl Runner for Pointwise {
+impl<T: Real> Runner for Pointwise<T> {
     fn problem(&self) -> &Problem {
         &self.problem
     }
@@ -95,32 +96,41 @@ impl Runner for Pointwise {
     }
 
     fn run(&self, input: &Input<'_>, scratch: &mut Scratch<'_>, tasks: &mut dyn Iterator<Item = Task<'_>>) {
-        let (Problem { groups, channels, .. }, (mut table, [weights, panels, sums])) =
-            (self.problem, self.buffers(scratch));
-        let mut swapped = input.tensor(&self.problem, InputType::F32);
+        let Problem { groups, channels, .. } = self.problem;
+        let (mut table, [weights, panels, sums]) = self.buffers(scratch);
+        let mut swapped = input.tensor(&self.problem, InputType::Float);
         (swapped.strides, swapped.size) = (swapped.strides.swapped(), [1, 1, groups * channels]);
         let (mut held_weights, mut held_input) = (None, None);
         for task in tasks {
-            let (image, pixels, group, filters) =
-                (task.block().images.start, &task.block().along[2], task.group(), task.columns());
-            let region = task.output().region().expect("the problem is dense");
-            let output = region.swapped();
+            let image = task.block().images.start;
+            let pixels = &task.block().along[2];
+            let group = task.group();
+            let filters = task.columns();
+            let area = task.output().area().expect("the problem is dense");
+            let output = area.swapped();
             let first = group * self.problem.filters + filters.start;
             if held_weights.replace(first) != Some(first) {
                 for (filter, row) in weights.chunks_mut(self.pitch()).take(filters.len()).enumerate() {
                     row[..channels].copy_from_slice(&self.weights.0[(first + filter) * channels..][..channels]);
-                    row[channels] = region.bias(filter);
+                    row[channels] = area.bias(filter);
                 }
                 table.clear(output.extent(), output.steps());
-                table.push_line([0; 4], filters.len(), 0, 4 * self.pitch());
+                table.push_line([0; 4], filters.len(), 0, size_of::<T>() * self.pitch());
                 table.cut(filters.len());
             }
             if held_input.replace((image, pixels.start, group)) != Some((image, pixels.start, group)) {
                 self.copy_input(&swapped, image, group, pixels, panels);
             }
-            let (kernels, depth, vectors) = (self.kernels, channels + 1, self.shape.vectors);
-            let panels =
-                PanelView { kernels, words: panels, depth, vectors, columns: pixels.len(), ahead: 0, ahead_depth: 0 };
+            let depth = channels + 1;
+            let panels = PanelView {
+                kernels: self.kernels,
+                words: bytemuck::cast_slice(panels),
+                depth,
+                vectors: self.shape.vectors,
+                columns: pixels.len(),
+                ahead: 0,
+                ahead_depth: 0,
+            };
             let pass = Pass { output: Some(&output), ..Pass::new(bytemuck::cast_slice(weights), panels) };
             table.strips().for_each(|strip| pass.multiply(strip, &[Segment::new(0, 0, depth)], sums, 0));
         }

@@ -8,7 +8,7 @@ use crate::algo::counting::{TILE_STEPS, copies, far_share, product_row, taps_ins
 use crate::exec::tiling::Along;
 
 pub fn counts(tiles: &Tiles, summing: Summing, batch: usize) -> Counts {
-    let (problem, [deep, down, across]) = (&tiles.problem, &tiles.tiling.0);
+    let (problem, [deep, down, across]) = (&tiles.problem, tiles.tiling.along());
     let ([depth, height, width], positions) = (tiles.tiling.points(), tiles.positions() as f64);
     let count = batch as f64 * tiles.tiling.used() as f64;
     let blocks = (count / tiles.block_tiles as f64).max(1.0);
@@ -34,7 +34,8 @@ pub fn counts(tiles: &Tiles, summing: Summing, batch: usize) -> Counts {
     let position = Counts {
         winograd_steps: transformed * (depth + height + width - 3) as f64,
         winograd_vectors: transformed * (1.0 + own_passes),
-        far_vectors: (transformed + revisited) * far_share(4.0 * positions * block_words * count / blocks),
+        far_vectors: (transformed + revisited)
+            * far_share(problem.cpu.word_bytes as f64 * positions * block_words * count / blocks),
         winograd_inputs: repeats * pieces,
         ..products
     };

@@ -14,8 +14,9 @@ use std::fmt;
 use conv_pack::Result;
 use conv_pack::cpu::Counts;
 
-use super::accuracy::{Norms, Summing};
+use super::accuracy::{ALLOWED_ERROR, Norms, Summing};
 use super::candidate::{Candidate, Refusal};
+use super::guard::Guard;
 use crate::exec::schedule::Runner;
 use crate::exec::tiling::{Side, phase_taps};
 use crate::kernel::winograd::Points;
@@ -26,6 +27,8 @@ use tiles::Tiles;
 
 /// The most pieces in height and width.
 const MAX_PIECES: usize = 512;
+/// On flat data the roundings of all channels agree, and the error falls no lower than this, whatever the weights.
+const LEAST_ERROR: f64 = 2.5e-6;
 
 struct TileSize {
     /// Along the depth, and along the height and the width.
@@ -52,7 +55,7 @@ pub fn candidates(problem: &Problem) -> Vec<Box<dyn Candidate>> {
     let single_taps = Refusal::SingleTaps(problem.kernel(), problem.axes.map(|axis| axis.stride));
     let summings = &[Summing::Whole, Summing::Short][..if problem.is_integer() { 1 } else { 2 }];
     let candidate = |(points, summing): ([usize; 2], Summing)| {
-        let sides = Tiles::new(problem, points).tiling.0.map(|along| along.side);
+        let sides = Tiles::new(problem, points).tiling.along().map(|along| along.side);
         let outputs = sides.map(|side| side.outputs);
         let first = (0..2).find(|&axis| outputs[axis] > 1 || (axis == 1 && problem.axes[1].output > 1)).unwrap_or(2);
         Box::new(TileSize {
@@ -79,6 +82,14 @@ impl fmt::Display for TileSize {
     }
 }
 
+impl TileSize {
+    fn error(&self, tiles: &Tiles, norms: Norms) -> f64 {
+        let gain =
+            tiles.tiling.sides().iter().map(|side| Points::of(side.points, false).error_gain(side.taps)).product();
+        norms.error(tiles.problem.cpu, gain, tiles.depth(), self.summing)
+    }
+}
+
 impl Candidate for TileSize {
     fn algorithm(&self) -> Algorithm {
         Algorithm::Winograd
@@ -100,7 +111,7 @@ impl Candidate for TileSize {
 
     fn objection(&self, part: &Part<'_>) -> Result<Option<Refusal>> {
         let (tiles, exact) = (Tiles::new(&part.problem, self.points), part.problem.is_integer());
-        let sides = tiles.tiling.0.map(|along| (Points::of(along.side.points, exact), along.side.taps));
+        let sides = tiles.tiling.along().map(|along| (Points::of(along.side.points, exact), along.side.taps));
         if exact {
             let growth = |which: usize| sides.iter().map(|(points, taps)| points.growth(*taps)[which]).product::<f64>();
             let limit = run::transforms(&tiles).division.exact_below() as f64;
@@ -109,15 +120,18 @@ impl Candidate for TileSize {
                 .unless(255.0 * growth(0).max(growth(1)) <= i16::MAX.into() && sums_fit)
                 .err());
         }
-        let gain = sides.iter().map(|(points, taps)| points.error_gain(*taps)).product();
         // With short sums, the smallest tiles err no more than plain sums do.
         let is_safe = self.summing == Summing::Short && self.points.iter().product::<usize>() == 4;
         let keeps_bound =
-            |norms: Norms| Refusal::LargeError.unless(is_safe || norms.allow(gain, tiles.depth(), self.summing));
+            |norms: Norms| Refusal::LargeError.unless(is_safe || self.error(&tiles, norms) <= ALLOWED_ERROR);
         Ok(Norms::of(part)?.and_then(keeps_bound).err())
     }
 
     fn prepare(&self, part: &Part<'_>) -> Result<Box<dyn Runner>> {
-        Ok(Box::new(run::Winograd::new(part, Tiles::new(&part.problem, self.points), self.summing)?))
+        let tiles = Tiles::new(&part.problem, self.points);
+        let norms = if part.problem.is_integer() { None } else { Norms::of(part)?.ok() };
+        let error = norms.map(|norms| self.error(&tiles, norms).max(LEAST_ERROR));
+        let guard = error.map(|error| Guard::new(part, tiles.tiling, tiles.run_tiles, error)).transpose()?;
+        Ok(Box::new(run::Winograd::new(part, tiles, self.summing, guard)?))
     }
 }

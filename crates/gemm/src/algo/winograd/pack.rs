@@ -8,7 +8,7 @@
 use std::sync::{Arc, Mutex};
 
 use bytemuck::Pod;
-use conv_pack::{Panels, Result};
+use conv_pack::{Format, Panels, Result};
 
 use super::tiles::Tiles;
 use crate::kernel::product::{Kernels, PackedWeights};
@@ -24,12 +24,12 @@ pub struct WinogradWeights(pub PackedWeights);
 impl WinogradWeights {
     pub fn of(part: &Part<'_>, tiles: &Tiles) -> Result<Arc<WinogradWeights>> {
         part.filters.packed(&tiles.tiling.key(), || {
-            let panels = match part.problem.is_integer() {
+            Ok(WinogradWeights(match part.problem.input {
                 // Whole factors and weights give whole values.
-                true => transformed(part, tiles, |value| value as i16)?,
-                false => transformed(part, tiles, |value| value as f32)?,
-            };
-            Ok(WinogradWeights(PackedWeights::new(part.problem.cpu, tiles.word, panels)))
+                Format::U8 | Format::I8 => transformed(part, tiles, |value| value as i16)?,
+                Format::F64 => transformed(part, tiles, |value| value)?,
+                _ => transformed(part, tiles, |value| value as f32)?,
+            }))
         })
     }
 }
@@ -38,12 +38,12 @@ fn transformed<T: Pod + Send>(
     Part { problem, filters }: &Part<'_>,
     tiles: &Tiles,
     narrow: impl Fn(f64) -> T + Sync,
-) -> Result<Panels<f32>> {
+) -> Result<PackedWeights> {
     let (positions, per_word, tiling) = (tiles.positions(), tiles.word.operands(), &tiles.tiling);
     let shape = Kernels::of(problem.cpu, tiles.word).shape(problem.filters);
     let mut panels = Panels::<T>::zeros(problem.groups * positions, tiles.depth() * per_word, problem.filters, shape)?;
-    let bases = tiling.0.map(|along| Points::of(along.side.points, problem.is_integer()).basis(along.side.taps));
-    let ([_, height, width], [_, lines, columns]) = (tiling.0.map(|along| along.side.taps), tiling.points());
+    let bases = tiling.along().map(|along| Points::of(along.side.points, problem.is_integer()).basis(along.side.taps));
+    let ([_, height, width], [_, lines, columns]) = (tiling.along().map(|along| along.side.taps), tiling.points());
 
     // A job is the same panel of every position.
     let (matrix_len, depth, threads) =
@@ -70,7 +70,7 @@ fn transformed<T: Pod + Send>(
                 }) {
                     for &(place, tap) in &taps {
                         for (column, weight) in weights[place * count..][..count].iter_mut().enumerate() {
-                            *weight = filters.get(group, first + column, channel, tap).into();
+                            *weight = filters.get(group, first + column, channel, tap);
                         }
                     }
                     let planes = bases[0][0].len();
@@ -82,7 +82,7 @@ fn transformed<T: Pod + Send>(
                     let mut values = all.chunks(count);
                     for plane in panels.chunks_mut(columns * lines) {
                         for (y, x) in (0..lines).flat_map(|y| (0..columns).map(move |x| (y, x))) {
-                            let words = plane[x * lines + y][start..].iter_mut().step_by(4 / size_of::<T>());
+                            let words = plane[x * lines + y][start..].iter_mut().step_by(per_word);
                             words
                                 .zip(values.next().unwrap_or_default())
                                 .for_each(|(word, &value)| *word = narrow(value));
@@ -92,7 +92,7 @@ fn transformed<T: Pod + Send>(
             }
         },
     );
-    Ok(panels.into_words())
+    Ok(PackedWeights::new(problem.cpu, tiles.word, panels))
 }
 
 /// Multiplies one axis of a row-major box by a basis. The axes after it have `inner` values.

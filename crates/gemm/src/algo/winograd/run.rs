@@ -1,15 +1,20 @@
-//! Transforms a block of tiles, multiplies each position, and transforms back.
+//! One block of tiles:
+//!
+//! 1. transform the inputs, for one block of the depth;
+//! 2. multiply each position by its weights, and go back to 1 for the next block of the depth;
+//! 3. ask the guard about each run of tiles;
+//! 4. transform the run back, and finish it.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use conv_pack::cpu::MAX_LANES;
+use conv_pack::cpu::LINE;
 use conv_pack::{Result, Span};
 
 use super::pack::WinogradWeights;
 use super::tiles::{STAGED_PIXELS, Tiles};
 use crate::algo::accuracy::Summing;
-use crate::algo::marks::{MarkBuffers, PlainSums};
+use crate::algo::guard::{Guard, GuardBuffers, Labels};
 use crate::exec::division::Task;
 use crate::exec::input::{Input, Reader};
 use crate::exec::output::Output;
@@ -17,13 +22,14 @@ use crate::exec::schedule::Runner;
 use crate::exec::scratch::{Scratch, odd_lines};
 use crate::exec::split::{Columns, Cuts, Split};
 use crate::exec::tiling::{Side, TileRun, Tiling};
+use crate::kernel::levels::Level;
 use crate::kernel::product::{NextPanels, Pass, RowTable, Segment, Start};
 use crate::kernel::winograd::{Patch, Planes, Transforms};
 use crate::layer::check::Part;
 use crate::layer::problem::Problem;
 
-/// Words of each pixel that are copied or finished at a time.
-const STAGED_WORDS: usize = 64;
+/// Bytes of each pixel that are copied or finished at a time.
+const STAGED_BYTES: usize = 256;
 
 #[derive(Debug)]
 pub struct Winograd {
@@ -32,7 +38,7 @@ pub struct Winograd {
     transforms: Transforms,
     summing: Summing,
     /// For floats.
-    plain: Option<PlainSums>,
+    guard: Option<Guard>,
     /// The most panels in a block.
     panels: usize,
     /// Where the transformed inputs and the products of a block lie.
@@ -45,75 +51,100 @@ pub struct Winograd {
 struct Buffers<'a> {
     /// The tiles that `inputs` holds.
     table: RowTable<'a>,
-    inputs: &'a mut [f32],
-    products: &'a mut [f32],
+    inputs: &'a mut [u8],
+    products: &'a mut [u8],
     /// Their first number, their group, their piece in depth and their first word.
     held: Option<[usize; 4]>,
-    may_be_marked: bool,
+    /// For each run, the highest level among its inputs, or 0 once the guard has cleared it.
+    loudest: &'a mut [Level],
     /// A list for each way in which a position can lie at infinity.
     segments: &'a mut [Segment],
-    marks: Option<MarkBuffers<'a>>,
+    guard: Option<GuardBuffers<'a>>,
+    labels: &'a mut [u8],
 }
 
 pub fn transforms(Tiles { problem, tiling, .. }: &Tiles) -> Transforms {
-    Transforms::new(problem.cpu, problem.is_integer(), tiling.points(), tiling.0.map(|along| along.side.outputs))
+    Transforms::new(problem.cpu, problem.is_integer(), tiling.points(), tiling.along().map(|along| along.side.outputs))
 }
 
 impl Winograd {
-    pub fn new(part: &Part<'_>, tiles: Tiles, summing: Summing) -> Result<Winograd> {
-        let (problem, weights) = (&part.problem, WinogradWeights::of(part, &tiles)?);
+    pub fn new(part: &Part<'_>, tiles: Tiles, summing: Summing, guard: Option<Guard>) -> Result<Winograd> {
+        let problem = &part.problem;
+        let weights = WinogradWeights::of(part, &tiles)?;
         let width = weights.0.width();
         let panels = (tiles.block_columns / width).clamp(1, problem.filters.div_ceil(width));
         let input_words = tiles.pieces * tiles.block_words.next_multiple_of(problem.cpu.lanes);
         let [inputs, products] = [input_words, problem.filters.min(panels * width)].map(|words| {
-            let tile = if words.is_multiple_of(256) { odd_lines(words) } else { words.next_multiple_of(MAX_LANES) };
+            let tile = if words.is_multiple_of(256) {
+                odd_lines(words)
+            } else {
+                words.next_multiple_of(LINE / problem.cpu.word_bytes)
+            };
             Planes { tile, plane: odd_lines(tiles.block_tiles * tile) }
         });
-        let plain = (!problem.is_integer()).then(|| PlainSums::new(part, tiles.tiling, tiles.run_tiles)).transpose()?;
         let lacks = |piece: usize, axis: usize| {
-            let along = &tiles.tiling.0[axis];
+            let along = &tiles.tiling.along()[axis];
             usize::from(along.taps(tiles.tiling.piece(piece)[axis]).len() < along.side.taps)
         };
         let lacks = (0..tiles.pieces).map(|piece| 2 * lacks(piece, 1) + lacks(piece, 2)).collect();
-        Ok(Winograd { transforms: transforms(&tiles), tiles, weights, summing, plain, panels, inputs, products, lacks })
+        Ok(Winograd { transforms: transforms(&tiles), tiles, weights, summing, guard, panels, inputs, products, lacks })
+    }
+
+    #[inline]
+    fn bytes(&self, words: usize) -> usize {
+        words * self.tiles.problem.cpu.word_bytes
     }
 
     /// The buffers, and the stage for pixels on their way in or out.
     fn buffers<'a>(&self, scratch: &mut Scratch<'a>) -> (Buffers<'a>, &'a mut [u8]) {
-        let [inputs, products] =
-            [self.inputs, self.products].map(|planes| scratch.take(self.tiles.positions() * planes.plane));
-        let table = RowTable::new(scratch.take(self.tiles.block_tiles), scratch.take(1), self.weights.0.tile_rows);
-        let (segments, marks) =
-            (scratch.take(4 * self.tiles.pieces), self.plain.as_ref().map(|plain| plain.buffers(scratch)));
-        let buffers = Buffers { table, inputs, products, held: None, may_be_marked: false, segments, marks };
-        (buffers, scratch.take(4 * STAGED_PIXELS * STAGED_WORDS))
+        let tiles = &self.tiles;
+        let buffers = Buffers {
+            inputs: scratch.take(self.bytes(tiles.positions() * self.inputs.plane)),
+            products: scratch.take(self.bytes(tiles.positions() * self.products.plane)),
+            table: RowTable::new(scratch.take(tiles.block_tiles), scratch.take(1), self.weights.0.tile_rows),
+            held: None,
+            loudest: scratch.take(tiles.block_tiles),
+            segments: scratch.take(4 * tiles.pieces),
+            guard: self.guard.as_ref().map(|guard| guard.buffers(scratch)),
+            labels: scratch.take(tiles.tiling.tile_outputs()),
+        };
+        (buffers, scratch.take(STAGED_PIXELS * STAGED_BYTES))
     }
 
     fn run_task(&self, task: &Task<'_>, reader: &mut Reader<'_>, buffers: &mut Buffers<'_>) {
-        let (deep, mut may_be_marked) = (&self.tiles.tiling.0[0], false);
+        let deep = &self.tiles.tiling.along()[0];
         // A flat tile leaves out the taps in depth that fall in the padding, so no tap can be trusted to come first.
         let mut start = match deep.side.points > 1 || deep.axis.outputs_reached(0) == (0..deep.axis.output) {
             true => Start::Zero,
             false => {
-                buffers.products.fill(0.0);
+                buffers.products.fill(0);
                 Start::Sums
             }
         };
         for piece in 0..deep.pieces {
             for block in self.tiles.blocks() {
+                // 1.
                 self.transform(task, piece, &block, reader, buffers);
-                may_be_marked |= buffers.may_be_marked;
+                // 2.
                 self.multiply(task, self.tiles.depth_of(piece, &block), block.len(), start, buffers);
                 start = Start::Sums;
             }
         }
         let mut done = 0;
-        for (run, output) in task.tiles(self.tiles.run_tiles) {
-            let products = &mut buffers.products[done * self.products.tile..];
+        for (index, (run, output)) in task.tiles(self.tiles.run_tiles).enumerate() {
+            // 3.
+            let loudest = buffers.loudest[index];
+            let doubts = |guard: &&Guard| !guard.is_quickly_cleared(&reader.tensor, &run, task.group(), loudest);
+            let guard = self.guard.as_ref().filter(doubts);
+            // 4.
+            let products = &mut buffers.products[self.bytes(done * self.products.tile)..];
             self.transforms.begin_inverse(products, self.products, run.tiles);
-            match self.plain.as_ref().zip(buffers.marks.as_mut()).filter(|_| may_be_marked) {
-                None => self.transform_back(products, output, task.columns().len(), reader),
-                Some(marks) => self.finish_marked(task, (&run, output), products, marks, reader),
+            match guard {
+                None => {
+                    self.transform_back(products, output, None, reader);
+                    buffers.loudest[index] = 0;
+                }
+                Some(guard) => self.finish_surveyed(guard, task, (&run, output), done, reader, buffers),
             }
             done += run.tiles;
         }
@@ -133,18 +164,22 @@ impl Winograd {
             return;
         }
         let Tiles { problem, tiling, word, block_tiles, .. } = &self.tiles;
-        let (table, mut slot, group) = (&mut buffers.table, 0, task.group() * problem.channels);
+        let table = &mut buffers.table;
+        let group = task.group() * problem.channels;
+        let mut slot = 0;
         let channels = group + block.start * word.operands()..group + problem.channels.min(block.end * word.operands());
         table.clear([1, 1, 1, *block_tiles], [0; 4]);
-        buffers.may_be_marked = false;
-        for run in task.runs(self.tiles.run_tiles) {
-            let planes = tiling.0[0].inputs(run.outputs[0], 1, piece);
+        if piece == 0 && block.start == 0 {
+            buffers.loudest.fill(0);
+        }
+        for (run, loudest) in task.runs(self.tiles.run_tiles).zip(&mut *buffers.loudest) {
+            let planes = tiling.along()[0].inputs(run.outputs[0], 1, piece);
             if planes.count > 1 || !planes.inside(problem.axes[0].input).is_empty() {
-                let start = table.row_count() * self.inputs.tile;
+                let start = self.bytes(table.row_count() * self.inputs.tile);
                 let to = &mut buffers.inputs[start..];
-                buffers.may_be_marked |= self.transform_run(&run, planes, channels.clone(), reader, to);
+                *loudest = self.transform_run(&run, planes, channels.clone(), reader, to).max(*loudest);
                 self.transforms.complete(to, self.inputs, run.tiles);
-                table.push_line([0, 0, 0, slot], run.tiles, 4 * start, 4 * self.inputs.tile);
+                table.push_line([0, 0, 0, slot], run.tiles, start, self.bytes(self.inputs.tile));
             }
             slot += run.tiles;
         }
@@ -153,26 +188,28 @@ impl Winograd {
         }
     }
 
-    /// Tells whether the run may hold a mark.
+    /// Tells the highest level among its inputs, if they are floats.
     fn transform_run(
         &self,
         run: &TileRun,
         planes: Span,
         channels: Range<usize>,
         reader: &mut Reader<'_>,
-        to: &mut [f32],
-    ) -> bool {
+        to: &mut [u8],
+    ) -> Level {
         let Tiles { problem, word, tiling, shares_copies, .. } = &self.tiles;
-        let ([deep, down, across], lanes, mut may_be_marked) = (&tiling.0, problem.cpu.lanes, false);
+        let [deep, down, across] = tiling.along();
+        let lanes = problem.cpu.lanes;
+        let mut loudest = 0;
         let in_place =
             problem.lies_as(word.input_type(&problem.cpu), channels.len()) && channels.len().is_multiple_of(lanes);
-        let step = if in_place { channels.len() } else { STAGED_WORDS * word.operands() };
+        let step = if in_place { channels.len() } else { STAGED_BYTES / self.bytes(1) * word.operands() };
         let shared = across.all_inputs(run.outputs[2], run.tiles).filter(|_| *shares_copies && !in_place);
         let piece_words = channels.len().div_ceil(word.operands()).next_multiple_of(lanes);
         for first in channels.clone().step_by(step) {
             let own = first..channels.end.min(first + step);
             let (words, done) = (own.len().div_ceil(word.operands()), (first - channels.start) / word.operands());
-            let pitch = (!in_place).then_some(4 * words.next_multiple_of(MAX_LANES));
+            let pitch = (!in_place).then_some(self.bytes(words).next_multiple_of(LINE));
             for (z, down_piece) in (0..planes.count).flat_map(|z| (0..down.pieces).map(move |piece| (z, piece))) {
                 let plane = Span { first: planes.at(z), count: 1, step: 1 }.clipped(deep.axis.input);
                 let lines = down.inputs(run.outputs[1], 1, down_piece);
@@ -189,97 +226,126 @@ impl Winograd {
                         steps[1] *= pixels.step / read.step;
                     }
                     let patch = Patch { data, steps, inside: [rows.clone(), columns], tiles: run.tiles, words };
-                    let to = &mut to[(down_piece * across.pieces + piece) * piece_words + done..];
-                    may_be_marked |= self.transforms.forward(patch, z, to, self.inputs);
+                    let to = &mut to[self.bytes((down_piece * across.pieces + piece) * piece_words + done)..];
+                    loudest = self.transforms.forward(patch, z, to, self.inputs).max(loudest);
                 }
             }
         }
-        may_be_marked
+        loudest
     }
 
     /// Adds a block of the depth, of `words` words in each piece, to the products of each position.
     fn multiply(&self, task: &Task<'_>, depth: usize, words: usize, start: Start<'_>, buffers: &mut Buffers<'_>) {
-        let (Tiles { problem, pieces, tiling, .. }, weights, columns) = (&self.tiles, &self.weights.0, task.columns());
+        let Tiles { problem, pieces, tiling, .. } = &self.tiles;
+        let weights = &self.weights.0;
+        let columns = task.columns();
+        let word_bytes = problem.cpu.word_bytes;
         let Some(strip) = buffers.table.strips().next() else { return };
-        let (padded, mut lists) = (words.next_multiple_of(problem.cpu.lanes), buffers.segments.chunks_mut(*pieces));
+        let padded = words.next_multiple_of(problem.cpu.lanes);
+        let mut lists = buffers.segments.chunks_mut(*pieces);
         let segments: [&[Segment]; 4] = std::array::from_fn(|at_infinity| {
             let live = (0..*pieces).filter(|&piece| self.lacks[piece] & at_infinity == 0);
-            let segments = live.map(|piece| Segment::new(piece * padded, depth + piece * words, words));
-            Segment::joined(segments, lists.next().unwrap_or_default())
+            let segments = live.map(|piece| Segment::new(piece * padded * word_bytes, depth + piece * words, words));
+            Segment::joined(segments, lists.next().unwrap_or_default(), word_bytes)
         });
-        let ([planes, height, width], depth) = (tiling.points(), depth..depth + pieces * words);
-        let (first, positions) = (task.group() * self.tiles.positions(), self.tiles.positions());
+        let [planes, height, width] = tiling.points();
+        let depth = depth..depth + pieces * words;
+        let positions = self.tiles.positions();
+        let first = task.group() * positions;
         let mut position = 0;
         for x in (0..planes).flat_map(|_| 0..width) {
             for y in 0..height {
                 let next = match position + 1 < positions {
                     true => NextPanels { matrix: first + position + 1, column: columns.start, depth: depth.clone() },
-                    false if depth.end < weights.panels.depth() => {
+                    false if depth.end < weights.depth => {
                         NextPanels { matrix: first, column: columns.start, depth: depth.end..depth.end + depth.len() }
                     }
                     false => NextPanels { matrix: first, column: columns.end % problem.filters, depth: 0..depth.len() },
                 };
-                let inputs = bytemuck::cast_slice(&buffers.inputs[position * self.inputs.plane..]);
+                let inputs = &buffers.inputs[position * self.inputs.plane * word_bytes..];
                 let pass = Pass { start, ..Pass::new(inputs, weights.view(first + position, &columns, next)) };
                 let segments = segments[2 * usize::from(y + 1 == height) + usize::from(x + 1 == width)];
-                let products = &mut buffers.products[position * self.products.plane..];
+                let products = &mut buffers.products[position * self.products.plane * word_bytes..];
                 self.summing.multiply(pass, strip, segments, products, self.products.tile);
                 position += 1;
             }
         }
     }
 
-    fn transform_back(&self, products: &[f32], output: Output<'_>, columns: usize, reader: &mut Reader<'_>) {
-        let ([_, depth, height, width], lines) = (output.extent(), self.transforms.inverse_lines());
+    /// With `labels`, the tile is a single one, and its windows of zeros are patched.
+    fn transform_back(&self, products: &[u8], output: Output<'_>, labels: Option<Labels<'_>>, reader: &mut Reader<'_>) {
+        let [_, depth, height, width] = output.extent();
+        let lines = self.transforms.inverse_lines();
+        let staged = STAGED_BYTES / self.bytes(1);
+        let pitch = (STAGED_BYTES + LINE) / self.bytes(1);
         for (z, y) in (0..depth).flat_map(|z| (0..height).step_by(lines).map(move |y| (z, y))) {
-            let (output, pitch) =
-                (output.along(0, z..z + 1).along(1, y..height.min(y + lines)), odd_lines(STAGED_WORDS));
-            if let Some(region) = output.region().filter(|region| self.transforms.can_finish(region)) {
-                self.transforms.inverse_into(products, self.products, [z, y], &region);
+            let ys = y..height.min(y + lines);
+            let output = output.along(0, z..z + 1).along(1, ys.clone());
+            if let Some(area) = output.area().filter(|area| labels.is_none() && self.transforms.can_finish(area)) {
+                self.transforms.inverse_into(products, self.products, [z, y], &area);
                 continue;
             }
-            let (stage, outputs) = (bytemuck::cast_slice_mut(reader.buffer()), [output.extent()[2], width]);
-            for first in (0..columns).step_by(STAGED_WORDS) {
-                let count = STAGED_WORDS.min(columns - first);
-                self.transforms.inverse((&products[first..], self.products), [z, y], outputs, count, (stage, pitch));
+            let stage = reader.buffer();
+            for first in (0..output.column_count()).step_by(staged) {
+                let count = staged.min(output.column_count() - first);
+                let from = (&products[self.bytes(first)..], self.products);
+                self.transforms.inverse(from, [z, y], [ys.len(), width], count, (stage, pitch));
+                if let Some(labels) = labels {
+                    // Zeros are the same bytes in both types.
+                    for (y, line) in ys.clone().zip(stage.chunks_mut(self.bytes(width * pitch))) {
+                        let [step, count] = [pitch, count].map(|words| self.bytes(words) / size_of::<f32>());
+                        labels.patch::<f32>([z, y], &(0..width), bytemuck::cast_slice_mut(line), step, count);
+                    }
+                }
                 output.columns(first..first + count).finish_rows(stage, pitch);
             }
         }
     }
 
-    /// Finishes a run stretch by stretch: clean tiles from their products, and marked ones by plain sums.
+    /// Finishes a run tile by tile: from its products if they serve all its outputs, and else by plain sums. A tile is
+    /// too small for further passes to pay.
     #[cold]
-    fn finish_marked(
+    fn finish_surveyed(
         &self,
+        guard: &Guard,
         task: &Task<'_>,
         (run, output): (&TileRun, Output<'_>),
-        products: &[f32],
-        (plain, buffers): (&PlainSums, &mut MarkBuffers<'_>),
+        tiles_before: usize,
         reader: &mut Reader<'_>,
+        buffers: &mut Buffers<'_>,
     ) {
-        let ([z, y, x], outputs, tensor) = (run.outputs, self.tiles.tiling.0[2].side.outputs, reader.tensor);
+        let Buffers { products, guard: Some(scratch), labels, .. } = buffers else { return };
+        let tensor = reader.tensor;
+        let outputs = self.tiles.tiling.along()[2].side.outputs;
         let stretch = |tiles: Range<usize>| {
-            let pixels = tiles.start * outputs..x.count.min(tiles.end * outputs);
-            let x = Span { first: x.at(pixels.start), count: pixels.len(), ..x };
-            (TileRun { outputs: [z, y, x], tiles: tiles.len(), ..*run }, output.along(2, pixels))
+            let pixels = tiles.start * outputs..run.outputs[2].count.min(tiles.end * outputs);
+            (run.along(2, &pixels), output.along(2, pixels))
         };
-        let is_marked =
-            |tile| plain.are_marked(&tensor, &stretch(tile..tile + 1).0, task.group()..task.group() + 1, buffers);
-        let (marked, mut first) =
-            ((0..run.tiles).rev().map(is_marked).fold(0_u32, |bits, marked| bits << 1 | u32::from(marked)), 0);
-        while first < run.tiles {
-            let is_marked = marked >> first & 1 == 1;
-            let end =
-                run.tiles.min(first + (if is_marked { !marked } else { marked } >> first).trailing_zeros() as usize);
-            let (run, output) = stretch(first..end);
-            match is_marked {
-                true => plain.convolve(&tensor, (&run, output), (task.group(), task.columns()), buffers),
-                false => {
-                    self.transform_back(&products[first * self.products.tile..], output, task.columns().len(), reader)
-                }
+        // Neighbours that need plain sums get them together, which fills the vectors.
+        let sum_plainly = |tiles: Range<usize>, scratch: &mut GuardBuffers<'_>| {
+            if !tiles.is_empty() {
+                let (run, output) = stretch(tiles);
+                guard.sum_plainly(&tensor, (&run, output), (task.group(), task.columns()), scratch);
             }
-            first = end;
+        };
+        let mut first_plain = 0;
+        for index in 0..run.tiles {
+            let (tile, output) = stretch(index..index + 1);
+            let verdict = guard.survey(&tensor, &tile, task.group(), labels, scratch);
+            if verdict.is_whole_without_sifting() {
+                sum_plainly(first_plain..index, scratch);
+                first_plain = index + 1;
+                let labels =
+                    verdict.has_patches().then_some(Labels { labels, extent: tile.outputs.map(|span| span.count) });
+                self.transform_back(
+                    &products[self.bytes((tiles_before + index) * self.products.tile)..],
+                    output,
+                    labels,
+                    reader,
+                );
+            }
         }
+        sum_plainly(first_plain..run.tiles, scratch);
     }
 }
 
@@ -294,8 +360,8 @@ impl Runner for Winograd {
 
     fn moved(&self, problem: &Problem) -> Box<dyn Runner> {
         let tiles = Tiles { problem: *problem, tiling: Tiling::new(&problem.axes, self.sides()), ..self.tiles };
-        let plain = self.plain.as_ref().map(|plain| plain.moved(problem));
-        Box::new(Winograd { tiles, plain, weights: self.weights.clone(), lacks: self.lacks.clone(), ..*self })
+        let guard = self.guard.as_ref().map(|guard| guard.moved(problem));
+        Box::new(Winograd { tiles, guard, weights: self.weights.clone(), lacks: self.lacks.clone(), ..*self })
     }
 
     fn weight_bytes(&self) -> usize {

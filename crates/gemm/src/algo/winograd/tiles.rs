@@ -48,11 +48,11 @@ fn side(axis: &Axis, points: usize, is_integer: bool) -> Side {
     }
     // Longer pieces would err too much, or leave 16 bits.
     let longest = if is_integer { 3 } else { points / 2 + 1 };
-    let cost = |side: &Side| products_along(&Along::new(*axis, *side)) * 420 / side.outputs;
+    let per_output = |side: &Side| products_along(&Along::new(*axis, *side)) as f64 / side.outputs as f64;
     (2..=longest.min(phase_taps(axis)))
         .rev()
         .map(|taps| Side::new(points, taps))
-        .min_by_key(cost)
+        .min_by(|a, b| per_output(a).total_cmp(&per_output(b)))
         .unwrap_or(Side::PLAIN)
 }
 
@@ -67,7 +67,7 @@ impl Tiles {
         let word = if problem.is_integer() { Word::Shorts } else { Word::Float };
         let sides = [0, 1, 2].map(|axis| side(&problem.axes[axis], [deep, flat, flat][axis], problem.is_integer()));
         let (tiling, pixel_words) = (Tiling::new(&problem.axes, sides), problem.channels.div_ceil(word.operands()));
-        let ([deep, down, across], positions) = (&tiling.0, tiling.points().iter().product::<usize>());
+        let ([deep, down, across], positions) = (tiling.along(), tiling.points().iter().product::<usize>());
         let (pieces, whole) = (down.pieces * across.pieces, if positions <= 8 { 2 * WHOLE_DEPTH } else { WHOLE_DEPTH });
         // When the depth takes several blocks, all of a task's sums have to wait for the last.
         let (block_words, block_columns) = match deep.pieces == 1 && pieces * pixel_words <= whole {
@@ -75,14 +75,16 @@ impl Tiles {
             false => (pixel_words.min((whole / 4).min(PASS_DEPTH / pieces).next_multiple_of(16).max(16)), 256),
         };
         let inputs = pieces * block_words.next_multiple_of(problem.cpu.lanes);
-        let tile_bytes = 4 * positions * (odd_lines(inputs) + odd_lines(block_columns.min(problem.filters)));
+        let tile_bytes =
+            problem.cpu.word_bytes * positions * (odd_lines(inputs) + odd_lines(block_columns.min(problem.filters)));
         // Weights that come from further away are worth using on more tiles.
-        let wanted = match 4 * positions * tiling.pieces() * pixel_words * problem.filters <= 8 << 20 {
-            // A block that leaves the second-level cache anyway had better read the weights less often.
-            true if 18 * tile_bytes > LARGE_BLOCK_BYTES => 36,
-            true => (SMALL_BLOCK_BYTES / tile_bytes / 6 * 6).clamp(18, 96),
-            false => 60,
-        };
+        let wanted =
+            match problem.cpu.word_bytes * positions * tiling.pieces() * pixel_words * problem.filters <= 8 << 20 {
+                // A block that leaves the second-level cache anyway had better read the weights less often.
+                true if 18 * tile_bytes > LARGE_BLOCK_BYTES => 36,
+                true => (SMALL_BLOCK_BYTES / tile_bytes / 6 * 6).clamp(18, 96),
+                false => 60,
+            };
         let block_tiles = wanted.min(BLOCK_BYTES / tile_bytes);
 
         let shared_copy_fits = |tiles: &usize| {

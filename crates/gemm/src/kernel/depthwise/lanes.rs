@@ -51,7 +51,7 @@ pub struct Lanes {
     pub rows: usize,
     /// The last word that a plain vector is loaded from.
     last_load: usize,
-    /// For each lane, the first word of its group in the vector's span.
+    /// For each lane, the first word of its group in the vector's span, in each 32 bits of the lane.
     pub indices: [u32; MAX_LANES],
 }
 
@@ -74,7 +74,7 @@ impl Lanes {
             lanes: cpu.lanes,
             word: if word == Word::Bytes && word_channels.max(stacked) < 4 { Word::Shorts } else { word },
             word_channels,
-            word_bytes: if word == Word::Float { 4 } else { word_channels },
+            word_bytes: if word == Word::Float { cpu.word_bytes } else { word_channels },
             stacked,
             zipped,
             words,
@@ -87,7 +87,7 @@ impl Lanes {
                 .try_fold(words, usize::checked_mul)?
                 .checked_add(1)?,
             last_load: if stacked > 1 && !zipped { usize::MAX } else { count.saturating_sub(cpu.lanes) },
-            indices: std::array::from_fn(|lane| (lane / filters * words) as u32),
+            indices: std::array::from_fn(|half| (half * 4 / cpu.word_bytes / filters * words) as u32),
         })
     }
 
@@ -116,7 +116,7 @@ impl Lanes {
         self.stacked > 1 && !self.zipped
     }
 
-    /// [`PLAIN`], [`PERMUTED`] or [`BROADCAST`]. Only a whole word can be broadcast from memory.
+    /// [`PLAIN`], [`PERMUTED`] or [`BROADCAST`]. Only 32 bits are broadcast from memory.
     pub fn fetch(&self) -> u8 {
         match self.is_plain() {
             true => PLAIN,

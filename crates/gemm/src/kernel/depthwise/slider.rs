@@ -3,23 +3,24 @@
 use std::ops::Range;
 
 use conv_pack::Axis;
-use conv_pack::cpu::{Cpu, Cursor, CursorMut, Simd, Visitor};
+use conv_pack::cpu::{Cpu, Cursor, CursorMut, Native, Visitor};
 
 use super::image::{Image, PIXELS, Slide, Table};
 use super::lanes::{BROADCAST, Groups, Lanes, PERMUTED, PLAIN};
-use super::tile::{Call, Tile};
-use crate::kernel::bounds::{assert_holds, dense_steps, offset};
-use crate::kernel::region::{Region, Sums};
-use crate::kernel::word::{Bytes, Floats, Shorts, Word};
+use super::tile::{SlideCall, SlidingTile};
+use crate::kernel::bounds::{assert_holds, dense_steps, offset, whole_words};
+use crate::kernel::finish::{Area, Sums};
+use crate::kernel::word::{Bytes, Doubles, Floats, Shorts, Word};
 
 /// The most lines that a column of tiles goes down before the next one starts.
 pub const BAND: usize = 32;
 
-type Kernel = unsafe fn(&Call<'_>);
+type Kernel = unsafe fn(&SlideCall<'_>);
 
 /// The kernel for one layer.
 #[derive(Debug)]
 pub struct Slider {
+    cpu: Cpu,
     lanes: Lanes,
     kernel: Kernel,
     /// The taps along each axis of the image that it is given, in which lines may be stacked.
@@ -35,9 +36,9 @@ pub struct Slider {
 /// Where a block's results go.
 pub struct Target<'a> {
     /// One image, and the channels of whole vectors.
-    pub region: &'a Region<'a>,
-    /// A row for each pixel, for a region that takes no tiles.
-    pub sums: &'a mut [f32],
+    pub area: &'a Area<'a>,
+    /// A row for each pixel, for an area that takes no tiles.
+    pub sums: &'a mut [u8],
     pub pitch: usize,
 }
 
@@ -46,23 +47,27 @@ struct Lookup<'a>(&'a Lanes);
 impl Visitor for Lookup<'_> {
     type Output = Kernel;
 
-    fn visit<S: Simd>(self, _: S) -> Kernel {
+    fn visit<S: Native>(self, _: S) -> Kernel {
         let lanes = self.0;
         match (lanes.word, lanes.fetch()) {
-            (Word::Float, BROADCAST) => Tile::<Floats, 4, BROADCAST>::kernel::<S::Base>,
-            (Word::Float, PLAIN) => Tile::<Floats, 4, PLAIN>::kernel::<S::Base>,
-            (Word::Float, _) => Tile::<Floats, 4, PERMUTED>::kernel::<S::Base>,
+            (Word::Float, PLAIN) if lanes.word_bytes == 8 => SlidingTile::<Doubles, 8, PLAIN>::kernel::<S::Base>,
+            (Word::Float, _) if lanes.word_bytes == 8 => SlidingTile::<Doubles, 8, PERMUTED>::kernel::<S::Base>,
+            (Word::Float, BROADCAST) => SlidingTile::<Floats, 4, BROADCAST>::kernel::<S::Base>,
+            (Word::Float, PLAIN) => SlidingTile::<Floats, 4, PLAIN>::kernel::<S::Base>,
+            (Word::Float, _) => SlidingTile::<Floats, 4, PERMUTED>::kernel::<S::Base>,
             (Word::Bytes, fetch) if const { S::CPU.byte_products.suit_all_weights() } => match fetch {
-                BROADCAST => Tile::<Bytes, 4, BROADCAST>::kernel::<S>,
-                PLAIN if lanes.zipped => Tile::<Bytes, 1, PLAIN, true>::kernel::<S>,
-                PLAIN => Tile::<Bytes, 4, PLAIN>::kernel::<S>,
-                _ if const { S::CPU.registers > 16 } && lanes.zipped => Tile::<Bytes, 1, PERMUTED, true>::kernel::<S>,
-                _ => Tile::<Bytes, 4, PERMUTED>::kernel::<S>,
+                BROADCAST => SlidingTile::<Bytes, 4, BROADCAST>::kernel::<S::Unfused>,
+                PLAIN if lanes.zipped => SlidingTile::<Bytes, 1, PLAIN, true>::kernel::<S::Unfused>,
+                PLAIN => SlidingTile::<Bytes, 4, PLAIN>::kernel::<S::Unfused>,
+                _ if const { S::CPU.registers > 16 } && lanes.zipped => {
+                    SlidingTile::<Bytes, 1, PERMUTED, true>::kernel::<S::Unfused>
+                }
+                _ => SlidingTile::<Bytes, 4, PERMUTED>::kernel::<S::Unfused>,
             },
-            (_, PLAIN) if lanes.stacked == 2 => Tile::<Shorts, 4, PLAIN>::kernel::<S>,
-            (_, PLAIN) => Tile::<Shorts, 1, PLAIN>::kernel::<S>,
-            _ if lanes.word_channels == 2 => Tile::<Shorts, 2, PERMUTED>::kernel::<S>,
-            _ => Tile::<Shorts, 1, PERMUTED>::kernel::<S>,
+            (_, PLAIN) if lanes.stacked == 2 => SlidingTile::<Shorts, 4, PLAIN>::kernel::<S::Unfused>,
+            (_, PLAIN) => SlidingTile::<Shorts, 1, PLAIN>::kernel::<S::Unfused>,
+            _ if lanes.word_channels == 2 => SlidingTile::<Shorts, 2, PERMUTED>::kernel::<S::Unfused>,
+            _ => SlidingTile::<Shorts, 1, PERMUTED>::kernel::<S::Unfused>,
         }
     }
 }
@@ -76,7 +81,7 @@ impl Slider {
         let (slides, tap_step) = Slide::of_line(&groups.axes[2]);
         let line_inputs = slides.iter().map(Slide::inputs).sum();
         let piece = piece_terms.map_or(usize::MAX, |terms| (terms / (Slide::MAX_TAPS * lanes.words)).max(1));
-        Some(Slider { kernel: cpu.visit(Lookup(&lanes)), lanes, filter, slides, tap_step, line_inputs, piece })
+        Some(Slider { cpu, kernel: cpu.visit(Lookup(&lanes)), lanes, filter, slides, tap_step, line_inputs, piece })
     }
 
     pub fn lanes(&self) -> &Lanes {
@@ -93,16 +98,18 @@ impl Slider {
     pub fn convolve(
         &self,
         image: &Image<'_>,
-        weights: &[f32],
+        weights: &[u8],
         vectors: Range<usize>,
         table: &mut Table<'_>,
         to: Target<'_>,
     ) {
-        let (lanes, [deep, down, across], region) = (&self.lanes, [0, 1, 2].map(|axis| image.stored(axis)), to.region);
+        let lanes = &self.lanes;
+        let [deep, down, across] = [0, 1, 2].map(|axis| image.stored(axis));
+        let area = to.area;
         assert!(image.axes.map(|axis| axis.kernel) == self.filter && !(lanes.zipped && table.skips));
         assert!(vectors.start < vectors.end && vectors.end <= lanes.vectors);
         assert_holds(
-            weights.len(),
+            whole_words(weights, self.cpu.word_bytes),
             [vectors.len(), lanes.rows],
             [lanes.rows.saturating_mul(lanes.lanes), lanes.lanes],
             lanes.lanes,
@@ -112,13 +119,14 @@ impl Slider {
             false => (lanes.loaded(&vectors), lanes.word_bytes),
         };
         image.assert_holds(words.len().saturating_mul(word_bytes));
-        assert!(region.extent() == [1, deep.output, down.output, across.output]);
+        assert!(area.extent() == [1, deep.output, down.output, across.output]);
         let before_last = (vectors.len() - 1) * lanes.columns;
-        assert!(before_last < region.channels() && region.channels() <= before_last + lanes.columns);
-        let sink = region.takes_tiles().then(|| region.sink(lanes.word != Word::Float));
-        let steps = if sink.is_some() { region.steps() } else { dense_steps(region.extent(), to.pitch) };
+        assert!(before_last < area.channels() && area.channels() <= before_last + lanes.columns);
+        let sink = area.takes_tiles().then(|| area.sink(lanes.word != Word::Float));
+        assert!(sink.is_none_or(|sink| sink.cpu == self.cpu));
+        let steps = if sink.is_some() { area.steps() } else { dense_steps(area.extent(), to.pitch) };
         if sink.is_none() {
-            assert_holds(to.sums.len(), region.extent(), steps, before_last + lanes.lanes);
+            assert_holds(whole_words(to.sums, self.cpu.word_bytes), area.extent(), steps, before_last + lanes.lanes);
         }
 
         let inside = |axis: &Axis| axis.outputs_reached(0).start..axis.outputs_reached(axis.kernel - 1).end;
@@ -138,7 +146,7 @@ impl Slider {
                 let tiles =
                     if padded_lines || x < inside.start { 1 } else { (inside.end.saturating_sub(x) / PIXELS).max(1) };
                 assert!(tiles == 1 || self.stays_inside(&across, x, tiles));
-                let call = Call {
+                let call = SlideCall {
                     lanes,
                     weights: Cursor::from(weights),
                     first_word: words.start,
@@ -157,7 +165,7 @@ impl Slider {
                     outputs: PIXELS.min(across.output - x),
                     may_overlap: sink.is_some_and(|sink| !sink.accumulates()),
                     sink,
-                    channels: region.channels(),
+                    channels: area.channels(),
                     sums,
                     first: offset([0, z, band.start, x], steps),
                     steps: [steps[2], steps[3]],
@@ -169,7 +177,7 @@ impl Slider {
             }
         }
         if sink.is_none() {
-            region.finish(Sums { words: to.sums, steps, floats: false });
+            area.finish(Sums::new(to.sums, steps));
         }
     }
 

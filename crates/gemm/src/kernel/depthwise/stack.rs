@@ -83,7 +83,9 @@ struct StackVector<'a> {
 }
 
 impl Routine for StackVector<'_> {
+    type Real = f32;
     type Output = ();
+    const ADDS_PRODUCTS: bool = false;
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {

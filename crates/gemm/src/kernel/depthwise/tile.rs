@@ -3,21 +3,20 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use conv_pack::cpu::{Cursor, CursorMut, Routine, Simd};
+use conv_pack::cpu::{Cursor, CursorMut, Native, Routine, Simd};
 
 use super::image::{PIXELS, Slide};
 use super::lanes::{Lanes, PERMUTED, PLAIN, takes_pairs};
 use crate::kernel::bounds::offset;
-use crate::kernel::sink::Sink;
-use crate::kernel::tile_store::{Spaced, TilePixels, TilePlace, TileSums};
+use crate::kernel::finish::{Sink, Spaced, TilePixels, TilePlace, TileSums};
 use crate::kernel::word::Multiply;
 
 /// The arguments of a kernel: tiles side by side, in one line or several.
 #[derive(Clone)]
-pub struct Call<'a> {
+pub struct SlideCall<'a> {
     pub lanes: &'a Lanes,
     /// The weights, the sink and the sums start with the first of the vectors, and the pixels with `first_word`.
-    pub weights: Cursor<'a, f32>,
+    pub weights: Cursor<'a, u8>,
     pub first_word: usize,
     pub vectors: Range<usize>,
     pub slides: &'a [Slide],
@@ -44,13 +43,13 @@ pub struct Call<'a> {
     pub channels: usize,
     /// Whether an output may be stored twice.
     pub may_overlap: bool,
-    pub sums: CursorMut<'a, f32>,
+    pub sums: CursorMut<'a, u8>,
     /// The first output and the steps to the next line and output, in pixels of the sink or in words of the sums.
     pub first: usize,
     pub steps: [usize; 2],
 }
 
-impl Call<'_> {
+impl SlideCall<'_> {
     /// Makes the table that of the next line.
     ///
     /// # Safety
@@ -70,30 +69,35 @@ impl Call<'_> {
 
 /// A call that keeps the contract of [`kernel`](Self::kernel). A word is stored in `WORD_BYTES`, and with `ZIPS` it is
 /// made of three lines.
-pub struct Tile<'a, M, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool = false>(&'a Call<'a>, PhantomData<M>);
+pub struct SlidingTile<'a, M, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool = false>(
+    &'a SlideCall<'a>,
+    PhantomData<M>,
+);
 
 /// What a slide reads.
 #[derive(Clone)]
-struct Operands<'a> {
+struct Operands<'a, T> {
     inputs: Cursor<'a, usize>,
     /// The bytes from each input to the vector, and the words of the vector's first group there.
     offset: usize,
     words: Range<usize>,
-    weights: Cursor<'a, f32>,
+    weights: Cursor<'a, T>,
     /// From the weights of one tap to the next, and from those of one vector to the next.
     tap_pitch: usize,
     vector_pitch: usize,
 }
 
 impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Routine
-    for Tile<'_, M, WORD_BYTES, LOAD, ZIPS>
+    for SlidingTile<'_, M, WORD_BYTES, LOAD, ZIPS>
 {
+    type Real = M::Real;
     type Output = ();
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
         // Copies, which the compiler knows that no store can change.
-        let (call, lanes) = (&self.0.clone(), &{ *self.0.lanes });
+        let call = &self.0.clone();
+        let lanes = &{ *self.0.lanes };
         let whole = (call.channels / S::LANES).min(call.vectors.len());
         let paired = if const { Self::has_pairs::<S>() } && lanes.columns == S::LANES && call.slides.len() <= call.piece
         {
@@ -125,7 +129,9 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Rou
     }
 }
 
-impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Tile<'_, M, WORD_BYTES, LOAD, ZIPS> {
+impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool>
+    SlidingTile<'_, M, WORD_BYTES, LOAD, ZIPS>
+{
     const fn has_pairs<S: Simd>() -> bool {
         LOAD == PLAIN && takes_pairs(&S::CPU)
     }
@@ -139,9 +145,9 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Til
     ///   whose spare lanes the next vector overwrites.
     ///
     /// Debug builds assert this at each access.
-    pub unsafe fn kernel<S: Simd>(call: &Call<'_>) {
+    pub unsafe fn kernel<S: Native>(call: &SlideCall<'_>) {
         // SAFETY: passed on from the caller.
-        unsafe { S::assume() }.run(Tile::<M, WORD_BYTES, LOAD, ZIPS>(call, PhantomData))
+        unsafe { S::assume() }.run(SlidingTile::<M, WORD_BYTES, LOAD, ZIPS>(call, PhantomData))
     }
 
     /// One tile, whose inputs lie `bytes` after those in the table, for the call's vectors from `index` on.
@@ -151,13 +157,14 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Til
     #[inline(always)]
     unsafe fn tile<S: Simd, const VECTORS: usize>(
         simd: S,
-        call: &Call<'_>,
+        call: &SlideCall<'_>,
         lanes: &Lanes,
         index: usize,
         bytes: usize,
         pixels: Spaced,
     ) {
-        let (vector, words) = (call.vectors.start + index, if LOAD == PLAIN { 1 } else { lanes.words });
+        let vector = call.vectors.start + index;
+        let words = if LOAD == PLAIN { 1 } else { lanes.words };
         let width = if LOAD == PLAIN && (VECTORS > 1 || !M::INTEGER) { S::LANES } else { lanes.columns };
         let (start, shift) = match LOAD {
             _ if VECTORS > 1 => (vector * S::LANES, 0),
@@ -173,14 +180,14 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Til
             inputs: call.inputs.read_only(),
             offset: bytes.wrapping_add((start - call.first_word) * WORD_BYTES),
             words: shift..shift + words,
-            weights: call.weights.skip(index * lanes.rows * S::LANES),
+            weights: call.weights.cast().skip(index * lanes.rows * S::LANES),
             tap_pitch: call.tap_step * words * S::LANES,
             vector_pitch: lanes.rows * S::LANES,
         };
         let mut sums = [[simd.zero(); VECTORS]; PIXELS];
         // SAFETY: passed on from the caller.
         unsafe {
-            if M::INTEGER {
+            if const { M::INTEGER } {
                 let input_zero = simd.splat_i32(M::WORD.input_type(&S::CPU).value_of(call.memory[1][0]));
                 if let Some(sink) = call.sink {
                     sums[0] = sink.integer_start(simd, channel, columns);
@@ -196,7 +203,7 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Til
                 }
                 sums = [sums[0]; PIXELS];
             }
-            if !M::INTEGER && VECTORS == 1 && call.slides.len() > call.piece {
+            if const { !M::INTEGER && VECTORS == 1 } && call.slides.len() > call.piece {
                 for piece in call.slides.chunks(call.piece) {
                     // The hint keeps the earlier sums in memory, where they take no registers.
                     let mut earlier = std::mem::replace(&mut sums, [[simd.zero(); VECTORS]; PIXELS]);
@@ -219,7 +226,7 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Til
             if let Some(sink) = call.sink {
                 return sink.store_tile::<S, M, PIXELS, VECTORS>(simd, sums, at);
             }
-            let mut last = call.sums.skip(channel);
+            let mut last = call.sums.cast::<S::Real>().skip(channel);
             for pixel in 0..PIXELS {
                 if pixel < at.rows {
                     TilePixels::<PIXELS>::row(pixels, pixel, &mut last, 1).write(sums[pixel]);
@@ -235,9 +242,9 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Til
     #[inline(always)]
     unsafe fn slides<'a, S: Simd, const VECTORS: usize>(
         simd: S,
-        call: &Call<'_>,
+        call: &SlideCall<'_>,
         slides: &[Slide],
-        mut first: Operands<'a>,
+        mut first: Operands<'a, S::Real>,
         sums: &mut TileSums<S, PIXELS, VECTORS>,
     ) -> Cursor<'a, usize> {
         let words = if LOAD == PLAIN { 1 } else { first.words.len() };
@@ -249,6 +256,18 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Til
             };
             // SAFETY: passed on from the caller.
             unsafe {
+                if const { S::CPU.is_compact } {
+                    for (index, word) in operands.words.clone().enumerate() {
+                        for tap in 0..slide.taps {
+                            let weights = operands.weights.skip(index * S::LANES + tap * operands.tap_pitch);
+                            let inputs = operands.inputs.skip(tap);
+                            let single = Operands { inputs, weights, words: word..word + 1, ..operands };
+                            Self::slide::<S, 1, VECTORS>(simd, call, single, sums);
+                        }
+                    }
+                    first.inputs = first.inputs.skip(slide.inputs());
+                    continue;
+                }
                 if slide.taps == 3 {
                     Self::slide::<S, 3, VECTORS>(simd, call, operands, sums);
                     first.inputs = first.inputs.skip(PIXELS + 2);
@@ -270,8 +289,8 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Til
     #[inline(always)]
     unsafe fn slide<S: Simd, const TAPS: usize, const VECTORS: usize>(
         simd: S,
-        call: &Call<'_>,
-        operands: Operands<'_>,
+        call: &SlideCall<'_>,
+        operands: Operands<'_, S::Real>,
         sums: &mut TileSums<S, PIXELS, VECTORS>,
     ) {
         let Operands { mut inputs, offset, words, mut weights, tap_pitch, vector_pitch } = operands;
@@ -295,7 +314,7 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Til
                         let input = match LOAD {
                             PLAIN => Self::load::<S, VECTORS>(simd, call, input, offset, vector),
                             PERMUTED => simd.permute(Self::load::<S, VECTORS>(simd, call, input, offset, vector), indices),
-                            _ => simd.splat(Cursor::from(Self::bytes(call, input, offset + 4 * word, 4)).cast().read()),
+                            _ => simd.splat(Cursor::from(Self::bytes(call, input, offset + WORD_BYTES * word, WORD_BYTES)).cast().read()),
                         };
                         for tap in 0..TAPS {
                             if tap <= index && index - tap < PIXELS {
@@ -320,7 +339,7 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Til
     #[inline(always)]
     unsafe fn load<S: Simd, const VECTORS: usize>(
         simd: S,
-        call: &Call<'_>,
+        call: &SlideCall<'_>,
         input: Cursor<'_, usize>,
         offset: usize,
         vector: usize,
@@ -343,7 +362,7 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Til
     /// # Safety
     /// `input` lies in the table, and `len` bytes at `offset` from the address there lie in the call's memory.
     #[inline(always)]
-    unsafe fn bytes<'a>(call: &Call<'a>, input: Cursor<'_, usize>, offset: usize, len: usize) -> &'a [u8] {
+    unsafe fn bytes<'a>(call: &SlideCall<'a>, input: Cursor<'_, usize>, offset: usize, len: usize) -> &'a [u8] {
         // SAFETY: passed on from the caller.
         unsafe {
             let start = std::ptr::with_exposed_provenance::<u8>(input.read()).wrapping_add(offset);

@@ -1,6 +1,6 @@
 //! DFTs of 2 to 8 points in registers.
 
-use std::f32::consts::FRAC_1_SQRT_2;
+use std::f64::consts::FRAC_1_SQRT_2;
 
 use conv_pack::cpu::Simd;
 
@@ -28,8 +28,8 @@ impl<S: Simd> Complex<S> {
 
     /// The same with `other` times a real factor.
     #[inline(always)]
-    fn scaled_butterfly(self, simd: S, factor: f32, other: Self) -> [Self; 2] {
-        let factor = simd.splat(factor);
+    fn scaled_butterfly(self, simd: S, factor: f64, other: Self) -> [Self; 2] {
+        let factor = simd.constant(factor);
         let sum = Complex(simd.mul_add(factor, other.0, self.0), simd.mul_add(factor, other.1, self.1));
         [sum, Complex(simd.neg_mul_add(factor, other.0, self.0), simd.neg_mul_add(factor, other.1, self.1))]
     }
@@ -41,12 +41,15 @@ impl<S: Simd> Complex<S> {
 
     /// `self + factor * other`.
     #[inline(always)]
-    fn plus(self, simd: S, factor: f32, other: Self) -> Self {
-        Complex(simd.mul_add(simd.splat(factor), other.0, self.0), simd.mul_add(simd.splat(factor), other.1, self.1))
+    fn plus(self, simd: S, factor: f64, other: Self) -> Self {
+        Complex(
+            simd.mul_add(simd.constant(factor), other.0, self.0),
+            simd.mul_add(simd.constant(factor), other.1, self.1),
+        )
     }
 
     #[inline(always)]
-    pub fn times(self, simd: S, re: f32, im: f32) -> Self {
+    pub fn times(self, simd: S, re: S::Real, im: S::Real) -> Self {
         let (re, im) = (simd.splat(re), simd.splat(im));
         Complex(simd.neg_mul_add(self.1, im, simd.mul(self.0, re)), simd.mul_add(self.0, im, simd.mul(self.1, re)))
     }
@@ -62,7 +65,7 @@ fn four_points<S: Simd>(simd: S, [a, b, c, d]: [Complex<S>; 4]) -> [Complex<S>; 
 
 /// `middle - i * sine * other`, and `middle + i * sine * other`.
 #[inline(always)]
-fn mirrored<S: Simd>(simd: S, middle: Complex<S>, sine: f32, other: Complex<S>) -> [Complex<S>; 2] {
+fn mirrored<S: Simd>(simd: S, middle: Complex<S>, sine: f64, other: Complex<S>) -> [Complex<S>; 2] {
     let [first, second] = middle.scaled_butterfly(simd, sine, Complex(other.1, other.0));
     [Complex(first.0, second.1), Complex(second.0, first.1)]
 }
@@ -70,14 +73,15 @@ fn mirrored<S: Simd>(simd: S, middle: Complex<S>, sine: f32, other: Complex<S>) 
 #[inline(always)]
 fn three_points<S: Simd>(simd: S, [a, b, c]: [Complex<S>; 3]) -> [Complex<S>; 3] {
     let [sum, difference] = b.butterfly(simd, c);
-    let [second, third] = mirrored(simd, a.plus(simd, -0.5, sum), 0.866_025_4, difference);
+    let [second, third] = mirrored(simd, a.plus(simd, -0.5, sum), 0.866_025_403_784_438_6, difference);
     [a.plus(simd, 1.0, sum), second, third]
 }
 
 #[inline(always)]
 fn five_points<S: Simd>(simd: S, [a, b, c, d, e]: [Complex<S>; 5]) -> [Complex<S>; 5] {
     // The cosines of a fifth and of two fifths of a turn, the sine of a fifth, and the other sine over that.
-    let (near, far, sine, ratio) = (0.309_017, -0.809_017, 0.951_056_54, 0.618_034);
+    let [near, far] = [0.309_016_994_374_947_45, -0.809_016_994_374_947_5];
+    let [sine, ratio] = [0.951_056_516_295_153_5, 0.618_033_988_749_894_9];
     let ([outer, outer_difference], [inner, inner_difference]) = (b.butterfly(simd, e), c.butterfly(simd, d));
     let middle = a.plus(simd, near, outer).plus(simd, far, inner);
     let [second, fifth] = mirrored(simd, middle, sine, outer_difference.plus(simd, ratio, inner_difference));

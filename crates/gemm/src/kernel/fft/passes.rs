@@ -1,16 +1,16 @@
 //! Runs the passes of some transforms.
 
-use conv_pack::cpu::{Cpu, Cursor, CursorMut, Routine, Simd};
+use conv_pack::cpu::{Cpu, Cursor, CursorMut, Real, Routine, Simd};
 
 use super::butterfly::{Complex, Values, small_dft};
 use super::twiddles::{Pass, Passes};
 use crate::kernel::bounds::assert_holds;
-use crate::kernel::marks::{LEAST_MARK, first_lanes, reaches};
+use crate::kernel::levels::{Level, first_lanes, highest, louder};
 
 /// Where the points of some transforms lie. Each has a real and an imaginary *part*, and each part has the channels
 /// side by side, padded to whole vectors.
-pub struct Points<'a> {
-    pub words: &'a mut [f32],
+pub struct Points<'a, T> {
+    pub words: &'a mut [T],
     /// The words from transform to transform, from point to point, and from part to part.
     pub pitch: usize,
     pub stride: usize,
@@ -19,8 +19,8 @@ pub struct Points<'a> {
 
 /// Points whose slice has been checked.
 #[derive(Clone, Copy)]
-struct Checked<'a> {
-    start: CursorMut<'a, f32>,
+struct Checked<'a, T> {
+    start: CursorMut<'a, T>,
     pitch: usize,
     stride: usize,
     gap: usize,
@@ -28,42 +28,42 @@ struct Checked<'a> {
 
 /// `count` transforms for each of `channels` channels.
 #[derive(Clone, Copy)]
-pub struct Fft<'a> {
+pub struct Fft<'a, T> {
     pub cpu: Cpu,
-    pub passes: &'a Passes,
+    pub passes: &'a Passes<T>,
     /// Which part of a longer transform they are, if they are one.
     pub part: usize,
     pub count: usize,
     pub channels: usize,
 }
 
-impl Fft<'_> {
+impl<T: Real> Fft<'_, T> {
     #[inline]
     fn padded(&self) -> usize {
         (self.channels.saturating_sub(1) | (self.cpu.lanes - 1)).saturating_add(1)
     }
 
     #[inline]
-    fn checked<'a>(&self, Points { words, pitch, stride, gap }: Points<'a>, parts: usize) -> Checked<'a> {
+    fn checked<'a>(&self, Points { words, pitch, stride, gap }: Points<'a, T>, parts: usize) -> Checked<'a, T> {
         assert_holds(words.len(), [self.count, self.passes.points(), parts], [pitch, stride, gap], self.padded());
         Checked { start: words.into(), pitch, stride, gap }
     }
 
     /// Transforms in place.
-    pub fn forward(&self, points: Points<'_>) {
+    pub fn forward(&self, points: Points<'_, T>) {
         let points = self.checked(points, 2);
         self.passes.list.iter().for_each(|pass| self.pass(pass, FORWARD, [points; 2], None));
     }
 
     /// The way back, without scaling.
-    pub fn inverse(&self, points: Points<'_>) {
+    pub fn inverse(&self, points: Points<'_, T>) {
         let points = self.checked(points, 2);
         self.passes.list.iter().rev().for_each(|pass| self.pass(pass, INVERSE, [points; 2], None));
     }
 
     /// Transforms into other points, which with `negate` get their negated real part as a third. Meanwhile it fetches
     /// what lies `ahead` words after each point.
-    pub fn forward_into(&self, from: Points<'_>, to: Points<'_>, negate: bool, ahead: usize) {
+    pub fn forward_into(&self, from: Points<'_, T>, to: Points<'_, T>, negate: bool, ahead: usize) {
         let (mut from, to) = (self.checked(from, 2), self.checked(to, 2 + usize::from(negate)));
         for (index, pass) in self.passes.list.iter().enumerate() {
             let last = index + 1 == self.passes.list.len();
@@ -78,30 +78,35 @@ impl Fft<'_> {
     }
 
     /// The way back, without scaling. It overwrites `from` too, and fetches what lies `ahead` of `to`.
-    pub fn inverse_into(&self, from: Points<'_>, to: Points<'_>, ahead: Option<usize>) {
+    pub fn inverse_into(&self, from: Points<'_, T>, to: Points<'_, T>, ahead: Option<usize>) {
         let (from, to) = (self.checked(from, 2), self.checked(to, 2));
         for (index, pass) in self.passes.list.iter().enumerate().rev() {
             self.pass(pass, INVERSE, [from, if index == 0 { to } else { from }], ahead.filter(|_| index == 0));
         }
     }
 
-    /// Whether any of the points holds a mark.
-    pub fn finds_mark(&self, points: Points<'_>) -> bool {
-        self.cpu.run(FindMark { fft: self, points: self.checked(points, 2) })
+    /// Takes the points into a running maximum for each channel, and tells the highest level among them.
+    pub fn measure(&self, points: Points<'_, T>, loudest: &mut [T]) -> Level {
+        self.cpu.run(Measure { fft: self, points: self.checked(points, 2), loudest })
+    }
+
+    /// Multiplies the values of each channel by its factor if they are below its bound in magnitude, and clears the others.
+    pub fn sift(&self, points: Points<'_, T>, bounds: &[T], factors: &[T]) {
+        self.cpu.run(Sift { fft: self, points: self.checked(points, 2), bounds, factors })
     }
 
     #[inline]
-    fn pass(&self, pass: &Pass, way: u8, [from, to]: [Checked<'_>; 2], ahead: Option<usize>) {
+    fn pass(&self, pass: &Pass<T>, way: u8, [from, to]: [Checked<'_, T>; 2], ahead: Option<usize>) {
         let first = if pass.period > pass.blocks { self.part.saturating_mul(pass.blocks) } else { 0 };
         assert!(first <= pass.period.saturating_sub(pass.blocks), "the transform has no such part");
         // Points that follow each other are more channels.
         let dense = from.stride == self.padded() && to.stride == self.padded();
         let [offsets, words] = if dense { [1, pass.span * self.padded()] } else { [pass.span, self.channels] };
-        let call = Call { pass, first, count: self.count, offsets, words, from, to, ahead };
+        let call = PassCall { pass, first, count: self.count, offsets, words, from, to, ahead };
         macro_rules! in_radix {
             ($way:expr, $twiddled:expr; $($radix:literal)*) => {
                 match pass.radix {
-                    $($radix => self.cpu.run(Butterflies::<$radix, $way, $twiddled>(&call)),)*
+                    $($radix => self.cpu.run(Butterflies::<T, $radix, $way, $twiddled>(&call)),)*
                     radix => unreachable!("no pass has radix {radix}"),
                 }
             };
@@ -124,29 +129,36 @@ const INVERSE: u8 = 2;
 
 /// One pass between checked points, which may be the same.
 #[derive(Clone, Copy)]
-struct Call<'a> {
-    pass: &'a Pass,
+struct PassCall<'a, T> {
+    pass: &'a Pass<T>,
     /// The twiddles of the first block.
     first: usize,
     count: usize,
     /// The butterflies of a block, and the words of each.
     offsets: usize,
     words: usize,
-    from: Checked<'a>,
-    to: Checked<'a>,
+    from: Checked<'a, T>,
+    to: Checked<'a, T>,
     /// What to fetch meanwhile.
     ahead: Option<usize>,
 }
 
-struct Butterflies<'a, const RADIX: usize, const WAY: u8, const TWIDDLED: bool>(&'a Call<'a>);
+struct Butterflies<'a, T, const RADIX: usize, const WAY: u8, const TWIDDLED: bool>(&'a PassCall<'a, T>);
 
-impl<const RADIX: usize, const WAY: u8, const TWIDDLED: bool> Routine for Butterflies<'_, RADIX, WAY, TWIDDLED> {
+impl<T: Real, const RADIX: usize, const WAY: u8, const TWIDDLED: bool> Routine
+    for Butterflies<'_, T, RADIX, WAY, TWIDDLED>
+{
+    type Real = T;
     type Output = ();
 
     #[inline(always)]
-    fn run<S: Simd>(self, simd: S) {
+    fn run<S: Simd<Real = T>>(self, simd: S) {
+        if const { S::CPU.is_compact && !TWIDDLED } {
+            // Twiddles of 1 change no value.
+            return simd.run(Butterflies::<T, RADIX, WAY, true>(self.0));
+        }
         // A copy, which the compiler knows that no store can change.
-        let call @ Call { pass, from, to, .. } = &{ *self.0 };
+        let call @ PassCall { pass, from, to, .. } = &{ *self.0 };
         // This aligns the stack. Vectors that are spilled across two cache lines are slow to load again.
         std::hint::black_box(&std::mem::MaybeUninit::<S::Vector>::uninit());
         let (steps, all) = ([pass.span * from.stride, pass.span * to.stride], Cursor::from(&pass.twiddles[..]));
@@ -189,13 +201,13 @@ impl<const RADIX: usize, const WAY: u8, const TWIDDLED: bool> Routine for Butter
 }
 
 /// One vector of one butterfly of a call. Swapping the parts before and after a transform makes it the inverse.
-struct Butterfly<'a, S, const WAY: u8, const TWIDDLED: bool> {
+struct Butterfly<'a, S: Simd, const WAY: u8, const TWIDDLED: bool> {
     simd: S,
-    call: &'a Call<'a>,
-    source: CursorMut<'a, f32>,
-    target: CursorMut<'a, f32>,
+    call: &'a PassCall<'a, S::Real>,
+    source: CursorMut<'a, S::Real>,
+    target: CursorMut<'a, S::Real>,
     steps: [usize; 2],
-    twiddles: Cursor<'a, [f32; 2]>,
+    twiddles: Cursor<'a, [S::Real; 2]>,
 }
 
 impl<S: Simd, const WAY: u8, const TWIDDLED: bool> Butterfly<'_, S, WAY, TWIDDLED> {
@@ -206,7 +218,7 @@ impl<S: Simd, const WAY: u8, const TWIDDLED: bool> Butterfly<'_, S, WAY, TWIDDLE
         if !TWIDDLED || index == 0 {
             return value;
         }
-        let twiddle = self.twiddles.skip(index - 1).cast::<f32>();
+        let twiddle = self.twiddles.skip(index - 1).cast::<S::Real>();
         // SAFETY: the block has a twiddle for each index but 0.
         unsafe { value.times(self.simd, twiddle.read(), twiddle.skip(1).read()) }
     }
@@ -232,39 +244,81 @@ impl<S: Simd, const WAY: u8, const TWIDDLED: bool> Values<S> for Butterfly<'_, S
             at.write(if WAY == INVERSE { second } else { first });
             at.skip(gap).write(if WAY == INVERSE { first } else { second });
             if WAY == NEGATING {
-                at.skip(2 * gap).write(self.simd.xor(first, self.simd.splat(-0.0)));
+                at.skip(2 * gap).write(self.simd.xor(first, self.simd.constant(-0.0)));
             }
         }
     }
 }
 
-struct FindMark<'a> {
-    fft: &'a Fft<'a>,
-    points: Checked<'a>,
+struct Measure<'a, T> {
+    fft: &'a Fft<'a, T>,
+    points: Checked<'a, T>,
+    loudest: &'a mut [T],
 }
 
-impl Routine for FindMark<'_> {
-    type Output = bool;
+impl<T: Real> Routine for Measure<'_, T> {
+    type Real = T;
+    type Output = Level;
+    const ADDS_PRODUCTS: bool = false;
 
     #[inline(always)]
-    fn run<S: Simd>(self, simd: S) -> bool {
-        let (Fft { count, channels, passes, .. }, Checked { start, pitch, stride, gap }) = (*self.fft, self.points);
-        // Magnitudes are in the order of their bits, and NaNs come last.
-        let (magnitude, mut all) = (simd.splat_i32(i32::MAX), simd.zero());
+    fn run<S: Simd<Real = T>>(self, simd: S) -> Level {
+        let Fft { count, channels, passes, .. } = *self.fft;
+        let Checked { start, pitch, stride, gap } = self.points;
+        let mut all = simd.zero();
         for channel in (0..channels).step_by(S::LANES) {
-            let mut largest = [simd.zero(); 2];
+            let mut loudest = [simd.zero(); 2];
             for transform in 0..count {
                 for point in 0..passes.points() {
                     for part in 0..2 {
+                        let at = start.skip(transform * pitch + point * stride + part * gap + channel);
                         // SAFETY: this is a vector of the checked points.
-                        let value =
-                            unsafe { start.skip(transform * pitch + point * stride + part * gap + channel).load(simd) };
-                        largest[part] = simd.max_i32(largest[part], simd.and(value, magnitude));
+                        loudest[part] = louder(simd, loudest[part], unsafe { at.load(simd) });
                     }
                 }
             }
-            all = simd.max_i32(all, first_lanes(simd, simd.max_i32(largest[0], largest[1]), channels - channel));
+            let loudest = first_lanes(simd, louder(simd, loudest[0], loudest[1]), channels - channel);
+            let running = &mut self.loudest[channel..][..S::LANES];
+            simd.store(running, louder(simd, simd.load(running), loudest));
+            all = louder(simd, all, loudest);
         }
-        reaches::<S>(all, LEAST_MARK)
+        highest::<S>(all)
+    }
+}
+
+struct Sift<'a, T> {
+    fft: &'a Fft<'a, T>,
+    points: Checked<'a, T>,
+    bounds: &'a [T],
+    factors: &'a [T],
+}
+
+impl<T: Real> Routine for Sift<'_, T> {
+    type Real = T;
+    type Output = ();
+    const ADDS_PRODUCTS: bool = false;
+
+    #[inline(always)]
+    fn run<S: Simd<Real = T>>(self, simd: S) {
+        let Fft { count, channels, passes, .. } = *self.fft;
+        let Checked { start, pitch, stride, gap } = self.points;
+        let sign = simd.constant(-0.0);
+        for channel in (0..channels).step_by(S::LANES) {
+            let negated_bounds = simd.or(simd.load(&self.bounds[channel..][..S::LANES]), sign);
+            let factors = simd.load(&self.factors[channel..][..S::LANES]);
+            for transform in 0..count {
+                for point in 0..passes.points() {
+                    for part in 0..2 {
+                        let at = start.skip(transform * pitch + point * stride + part * gap + channel);
+                        // SAFETY: this is a vector of the checked points.
+                        unsafe {
+                            let values = at.load(simd);
+                            let is_kept = simd.less(negated_bounds, simd.or(values, sign));
+                            at.write(simd.mul(simd.and(values, is_kept), factors));
+                        }
+                    }
+                }
+            }
+        }
     }
 }

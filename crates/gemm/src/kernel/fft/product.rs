@@ -1,6 +1,6 @@
 //! The product of spectra where the lanes hold tiles or groups, and so are multiplied one by one.
 
-use conv_pack::cpu::{Cpu, Cursor, CursorMut, Routine, Simd};
+use conv_pack::cpu::{Cpu, Cursor, CursorMut, Real, Routine, Simd};
 
 use crate::kernel::bounds::assert_holds;
 
@@ -27,7 +27,7 @@ pub struct LaneProduct {
 }
 
 impl LaneProduct {
-    pub fn multiply(&self, slots: &mut [f32], weights: &[f32]) {
+    pub fn multiply<T: Real>(&self, slots: &mut [T], weights: &[T]) {
         let LaneProduct { frequencies, sources, filters, width, slot, gaps, weight_words, weight_steps, .. } = *self;
         assert!(width.is_multiple_of(self.cpu.lanes) && [1, width].contains(&weight_words));
         assert_holds(slots.len().saturating_sub(slot), [frequencies, 2, sources], [slot, gaps[0], width], width);
@@ -35,19 +35,20 @@ impl LaneProduct {
         let steps = [weight_steps[0], weight_steps[1], 2 * weight_words];
         assert_holds(weights.len(), [frequencies, filters, sources], steps, 2 * weight_words);
         match weight_words {
-            1 => self.cpu.run(Multiply::<true>(*self, slots.into(), weights.into())),
-            _ => self.cpu.run(Multiply::<false>(*self, slots.into(), weights.into())),
+            1 => self.cpu.run(Multiply::<T, true>(*self, slots.into(), weights.into())),
+            _ => self.cpu.run(Multiply::<T, false>(*self, slots.into(), weights.into())),
         }
     }
 }
 
-struct Multiply<'a, const BROADCAST: bool>(LaneProduct, CursorMut<'a, f32>, Cursor<'a, f32>);
+struct Multiply<'a, T, const BROADCAST: bool>(LaneProduct, CursorMut<'a, T>, Cursor<'a, T>);
 
-impl<const BROADCAST: bool> Routine for Multiply<'_, BROADCAST> {
+impl<T: Real, const BROADCAST: bool> Routine for Multiply<'_, T, BROADCAST> {
+    type Real = T;
     type Output = ();
 
     #[inline(always)]
-    fn run<S: Simd>(self, simd: S) {
+    fn run<S: Simd<Real = T>>(self, simd: S) {
         let LaneProduct { frequencies, sources, filters, width, slot, gaps, weight_steps, .. } = self.0;
         // The commonest case has no loops but one.
         if BROADCAST && (sources, filters, width) == (1, 1, S::LANES) {
@@ -83,17 +84,17 @@ impl<const BROADCAST: bool> Routine for Multiply<'_, BROADCAST> {
     }
 }
 
-impl<const BROADCAST: bool> Multiply<'_, BROADCAST> {
+impl<T: Real, const BROADCAST: bool> Multiply<'_, T, BROADCAST> {
     /// # Safety
     /// The cursors lie at one vector of the product's first source, of its weights, and of its result.
     #[inline(always)]
-    unsafe fn sum<S: Simd>(
+    unsafe fn sum<S: Simd<Real = T>>(
         simd: S,
         &LaneProduct { width, weight_words, .. }: &LaneProduct,
         sources: usize,
-        mut from: CursorMut<'_, f32>,
-        mut weights: Cursor<'_, f32>,
-        to: CursorMut<'_, f32>,
+        mut from: CursorMut<'_, T>,
+        mut weights: Cursor<'_, T>,
+        to: CursorMut<'_, T>,
         gaps: [usize; 2],
     ) {
         let mut sums = [simd.zero(); 2];

@@ -2,16 +2,44 @@
 
 use std::f64::consts::TAU;
 
-/// `exp(2 pi i power / points)`, by a series, because `sin` and `cos` may differ in their last bit between hosts.
-fn root(power: usize, points: usize) -> [f64; 2] {
-    let (quarters, rest) = (4 * power / points, 4 * power % points);
-    let angle = TAU / 4.0 * rest as f64 / points as f64;
-    let step = |[re, im]: [f64; 2], term: u32| [1.0 - im * angle / f64::from(term), re * angle / f64::from(term)];
-    (0..quarters % 4).fold((1..24).rev().fold([1.0, 0.0], step), |[re, im], _| [-im, re])
+use conv_pack::cpu::Real;
+
+/// `exp(i angle) - 1` for an angle of at most an eighth of a turn. It is a series, because `sin` and `cos` may differ in
+/// their last bit between hosts.
+fn turn_less_one(angle: f64) -> [f64; 2] {
+    let step = |[re, im]: [f64; 2], term: u32| [-im * angle / f64::from(term), (1.0 + re) * angle / f64::from(term)];
+    (1..20).rev().fold([0.0; 2], step)
 }
 
-fn product([a, b]: [f64; 2], [c, d]: [f64; 2]) -> [f64; 2] {
-    [a * c - b * d, a * d + b * c]
+/// The roots of unity of one order, each within about a rounding of f64. Two short tables give them all.
+struct Roots {
+    coarse: Vec<[f64; 2]>,
+    /// Less 1, so that their product with a coarse root adds hardly any error. Their number is a power of two.
+    fine: Vec<[f64; 2]>,
+}
+
+impl Roots {
+    fn new(order: usize) -> Roots {
+        let root = |power: usize| {
+            let quarters = (8 * power + order) / (2 * order);
+            let rest = (4 * power) as f64 - (quarters * order) as f64;
+            let [re, im] = turn_less_one(TAU / 4.0 * rest / order as f64);
+            (0..quarters % 4).fold([1.0 + re, im], |[re, im], _| [-im, re])
+        };
+        let step = (order / 16).isqrt().next_power_of_two();
+        Roots {
+            coarse: (0..order).step_by(step).map(root).collect(),
+            fine: (0..step).map(|power| turn_less_one(TAU * power as f64 / order as f64)).collect(),
+        }
+    }
+
+    /// `exp(2 pi i power / order)`.
+    #[inline]
+    fn get(&self, power: usize) -> [f64; 2] {
+        let [a, b] = self.coarse[power >> self.fine.len().trailing_zeros()];
+        let [c, d] = self.fine[power & (self.fine.len() - 1)];
+        [a + (a * c - b * d), b + (a * d + b * c)]
+    }
 }
 
 /// The radices of few passes over so many points, which have no prime factor above 5.
@@ -28,40 +56,40 @@ pub fn radices(mut points: usize) -> impl Iterator<Item = usize> + Clone {
 }
 
 #[derive(Debug)]
-pub(super) struct Pass {
+pub(super) struct Pass<T> {
     pub radix: usize,
     /// The blocks in one transform, and the points between the inputs of a butterfly.
     pub blocks: usize,
     pub span: usize,
     /// The blocks after which the twiddles repeat, and `radix - 1` twiddles for each.
     pub period: usize,
-    pub twiddles: Vec<[f32; 2]>,
+    pub twiddles: Vec<[T; 2]>,
     pub all_ones: bool,
 }
 
 /// The passes of a transform of `points` points.
 #[derive(Debug)]
-pub struct Passes {
-    pub(super) list: Vec<Pass>,
+pub struct Passes<T> {
+    pub(super) list: Vec<Pass<T>>,
     points: usize,
 }
 
-impl Passes {
+impl<T: Real> Passes<T> {
     /// For a row-major box of complex points. With `right_angle`, they are real data along the first axis.
-    pub fn new(sizes: &[usize], right_angle: bool) -> Passes {
-        let (points, mut blocks, mut list) = (sizes.iter().product::<usize>(), 1, Vec::new());
+    pub fn new(sizes: &[usize], right_angle: bool) -> Passes<T> {
+        let points = sizes.iter().product::<usize>();
+        let mut blocks = 1;
+        let mut list = Vec::new();
         for (axis, &size) in sizes.iter().enumerate() {
-            // Each block's `c`, in steps of which `turn` make a full circle. Two short tables give all their roots.
-            let (turn, mut angles) = (4 * size, vec![if right_angle && axis == 0 { size } else { 0 }]);
-            let fine: Vec<_> = (0..=turn.isqrt()).map(|power| root(power, turn)).collect();
-            let coarse: Vec<_> = (0..turn).step_by(fine.len()).map(|power| root(power, turn)).collect();
+            // Each block's `c`, in steps of which `turn` make a full circle.
+            let turn = 4 * size;
+            let mut angles = vec![if right_angle && axis == 0 { size } else { 0 }];
+            let roots = Roots::new(turn);
             for radix in radices(size) {
-                let powers = |&angle: &usize| {
-                    let first = product(coarse[angle / radix / fine.len()], fine[angle / radix % fine.len()]);
-                    std::iter::successors(Some(first), move |&power| Some(product(power, first))).take(radix - 1)
-                };
-                let twiddles = angles.iter().flat_map(powers);
-                let twiddles = twiddles.map(|twiddle| twiddle.map(|part| part as f32)).collect();
+                let mut twiddles = Vec::with_capacity(angles.len() * (radix - 1));
+                for first in angles.iter().map(|angle| angle / radix) {
+                    twiddles.extend((1..radix).map(|power| roots.get(first * power).map(T::nearest)));
+                }
                 list.push(Pass {
                     radix,
                     blocks,
@@ -70,9 +98,12 @@ impl Passes {
                     twiddles,
                     all_ones: angles == [0],
                 });
-                let roots =
+                // The angles after the last pass would be the frequencies, which nothing needs.
+                blocks *= radix;
+                let last = angles.len() * radix == size;
+                let parts =
                     |&angle: &usize| (0..radix).map(move |index| (angle / radix + turn - index * turn / radix) % turn);
-                (angles, blocks) = (angles.iter().flat_map(roots).collect(), blocks * radix);
+                angles = angles.iter().filter(|_| !last).flat_map(parts).collect();
             }
         }
         assert!(blocks == points, "a size has a prime factor above 5");
@@ -81,7 +112,7 @@ impl Passes {
 
     /// Takes the last passes of a single axis off, as far as they stay within `most` consecutive points, and at least
     /// one. They become the transform of such a *part*.
-    pub fn split_off(&mut self, most: usize) -> Passes {
+    pub fn split_off(&mut self, most: usize) -> Passes<T> {
         let first = self.list.iter().position(|pass| pass.radix * pass.span <= most).unwrap_or(self.list.len() - 1);
         let mut list = self.list.split_off(first);
         let parts = list[0].blocks;

@@ -1,12 +1,13 @@
 //! The checked entry to the product: one strip of rows times some panels.
 
+use bytemuck::Pod;
 use conv_pack::cpu::{Cursor, CursorMut};
 
 use super::rows::{Segment, Strip};
-use super::tile::{Call, Prefetch, UNROLL};
+use super::tile::{Prefetch, ProductCall, UNROLL};
 use super::weights::PanelView;
-use crate::kernel::bounds::{ZEROS, assert_holds};
-use crate::kernel::region::Region;
+use crate::kernel::bounds::{ZERO_WORDS, assert_holds, whole_words};
+use crate::kernel::finish::Area;
 use crate::kernel::word::Word;
 
 /// What the sums start from.
@@ -17,7 +18,7 @@ pub enum Start<'a> {
     Sums,
     /// Zero, and what the block of sums holds is added at the end. Only for floats.
     Apart,
-    /// The same row for all.
+    /// The same row for all. Only for integers.
     Row(&'a [f32]),
 }
 
@@ -33,7 +34,7 @@ pub struct Pass<'a> {
     pub panels: PanelView<'a>,
     pub start: Start<'a>,
     /// Takes the results through the epilogue. Without it they go to the block of sums.
-    pub output: Option<&'a Region<'a>>,
+    pub output: Option<&'a Area<'a>>,
 }
 
 impl<'a> Pass<'a> {
@@ -43,30 +44,42 @@ impl<'a> Pass<'a> {
     }
 
     /// Multiplies the rows of a strip over the segments. `sums` has a row for each slot, `pitch` words apart.
-    pub fn multiply(&self, strip: Strip<'_>, segments: &[Segment], sums: &mut [f32], pitch: usize) {
+    #[inline]
+    pub fn multiply<T: Pod>(&self, strip: Strip<'_>, segments: &[Segment], sums: &mut [T], pitch: usize) {
+        self.multiply_into(strip, segments, bytemuck::cast_slice_mut(sums), pitch)
+    }
+
+    fn multiply_into(&self, strip: Strip<'_>, segments: &[Segment], sums: &mut [u8], pitch: usize) {
         let PanelView { kernels, depth, vectors, columns, .. } = self.panels;
-        let (lanes, bounds) = (kernels.lanes(), strip.bounds());
+        let lanes = kernels.lanes();
+        let word_bytes = kernels.word_bytes();
+        let bounds = strip.bounds();
         let all_vectors = columns.div_ceil(lanes);
         let padded = all_vectors.saturating_mul(lanes);
-        assert!(padded.saturating_mul(depth) <= self.panels.words.len());
-        assert_holds(sums.len(), [strip.slots()], [pitch], padded);
+        assert!(padded.saturating_mul(depth) <= whole_words(self.panels.words, word_bytes));
+        assert_holds(whole_words(sums, word_bytes), [strip.slots()], [pitch], padded);
         segments.iter().for_each(|segment| self.check(strip, segment));
         let sink = self.output.map(|output| {
             assert!(strip.lies_in(output.extent(), output.steps()) && columns == output.channels());
-            output.sink(kernels.word() != Word::Float)
+            let sink = output.sink(kernels.word() != Word::Float);
+            assert!(
+                sink.cpu.word_bytes == word_bytes && sink.cpu.lanes == lanes && kernels.word().is_finished(&sink.cpu)
+            );
+            sink
         });
 
         let sums = CursorMut::from(sums);
         let (initial, initial_pitch) = match self.start {
             Start::Zero | Start::Apart => (None, 0),
             Start::Sums => (Some(sums.read_only()), pitch),
-            Start::Row(row) => (Some(Cursor::from(&row[..padded])), 0),
+            Start::Row(row) => (Some(Cursor::from(&bytemuck::cast_slice(row)[..padded * word_bytes])), 0),
         };
         // The tiles share the fetching, so that it never comes as a burst.
         let width = vectors * lanes;
-        let per_turn = if self.panels.ahead_depth == 0 { 0 } else { (4 * UNROLL * width).div_ceil(bounds.tiles) };
+        let per_turn =
+            if self.panels.ahead_depth == 0 { 0 } else { (word_bytes * UNROLL * width).div_ceil(bounds.tiles) };
         let per_tile = per_turn * (self.panels.ahead_depth / UNROLL);
-        let mut call = Call {
+        let mut call = ProductCall {
             input: Cursor::from(self.input).skip(self.origin),
             rows: &[],
             segments,
@@ -88,7 +101,8 @@ impl<'a> Pass<'a> {
             for (rows, height, first_tile) in [(tall, bounds.height + 1, 0), (short, bounds.height, bounds.taller)] {
                 if !columns.is_empty() && !rows.is_empty() {
                     (call.rows, call.columns) = (rows, columns.clone());
-                    call.prefetch.ahead = self.panels.ahead.wrapping_mul(4).wrapping_add(first_tile * per_tile);
+                    call.prefetch.ahead =
+                        self.panels.ahead.wrapping_mul(word_bytes).wrapping_add(first_tile * per_tile);
                     // SAFETY: the table belongs to a detected CPU, the kernel has the shape of these tiles and panels,
                     // and all else was checked above.
                     unsafe { kernels.kernel(height, vectors)(&call) };
@@ -99,12 +113,13 @@ impl<'a> Pass<'a> {
 
     #[inline]
     fn check(&self, strip: Strip<'_>, segment: &Segment) {
-        let (words, bounds) = (segment.words as usize, strip.bounds());
+        let words = segment.words as usize;
+        let bounds = strip.bounds();
         assert!(segment.depth.saturating_add(words) <= self.panels.depth, "a segment leaves the panels");
-        assert!(segment.padded_rows == 0 || words <= ZEROS.len());
+        assert!(segment.padded_rows == 0 || words <= ZERO_WORDS);
         let holds = |lowest: usize, spread: usize| {
             let start = self.origin.wrapping_add(segment.input).wrapping_add(lowest);
-            start.saturating_add(spread).saturating_add(4 * words) <= self.input.len()
+            start.saturating_add(spread).saturating_add(self.panels.kernels.word_bytes() * words) <= self.input.len()
         };
         if holds(bounds.lowest_input, bounds.highest_input - bounds.lowest_input)
             || segment.padded_rows == Segment::ALL_ROWS

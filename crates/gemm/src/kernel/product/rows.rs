@@ -11,7 +11,7 @@ use crate::kernel::bounds::{dense_steps, offset};
 pub struct Row {
     /// Bytes from the origin of the input, wrapping.
     pub input: usize,
-    /// The pixel that it is finished into, counted from the region's first.
+    /// The pixel that it is finished into, counted from the area's first.
     pub pixel: usize,
     /// Its row in the block of sums.
     pub slot: usize,
@@ -33,25 +33,25 @@ pub struct Segment {
 impl Segment {
     pub const ALL_ROWS: u32 = u8::MAX as u32;
 
-    /// A segment that every row reads, `input` words from its address.
+    /// A segment that every row reads, `input` bytes from its address.
     pub fn new(input: usize, depth: usize, words: usize) -> Segment {
-        Segment { input: 4 * input, depth, words: words as u32, padded_rows: 0 }
+        Segment { input, depth, words: words as u32, padded_rows: 0 }
     }
 
     /// Lists some segments in `room`, with those that continue each other as one.
     #[inline]
-    pub fn joined(segments: impl Iterator<Item = Segment>, room: &mut [Segment]) -> &[Segment] {
+    pub fn joined(segments: impl Iterator<Item = Segment>, room: &mut [Segment], word_bytes: usize) -> &[Segment] {
         let mut count = 0;
-        segments.for_each(|next| next.append_to(room, &mut count));
+        segments.for_each(|next| next.append_to(room, &mut count, word_bytes));
         &room[..count]
     }
 
     /// Adds it to the first `count` segments of a list.
     #[inline]
-    pub fn append_to(self, list: &mut [Segment], count: &mut usize) {
+    pub fn append_to(self, list: &mut [Segment], count: &mut usize, word_bytes: usize) {
         let follows = |last: &Segment| {
             let words = last.words as usize;
-            (last.input.wrapping_add(4 * words), last.depth + words, last.padded_rows)
+            (last.input.wrapping_add(word_bytes * words), last.depth + words, last.padded_rows)
                 == (self.input, self.depth, self.padded_rows)
         };
         match list[..*count].last_mut() {
@@ -179,7 +179,7 @@ impl<'a> Strip<'a> {
         self.table.slots
     }
 
-    /// Whether its pixels were numbered for a region of this extent and these steps.
+    /// Whether its pixels were numbered for a area of this extent and these steps.
     #[inline]
     pub(super) fn lies_in(&self, extent: [usize; 4], steps: [usize; 4]) -> bool {
         self.table.extent == extent && self.table.steps == steps

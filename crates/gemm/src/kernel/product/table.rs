@@ -1,47 +1,56 @@
 //! The kernels of each CPU, one for each shape of tile.
 
 use conv_pack::PanelShape;
-use conv_pack::cpu::{Cpu, Simd, Visitor};
+use conv_pack::cpu::{Cpu, Native, Real, Simd, Visitor};
 
 use super::shapes::{MAX_VECTORS, TileShapes};
-use super::tile::{Call, Tile};
-use crate::kernel::word::{Bytes, Floats, Multiply, Shorts, Word};
+use super::tile::{ProductCall, Tile};
+use crate::kernel::word::{Bytes, Doubles, Floats, Multiply, Shorts, Word};
 
 /// The tallest tile. Each row takes an address register.
 const MAX_ROWS: usize = 8;
 
-type Kernel = unsafe fn(&Call<'_>);
+type Kernel = unsafe fn(&ProductCall<'_>);
 
 /// The kernels of one CPU for one kind of word, by vectors and rows.
 #[derive(Debug)]
 pub struct Kernels {
     word: Word,
+    word_bytes: usize,
     shapes: TileShapes,
     table: [[Option<Kernel>; MAX_ROWS]; MAX_VECTORS],
 }
 
-struct Lookup(Word);
+struct Lookup {
+    word: Word,
+    has_doubles: bool,
+}
 
 impl Visitor for Lookup {
     type Output = &'static Kernels;
 
-    fn visit<S: Simd>(self, _: S) -> &'static Kernels {
-        match self.0 {
+    fn visit<S: Native>(self, _: S) -> &'static Kernels {
+        match self.word {
+            Word::Float if self.has_doubles => &const { Kernels::new::<S::Base, Doubles>() },
             Word::Float => &const { Kernels::new::<S::Base, Floats>() },
-            Word::Shorts => &const { Kernels::new::<S, Shorts>() },
-            Word::Bytes => &const { Kernels::new::<S, Bytes>() },
+            Word::Shorts => &const { Kernels::new::<S::Unfused, Shorts>() },
+            Word::Bytes => &const { Kernels::new::<S::Unfused, Bytes>() },
         }
     }
 }
 
 impl Kernels {
     pub fn of(cpu: Cpu, word: Word) -> &'static Kernels {
-        cpu.visit(Lookup(word))
+        assert!(word == Word::Float || !cpu.has_doubles());
+        cpu.visit(Lookup { word, has_doubles: cpu.has_doubles() })
     }
 
-    const fn new<S: Simd, M: Multiply>() -> Kernels {
-        const fn tile<S: Simd, M: Multiply, const ROWS: usize, const VECTORS: usize>() -> Option<Kernel> {
-            if const { ROWS <= TileShapes::of(&S::CPU, M::WORD).rows(VECTORS) } {
+    const fn new<S: Native, M: Multiply>() -> Kernels {
+        const fn shapes<S: Native, M: Multiply>() -> TileShapes {
+            TileShapes::of(&<M::Real as Real>::Vectors::<S>::CPU, M::WORD)
+        }
+        const fn tile<S: Native, M: Multiply, const ROWS: usize, const VECTORS: usize>() -> Option<Kernel> {
+            if const { ROWS <= shapes::<S, M>().rows(VECTORS) } {
                 Some(Tile::<M, ROWS, VECTORS>::kernel::<S>)
             } else {
                 None
@@ -51,11 +60,15 @@ impl Kernels {
             ($($vectors:literal)*) => { [$(table!(@ $vectors: 1 2 3 4 5 6 7 8)),*] };
             (@ $vectors:literal: $($rows:literal)*) => { [$(tile::<S, M, $rows, $vectors>()),*] };
         }
-        Kernels { word: M::WORD, shapes: TileShapes::of(&S::CPU, M::WORD), table: table!(1 2 3 4) }
+        Kernels { word: M::WORD, word_bytes: size_of::<M::Real>(), shapes: shapes::<S, M>(), table: table!(1 2 3 4) }
     }
 
     pub fn word(&self) -> Word {
         self.word
+    }
+
+    pub fn word_bytes(&self) -> usize {
+        self.word_bytes
     }
 
     pub(super) fn lanes(&self) -> usize {

@@ -3,19 +3,18 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use conv_pack::cpu::{Cursor, CursorMut, LINE, Routine, Simd};
+use conv_pack::cpu::{Cursor, CursorMut, LINE, Native, Routine, Simd};
 
 use super::rows::{Row, Segment};
-use crate::kernel::bounds::ZEROS;
-use crate::kernel::sink::Sink;
-use crate::kernel::tile_store::{TilePlace, TileSums};
+use crate::kernel::bounds::zeros;
+use crate::kernel::finish::{Sink, TilePlace, TileSums};
 use crate::kernel::word::Multiply;
 
 /// Words of depth in one turn of the inner loop.
 pub const UNROLL: usize = 4;
 
-/// Panels outgrow the first-level cache, and Intel's cores do not fetch them in time by themselves. In words.
-const WEIGHTS_AHEAD: usize = 12 * LINE / 4;
+/// Panels outgrow the first-level cache, and Intel's cores do not fetch them in time by themselves. In bytes.
+const WEIGHTS_AHEAD: usize = 12 * LINE;
 
 /// Which weights to fetch for the next pass, in bytes.
 #[derive(Clone, Copy)]
@@ -27,19 +26,19 @@ pub struct Prefetch {
     pub per_turn: usize,
 }
 
-/// The arguments of a kernel.
-pub struct Call<'a> {
+/// The arguments of a kernel. Its cursors point at words.
+pub struct ProductCall<'a> {
     pub input: Cursor<'a, u8>,
     pub rows: &'a [Row],
     pub segments: &'a [Segment],
     /// The panel of column 0, and the rows of each panel.
-    pub weights: Cursor<'a, f32>,
+    pub weights: Cursor<'a, u8>,
     pub depth: usize,
     pub prefetch: Prefetch,
     /// What the sums start from, if not from zero.
-    pub initial: Option<Cursor<'a, f32>>,
+    pub initial: Option<Cursor<'a, u8>>,
     pub initial_pitch: usize,
-    pub sums: CursorMut<'a, f32>,
+    pub sums: CursorMut<'a, u8>,
     pub pitch: usize,
     /// Whether `sums` are added to the results.
     pub adds_sums: bool,
@@ -49,14 +48,16 @@ pub struct Call<'a> {
 }
 
 /// A call that keeps the contract of [`kernel`](Self::kernel).
-pub struct Tile<'a, M, const ROWS: usize, const VECTORS: usize>(&'a Call<'a>, PhantomData<M>);
+pub struct Tile<'a, M, const ROWS: usize, const VECTORS: usize>(&'a ProductCall<'a>, PhantomData<M>);
 
 impl<M: Multiply, const ROWS: usize, const VECTORS: usize> Routine for Tile<'_, M, ROWS, VECTORS> {
+    type Real = M::Real;
     type Output = ();
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let (call, width) = (self.0, VECTORS * S::LANES);
+        let call = self.0;
+        let width = VECTORS * S::LANES;
         let mut ahead = call.prefetch.ahead;
         for rows in call.rows.as_chunks::<ROWS>().0 {
             let mut column = call.columns.start;
@@ -65,7 +66,7 @@ impl<M: Multiply, const ROWS: usize, const VECTORS: usize> Routine for Tile<'_, 
                 // SAFETY: these are a tile of the call's rows, and one of its panels.
                 unsafe {
                     let mut sums = self.start(simd, rows, column, columns);
-                    self.accumulate(simd, rows, call.weights.skip(column * call.depth), ahead, &mut sums);
+                    self.accumulate(simd, rows, call.weights.cast().skip(column * call.depth), ahead, &mut sums);
                     self.store(simd, rows, column, columns, sums);
                 }
                 column += width;
@@ -85,7 +86,7 @@ impl<M: Multiply, const ROWS: usize, const VECTORS: usize> Tile<'_, M, ROWS, VEC
     /// - A sink takes tiles of this kind of sums, and owns these pixels and channels.
     ///
     /// Debug builds assert this at each access.
-    pub unsafe fn kernel<S: Simd>(call: &Call<'_>) {
+    pub unsafe fn kernel<S: Native>(call: &ProductCall<'_>) {
         debug_assert!(call.rows.len().is_multiple_of(ROWS));
         // SAFETY: passed on from the caller.
         unsafe { S::assume() }.run(Tile::<M, ROWS, VECTORS>(call, PhantomData))
@@ -108,8 +109,9 @@ impl<M: Multiply, const ROWS: usize, const VECTORS: usize> Tile<'_, M, ROWS, VEC
         column: usize,
         columns: usize,
     ) -> TileSums<S, ROWS, VECTORS> {
-        let (call, mut sums) = (self.0, [[simd.zero(); VECTORS]; ROWS]);
-        if M::INTEGER
+        let call = self.0;
+        let mut sums = [[simd.zero(); VECTORS]; ROWS];
+        if const { M::INTEGER && M::WORD.is_finished(&S::CPU) }
             && let Some(sink) = call.sink
         {
             // SAFETY: the sink owns the call's channels.
@@ -117,7 +119,7 @@ impl<M: Multiply, const ROWS: usize, const VECTORS: usize> Tile<'_, M, ROWS, VEC
         }
         if let Some(initial) = call.initial {
             for row in 0..ROWS {
-                let start = initial.skip(rows[row].slot * call.initial_pitch + column);
+                let start = initial.cast::<S::Real>().skip(rows[row].slot * call.initial_pitch + column);
                 for vector in 0..VECTORS {
                     // SAFETY: `initial` holds every slot for the width of the panels.
                     let initial = unsafe { start.skip(vector * S::LANES).load(simd) };
@@ -135,11 +137,13 @@ impl<M: Multiply, const ROWS: usize, const VECTORS: usize> Tile<'_, M, ROWS, VEC
         &self,
         simd: S,
         rows: &[Row; ROWS],
-        panel: Cursor<'_, f32>,
+        panel: Cursor<'_, S::Real>,
         ahead: usize,
         sums: &mut TileSums<S, ROWS, VECTORS>,
     ) {
-        let (call, width, zeros) = (self.0, VECTORS * S::LANES, Cursor::from(&ZEROS[..]));
+        let call = self.0;
+        let width = VECTORS * S::LANES;
+        let zeros = Cursor::from(zeros());
         let mut coming = panel.cast::<u8>().skip(ahead);
         for segment in call.segments {
             let mut inputs = [zeros; ROWS];
@@ -151,12 +155,13 @@ impl<M: Multiply, const ROWS: usize, const VECTORS: usize> Tile<'_, M, ROWS, VEC
                     inputs[row] = if segment.padded_rows >> row & 1 == 1 { zeros } else { inputs[row] };
                 }
             }
-            let (mut words, mut word) = (segment.words as usize, 0);
+            let mut words = segment.words as usize;
+            let mut word = 0;
             let mut weights = panel.skip(segment.depth * width);
             while word + UNROLL <= words {
                 // Enough for two tiles to cover all the coming weights. Eight tiles need only a quarter each.
-                let lines = const { (2 * UNROLL * VECTORS * S::LANES).div_ceil(LINE) };
-                let few = const { (2 * UNROLL * VECTORS * S::LANES).div_ceil(4 * LINE) };
+                let lines = const { (UNROLL * VECTORS * size_of::<S::Vector>()).div_ceil(2 * LINE) };
+                let few = const { (UNROLL * VECTORS * size_of::<S::Vector>()).div_ceil(8 * LINE) };
                 for line in 0..lines {
                     if line == few && call.prefetch.per_turn <= few * LINE {
                         break;
@@ -197,9 +202,9 @@ impl<M: Multiply, const ROWS: usize, const VECTORS: usize> Tile<'_, M, ROWS, VEC
     #[inline(always)]
     unsafe fn step<S: Simd>(
         simd: S,
-        inputs: &[Cursor<'_, f32>; ROWS],
+        inputs: &[Cursor<'_, S::Real>; ROWS],
         word: usize,
-        weights: Cursor<'_, f32>,
+        weights: Cursor<'_, S::Real>,
         sums: &mut TileSums<S, ROWS, VECTORS>,
     ) {
         let mut loaded = [simd.zero(); VECTORS];
@@ -207,8 +212,8 @@ impl<M: Multiply, const ROWS: usize, const VECTORS: usize> Tile<'_, M, ROWS, VEC
         unsafe {
             for vector in 0..VECTORS {
                 loaded[vector] = weights.skip(vector * S::LANES).load(simd);
-                if (4 * vector * S::LANES).is_multiple_of(LINE) && !Self::folds_broadcasts::<S>() {
-                    weights.skip(vector * S::LANES + WEIGHTS_AHEAD).prefetch_near();
+                if (vector * size_of::<S::Vector>()).is_multiple_of(LINE) && !Self::folds_broadcasts::<S>() {
+                    weights.skip(vector * S::LANES).cast::<u8>().skip(WEIGHTS_AHEAD).prefetch_near();
                 }
             }
             for row in 0..ROWS {
@@ -227,9 +232,9 @@ impl<M: Multiply, const ROWS: usize, const VECTORS: usize> Tile<'_, M, ROWS, VEC
     #[inline(always)]
     unsafe fn steps_by_lane<S: Simd>(
         simd: S,
-        inputs: &[Cursor<'_, f32>; ROWS],
+        inputs: &[Cursor<'_, S::Real>; ROWS],
         word: usize,
-        weights: Cursor<'_, f32>,
+        weights: Cursor<'_, S::Real>,
         sums: &mut TileSums<S, ROWS, VECTORS>,
     ) {
         let mut words = [simd.zero(); ROWS];
@@ -263,7 +268,8 @@ impl<M: Multiply, const ROWS: usize, const VECTORS: usize> Tile<'_, M, ROWS, VEC
         columns: usize,
         mut sums: TileSums<S, ROWS, VECTORS>,
     ) {
-        let Call { sums: block, pitch, sink, adds_sums, .. } = *self.0;
+        let ProductCall { sums: block, pitch, sink, adds_sums, .. } = *self.0;
+        let block = block.cast::<S::Real>();
         if !M::INTEGER && adds_sums {
             for row in 0..ROWS {
                 for vector in 0..VECTORS {
@@ -273,7 +279,9 @@ impl<M: Multiply, const ROWS: usize, const VECTORS: usize> Tile<'_, M, ROWS, VEC
                 }
             }
         }
-        if let Some(sink) = sink {
+        if const { M::WORD.is_finished(&S::CPU) }
+            && let Some(sink) = sink
+        {
             let mut at = TilePlace { pixels: [0; ROWS], rows: ROWS, channel: column, columns };
             for row in 0..ROWS {
                 at.pixels[row] = rows[row].pixel;

@@ -2,17 +2,23 @@
 
 use std::ops::Range;
 
-use conv_pack::Panels;
+use bytemuck::Pod;
 use conv_pack::cpu::Cpu;
+use conv_pack::{Buffer, PanelShape, Panels};
 
 use super::table::Kernels;
 use crate::kernel::word::Word;
 
-/// One matrix or several, in words.
+/// The [`Panels`] of one matrix or several, in words.
 #[derive(Debug)]
 pub struct PackedWeights {
     pub kernels: &'static Kernels,
-    pub panels: Panels<f32>,
+    words: Buffer,
+    shape: PanelShape,
+    /// The rows of each matrix, and its columns with the zeros that fill the last vector.
+    pub depth: usize,
+    padded_columns: usize,
+    matrices: usize,
     /// MR.
     pub tile_rows: usize,
 }
@@ -21,7 +27,7 @@ pub struct PackedWeights {
 #[derive(Clone, Copy)]
 pub struct PanelView<'a> {
     pub kernels: &'static Kernels,
-    pub words: &'a [f32],
+    pub words: &'a [u8],
     pub depth: usize,
     pub vectors: usize,
     pub columns: usize,
@@ -38,34 +44,49 @@ pub struct NextPanels {
 }
 
 impl PackedWeights {
-    pub fn new(cpu: Cpu, word: Word, panels: Panels<f32>) -> PackedWeights {
+    pub fn new<T: Pod>(cpu: Cpu, word: Word, panels: Panels<T>) -> PackedWeights {
         let kernels = Kernels::of(cpu, word);
-        PackedWeights { kernels, tile_rows: kernels.rows(panels.shape().vectors).max(1), panels }
+        let shape = panels.shape();
+        PackedWeights {
+            kernels,
+            shape,
+            depth: panels.depth() / word.operands(),
+            padded_columns: panels.columns().next_multiple_of(shape.lanes),
+            matrices: panels.matrices(),
+            tile_rows: kernels.rows(shape.vectors).max(1),
+            words: panels.into_buffer(),
+        }
     }
 
     /// NR.
     pub fn width(&self) -> usize {
-        self.panels.shape().width()
+        self.shape.width()
     }
 
     pub fn bytes(&self) -> usize {
-        size_of_val(self.panels.as_slice())
+        self.offset(self.matrices, 0) * self.kernels.word_bytes()
+    }
+
+    /// The words before a panel.
+    #[inline]
+    fn offset(&self, matrix: usize, column: usize) -> usize {
+        (matrix * self.padded_columns + column) * self.depth
     }
 
     /// Some columns of a matrix, which start with a panel and end with one or with the matrix.
     #[inline]
     pub fn view(&self, matrix: usize, columns: &Range<usize>, next: NextPanels) -> PanelView<'_> {
-        let (all, depth, width) = (self.panels.as_slice(), self.panels.depth(), self.width());
-        let start = self.panels.offset(matrix, columns.start);
+        let all = self.offset(self.matrices, 0);
+        let start = self.offset(matrix, columns.start);
         // The fetch stays within the weights: on Intel, each one from an unmapped page walks the page tables.
-        let reach = columns.len().saturating_sub(width) * depth + next.depth.len() * width;
-        let coming = self.panels.offset(next.matrix, next.column) + next.depth.start * width;
-        let coming = if coming < all.len() { coming.min(all.len().saturating_sub(reach)) } else { 0 };
+        let reach = columns.len().saturating_sub(self.width()) * self.depth + next.depth.len() * self.width();
+        let coming = self.offset(next.matrix, next.column) + next.depth.start * self.width();
+        let coming = if coming < all { coming.min(all.saturating_sub(reach)) } else { 0 };
         PanelView {
             kernels: self.kernels,
-            words: &all[start..],
-            depth,
-            vectors: self.panels.shape().vectors,
+            words: &self.words.as_slice()[start * self.kernels.word_bytes()..],
+            depth: self.depth,
+            vectors: self.shape.vectors,
             columns: columns.len(),
             ahead: coming.wrapping_sub(start),
             ahead_depth: next.depth.len(),

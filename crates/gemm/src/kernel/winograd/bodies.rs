@@ -3,18 +3,34 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use conv_pack::cpu::{Cursor, CursorMut, Routine, Simd};
+use conv_pack::cpu::{Cpu, Cursor, CursorMut, Routine, Simd};
 
 use super::line::{forward, inverse};
 use super::numbers::Number;
 use super::points::Division;
-use crate::kernel::bounds::ZEROS;
-use crate::kernel::marks::{LEAST_MARK, first_lanes, reaches};
-use crate::kernel::sink::Sink;
-use crate::kernel::tile_store::{Spaced, TilePixels, TilePlace};
+use crate::kernel::bounds::zeros;
+use crate::kernel::finish::{Sink, Spaced, TilePixels, TilePlace};
+use crate::kernel::levels::{Level, first_lanes, highest, louder};
 
-/// Words to fetch ahead in each plane. The planes are more streams than the hardware follows.
-const AHEAD: usize = 32;
+/// Bytes to fetch ahead in each plane. The planes are more streams than the hardware follows.
+const AHEAD: usize = 128;
+
+/// Defines a routine, which only unsafe code can start.
+macro_rules! routine {
+    ($(#[$doc:meta])* $name:ident<$($constant:ident),*>($call:ident) -> $output:ty) => {
+        $(#[$doc])*
+        pub struct $name<'a, T, $(const $constant: usize),*>($call<'a>, PhantomData<T>);
+
+        impl<'a, T: Number, $(const $constant: usize),*> $name<'a, T, $($constant),*> {
+            /// # Safety
+            /// The arguments have been checked for these constants and this CPU.
+            #[inline(always)]
+            pub unsafe fn start(cpu: Cpu, call: $call<'a>) -> $output {
+                cpu.run(Self(call, PhantomData))
+            }
+        }
+    };
+}
 
 /// The words from tile to tile and from plane to plane, where transformed tiles lie.
 ///
@@ -50,22 +66,28 @@ fn rolled(count: usize) -> usize {
 pub struct ForwardCall<'a> {
     pub patch: Patch<'a>,
     pub advance: usize,
-    pub to: CursorMut<'a, f32>,
+    pub to: CursorMut<'a, u8>,
     pub planes: Planes,
 }
 
-/// It tells whether the patch may hold a mark.
-pub struct Forward<'a, T, const HEIGHT: usize, const WIDTH: usize>(pub ForwardCall<'a>, pub PhantomData<T>);
+routine! {
+    /// It tells the highest level among floats.
+    Forward<HEIGHT, WIDTH>(ForwardCall) -> Level
+}
 
 impl<T: Number, const HEIGHT: usize, const WIDTH: usize> Routine for Forward<'_, T, HEIGHT, WIDTH> {
-    type Output = bool;
+    type Real = T::Real;
+    type Output = Level;
+    const ADDS_PRODUCTS: bool = !T::EXACT;
 
     #[inline(always)]
-    fn run<S: Simd>(self, simd: S) -> bool {
+    fn run<S: Simd>(self, simd: S) -> Level {
         let ForwardCall { patch, advance, to, planes } = self.0;
         let Patch { data, steps: [down, across], inside: [rows, columns], tiles, words } = patch;
-        let (zeros, mut all_squares) = (Cursor::from(&ZEROS[..]), simd.zero());
-        let (mut pixels, mut half) = ([[zeros; WIDTH]; HEIGHT], [[simd.zero(); WIDTH]; HEIGHT]);
+        let zeros = Cursor::from(zeros::<S::Real>());
+        let mut pixels = [[zeros; WIDTH]; HEIGHT];
+        let mut half = [[simd.zero(); WIDTH]; HEIGHT];
+        let mut loudest = simd.zero();
         for tile in 0..tiles {
             for y in rows.clone() {
                 let line = Cursor::from(data).skip((y - rows.start).wrapping_mul(down));
@@ -77,27 +99,25 @@ impl<T: Number, const HEIGHT: usize, const WIDTH: usize> Routine for Forward<'_,
             }
             let mut word = 0;
             while word < words {
-                let mut tile_squares = simd.zero();
+                let mut tile_loudest = simd.zero();
                 for y in 0..rolled(HEIGHT) {
-                    // Starting from 1 keeps the squares from being subnormal, which some CPUs are slow at.
-                    let (mut row, mut squares) = ([simd.zero(); WIDTH], simd.splat(1.0));
+                    let mut row = [simd.zero(); WIDTH];
                     for x in 0..WIDTH {
                         let pixel = pixels[y][x].skip(word);
                         // SAFETY: the pixel is inside the patch or is the zeros, and is padded to whole vectors.
                         row[x] = unsafe { pixel.load(simd) };
-                        squares = simd.mul_add(row[x], row[x], squares);
+                        tile_loudest = louder(simd, tile_loudest, row[x]);
                         // What the next tile adds.
                         if x >= 1 {
                             pixel.cast::<u8>().skip(across.wrapping_mul(advance)).prefetch();
                         }
                     }
                     half[y] = forward::<S, T, WIDTH>(simd, &row);
-                    tile_squares = simd.add(tile_squares, squares);
                 }
                 if !T::EXACT {
-                    all_squares = simd.add(all_squares, first_lanes(simd, tile_squares, words - word));
+                    loudest = louder(simd, loudest, first_lanes(simd, tile_loudest, words - word));
                 }
-                let mut to = to.skip(tile * planes.tile + word);
+                let mut to = to.cast::<S::Real>().skip(tile * planes.tile + word);
                 for x in 0..if HEIGHT == 1 { WIDTH } else { rolled(WIDTH) } {
                     let mut column = [simd.zero(); HEIGHT];
                     for y in 0..HEIGHT {
@@ -107,26 +127,26 @@ impl<T: Number, const HEIGHT: usize, const WIDTH: usize> Routine for Forward<'_,
                     for y in 0..HEIGHT {
                         // SAFETY: every plane has this tile and this vector.
                         unsafe { to.write(values[y]) };
-                        to.skip(AHEAD).prefetch();
+                        to.cast::<u8>().skip(AHEAD).prefetch();
                         to = to.step(planes.plane);
                     }
                 }
                 word += S::LANES;
             }
         }
-        reaches::<S>(all_squares, LEAST_MARK * LEAST_MARK)
+        highest::<S>(loudest)
     }
 }
 
 #[derive(Clone, Copy)]
 pub enum Outputs<'a> {
     Sink(&'a Sink<'a>),
-    Sums(CursorMut<'a, f32>),
+    Sums(CursorMut<'a, u8>),
 }
 
 /// The checked arguments of an inverse. The steps are in pixels of a sink, or in words of sums.
 pub struct InverseCall<'a> {
-    pub from: Cursor<'a, f32>,
+    pub from: Cursor<'a, u8>,
     pub planes: Planes,
     pub to: Outputs<'a>,
     /// The lines and columns of one tile's outputs, and those that are wanted of the whole run.
@@ -137,16 +157,17 @@ pub struct InverseCall<'a> {
     pub division: Division,
 }
 
-/// A tile has at most `MOST` outputs along an axis that is transformed.
-pub struct Inverse<'a, T, const HEIGHT: usize, const WIDTH: usize, const MOST: usize>(
-    pub InverseCall<'a>,
-    pub PhantomData<T>,
-);
+routine! {
+    /// A tile has at most `MOST` outputs along an axis that is transformed.
+    Inverse<HEIGHT, WIDTH, MOST>(InverseCall) -> ()
+}
 
 impl<T: Number, const HEIGHT: usize, const WIDTH: usize, const MOST: usize> Routine
     for Inverse<'_, T, HEIGHT, WIDTH, MOST>
 {
+    type Real = T::Real;
     type Output = ();
+    const ADDS_PRODUCTS: bool = !T::EXACT;
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
@@ -156,13 +177,13 @@ impl<T: Number, const HEIGHT: usize, const WIDTH: usize, const MOST: usize> Rout
             let rows = (width - first).min(tile[1]).min(MOST);
             let mut channel = 0;
             while channel < columns {
-                let mut from = from.skip(index * planes.tile + channel);
+                let mut from = from.cast::<S::Real>().skip(index * planes.tile + channel);
                 for x in 0..if HEIGHT == 1 { WIDTH } else { rolled(WIDTH) } {
                     let mut products = [simd.zero(); HEIGHT];
                     for y in 0..HEIGHT {
                         // SAFETY: every plane has this tile and this vector.
                         products[y] = unsafe { from.load(simd) };
-                        from.skip(AHEAD).prefetch();
+                        from.cast::<u8>().skip(AHEAD).prefetch();
                         from = from.step(planes.plane);
                     }
                     let outputs = inverse::<S, T, HEIGHT, MOST>(simd, &products, tile[0]);
@@ -191,21 +212,22 @@ impl<T: Number, const HEIGHT: usize, const WIDTH: usize, const MOST: usize> Inve
     #[inline(always)]
     unsafe fn store<S: Simd>(&self, simd: S, outputs: [S::Vector; WIDTH], at: TilePlace<Spaced>) {
         match self.0.to {
-            Outputs::Sink(_) if T::EXACT => unreachable!(),
+            Outputs::Sink(_) if const { T::EXACT || S::CPU.is_compact } => unreachable!(),
             Outputs::Sink(sink) => {
                 let mut sums = [[simd.zero()]; MOST];
                 // The same outputs of the next tile.
                 let next = sink.place_of_pixel(at.pixels.step.wrapping_mul(self.0.tile[1]), at.channel);
-                let mut last = sink.output.cast::<f32>().skip(next.output);
+                let mut last = sink.output.cast::<S::Real>().skip(next.output);
                 for x in 0..MOST {
                     sums[x][0] = outputs[x];
                     TilePixels::<MOST>::row(at.pixels, x, &mut last, sink.strides.pixel).prefetch();
                 }
-                // SAFETY: the sink is f32 and owns the place.
+                // SAFETY: the sink is of the sums' type and owns the place.
                 unsafe { sink.store_floats(simd, sums, at) }
             }
             Outputs::Sums(sums) => {
-                let (Division { factor, shift }, mut last) = (self.0.division, sums.skip(at.channel));
+                let Division { factor, shift } = self.0.division;
+                let mut last = sums.cast::<S::Real>().skip(at.channel);
                 for x in 0..MOST {
                     let sum = match T::EXACT {
                         true => simd.shift_right_signed(
@@ -226,21 +248,26 @@ impl<T: Number, const HEIGHT: usize, const WIDTH: usize, const MOST: usize> Inve
 
 /// The checked arguments of a transform in place: whole vectors of `words` words, in planes `step` apart.
 pub struct InPlaceCall<'a> {
-    pub at: CursorMut<'a, f32>,
+    pub at: CursorMut<'a, u8>,
     pub step: usize,
     pub words: usize,
     pub outputs: usize,
 }
 
-/// It is the forward transform if `MOST` is `N`, and otherwise the inverse.
-pub struct InPlace<'a, T, const N: usize, const MOST: usize>(pub InPlaceCall<'a>, pub PhantomData<T>);
+routine! {
+    /// It is the forward transform if `MOST` is `N`, and otherwise the inverse.
+    InPlace<N, MOST>(InPlaceCall) -> ()
+}
 
 impl<T: Number, const N: usize, const MOST: usize> Routine for InPlace<'_, T, N, MOST> {
+    type Real = T::Real;
     type Output = ();
+    const ADDS_PRODUCTS: bool = !T::EXACT;
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
         let InPlaceCall { at, step, words, outputs } = self.0;
+        let at = at.cast::<S::Real>();
         for word in (0..words).step_by(S::LANES) {
             let mut values = [simd.zero(); N];
             // SAFETY: each of the planes has this vector.

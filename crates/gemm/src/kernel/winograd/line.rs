@@ -53,7 +53,8 @@ pub fn inverse<S: Simd, T: Number, const N: usize, const MOST: usize>(
     if N == 1 {
         return *products;
     }
-    let (Points { pairs, gains, .. }, fixed) = (const { Points::of(N, T::EXACT) }, MOST + 2 == N);
+    let Points { pairs, gains, .. } = const { Points::of(N, T::EXACT) };
+    let fixed = MOST + 2 == N;
     let at_infinity = T::times(simd, gains[N / 2], products[N - 1]);
     let mut outputs = [T::times(simd, gains[0], products[0]); N];
     for output in 1..MOST {

@@ -3,16 +3,15 @@
 //! The width of a tile is transformed between the pixels and the planes, and with it a height of as many points. The
 //! depth, and any other height, are passes of their own over the planes.
 
-use std::marker::PhantomData;
-
 use conv_pack::cpu::Cpu;
 
 use super::bodies::{Forward, ForwardCall, InPlace, InPlaceCall, Inverse, InverseCall, Outputs, Patch, Planes};
 use super::points::{Division, Points};
-use crate::kernel::bounds::{ZEROS, assert_holds};
-use crate::kernel::region::Region;
+use crate::kernel::bounds::{ZERO_WORDS, assert_holds, whole_words};
+use crate::kernel::finish::{Area, Sink};
+use crate::kernel::levels::Level;
 
-/// The transforms for one shape of tile, in floats or in exact integers.
+/// The transforms for one shape of tile, in floats or in exact integers. Its slices hold words.
 #[derive(Clone, Copy, Debug)]
 pub struct Transforms {
     cpu: Cpu,
@@ -29,11 +28,16 @@ pub struct Transforms {
 macro_rules! dispatch {
     ($self:ident, $routine:ident<$integer:ty>($call:expr), $key:expr,
      $($both:pat => <$($b:literal),*>),*; $($floats:pat => <$($f:literal),*>),*) => {
-        match ($self.exact, $key) {
-            $((true, $both) => $self.cpu.run($routine::<$integer, $($b),*>($call, PhantomData)),)*
-            $((false, $both) => $self.cpu.run($routine::<f32, $($b),*>($call, PhantomData)),)*
-            $((false, $floats) => $self.cpu.run($routine::<f32, $($f),*>($call, PhantomData)),)*
-            _ => panic!("no such tile"),
+        // SAFETY: the call has been checked for the tile that these constants stand for.
+        unsafe {
+            match ($self.exact, $self.cpu.has_doubles(), $key) {
+                $((true, _, $both) => $routine::<$integer, $($b),*>::start($self.cpu, $call),)*
+                $((false, false, $both) => $routine::<f32, $($b),*>::start($self.cpu, $call),)*
+                $((false, false, $floats) => $routine::<f32, $($f),*>::start($self.cpu, $call),)*
+                $((false, true, $both) => $routine::<f64, $($b),*>::start($self.cpu, $call),)*
+                $((false, true, $floats) => $routine::<f64, $($f),*>::start($self.cpu, $call),)*
+                _ => panic!("no such tile"),
+            }
         }
     };
 }
@@ -47,30 +51,41 @@ impl Transforms {
         Transforms { cpu, exact, points, outputs, lines: if points[1] == points[2] { points[1] } else { 1 }, division }
     }
 
-    /// Checks the planes that one call meets, from a position in depth and a line on, and gives them as it sees them.
+    /// Checks the planes that one call meets, from a position in depth and a line on, and gives their first byte and their steps.
     #[inline]
     fn call_planes(
         &self,
-        len: usize,
+        memory: &[u8],
         planes: Planes,
         [z, y]: [usize; 2],
         tiles: usize,
         words: usize,
     ) -> (usize, Planes) {
-        let ([_, height, width], padded) = (self.points, words.next_multiple_of(self.cpu.lanes));
+        let [_, height, width] = self.points;
+        let padded = words.next_multiple_of(self.cpu.lanes);
         let planes_of_call = Planes { plane: planes.plane * if self.lines == 1 { height } else { 1 }, ..planes };
-        let start = (z * width * height + y) * planes.plane;
-        assert_holds(len - start.min(len), [self.lines * width, tiles], [planes_of_call.plane, planes.tile], padded);
+        let start = (z * width * height + y) * planes.plane * self.cpu.word_bytes;
+        assert_holds(
+            whole_words(&memory[start..], self.cpu.word_bytes),
+            [self.lines * width, tiles],
+            [planes_of_call.plane, planes.tile],
+            padded,
+        );
         (start, planes_of_call)
     }
 
-    /// Transforms plane `z` of the input under a run of tiles, and tells whether it may hold a mark. When all planes
-    /// are there, [`complete`](Self::complete) has to follow.
-    pub fn forward(&self, patch: Patch<'_>, z: usize, to: &mut [f32], planes: Planes) -> bool {
+    /// Transforms plane `z` of the input under a run of tiles, and tells the highest level among floats. When all
+    /// planes are there, [`complete`](Self::complete) has to follow.
+    pub fn forward(&self, patch: Patch<'_>, z: usize, to: &mut [u8], planes: Planes) -> Level {
         let padded = patch.words.next_multiple_of(self.cpu.lanes);
-        assert!(patch.words <= padded && padded <= ZEROS.len());
-        assert_holds(patch.data.len(), patch.inside.clone().map(|range| range.len()), patch.steps, 4 * padded);
-        let mut may_be_marked = false;
+        assert!(patch.words <= padded && padded <= ZERO_WORDS);
+        assert_holds(
+            patch.data.len(),
+            patch.inside.clone().map(|range| range.len()),
+            patch.steps,
+            self.cpu.word_bytes * padded,
+        );
+        let mut loudest = 0;
         for y in (0..self.points[1]).step_by(self.lines) {
             let mut patch = patch.clone();
             if self.lines == 1 {
@@ -78,18 +93,19 @@ impl Transforms {
                 patch.inside[0] = 0..usize::from(skipped.is_some() && !patch.inside[1].is_empty());
                 patch.data = &patch.data[patch.inside[0].end * skipped.unwrap_or(0) * patch.steps[0]..];
             }
-            let (start, planes) = self.call_planes(to.len(), planes, [z, y], patch.tiles, patch.words);
+            let (start, planes) = self.call_planes(to, planes, [z, y], patch.tiles, patch.words);
             let call = ForwardCall { patch, advance: self.outputs[2], to: (&mut to[start..]).into(), planes };
-            may_be_marked |= dispatch!(self, Forward<i16>(call), [self.lines, self.points[2]],
+            let level = dispatch!(self, Forward<i16>(call), [self.lines, self.points[2]],
                 [1, 1] => <1, 1>, [1, 4] => <1, 4>, [1, 6] => <1, 6>, [4, 4] => <4, 4>, [6, 6] => <6, 6>;
                 [1, 8] => <1, 8>, [8, 8] => <8, 8>);
+            loudest = loudest.max(level);
         }
-        may_be_marked
+        loudest
     }
 
     /// Does the rest of the forward transform of the first `tiles` tiles.
     #[inline]
-    pub fn complete(&self, inputs: &mut [f32], planes: Planes, tiles: usize) {
+    pub fn complete(&self, inputs: &mut [u8], planes: Planes, tiles: usize) {
         self.passes(
             inputs,
             planes,
@@ -100,7 +116,7 @@ impl Transforms {
 
     /// Begins the inverse of the first `tiles` tiles.
     #[inline]
-    pub fn begin_inverse(&self, products: &mut [f32], planes: Planes, tiles: usize) {
+    pub fn begin_inverse(&self, products: &mut [u8], planes: Planes, tiles: usize) {
         self.passes(
             products,
             planes,
@@ -110,11 +126,18 @@ impl Transforms {
     }
 
     #[inline]
-    fn passes(&self, all: &mut [f32], planes: Planes, tiles: usize, pass: impl Fn(usize, InPlaceCall<'_>)) {
-        let ([depth, height, width], words) = (self.points, tiles * planes.tile);
+    fn passes(&self, all: &mut [u8], planes: Planes, tiles: usize, pass: impl Fn(usize, InPlaceCall<'_>)) {
+        let [depth, height, width] = self.points;
+        let words = tiles * planes.tile;
         let mut along = |axis: usize, first: usize, step: usize| {
-            let (at, step) = (&mut all[first * planes.plane..], step * planes.plane);
-            assert_holds(at.len(), [self.points[axis]], [step], words.next_multiple_of(self.cpu.lanes));
+            let at = &mut all[first * planes.plane * self.cpu.word_bytes..];
+            let step = step * planes.plane;
+            assert_holds(
+                whole_words(at, self.cpu.word_bytes),
+                [self.points[axis]],
+                [step],
+                words.next_multiple_of(self.cpu.lanes),
+            );
             pass(self.points[axis], InPlaceCall { at: at.into(), step, words, outputs: self.outputs[axis] })
         };
         if depth > 1 {
@@ -125,10 +148,11 @@ impl Transforms {
         }
     }
 
-    /// Whether [`inverse_into`](Self::inverse_into) can write this region.
-    pub fn can_finish(&self, region: &Region<'_>) -> bool {
-        let fits_vectors = self.cpu.masks_lanes || region.channels().is_multiple_of(self.cpu.lanes);
-        !self.exact && fits_vectors && region.takes_tiles() && region.sink(false).finishes_in_registers(false)
+    /// Whether [`inverse_into`](Self::inverse_into) can write this area.
+    pub fn can_finish(&self, area: &Area<'_>) -> bool {
+        let fits_vectors = self.cpu.masks_lanes || area.channels().is_multiple_of(self.cpu.lanes);
+        let takes_floats = |sink: &Sink<'_>| sink.cpu == self.cpu && sink.finishes_in_registers(false);
+        !self.exact && !self.cpu.is_compact && fits_vectors && area.takes_tiles() && takes_floats(area.sink(false))
     }
 
     /// The lines of a tile's outputs that one inverse gives.
@@ -137,38 +161,40 @@ impl Transforms {
     }
 
     /// Ends the inverse of a run of tiles, from a plane and a line of their outputs on, through the epilogue and into
-    /// a region.
-    pub fn inverse_into(&self, from: &[f32], planes: Planes, first: [usize; 2], region: &Region<'_>) {
-        let ([images, depth, height, width], [_, _, down, across]) = (region.extent(), region.steps());
-        assert!(self.can_finish(region) && (images, depth) == (1, 1));
-        let to = Outputs::Sink(region.sink(false));
-        self.inverse_to((from, planes), first, to, [[height, width], [down, across]], region.channels());
+    /// an area.
+    pub fn inverse_into(&self, from: &[u8], planes: Planes, first: [usize; 2], area: &Area<'_>) {
+        let ([images, depth, height, width], [_, _, down, across]) = (area.extent(), area.steps());
+        assert!(self.can_finish(area) && (images, depth) == (1, 1));
+        let to = Outputs::Sink(area.sink(false));
+        self.inverse_to((from, planes), first, to, [[height, width], [down, across]], area.channels());
     }
 
     /// The same into a row of sums for each of the outputs, `pitch` words apart.
     pub fn inverse(
         &self,
-        from: (&[f32], Planes),
+        from: (&[u8], Planes),
         first: [usize; 2],
         outputs: [usize; 2],
         columns: usize,
-        (to, pitch): (&mut [f32], usize),
+        (to, pitch): (&mut [u8], usize),
     ) {
         let steps = [outputs[1] * pitch, pitch];
-        assert_holds(to.len(), outputs, steps, columns.next_multiple_of(self.cpu.lanes));
+        assert_holds(whole_words(to, self.cpu.word_bytes), outputs, steps, columns.next_multiple_of(self.cpu.lanes));
         self.inverse_to(from, first, Outputs::Sums(to.into()), [outputs, steps], columns);
     }
 
     fn inverse_to(
         &self,
-        (from, planes): (&[f32], Planes),
+        (from, planes): (&[u8], Planes),
         first: [usize; 2],
         to: Outputs<'_>,
         [outputs, steps]: [[usize; 2]; 2],
         columns: usize,
     ) {
-        let (tile, size, division) = ([self.inverse_lines(), self.outputs[2]], self.points[2], self.division);
-        let (start, planes) = self.call_planes(from.len(), planes, first, outputs[1].div_ceil(tile[1]), columns);
+        let tile = [self.inverse_lines(), self.outputs[2]];
+        let size = self.points[2];
+        let division = self.division;
+        let (start, planes) = self.call_planes(from, planes, first, outputs[1].div_ceil(tile[1]), columns);
         let call = InverseCall { from: from[start..].into(), planes, to, tile, outputs, steps, columns, division };
         // The commonest filter has bodies of its own.
         let three_by_three = tile.map(|outputs| outputs + 2) == [size; 2];

@@ -1,10 +1,11 @@
 use std::{fmt, str::FromStr};
 
+use conv_pack::cpu::Scalar;
 use conv_pack::{Error, Result, ensure};
 
 /// A function that a layer applies to each output, with the meaning that it has in PyTorch.
 ///
-/// Of a value `v` it errs by at most `1e-6 * max(1, |v|)`, and it keeps a NaN. For ReLU and its bounded forms, see
+/// Of a value `v` it errs by at most `1e-6 * max(1, |v|)`, or in f64 by 2^-29 times that, and it keeps a NaN. For ReLU and its bounded forms, see
 /// [`Conv::clamp`](crate::Conv::clamp). It parses from and displays as `NAME[:VALUE]`:
 ///
 /// ```
@@ -63,10 +64,21 @@ impl Activation {
         }
     }
 
+    /// Its slope or alpha, or 0. An f64 layer takes it as the decimal number that it was written as, such as 0.01.
+    pub(crate) fn value(mut self) -> Scalar {
+        let single = self.parameter().map_or(0.0, |value| *value);
+        Scalar { single, double: as_written(single) }
+    }
+
     pub(crate) fn check(mut self) -> Result<()> {
         ensure!(self.parameter().is_none_or(|value| value.is_finite()), "the activation {self} needs a finite value");
         Ok(())
     }
+}
+
+/// The shortest decimal number that rounds to this value.
+pub fn as_written(value: f32) -> f64 {
+    if value.fract() == 0.0 { value.into() } else { value.to_string().parse().unwrap_or(value.into()) }
 }
 
 impl fmt::Display for Activation {

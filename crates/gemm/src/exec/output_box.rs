@@ -6,12 +6,12 @@ use conv_pack::{Axis, Span};
 
 /// Some images, and a range of outputs along the depth, the height and the width.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Block {
+pub struct OutputBox {
     pub images: Range<usize>,
     pub along: [Range<usize>; 3],
 }
 
-impl Block {
+impl OutputBox {
     #[inline]
     pub fn extent(&self) -> [usize; 4] {
         [self.images.len(), self.along[0].len(), self.along[1].len(), self.along[2].len()]
@@ -23,7 +23,7 @@ impl Block {
 
     /// Some of its lines, counted from the first.
     #[inline]
-    pub fn lines(&self, lines: &Range<usize>) -> Block {
+    pub fn lines(&self, lines: &Range<usize>) -> OutputBox {
         let (mut block, first) = (self.clone(), self.along[1].start);
         block.along[1] = first + lines.start..first + lines.end;
         block

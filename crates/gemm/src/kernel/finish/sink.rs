@@ -1,14 +1,16 @@
-//! An output with its epilogue, and the store of one vector.
+//! An output with its epilogue, and the store of one pixel.
 
 use conv_pack::Strides;
-use conv_pack::cpu::{Cursor, CursorMut, Simd};
+use conv_pack::cpu::{Cpu, Cursor, CursorMut, Simd};
 
-use super::epilogue::{Finish, Finishing, Limits, Stages, Terms, with_finish};
+use super::numbers::{Finishing, Limits, Stages};
+use super::steps::{Finish, Terms, with_finish};
 
-/// An output with its epilogue, as unchecked pointers. A [`Region`](super::region::Region) says which elements are its
+/// An output with its epilogue, as unchecked pointers. An [`Area`](super::area::Area) says which elements are its
 /// own. The methods that take pixels count them on across images, and need the channels to come last.
 #[derive(Clone, Copy, Debug)]
 pub struct Sink<'a> {
+    pub cpu: Cpu,
     pub output: CursorMut<'a, u8>,
     pub strides: Strides,
     /// Another tensor, or the output itself.
@@ -18,8 +20,9 @@ pub struct Sink<'a> {
     pub limits: &'a Limits,
     /// If it has any for this run.
     pub stages: Option<&'a Stages>,
-    pub bias: Cursor<'a, f32>,
-    pub scale: Cursor<'a, f32>,
+    /// Words, from those of its first channel on.
+    pub bias: Cursor<'a, u8>,
+    pub scale: Cursor<'a, u8>,
 }
 
 /// The index of an element in the output and in the residual.
@@ -40,7 +43,7 @@ impl Sink<'_> {
 
     /// The same sink from an element on. The bias and the scales stay.
     #[inline(always)]
-    pub fn moved<F: Finish>(mut self, to: Place) -> Self {
+    pub(super) fn moved<F: Finish>(mut self, to: Place) -> Self {
         self.output = self.output.step(to.output * size_of::<F::Output>());
         if let Some(residual) = &mut self.residual {
             *residual = residual.step(to.residual * size_of::<F::Output>());
@@ -54,6 +57,13 @@ impl Sink<'_> {
         with_finish!(self.finishing, F => self.moved::<F>(to))
     }
 
+    /// The same sink with the bias and the scales from a channel on.
+    #[inline]
+    pub fn with_terms_from(self, channel: usize) -> Self {
+        let bytes = channel * self.cpu.word_bytes;
+        Sink { bias: self.bias.skip(bytes), scale: self.scale.skip(bytes), ..self }
+    }
+
     #[inline(always)]
     pub fn place_of_pixel(&self, pixel: usize, channel: usize) -> Place {
         let index = |strides: Strides| pixel.wrapping_mul(strides.pixel).wrapping_add(channel);
@@ -65,20 +75,20 @@ impl Sink<'_> {
     /// # Safety
     /// The channel is the sink's own, and `F` its kind.
     #[inline(always)]
-    pub unsafe fn terms<S: Simd, F: Finish>(&self, simd: S, channel: usize) -> Terms<S::Vector> {
+    pub(super) unsafe fn terms<S: Simd, F: Finish>(&self, simd: S, channel: usize) -> Terms<S::Vector> {
         // SAFETY: both tables reach a vector past the last channel.
         unsafe {
-            let scale = if F::INTEGER { self.scale.skip(channel).load(simd) } else { simd.zero() };
-            Terms { bias: self.bias.skip(channel).load(simd), scale }
+            let scale = if F::INTEGER { self.scale.cast::<F::Real>().skip(channel).load(simd) } else { simd.zero() };
+            Terms { bias: self.bias.cast::<F::Real>().skip(channel).load(simd), scale }
         }
     }
 
-    /// Finishes the first `count` lanes of `sum` into consecutive elements, without the stages.
+    /// Finishes the first `count` lanes of `sum`, or all, into consecutive elements. It leaves out the stages.
     ///
     /// # Safety
     /// The elements are the sink's own, and `F` its kind.
     #[inline(always)]
-    pub unsafe fn store<S: Simd, F: Finish>(
+    pub(super) unsafe fn store<S: Simd, F: Finish>(
         &self,
         simd: S,
         sum: S::Vector,
@@ -86,16 +96,18 @@ impl Sink<'_> {
         at: Place,
         count: usize,
     ) {
-        // SAFETY: passed on from the caller.
-        unsafe {
-            #[allow(clippy::manual_map, reason = "a closure might not be inlined")]
-            let residual = match self.residual {
-                Some(residual) => Some(residual.cast::<F::Output>().skip(at.residual).load_first(simd, count)),
-                None => None,
+        macro_rules! store {
+            ($count:expr) => {
+                // SAFETY: passed on from the caller.
+                unsafe {
+                    let residual = load_residual::<S, F>(simd, self.residual, at.residual, 1, $count);
+                    let outputs = F::whole(simd, self.limits, sum, terms, residual);
+                    self.output.cast::<F::Output>().skip(at.output).store_first(simd, $count, outputs)
+                }
             };
-            let outputs = F::apply(simd, self.limits, sum, terms, residual);
-            self.output.cast::<F::Output>().skip(at.output).store_first(simd, count, outputs);
         }
+        // A whole vector has short code of its own.
+        if count >= S::LANES { store!(S::LANES) } else { store!(count) }
     }
 
     /// Whether tiles can be finished in the kernel's registers. Each such epilogue is compiled into every kernel,
@@ -105,7 +117,7 @@ impl Sink<'_> {
         match integer {
             _ if self.stages.is_some() => false,
             true => self.finishing == Finishing::Requantize && self.residual.is_none(),
-            false => self.finishing == Finishing::F32,
+            false => matches!(self.finishing, Finishing::F32 | Finishing::F64),
         }
     }
 
@@ -113,5 +125,25 @@ impl Sink<'_> {
     #[inline(always)]
     pub fn accumulates(&self) -> bool {
         self.residual.is_some_and(|residual| residual.is_at(self.output.read_only()))
+    }
+}
+
+/// Up to a vector of a residual's elements that lie `step` apart, if there is a residual.
+///
+/// # Safety
+/// It has those elements, of the output type of `F`.
+#[inline(always)]
+#[allow(clippy::manual_map, reason = "a closure might not be inlined")]
+pub(super) unsafe fn load_residual<S: Simd, F: Finish>(
+    simd: S,
+    residual: Option<Cursor<'_, u8>>,
+    at: usize,
+    step: usize,
+    count: usize,
+) -> Option<S::Vector> {
+    match residual {
+        // SAFETY: passed on from the caller.
+        Some(residual) => Some(unsafe { residual.cast::<F::Output>().skip(at).load_spaced(simd, step, count) }),
+        None => None,
     }
 }

@@ -3,12 +3,13 @@
 use std::marker::PhantomData;
 
 use conv_pack::Strides;
-use conv_pack::cpu::{Cpu, Cursor, CursorMut, MAX_LANES, Routine, Simd};
+use conv_pack::cpu::{Cursor, CursorMut, MAX_LANES, Routine, Simd};
 
-use super::bounds::offset;
-use super::epilogue::{Finish, Finishing, Terms, with_finish};
-use super::sink::{Place, Sink};
-use super::stages::{BATCH_VECTORS, Batch, Elements};
+use super::batch::{BATCH_VECTORS, Batch, Elements};
+use super::numbers::{Finishing, Limits};
+use super::sink::{Place, Sink, load_residual};
+use super::steps::{Finish, Terms, with_finish};
+use crate::kernel::bounds::offset;
 
 /// Lines of pixels, and their sums.
 #[derive(Clone, Copy)]
@@ -20,7 +21,7 @@ pub struct Lines<'a> {
     pub steps: [usize; 4],
     pub channels: usize,
     /// A row for each pixel, with the channels side by side.
-    pub sums: Cursor<'a, f32>,
+    pub sums: Cursor<'a, u8>,
     pub sum_steps: [usize; 4],
     /// Whether integer sums arrive as f32.
     pub float_sums: bool,
@@ -31,17 +32,18 @@ impl Lines<'_> {
     /// The lines are the sink's own. Each row of sums can be read up to a whole number of vectors. Debug builds assert
     /// that at each access.
     #[inline]
-    pub unsafe fn finish(self, cpu: Cpu) {
+    pub unsafe fn finish(self) {
         if self.sink.stages.is_none() {
-            return with_finish!(self.sink.finishing, F => cpu.run(FinishLines::<F>(self, PhantomData)));
+            return with_finish!(self.sink.finishing, F => self.sink.cpu.run(FinishLines::<F>(self, PhantomData)));
         }
-        let (mut room, [images, depth, height, _]) = (None, self.extent);
+        let [images, depth, height, _] = self.extent;
+        let mut room = None;
         for (image, z) in (0..images).flat_map(|image| (0..depth).map(move |z| (image, z))) {
             for y in 0..height {
-                let start = self.sink.place(image, z * self.steps[1] + y * self.steps[2], 0);
-                let sums = self.sums.skip(offset([image, z, y, 0], self.sum_steps));
+                let sink = &self.sink.moved_to(self.sink.place(image, z * self.steps[1] + y * self.steps[2], 0));
+                let sums = self.sums.skip(offset([image, z, y, 0], self.sum_steps) * sink.cpu.word_bytes);
                 // SAFETY: this is one of the lines.
-                unsafe { Lines { sink: &self.sink.moved_to(start), sums, ..self }.in_stages(cpu, &mut room) };
+                unsafe { Lines { sink, sums, ..self }.in_stages(&mut room) };
             }
         }
     }
@@ -50,41 +52,53 @@ impl Lines<'_> {
     ///
     /// # Safety
     /// That of [`finish`](Self::finish).
-    unsafe fn in_stages(self, cpu: Cpu, room: &mut Option<[f32; BATCH_VECTORS * MAX_LANES]>) {
+    unsafe fn in_stages(self, room: &mut Option<[f32; BATCH_VECTORS * MAX_LANES]>) {
         const NUMBERS: [usize; BATCH_VECTORS] = {
-            let (mut numbers, mut index) = ([0; BATCH_VECTORS], 0);
+            let mut numbers = [0; BATCH_VECTORS];
+            let mut index = 0;
             while index < BATCH_VECTORS {
-                (numbers[index], index) = (index, index + 1);
+                numbers[index] = index;
+                index += 1;
             }
             numbers
         };
-        let (sink, width, lanes) = (self.sink, self.extent[3], cpu.lanes);
-        let (pixel, channel) = (sink.place(0, self.steps[3], 0), sink.place(0, 0, 1));
+        let sink = self.sink;
+        let width = self.extent[3];
+        let lanes = sink.cpu.lanes;
+        let pixel = sink.place(0, self.steps[3], 0);
+        let channel = sink.place(0, 0, 1);
         let channels_last = self.channels > 1 && (channel.output, channel.residual) == (1, 1);
         let [most_pixels, most_channels] = match channels_last {
             true => [BATCH_VECTORS / self.channels.div_ceil(lanes).min(BATCH_VECTORS), BATCH_VECTORS * lanes],
             false => [BATCH_VECTORS / self.channels.min(lanes) * lanes, lanes],
         };
+        // The kind that leaves a word with its bias in the room.
         let finishing = match sink.finishing {
-            Finishing::Dequantize | Finishing::Requantize => Finishing::Dequantize,
-            Finishing::I32 => Finishing::I32,
-            _ => Finishing::F32,
+            Finishing::Requantize => Finishing::Dequantize,
+            Finishing::F16 | Finishing::Bf16 => Finishing::F32,
+            whole_words => whole_words,
         };
         for first in (0..self.channels).step_by(most_channels) {
+            let channels = most_channels.min(self.channels - first);
             for x in (0..width).step_by(most_pixels) {
-                let (pixels, channels) = (most_pixels.min(width - x), most_channels.min(self.channels - first));
-                let (count, len) = if channels_last { (pixels, channels) } else { (channels, pixels) };
-                let (own, lines) = (&sink.moved_to(sink.place(0, x * self.steps[3], 0)), &NUMBERS[..count]);
-                let sums = self.sums.skip(x * self.sum_steps[3] + first);
+                let pixels = most_pixels.min(width - x);
+                let [count, len] = if channels_last { [pixels, channels] } else { [channels, pixels] };
+                let own = &sink.moved_to(sink.place(0, x * self.steps[3], 0));
+                let lines = &NUMBERS[..count];
+                let sums = self.sums.skip((x * self.sum_steps[3] + first) * sink.cpu.word_bytes);
                 if channels_last && !(self.float_sums && sink.finishing.is_integer()) {
-                    let (pitch, elements) = (self.sum_steps[3], Elements::Sums(first));
-                    cpu.run(Batch { sink: own, values: sums, pitch, lines, line_step: pixel, len, elements });
+                    let pitch = self.sum_steps[3];
+                    let elements = Elements::Sums(first);
+                    // SAFETY: these are sums of the line.
+                    unsafe {
+                        Batch { sink: own, values: sums, pitch, lines, line_step: pixel, len, elements }.finish()
+                    };
                     continue;
                 }
                 let pitch = len.next_multiple_of(lanes);
                 let strides = Strides { image: 0, pixel: pitch, channel: 1 };
-                let (strides, line_step, step) =
-                    if channels_last { (strides, pixel, channel) } else { (strides.swapped(), channel, pixel) };
+                let strides = if channels_last { strides } else { strides.swapped() };
+                let [line_step, step] = if channels_last { [pixel, channel] } else { [channel, pixel] };
                 let room = room.get_or_insert_with(|| [0.0; _]);
                 let early = Sink {
                     output: CursorMut::from(&mut room[..]).cast(),
@@ -92,17 +106,17 @@ impl Lines<'_> {
                     residual: None,
                     residual_strides: strides,
                     finishing,
-                    limits: &finishing.open_limits(),
+                    limits: &Limits::open(),
                     stages: None,
-                    bias: sink.bias.skip(first),
-                    scale: sink.scale.skip(first),
+                    ..sink.with_terms_from(first)
                 };
                 // SAFETY: the room holds a batch, and these are sums of the line.
                 unsafe {
-                    Lines { sink: &early, extent: [1, 1, 1, pixels], steps: [1; 4], channels, sums, ..self }.finish(cpu)
-                };
-                let (sink, values) = (&own.moved_to(sink.place(0, 0, first)), Cursor::from(&room[..]));
-                cpu.run(Batch { sink, values, pitch, lines, line_step, len, elements: Elements::Values(step) });
+                    Lines { sink: &early, extent: [1, 1, 1, pixels], steps: [1; 4], channels, sums, ..self }.finish();
+                    let sink = &own.moved_to(sink.place(0, 0, first));
+                    let values = Cursor::from(&room[..]).cast();
+                    Batch { sink, values, pitch, lines, line_step, len, elements: Elements::Values(step) }.finish();
+                }
             }
         }
     }
@@ -112,7 +126,9 @@ impl Lines<'_> {
 struct FinishLines<'a, F>(Lines<'a>, PhantomData<F>);
 
 impl<F: Finish> Routine for FinishLines<'_, F> {
+    type Real = F::Real;
     type Output = ();
+    const ADDS_PRODUCTS: bool = false;
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
@@ -122,26 +138,20 @@ impl<F: Finish> Routine for FinishLines<'_, F> {
         let limits = &{ *self.0.sink.limits };
         let sink = Sink { limits, ..*self.0.sink };
         let channels_last = sink.strides.channel == 1 && sink.residual_strides.channel == 1;
-        let (pitch, float_sums) = (sum_steps[3], self.0.float_sums);
         for image in 0..images {
             for z in 0..depth {
                 for y in 0..height {
-                    let (start, sums) = (
-                        sink.place(image, z * deep + y * down, 0),
-                        self.0.sums.step(offset([image, z, y, 0], sum_steps)),
-                    );
                     let line = Line::<F> {
-                        sink: sink.moved::<F>(start),
+                        sink: sink.moved::<F>(sink.place(image, z * deep + y * down, 0)),
                         step,
                         count,
                         channels,
-                        sums,
-                        pitch,
-                        float_sums,
-                        kind: self.1,
+                        sums: self.0.sums.cast().step(offset([image, z, y, 0], sum_steps)),
+                        pitch: sum_steps[3],
+                        float_sums: self.0.float_sums,
                     };
                     match channels {
-                        1 if pitch == 1 => line.along_pixels(simd),
+                        1 if line.pitch == 1 => line.along_pixels(simd),
                         2.. if channels_last => line.along_channels(simd),
                         _ => line.transposed(simd),
                     }
@@ -152,16 +162,15 @@ impl<F: Finish> Routine for FinishLines<'_, F> {
 }
 
 /// One of the lines. It keeps the contract of [`FinishLines`].
-struct Line<'a, F> {
+struct Line<'a, F: Finish> {
     /// From the line's first pixel on.
     sink: Sink<'a>,
     step: usize,
     count: usize,
     channels: usize,
-    sums: Cursor<'a, f32>,
+    sums: Cursor<'a, F::Real>,
     pitch: usize,
     float_sums: bool,
-    kind: PhantomData<F>,
 }
 
 impl<F: Finish> Line<'_, F> {
@@ -191,36 +200,26 @@ impl<F: Finish> Line<'_, F> {
     unsafe fn splat_terms<S: Simd>(&self, simd: S, channel: usize) -> Terms<S::Vector> {
         // SAFETY: the tables have each channel.
         unsafe {
-            let scale = if F::INTEGER { simd.splat(self.sink.scale.skip(channel).read()) } else { simd.zero() };
-            Terms { bias: simd.splat(self.sink.bias.skip(channel).read()), scale }
-        }
-    }
-
-    /// [`Sink::store`], with the short code for a whole vector apart.
-    ///
-    /// # Safety
-    /// The `count` elements, or a vector of them if that is fewer, are the line's.
-    #[inline(always)]
-    unsafe fn store<S: Simd>(&self, simd: S, sum: S::Vector, terms: Terms<S::Vector>, at: Place, count: usize) {
-        // SAFETY: passed on from the caller.
-        unsafe {
-            match count >= S::LANES {
-                true => self.sink.store::<S, F>(simd, sum, terms, at, S::LANES),
-                false => self.sink.store::<S, F>(simd, sum, terms, at, count),
-            }
+            let scale = if F::INTEGER {
+                simd.splat(self.sink.scale.cast::<S::Real>().skip(channel).read())
+            } else {
+                simd.zero()
+            };
+            Terms { bias: simd.splat(self.sink.bias.cast::<S::Real>().skip(channel).read()), scale }
         }
     }
 
     #[inline(always)]
     fn along_channels<S: Simd>(&self, simd: S) {
         for index in 0..self.count {
-            let (start, mut channel) = (self.place(index, 0), 0);
+            let start = self.place(index, 0);
+            let mut channel = 0;
             while channel < self.channels {
                 let at = Place { output: start.output + channel, residual: start.residual + channel };
                 // SAFETY: the pixel and the channels are the line's, and these lie side by side.
                 unsafe {
                     let terms = self.sink.terms::<S, F>(simd, channel);
-                    self.store(simd, self.load(simd, index, channel), terms, at, self.channels - channel);
+                    self.sink.store::<S, F>(simd, self.load(simd, index, channel), terms, at, self.channels - channel);
                 }
                 channel += S::LANES;
             }
@@ -233,26 +232,26 @@ impl<F: Finish> Line<'_, F> {
     /// The first pixel and the channel are the line's.
     #[inline(always)]
     unsafe fn store_pixels<S: Simd>(&self, simd: S, sum: S::Vector, terms: Terms<S::Vector>, at: Place, index: usize) {
-        let (sink, count) = (&self.sink, self.count - index);
-        let steps = [sink.strides.pixel, sink.residual_strides.pixel].map(|stride| stride * self.step);
+        let sink = &self.sink;
+        let count = S::LANES.min(self.count - index);
         // SAFETY: only pixels of the line are read and written.
         unsafe {
-            let count = count.min(S::LANES);
-            #[allow(clippy::manual_map, reason = "a closure might not be inlined")]
-            let residual = match sink.residual {
-                Some(residual) => {
-                    Some(residual.cast::<F::Output>().skip(at.residual).load_spaced(simd, steps[1], count))
-                }
-                None => None,
-            };
-            let outputs = F::apply(simd, sink.limits, sum, terms, residual);
-            sink.output.cast::<F::Output>().skip(at.output).store_spaced(simd, steps[0], count, outputs)
+            let residual_step = sink.residual_strides.pixel * self.step;
+            let residual = load_residual::<S, F>(simd, sink.residual, at.residual, residual_step, count);
+            let outputs = F::whole(simd, sink.limits, sum, terms, residual);
+            sink.output.cast::<F::Output>().skip(at.output).store_spaced(
+                simd,
+                sink.strides.pixel * self.step,
+                count,
+                outputs,
+            )
         }
     }
 
     #[inline(always)]
     fn along_pixels<S: Simd>(&self, simd: S) {
-        let (start, mut index) = (self.place(0, 0), 0);
+        let start = self.place(0, 0);
+        let mut index = 0;
         // SAFETY: the line has one channel, whose pixels lie side by side in the sums.
         unsafe {
             let terms = self.splat_terms(simd, 0);
@@ -287,11 +286,12 @@ impl<F: Finish> Line<'_, F> {
     /// The line has one channel and no residual. Its pixels lie side by side in the sums, and `step` apart in the output.
     #[inline(always)]
     unsafe fn scatter_vectors<S: Simd>(&self, simd: S, terms: Terms<S::Vector>, step: usize) -> usize {
-        let (to, mut index) = (self.sink.output.cast::<F::Output>(), 0);
+        let to = self.sink.output.cast::<F::Output>();
+        let mut index = 0;
         while index + S::LANES <= self.count {
             // SAFETY: these pixels are the line's.
             unsafe {
-                let outputs = F::apply(simd, self.sink.limits, self.load(simd, index, 0), terms, None);
+                let outputs = F::whole(simd, self.sink.limits, self.load(simd, index, 0), terms, None);
                 to.skip(index * step).store_spaced(simd, step, S::LANES, outputs);
             }
             index += S::LANES;
@@ -318,11 +318,11 @@ impl<F: Finish> Line<'_, F> {
                     }
                     simd.transpose(&mut square);
                     let mut line = Line { sink: self.sink.moved::<F>(self.place(index, first)), ..*self };
-                    if is_plain && left >= S::LANES && channels == S::LANES {
+                    if const { !S::CPU.is_compact } && is_plain && left >= S::LANES && channels == S::LANES {
                         let mut to = line.sink.output.cast::<F::Output>();
                         for row in 0..S::LANES {
                             to.skip(ahead).prefetch();
-                            let outputs = F::apply(
+                            let outputs = F::whole(
                                 simd,
                                 self.sink.limits,
                                 square[row],

@@ -1,12 +1,12 @@
 //! The store of a kernel's tile through the epilogue.
 
 use bytemuck::Pod;
-use conv_pack::cpu::{Cursor, Routine, Simd};
+use conv_pack::cpu::{Cursor, Simd};
 
-use super::epilogue::{clamp, requantize_four, with_finish};
+use super::batch::{BATCH_VECTORS, Batch, Elements};
 use super::sink::Sink;
-use super::stages::{BATCH_VECTORS, Batch, Elements};
-use super::word::Multiply;
+use super::steps::{Finish, Same, requantize_four};
+use crate::kernel::word::Multiply;
 
 /// The sums that a kernel holds in registers: a row for each pixel.
 pub type TileSums<S, const ROWS: usize, const VECTORS: usize> = [[<S as Simd>::Vector; VECTORS]; ROWS];
@@ -23,7 +23,8 @@ impl Sink<'_> {
         stored_columns::<S, VECTORS>(columns) == columns && self.finishes_in_registers(integer)
     }
 
-    /// What an integer tile of `columns` channels starts from. Starting from the bias saves adding it.
+    /// What an integer tile of `columns` channels starts from, in the lanes of its outputs. Starting from the bias saves
+    /// adding it.
     ///
     /// # Safety
     /// The channels are the sink's own.
@@ -38,7 +39,7 @@ impl Sink<'_> {
         if self.keeps_in_registers::<S, VECTORS>(true, columns) {
             for vector in 0..VECTORS {
                 // SAFETY: passed on from the caller.
-                start[vector] = unsafe { self.bias.skip(channel + vector * S::LANES).load(simd) };
+                start[vector] = unsafe { self.bias.cast::<i32>().skip(channel + vector * S::LANES).load(simd) };
             }
         }
         start
@@ -58,25 +59,30 @@ impl Sink<'_> {
         if self.keeps_in_registers::<S, VECTORS>(M::INTEGER, at.columns) {
             // SAFETY: passed on from the caller.
             return unsafe {
-                if M::INTEGER { self.store_bytes(simd, sums, at) } else { self.store_floats(simd, sums, at) }
+                if const { M::INTEGER } { self.store_bytes(simd, sums, at) } else { self.store_floats(simd, sums, at) }
             };
         }
         // Only these copies have an address, which leaves the originals in registers.
-        let (spilled, pixels) = (sums, at.pixels.list());
+        let spilled = sums;
+        let pixels = at.pixels.list();
         const { assert!(ROWS * VECTORS <= BATCH_VECTORS) };
-        let sums = Cursor::from(spilled.as_flattened()).cast();
-        let (pixels, TilePlace { channel, columns, .. }) = (&pixels[..at.rows], at);
-        if self.stages.is_none() {
-            return simd.base().run(SpilledTile { sink: self, sums, pixels, channel, columns });
-        }
-        let (pitch, line_step, elements) = (VECTORS * S::LANES, self.place_of_pixel(1, 0), Elements::Sums(channel));
-        simd.base().run(Batch { sink: self, values: sums, pitch, lines: pixels, line_step, len: columns, elements })
+        let batch = Batch {
+            sink: self,
+            values: Cursor::from(spilled.as_flattened()).cast(),
+            pitch: VECTORS * S::LANES,
+            lines: &pixels[..at.rows],
+            line_step: self.place_of_pixel(1, 0),
+            len: at.columns,
+            elements: Elements::Sums(at.channel),
+        };
+        // SAFETY: the batch is the tile.
+        unsafe { batch.finish() }
     }
 
-    /// The epilogue of f32, one step for the whole tile at a time.
+    /// The epilogue of floats that keep their type, one step for the whole tile at a time.
     ///
     /// # Safety
-    /// That of [`store_tile`](Self::store_tile), and the output is f32. The last vector is whole unless the CPU has masks.
+    /// That of [`store_tile`](Self::store_tile), and the output is `S::Real`. The last vector is whole unless the CPU has masks.
     #[inline(always)]
     pub unsafe fn store_floats<S: Simd, const ROWS: usize, const VECTORS: usize>(
         self,
@@ -84,17 +90,18 @@ impl Sink<'_> {
         mut sums: TileSums<S, ROWS, VECTORS>,
         at: TilePlace<impl TilePixels<ROWS>>,
     ) {
-        let (limits, last_lanes) = (*self.limits, stored_columns::<S, VECTORS>(at.columns) - (VECTORS - 1) * S::LANES);
+        let limits = &{ *self.limits };
+        let last_lanes = stored_columns::<S, VECTORS>(at.columns) - (VECTORS - 1) * S::LANES;
         // SAFETY: only the first `at.rows` pixels are touched.
         unsafe {
             for vector in 0..VECTORS {
-                let bias = self.bias.skip(at.channel + vector * S::LANES).load(simd);
+                let terms = self.terms::<S, Same<S::Real>>(simd, at.channel + vector * S::LANES);
                 for row in 0..ROWS {
-                    sums[row][vector] = simd.add(sums[row][vector], bias);
+                    sums[row][vector] = Same::<S::Real>::begin(simd, limits, sums[row][vector], Some(terms), None);
                 }
             }
             if let Some(residual) = self.residual {
-                let mut last = residual.cast::<f32>().skip(at.channel);
+                let mut last = residual.cast::<S::Real>().skip(at.channel);
                 for row in 0..ROWS {
                     let start = at.pixels.row(row, &mut last, self.residual_strides.pixel);
                     for vector in 0..VECTORS {
@@ -102,17 +109,19 @@ impl Sink<'_> {
                             let from = start.skip(vector * S::LANES);
                             let residual =
                                 if vector + 1 < VECTORS { from.load(simd) } else { from.load_part(simd, last_lanes) };
-                            sums[row][vector] = simd.add(sums[row][vector], residual);
+                            sums[row][vector] =
+                                Same::<S::Real>::begin(simd, limits, sums[row][vector], None, Some(residual));
                         }
                     }
                 }
             }
-            let mut last = self.output.cast::<f32>().skip(at.channel);
+            let mut last = self.output.cast::<S::Real>().skip(at.channel);
             for row in 0..ROWS {
                 let start = at.pixels.row(row, &mut last, self.strides.pixel);
                 for vector in 0..VECTORS {
                     if row < at.rows {
-                        let (to, value) = (start.skip(vector * S::LANES), clamp(simd, &limits, sums[row][vector]));
+                        let to = start.skip(vector * S::LANES);
+                        let value = Same::<S::Real>::end(simd, limits, sums[row][vector], None);
                         match vector + 1 < VECTORS {
                             true => to.write(value),
                             false => to.store_part(simd, last_lanes, S::LANES, value),
@@ -135,12 +144,15 @@ impl Sink<'_> {
         at: TilePlace<impl TilePixels<ROWS>>,
     ) {
         let limits = *self.limits;
-        let (mut scales, mut four, mut bytes) = ([simd.zero(); 4], [simd.zero(); 4], simd.zero());
+        let [mut scales, mut four] = [[simd.zero(); 4]; 2];
+        let mut bytes = simd.zero();
         for index in 0..4 {
             // SAFETY: each vector starts with one of the sink's channels.
-            scales[index] = unsafe { self.scale.skip(at.channel + index % VECTORS * S::LANES).load(simd) };
+            scales[index] =
+                unsafe { self.scale.cast::<f32>().skip(at.channel + index % VECTORS * S::LANES).load(simd) };
         }
-        let (mut last, together) = (self.output.skip(at.channel), 4 / VECTORS);
+        let mut last = self.output.skip(at.channel);
+        let together = 4 / VECTORS;
         unrolled!(row in 0..ROWS, {
             let own = if row.is_multiple_of(together) {
                 for index in 0..4 {
@@ -221,45 +233,5 @@ impl<const ROWS: usize> TilePixels<ROWS> for Spaced {
     ) -> Cursor<'a, T, W> {
         *last = last.step(if row == 0 { self.first } else { self.step }.wrapping_mul(stride));
         *last
-    }
-}
-
-/// A tile that has left the registers for the first-level cache. All its elements are the sink's own.
-struct SpilledTile<'a> {
-    sink: &'a Sink<'a>,
-    sums: Cursor<'a, f32>,
-    pixels: &'a [usize],
-    channel: usize,
-    columns: usize,
-}
-
-impl Routine for SpilledTile<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn run<S: Simd>(self, simd: S) {
-        // Copies, which the compiler knows that no store can change.
-        let limits = &{ *self.sink.limits };
-        let sink = Sink { limits, ..*self.sink };
-        let pitch = self.columns.next_multiple_of(S::LANES);
-        with_finish!(sink.finishing, F => {
-            let mut column = 0;
-            while column < self.columns {
-                let (channel, count) = (self.channel + column, self.columns - column);
-                // SAFETY: the tile has these columns, rounded up to vectors, in each row.
-                unsafe {
-                    let (terms, mut sums) = (sink.terms::<S, F>(simd, channel), self.sums.skip(column));
-                    for &pixel in self.pixels {
-                        let at = sink.place_of_pixel(pixel, channel);
-                        match count >= S::LANES {
-                            true => sink.store::<S, F>(simd, sums.load(simd), terms, at, S::LANES),
-                            false => sink.store::<S, F>(simd, sums.load(simd), terms, at, count),
-                        }
-                        sums = sums.skip(pitch);
-                    }
-                }
-                column += S::LANES;
-            }
-        })
     }
 }

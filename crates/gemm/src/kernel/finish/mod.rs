@@ -1,0 +1,32 @@
+//! The epilogue: what happens to a finished sum, on its way into the output.
+//!
+//! ```text
+//! sum -> bias, scale -> residual -> activation -> clamp -> residual, if it comes last -> the output's type
+//!        \------ begin ------/                    \------------------------ end -----------------------/
+//! ```
+//!
+//! `steps.rs` is the one body, for one vector. The other files only bring vectors to it:
+//!
+//! | file | the sums lie | the output is |
+//! | --- | --- | --- |
+//! | `tile.rs` | in a kernel's registers | channels last, of the sums' own type or requantized, without an activation |
+//! | `batch.rs` | in the first-level cache | anything. Only here do they go through an activation |
+//! | `lines.rs` | in rows in memory | any layout |
+
+mod activation;
+mod area;
+mod batch;
+mod curves;
+mod lines;
+mod numbers;
+mod quantize;
+mod sink;
+mod steps;
+mod tile;
+
+pub use activation::{Activation, as_written};
+pub use area::{Area, OutputBytes, Residual, Sums};
+pub use numbers::{Epilogue, Finishing, Limits, Stages};
+pub use quantize::{Dequantize, Quantize};
+pub(super) use sink::Sink;
+pub(super) use tile::{Spaced, TilePixels, TilePlace, TileSums};

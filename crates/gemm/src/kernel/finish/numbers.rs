@@ -1,0 +1,71 @@
+//! The numbers of a layer's epilogue.
+
+use conv_pack::Bytes;
+use conv_pack::cpu::Scalar;
+
+use super::activation::Activation;
+
+#[derive(Debug)]
+pub struct Epilogue {
+    pub finishing: Finishing,
+    pub limits: Limits,
+    pub stages: Stages,
+    /// The bytes of a word of the sums' type for each channel, and a whole vector after the last.
+    pub bias: Vec<u8>,
+    /// Likewise in f32, for integer sums only.
+    pub scale: Vec<u8>,
+}
+
+/// The kinds of epilogue, chosen at run time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Finishing {
+    F64,
+    F32,
+    F16,
+    Bf16,
+    I32,
+    Dequantize,
+    Requantize,
+}
+
+/// The constants of an epilogue that all channels share.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Limits {
+    /// The clamp, in units of the output's scale.
+    pub low: Scalar,
+    pub high: Scalar,
+    /// The clamp of an i32 output.
+    pub integers: [i32; 2],
+    pub zero_point: i32,
+    /// For bytes: `low` as two i16, and the byte that stands for it four times.
+    pub floor: i32,
+    pub base: i32,
+    /// For bytes: the least and the greatest, less the zero point.
+    pub range: [f32; 2],
+    pub residual: Bytes,
+    pub residual_scale: f32,
+}
+
+impl Limits {
+    /// Those that clamp nothing. They are of no use for bytes.
+    pub fn open() -> Limits {
+        Limits::clamping([f64::NEG_INFINITY, f64::INFINITY])
+    }
+
+    pub fn clamping([low, high]: [f64; 2]) -> Limits {
+        let integers = [low.ceil() as i32, high.floor() as i32];
+        Limits { low: Scalar::new(low), high: Scalar::new(high), integers, ..Limits::default() }
+    }
+}
+
+/// What takes an epilogue out of the kernels' registers.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Stages {
+    pub activation: Option<Activation>,
+    /// The activation's slope or alpha.
+    pub parameter: Scalar,
+    /// The real value of a step of a requantized output.
+    pub unit: Option<f32>,
+    /// If the residual comes last: the limits of a run that has one.
+    pub before_residual: Option<Limits>,
+}
