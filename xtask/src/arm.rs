@@ -3,16 +3,15 @@
 use std::env::consts::{ARCH, OS};
 
 use anyhow::{Context, Result, ensure};
-use serde_json::Value;
 use xshell::{Shell, cmd};
 
 use crate::asm::emit;
 use crate::deps::Dependencies;
+use crate::optimized::{Build, LIBRARIES};
 
 const TARGET: &str = "aarch64-unknown-linux-gnu";
 const LINKER: &str = "aarch64-linux-gnu-gcc";
 const OTHER_TARGETS: [&str; 2] = ["aarch64-apple-darwin", "x86_64-pc-windows-msvc"];
-const LIBRARIES: [&str; 2] = ["--package=conv-pack", "--package=conv-gemm"];
 
 /// qemu's models, the instruction sets that the tests must find missing on each, and the tests to run there. `sdot`
 /// changes only integers.
@@ -40,12 +39,6 @@ const TOO_SLOW: [&str; 15] = [
     "each_tile_in_floats",
 ];
 
-/// The programs that test the libraries, and the libraries' assembly.
-pub struct Build {
-    tests: Vec<String>,
-    pub assembly: String,
-}
-
 /// `None` where the tools do not exist.
 pub fn build(shell: &Shell, dependencies: &Dependencies) -> Result<Option<Build>> {
     if (ARCH, OS) != ("x86_64", "linux") {
@@ -55,44 +48,32 @@ pub fn build(shell: &Shell, dependencies: &Dependencies) -> Result<Option<Build>
     dependencies.require_program(LINKER, &["gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross"])?;
     let toolchain = dependencies.require_target(TARGET)?;
     let (cargo, setting) = (toolchain.join("cargo"), |name| format!("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_{name}"));
-    let tests = ["--test=conv", "--test=packing", "--no-run", "--message-format=json-render-diagnostics"];
-    let messages = cmd!(shell, "{cargo} test --profile=emulated --target={TARGET} {LIBRARIES...} {tests...}")
+    let cargo_test = cmd!(shell, "{cargo} test --profile=emulated --target={TARGET}")
         .env("RUSTC", toolchain.join("rustc"))
         .env(setting("LINKER"), LINKER)
-        .env(setting("RUSTFLAGS"), emit::RUSTC_FLAGS.join(" "))
-        .read()?;
-    let artifacts = messages.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
-    let tests: Vec<_> = artifacts.filter_map(|artifact| artifact["executable"].as_str().map(str::to_owned)).collect();
-    let assembly = emit::read(shell, &messages, "conv_pack")? + &emit::read(shell, &messages, "conv_gemm")?;
-    Ok(Some(Build { tests, assembly }))
+        .env(setting("RUSTFLAGS"), emit::RUSTC_FLAGS.join(" "));
+    Build::new(shell, cargo_test).map(Some)
 }
 
-impl Build {
-    pub fn test(&self, shell: &Shell, dependencies: &Dependencies) -> Result<()> {
-        dependencies.require_program("qemu-aarch64", &["qemu-user"])?;
-        ensure!(!self.tests.is_empty(), "cargo built no test for Arm");
-        let skips: Vec<_> = TOO_SLOW.iter().map(|name| format!("--skip={name}")).collect();
-        for (cpu, missing, filters) in CPUS {
-            let mut notices = String::new();
-            for program in &self.tests {
-                let skips = &skips;
-                let qemu =
-                    cmd!(shell, "qemu-aarch64 -cpu {cpu} -L /usr/aarch64-linux-gnu {program} {filters...} {skips...}");
-                let output =
-                    qemu.env("CASES_PERCENT", CASES_PERCENT).env("BEST_ISA_ONLY", "1").ignore_status().output()?;
-                let [report, errors] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
-                ensure!(output.status.success(), "{program} ended with {} on {cpu}:\n{report}{errors}", output.status);
-                println!("On {cpu}, {}", report.trim().lines().last().context("the tests printed nothing")?);
-                notices += &errors;
-            }
-            ensure!(
-                notices.contains(&format!("lacks them: {missing}")),
-                "{cpu} should lack just {missing}:\n{notices}"
-            );
+pub fn test(build: &Build, shell: &Shell, dependencies: &Dependencies) -> Result<()> {
+    dependencies.require_program("qemu-aarch64", &["qemu-user"])?;
+    let skips: Vec<_> = TOO_SLOW.iter().map(|name| format!("--skip={name}")).collect();
+    for (cpu, missing, filters) in CPUS {
+        let mut notices = String::new();
+        for program in &build.tests {
+            let skips = &skips;
+            let qemu =
+                cmd!(shell, "qemu-aarch64 -cpu {cpu} -L /usr/aarch64-linux-gnu {program} {filters...} {skips...}");
+            let output = qemu.env("CASES_PERCENT", CASES_PERCENT).env("BEST_ISA_ONLY", "1").ignore_status().output()?;
+            let [report, errors] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+            ensure!(output.status.success(), "{program} ended with {} on {cpu}:\n{report}{errors}", output.status);
+            println!("On {cpu}, {}", report.trim().lines().last().context("the tests printed nothing")?);
+            notices += &errors;
         }
-        println!("Under emulation, {CASES_PERCENT}% of the random cases ran, and not these: {}.", TOO_SLOW.join(", "));
-        Ok(())
+        ensure!(notices.contains(&format!("lacks them: {missing}")), "{cpu} should lack just {missing}:\n{notices}");
     }
+    println!("Under emulation, {CASES_PERCENT}% of the random cases ran, and not these: {}.", TOO_SLOW.join(", "));
+    Ok(())
 }
 
 pub fn check_other_systems(shell: &Shell, dependencies: &Dependencies) -> Result<()> {

@@ -7,6 +7,7 @@ mod deps;
 mod emulation;
 mod mpi;
 mod oldest_rust;
+mod optimized;
 mod python;
 mod structure;
 mod test;

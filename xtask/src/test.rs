@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow};
 use xshell::{Shell, cmd};
 
 use crate::deps::Dependencies;
-use crate::{arm, asm, emulation, mpi, oldest_rust, python, structure};
+use crate::{arm, asm, emulation, mpi, oldest_rust, optimized, python, structure};
 
 // The same packages, features and kinds of target in each step, so that each reuses what the last one built.
 pub const WITHOUT_MPI: [&str; 2] = ["--workspace", "--features=conv-gemm/serde"];
@@ -44,10 +44,10 @@ fn development_build(shell: &Shell, dependencies: &Dependencies) -> Result<()> {
 fn other_builds(shell: &Shell, dependencies: &Dependencies) -> Result<()> {
     if let Some(build) = arm::build(shell, dependencies)? {
         asm::check(&build.assembly, None)?;
-        build.test(shell, dependencies)?;
+        arm::test(&build, shell, dependencies)?;
     }
     oldest_rust::check(shell, dependencies)?;
     python::run(shell, dependencies)?;
     arm::check_other_systems(shell, dependencies)?;
-    asm::run(shell, None)
+    optimized::run(shell)
 }

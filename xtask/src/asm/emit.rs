@@ -14,12 +14,13 @@ pub const RUSTC_FLAGS: [&str; 3] = [
     // Only these names keep their generic arguments.
     "-Csymbol-mangling-version=v0",
 ];
+pub const INTEL_SYNTAX: &str = "-Cllvm-args=-x86-asm-syntax=intel";
 
 /// The assembly of `package` for this machine, in Intel syntax.
 pub fn assembly(shell: &Shell, package: &str) -> Result<String> {
     // Cargo hashes these flags into the file names, so the ordinary release build stays fresh beside this one.
     let cargo = cmd!(shell, "cargo rustc --release --lib --package {package} --message-format=json-render-diagnostics");
-    let messages = cargo.arg("--").args(RUSTC_FLAGS).arg("-Cllvm-args=-x86-asm-syntax=intel").read()?;
+    let messages = cargo.arg("--").args(RUSTC_FLAGS).arg(INTEL_SYNTAX).read()?;
     read(shell, &messages, &package.replace('-', "_"))
 }
 

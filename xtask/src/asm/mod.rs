@@ -13,11 +13,12 @@ use xshell::Shell;
 use listing::Instruction;
 use rules::Kernel;
 
+pub fn is_known() -> bool {
+    cfg!(target_os = "linux") && cfg!(any(target_arch = "x86_64", target_arch = "aarch64"))
+}
+
 pub fn run(shell: &Shell, filter: Option<&str>) -> Result<()> {
-    if !cfg!(target_os = "linux") || !cfg!(any(target_arch = "x86_64", target_arch = "aarch64")) {
-        println!("The assembly is not checked: that takes Linux on x86-64 or Arm.");
-        return Ok(());
-    }
+    ensure!(is_known(), "the assembly can be read only on Linux, on x86-64 or Arm");
     check(&(emit::assembly(shell, "conv-pack")? + &emit::assembly(shell, "conv-gemm")?), filter)
 }
 
