@@ -37,6 +37,12 @@ impl<T> Deref for Aligned<T> {
     }
 }
 
+impl<T> AsRef<[T]> for Aligned<T> {
+    fn as_ref(&self) -> &[T] {
+        self
+    }
+}
+
 impl<T> DerefMut for Aligned<T> {
     fn deref_mut(&mut self) -> &mut [T] {
         &mut self.storage[self.start..]

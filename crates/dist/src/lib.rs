@@ -1,4 +1,4 @@
-//! Shards a convolution's batch, or a matrix product's rows, over MPI ranks. The output has the bits of a single
+//! Shards a convolution's images, whole or cut, or a matrix product's rows, over MPI ranks. The output has the bits of a single
 //! process. The crate also holds the commands `conv-run` and `conv-bench`.
 //!
 //! | feature | what it adds |
@@ -8,11 +8,15 @@
 
 #[cfg(any(feature = "cli", feature = "mpi"))]
 mod aligned;
+#[cfg(any(feature = "cli", feature = "mpi"))]
+mod blocks;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
 #[cfg(any(feature = "cli", feature = "mpi"))]
 mod cores;
+#[cfg(any(feature = "cli", feature = "mpi"))]
+mod room;
 #[cfg(feature = "mpi")]
 mod sharding;
 
@@ -22,7 +26,7 @@ use std::ops::Range;
 #[cfg(feature = "mpi")]
 pub use mpi;
 #[cfg(feature = "mpi")]
-pub use sharding::{Cluster, ClusterBuilder, Error, ShardedMatrix, ShardedPlan};
+pub use sharding::{Cluster, ClusterBuilder, Error, ShardedMatrix, ShardedPlan, SharedBuffer};
 
 /// Which images of a batch, or rows of a matrix, belong to a rank.
 ///

@@ -1,6 +1,7 @@
 //! Where a command's work runs: in this process, or sharded over the ranks.
 
 use std::cell::RefCell;
+use std::ops::{DerefMut, Range};
 use std::time::Instant;
 
 use anyhow::Result;
@@ -8,6 +9,8 @@ use conv_gemm::{Conv, Element, Isa, Matrix, MatrixMut, PackedMatrix, Plan, Run, 
 
 #[cfg(feature = "mpi")]
 use super::ranks::Ranks;
+use super::run::{SharedFiles, Stored};
+use crate::aligned::Aligned;
 
 /// What one run took, in seconds.
 #[derive(Clone, Copy)]
@@ -17,15 +20,40 @@ pub struct Timing {
     pub waiting: f64,
 }
 
-type Call<'e, X, Y> = Box<dyn Fn(&[X], Option<&[Y]>, &mut [Y]) -> Result<Timing> + 'e>;
+/// The operands of one run.
+pub struct Operands<'a, X, Y> {
+    /// The box of a convolution's outputs, if they are not whole images. The tensors are those of its region.
+    pub region: Option<&'a [Range<usize>]>,
+    pub input: &'a [X],
+    pub output: &'a mut [Y],
+    /// Whether the output holds a convolution's residual. A product always adds to it.
+    pub accumulates: bool,
+}
+
+impl<X: Element, Y: Element> Operands<'_, X, Y> {
+    /// Convolves them in this process.
+    pub fn run_on(self, plan: &Plan<X, Y>, workspace: &mut Workspace) -> conv_gemm::Result<()> {
+        let region = self.region.map(|outputs| plan.region(outputs)).transpose()?;
+        let run = Run::new(self.input, self.output);
+        let run = if self.accumulates { run.accumulate() } else { run };
+        region.as_ref().map_or(plan, |region| region.plan()).run_with(run, workspace)
+    }
+}
+
+type Call<'e, X, Y> = Box<dyn Fn(Operands<X, Y>) -> Result<Timing> + 'e>;
+type SharedCall<'e> = Box<dyn Fn(&SharedFiles) -> Result<()> + 'e>;
+
+/// Memory on which the ranks of the root's host compute in place.
+pub type Tensor<T> = Box<dyn DerefMut<Target = [T]>>;
 
 /// A planned convolution or product.
 pub struct Job<'e, X, Y> {
     pub algorithm: String,
     pub isa: Isa,
     pub weight_bytes: usize,
-    /// Takes the input, a convolution's residual and the output, to which a product adds.
     pub run: Call<'e, X, Y>,
+    /// For a convolution on several ranks: has each of them work through its own part of the files.
+    pub run_on_shared_files: Option<SharedCall<'e>>,
 }
 
 /// An element type of B, and how such a matrix is packed.
@@ -88,21 +116,22 @@ impl Engine {
         Ok(())
     }
 
+    /// Zeros. They must be dropped before the next `reset`.
+    pub fn tensor<T: Element>(&self, len: usize) -> Result<Tensor<T>> {
+        match self {
+            Self::Alone(_) => Ok(Box::new(Aligned::filled(len, T::zeroed())?)),
+            #[cfg(feature = "mpi")]
+            Self::Sharded(ranks) => Ok(Box::new(ranks.buffer(len)?)),
+        }
+    }
+
     /// The plan is for asking shapes; the job runs it.
-    pub fn plan<X: Element, Y: Element>(
-        &self,
-        conv: &Conv<X, Y>,
-        size: &[usize],
-    ) -> Result<(Plan<X, Y>, Job<'_, X, Y>)> {
+    pub fn plan<X: Stored, Y: Stored>(&self, conv: &Conv<X, Y>, size: &[usize]) -> Result<(Plan<X, Y>, Job<'_, X, Y>)> {
         match self {
             Self::Alone(workspace) => {
                 let plan = conv.plan(size)?;
-                Ok(Job::of_plan(plan.clone(), move |input, residual, output| {
-                    let mut run = Run::new(input, output);
-                    if let Some(residual) = residual {
-                        run = run.residual(residual);
-                    }
-                    timed(workspace, |workspace| plan.run_with(run, workspace))
+                Ok(Job::of_plan(plan.clone(), move |operands| {
+                    timed(workspace, |workspace| operands.run_on(&plan, workspace))
                 }))
             }
             #[cfg(feature = "mpi")]
@@ -142,17 +171,21 @@ fn timed(workspace: &RefCell<Workspace>, call: impl FnOnce(&mut Workspace) -> co
 }
 
 impl<'e, X: Element, Y: Element> Job<'e, X, Y> {
-    pub fn of_plan(
-        plan: Plan<X, Y>,
-        run: impl Fn(&[X], Option<&[Y]>, &mut [Y]) -> Result<Timing> + 'e,
-    ) -> (Plan<X, Y>, Self) {
+    pub fn of_plan(plan: Plan<X, Y>, run: impl Fn(Operands<X, Y>) -> Result<Timing> + 'e) -> (Plan<X, Y>, Self) {
         let (algorithm, run) = (plan.name().to_owned(), Box::new(run));
-        let job = Self { algorithm, isa: plan.isa(), weight_bytes: plan.weight_bytes(), run };
+        let job =
+            Self { algorithm, isa: plan.isa(), weight_bytes: plan.weight_bytes(), run, run_on_shared_files: None };
         (plan, job)
     }
 
     pub fn of_product(b: &PackedMatrix<X, Y>, run: impl Fn(&[X], &mut [Y]) -> Result<Timing> + 'e) -> Self {
-        let run: Call<X, Y> = Box::new(move |a, _, c| run(a, c));
-        Self { algorithm: "gemm".to_owned(), isa: b.isa(), weight_bytes: b.weight_bytes(), run }
+        let run: Call<X, Y> = Box::new(move |operands| run(operands.input, operands.output));
+        Self {
+            algorithm: "gemm".to_owned(),
+            isa: b.isa(),
+            weight_bytes: b.weight_bytes(),
+            run,
+            run_on_shared_files: None,
+        }
     }
 }

@@ -3,6 +3,7 @@
 use std::any::TypeId;
 use std::cell::Cell;
 use std::ffi::OsString;
+use std::ops::Range;
 use std::rc::Rc;
 use std::time::Instant;
 
@@ -11,26 +12,61 @@ use conv_gemm::{Conv, Element, Plan, bf16, f16};
 use mpi::traits::{Communicator, CommunicatorCollectives};
 use serde::{Deserialize, Serialize};
 
-use super::engine::{Engine, Factor, Job, Timing};
+use super::engine::{Engine, Factor, Job, Operands, Timing};
 use super::launcher::Launcher;
+use super::run::{SharedFiles, Stored};
 use super::{Command, conclude, same_arguments};
-use crate::{Cluster, Error, ShardedMatrix, cores};
+use crate::{Cluster, Error, ShardedMatrix, ShardedPlan, SharedBuffer, cores};
 
 #[derive(Serialize, Deserialize)]
 enum Order {
     /// Take part in making a job, with the element types at this index of `TYPES`.
     Prepare { types: usize, zero_points: [i32; 2] },
+    /// Take part in making a buffer, and keep it.
+    Allocate,
     /// Take part in a run of the job with this index.
-    Run(usize),
-    /// Drop the jobs.
+    Run { job: usize, region: Option<Vec<Range<usize>>> },
+    /// Do a share of these files.
+    RunOnFiles { job: usize, files: SharedFiles },
+    /// Drop the jobs and the buffers.
     Reset,
     /// Exit with this status.
     Stop(u8),
 }
 
 /// Another rank's part in the runs of a job.
-type Part<'c> = Box<dyn Fn() -> Result<(), Error> + 'c>;
-type Prepare = fn(&Cluster, [i32; 2]) -> Result<Part<'_>, Error>;
+trait Part {
+    fn follow(&self, region: Option<&[Range<usize>]>) -> Result<(), Error>;
+
+    fn follow_on_files(&self, _: &Cluster, _: &SharedFiles) -> Result<()> {
+        anyhow::bail!("only a convolution runs on files")
+    }
+}
+
+impl<X: Stored, Y: Stored> Part for ShardedPlan<'_, X, Y> {
+    fn follow(&self, region: Option<&[Range<usize>]>) -> Result<(), Error> {
+        convolve(self, Operands { region, input: &[], output: &mut [], accumulates: false })
+    }
+
+    fn follow_on_files(&self, cluster: &Cluster, files: &SharedFiles) -> Result<()> {
+        files.convolve(cluster, self.local())
+    }
+}
+
+impl<X: Element, Y: Element> Part for ShardedMatrix<'_, X, Y> {
+    fn follow(&self, _: Option<&[Range<usize>]>) -> Result<(), Error> {
+        self.multiply_add(&[], &mut [])
+    }
+}
+
+fn convolve<X: Element, Y: Element>(plan: &ShardedPlan<X, Y>, operands: Operands<X, Y>) -> Result<(), Error> {
+    let Operands { region, input, output, accumulates } = operands;
+    let region = region.map(|outputs| plan.region(outputs)).transpose()?;
+    let plan = region.as_ref().unwrap_or(plan);
+    if accumulates { plan.accumulate(input, output) } else { plan.run_into(input, output) }
+}
+
+type Prepare = fn(&Cluster, [i32; 2]) -> Result<Box<dyn Part + '_>, Error>;
 
 /// Every kind of job: layers by their input and output types, and products by the type of B.
 const TYPES: [(fn() -> TypeId, Prepare); 13] = [
@@ -49,18 +85,12 @@ const TYPES: [(fn() -> TypeId, Prepare); 13] = [
     product::<i8>(),
 ];
 
-const fn layer<X: Element, Y: Element>() -> (fn() -> TypeId, Prepare) {
-    (TypeId::of::<(X, Y)>, |cluster, _| {
-        let plan = cluster.plan::<X, Y>(None, &[])?;
-        Ok(Box::new(move || plan.run_into(&[], &mut [])))
-    })
+const fn layer<X: Stored, Y: Stored>() -> (fn() -> TypeId, Prepare) {
+    (TypeId::of::<(X, Y)>, |cluster, _| Ok(Box::new(cluster.plan::<X, Y>(None, &[])?)))
 }
 
 const fn product<W: Factor>() -> (fn() -> TypeId, Prepare) {
-    (TypeId::of::<W>, |cluster, zero_points| {
-        let matrix = pack::<W>(cluster, None, [0; 2], zero_points)?;
-        Ok(Box::new(move || matrix.multiply_add(&[], &mut [])))
-    })
+    (TypeId::of::<W>, |cluster, zero_points| Ok(Box::new(pack::<W>(cluster, None, [0; 2], zero_points)?)))
 }
 
 fn pack<'c, W: Factor>(
@@ -121,11 +151,18 @@ fn next_order(cluster: &Cluster, order: Option<Order>) -> Result<Order, Error> {
 /// Errors of the jobs are left to the root, which gets them too and decides what follows.
 fn serve(cluster: &Cluster) -> Result<u8, Error> {
     let mut parts = Vec::new();
+    let mut buffers = Vec::new();
     loop {
         match next_order(cluster, None)? {
             Order::Prepare { types, zero_points } => parts.extend(TYPES[types].1(cluster, zero_points)),
-            Order::Run(job) => drop(between_barriers(cluster, &parts[job])),
-            Order::Reset => parts.clear(),
+            Order::Allocate => buffers.extend(cluster.buffer::<u8>(0)),
+            Order::Run { job, region } => drop(between_barriers(cluster, || parts[job].follow(region.as_deref()))),
+            Order::RunOnFiles { job, files } => drop(parts[job].follow_on_files(cluster, &files)),
+            Order::Reset => {
+                parts.clear();
+                buffers.clear();
+                cluster.scratch.take();
+            }
             Order::Stop(status) => return Ok(status),
         }
     }
@@ -163,9 +200,19 @@ impl Ranks {
         Ok((make()?, self.jobs.replace(self.jobs.get() + 1)))
     }
 
-    fn run(&self, job: usize, run: impl FnOnce() -> Result<(), Error>) -> Result<Timing> {
-        self.order(Order::Run(job))?;
+    fn run(
+        &self,
+        job: usize,
+        region: Option<&[Range<usize>]>,
+        run: impl FnOnce() -> Result<(), Error>,
+    ) -> Result<Timing> {
+        self.order(Order::Run { job, region: region.map(<[_]>::to_vec) })?;
         Ok(between_barriers(&self.cluster, run)?)
+    }
+
+    pub fn buffer<T: Element>(&self, len: usize) -> Result<SharedBuffer<T>> {
+        self.order(Order::Allocate)?;
+        Ok(self.cluster.buffer(len)?)
     }
 
     pub fn reset(&self) -> Result<()> {
@@ -174,18 +221,16 @@ impl Ranks {
         Ok(self.order(Order::Reset)?)
     }
 
-    pub fn plan<X: Element, Y: Element>(
-        &self,
-        conv: &Conv<X, Y>,
-        size: &[usize],
-    ) -> Result<(Plan<X, Y>, Job<'_, X, Y>)> {
+    pub fn plan<X: Stored, Y: Stored>(&self, conv: &Conv<X, Y>, size: &[usize]) -> Result<(Plan<X, Y>, Job<'_, X, Y>)> {
         let (plan, job) = self.prepare::<(X, Y), _>([0; 2], || self.cluster.plan(Some(conv), size))?;
-        Ok(Job::of_plan(plan.local().clone(), move |input, residual, output| {
-            self.run(job, || match residual {
-                Some(residual) => plan.run_with_residual(input, residual, output),
-                None => plan.run_into(input, output),
-            })
-        }))
+        let local = plan.local().clone();
+        let run = move |operands: Operands<X, Y>| self.run(job, operands.region, || convolve(&plan, operands));
+        let (plan, planned) = Job::of_plan(local.clone(), run);
+        let on_files = move |files: &SharedFiles| {
+            self.order(Order::RunOnFiles { job, files: files.clone() })?;
+            files.convolve(&self.cluster, &local)
+        };
+        Ok((plan, Job { run_on_shared_files: Some(Box::new(on_files)), ..planned }))
     }
 
     pub fn pack<W: Factor>(
@@ -195,6 +240,6 @@ impl Ranks {
         zero_points: [i32; 2],
     ) -> Result<Job<'_, W::Input, W::Output>> {
         let (matrix, job) = self.prepare::<W, _>(zero_points, || pack(&self.cluster, Some(b), shape, zero_points))?;
-        Ok(Job::of_product(&matrix.local().clone(), move |a, c| self.run(job, || matrix.multiply_add(a, c))))
+        Ok(Job::of_product(&matrix.local().clone(), move |a, c| self.run(job, None, || matrix.multiply_add(a, c))))
     }
 }

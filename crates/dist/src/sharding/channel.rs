@@ -48,6 +48,17 @@ impl Channel {
         greatest
     }
 
+    pub fn any(&self, condition: bool) -> bool {
+        self.greatest(&[condition.into()])[0] != 0
+    }
+
+    /// The value of each rank.
+    pub fn of_each(&self, value: u64) -> Vec<u64> {
+        let mut values = vec![0; self.ranks];
+        values[self.rank] = value;
+        self.greatest(&values)
+    }
+
     /// `bytes` has the same length on every rank. An empty slice sends nothing, as it must: Open MPI takes its
     /// dangling pointer for `MPI_IN_PLACE`.
     pub fn broadcast(&self, from: usize, bytes: &mut [u8]) {

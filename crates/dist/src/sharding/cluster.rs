@@ -7,11 +7,14 @@ use std::time::Duration;
 
 use conv_gemm::Isa;
 use mpi::Threading;
-use mpi::traits::Communicator;
+use mpi::raw::{AsRaw, FromRaw};
+use mpi::topology::SimpleCommunicator;
+use mpi::traits::{Communicator, Group};
 use rayon::ThreadPool;
 
 use super::channel::Channel;
 use super::pipeline::Scratch;
+use super::window::Windows;
 use super::{Error, Local, ROOT};
 use crate::cores;
 
@@ -23,9 +26,11 @@ const PIECE_BYTES: usize = 256 << 10;
 /// A method marked *collective* must be called by every rank, in the same order. If it fails on one rank it fails on
 /// all, and the cluster stays usable.
 ///
-/// The cluster works on a duplicate of the communicator, and never initialises, finalises or aborts MPI. It calls
-/// MPI only from the calling thread, and computes on threads of its own, so MPI needs [`Threading::Funneled`] or
-/// more. Drop it before MPI is finalised.
+/// The cluster works on a duplicate of the communicator, and never initialises or finalises MPI. A failure of MPI itself
+/// on that duplicate ends the job, whatever the caller's error handler, since the ranks could no longer agree on it.
+///
+/// It calls MPI only from the calling thread, and computes on threads of its own, so MPI needs [`Threading::Funneled`]
+/// or more. Drop it before MPI is finalised.
 ///
 /// ```no_run
 /// use conv_dist::{Cluster, mpi};
@@ -41,10 +46,21 @@ const PIECE_BYTES: usize = 256 << 10;
 /// let output = plan.run(&images)?; // 100 images on the root, none elsewhere
 /// # Ok::<(), conv_dist::Error>(())
 /// ```
+///
+/// With any MPI, it stays on the thread that made it:
+///
+/// ```compile_fail,E0277
+/// fn send(cluster: conv_dist::Cluster) -> impl Send {
+///     cluster
+/// }
+/// ```
 pub struct Cluster {
     pub(crate) channel: Channel,
     pub(super) pool: ThreadPool,
     pub(crate) scratch: RefCell<Scratch>,
+    pub(super) windows: RefCell<Windows>,
+    /// Whether this rank is on the root's host, and may map its windows.
+    pub(super) shares_memory: bool,
     pub(super) compute_time: Cell<Duration>,
     threads: Vec<usize>,
     /// The instruction sets that all ranks offer, and those that this one does.
@@ -59,6 +75,7 @@ pub struct ClusterBuilder {
     threads: Option<usize>,
     isa: Option<Isa>,
     piece_bytes: Option<usize>,
+    messages_only: bool,
 }
 
 impl ClusterBuilder {
@@ -78,10 +95,16 @@ impl ClusterBuilder {
         Self { piece_bytes: Some(bytes), ..self }
     }
 
+    /// This rank shares no [buffer](Cluster::buffer), and gets its work in messages as if it were on a host of its own.
+    pub fn messages_only(self) -> Self {
+        Self { messages_only: true, ..self }
+    }
+
     /// Starts the threads and settles on an instruction set. *Collective.*
     ///
     /// Below [`Threading::Serialized`], only the thread that initialised MPI may call it. Any other gets an error at
-    /// once. That thread may not use MPI, so the error has rank 0 and the other ranks do not learn of it.
+    /// once. That thread may not use MPI, so the error has rank 0 and the other ranks do not learn of it. The same
+    /// holds if the communicator returns errors and cannot be duplicated.
     pub fn build(self, communicator: &impl Communicator) -> Result<Cluster, Error> {
         let threading = mpi::environment::threading_support();
         if threading < Threading::Serialized && !is_main_thread() {
@@ -97,17 +120,18 @@ impl ClusterBuilder {
                 message: "cannot shard over an inter-communicator; merge it first".into(),
             });
         }
+        let communicator = duplicate(communicator)?;
         let (rank, ranks) = (communicator.rank() as usize, communicator.size() as usize);
-        let one_host = communicator.split_shared(0).size() == communicator.size();
-        let mut channel =
-            Channel { communicator: communicator.duplicate(), rank, ranks, piece_bytes: PIECE_BYTES, one_host };
+        let host = communicator.split_shared(0);
+        let one_host = host.size() == communicator.size();
+        let is_with_root = communicator.group().translate_rank(ROOT as i32, &host.group()).is_some();
+        let mut channel = Channel { communicator, rank, ranks, piece_bytes: PIECE_BYTES, one_host };
         let users = cores::users(&channel.communicator);
         let pool = channel.agree(self.start_threads(&users))?;
         [channel.piece_bytes] = channel.broadcast_numbers(ROOT, [self.piece_bytes.unwrap_or(PIECE_BYTES)]);
 
-        let mut threads = vec![0; ranks];
-        threads[rank] = pool.current_num_threads() as u64;
-        let threads = channel.greatest(&threads).into_iter().map(|count| count as usize).collect();
+        let threads =
+            channel.of_each(pool.current_num_threads() as u64).into_iter().map(|count| count as usize).collect();
 
         let lacks = |isa: &Isa| u64::from(!isa.is_available() || self.isa.is_some_and(|highest| *isa > highest));
         let lacking = channel.greatest(&Isa::ALL.iter().map(lacks).collect::<Vec<_>>());
@@ -118,6 +142,8 @@ impl ClusterBuilder {
             channel,
             pool,
             scratch: RefCell::default(),
+            windows: RefCell::default(),
+            shares_memory: is_with_root && !self.messages_only,
             compute_time: Cell::default(),
             threads,
             shared_isas,
@@ -140,6 +166,25 @@ impl ClusterBuilder {
                 .build()
                 .map_err(|error| format!("cannot start {threads} threads: {error}").into()),
         }
+    }
+}
+
+/// The `mpi` crate drops MPI's return codes. So this one is checked here, and the duplicate returns none but success.
+fn duplicate(communicator: &impl Communicator) -> Result<SimpleCommunicator, Error> {
+    use mpi::ffi::{self, MPI_SUCCESS};
+    let check = |code: i32| match code == MPI_SUCCESS as i32 {
+        true => Ok(()),
+        false => {
+            Err(Error { rank: ROOT, message: format!("MPI cannot duplicate the communicator: error code {code}") })
+        }
+    };
+    // SAFETY: the handle is a live intra-communicator. The new one is used only once it is made, and has one owner.
+    unsafe {
+        let mut handle = ffi::RSMPI_COMM_NULL;
+        check(ffi::MPI_Comm_dup(communicator.as_raw(), &mut handle))?;
+        let duplicate = SimpleCommunicator::from_raw(handle);
+        check(ffi::MPI_Comm_set_errhandler(duplicate.as_raw(), ffi::RSMPI_ERRORS_ARE_FATAL))?;
+        Ok(duplicate)
     }
 }
 
@@ -188,7 +233,7 @@ impl Cluster {
         self.shared_isas.iter().copied().max().unwrap_or(Isa::Portable)
     }
 
-    /// The images of a batch that this rank computes. [`shard`](crate::shard) tells those of any rank.
+    /// This rank's even share of the whole images of a batch. [`shard`](crate::shard) tells those of any rank.
     pub fn shard(&self, batch: usize) -> Range<usize> {
         crate::shard(batch, self.rank(), self.ranks())
     }
@@ -237,5 +282,36 @@ impl fmt::Debug for Cluster {
             .field("threads", &self.threads)
             .field("isa", &self.isa())
             .finish_non_exhaustive()
+    }
+}
+
+#[test]
+fn a_failure_of_mpi_ends_the_job_even_if_the_caller_has_errors_returned() {
+    use mpi::traits::{Destination, Source};
+
+    use super::launch::{is_rank, relaunch};
+
+    if !is_rank() {
+        let output =
+            relaunch("sharding::cluster::a_failure_of_mpi_ends_the_job_even_if_the_caller_has_errors_returned", 2);
+        let text = String::from_utf8_lossy(&output.stdout);
+        return assert!(
+            !output.status.success() && text.contains("receiving") && !text.contains("missed"),
+            "{output:?}"
+        );
+    }
+    let (universe, _) = mpi::initialize_with_threading(Threading::Funneled).unwrap();
+    // SAFETY: both handles are MPI's own.
+    unsafe { mpi::ffi::MPI_Comm_set_errhandler(universe.world().as_raw(), mpi::ffi::RSMPI_ERRORS_RETURN) };
+    let cluster = Cluster::new(&universe.world()).unwrap();
+    let other = cluster.channel.communicator.process_at_rank(1 - cluster.rank() as i32);
+    if cluster.is_root() {
+        println!("receiving");
+        // Lets the launcher pass the line on.
+        std::thread::sleep(Duration::from_millis(200));
+        other.receive_into(&mut [0_u8; 4][..]);
+        println!("missed a message that was too long");
+    } else {
+        other.send(&[0_u8; 8][..]);
     }
 }

@@ -2,7 +2,7 @@
 
 use conv_gemm::{Element, Isa, Matrix, MatrixMut, PackedMatrix, Workspace};
 
-use super::pipeline::{Addend, Work, without_unwinding};
+use super::call::{Addend, Tensors, Work, without_unwinding};
 use super::{Cluster, Error, Local, ROOT};
 use crate::aligned::Aligned;
 
@@ -56,12 +56,16 @@ impl<X: Element, Y: Element> ShardedMatrix<'_, X, Y> {
 
     /// `C = A * B`.
     pub fn multiply(&self, a: &[X], c: &mut [Y]) -> Result<(), Error> {
-        self.cluster.pipeline(&self.packed, a, Addend::Nothing, c)
+        self.run(Tensors { input: a, addend: Addend::Nothing, output: c })
     }
 
     /// `C += A * B`.
     pub fn multiply_add(&self, a: &[X], c: &mut [Y]) -> Result<(), Error> {
-        self.cluster.pipeline(&self.packed, a, Addend::Output, c)
+        self.run(Tensors { input: a, addend: Addend::Output, output: c })
+    }
+
+    fn run(&self, tensors: Tensors<X, Y>) -> Result<(), Error> {
+        self.cluster.pipeline(&self.packed, self.cluster.announce(&self.packed, tensors)?)
     }
 }
 
@@ -76,7 +80,8 @@ impl<X: Element, Y: Element> Work<X, Y> for PackedMatrix<X, Y> {
         PackedMatrix::weight_bytes(self)
     }
 
-    fn compute(&self, a: &[X], addend: Addend<Y>, c: &mut [Y], workspace: &mut Workspace) -> Local<()> {
+    fn compute(&self, _: usize, tensors: Tensors<X, Y>, workspace: &mut Workspace) -> Local<()> {
+        let Tensors { input: a, addend, output: c } = tensors;
         let rows = a.len() / self.rows();
         let (a, c) = (Matrix::new(a, rows, self.rows())?, MatrixMut::new(c, rows, self.columns())?);
         Ok(if matches!(addend, Addend::Nothing) {

@@ -1,6 +1,7 @@
-//! The MPI library. A `Cluster` holds the ranks; its plans and matrices run on one `pipeline`, which talks through
-//! a `channel`.
+//! The MPI library. A `Cluster` holds the ranks; its plans and matrices announce a `call`, and run it in a `window`
+//! of shared memory or on the `pipeline`, which talks through a `channel`.
 
+mod call;
 pub(crate) mod channel;
 mod cluster;
 #[cfg(test)]
@@ -9,12 +10,15 @@ mod launch;
 mod matrix;
 mod pipeline;
 mod plan;
+mod slabs;
+mod window;
 
 use std::fmt;
 
 pub use cluster::{Cluster, ClusterBuilder};
 pub use matrix::ShardedMatrix;
 pub use plan::ShardedPlan;
+pub use window::SharedBuffer;
 
 /// The rank that holds the weights and the whole batch.
 const ROOT: usize = 0;

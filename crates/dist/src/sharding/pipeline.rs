@@ -1,4 +1,4 @@
-//! Scatter, compute and gather, overlapped. An item is an image or a row of a matrix.
+//! Scatter, compute and gather, overlapped. A rank that addresses the root's tensors just computes its shard there.
 //!
 //! ```text
 //! the root, while its threads compute its whole shard      another rank
@@ -11,15 +11,14 @@
 //! A rank whose compute fails keeps to the steps, so that nobody waits for it, and tells the others at the end.
 
 use std::ops::Range;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use conv_gemm::{Element, Workspace};
 
+use super::call::{Account, Addend, Call, Tensors, Work};
 use super::channel::Transfer;
-use super::{Cluster, Error, Local, ROOT};
+use super::{Cluster, Error, Local, ROOT, SharedBuffer};
 use crate::aligned::{Aligned, CACHE_LINE};
 
 const INPUT: i32 = 0;
@@ -28,32 +27,15 @@ const OUTPUT: i32 = 1;
 /// The most input and output of a chunk of several items, unless the weights are larger.
 const MAX_CHUNK_BYTES: usize = 32 << 20;
 
-/// What is added to the result.
-#[derive(Clone, Copy)]
-pub enum Addend<'a, Y> {
-    Nothing,
-    Residual(&'a [Y]),
-    Output,
-}
-
-/// Work on items that do not depend on each other.
-pub trait Work<X, Y>: Sync {
-    /// What messages call an item.
-    const ITEM: &str;
-    /// The elements of an item's input and of its output; neither is 0.
-    fn item_lens(&self) -> [usize; 2];
-    fn weight_bytes(&self) -> usize;
-    fn compute(&self, input: &[X], addend: Addend<Y>, output: &mut [Y], workspace: &mut Workspace) -> Local<()>;
-}
-
 /// Memory that one run leaves for the next.
 #[derive(Default)]
 pub struct Scratch {
     pub workspace: Workspace,
     chunks: Aligned<u8>,
+    pub(super) staging: Option<SharedBuffer<u8>>,
 }
 
-/// What the root tells the others about a run.
+/// How the shards of a run fall into chunks.
 #[derive(Clone, Copy)]
 struct Schedule {
     items: usize,
@@ -92,96 +74,69 @@ fn chunk_items(shard_items: usize, item_bytes: usize, weight_bytes: usize, one_h
     (items.round() as usize).min(2 * shard_items).min(MAX_CHUNK_BYTES.max(weight_bytes) / item_bytes).max(1)
 }
 
-/// A rank's compute over a run.
-struct Account {
-    outcome: Local<()>,
-    time: Duration,
-}
-
 impl Cluster {
-    /// Only the root's slices are used.
-    pub(super) fn pipeline<X: Element, Y: Element, W: Work<X, Y>>(
+    /// Does the work of a call, a shard of whole items on each rank.
+    pub(super) fn pipeline<X: Element, Y: Element>(
         &self,
-        work: &W,
-        input: &[X],
-        addend: Addend<Y>,
-        output: &mut [Y],
+        work: &impl Work<X, Y>,
+        call: Call<X, Y>,
     ) -> Result<(), Error> {
-        let [input_len, output_len] = work.item_lens();
-        let item_bytes = [input_len.saturating_mul(size_of::<X>()), output_len.saturating_mul(size_of::<Y>())];
-        let proposal = [
-            input.len() / input_len,
-            usize::from(!matches!(addend, Addend::Nothing)),
-            work.weight_bytes(),
-            item_bytes[0],
-            item_bytes[1],
-        ];
-        let [items, adds, weight_bytes, input_bytes, output_bytes] = self.channel.broadcast_numbers(ROOT, proposal);
+        let Call { items, adds, weight_bytes, in_place, mut tensors } = call;
+        let lens = work.item_lens();
+        let item_bytes = [lens[0].saturating_mul(size_of::<X>()), lens[1].saturating_mul(size_of::<Y>())];
         let chunk_items = chunk_items(
             items.div_ceil(self.ranks()),
-            input_bytes.saturating_add(output_bytes),
+            item_bytes[0].saturating_add(item_bytes[1]),
             weight_bytes,
             self.channel.one_host,
         );
-        let schedule = Schedule { items, chunk_items, adds: adds != 0, item_bytes };
-
+        let schedule = Schedule { items, chunk_items, adds, item_bytes };
+        let shard = self.shard(items);
         let scratch = &mut *self.scratch.borrow_mut();
-        self.agree(if self.is_root() {
-            check_lengths(work, input, addend, output)
-        } else if item_bytes != [input_bytes, output_bytes] {
-            Err(format!(
-                "its {} takes {item_bytes:?} bytes in and out, but the root's takes {:?}",
-                W::ITEM,
-                [input_bytes, output_bytes]
-            )
-            .into())
-        } else {
-            reserve_chunks(&mut scratch.chunks, schedule, self.shard(items).len())
-        })?;
+        self.agree(reserve_chunks(&mut scratch.chunks, schedule, if in_place[self.rank()] { 0 } else { shard.len() }))?;
 
-        let mut account = Account { outcome: Ok(()), time: Duration::ZERO };
+        let mut account = Account::new();
         if self.is_root() {
-            let own = self.shard(items).len();
-            let (own_output, others) = output.split_at_mut(own * output_len);
-            let (own_addend, residual) = match addend {
-                Addend::Residual(residual) => {
-                    let (own, others) = residual.split_at(own * output_len);
-                    (Addend::Residual(own), Some(cast_slice(others)))
-                }
-                other => (other, None),
-            };
-            let (own_input, other_input) = input.split_at(own * input_len);
+            let (own, others) = tensors.split_at(shard.end, lens);
             self.overlap(
                 &mut account,
-                || work.compute(own_input, own_addend, own_output, &mut scratch.workspace),
-                |computing| self.lead(schedule, cast_slice(other_input), residual, cast_slice_mut(others), computing),
+                || work.compute(0, own, &mut scratch.workspace),
+                |computing| self.lead(schedule, &in_place, others, computing),
             );
+        } else if in_place[self.rank()] {
+            let workspace = &mut scratch.workspace;
+            self.install(|| account.record(|| work.compute(shard.start, tensors.select(shard, lens), workspace)));
         } else {
             self.follow(work, schedule, scratch, &mut account);
         }
-        self.compute_time.set(Duration::from_nanos(self.channel.greatest(&[account.time.as_nanos() as u64])[0]));
-        self.agree(account.outcome)
+        self.settle(account)
     }
 
-    /// The root's transfers. The slices start after its own shard.
-    fn lead(
+    /// The root's transfers. The tensors start after its own shard.
+    fn lead<X: Element, Y: Element>(
         &self,
         schedule: Schedule,
-        input: &[u8],
-        residual: Option<&[u8]>,
-        output: &mut [u8],
+        in_place: &[bool],
+        tensors: Tensors<X, Y>,
         computing: &AtomicBool,
     ) {
+        let input: &[u8] = cast_slice(tensors.input);
+        let output: &mut [u8] = cast_slice_mut(tensors.output);
+        let residual = if let Addend::Residual(residual) = tensors.addend { Some(cast_slice(residual)) } else { None };
         let [input_bytes, output_bytes] = schedule.item_bytes;
         for step in schedule.steps(self.ranks()) {
             let mut transfers = Vec::new();
             let (mut unclaimed, mut first) = (&mut *output, 0);
-            for rank in ROOT + 1..self.ranks() {
+            for (rank, &is_in_place) in in_place.iter().enumerate().skip(ROOT + 1) {
                 let items = crate::shard(schedule.items, rank, self.ranks()).len();
                 let (leaving, arriving) = (schedule.chunk(&(0..items), step, 0), schedule.chunk(&(0..items), step, 2));
                 let in_batch = first + leaving.start..first + leaving.end;
                 let results;
                 (results, unclaimed) = unclaimed.split_at_mut(items * output_bytes);
+                first += items;
+                if is_in_place {
+                    continue;
+                }
                 let (sent, unsent) = results.split_at_mut(leaving.start * output_bytes);
 
                 transfers.push(Transfer::Send { to: rank, tag: INPUT, bytes: &input[scaled(&in_batch, input_bytes)] });
@@ -197,7 +152,6 @@ impl Cluster {
                     tag: OUTPUT,
                     bytes: &mut sent[scaled(&arriving, output_bytes)],
                 });
-                first += items;
             }
             self.channel.exchange(transfers, computing);
         }
@@ -230,11 +184,11 @@ impl Cluster {
                 Transfer::Send { to: ROOT, tag: OUTPUT, bytes: &last_output[..leaving * output_bytes] },
             ];
             if ready > 0 && account.outcome.is_ok() {
-                let (input, output) =
-                    (cast_slice(&input[..ready * input_bytes]), cast_slice_mut(&mut output[..ready * output_bytes]));
+                let input = cast_slice(&input[..ready * input_bytes]);
+                let tensors = Tensors { input, addend, output: cast_slice_mut(&mut output[..ready * output_bytes]) };
                 self.overlap(
                     account,
-                    || work.compute(input, addend, output, &mut scratch.workspace),
+                    || work.compute(schedule.chunk(&shard, step, 1).start, tensors, &mut scratch.workspace),
                     |computing| self.channel.exchange(transfers, computing),
                 );
             } else {
@@ -255,38 +209,13 @@ impl Cluster {
         let (computing, caller) = (AtomicBool::new(true), std::thread::current());
         self.pool.in_place_scope(|scope| {
             scope.spawn(|_| {
-                let start = Instant::now();
-                account.outcome = without_unwinding(compute);
-                account.time += start.elapsed();
+                account.record(compute);
                 computing.store(false, Ordering::Relaxed);
                 caller.unpark();
             });
             talk(&computing);
         });
     }
-}
-
-/// A rank that unwound out of a collective would leave the others waiting. The panic hook has told the details.
-pub fn without_unwinding<T>(work: impl FnOnce() -> Local<T>) -> Local<T> {
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err("the work panicked".into()))
-}
-
-fn check_lengths<X, Y, W: Work<X, Y>>(work: &W, input: &[X], addend: Addend<Y>, output: &[Y]) -> Local<()> {
-    let ([input_len, output_len], item) = (work.item_lens(), W::ITEM);
-    let items = input.len() / input_len;
-    if items * input_len != input.len() {
-        return Err(format!("the input has {} elements; expected {input_len} for each {item}", input.len()).into());
-    }
-    let residual = if let Addend::Residual(residual) = addend { residual } else { output };
-    for (name, len) in [("output", output.len()), ("residual", residual.len())] {
-        if items.checked_mul(output_len) != Some(len) {
-            return Err(format!(
-                "the {name} has {len} elements; expected {output_len} for each {item}, of which there are {items}"
-            )
-            .into());
-        }
-    }
-    Ok(())
 }
 
 /// Two inputs and three outputs, each a whole number of cache lines.
@@ -333,7 +262,7 @@ mod tests {
             0
         }
 
-        fn compute(&self, input: &[u8], _: Addend<u8>, output: &mut [u8], _: &mut Workspace) -> Local<()> {
+        fn compute(&self, _: usize, Tensors { input, output, .. }: Tensors<u8, u8>, _: &mut Workspace) -> Local<()> {
             assert!(!input.contains(&1), "on purpose");
             output.copy_from_slice(input);
             Ok(())
@@ -347,7 +276,8 @@ mod tests {
             for item in 0..9 {
                 let (mut input, mut output) = (vec![0; 9 << 20], vec![0; 9 << 20]);
                 input[item << 20] = 1;
-                let error = cluster.pipeline(&Fragile, &input, Addend::Nothing, &mut output).unwrap_err();
+                let tensors = Tensors { input: &input, addend: Addend::Nothing, output: &mut output };
+                let error = cluster.pipeline(&Fragile, cluster.announce(&Fragile, tensors).unwrap()).unwrap_err();
                 assert_eq!((error.rank, error.message.as_str()), (item / 3, "the work panicked"));
             }
         });

@@ -1,14 +1,20 @@
 //! A convolution whose batch is sharded.
 
-use conv_gemm::{Conv, Element, Plan, Run, Workspace};
+use conv_gemm::{Conv, Element, Plan, Workspace};
 
-use super::pipeline::{Addend, Work, without_unwinding};
+use super::call::{Account, Addend, Call, Tensors, Work, without_unwinding};
 use super::{Cluster, Error, Local};
+use crate::blocks;
+
+/// With so many images for each rank, one more on some ranks costs less than sending it in slabs.
+const MANY_IMAGES: usize = 16;
 
 /// A convolution planned on every rank of a [`Cluster`].
 ///
-/// A run scatters the root's batch, convolves it and gathers the output, with the transfers hidden behind the
-/// compute. Runs are *collective*, but only the root's slices are used: the other ranks pass empty ones. After an
+/// A run divides the root's batch evenly, and cuts images where it does not divide. Ranks of the root's host work in place
+/// on tensors that lie in a [`SharedBuffer`](crate::SharedBuffer). All else travels, hidden behind the compute.
+///
+/// Runs are *collective*, but only the root's slices are used: the other ranks pass empty ones. After an
 /// error the output's contents are unspecified.
 #[derive(Debug)]
 pub struct ShardedPlan<'c, X: Element = f32, Y: Element = X> {
@@ -61,17 +67,58 @@ impl<X: Element, Y: Element> ShardedPlan<'_, X, Y> {
 
     /// Convolves the root's images into its `output`.
     pub fn run_into(&self, images: &[X], output: &mut [Y]) -> Result<(), Error> {
-        self.cluster.pipeline(&self.plan, images, Addend::Nothing, output)
+        self.convolve(Tensors { input: images, addend: Addend::Nothing, output })
     }
 
-    /// Adds `residual`, which has the output's shape, as [`Run::residual`] does.
+    /// Adds `residual`, which has the output's shape, as [`Run::residual`](conv_gemm::Run::residual) does.
     pub fn run_with_residual(&self, images: &[X], residual: &[Y], output: &mut [Y]) -> Result<(), Error> {
-        self.cluster.pipeline(&self.plan, images, Addend::Residual(residual), output)
+        self.convolve(Tensors { input: images, addend: Addend::Residual(residual), output })
     }
 
     /// Takes `output` as its own residual: `y += conv(x)`.
     pub fn accumulate(&self, images: &[X], output: &mut [Y]) -> Result<(), Error> {
-        self.cluster.pipeline(&self.plan, images, Addend::Output, output)
+        self.convolve(Tensors { input: images, addend: Addend::Output, output })
+    }
+
+    /// The same for a [region](Plan::region), which every rank names. *Collective.*
+    #[cfg(feature = "cli")]
+    pub(crate) fn region(&self, outputs: &[std::ops::Range<usize>]) -> Result<Self, Error> {
+        let region = self.cluster.agree(self.plan.region(outputs))?;
+        Ok(ShardedPlan { cluster: self.cluster, plan: region.plan().clone() })
+    }
+
+    fn convolve(&self, tensors: Tensors<X, Y>) -> Result<(), Error> {
+        let ShardedPlan { cluster, plan } = self;
+        let call = cluster.announce(plan, tensors)?;
+        if !call.in_place.contains(&false) {
+            return self.convolve_in_place(call);
+        }
+        let left_over = call.items % cluster.ranks();
+        if left_over == 0 || call.items > MANY_IMAGES * cluster.ranks() || blocks::bands(plan) == 1 {
+            return cluster.pipeline(plan, call);
+        }
+        let whole = call.items - left_over;
+        let held = if call.in_place[cluster.rank()] { whole } else { 0 };
+        let (first, last) = call.tensors.split_at(held, plan.item_lens());
+        cluster.pipeline(plan, Call { items: whole, tensors: first, in_place: call.in_place.clone(), ..call })?;
+        cluster.in_slabs(plan, Call { items: left_over, tensors: last, ..call })
+    }
+
+    /// Every rank addresses the tensors, so nothing travels, not even a halo.
+    fn convolve_in_place(&self, Call { items, mut tensors, .. }: Call<X, Y>) -> Result<(), Error> {
+        let ShardedPlan { cluster, plan } = self;
+        let share = blocks::share(plan, items, cluster.rank(), cluster.ranks());
+        let workspace = &mut cluster.scratch.borrow_mut().workspace;
+        let compute = |block: blocks::Block| {
+            let run = tensors.select(block.images.clone(), plan.item_lens()).into_run();
+            match block.is_whole(plan) {
+                true => plan.run_with(run, workspace),
+                false => plan.run_slab(block.outputs[0].clone(), run, workspace),
+            }
+        };
+        let mut account = Account::new();
+        cluster.install(|| account.record(|| Ok(share.into_iter().try_for_each(compute)?)));
+        cluster.settle(account)
     }
 }
 
@@ -86,13 +133,7 @@ impl<X: Element, Y: Element> Work<X, Y> for Plan<X, Y> {
         Plan::weight_bytes(self)
     }
 
-    fn compute(&self, input: &[X], addend: Addend<Y>, output: &mut [Y], workspace: &mut Workspace) -> Local<()> {
-        let run = Run::new(input, output);
-        let run = match addend {
-            Addend::Nothing => run,
-            Addend::Residual(residual) => run.residual(residual),
-            Addend::Output => run.accumulate(),
-        };
-        Ok(self.run_with(run, workspace)?)
+    fn compute(&self, _: usize, tensors: Tensors<X, Y>, workspace: &mut Workspace) -> Local<()> {
+        Ok(self.run_with(tensors.into_run(), workspace)?)
     }
 }

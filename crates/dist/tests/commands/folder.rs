@@ -1,6 +1,7 @@
 //! A scratch folder with NumPy files, in which commands run.
 
 use std::fs::File;
+use std::io::{BufReader, BufWriter};
 use std::path::PathBuf;
 use std::process::{Command, Output};
 
@@ -22,16 +23,24 @@ impl Folder {
     }
 
     pub fn save<T: AutoSerialize + Copy>(&self, name: &str, shape: &[u64], values: &[T]) -> &Self {
-        let file = File::create(self.path(name)).unwrap();
+        let file = BufWriter::new(File::create(self.path(name)).unwrap());
         let mut writer = WriteOptions::new().default_dtype().shape(shape).writer(file).begin_nd().unwrap();
         writer.extend(values.iter().copied()).unwrap();
         writer.finish().unwrap();
         self
     }
 
+    pub fn save_random(&self, name: &str, shape: &[u64]) -> Vec<f32> {
+        let len = shape.iter().product();
+        let mut rng = fastrand::Rng::with_seed(len);
+        let values: Vec<_> = (0..len).map(|_| rng.f32() - 0.5).collect();
+        self.save(name, shape, &values);
+        values
+    }
+
     /// The shape and the values of `y.npy`.
     pub fn output<T: Deserialize>(&self) -> (Vec<u64>, Vec<T>) {
-        let file = NpyFile::new(File::open(self.path("y.npy")).unwrap()).unwrap();
+        let file = NpyFile::new(BufReader::new(File::open(self.path("y.npy")).unwrap())).unwrap();
         (file.shape().to_vec(), file.into_vec().unwrap())
     }
 

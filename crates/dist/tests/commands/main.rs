@@ -7,4 +7,5 @@ mod folder;
 mod launcher;
 mod npy;
 mod run;
+mod slabs;
 mod suite;

@@ -100,7 +100,7 @@ fn float64_past_float32_is_refused_in_weights_and_noted_in_an_input() {
     assert_refused_without_loss(&folder, "", 2, "--weight w.npy: 1e39 is past the range of float32");
     let folder = line(|x| if x == 1 { f64::MIN } else { x.into() }, f32::from);
     let notes = String::from_utf8(run(&folder, "--strict").stderr).unwrap();
-    assert!(notes.contains("1 of the values of --input x.npy are past the range of float32"), "{notes}");
+    assert!(notes.contains("values of --input x.npy are past the range of float32"), "{notes}");
     assert_eq!(folder.output::<f32>().1, [f32::NEG_INFINITY, 32., 43.]);
 }
 

@@ -56,11 +56,16 @@ pub fn is_rank() -> bool {
     std::env::var_os(AS_RANK).is_some()
 }
 
-/// Starts the calling test, whose full name is `test`, again on each rank.
-pub fn relaunch(test: &str, ranks: usize) -> Output {
+/// What starts the calling test, whose full name is `test`, again on each rank.
+pub fn again(test: &str, ranks: usize) -> Command {
     let mut command = mpirun();
     command.env(AS_RANK, "1").args(["-np", &ranks.to_string()]).arg(std::env::current_exe().unwrap());
-    finish(command.args(["--exact", test, "--nocapture"]))
+    command.args(["--exact", test, "--nocapture"]);
+    command
+}
+
+pub fn relaunch(test: &str, ranks: usize) -> Output {
+    finish(&mut again(test, ranks))
 }
 
 /// Runs `body` on every rank of a world of each size.

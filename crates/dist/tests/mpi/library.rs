@@ -7,26 +7,26 @@ use mpi::traits::{Communicator, Destination, Source};
 
 use crate::launch::{is_rank, on_ranks, relaunch};
 
-fn floats(rng: &mut Rng) -> f32 {
+pub fn floats(rng: &mut Rng) -> f32 {
     rng.f32() - 0.5
 }
 
-fn draw<T>(len: usize, value: fn(&mut Rng) -> T) -> Vec<T> {
+pub fn draw<T>(len: usize, value: fn(&mut Rng) -> T) -> Vec<T> {
     let mut rng = Rng::with_seed(len as u64);
     (0..len).map(|_| value(&mut rng)).collect()
 }
 
-fn layer() -> Conv {
+pub fn layer() -> Conv {
     Conv::new(&draw(6 * 4 * 9, floats)[..], &[6, 4, 3, 3]).padding(1).bias(&draw(6, floats)).clamp(-0.75, 1.0)
 }
 
 /// What the root holds, and the others do not.
-fn on_root<T>(cluster: &Cluster, values: Vec<T>) -> Vec<T> {
+pub fn on_root<T>(cluster: &Cluster, values: Vec<T>) -> Vec<T> {
     if cluster.is_root() { values } else { Vec::new() }
 }
 
 #[track_caller]
-fn assert_same_bits<Y: Element>(sharded: &[Y], alone: &[Y]) {
+pub fn assert_same_bits<Y: Element>(sharded: &[Y], alone: &[Y]) {
     assert!(
         cast_slice::<Y, u8>(sharded) == cast_slice::<Y, u8>(alone),
         "the outputs of {} elements differ",

@@ -5,3 +5,5 @@ mod commands;
 mod folder;
 mod launch;
 mod library;
+mod shared_files;
+mod windows;

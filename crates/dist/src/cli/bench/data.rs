@@ -73,12 +73,16 @@ pub enum Seed {
     Addend,
 }
 
-/// The same numbers on any number of threads.
 pub fn random<T: Sample>(len: usize, seed: Seed) -> Result<Aligned<T>> {
     let mut tensor = Aligned::filled(len, T::zeroed())?;
+    fill_randomly(&mut tensor, seed);
+    Ok(tensor)
+}
+
+/// The same numbers on any number of threads.
+pub fn fill_randomly<T: Sample>(tensor: &mut [T], seed: Seed) {
     tensor.par_chunks_mut(1 << 16).enumerate().for_each(|(index, chunk)| {
         let mut rng = Rng::with_seed((index as u64) << 8 | seed as u64).fork();
         chunk.fill_with(|| T::draw(&mut rng));
     });
-    Ok(tensor)
 }

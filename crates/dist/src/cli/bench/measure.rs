@@ -5,12 +5,11 @@ use std::time::Instant;
 use anyhow::Result;
 use conv_gemm::Isa;
 
-use super::data::{Sample, Seed, random};
+use super::data::{Sample, Seed, fill_randomly, random};
 use super::flags::{Flags, Schedule};
 use super::reference::{Reference, Verdict};
 use super::report::Report;
-use crate::aligned::Aligned;
-use crate::cli::engine::{Engine, Job, Timing};
+use crate::cli::engine::{Engine, Job, Operands, Timing};
 use crate::cli::problem::Problem;
 
 pub struct Bench<'a> {
@@ -57,14 +56,17 @@ impl<'a> Bench<'a> {
         }
 
         self.report.options(self.problem)?;
-        let input = random::<X>(self.problem.input_len(), Seed::Input)?;
+        let mut input = self.engine.tensor::<X>(self.problem.input_len())?;
+        fill_randomly(&mut input, Seed::Input);
         let accumulates = self.flags.gemm.is_some();
-        let mut output =
-            Aligned::filled(self.problem.output_len(), if accumulates { Y::zeroed() } else { Y::UNWRITTEN })?;
+        let mut output = self.engine.tensor(self.problem.output_len())?;
+        output.fill(if accumulates { Y::zeroed() } else { Y::UNWRITTEN });
         self.report.setup(&setup)?;
 
         let mut turns = (0..copies).cycle();
-        let mut run = |output: &mut [Y]| (jobs[turns.next().unwrap_or(0)].run)(&input, None, output);
+        let mut run = |output: &mut [Y]| {
+            (jobs[turns.next().unwrap_or(0)].run)(Operands { region: None, input: &input, output, accumulates })
+        };
         let (seconds, timings) = self.repeat(|| run(&mut output))?;
 
         let mut verdict = None;

@@ -1,7 +1,7 @@
 //! The operands and the layer that each element type is timed with.
 
 use anyhow::{Result, ensure};
-use conv_gemm::{Conv, Element, Float, Layout, Quantization, bf16, f16};
+use conv_gemm::{Conv, Float, Layout, Quantization, bf16, f16};
 
 use super::data::{Sample, Seed, random};
 use super::flags::Dtype;
@@ -10,6 +10,7 @@ use super::reference::{Epilogue, Reference};
 use crate::aligned::Aligned;
 use crate::cli::engine::{Factor, Job};
 use crate::cli::memory::ensure_room;
+use crate::cli::run::Stored;
 
 impl<'a> Bench<'a> {
     /// Measures the problem in the type that the flags ask for.
@@ -62,7 +63,7 @@ impl<'a> Bench<'a> {
         random(problem.weight_len(), Seed::Weights)
     }
 
-    fn plan<X: Element, Y: Element>(&self, conv: Conv<X, Y>) -> Result<Job<'a, X, Y>> {
+    fn plan<X: Stored, Y: Stored>(&self, conv: Conv<X, Y>) -> Result<Job<'a, X, Y>> {
         let conv = self.flags.shared.configure(self.problem.shape(conv), self.problem.batch);
         let conv = if self.relu() { conv.relu() } else { conv };
         Ok(self.engine.plan(&conv, &self.problem.input_size())?.1)
@@ -80,7 +81,7 @@ impl<'a> Bench<'a> {
         }
     }
 
-    fn float_layer<T: Float<Input = T, Output = T> + Sample>(&self) -> Result<Measurement> {
+    fn float_layer<T: Float<Input = T, Output = T> + Sample + Stored>(&self) -> Result<Measurement> {
         let (weights, bias) = (self.weights::<T, T, T>()?, self.bias::<f32>()?);
         let epilogue = self.epilogue(&bias, None);
         self.measure(&self.reference(&weights, epilogue), || {

@@ -1,19 +1,25 @@
 //! The output file, which is replaced all at once or not at all.
 
-use std::io::{self, BufWriter};
+use std::fs::File;
+use std::io::{self, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf, is_separator};
 
 use anyhow::{Context, Result, ensure};
-use atomic_write_file::AtomicWriteFile;
-use npyz::WriterBuilder;
+use bytemuck::Pod;
+use indicatif::HumanBytes;
 
-use super::npy::Stored;
+use super::draft::Draft;
+use crate::blocks::Excerpt;
+use crate::room;
 
-pub struct Destination(PathBuf);
+pub struct Destination {
+    pub target: PathBuf,
+    draft: Draft,
+}
 
 impl Destination {
-    /// Finds out before the work whether its result could be written.
-    pub fn new(path: &Path) -> Result<Self> {
+    /// Finds out before the work whether its result could be written. Other ranks can open only a draft that `is_shared`.
+    pub fn new(path: &Path, is_shared: bool) -> Result<Self> {
         let exists = path.try_exists().with_context(|| complaint(path))?;
         let can_be_file = if exists { path.is_file() } else { !path.to_string_lossy().ends_with(is_separator) };
         ensure!(can_be_file, "--output {} is not a regular file", path.display());
@@ -22,23 +28,83 @@ impl Destination {
         while let Ok(next) = target.read_link() {
             target.set_file_name(next);
         }
-        AtomicWriteFile::open(&target).and_then(AtomicWriteFile::discard).with_context(|| complaint(&target))?;
-        Ok(Self(target))
+        let open = || {
+            let draft = Draft::new(folder_of(&target), is_shared)?;
+            if exists {
+                // A rename would replace a file that its user may not write.
+                let earlier = target.metadata()?;
+                if earlier.permissions().readonly() {
+                    return Err(io::Error::new(io::ErrorKind::PermissionDenied, "it is read-only"));
+                }
+                File::options().write(true).open(&target)?;
+                draft.imitate(&earlier)?;
+            }
+            Ok(draft)
+        };
+        Ok(Self { draft: open().with_context(|| complaint(&target))?, target })
     }
 
-    pub fn write<T: Stored>(&self, shape: &[usize], values: &[T]) -> Result<()> {
-        let write = || -> io::Result<()> {
-            // The draft takes the permissions of the file that it replaces. Where the file system allows, it has no
-            // name, so no signal leaves it behind.
-            let mut draft = BufWriter::with_capacity(1 << 16, AtomicWriteFile::open(&self.0)?);
-            let shape: Vec<_> = shape.iter().map(|&size| size as u64).collect();
-            let mut writer = npyz::WriteOptions::new().default_dtype().shape(&shape).writer(&mut draft).begin_nd()?;
-            writer.extend(values.iter().copied())?;
-            writer.finish()?;
-            draft.into_inner()?.commit()
-        };
-        write().with_context(|| complaint(&self.0))
+    pub fn folder(&self) -> &Path {
+        folder_of(&self.target)
     }
+
+    /// The path of a shared draft. It is relative if the output's is, since hosts may mount a folder in different places.
+    pub fn draft_path(&self) -> Option<PathBuf> {
+        Some(self.target.with_file_name(self.draft.name()?.file_name()?))
+    }
+
+    /// Gives the draft its size.
+    pub fn begin(&self, header_bytes: usize, data_bytes: usize) -> Result<Writer> {
+        let bytes = header_bytes.saturating_add(data_bytes) as u64;
+        if let Some(room) = room::of(&self.draft.file).filter(|room| bytes > room.free) {
+            let cause = format!(
+                "it is too large: it takes {}, and there is space for {}",
+                HumanBytes(bytes),
+                HumanBytes(room.free)
+            );
+            ensure!(bytes <= room.capacity, "{}: {cause}", complaint(&self.target));
+            return Err(io::Error::new(io::ErrorKind::StorageFull, cause)).with_context(|| complaint(&self.target));
+        }
+        let file = self.draft.file.set_len(bytes).and_then(|()| self.draft.file.try_clone());
+        Ok(Writer::new(file.with_context(|| complaint(&self.target))?, header_bytes, &self.target))
+    }
+
+    /// The header comes last, so that a draft is no NumPy file before it is whole.
+    pub fn commit(self, header: &[u8]) -> Result<()> {
+        let Destination { target, mut draft } = self;
+        let written = draft.file.rewind().and_then(|()| draft.file.write_all(header));
+        written.and_then(|()| draft.commit(folder_of(&target), &target)).with_context(|| complaint(&target))
+    }
+}
+
+/// Puts elements in their places in a draft.
+pub struct Writer {
+    file: File,
+    header_bytes: usize,
+    complaint: String,
+}
+
+impl Writer {
+    pub fn new(file: File, header_bytes: usize, target: &Path) -> Writer {
+        Writer { file, header_bytes, complaint: complaint(target) }
+    }
+
+    pub fn write<T: Pod>(&mut self, excerpt: &Excerpt, values: &[T]) -> Result<()> {
+        let written = excerpt.stretches().try_for_each(|at| {
+            self.file.seek(SeekFrom::Start((self.header_bytes + at.in_tensor.start * size_of::<T>()) as u64))?;
+            self.file.write_all(bytemuck::cast_slice(&values[at.in_excerpt]))
+        });
+        written.with_context(|| self.complaint.clone())
+    }
+
+    /// A network's file system may report a failed write only now.
+    pub fn finish(self) -> Result<()> {
+        self.file.sync_data().context(self.complaint)
+    }
+}
+
+fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
 fn complaint(path: &Path) -> String {

@@ -55,6 +55,9 @@ pub struct Flags {
     /// Clamp the output, in real values also when it is quantized
     #[arg(long, value_name = "LO,HI", value_parser = bounds, allow_hyphen_values = true)]
     clamp: Option<[f32; 2]>,
+    /// Under MPI: all ranks see the same files, and each reads and writes its own part
+    #[arg(long)]
+    pub shared_files: bool,
     #[command(flatten)]
     pub quantization: QuantizationFlags,
     #[command(flatten)]

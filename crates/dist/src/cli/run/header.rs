@@ -1,7 +1,8 @@
-//! Reads the header of a NumPy file, and names what is wrong with a file that has none.
+//! Writes and reads the header of a NumPy file, and names what is wrong with a file that has none.
 
 use std::io::{self, Read};
 
+use conv_gemm::{Element, bf16, f16};
 use npyz::NpyHeader;
 
 const MAGIC: &[u8] = b"\x93NUMPY";
@@ -9,6 +10,40 @@ const MAGIC: &[u8] = b"\x93NUMPY";
 const LONGEST_TEXT: usize = u16::MAX as usize;
 /// The dictionary, the shape and the unit of a date. The time to parse multiplies with each bracket.
 const MOST_BRACKETS: usize = 3;
+
+/// An element type as NumPy knows it.
+pub trait Stored: Element {
+    /// The letter in its description.
+    const KIND: char;
+}
+
+macro_rules! stored {
+    ($($type:ty: $kind:literal),*) => {$(
+        impl Stored for $type {
+            const KIND: char = $kind;
+        }
+    )*};
+}
+// NumPy lacks bf16, and keeps it as raw bytes.
+stored!(f32: 'f', f16: 'f', bf16: 'V', u8: 'u', i8: 'i', i32: 'i');
+
+/// All that stands before the elements of an array in C order.
+pub fn of_array<T: Stored>(shape: &[usize]) -> Vec<u8> {
+    const VERSION: [u8; 2] = [1, 0];
+    let order = match size_of::<T>() {
+        1 => '|',
+        _ if cfg!(target_endian = "big") => '>',
+        _ => '<',
+    };
+    let sizes: String = shape.iter().map(|size| format!("{size}, ")).collect();
+    let text =
+        format!("{{'descr': '{order}{}{}', 'fortran_order': False, 'shape': ({sizes}), }}", T::KIND, size_of::<T>());
+    // The elements start on a multiple of 64 bytes.
+    let before = MAGIC.len() + VERSION.len() + size_of::<u16>();
+    let width = (before + text.len() + 1).next_multiple_of(64) - before - 1;
+    let text = format!("{text:width$}\n");
+    [MAGIC, &VERSION, &(text.len() as u16).to_le_bytes(), text.as_bytes()].concat()
+}
 
 /// The header, and its length in bytes.
 pub fn read(file: &mut impl Read) -> io::Result<(NpyHeader, usize)> {

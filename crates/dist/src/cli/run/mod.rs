@@ -1,28 +1,32 @@
 //! `conv-run`: convolves NumPy files.
 
+mod cutting;
 mod destination;
+mod draft;
 mod flags;
 mod header;
 mod npy;
+#[cfg(feature = "mpi")]
+mod own_part;
 mod shapes;
-
-use std::io::IsTerminal;
+mod shared_files;
+mod stream;
 
 use anyhow::{Result, bail, ensure};
 use conv_gemm::{Byte, Conv, Quantization, f16};
 
-use super::memory::{elements, ensure_room};
-use super::progress::Progress;
-use super::{Command, Engine, SharedFlags, tell};
+use super::memory::elements;
+use super::{Command, Engine, SharedFlags};
 use crate::aligned::Aligned;
+use crate::blocks::Block;
 use destination::Destination;
 pub use flags::Flags;
 use flags::PerChannel;
-use npy::{Array, Stored};
+pub use header::Stored;
+use npy::Array;
 use shapes::Shapes;
-
-/// The multiply-adds of a thread between two updates of the progress bar.
-const WORK_OF_A_STEP: usize = 20_000_000_000;
+pub use shared_files::SharedFiles;
+use stream::{Sources, Stream};
 
 impl Command for Flags {
     fn shared(&self) -> &SharedFlags {
@@ -40,7 +44,8 @@ impl Command for Flags {
             bail!("{flag} needs {need}");
         }
         let shapes = Shapes::new(&input, &weight, &self.shared)?;
-        let task = Task { flags: self, engine, input, shapes, destination: Destination::new(&self.output)? };
+        let destination = Destination::new(&self.output, self.shared_files && engine.ranks() > 1)?;
+        let task = Task { flags: self, engine, input, shapes, destination };
         if integers { task.integers(weight) } else { task.floats(weight) }
     }
 }
@@ -108,42 +113,32 @@ impl Task<'_> {
         let batch = self.shapes.batch;
         let shape = self.shapes.of_output_file(plan.output_shape(batch));
         let residual = self.flags.residual.as_ref().map(|path| Array::open("--residual", path)).transpose()?;
-        if let Some(Array { label, shape: found, .. }) = &residual {
+        if let Some(residual @ Array { label, shape: found, .. }) = &residual {
             ensure!(*found == shape, "{label} has shape {found:?}; expected the output's, {shape:?}");
+            residual.check_residual::<Y>()?;
         }
-        let outputs = 1 + usize::from(residual.is_some());
-        let bytes = [
-            elements(&[batch, plan.input_len(), size_of::<X>()]),
-            elements(&[batch, plan.output_len(), size_of::<Y>(), outputs]),
-        ];
-        ensure_room(format_args!("the input and an output of shape {shape:?}"), &bytes)?;
-
-        let step = self.images_of_a_step(plan.output_len());
-        let narrowed = self.input.dtype == "float64";
-        let residual = residual.map(Array::values_of_type::<Y>).transpose()?;
-        let input = self.input.values::<X>()?;
-        if narrowed {
-            tell("note: the float64 input was narrowed to float32");
+        let header = header::of_array::<Y>(&shape);
+        let writer = self.destination.begin(header.len(), elements(&[batch, plan.output_len(), size_of::<Y>()]))?;
+        if self.input.dtype == "float64" {
+            super::tell("note: the float64 input was narrowed to float32");
         }
-        let mut output = Aligned::filled(elements(&shape), Y::zeroed())?;
-        let progress = Progress::new(batch, "images");
-        for first in (0..batch).step_by(step) {
-            let images = step.min(batch - first);
-            let span = |len: usize| first * len..(first + images) * len;
-            let residual = residual.as_ref().map(|residual| &residual[span(plan.output_len())]);
-            (job.run)(&input[span(plan.input_len())], residual, &mut output[span(plan.output_len())])?;
-            progress.advance(images);
+        let sources = Sources { input: self.input, residual };
+        let depth = elements(&self.shapes.weight[1..]);
+        match job.run_on_shared_files.filter(|_| self.flags.shared_files) {
+            Some(run) => run(&SharedFiles::new(&sources, &self.destination, header.len(), batch, depth)?)?,
+            None => {
+                let mut sources = sources.seekable(self.destination.folder())?;
+                let blocks = cutting::cut(&plan, &[Block::whole(&plan, 0..batch)], &self.engine.threads(), depth)?;
+                let stream = Stream { plan: &plan, blocks, sources: &mut sources, writer, shows_progress: true };
+                stream.run(
+                    |len| self.engine.tensor(len),
+                    |len| self.engine.tensor(len),
+                    |operands| (job.run)(operands).map(drop),
+                )?;
+                sources.arrays().filter(|array| array.has_overflowed).for_each(Array::note_overflow);
+            }
         }
-        self.destination.write(&shape, &output)
-    }
-
-    /// The batch is cut up only for a progress bar's sake. That changes no bit of the output.
-    fn images_of_a_step(&self, output_len: usize) -> usize {
-        if !std::io::stderr().is_terminal() {
-            return usize::MAX;
-        }
-        let work_of_an_image = output_len.saturating_mul(elements(&self.shapes.weight[1..]));
-        WORK_OF_A_STEP.div_ceil(work_of_an_image.max(1)) * self.engine.threads().iter().sum::<usize>()
+        self.destination.commit(&header)
     }
 }
 

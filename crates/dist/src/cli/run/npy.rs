@@ -1,27 +1,46 @@
 //! Reads NumPy files, with errors that name them.
 
 use std::fs::File;
-use std::io::{self, BufReader};
-use std::path::Path;
+use std::io::{self, Cursor, Read, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use bytemuck::Pod;
-use conv_gemm::{Element, f16};
-use npyz::{DType, NpyFile, Order, TypeChar};
+use conv_gemm::f16;
+use npyz::{DType, Endianness, Order, TypeChar};
 
-use super::header;
+use super::header::{self, Stored};
 use crate::aligned::Aligned;
+use crate::blocks::Excerpt;
 use crate::cli::memory::elements;
 use crate::cli::tell;
 
+/// The elements that are converted at a time.
+const CHUNK: usize = 16 << 10;
+
+trait Bytes: Read + Seek + Send {}
+
+impl<T: Read + Seek + Send> Bytes for T {}
+
 /// A file whose header has been read.
 pub struct Array {
+    pub path: PathBuf,
     /// The flag and the path, for messages.
     pub label: String,
     pub shape: Vec<usize>,
     /// NumPy's name of the element type.
     pub dtype: String,
-    file: NpyFile<BufReader<File>>,
+    /// Whether it can be read in any order, as a pipe cannot.
+    pub can_seek: bool,
+    /// Whether a finite value that was read has become an infinity of f32.
+    pub has_overflowed: bool,
+    element_bytes: usize,
+    is_swapped: bool,
+    is_fortran: bool,
+    bytes: Box<dyn Bytes>,
+    /// Where the elements start in those bytes, and the element that would be read next.
+    start: u64,
+    next: usize,
 }
 
 impl Array {
@@ -31,18 +50,33 @@ impl Array {
     }
 
     fn read_header(label: String, path: &Path) -> io::Result<Self> {
-        let mut reader = BufReader::with_capacity(1 << 16, File::open(path)?);
-        let metadata = reader.get_ref().metadata()?;
-        let (header, header_len) = header::read(&mut reader)?;
-        let file = NpyFile::with_header(header, reader);
-        let shape: Vec<_> = file.shape().iter().map(|&size| usize::try_from(size).unwrap_or(usize::MAX)).collect();
-        let promised = elements(&shape).saturating_mul(file.dtype().num_bytes().unwrap_or(0));
+        let mut file = File::open(path)?;
+        let metadata = file.metadata()?;
+        let (header, header_len) = header::read(&mut file)?;
+        let shape: Vec<_> = header.shape().iter().map(|&size| usize::try_from(size).unwrap_or(usize::MAX)).collect();
+        let dtype = header.dtype();
+        let element_bytes = dtype.num_bytes().unwrap_or(0);
+        let promised = elements(&shape).saturating_mul(element_bytes);
         let found = metadata.len().saturating_sub(header_len as u64);
         if metadata.is_file() && found < promised as u64 {
             let cause = format!("it is cut short: its shape {shape:?} takes {promised} bytes, and it has {found}");
             return Err(io::Error::other(cause));
         }
-        Ok(Self { label, shape, dtype: dtype_name(&file.dtype()), file })
+        let foreign = if cfg!(target_endian = "big") { Endianness::Little } else { Endianness::Big };
+        Ok(Self {
+            path: path.to_owned(),
+            label,
+            shape,
+            dtype: dtype_name(&dtype),
+            can_seek: metadata.is_file(),
+            has_overflowed: false,
+            element_bytes,
+            is_swapped: matches!(&dtype, DType::Plain(plain) if plain.endianness() == foreign),
+            is_fortran: header.order() == Order::Fortran,
+            bytes: Box::new(file),
+            start: header_len as u64,
+            next: 0,
+        })
     }
 
     pub fn is_float(&self) -> bool {
@@ -93,67 +127,142 @@ impl Array {
         })
     }
 
-    /// Elements of type `T`. Other numbers pass as float32, where a no-data value past its range becomes infinite.
+    /// A residual has the output's type. The two wide floats pass for each other.
+    pub fn check_residual<T: Stored>(&self) -> Result<()> {
+        let expected = name_of::<T>();
+        let both_wide = [&expected, &self.dtype].iter().all(|name| matches!(name.as_str(), "float32" | "float64"));
+        if self.dtype == expected || both_wide { Ok(()) } else { self.wrong_type(&expected) }
+    }
+
+    /// All the elements, as [`read`](Self::read) gives them.
     pub fn values<T: Stored>(self) -> Result<Aligned<T>> {
-        let expected = dtype_name(&T::default_dtype());
+        self.whole(|array, values| array.read_values(0, values))
+    }
+
+    /// The same array, of which any part can be read. A pipe is emptied into a file without a name in `folder`.
+    pub fn seekable(mut self, folder: &Path) -> Result<Self> {
+        let label = self.label.clone();
+        self.reorder().with_context(|| format!("cannot read {label}"))?;
+        if self.can_seek {
+            return Ok(self);
+        }
+        let mut spool = || {
+            let mut copy = tempfile::tempfile_in(folder)?;
+            let len = elements(&self.shape).saturating_mul(self.element_bytes) as u64;
+            io::copy(&mut self.bytes.by_ref().take(len), &mut copy)?;
+            copy.rewind().map(|()| copy)
+        };
+        let copy = spool().with_context(|| format!("cannot copy {label} into {}", folder.display()))?;
+        Ok(Array { bytes: Box::new(copy), start: 0, ..self })
+    }
+
+    /// Elements of type `T`. Other numbers pass as float32, where a no-data value past its range becomes infinite.
+    pub fn read<T: Stored>(&mut self, excerpt: &Excerpt, to: &mut [T]) -> Result<()> {
+        let read = excerpt.stretches().try_for_each(|at| self.read_values(at.in_tensor.start, &mut to[at.in_excerpt]));
+        read.with_context(|| format!("cannot read {}", self.label))
+    }
+
+    pub fn note_overflow(&self) {
+        tell(format_args!("note: some values of {} are past the range of float32, and became infinite", self.label));
+    }
+
+    fn numbers<T: Pod>(self, convert: impl FnMut(f64) -> Result<T>) -> Result<Aligned<T>> {
+        self.whole(|array, values| array.read_numbers(0, values, convert))
+    }
+
+    fn whole<T: Pod>(mut self, read: impl FnOnce(&mut Self, &mut [T]) -> Result<()>) -> Result<Aligned<T>> {
+        let all = || {
+            self.reorder()?;
+            let mut values = Aligned::filled(elements(&self.shape), T::zeroed())?;
+            read(&mut self, &mut values).map(|()| values)
+        };
+        all().with_context(|| format!("cannot read {}", self.label))
+    }
+
+    /// Brings an array in Fortran order into memory, in C order.
+    fn reorder(&mut self) -> Result<()> {
+        if !self.is_fortran {
+            return Ok(());
+        }
+        let count = elements(&self.shape);
+        let size = self.element_bytes;
+        let mut ordered = Aligned::filled(count.saturating_mul(size), 0)?;
+        let mut file = io::BufReader::new(&mut self.bytes);
+        for index in 0..count {
+            file.read_exact(&mut ordered[c_index(index, &self.shape) * size..][..size])
+                .map_err(header::name_early_end)?;
+        }
+        self.bytes = Box::new(Cursor::new(ordered));
+        self.start = 0;
+        self.is_fortran = false;
+        self.can_seek = true;
+        Ok(())
+    }
+
+    fn read_values<T: Stored>(&mut self, first: usize, to: &mut [T]) -> Result<()> {
+        let expected = name_of::<T>();
         if self.dtype == expected {
-            return self.converted(Ok);
+            return Ok(self.read_raw(first, to)?);
         }
         if expected != "float32" {
             return self.wrong_type(&expected);
         }
-        let label = self.label.clone();
-        let mut overflows = 0_usize;
-        let values = self.numbers(|value| {
-            overflows += usize::from(overflows_f32(value));
-            Ok(bytemuck::cast(value as f32))
+        let mut has_overflowed = self.has_overflowed;
+        self.read_numbers(first, bytemuck::cast_slice_mut(to), |value| {
+            has_overflowed |= overflows_f32(value);
+            Ok(value as f32)
         })?;
-        if overflows > 0 {
-            tell(format_args!(
-                "note: {overflows} of the values of {label} are past the range of float32, and became infinite"
-            ));
-        }
-        Ok(values)
-    }
-
-    /// Elements of type `T`, for which only float64 passes as float32.
-    pub fn values_of_type<T: Stored>(self) -> Result<Aligned<T>> {
-        let expected = dtype_name(&T::default_dtype());
-        if self.dtype == expected || self.dtype == "float64" { self.values() } else { self.wrong_type(&expected) }
+        self.has_overflowed = has_overflowed;
+        Ok(())
     }
 
     /// An f64 holds every float, and every integer of up to 53 bits.
-    fn numbers<T: Pod>(self, mut convert: impl FnMut(f64) -> Result<T>) -> Result<Aligned<T>> {
+    fn read_numbers<T>(&mut self, first: usize, to: &mut [T], mut convert: impl FnMut(f64) -> Result<T>) -> Result<()> {
         match self.dtype.as_str() {
             // The other conversions of `half` trap where the CPU has F16C and the system has AVX off.
-            "float16" => self.converted(|value: f16| convert(value.to_f64_const())),
-            "float32" => self.converted(|value: f32| convert(value.into())),
-            "float64" => self.converted(convert),
-            "uint8" => self.converted(|value: u8| convert(value.into())),
-            "int8" => self.converted(|value: i8| convert(value.into())),
-            "uint16" => self.converted(|value: u16| convert(value.into())),
-            "int16" => self.converted(|value: i16| convert(value.into())),
-            "uint32" => self.converted(|value: u32| convert(value.into())),
-            "int32" => self.converted(|value: i32| convert(value.into())),
-            "uint64" => self.converted(|value: u64| convert(value as f64)),
-            "int64" => self.converted(|value: i64| convert(value as f64)),
+            "float16" => self.converted(first, to, |value: f16| convert(value.to_f64_const())),
+            "float32" => self.converted(first, to, |value: f32| convert(value.into())),
+            "float64" => self.converted(first, to, convert),
+            "uint8" => self.converted(first, to, |value: u8| convert(value.into())),
+            "int8" => self.converted(first, to, |value: i8| convert(value.into())),
+            "uint16" => self.converted(first, to, |value: u16| convert(value.into())),
+            "int16" => self.converted(first, to, |value: i16| convert(value.into())),
+            "uint32" => self.converted(first, to, |value: u32| convert(value.into())),
+            "int32" => self.converted(first, to, |value: i32| convert(value.into())),
+            "uint64" => self.converted(first, to, |value: u64| convert(value as f64)),
+            "int64" => self.converted(first, to, |value: i64| convert(value as f64)),
             _ => self.wrong_type("floats or integers of up to 64 bits"),
         }
     }
 
-    /// The elements in C order.
-    fn converted<S: npyz::Deserialize, T: Pod>(self, mut convert: impl FnMut(S) -> Result<T>) -> Result<Aligned<T>> {
-        let Self { label, shape, file, .. } = self;
-        let read = || {
-            let mut tensor = Aligned::filled(elements(&shape), T::zeroed())?;
-            let fortran = file.order() == Order::Fortran;
-            for (index, value) in file.data::<S>()?.enumerate() {
-                tensor[if fortran { c_index(index, &shape) } else { index }] =
-                    convert(value.map_err(header::name_early_end)?)?;
+    fn converted<S: Pod, T>(
+        &mut self,
+        first: usize,
+        to: &mut [T],
+        mut convert: impl FnMut(S) -> Result<T>,
+    ) -> Result<()> {
+        let mut stored = vec![S::zeroed(); CHUNK.min(to.len())];
+        for (index, to) in to.chunks_mut(CHUNK).enumerate() {
+            self.read_raw(first + index * CHUNK, &mut stored[..to.len()])?;
+            for (to, &value) in to.iter_mut().zip(&stored) {
+                *to = convert(value)?;
             }
-            anyhow::Ok(tensor)
-        };
-        read().with_context(|| format!("cannot read {label}"))
+        }
+        Ok(())
+    }
+
+    /// It seeks only if it must, so a pipe can be read from start to end.
+    fn read_raw<S: Pod>(&mut self, first: usize, to: &mut [S]) -> io::Result<()> {
+        if first != self.next {
+            self.bytes.seek(SeekFrom::Start(self.start + (first * size_of::<S>()) as u64))?;
+        }
+        self.next = first + to.len();
+        let bytes: &mut [u8] = bytemuck::cast_slice_mut(to);
+        self.bytes.read_exact(bytes).map_err(header::name_early_end)?;
+        if self.is_swapped {
+            bytes.chunks_exact_mut(size_of::<S>()).for_each(<[u8]>::reverse);
+        }
+        Ok(())
     }
 }
 
@@ -178,7 +287,12 @@ fn dtype_name(dtype: &DType) -> String {
     format!("{kind}{}", plain.size_field() * 8)
 }
 
-/// An element type that both the library and NumPy have.
-pub trait Stored: Element + npyz::AutoSerialize + npyz::Deserialize {}
-
-impl<T: Element + npyz::AutoSerialize + npyz::Deserialize> Stored for T {}
+fn name_of<T: Stored>() -> String {
+    let kind = match T::KIND {
+        'f' => "float",
+        'i' => "int",
+        'u' => "uint",
+        _ => "void",
+    };
+    format!("{kind}{}", 8 * size_of::<T>())
+}

@@ -1,0 +1,104 @@
+//! `--shared-files`: each rank streams its own share of the files, and only the layer travels.
+//!
+//! The ranks write disjoint bytes of one draft, which has its final size before they open it. Each syncs and closes it
+//! before the root renames it. POSIX promises no less than that, and it is what NFS needs to be consistent.
+
+use std::fs::File;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::{self, Read, Seek, SeekFrom};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use conv_gemm::{Element, Plan, Workspace};
+
+use super::destination::Writer;
+use super::npy::Array;
+use super::shared_files::SharedFiles;
+use super::stream::{Sources, Stream};
+use super::{Stored, cutting};
+use crate::aligned::Aligned;
+use crate::cli::engine::{Operands, Tensor};
+use crate::{Cluster, blocks};
+
+/// A file is known by so many samples of so many bytes.
+const SAMPLES: u64 = 16;
+const SAMPLE_BYTES: u64 = 64 << 10;
+
+impl SharedFiles {
+    /// Does this rank's share. *Collective.*
+    pub fn convolve<X: Stored, Y: Stored>(&self, cluster: &Cluster, plan: &Plan<X, Y>) -> Result<()> {
+        let (sources, writer) = agree(cluster, self.open())?;
+        sources.arrays().try_for_each(|array| check_same(cluster, array))?;
+        let share = blocks::share(plan, self.batch, cluster.rank(), cluster.ranks());
+        let shows_progress = cluster.is_root();
+        let sources = cluster.install(|| {
+            let mut sources = sources.seekable(Path::new("."))?;
+            let blocks = cutting::cut(plan, &share, &[rayon::current_num_threads()], self.depth)?;
+            let mut workspace = Workspace::new();
+            let compute = |operands: Operands<X, Y>| operands.run_on(plan, &mut workspace).map_err(Into::into);
+            Stream { plan, blocks, sources: &mut sources, writer, shows_progress }.run(zeros, zeros, compute)?;
+            Ok(sources)
+        });
+        for array in agree(cluster, sources)?.arrays() {
+            if cluster.channel.any(array.has_overflowed) && cluster.is_root() {
+                array.note_overflow();
+            }
+        }
+        Ok(())
+    }
+
+    fn open(&self) -> Result<(Sources, Writer)> {
+        const NEED: &str = "--shared-files needs the same files on every rank";
+        let open = |flag, path| Array::open(flag, Path::new(path)).context(NEED);
+        let input = open("--input", &self.input)?;
+        let residual = self.residual.as_ref().map(|path| open("--residual", path)).transpose()?;
+        let output = Path::new(&self.output);
+        let draft = File::options().write(true).open(&self.draft);
+        let draft =
+            draft.with_context(|| format!("{NEED}: cannot open the root's draft of --output {}", output.display()))?;
+        Ok((Sources { input, residual }, Writer::new(draft, self.header_bytes, output)))
+    }
+}
+
+fn zeros<T: Element>(len: usize) -> Result<Tensor<T>> {
+    Ok(Box::new(Aligned::filled(len, T::zeroed())?))
+}
+
+/// A failure with a file has the same exit status on whichever rank it happens.
+fn agree<T>(cluster: &Cluster, outcome: Result<T>) -> Result<T> {
+    let is_of_file = cluster.channel.any(outcome.as_ref().is_err_and(|error| error.is::<io::Error>()));
+    cluster.agree(outcome).map_err(|error| if is_of_file { io::Error::other(error).into() } else { error.into() })
+}
+
+/// One file has one time of its last change, and samples are then enough. Copies are compared in full.
+fn check_same(cluster: &Cluster, array: &Array) -> Result<()> {
+    let differs_from_root = |value: u64| {
+        let mut roots = value;
+        cluster.channel.broadcast(0, bytemuck::bytes_of_mut(&mut roots));
+        roots != value
+    };
+    let mut time = DefaultHasher::new();
+    array.path.metadata().and_then(|metadata| metadata.modified()).ok().hash(&mut time);
+    let are_copies = cluster.channel.any(differs_from_root(time.finish()));
+    let digest = digest(&array.path, are_copies).with_context(|| format!("cannot read {}", array.label));
+    let cause =
+        format!("{} is not the file that rank 0 sees; --shared-files needs the same files on every rank", array.label);
+    let differs = differs_from_root(agree(cluster, digest)?);
+    agree(cluster, if differs { Err(io::Error::other(cause).into()) } else { Ok(()) })
+}
+
+fn digest(path: &Path, in_full: bool) -> io::Result<u64> {
+    let mut file = File::open(path)?;
+    let len = file.metadata()?.len();
+    let mut hasher = DefaultHasher::new();
+    hasher.write_u64(len);
+    let step = if in_full { SAMPLE_BYTES } else { SAMPLE_BYTES.max(len / SAMPLES) };
+    let mut sample = Vec::new();
+    for start in (0..len).step_by(step as usize) {
+        sample.clear();
+        file.seek(SeekFrom::Start(start))?;
+        file.by_ref().take(SAMPLE_BYTES).read_to_end(&mut sample)?;
+        hasher.write(&sample);
+    }
+    Ok(hasher.finish())
+}
