@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use candle_core::{DType, Module, Result, Storage, Tensor, WithDType};
 use candle_nn::Activation;
-use conv_gemm::{Activation as Fused, Conv, Error, Float, Workspace, bf16, f16};
+use conv_gemm::{Activation as Fused, Conv, Element, Error, Float, Workspace, bf16, f16};
 use rayon::prelude::*;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
@@ -34,6 +34,9 @@ pub struct Layer<'a> {
 /// A `Conv` of the weights' type, and the hashes of the weights and the bias that it was made of.
 type Packed = ([u64; 2], Arc<dyn Any + Send + Sync>);
 
+/// Starts a `Conv` with all that depends on the type of its sums: the weights, the bias and the activation.
+type Start<T> = fn(&Layer<'_>, Option<Activation>) -> Result<Conv<T>>;
+
 #[derive(Clone, Debug, Default)]
 pub struct Engine {
     packed: Arc<Mutex<Option<Packed>>>,
@@ -53,9 +56,10 @@ impl Engine {
         let ranks_fit = [input, layer.weight].iter().all(|tensor| tensor.rank() == layer.rank + 2);
         let takes = ranks_fit && suits(input) && suits(layer.weight) && layer.bias.is_none_or(suits);
         let output = match input.dtype() {
-            DType::F32 if takes => self.run::<f32>(layer, input)?,
-            DType::F16 if takes => self.run::<f16>(layer, input)?,
-            DType::BF16 if takes => self.run::<bf16>(layer, input)?,
+            DType::F32 if takes => self.run(layer, input, summed_in_f32::<f32>)?,
+            DType::F16 if takes => self.run(layer, input, summed_in_f32::<f16>)?,
+            DType::BF16 if takes => self.run(layer, input, summed_in_f32::<bf16>)?,
+            DType::F64 if takes => self.run(layer, input, summed_in_f64)?,
             _ => None,
         };
         match output {
@@ -66,8 +70,14 @@ impl Engine {
     }
 
     /// `None` if the engine refuses the layer.
-    fn run<T: Float + WithDType>(&self, layer: &Layer<'_>, input: &Tensor) -> Result<Option<Tensor>> {
-        let (conv, input) = (self.conv::<T>(layer)?, input.contiguous()?);
+    fn run<T: Element + WithDType>(
+        &self,
+        layer: &Layer<'_>,
+        input: &Tensor,
+        start: Start<T>,
+    ) -> Result<Option<Tensor>> {
+        let conv = self.conv(layer, start)?;
+        let input = input.contiguous()?;
         let (size, weights) = (&input.dims()[2..], layer.weight.dims());
         let channels =
             if layer.output_padding.is_some() { weights[0] } else { weights[1].saturating_mul(layer.groups) };
@@ -89,7 +99,7 @@ impl Engine {
         }
     }
 
-    fn conv<T: Float + WithDType>(&self, layer: &Layer<'_>) -> Result<Arc<Conv<T>>> {
+    fn conv<T: Element + WithDType>(&self, layer: &Layer<'_>, start: Start<T>) -> Result<Arc<Conv<T>>> {
         let hash = |tensor: Option<&Tensor>| tensor.filter(|_| !self.frozen).map_or(Ok(0), hash::<T>);
         let hash_both = || Result::Ok([hash(Some(layer.weight))?, hash(layer.bias)?]);
         let (hashes, packed) = (hash_both()?, || self.packed.lock().unwrap_or_else(PoisonError::into_inner));
@@ -97,17 +107,10 @@ impl Engine {
         if let Some(conv) = current {
             return Ok(conv);
         }
-        let floats = |tensor: &Tensor| tensor.flatten_all()?.to_dtype(DType::F32)?.to_vec1::<f32>();
-        let mut conv = Conv::new(&floats(layer.weight)?, layer.weight.dims()).activations::<T>().groups(layer.groups);
+        let mut conv = start(layer, self.activation)?.groups(layer.groups);
         conv = conv.padding(layer.padding).stride(layer.stride).dilation(layer.dilation);
         if let Some(output_padding) = layer.output_padding {
             conv = conv.transposed().output_padding(output_padding);
-        }
-        if let Some(bias) = layer.bias {
-            conv = conv.bias(&floats(bias)?);
-        }
-        if let Some((activation, [low, high])) = self.activation.and_then(fused) {
-            conv = activation.into_iter().fold(conv.clamp(low, high), Conv::activation);
         }
         let conv = Arc::new(conv);
         // Another thread may have changed the weights while they were copied.
@@ -116,6 +119,33 @@ impl Engine {
         }
         Ok(conv)
     }
+}
+
+fn summed_in_f32<T: Float>(layer: &Layer<'_>, activation: Option<Activation>) -> Result<Conv<T>> {
+    let conv = Conv::new(&values::<f32>(layer.weight)?, layer.weight.dims()).activations::<T>();
+    let bias = layer.bias.map(values).transpose()?;
+    Ok(fuse(bias.as_deref().into_iter().fold(conv, Conv::bias), activation))
+}
+
+fn summed_in_f64(layer: &Layer<'_>, activation: Option<Activation>) -> Result<Conv<f64>> {
+    let conv = Conv::from_f64(&values(layer.weight)?, layer.weight.dims());
+    let bias = layer.bias.map(values).transpose()?;
+    let conv = bias.as_deref().into_iter().fold(conv, Conv::bias_f64);
+    Ok(match (activation, activation.and_then(fused)) {
+        (Some(Activation::Elu(value) | Activation::LeakyRelu(value)), Some((Some(curve), _))) => {
+            conv.activation_f64(curve, value)
+        }
+        _ => fuse(conv, activation),
+    })
+}
+
+fn values<T: WithDType>(tensor: &Tensor) -> Result<Vec<T>> {
+    tensor.flatten_all()?.to_dtype(T::DTYPE)?.to_vec1()
+}
+
+fn fuse<T: Element>(conv: Conv<T>, activation: Option<Activation>) -> Conv<T> {
+    let Some((curve, [low, high])) = activation.and_then(fused) else { return conv };
+    curve.into_iter().fold(conv.clamp(low, high), Conv::activation)
 }
 
 /// The engine's activation and clamp for one of candle's, if it has them.
@@ -149,7 +179,7 @@ fn with_elements<T: WithDType, R>(tensor: &Tensor, read: impl FnOnce(&[T]) -> R)
     Ok(read(&storage.as_slice()?[layout.start_offset()..][..=last]))
 }
 
-fn hash<T: Float + WithDType>(tensor: &Tensor) -> Result<u64> {
+fn hash<T: Element + WithDType>(tensor: &Tensor) -> Result<u64> {
     let len = with_elements(tensor, <[T]>::len)?;
     let hash_from = |first: usize| {
         let own = first..len.min(first + HASHED_ELEMENTS);

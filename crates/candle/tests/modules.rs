@@ -25,13 +25,14 @@ fn values(tensor: &Tensor) -> Vec<f64> {
 #[track_caller]
 fn assert_close(got: &Tensor, wanted: &Tensor) {
     assert_eq!(got.dims(), wanted.dims());
-    let rounding = match got.dtype() {
-        DType::F16 => 2e-3,
-        DType::BF16 => 2e-2,
-        _ => 1e-5,
+    let (of_sums, rounding) = match got.dtype() {
+        DType::F16 => (2e-4, 2e-3),
+        DType::BF16 => (2e-4, 2e-2),
+        DType::F64 => (1e-12, 1e-13),
+        _ => (2e-4, 1e-5),
     };
     for (got, wanted) in values(got).into_iter().zip(values(wanted)) {
-        assert!((got - wanted).abs() <= 2e-4 + rounding * wanted.abs().max(1.0), "{got}, not {wanted}");
+        assert!((got - wanted).abs() <= of_sums + rounding * wanted.abs().max(1.0), "{got}, not {wanted}");
     }
 }
 
@@ -66,7 +67,7 @@ macro_rules! like_the_original {
                 (batch, groups, channels, filters) in (1..3_usize, $groups, 1..5_usize, 1..6_usize),
                 (padding, stride, dilation) in (0..3_usize, 1..4_usize, 1..3_usize),
                 sizes in proptest::collection::vec((1..4_usize, 0..[30_usize, 8, 3][$rank - 1]), $rank),
-                dtype in select(&[DType::F32, DType::F32, DType::F16, DType::BF16][..]),
+                dtype in select(&[DType::F64, DType::F32, DType::F32, DType::F16, DType::BF16][..]),
                 (has_bias, is_strided, activation) in (any::<bool>(), any::<bool>(), proptest::option::of(select(ACTIVATIONS))),
             ) {
                 let (kernel, size): (Vec<_>, Vec<_>) = sizes.iter().map(|&(taps, more)| (taps, 5 + more)).unzip();
@@ -76,7 +77,8 @@ macro_rules! like_the_original {
                 let config = (|$($option),*| $config)(padding, stride, dilation, groups);
 
                 let [input, weight] = tensors.clone().map(|tensor| tensor.to_dtype(DType::F64).unwrap());
-                let original = <$original>::new(weight, bias(DType::F64), config);
+                // Weights that need a gradient keep even `Conv3d` on candle's operators.
+                let original = <$original>::new(Var::from_tensor(&weight).unwrap().into_inner(), bias(DType::F64), config);
                 // Image by image, since candle 0.11.1 mixes up the batch in a transposed 1-D layer without padding.
                 let images: Vec<_> = input.chunk(batch, 0).unwrap().iter().map(|image| original.forward(image).unwrap()).collect();
                 let wanted = Tensor::cat(&images, 0).unwrap();
@@ -96,7 +98,6 @@ like_the_original! {
         |padding, stride, dilation, groups| Conv1dConfig { padding, stride, dilation, groups, cudnn_fwd_algo: None };
     images: Conv2d beside candle_nn::Conv2d, 2 axes, transposed false, groups 1..4_usize,
         |padding, stride, dilation, groups| Conv2dConfig { padding, stride, dilation, groups, cudnn_fwd_algo: None };
-    // In f64 it runs on candle's operators.
     volumes: Conv3d beside Conv3d, 3 axes, transposed false, groups 1..3_usize,
         |padding, stride, dilation, groups| Conv3dConfig { padding, stride, dilation, groups };
     transposed_signals: ConvTranspose1d beside candle_nn::ConvTranspose1d, 1 axes, transposed true, groups 1..4_usize,
@@ -116,6 +117,13 @@ fn the_engine_is_what_runs() {
     let original = candle_nn::Conv1d::new(weight.clone(), bias.clone(), Default::default()).forward(&input).unwrap();
     let ours = Conv1d::new(weight, bias, Default::default()).forward(&input).unwrap();
     assert_eq!([values(&ours), values(&original)], [[1.0], [0.0]]);
+}
+
+#[test]
+fn f64_keeps_the_digits_of_weights_and_bias() {
+    let one = |value: f64, shape: &[usize]| Tensor::full(value, shape, &Device::Cpu).unwrap();
+    let layer = Conv1d::new(one(0.1, &[1, 1, 1]), Some(one(0.7, &[1])), Default::default());
+    assert_eq!(values(&layer.forward(&one(2.0, &[1, 1, 1])).unwrap()), [0.2 + 0.7]);
 }
 
 #[test]
