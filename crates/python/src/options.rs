@@ -1,15 +1,16 @@
 //! Makes a layer of the options that Python has checked and converted.
 
-use conv_gemm::{Byte, Conv, Element, Padding, Quantization, Weight, f16};
+use conv_gemm::{Activation, Byte, Conv, Padding, Quantization, Weight, f16};
 use numpy::{PyArrayDyn, PyArrayMethods, PyReadonlyArrayDyn, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::prelude::*;
 
-use crate::exception;
-use crate::run::AnyConv;
+use crate::errors::exception;
+use crate::plan::{AnyConv, Number};
 
 #[derive(FromPyObject)]
 enum Bias<'py> {
     Real(PyReadonlyArrayDyn<'py, f32>),
+    Double(PyReadonlyArrayDyn<'py, f64>),
     Integer(PyReadonlyArrayDyn<'py, i32>),
 }
 
@@ -26,14 +27,13 @@ pub struct Options<'py> {
     transposed: bool,
     output_padding: Vec<usize>,
     activation: Option<String>,
-    clamp: [f32; 2],
+    clamp: [f64; 2],
     residual_last: bool,
     layout: String,
     algorithm: String,
     strict: bool,
     reproducible: bool,
     expected_batch: usize,
-    #[pyo3(default)]
     integers: Option<Integers>,
 }
 
@@ -52,24 +52,36 @@ fn conv<W: Weight + numpy::Element>(weight: &Bound<'_, PyUntypedArray>) -> PyRes
 }
 
 impl Options<'_> {
-    pub fn layer(&self, input_type: &str, weight: &Bound<'_, PyUntypedArray>) -> PyResult<Box<dyn AnyConv>> {
+    pub fn layer(&self, input_type: char, weight: &Bound<'_, PyUntypedArray>) -> PyResult<Box<dyn AnyConv>> {
         let Some(integers) = &self.integers else {
-            let conv = conv::<f32>(weight)?;
-            return if input_type == "float16" { self.finish(conv.activations::<f16>()) } else { self.finish(conv) };
+            return match input_type {
+                'd' => self.double(weight),
+                'e' => self.finish(conv::<f32>(weight)?.activations::<f16>()),
+                _ => self.finish(conv::<f32>(weight)?),
+            };
         };
         let conv = conv::<i8>(weight).or_else(|_| conv::<u8>(weight))?;
-        if input_type == "int8" {
-            self.quantized(conv.signed_input(), integers)
-        } else {
-            self.quantized(conv, integers)
-        }
+        if input_type == 'b' { self.quantized(conv.signed_input(), integers) } else { self.quantized(conv, integers) }
     }
 
-    fn quantized<X: Byte + numpy::Element>(
-        &self,
-        conv: Conv<X, i32>,
-        integers: &Integers,
-    ) -> PyResult<Box<dyn AnyConv>> {
+    fn double(&self, weight: &Bound<'_, PyUntypedArray>) -> PyResult<Box<dyn AnyConv>> {
+        let conv = Conv::from_f64(weight.cast::<PyArrayDyn<f64>>()?.try_readonly()?.as_slice()?, weight.shape());
+        let mut conv = self.configure(conv)?.clamp_f64(self.clamp[0], self.clamp[1]);
+        if let Some(Bias::Double(bias)) = &self.bias {
+            conv = conv.bias_f64(bias.as_slice()?);
+        }
+        if let Some(text) = &self.activation {
+            let activation: Activation = text.parse().map_err(exception)?;
+            // The value is read again with all its digits. A default one shows only in the activation's own text.
+            let value_in = |text: &str| text.split_once(':')?.1.parse().ok();
+            if let Some(value) = value_in(text).or_else(|| value_in(&activation.to_string())) {
+                conv = conv.activation_f64(activation, value);
+            }
+        }
+        Ok(Box::new(conv))
+    }
+
+    fn quantized<X: Byte + Number>(&self, conv: Conv<X, i32>, integers: &Integers) -> PyResult<Box<dyn AnyConv>> {
         let Integers { input: (scale, zero_point), weight: (ref scales, ref zero_points), output, residual } =
             *integers;
         let quantization = |(scale, zero_point)| Quantization::new(scale, zero_point);
@@ -87,10 +99,11 @@ impl Options<'_> {
         }
     }
 
-    fn finish<X: Element + numpy::Element, Y: Element + numpy::Element>(
-        &self,
-        conv: Conv<X, Y>,
-    ) -> PyResult<Box<dyn AnyConv>> {
+    fn finish<X: Number, Y: Number>(&self, conv: Conv<X, Y>) -> PyResult<Box<dyn AnyConv>> {
+        Ok(Box::new(self.configure(conv)?))
+    }
+
+    fn configure<X: Number, Y: Number>(&self, conv: Conv<X, Y>) -> PyResult<Conv<X, Y>> {
         let mut conv = conv
             .stride(&self.stride[..])
             .padding(self.padding.clone().map_or(Padding::SameUpper, Padding::from))
@@ -98,7 +111,7 @@ impl Options<'_> {
             .groups(self.groups)
             .padding_mode(self.padding_mode.parse().map_err(exception)?)
             .output_padding(&self.output_padding[..])
-            .clamp(self.clamp[0], self.clamp[1])
+            .clamp(self.clamp[0] as f32, self.clamp[1] as f32)
             .layout(self.layout.parse().map_err(exception)?)
             .algorithm(self.algorithm.parse().map_err(exception)?)
             .expected_batch(self.expected_batch);
@@ -110,11 +123,6 @@ impl Options<'_> {
         }
         let switches = [Conv::transposed, Conv::residual_last, Conv::strict, Conv::reproducible];
         let are_on = [self.transposed, self.residual_last, self.strict, self.reproducible];
-        Ok(Box::new(
-            switches
-                .into_iter()
-                .zip(are_on)
-                .fold(conv, |conv, (switch, is_on)| if is_on { switch(conv) } else { conv }),
-        ))
+        Ok(switches.into_iter().zip(are_on).fold(conv, |conv, (switch, is_on)| if is_on { switch(conv) } else { conv }))
     }
 }

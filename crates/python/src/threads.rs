@@ -86,8 +86,10 @@ pub fn get_num_threads(py: Python<'_>) -> usize {
 pub struct Threads(Option<Arc<ThreadPool>>);
 
 impl Threads {
+    pub const ALONE: Threads = Threads(None);
+
     pub fn for_work(py: Python<'_>, work: usize) -> PyResult<Threads> {
-        if work >= WORK_FOR_A_POOL && state(py).threads > 1 { Threads::pool(py) } else { Ok(Threads(None)) }
+        if work >= WORK_FOR_A_POOL && state(py).threads > 1 { Threads::pool(py) } else { Ok(Threads::ALONE) }
     }
 
     /// The pool, even if it has only one thread.
@@ -99,10 +101,6 @@ impl Threads {
             state.pool = Some((std::process::id(), Arc::new(pool)));
         }
         Ok(Threads(state.pool.as_ref().map(|(_, pool)| pool.clone())))
-    }
-
-    pub fn count(&self) -> usize {
-        self.0.as_ref().map_or(1, |pool| pool.current_num_threads())
     }
 
     /// Lends `work` a workspace of the calling thread.

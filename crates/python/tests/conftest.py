@@ -1,6 +1,14 @@
+import pytest
 from hypothesis import HealthCheck, settings
+from references import pieces_of
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=100, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def small_pieces():
+    with pieces_of(10**9, 300):
+        yield

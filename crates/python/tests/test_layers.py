@@ -1,5 +1,5 @@
 import pickle
-import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -25,14 +25,14 @@ def spread(array, steps):
     return result
 
 
-@given(axes, small, small, small, padding_modes, st.booleans())
-def test_a_layer_is_a_sum_of_correlations(axes, groups, channels, filters, mode, channels_last):
+@given(axes, small, small, small, padding_modes, st.booleans(), st.sampled_from([np.float32, np.float64]))
+def test_a_layer_is_a_sum_of_correlations(axes, groups, channels, filters, mode, channels_last, dtype):
     size, taps, stride, dilation, pads = zip(*axes, strict=True)
-    x, weight = numbers(groups * channels, *size), numbers(groups * filters, channels, *taps)
-    bias, padded = (
-        numbers(len(weight)),
-        np.pad(x.astype(float), [(0, 0), *zip(pads, pads, strict=True)], NUMPY_MODES[mode]),
-    )
+    # A third has more digits than float32 holds.
+    x = numbers(groups * channels, *size).astype(dtype) / 3
+    weight = numbers(groups * filters, channels, *taps).astype(float) / 3
+    bias = numbers(len(weight)).astype(float) / 3
+    padded = np.pad(x.astype(float), [(0, 0), *zip(pads, pads, strict=True)], NUMPY_MODES[mode])
     inputs = padded.reshape(groups, channels, *padded.shape[1:]).repeat(filters, 0)
     sums = [
         signal.correlate(*pair, "valid")[0] + b for *pair, b in zip(inputs, spread(weight, dilation), bias, strict=True)
@@ -42,7 +42,7 @@ def test_a_layer_is_a_sum_of_correlations(axes, groups, channels, filters, mode,
     options = {"stride": stride, "dilation": dilation, "padding": pads, "groups": groups, "padding_mode": mode}
     if channels_last:
         x, wanted, options["layout"] = np.moveaxis(x, 0, -1), np.moveaxis(wanted, 0, -1), "nhwc"
-    assert_close(conv(x, weight, bias, **options), wanted, weight[0].size + 1)
+    assert_close(conv(x, weight, bias, **options), wanted, weight[0].size + 1, dtype)
 
 
 @given(axes, small, small)
@@ -82,8 +82,36 @@ def test_integers_are_exact(dtype):
 
 def test_the_type_follows_the_input():
     layer = Conv(np.int8([[[2]]]))
-    for given_type, wanted in [("f2", "f2"), (">f2", "f2"), ("f4", "f4"), ("?", "f4"), ("i2", "f4"), ("u1", "i4")]:
+    floats = [("f2", "f2"), (">f2", "f2"), ("f4", "f4"), ("f8", "f8")]
+    for given_type, wanted in [*floats, ("?", "f4"), ("i2", "f4"), ("i4", "f8"), ("u8", "f8"), ("u1", "i4")]:
         np.testing.assert_array_equal(layer(np.ones((1, 3), given_type)), np.full((1, 3), 2, wanted), strict=True)
+
+
+def test_the_numbers_of_the_stages_keep_their_digits_in_float64():
+    x = np.array([[-1.0, 1.0]])
+    assert conv(x, [[[1]]], activation="leaky-relu", clamp=(None, 0.1)).tolist() == [[-0.01, 0.1]]
+    assert conv(x, [[[1]]], activation="leaky-relu:0.1234567890123").tolist() == [[-0.1234567890123, 1]]
+
+
+def test_weights_past_the_range_of_float32_keep_their_products():
+    np.testing.assert_array_equal(
+        conv(np.float32([[2.0**100]]), [[[2.0**-200]]]), np.float32([[2.0**-100]]), strict=True
+    )
+
+
+def test_a_masked_operand_is_refused():
+    masked = np.ma.masked_equal([[[1.0, 9.0]]], 9)
+    for operands in [(masked, [[[1]]]), (np.ones((1, 1, 2)), masked)]:
+        with pytest.raises(ValueError, match="masked"):
+            conv(*operands)
+
+
+def test_the_pickles_of_the_first_release_open():
+    floats, integers = pickle.loads((Path(__file__).parent / "stored/layers-0.1.0.pickle").read_bytes())
+    for dtype in (np.float32, np.float64):
+        wanted = np.array([[-0.875, -1.625, -7.375, 3]], dtype)
+        np.testing.assert_array_equal(floats(np.array([[1, 2, 8]], dtype)), wanted, strict=True)
+    assert integers(np.uint8([[10, 12, 14, 16]])).tolist() == [[106, 108, 111, 98]]
 
 
 def test_a_layer_owns_its_weights_takes_any_size_and_pickles():
@@ -104,15 +132,6 @@ def test_out_may_be_strided_or_the_residual():
     out = np.float32([[10, 20]])
     assert layer(x, residual=out, out=out) is out
     assert out.tolist() == [[12, 24]]
-
-
-def test_contiguous_arrays_are_not_copied():
-    layer, x, out = Conv([[[2]]]), numbers(1, 1, 100_000), np.empty((1, 1, 100_000), np.float32)
-    tracemalloc.start()
-    layer(x, out=out)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < x.nbytes / 10
 
 
 def test_bad_arrays_leave_out_untouched():

@@ -1,10 +1,12 @@
 import _thread
+import contextlib
 import multiprocessing
 import os
 import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,6 +14,7 @@ import pytest
 from references import numbers
 
 import conv_gemm
+from conv_gemm._background import in_background
 
 # Large enough for the pool.
 LAYER, IMAGES = conv_gemm.Conv(numbers(16, 16, 3, 3)), numbers(2, 16, 26, 26)
@@ -49,24 +52,60 @@ def test_a_forked_child_starts_its_own_pool():
         assert child.apply_async(output_bytes).get(60) == wanted
 
 
-def test_ctrl_c_ends_a_long_batch_between_its_images():
-    conv_gemm.set_num_threads(1)
-    # Each image counts as a step, but is quick because nearly all of its taps lie in the padding.
-    layer = conv_gemm.Conv(np.ones((1, 1, 60_000)), padding=59_999, strict=True)
-    out = np.zeros((2000, 1, 60_000), np.float32)
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="this system cannot fork")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_child_may_use_the_arrays_of_a_call_that_was_under_way():
+    layer, x, out = conv_gemm.Conv(np.ones((1, 1, 1000)), strict=True), np.ones((1, 200_999)), np.zeros((1, 200_000))
+    has_forked = threading.Event()
 
+    def keep_calling():
+        while not has_forked.is_set():
+            layer(x, out=out)
+
+    caller = threading.Thread(target=keep_calling)
+    caller.start()
+    # The caller gives up the GIL when it enters the engine.
+    while not out[0, 0]:
+        time.sleep(0.001)
+    child = multiprocessing.get_context("fork").Process(target=layer, args=[x], kwargs={"out": out})
+    child.start()
+    has_forked.set()
+    caller.join()
+    child.join(60)
+    assert child.exitcode == 0
+
+
+@contextlib.contextmanager
+def interrupted_when(condition):
     def interrupt():
-        # This thread only gets here if the call has released the GIL.
-        while not out[0, 0, 0]:
-            pass
+        # This thread only gets on if the call has released the GIL.
+        while not condition():
+            time.sleep(0.001)
         _thread.interrupt_main()
 
     # A process that was started in the background ignores the signal.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Thread(target=interrupt, daemon=True).start()
     with pytest.raises(KeyboardInterrupt):
-        layer(np.ones((2000, 1, 1), np.float32), out=out)
-    assert out[0].all() and not out[-1].any()
+        yield
+
+
+@pytest.mark.parametrize(
+    ("shape", "taps", "dtype"),
+    [((2000, 3000), (1, 3001), "f4"), ((3_000_000,), (9001,), "f4"), ((1500, 1500), (101, 101), "u1")],
+)
+def test_ctrl_c_ends_a_batch_or_a_single_image(shape, taps, dtype):
+    out = np.zeros(shape, np.float32)
+    with interrupted_when(lambda: out.flat[0]):
+        conv_gemm.convolve(np.ones(shape, dtype), np.ones(taps), "same", out=out, strict=True)
+    assert out.flat[0] and not out.flat[-1]
+
+
+def test_ctrl_c_does_not_wait_for_work_that_cannot_be_cut():
+    has_started, may_end = threading.Event(), threading.Event()
+    with interrupted_when(has_started.is_set):
+        in_background(lambda: (has_started.set(), may_end.wait()))
+    may_end.set()
 
 
 def in_a_new_process(program, **environment):

@@ -2,7 +2,6 @@
 
 import operator
 import sys
-import warnings
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -10,23 +9,27 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 Array: TypeAlias = NDArray[Any]
+DType: TypeAlias = np.dtype[Any]
 PerAxis: TypeAlias = int | Sequence[int]
-
-FLOAT32 = np.dtype(np.float32)
-
-
-class PrecisionWarning(UserWarning):
-    """Data in float64, or in integers of more than 16 bits, was narrowed to float32."""
+Shape: TypeAlias = tuple[int, ...]
 
 
-def as_array(name: str, value: ArrayLike) -> Array:
-    """A view of anything that holds real numbers."""
+def as_array(name: str, value: ArrayLike, may_be_complex: bool = False) -> Array:
+    """A view of anything that holds numbers."""
     if type(value) is not np.ndarray:
+        if isinstance(value, np.ndarray) and np.ma.is_masked(value):
+            raise ValueError(f"{name} has masked elements: fill them first")
         # PyTorch does not lend a tensor that has a gradient.
         value = np.asarray(value.detach() if hasattr(value, "detach") else value)
-    if value.dtype.kind not in "fiub":
-        raise TypeError(f"{name} has type {value.dtype}: expected real numbers")
+    if value.dtype.kind not in ("fiubc" if may_be_complex else "fiub"):
+        raise TypeError(f"{name} has type {value.dtype}: expected {'' if may_be_complex else 'real '}numbers")
     return value
+
+
+def is_ready(array: Array, dtype: DType) -> bool:
+    """Whether the engine can use the array in place."""
+    flags = array.flags
+    return flags.c_contiguous and flags.aligned and array.dtype == dtype
 
 
 def contiguous(array: Array, dtype: DTypeLike) -> Array:
@@ -35,15 +38,19 @@ def contiguous(array: Array, dtype: DTypeLike) -> Array:
     return array if array.flags.aligned else array.copy()
 
 
-def narrowed(name: str, array: Array) -> Array:
-    """The data in float32, with a warning if its type holds more."""
-    if array.dtype != FLOAT32 and not np.can_cast(array.dtype, FLOAT32):
-        # The warning is about the first line outside this package.
-        frame, level = sys._getframe(), 1
-        while frame.f_back and frame.f_globals.get("__package__") == __package__:
-            frame, level = frame.f_back, level + 1
-        warnings.warn(f"{name} was narrowed from {array.dtype} to float32", PrecisionWarning, stacklevel=level)
-    return contiguous(array, FLOAT32)
+def check_out(out: Array, **operands: Array) -> None:
+    if not isinstance(out, np.ndarray):
+        raise TypeError(f"out is a {type(out).__name__}: expected a NumPy array")
+    if not out.flags.writeable:
+        raise ValueError("out is read-only")
+    for name, operand in operands.items():
+        if np.may_share_memory(out, operand) and np.shares_memory(out, operand):
+            raise ValueError(f"out overlaps the {name}")
+
+
+def check_shape(name: str, array: Array, shape: Shape) -> None:
+    if array.shape != shape:
+        raise ValueError(f"{name} has shape {array.shape}, but the output has {shape}")
 
 
 def whole_numbers(name: str, value: Any, least: int = 0, most: int = sys.maxsize) -> list[int]:

@@ -2,17 +2,42 @@
 
 import math
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from . import _engine
-from ._arrays import FLOAT32, Array, PerAxis, as_array, contiguous, narrowed, whole_number, whole_numbers
+from ._arrays import (
+    Array,
+    DType,
+    PerAxis,
+    Shape,
+    as_array,
+    check_out,
+    check_shape,
+    contiguous,
+    is_ready,
+    whole_number,
+    whole_numbers,
+)
+from ._engine import Layer, Plan
+from ._pieces import Arrangement, is_one_piece, make_plan, run
+from ._precision import FLOAT32, FLOAT64, fits_float32, float_type, warn_if_rounded
 from ._quantization import KEYWORDS, integer_options
 
 _BYTES = (np.dtype(np.uint8), np.dtype(np.int8))
 _FLOAT16 = np.dtype(np.float16)
+_KEPT_CALLS = 16
+
+
+class _Call(NamedTuple):
+    """What follows from the shape and the type of an input."""
+
+    plan: Plan
+    arrangement: Arrangement
+    output_shape: Shape
+    output_type: DType
+    is_one_piece: bool
 
 
 class Conv:
@@ -29,6 +54,7 @@ class Conv:
     - ``layout`` is "nchw" or "nhwc", for any number of axes.
     - ``algorithm`` is "auto", "gemm", "direct", "winograd" or "fft". ``strict`` allows only plain sums, and
       ``reproducible`` gives the same bits on every CPU. The choice is made for ``expected_batch`` images.
+    - A float input gives its own type. Integers of up to 16 bits give float32, and wider ones float64.
     - With 8-bit inputs and weights, the sums are exact and the output is int32. ``input_scale`` and ``weight_scale``
       make it float32, and ``output_scale`` too makes it the input's type. Each has its ``..._zero_point``, as does
       ``residual_scale``. Those of the weights may have a value for each output channel.
@@ -70,7 +96,7 @@ class Conv:
         given = {keyword: value for keyword, value in quantization.items() if value is not None}
         if given and weight.dtype not in _BYTES:
             raise ValueError(f"{min(given)} needs weights of uint8 or int8, not {weight.dtype}")
-        self._weight = np.array(weight, weight.dtype if weight.dtype in _BYTES else FLOAT32, order="C")
+        self._weight = np.array(weight, weight.dtype.newbyteorder("="), order="C")
         self._bias = None if bias is None else as_array("bias", bias).copy()
         if self._bias is not None and self._bias.ndim != 1:
             raise ValueError(f"bias has shape {self._bias.shape}: expected one value for each output channel")
@@ -92,9 +118,9 @@ class Conv:
             "reproducible": bool(reproducible),
             "expected_batch": whole_number("expected_batch", expected_batch, 1),
         }
-        self._layers: dict[tuple[int, np.dtype[Any]], _engine.Layer] = {}
+        self._forget()
         # A wrong name shows now, and not at the first call.
-        self._layer(_BYTES[0] if given else FLOAT32)
+        self._layer(_BYTES[0] if given else self._float_type)
 
     def __call__(self, x: ArrayLike, *, residual: ArrayLike | None = None, out: Array | None = None) -> Array:
         """Convolves a batch, or one image without the batch axis.
@@ -103,67 +129,104 @@ class Conv:
         overlap ``x``.
         """
         x = as_array("the input", x)
-        if out is not None:
-            _check_out(out, x)
-        lacks_batch = x.ndim == self._weight.ndim - 1
-        if x.ndim != self._weight.ndim and not lacks_batch:
-            raise ValueError(f"the input has shape {x.shape}: expected {self._weight.ndim} axes, or one fewer")
-        x = self._converted(x)
-        if residual is not None:
-            residual = self._residual(as_array("the residual", residual), x, out)
-        target = out
-        if out is not None and not (out.flags.c_contiguous and out.flags.aligned and out.dtype.isnative):
-            target = np.empty(out.shape, out.dtype.newbyteorder("="))
-        layer, channels_last = self._layer(x.dtype), self._options["layout"] == "nhwc"
-        if lacks_batch:
-            batches = [array if array is None else array[None] for array in (residual, target)]
-            y: Array = layer.run(x[None], batches[0], batches[1], channels_last)[0]
-        else:
-            y = layer.run(x, residual, target, channels_last)
+        call = self._calls.get((x.shape, x.dtype)) or self._new_call(x)
+        if call.output_type == FLOAT64:
+            warn_if_rounded("the input", x)
         if out is None:
-            return y
-        if target is not out:
-            out[...] = target
-        return out
+            y = np.empty(call.output_shape, call.output_type)
+        else:
+            check_out(out, input=x)
+            _check_like_output("out", out, call)
+            y = np.asarray(out)
+        if residual is not None:
+            residual = self._residual(as_array("the residual", residual), y, call)
+        plan = call.plan
+        if call.is_one_piece and residual is None and is_ready(y, plan.output_type):
+            # Cutting would take longer than a small layer does.
+            plan.run(contiguous(x, plan.input_type), y)
+        else:
+            run(plan, call.arrangement, x, y, residual)
+        return y if out is None else out
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_layers": {}}
+        return {name: self.__dict__[name] for name in ("_weight", "_bias", "_integers", "_options")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._forget()
 
     def __repr__(self) -> str:
         return f"<Conv with {self._weight.dtype} weights of shape {self._weight.shape}>"
 
-    def _converted(self, x: Array) -> Array:
-        if x.dtype in _BYTES and self._weight.dtype in _BYTES:
-            return contiguous(x, x.dtype)
+    def _forget(self) -> None:
+        """Starts what is made from the options, and is not pickled."""
+        self._layers: dict[tuple[int, DType], Layer] = {}
+        self._calls: dict[tuple[Shape, DType], _Call] = {}
+        # A filter of 1e-50 is 0 in float32, though its products with the input need not be.
+        filters = self._weight.swapaxes(0, 1) if self._options["transposed"] else self._weight
+        fits = fits_float32(filters) and (self._bias is None or fits_float32(self._bias))
+        self._float_type = FLOAT32 if fits else FLOAT64
+
+    def _new_call(self, x: Array) -> _Call:
+        rank = self._weight.ndim - 2
+        batch_axes = x.ndim - 1 - rank
+        if batch_axes not in (0, 1):
+            raise ValueError(f"the input has shape {x.shape}: expected {rank + 2} axes, or one fewer")
+        arrangement = Arrangement(batch_axes, batch_axes + (self._options["layout"] != "nhwc"))
+        batch, image = x.shape[:batch_axes], x.shape[batch_axes:]
+        dtype = self._input_type(x.dtype)
+        layer = self._layer(FLOAT64 if dtype.kind == "f" and self._float_type == FLOAT64 else dtype)
+        plan = make_plan(layer, x.shape[arrangement.first_spatial_axis :][:rank], self._weight.size)
+        if image != (wanted := tuple(plan.input_shape[1:])):
+            raise ValueError(f"the input has shape {x.shape}, but the channels of the weights need {batch + wanted}")
+        output_shape = (*batch, *plan.output_shape[1:])
+        output_type = dtype if dtype.kind == "f" else plan.output_type
+        if output_type == FLOAT64:
+            warn_if_rounded("the weight", self._weight)
+        call = _Call(plan, arrangement, output_shape, output_type, is_one_piece(plan, math.prod(batch)))
+        if len(self._calls) >= _KEPT_CALLS:
+            self._calls.clear()
+        self._calls[x.shape, x.dtype] = call
+        return call
+
+    def _input_type(self, given: DType) -> DType:
+        if given in _BYTES and self._weight.dtype in _BYTES:
+            return given
         if self._integers:
-            raise TypeError(f"the input has type {x.dtype}, but a layer with scales or zero points needs uint8 or int8")
-        return contiguous(x, _FLOAT16) if x.dtype.char == _FLOAT16.char else narrowed("the input", x)
+            raise TypeError(f"the input has type {given}, but a layer with scales or zero points needs uint8 or int8")
+        return _FLOAT16 if given.char == _FLOAT16.char else float_type(given)
 
-    def _residual(self, residual: Array, x: Array, out: Array | None) -> Array:
-        integers = self._integers or {}
-        if x.dtype == FLOAT32 or (integers and integers["input"][0] is not None and not integers["output"]):
-            residual = narrowed("the residual", residual)
-        elif integers.get("output") and not integers["residual"]:
+    def _residual(self, residual: Array, y: Array, call: _Call) -> Array:
+        if self._integers and self._integers["output"] and not self._integers["residual"]:
             raise ValueError("a residual with output_scale needs residual_scale")
-        residual = contiguous(residual, residual.dtype.newbyteorder("="))
-        return residual.copy() if out is not None and np.may_share_memory(residual, out) else residual
+        if call.output_type in (FLOAT32, FLOAT64):
+            check_shape("the residual", residual, call.output_shape)
+        else:
+            _check_like_output("the residual", residual, call)
+        if call.output_type == FLOAT64:
+            warn_if_rounded("the residual", residual)
+        # A piece of the output may overwrite only its own residual.
+        if np.may_share_memory(residual, y) and _place(residual) != _place(y):
+            return residual.copy()
+        return residual
 
-    def _layer(self, dtype: np.dtype[Any]) -> _engine.Layer:
+    def _layer(self, dtype: DType) -> Layer:
         # A forked child makes its own, since another thread of the parent may have held a layer's lock.
         key = os.getpid(), dtype
         if layer := self._layers.get(key):
             return layer
         weight, bias = self._weight, self._bias
+        real_type = FLOAT64 if dtype == FLOAT64 else FLOAT32
         integers = (self._integers or integer_options({})) if dtype in _BYTES else None
         if not integers:
-            weight = contiguous(weight, FLOAT32)
+            weight = contiguous(weight, real_type)
         if bias is not None and integers and bias.dtype.kind != "f":
             bias = np.array(whole_numbers("bias", bias, -(2**31), 2**31 - 1), np.int32)
         elif bias is not None:
             if integers and integers["input"][0] is None:
                 raise ValueError(f"a bias of {bias.dtype} on 8-bit inputs needs input_scale and weight_scale")
-            bias = contiguous(bias, FLOAT32)
-        layer = _engine.Layer(dtype.name, weight, {**self._options, "bias": bias, "integers": integers})
+            bias = contiguous(bias, real_type)
+        layer = Layer(dtype.char, weight, {**self._options, "bias": bias, "integers": integers})
         return self._layers.setdefault(key, layer)
 
 
@@ -201,10 +264,11 @@ def _bounds(clamp: tuple[float | None, float | None] | None, after_relu: bool) -
     return (max(low, min(0.0, high)) if after_relu else low), high
 
 
-def _check_out(out: Array, x: Array) -> None:
-    if not isinstance(out, np.ndarray):
-        raise TypeError(f"out is a {type(out).__name__}: expected a NumPy array")
-    if not out.flags.writeable:
-        raise ValueError("out is read-only")
-    if np.may_share_memory(out, x) and np.shares_memory(out, x):
-        raise ValueError("out overlaps the input")
+def _check_like_output(name: str, array: Array, call: _Call) -> None:
+    if array.dtype.newbyteorder("=") != call.output_type:
+        raise TypeError(f"{name} has type {array.dtype}, but the output has {call.output_type}")
+    check_shape(name, array, call.output_shape)
+
+
+def _place(array: Array) -> tuple[int, Shape, int]:
+    return array.ctypes.data, array.strides, array.itemsize

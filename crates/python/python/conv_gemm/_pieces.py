@@ -1,0 +1,167 @@
+"""Runs a plan on arrays of any type, strides and size.
+
+It goes piece by piece, so that little is converted at a time and Python sees Ctrl-C in between. A *piece* is a box of
+the output: some whole images, or a part of one. The engine gives it the bits of a whole run, so no cut changes a
+result.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ._arrays import Array, contiguous, is_ready
+from ._background import in_background
+from ._boxes import Box, boxes, shrunk
+from ._engine import Layer, Plan, get_num_threads
+
+# What a piece has for each thread: work for about a twentieth of a second, and elements if it has to be copied.
+_PIECE_WORK = 2_000_000_000
+_PIECE_ELEMENTS = 1 << 20
+# The copies of a piece stop growing at this many threads.
+_MOST_THREADS_FOR_COPIES = 8
+# An FFT fills its vectors with tiles, so it needs about this many for each thread.
+_TILES_AT_ONCE = 32
+# The inputs of neighbouring pieces overlap, so a thinner one would be mostly overlap.
+_THIN = 32
+# Transforming more weights than this may keep Ctrl-C waiting.
+_MANY_WEIGHTS = 1 << 18
+
+
+class Arrangement(NamedTuple):
+    """What the axes of the input and the output mean. Those that are not named here hold channels."""
+
+    # The first axes count the images.
+    batch_axes: int
+    first_spatial_axis: int
+    # The engine takes the last spatial axis and all after it as one, which has so many positions for each of ours.
+    interleaved: int = 1
+
+
+class Piece(NamedTuple):
+    arrangement: Arrangement
+    # Along every axis before the spatial ones.
+    images: Box
+    # Along the spatial axes, or nothing for whole images.
+    box: Box
+
+    def of(self, y: Array) -> Array:
+        """Its part of the output."""
+        return y[self.images + self.box]
+
+    def under(self, plan: Plan, x: Array) -> tuple[Plan, Array]:
+        """Its own plan, and the input of that. Masked elements are zeros there."""
+        x = x[self.images]
+        if self.box:
+            scales = [1] * (len(self.box) - 1) + [self.arrangement.interleaved]
+            plan, spans = plan.region([(cut.start * n, cut.stop * n) for cut, n in zip(self.box, scales, strict=True)])
+            x = _gathered(x, len(self.images), spans, self.arrangement.interleaved)
+        return plan, x if type(x) is np.ndarray else np.ma.filled(x, 0)
+
+
+def make_plan(layer: Layer, size: Sequence[int], weights: int) -> Plan:
+    return in_background(lambda: layer.plan(size)) if weights > _MANY_WEIGHTS else layer.plan(size)
+
+
+def is_one_piece(plan: Plan, images: int) -> bool:
+    """Whether so many images are never cut, on any number of threads."""
+    elements = max(math.prod(plan.input_shape), math.prod(plan.output_shape))
+    return images * plan.work <= _PIECE_WORK and images * elements <= _PIECE_ELEMENTS
+
+
+def pieces(plan: Plan, arrangement: Arrangement, y: Array, copies: bool = True) -> Iterator[Piece]:
+    batch_axes, first, interleaved = arrangement
+    steps = plan.cut_steps
+    steps[-1] //= math.gcd(steps[-1], interleaved)
+    size = y.shape[first : first + len(steps)]
+    shape = y.shape[:batch_axes] + size
+
+    # Counted in pixels of the output.
+    threads = get_num_threads()
+    copying_threads = min(threads, _MOST_THREADS_FOR_COPIES)
+    most = _PIECE_WORK * threads * math.prod(size) // plan.work
+    if copies:
+        elements = max(math.prod(plan.input_shape), math.prod(plan.output_shape))
+        most = min(most, _PIECE_ELEMENTS * copying_threads * math.prod(size) // elements)
+    if plan.algorithm == "fft":
+        most = max(most, _TILES_AT_ONCE * (copying_threads if copies else threads) * math.prod(steps))
+
+    all_steps = [1] * batch_axes + steps
+    thick = shrunk(shape, most, all_steps, [1] * batch_axes + [_THIN] * len(steps)) if copies else shape
+    piece = shrunk(thick, most, all_steps)
+    channels = (slice(None),) * (first - batch_axes)
+    is_whole = tuple(piece[batch_axes:]) == size
+    for box in boxes(shape, piece):
+        yield Piece(arrangement, box[:batch_axes] + channels, () if is_whole else box[batch_axes:])
+
+
+def run(plan: Plan, arrangement: Arrangement, x: Array, y: Array, residual: Array | None = None) -> None:
+    """Fills `y`. The residual may be `y` itself, but may not overlap it otherwise."""
+    in_place = type(x) is np.ndarray and is_ready(x, plan.input_type) and _writes_in_place(plan, y, residual)
+    for piece in pieces(plan, arrangement, y, copies=not in_place):
+        if in_place and (slab := _slab(plan, piece, y)):
+            plan.run(x[piece.images], y[piece.images], None if residual is None else residual[piece.images], slab)
+        else:
+            run_piece(*piece.under(plan, x), piece.of(y), None if residual is None else piece.of(residual))
+
+
+def run_piece(plan: Plan, x: Array, y: Array, residual: Array | None = None) -> None:
+    """Fills `y` in one run of the engine."""
+    x = contiguous(x, plan.input_type)
+    residual = None if residual is None else contiguous(residual, plan.output_type)
+    is_long = _is_long(plan.work * y.size // math.prod(plan.output_shape))
+    target = y if _writes_in_place(plan, y, residual) and not is_long else np.empty(y.shape, plan.output_type)
+    if is_long:
+        in_background(lambda: plan.run(x, target, residual))
+    else:
+        plan.run(x, target, residual)
+    if target is not y:
+        y[...] = target
+
+
+def sums(plan: Plan, x: Array, y: Array) -> Array:
+    """The engine's own output, in the shape of `y`."""
+    result = np.empty(y.shape, plan.output_type)
+    run_piece(plan, x, result)
+    return result
+
+
+def _is_long(work: int) -> bool:
+    """Large tiles may leave a piece far more work than it should have."""
+    return work > 4 * _PIECE_WORK * get_num_threads()
+
+
+def _writes_in_place(plan: Plan, y: Array, residual: Array | None) -> bool:
+    if residual is not None and (not is_ready(residual, plan.output_type) or np.may_share_memory(residual, y)):
+        return False
+    return is_ready(y, plan.output_type)
+
+
+def _slab(plan: Plan, piece: Piece, y: Array) -> tuple[int, int] | None:
+    """The engine's positions along the first spatial axis, if only that is cut, and the piece is not long."""
+    if not piece.box:
+        return None
+    cut, *others = piece.box
+    length, *other_lengths = y.shape[len(piece.images) :][: len(piece.box)]
+    if others != [slice(0, other) for other in other_lengths] or _is_long(plan.work * (cut.stop - cut.start) // length):
+        return None
+    scale = 1 if others else piece.arrangement.interleaved
+    return cut.start * scale, cut.stop * scale
+
+
+def _gathered(x: Array, first_axis: int, spans: list[tuple[int, int]], interleaved: int) -> Array:
+    """The engine's box of the input. Under circular padding, a span may pass the end and go on at the start."""
+    start, end = spans[-1]
+    spans = [*spans[:-1], (start // interleaved, -(-end // interleaved))]
+    inside = [
+        slice(*span) if span[1] <= size else slice(None)
+        for span, size in zip(spans, x.shape[first_axis:], strict=False)
+    ]
+    x = x[(slice(None),) * first_axis + tuple(inside)]
+    for axis, (span, cut) in enumerate(zip(spans, inside, strict=True), first_axis):
+        if cut.stop is None:
+            x = x[(slice(None),) * axis + (np.arange(*span) % x.shape[axis],)]
+    if interleaved == 1:
+        return x
+    return x.reshape(*x.shape[: first_axis + len(spans) - 1], -1)[..., start % interleaved :][..., : end - start]
