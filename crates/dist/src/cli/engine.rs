@@ -5,7 +5,7 @@ use std::ops::{DerefMut, Range};
 use std::time::Instant;
 
 use anyhow::Result;
-use conv_gemm::{Conv, Element, Isa, Matrix, MatrixMut, PackedMatrix, Plan, Run, Weight, Workspace, bf16, f16};
+use conv_gemm::{Conv, Element, Isa, Matrix, MatrixMut, PackedMatrix, Plan, Run, Workspace, bf16, f16};
 
 #[cfg(feature = "mpi")]
 use super::ranks::Ranks;
@@ -57,21 +57,36 @@ pub struct Job<'e, X, Y> {
 }
 
 /// An element type of B, and how such a matrix is packed.
-pub trait Factor: Weight {
+pub trait Factor: Element {
+    type Input: Element;
+    type Output: Element;
+
     /// The zero points, of A and of B, are for integers.
     fn pack(
         b: Matrix<Self>,
-        _zero_points: [i32; 2],
+        zero_points: [i32; 2],
         isa: Isa,
-    ) -> conv_gemm::Result<PackedMatrix<Self::Input, Self::Output>> {
-        PackedMatrix::with_isa(b, isa)
-    }
+    ) -> conv_gemm::Result<PackedMatrix<Self::Input, Self::Output>>;
 }
 
-impl Factor for f32 {}
-impl Factor for f16 {}
-impl Factor for bf16 {}
+macro_rules! float_factors {
+    ($($float:ty: $pack:ident),*) => {$(
+        impl Factor for $float {
+            type Input = Self;
+            type Output = Self;
+
+            fn pack(b: Matrix<Self>, _: [i32; 2], isa: Isa) -> conv_gemm::Result<PackedMatrix<Self>> {
+                PackedMatrix::$pack(b, isa)
+            }
+        }
+    )*};
+}
+float_factors!(f32: with_isa, f64: from_f64, f16: with_isa, bf16: with_isa);
+
 impl Factor for i8 {
+    type Input = u8;
+    type Output = i32;
+
     fn pack(b: Matrix<Self>, [of_a, of_b]: [i32; 2], isa: Isa) -> conv_gemm::Result<PackedMatrix<u8, i32>> {
         PackedMatrix::with_zero_points_and_isa(b, of_a, &[of_b], isa)
     }

@@ -23,7 +23,7 @@ pub struct SharedFlags {
     pub pad_mode: PaddingMode,
     /// leaky-relu[:SLOPE], elu[:ALPHA], sigmoid, tanh, silu, hard-swish, gelu or gelu-tanh; in a suite it replaces the ReLU
     #[arg(long, value_name = "NAME[:VALUE]")]
-    pub activation: Option<Activation>,
+    pub activation: Option<Curve>,
     /// Algorithm; one that cannot do the problem is an error
     #[arg(long, default_value = "auto", value_parser = one_of(Algorithm::ALL.iter().copied()))]
     pub algo: Algorithm,
@@ -47,6 +47,28 @@ pub struct SharedFlags {
     pub alone: bool,
 }
 
+/// An activation, and its slope or alpha with all the digits that were given.
+#[derive(Clone, Copy)]
+pub struct Curve {
+    pub activation: Activation,
+    /// 0 if it has none.
+    pub value: f64,
+}
+
+impl std::str::FromStr for Curve {
+    type Err = conv_gemm::Error;
+
+    fn from_str(text: &str) -> conv_gemm::Result<Curve> {
+        let activation = text.parse()?;
+        let default = match activation {
+            Activation::LeakyRelu(value) | Activation::Elu(value) => value.to_string(),
+            _ => String::new(),
+        };
+        let digits = text.split_once(':').map_or(&*default, |(_, digits)| digits);
+        Ok(Curve { activation, value: digits.parse().unwrap_or(0.0) })
+    }
+}
+
 impl SharedFlags {
     /// Applies every flag but the groups, which a suite gives for each layer.
     pub fn configure<X: Element, Y: Element>(&self, conv: Conv<X, Y>, default_batch: usize) -> Conv<X, Y> {
@@ -55,9 +77,18 @@ impl SharedFlags {
         // The best of this CPU is no limit for other ranks.
         let conv = if self.isa == Isa::best() { conv } else { conv.isa(self.isa) };
         let conv = if self.reproducible { conv.reproducible() } else { conv };
-        let conv = if let Some(activation) = self.activation { conv.activation(activation) } else { conv };
+        let conv = if let Some(curve) = self.activation { conv.activation(curve.activation) } else { conv };
         let conv = if self.transposed { conv.transposed() } else { conv };
         if self.strict { conv.strict() } else { conv }
+    }
+
+    /// Gives a configured layer the digits that f32 lacks.
+    pub fn refine(&self, conv: Conv<f64>) -> Conv<f64> {
+        if let Some(Curve { activation, value }) = self.activation {
+            conv.activation_f64(activation, value)
+        } else {
+            conv
+        }
     }
 
     /// Says that a host has CPUs to spare, unless the user asked for no more threads than this rank can run.

@@ -69,8 +69,9 @@ fn convolve<X: Element, Y: Element>(plan: &ShardedPlan<X, Y>, operands: Operands
 type Prepare = fn(&Cluster, [i32; 2]) -> Result<Box<dyn Part + '_>, Error>;
 
 /// Every kind of job: layers by their input and output types, and products by the type of B.
-const TYPES: [(fn() -> TypeId, Prepare); 13] = [
+const TYPES: [(fn() -> TypeId, Prepare); 15] = [
     layer::<f32, f32>(),
+    layer::<f64, f64>(),
     layer::<f16, f16>(),
     layer::<bf16, bf16>(),
     layer::<u8, i32>(),
@@ -80,6 +81,7 @@ const TYPES: [(fn() -> TypeId, Prepare); 13] = [
     layer::<i8, f32>(),
     layer::<i8, i8>(),
     product::<f32>(),
+    product::<f64>(),
     product::<f16>(),
     product::<bf16>(),
     product::<i8>(),

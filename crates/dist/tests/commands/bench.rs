@@ -40,7 +40,7 @@ fn the_classic_report_keeps_its_lines() {
 
 #[test]
 fn every_type_and_layout_validates_on_a_suite() {
-    for dtype in ["f32", "f16", "bf16", "int8", "int8 --input-zero-point 128 --weight-zero-point -3"] {
+    for dtype in ["f32", "f64", "f16", "bf16", "int8", "int8 --input-zero-point 128 --weight-zero-point -3"] {
         for flags in ["--layout nchw", "--layout nhwc"] {
             let rows = json_rows(bench(&format!("--suite suite.txt -n 1 -v --json --dtype {dtype} {flags}")));
             assert_eq!(rows.iter().filter(|row| row["valid"] == true).count(), 4, "{dtype} {flags}");
@@ -60,7 +60,7 @@ fn transposed_layers_validate() {
 
 #[test]
 fn products_validate_after_several_iterations() {
-    for dtype in ["f32", "f16", "bf16", "int8", "int8 --input-zero-point 7 --weight-zero-point -5"] {
+    for dtype in ["f32", "f64", "f16", "bf16", "int8", "int8 --input-zero-point 7 --weight-zero-point -5"] {
         let rows = json_rows(bench(&format!("--gemm 31 23 57 -n 3 -v --json --dtype {dtype}")));
         assert_eq!(rows[0]["valid"], true, "{dtype}");
     }

@@ -60,14 +60,37 @@ fn half(value: u8) -> f16 {
 }
 
 #[test]
-fn floats_keep_their_type_except_float64() {
+fn floats_keep_their_type() {
     assert_eq!(result::<f16>(&line(half, f64::from), ""), [21u8, 32, 43].map(half));
-    let folder = line(f64::from, half);
-    assert_eq!(
-        String::from_utf8(run(&folder, "").stderr).unwrap(),
-        "note: the float64 input was narrowed to float32\n"
-    );
-    assert_eq!(folder.output::<f32>().1, [21., 32., 43.]);
+    assert_eq!(result::<f32>(&line(f32::from, f64::from), ""), [21., 32., 43.]);
+    assert_eq!(result::<f64>(&line(f64::from, half), ""), [21., 32., 43.]);
+}
+
+#[test]
+fn float64_keeps_all_digits_of_every_operand() {
+    let fine = 1.0 + 2_f64.powi(-40);
+    let folder = line(f64::from, |w| f64::from(w) * 1e-50);
+    assert_eq!(result::<f64>(&folder, "--stride 4"), [1e-50 + 2.0 * (10.0 * 1e-50)]);
+    let folder = line(f64::from, f32::from);
+    folder.save("b.npy", &[1], &[-30.0 * fine]).save("r.npy", &[1, 1, 3], &[fine; 3]);
+    assert_eq!(result::<f64>(&folder, "--residual r.npy"), [21. + fine, 32. + fine, 43. + fine]);
+    let flags = format!("--bias b.npy --activation leaky-relu:{fine} --clamp=-99,{}", 3.0 * fine);
+    assert_eq!(result::<f64>(&folder, &flags), [(21. - 30. * fine) * fine, 32. - 30. * fine, 3. * fine]);
+}
+
+#[test]
+fn wide_integers_give_float64() {
+    let expected = [1_100_000_021., 1_100_000_032., 1_100_000_043.];
+    assert_eq!(result::<f64>(&line(|x| 100_000_000 + i32::from(x), f32::from), ""), expected);
+    assert_eq!(result::<f64>(&line(|x| 100_000_000 + u64::from(x), i64::from), ""), expected);
+}
+
+#[test]
+fn dtype_sets_the_output_whatever_the_input() {
+    for folder in [line(half, half), line(f32::from, f32::from), line(f64::from, f64::from), line(u8::from, u8::from)] {
+        assert_eq!(result::<f32>(&folder, "--dtype f32"), [21., 32., 43.]);
+        assert_eq!(result::<f64>(&folder, "--dtype f64"), [21., 32., 43.]);
+    }
 }
 
 #[test]
@@ -99,7 +122,7 @@ fn float64_past_float32_is_refused_in_weights_and_noted_in_an_input() {
     let folder = line(f32::from, |w| f64::from(w) * 1e38);
     assert_refused_without_loss(&folder, "", 2, "--weight w.npy: 1e39 is past the range of float32");
     let folder = line(|x| if x == 1 { f64::MIN } else { x.into() }, f32::from);
-    let notes = String::from_utf8(run(&folder, "--strict").stderr).unwrap();
+    let notes = String::from_utf8(run(&folder, "--dtype f32").stderr).unwrap();
     assert!(notes.contains("values of --input x.npy are past the range of float32"), "{notes}");
     assert_eq!(folder.output::<f32>().1, [f32::NEG_INFINITY, 32., 43.]);
 }
@@ -212,5 +235,6 @@ fn wrong_integer_calls_are_refused() {
         assert_refused_without_loss(&folder, flags, 2, mention);
     }
     assert_refused_without_loss(&line(u8::from, f32::from), "--input-zero-point 3", 2, "int8 input and weights");
-    assert_refused_without_loss(&line(i32::from, f32::from), "", 2, "--input x.npy has type int32");
+    assert_refused_without_loss(&folder, "--dtype f64 --input-zero-point 3", 2, "without --dtype");
+    assert_refused_without_loss(&line(|x| x > 1, f32::from), "", 2, "--input x.npy has type");
 }

@@ -29,6 +29,7 @@ fn suites_and_products_validate() {
     for (arguments, layers) in [
         ("--suite suite.txt --seconds 0.01 --dtype f16", 2),
         ("--suite suite.txt -n 2 --dtype int8 --layout nhwc", 2),
+        ("--suite suite.txt -n 1 --dtype f64 --activation elu:0.3", 2),
         ("--cold -n 3 --algo gemm 4 512 3 3 512 3 3", 1),
         ("--gemm 301 23 57 --dtype int8 --input-zero-point 7 --weight-zero-point -5", 1),
     ] {

@@ -76,6 +76,8 @@ fn every_element_type_has_the_bits_of_one_process() {
         compare(&cluster, layer().activations::<f16>(), half, half);
         compare(&cluster, Conv::new(&draw(4 * 2 * 6, brain)[..], &[4, 2, 3, 2]).groups(2).stride([2, 1]), brain, brain);
 
+        compare(&cluster, Conv::from_f64(&draw(6 * 4 * 9, Rng::f64), &[6, 4, 3, 3]), Rng::f64, Rng::f64);
+
         let integers = || {
             Conv::new(&draw(6 * 4 * 9, |rng| rng.i8(..))[..], &[6, 4, 3, 3])
                 .input_quantization(Quantization::new(0.5, 3))

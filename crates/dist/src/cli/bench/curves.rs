@@ -4,11 +4,13 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
 use conv_gemm::Activation;
 
-pub fn activated(activation: Activation, v: f64) -> f64 {
+use crate::cli::flags::Curve;
+
+pub fn activated(Curve { activation, value }: Curve, v: f64) -> f64 {
     let sigmoid = |v: f64| 1.0 / (1.0 + (-v).exp());
     match activation {
-        Activation::LeakyRelu(slope) if v < 0.0 => f64::from(slope) * v,
-        Activation::Elu(factor) if v < 0.0 => f64::from(factor) * v.exp_m1(),
+        Activation::LeakyRelu(_) if v < 0.0 => value * v,
+        Activation::Elu(_) if v < 0.0 => value * v.exp_m1(),
         Activation::LeakyRelu(_) | Activation::Elu(_) => v,
         Activation::Sigmoid => sigmoid(v),
         Activation::Tanh => v.tanh(),
@@ -21,11 +23,11 @@ pub fn activated(activation: Activation, v: f64) -> f64 {
     }
 }
 
-/// By how much the result may be off, if `v` is off by up to `error`.
-pub fn error(activation: Activation, v: f64, error: f64) -> f64 {
+/// By how much the result may be off, if `v` is off by up to `error`. `scale` is that of the bounds of its type.
+pub fn error(Curve { activation, value }: Curve, v: f64, error: f64, scale: f64) -> f64 {
     let steepest = match activation {
-        Activation::LeakyRelu(factor) | Activation::Elu(factor) => factor.abs().max(1.0).into(),
+        Activation::LeakyRelu(_) | Activation::Elu(_) => value.abs().max(1.0),
         _ => 1.5,
     };
-    steepest * (error + 1e-6 * v.abs().max(1.0))
+    steepest * (error + 1e-6 * scale * v.abs().max(1.0))
 }

@@ -16,6 +16,8 @@ pub trait Sample: Element {
     const UNWRITTEN: Self;
     /// Rounding to this type errs by at most this share of the value, plus this much. `None` for integers.
     const ROUNDING: Option<[f64; 2]>;
+    /// The error bounds of a layer with this output, over those in f32.
+    const ERROR_SCALE: f64 = 1.0;
     fn draw(rng: &mut Rng) -> Self;
     fn widen(self) -> f64;
 }
@@ -46,6 +48,18 @@ floats!(
     f16: f16::from_f32_const, f16::to_f64_const,
     bf16: bf16::from_f32_const, bf16::to_f64_const
 );
+
+impl Sample for f64 {
+    const UNWRITTEN: Self = Self::NAN;
+    const ROUNDING: Option<[f64; 2]> = Some([Self::EPSILON / 2.0, 0.0]);
+    const ERROR_SCALE: f64 = 1.0 / (1 << 29) as f64;
+    fn draw(rng: &mut Rng) -> Self {
+        rng.f64() - FLOAT_BOUND
+    }
+    fn widen(self) -> f64 {
+        self
+    }
+}
 
 macro_rules! integers {
     ($($integer:ty: $draw:expr),*) => {$(

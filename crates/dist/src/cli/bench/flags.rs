@@ -79,6 +79,7 @@ pub struct Flags {
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Dtype {
     F32,
+    F64,
     F16,
     Bf16,
     Int8,

@@ -1,13 +1,15 @@
 //! The plain loop that `-v` holds the library to. It shares no code with the library.
 //!
-//! Sums are f64, which is exact for integers: none comes near 2^53.
+//! Sums are f64, which is exact for integers: none comes near 2^53. They carry their rounding errors along, and so
+//! can judge f64 too.
 
-use conv_gemm::{Activation, Layout, PaddingMode, Quantization};
+use conv_gemm::{Layout, PaddingMode, Quantization};
 use fastrand::Rng;
 use rayon::prelude::*;
 
 use super::curves::{self, activated};
 use super::data::{FLOAT_BOUND, Sample};
+use crate::cli::flags::Curve;
 use crate::cli::problem::{Axis, Problem};
 
 /// The multiply-adds that take about a second. Past them, a sample of the outputs is compared.
@@ -22,7 +24,7 @@ pub struct Epilogue {
     /// One for each output channel, or none.
     pub bias: Vec<f64>,
     pub relu: bool,
-    pub activation: Option<Activation>,
+    pub activation: Option<Curve>,
     /// A multiplier for each output channel, and the quantization of a u8 output.
     pub requantize: Option<(Vec<f32>, Quantization)>,
 }
@@ -47,6 +49,27 @@ pub struct Verdict {
 impl Verdict {
     pub fn is_valid(&self) -> bool {
         self.mismatches.is_empty()
+    }
+}
+
+/// The terms of one output.
+#[derive(Default)]
+struct Sum {
+    rounded: f64,
+    /// What the additions have rounded away.
+    lost: f64,
+    /// The sum of the terms' magnitudes.
+    magnitude: f64,
+    largest_input: f64,
+}
+
+impl Sum {
+    fn add(&mut self, term: f64) {
+        let next = self.rounded + term;
+        let taken = next - self.rounded;
+        self.lost += (self.rounded - (next - taken)) + (term - taken);
+        self.rounded = next;
+        self.magnitude += term.abs();
     }
 }
 
@@ -142,24 +165,25 @@ impl<W: Sample> Reference<'_, W> {
         let problem = self.problem;
         let source = Shape::new(self.layout, problem.channels, &problem.input_size());
         let target = Shape::new(self.layout, problem.filters, &problem.output_size());
-        let transform_errors: Vec<f64> = (0..problem.filters)
-            .map(|filter| if plain_sums { 0.0 } else { 5e-6 * FLOAT_BOUND * self.filter_norm(filter) })
-            .collect();
+        let transformed_norms: Vec<f64> =
+            (0..problem.filters).map(|filter| if plain_sums { 0.0 } else { self.filter_norm(filter) }).collect();
         let summing_error = (4.0 + 2.0 * (problem.depth() as f64).sqrt()) / f64::from(1 << 24);
 
         let mismatch = |index: usize| {
             let place = target.place(index);
             let extras = [self.epilogue.bias.get(place.channel).copied(), addend.map(|addend| addend[index].widen())];
-            let (mut sum, mut magnitude) = self.sum(input, &source, place);
-            for extra in extras.into_iter().flatten() {
-                (sum, magnitude) = (sum + extra, magnitude + extra.abs());
-            }
+            let mut terms = self.sum(input, &source, place);
+            extras.into_iter().flatten().for_each(|extra| terms.add(extra));
+            let sum = terms.rounded + terms.lost;
             let (wanted, got) = (self.finish(sum, place.channel), output[index].widen());
             // An activation can put an integer on the other side of a tie.
             let allowed = Y::ROUNDING.map_or(f64::from(self.epilogue.activation.is_some()), |[relative, absolute]| {
-                let of_sum = summing_error * magnitude + transform_errors[place.channel];
+                // A transform keeps one bound over the image, and another over the output's own window.
+                let of_transform =
+                    (5e-6 * FLOAT_BOUND).min(1e-4 * terms.largest_input) * transformed_norms[place.channel];
+                let of_sum = Y::ERROR_SCALE * (summing_error * terms.magnitude + of_transform);
                 let before_rounding =
-                    self.epilogue.activation.map_or(of_sum, |activation| curves::error(activation, sum, of_sum));
+                    self.epilogue.activation.map_or(of_sum, |curve| curves::error(curve, sum, of_sum, Y::ERROR_SCALE));
                 before_rounding + (wanted.abs() + before_rounding) * relative + absolute
             });
             let right = (got - wanted).abs() <= allowed;
@@ -233,8 +257,8 @@ impl<W: Sample> Reference<'_, W> {
         })
     }
 
-    /// The sum of an output's products, and the sum of their magnitudes.
-    fn sum<X: Sample>(&self, input: &[X], source: &Shape, place: Place) -> (f64, f64) {
+    /// The products of an output.
+    fn sum<X: Sample>(&self, input: &[X], source: &Shape, place: Place) -> Sum {
         const POINT: Axis = Axis { input: 1, kernel: 1, stride: 1, dilation: 1, pads: [0; 2], output_padding: 0 };
         let Problem { channels, filters, groups, .. } = *self.problem;
         let [depth, height, width] = three_axes(&self.problem.axes, POINT);
@@ -242,7 +266,7 @@ impl<W: Sample> Reference<'_, W> {
         let first_channel = place.channel / (filters / groups) * (channels / groups);
         let (filter, weight_step) = self.filter_start(place.channel);
 
-        let (mut sum, mut magnitude) = (0.0, 0.0);
+        let mut sum = Sum::default();
         for (t, d) in self.taps(depth, place.position[0]) {
             for (r, h) in self.taps(height, place.position[1]) {
                 for (s, w) in self.taps(width, place.position[2]) {
@@ -250,13 +274,13 @@ impl<W: Sample> Reference<'_, W> {
                     let tap = filter + (t * height.kernel + r) * width.kernel + s;
                     for channel in 0..channels / groups {
                         let x = input[pixel + channel * source.channel_stride].widen() - input_zero;
-                        let product = x * (self.weights[tap + channel * weight_step].widen() - weight_zero);
-                        (sum, magnitude) = (sum + product, magnitude + product.abs());
+                        sum.add(x * (self.weights[tap + channel * weight_step].widen() - weight_zero));
+                        sum.largest_input = sum.largest_input.max(x.abs());
                     }
                 }
             }
         }
-        (sum, magnitude)
+        sum
     }
 
     fn finish(&self, sum: f64, channel: usize) -> f64 {
@@ -276,6 +300,16 @@ mod tests {
 
     /// Checks the output of a 3x3 box filter over 4 images of ones, each 20x20, after `damage`.
     fn verdict(budget: usize, damage: impl FnOnce(&mut [f32])) -> Verdict {
+        verdict_on(1.0, true, budget, damage)
+    }
+
+    /// The same over images of any one value, and for a transform unless `plain_sums`.
+    fn verdict_on<T: Sample + From<f32>>(
+        value: f32,
+        plain_sums: bool,
+        budget: usize,
+        damage: impl FnOnce(&mut [T]),
+    ) -> Verdict {
         let axis = Axis { input: 20, kernel: 3, stride: 1, dilation: 1, pads: [0; 2], output_padding: 0 };
         let problem = Problem { batch: 4, channels: 1, filters: 1, groups: 1, transposed: false, axes: vec![axis; 2] };
         let reference = Reference {
@@ -286,9 +320,9 @@ mod tests {
             zero_points: [0; 2],
             epilogue: Epilogue::default(),
         };
-        let mut output = vec![9.0; 4 * 18 * 18];
+        let mut output = vec![T::from(9.0 * value); 4 * 18 * 18];
         damage(&mut output);
-        reference.check_within(budget, &[1f32; 4 * 20 * 20], None, &output, true)
+        reference.check_within(budget, &[value; 4 * 20 * 20], None, &output, plain_sums)
     }
 
     #[test]
@@ -296,6 +330,15 @@ mod tests {
         assert!(verdict(BUDGET, |_| {}).is_valid());
         let mismatches = verdict(BUDGET, |output| output[18 * 18 + 2 * 18 + 3] = 9.0 + 1.0 / 65536.0).mismatches;
         assert_eq!(mismatches, ["image 1, channel 0, position [2, 3]: 9.000015258789063, expected 9"]);
+    }
+
+    #[test]
+    fn f64_and_faint_windows_have_bounds_of_their_own() {
+        for (error, is_valid) in [(2e-15, true), (1e-13, false)] {
+            assert_eq!(verdict_on::<f64>(1.0, false, BUDGET, |output| output[5] += error).is_valid(), is_valid);
+        }
+        assert!(verdict_on::<f32>(0.5, false, BUDGET, |output| output[5] += 1e-5).is_valid());
+        assert!(!verdict_on::<f32>(0.001, false, BUDGET, |output| output[5] += 1e-5).is_valid());
     }
 
     #[test]

@@ -17,10 +17,12 @@ impl<'a> Bench<'a> {
     pub fn workload(&self) -> Result<Measurement> {
         match (self.flags.dtype, self.flags.gemm.is_some()) {
             (Dtype::F32, false) => self.float_layer::<f32>(),
+            (Dtype::F64, false) => self.double_layer(),
             (Dtype::F16, false) => self.float_layer::<f16>(),
             (Dtype::Bf16, false) => self.float_layer::<bf16>(),
             (Dtype::Int8, false) => self.quantized_layer(),
             (Dtype::F32, true) => self.product::<f32>(),
+            (Dtype::F64, true) => self.product::<f64>(),
             (Dtype::F16, true) => self.product::<f16>(),
             (Dtype::Bf16, true) => self.product::<bf16>(),
             (Dtype::Int8, true) => self.product::<i8>(),
@@ -63,9 +65,12 @@ impl<'a> Bench<'a> {
         random(problem.weight_len(), Seed::Weights)
     }
 
-    fn plan<X: Stored, Y: Stored>(&self, conv: Conv<X, Y>) -> Result<Job<'a, X, Y>> {
+    fn configure<X: Stored, Y: Stored>(&self, conv: Conv<X, Y>) -> Conv<X, Y> {
         let conv = self.flags.shared.configure(self.problem.shape(conv), self.problem.batch);
-        let conv = if self.relu() { conv.relu() } else { conv };
+        if self.relu() { conv.relu() } else { conv }
+    }
+
+    fn plan<X: Stored, Y: Stored>(&self, conv: Conv<X, Y>) -> Result<Job<'a, X, Y>> {
         Ok(self.engine.plan(&conv, &self.problem.input_size())?.1)
     }
 
@@ -86,7 +91,16 @@ impl<'a> Bench<'a> {
         let epilogue = self.epilogue(&bias, None);
         self.measure(&self.reference(&weights, epilogue), || {
             let conv = Conv::new(&weights[..], &self.problem.weight_shape());
-            self.plan(if self.fused() { conv.bias(&bias) } else { conv })
+            self.plan(self.configure(if self.fused() { conv.bias(&bias) } else { conv }))
+        })
+    }
+
+    fn double_layer(&self) -> Result<Measurement> {
+        let weights = self.weights::<f64, f64, f64>()?;
+        let bias = self.bias::<f64>()?;
+        self.measure(&self.reference(&weights, self.epilogue(&bias, None)), || {
+            let conv = self.configure(Conv::from_f64(&weights, &self.problem.weight_shape()));
+            self.plan(self.flags.shared.refine(if self.fused() { conv.bias_f64(&bias) } else { conv }))
         })
     }
 
@@ -107,7 +121,7 @@ impl<'a> Bench<'a> {
                 .weight_scales(&weight_scales)
                 .weight_zero_points(&[weight_zero])
                 .requantize(output);
-            self.plan(if self.fused() { conv.integer_bias(&bias) } else { conv })
+            self.plan(self.configure(if self.fused() { conv.integer_bias(&bias) } else { conv }))
         })
     }
 

@@ -19,7 +19,7 @@ Examples:
 #[derive(clap::Parser)]
 #[command(name = "conv-run", version, after_help = EXAMPLES, allow_negative_numbers = true)]
 pub struct Flags {
-    /// The batch: floats, or integers of 8 or 16 bits; one image may lack the batch axis
+    /// The batch: floats or integers; one image may lack the batch axis
     #[arg(long, value_name = "FILE")]
     pub input: PathBuf,
     /// K x C/G x kernel in either layout, or C x K/G x kernel when transposed; or a bare 1-D or 2-D filter
@@ -54,7 +54,10 @@ pub struct Flags {
     relu: bool,
     /// Clamp the output, in real values also when it is quantized
     #[arg(long, value_name = "LO,HI", value_parser = bounds, allow_hyphen_values = true)]
-    clamp: Option<[f32; 2]>,
+    clamp: Option<[f64; 2]>,
+    /// Arithmetic and output of a float layer [default: f64 for float64 and for integers past 16 bits]
+    #[arg(long, value_enum)]
+    pub dtype: Option<Precision>,
     /// Under MPI: all ranks see the same files, and each reads and writes its own part
     #[arg(long)]
     pub shared_files: bool,
@@ -62,6 +65,12 @@ pub struct Flags {
     pub quantization: QuantizationFlags,
     #[command(flatten)]
     pub shared: SharedFlags,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Precision {
+    F32,
+    F64,
 }
 
 #[derive(clap::Args)]
@@ -118,7 +127,7 @@ fn padding(text: &str) -> Result<Padding, &'static str> {
     }
 }
 
-fn bounds(text: &str) -> Result<[f32; 2], &'static str> {
+fn bounds(text: &str) -> Result<[f64; 2], &'static str> {
     let parse = |(low, high): (&str, &str)| Some([low.parse().ok()?, high.parse().ok()?]);
     text.split_once(',').and_then(parse).ok_or("expected two numbers like 0,6 or -inf,1")
 }
@@ -136,10 +145,16 @@ impl Flags {
             .output_padding(&self.output_padding[..]);
         let conv = if self.residual_last { conv.residual_last() } else { conv };
         match self.clamp {
-            Some([low, high]) => conv.clamp(low, high),
+            Some([low, high]) => conv.clamp(low as f32, high as f32),
             None if self.relu => conv.relu(),
             None => conv,
         }
+    }
+
+    /// The same with all the digits of the values.
+    pub fn configure_f64(&self, conv: Conv<f64>) -> Conv<f64> {
+        let conv = self.shared.refine(self.configure(conv));
+        if let Some([low, high]) = self.clamp { conv.clamp_f64(low, high) } else { conv }
     }
 
     /// The first flag that would have no effect, or that lacks its partner, with what it needs.
@@ -150,7 +165,7 @@ impl Flags {
         let output_scale = ("--output-scale", q.output_scale.is_some());
         let residual_scale = ("--residual-scale", q.residual_scale.is_some());
         let residual = ("--residual", self.residual.is_some());
-        let integers = ("uint8 or int8 input and weights", integers);
+        let integers = ("uint8 or int8 input and weights, without --dtype", integers);
         let needs = [
             (("--input-zero-point", q.input_zero_point.is_some()), integers),
             (("--weight-zero-point", q.weight_zero_point.is_some()), integers),

@@ -25,7 +25,7 @@ macro_rules! stored {
     )*};
 }
 // NumPy lacks bf16, and keeps it as raw bytes.
-stored!(f32: 'f', f16: 'f', bf16: 'V', u8: 'u', i8: 'i', i32: 'i');
+stored!(f32: 'f', f64: 'f', f16: 'f', bf16: 'V', u8: 'u', i8: 'i', i32: 'i');
 
 /// All that stands before the elements of an array in C order.
 pub fn of_array<T: Stored>(shape: &[usize]) -> Vec<u8> {

@@ -21,7 +21,7 @@ use crate::aligned::Aligned;
 use crate::blocks::Block;
 use destination::Destination;
 pub use flags::Flags;
-use flags::PerChannel;
+use flags::{PerChannel, Precision};
 pub use header::Stored;
 use npy::Array;
 use shapes::Shapes;
@@ -35,18 +35,19 @@ impl Command for Flags {
 
     fn execute(&self, engine: &Engine) -> Result<()> {
         let (input, weight) = (Array::open("--input", &self.input)?, Array::open("--weight", &self.weight)?);
-        // Wider integers would lose digits in float32.
-        if !(input.is_float() || input.is_byte() || matches!(input.dtype.as_str(), "uint16" | "int16")) {
-            return input.wrong_type("float32, float16, float64, or integers of 8 or 16 bits");
-        }
-        let integers = input.is_byte() && weight.is_byte();
+        let precision = self.dtype.unwrap_or(input.precision()?);
+        let integers = input.is_byte() && weight.is_byte() && self.dtype.is_none();
         if let Some((flag, need)) = self.unmet_need(integers) {
             bail!("{flag} needs {need}");
         }
         let shapes = Shapes::new(&input, &weight, &self.shared)?;
         let destination = Destination::new(&self.output, self.shared_files && engine.ranks() > 1)?;
         let task = Task { flags: self, engine, input, shapes, destination };
-        if integers { task.integers(weight) } else { task.floats(weight) }
+        match precision {
+            _ if integers => task.integers(weight),
+            Precision::F32 => task.floats(weight),
+            Precision::F64 => task.doubles(weight),
+        }
     }
 }
 
@@ -69,7 +70,17 @@ impl Task<'_> {
         if let Some(bias) = self.bias()? {
             conv = conv.bias(&bias.floats()?);
         }
-        if self.input.dtype == "float16" { self.convolve(conv.activations::<f16>()) } else { self.convolve(conv) }
+        let stays_half = self.input.dtype == "float16" && self.flags.dtype.is_none();
+        if stays_half { self.convolve(conv.activations::<f16>()) } else { self.convolve(conv) }
+    }
+
+    fn doubles(self, weight: Array) -> Result<()> {
+        let mut conv = Conv::from_f64(&weight.values()?, &self.shapes.weight);
+        if let Some(bias) = self.bias()? {
+            conv = conv.bias_f64(&bias.values()?);
+        }
+        let conv = self.flags.configure_f64(conv);
+        self.write_output(&conv)
     }
 
     fn integers(self, weight: Array) -> Result<()> {
@@ -109,7 +120,12 @@ impl Task<'_> {
     }
 
     fn convolve<X: Stored, Y: Stored>(self, conv: Conv<X, Y>) -> Result<()> {
-        let (plan, job) = self.engine.plan(&self.flags.configure(conv), &self.shapes.size)?;
+        let conv = self.flags.configure(conv);
+        self.write_output(&conv)
+    }
+
+    fn write_output<X: Stored, Y: Stored>(self, conv: &Conv<X, Y>) -> Result<()> {
+        let (plan, job) = self.engine.plan(conv, &self.shapes.size)?;
         let batch = self.shapes.batch;
         let shape = self.shapes.of_output_file(plan.output_shape(batch));
         let residual = self.flags.residual.as_ref().map(|path| Array::open("--residual", path)).transpose()?;
@@ -119,9 +135,6 @@ impl Task<'_> {
         }
         let header = header::of_array::<Y>(&shape);
         let writer = self.destination.begin(header.len(), elements(&[batch, plan.output_len(), size_of::<Y>()]))?;
-        if self.input.dtype == "float64" {
-            super::tell("note: the float64 input was narrowed to float32");
-        }
         let sources = Sources { input: self.input, residual };
         let depth = elements(&self.shapes.weight[1..]);
         match job.run_on_shared_files.filter(|_| self.flags.shared_files) {

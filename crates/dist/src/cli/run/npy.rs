@@ -9,6 +9,7 @@ use bytemuck::Pod;
 use conv_gemm::f16;
 use npyz::{DType, Endianness, Order, TypeChar};
 
+use super::flags::Precision;
 use super::header::{self, Stored};
 use crate::aligned::Aligned;
 use crate::blocks::Excerpt;
@@ -17,6 +18,7 @@ use crate::cli::tell;
 
 /// The elements that are converted at a time.
 const CHUNK: usize = 16 << 10;
+const NUMBERS: &str = "floats or integers of up to 64 bits";
 
 trait Bytes: Read + Seek + Send {}
 
@@ -81,6 +83,15 @@ impl Array {
 
     pub fn is_float(&self) -> bool {
         self.dtype.starts_with("float")
+    }
+
+    /// The narrowest floats that lose nothing of its type, as far as any do.
+    pub fn precision(&self) -> Result<Precision> {
+        match self.dtype.as_str() {
+            "float16" | "float32" | "uint8" | "int8" | "uint16" | "int16" => Ok(Precision::F32),
+            "float64" | "uint32" | "int32" | "uint64" | "int64" => Ok(Precision::F64),
+            _ => self.wrong_type(NUMBERS),
+        }
     }
 
     pub fn is_byte(&self) -> bool {
@@ -156,7 +167,7 @@ impl Array {
         Ok(Array { bytes: Box::new(copy), start: 0, ..self })
     }
 
-    /// Elements of type `T`. Other numbers pass as float32, where a no-data value past its range becomes infinite.
+    /// Elements of type `T`. Other numbers pass as the wide floats. A no-data value past the range of f32 becomes infinite.
     pub fn read<T: Stored>(&mut self, excerpt: &Excerpt, to: &mut [T]) -> Result<()> {
         let read = excerpt.stretches().try_for_each(|at| self.read_values(at.in_tensor.start, &mut to[at.in_excerpt]));
         read.with_context(|| format!("cannot read {}", self.label))
@@ -204,6 +215,9 @@ impl Array {
         if self.dtype == expected {
             return Ok(self.read_raw(first, to)?);
         }
+        if expected == "float64" {
+            return self.read_numbers(first, bytemuck::cast_slice_mut(to), Ok);
+        }
         if expected != "float32" {
             return self.wrong_type(&expected);
         }
@@ -231,7 +245,7 @@ impl Array {
             "int32" => self.converted(first, to, |value: i32| convert(value.into())),
             "uint64" => self.converted(first, to, |value: u64| convert(value as f64)),
             "int64" => self.converted(first, to, |value: i64| convert(value as f64)),
-            _ => self.wrong_type("floats or integers of up to 64 bits"),
+            _ => self.wrong_type(NUMBERS),
         }
     }
 
