@@ -61,6 +61,7 @@ pub fn run(flags: &Flags) -> Result<()> {
             layers.len()
         )?;
     }
+    writeln!(out, "// Today's choices are as good without: {}.", needless(&layers, before).join(", "))?;
     let by_regret = cases.iter().zip(&layers).sorted_by(|a, b| regret(b.1, fitted).total_cmp(&regret(a.1, fitted)));
     for (case, plans) in by_regret.take(flags.layers.worst) {
         let by_cost = plans.iter().sorted_by(|a, b| a.counts.cycles(fitted).total_cmp(&b.counts.cycles(fitted)));
@@ -82,8 +83,35 @@ pub fn run(flags: &Flags) -> Result<()> {
     Ok(writeln!(out, "}};")?)
 }
 
+/// The counts that can go, one after the other, without making the choices slower on average.
+fn needless(layers: &[Vec<Timed>], mut prices: Counts) -> Vec<&'static str> {
+    let loss = |prices: Counts| layers.iter().map(|plans| regret(plans, prices).ln()).sum::<f64>();
+    let mut names = Vec::new();
+    for index in 0..prices.named().len() {
+        let mut trial = prices;
+        *trial.named()[index].1 = 0.0;
+        let is_counted = |plan: &Timed| *{ plan.counts }.named()[index].1 > 0.0;
+        if layers.iter().flatten().any(is_counted) && loss(trial) <= loss(prices) {
+            prices = trial;
+            names.push(prices.named()[index].0);
+        }
+    }
+    names
+}
+
 /// The time of the plan that these prices choose, over that of the fastest.
 fn regret(plans: &[Timed], prices: Counts) -> f64 {
     let chosen = plans.iter().min_by(|a, b| a.counts.cycles(prices).total_cmp(&b.counts.cycles(prices)));
     chosen.map_or(1.0, |chosen| plans.iter().map(|plan| chosen.seconds / plan.seconds).fold(1.0, f64::max))
+}
+
+#[test]
+fn a_count_is_needless_if_no_choice_needs_it() {
+    let prices = Counts::default().zip(Counts::default(), |_, _| 1.0);
+    let plan = |rows, calls, seconds| Timed {
+        name: String::new(),
+        counts: Counts { rows, calls, ..Counts::default() },
+        seconds,
+    };
+    assert_eq!(needless(&[vec![plan(9.0, 1.0, 2.0), plan(1.0, 2.0, 1.0)]], prices), ["calls"]);
 }

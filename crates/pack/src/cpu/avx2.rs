@@ -7,7 +7,9 @@ use std::mem::MaybeUninit;
 
 use bytemuck::cast;
 
-use super::descriptor::{ByteProducts, Counts, Descriptor};
+use super::counts::Counts;
+use super::descriptor::{ByteProducts, Descriptor};
+use super::prices;
 use super::short::{read_short, write_short};
 use super::simd::{MAX_LANES, Native, Routine, Simd};
 
@@ -19,48 +21,8 @@ pub const PAIRS: u8 = 0;
 pub const VNNI: u8 = 1;
 pub const IMITATED_VNNI: u8 = 2;
 
-/// Each is a geometric mean of fits on two cores: three parts Zen 3, and one part Emerald Rapids.
-const PRICES: Counts = Counts {
-    multiplies: 0.6,
-    short_multiplies: 0.706,
-    byte_multiplies: 0.918,
-    idle_steps: 0.865,
-    cold_bytes: 0.188,
-    cached_bytes: 0.0153,
-    copied_weight_bytes: 0.0859,
-    rows: 1.6,
-    ragged_rows: 4.37,
-    segments: 1.7,
-    calls: 210.0,
-    tasks: 842.0,
-    tile_runs: 527.0,
-    filter_lines: 1.92,
-    edge_multiplies: 1.66,
-    sliding_loads: 0.568,
-    permuted_loads: 0.384,
-    integer_loads: 0.106,
-    sliding_addresses: 5.96,
-    sliding_outputs: 2.81,
-    lines_copied: 159.0,
-    lines_finished: 31.9,
-    vectors_copied: 4.58,
-    panel_vectors: 7.63,
-    inputs_transposed: 1.0,
-    outputs_transposed: 0.988,
-    elements_moved: 1.55,
-    winograd_vectors: 1.99,
-    winograd_steps: 0.468,
-    winograd_inputs: 7.95,
-    far_vectors: 4.08,
-    fft_steps: 2.5,
-    far_fft_steps: 0.471,
-    fft_calls: 55.3,
-    lane_products: 1.36,
-    lane_vectors: 1.32,
-};
-
 /// Estimates: an integer product is one instruction.
-const VNNI_PRICES: Counts = Counts { short_multiplies: 0.6, byte_multiplies: 0.6, ..PRICES };
+const VNNI_PRICES: Counts = Counts { short_multiplies: 0.6, byte_multiplies: 0.6, ..prices::AVX2 };
 
 entry_point!(Enter, has_avx2, Avx2::<PAIRS>(()), "avx2", "fma", "f16c");
 entry_point!(EnterVnni, has_vnni, Avx2::<VNNI>(()), "avx2", "fma", "f16c", "avxvnni");
@@ -102,7 +64,7 @@ impl<const DOTS: u8> Simd for Avx2<DOTS> {
         byte_products: if DOTS == PAIRS { ByteProducts::SaturatingPairs } else { ByteProducts::Exact },
         prefers_matrixmultiply: false,
         is_compact: false,
-        prices: if DOTS == PAIRS { PRICES } else { VNNI_PRICES },
+        prices: if DOTS == PAIRS { prices::AVX2 } else { VNNI_PRICES },
     };
 
     #[inline(always)]

@@ -5,92 +5,12 @@ use std::arch::x86_64::*;
 use std::convert::identity;
 use std::mem::MaybeUninit;
 
-use super::descriptor::{ByteProducts, Counts, Descriptor};
+use super::descriptor::{ByteProducts, Descriptor};
+use super::prices;
 use super::simd::{MAX_LANES, MAX_SCATTER_STEP, Native, Routine, Simd};
 
 #[derive(Clone, Copy)]
 pub struct Avx512<const VNNI: bool>(());
-
-/// Fitted on two cores of Skylake. What waits for memory varies most between fits, and has a price from the upper end.
-const PRICES: Counts = Counts {
-    multiplies: 0.6,
-    short_multiplies: 1.0,
-    byte_multiplies: 1.73,
-    idle_steps: 1.07,
-    cold_bytes: 0.263,
-    cached_bytes: 0.0818,
-    copied_weight_bytes: 0.0514,
-    rows: 0.582,
-    ragged_rows: 2.35,
-    segments: 0.866,
-    calls: 234.0,
-    tasks: 849.0,
-    tile_runs: 618.0,
-    filter_lines: 2.06,
-    edge_multiplies: 2.09,
-    sliding_loads: 0.541,
-    permuted_loads: 0.108,
-    integer_loads: 0.119,
-    sliding_addresses: 14.4,
-    sliding_outputs: 7.06,
-    lines_copied: 204.0,
-    lines_finished: 39.7,
-    vectors_copied: 6.62,
-    panel_vectors: 8.99,
-    inputs_transposed: 0.74,
-    outputs_transposed: 0.798,
-    elements_moved: 1.7,
-    winograd_vectors: 3.27,
-    winograd_steps: 0.401,
-    winograd_inputs: 9.17,
-    far_vectors: 12.0,
-    fft_steps: 3.58,
-    far_fft_steps: 2.35,
-    fft_calls: 80.0,
-    lane_products: 0.729,
-    lane_vectors: 1.09,
-};
-
-/// Both makers have it, so each price is the geometric mean of fits on Emerald Rapids and on Zen 5.
-/// Only `short_multiplies` is set by hand, near that of bytes: both are one instruction.
-const VNNI_PRICES: Counts = Counts {
-    multiplies: 0.6,
-    short_multiplies: 0.7,
-    byte_multiplies: 0.539,
-    idle_steps: 0.856,
-    cold_bytes: 0.189,
-    cached_bytes: 0.0541,
-    copied_weight_bytes: 0.0481,
-    rows: 0.63,
-    ragged_rows: 5.43,
-    segments: 0.638,
-    calls: 192.0,
-    tasks: 602.0,
-    tile_runs: 437.0,
-    filter_lines: 1.97,
-    edge_multiplies: 2.36,
-    sliding_loads: 0.313,
-    permuted_loads: 0.258,
-    integer_loads: 0.0847,
-    sliding_addresses: 6.77,
-    sliding_outputs: 5.18,
-    lines_copied: 142.0,
-    lines_finished: 18.2,
-    vectors_copied: 4.99,
-    panel_vectors: 5.92,
-    inputs_transposed: 0.545,
-    outputs_transposed: 0.59,
-    elements_moved: 1.41,
-    winograd_vectors: 4.25,
-    winograd_steps: 0.142,
-    winograd_inputs: 7.64,
-    far_vectors: 7.79,
-    fft_steps: 2.98,
-    far_fft_steps: 0.818,
-    fft_calls: 70.3,
-    lane_products: 0.624,
-    lane_vectors: 1.01,
-};
 
 entry_point!(
     Enter,
@@ -174,7 +94,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         byte_products: if VNNI { ByteProducts::Exact } else { ByteProducts::SaturatingPairs },
         prefers_matrixmultiply: false,
         is_compact: false,
-        prices: if VNNI { VNNI_PRICES } else { PRICES },
+        prices: if VNNI { prices::AVX512_VNNI } else { prices::AVX512 },
     };
 
     #[inline(always)]

@@ -18,6 +18,7 @@ mod avx2;
 mod avx512;
 mod cache;
 pub mod convert;
+mod counts;
 mod cursor;
 mod descriptor;
 mod doubles;
@@ -28,13 +29,15 @@ mod neon;
 #[cfg(all(feature = "plain-vnni", target_arch = "x86_64"))]
 mod plain_vnni;
 mod portable;
+mod prices;
 mod real;
 mod short;
 mod simd;
 
 pub use cache::{LINE, level2_cache_bytes};
+pub use counts::Counts;
 pub use cursor::{Cursor, CursorMut};
-pub use descriptor::{ByteProducts, Counts, Descriptor};
+pub use descriptor::{ByteProducts, Descriptor};
 pub use list::{Cpu, Isa, Visitor};
 pub use real::{Real, Scalar};
 pub use simd::{MAX_LANES, MAX_SCATTER_STEP, Native, Routine, Simd};

@@ -7,16 +7,17 @@ use std::mem::MaybeUninit;
 
 use bytemuck::must_cast as cast;
 
-use super::descriptor::{ByteProducts, Counts, Descriptor};
+use super::counts::Counts;
+use super::descriptor::{ByteProducts, Descriptor};
+use super::prices;
 use super::short::{load_sixteen, store_sixteen};
 use super::simd::{MAX_LANES, Native, Routine, Simd};
 
 #[derive(Clone, Copy)]
 pub struct Neon<const DOT: bool>(());
 
-/// Estimates, for two pipes: the portable ones, which are for as many lanes.
-const PRICES: Counts =
-    Counts { multiplies: 0.55, short_multiplies: 1.1, byte_multiplies: 0.55, ..super::portable::Portable::CPU.prices };
+/// Estimates, for two pipes.
+const PRICES: Counts = Counts { multiplies: 0.55, short_multiplies: 1.1, byte_multiplies: 0.55, ..prices::AVX2 };
 
 entry_point!(Enter, has_neon, Neon::<false>(()), "neon");
 entry_point!(EnterDot, has_dot, Neon::<true>(()), "neon", "dotprod");
