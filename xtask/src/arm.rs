@@ -28,7 +28,7 @@ const TOO_SLOW: [&str; 15] = [
     "floats::every_tile",
     "alike_channels",
     "long_means",
-    "marks_that_cancel",
+    "values_that_cancel",
     "too_large_for_a_window",
     "several_blocks",
     "scratch_is_bounded",

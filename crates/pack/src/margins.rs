@@ -61,13 +61,25 @@ pub struct Margins {
     pub before: [usize; 3],
     /// Its size.
     pub stored: [usize; 3],
+    /// The signals that take turns along the width. Each has margins of its own.
+    pub interleaved: usize,
 }
 
 impl Margins {
     /// The stored position that a position of the larger image shows.
     #[inline]
     pub fn source(&self, axis: usize, position: usize) -> usize {
-        let (at, size) = (position.wrapping_sub(self.before[axis]) as isize, self.stored[axis] as isize);
+        let at = position.wrapping_sub(self.before[axis]) as isize;
+        let size = self.stored[axis] as isize;
+        if axis < 2 || self.interleaved == 1 || (0..size).contains(&at) {
+            return self.shown(at, size);
+        }
+        let signals = self.interleaved as isize;
+        self.shown(at.div_euclid(signals), size / signals) * self.interleaved + at.rem_euclid(signals) as usize
+    }
+
+    #[inline]
+    fn shown(&self, at: isize, size: isize) -> usize {
         // Most pads are narrower than the image, and need no division.
         let wrapped = |period: isize| match at {
             _ if (-period..0).contains(&at) => at + period,

@@ -4,8 +4,8 @@
 //! the frames of a video do. Then the weights of one tap act as their sum, and if they are alike too, every addition
 //! rounds the same way. The estimate takes the worst of the three. Its constants were measured, not proved.
 
-use conv_pack::Result;
 use conv_pack::cpu::Cpu;
+use conv_pack::{Result, zeros};
 
 use super::candidate::Refusal;
 use crate::kernel::levels::Scale;
@@ -44,6 +44,17 @@ pub struct Norms {
     alike: f64,
 }
 
+/// The weights that are read at a time, unless one channel has more.
+const COPIED_WEIGHTS: usize = 1024;
+
+/// Several sums side by side do not wait for each other.
+#[inline]
+fn total(values: &[f64], term: impl Fn(f64) -> f64) -> f64 {
+    let (chunks, rest) = values.as_chunks::<8>();
+    let sums = chunks.iter().fold([0.0; 8], |sums, chunk| std::array::from_fn(|lane| sums[lane] + term(chunk[lane])));
+    sums.into_iter().chain(rest.iter().map(|&value| term(value))).sum()
+}
+
 impl Norms {
     /// `Err` if a weight could leave the range of its type in a transform, or is not a number.
     pub fn of(Part { problem, filters }: &Part<'_>) -> Result<Result<Norms, Refusal>> {
@@ -51,20 +62,31 @@ impl Norms {
             let octaves = Scale::of(problem.cpu.has_doubles()).safe_octaves;
             let limit = f64::from_bits((1023 + u64::from(octaves)) << 52);
             let mut norms = Norms::default();
-            let mut running = conv_pack::zeros::<f64>(problem.taps())?;
+            let taps = problem.taps();
+            let together = (COPIED_WEIGHTS / taps).clamp(1, problem.channels);
+            let mut running = zeros::<f64>(taps)?;
+            let mut copy = zeros::<f64>(together * taps)?;
+            let mut sums = zeros::<f64>(together * taps)?;
             for (group, filter) in filters.each() {
                 let [mut magnitude, mut squares, mut running_squares] = [0.0; 3];
                 running.fill(0.0);
-                for channel in 0..problem.channels {
-                    for (tap, running) in running.iter_mut().enumerate() {
-                        let weight = filters.get(group, filter, channel, tap);
-                        if weight.is_nan() || weight.abs() >= limit {
-                            return Ok(Err(Refusal::LargeWeight(weight, octaves)));
+                for first in (0..problem.channels).step_by(together) {
+                    let weights = &mut copy[..together.min(problem.channels - first) * taps];
+                    filters.originals.copy_taps([group, filter, first], weights);
+                    for (weights, sums) in weights.chunks_exact(taps).zip(sums.chunks_exact_mut(taps)) {
+                        for ((running, weight), sum) in running.iter_mut().zip(weights).zip(sums) {
+                            *running += weight;
+                            *sum = *running;
                         }
-                        *running += weight;
-                        magnitude += weight.abs();
-                        squares += weight * weight;
-                        running_squares += *running * *running;
+                    }
+                    magnitude += total(weights, f64::abs);
+                    squares += total(weights, |weight| weight * weight);
+                    running_squares += total(&sums[..weights.len()], |sum| sum * sum);
+                    let is_wild = |weight: f64| weight.is_nan() || weight.abs() >= limit;
+                    if is_wild(magnitude)
+                        && let Some(&weight) = weights.iter().find(|&&weight| is_wild(weight))
+                    {
+                        return Ok(Err(Refusal::LargeWeight(weight, octaves)));
                     }
                 }
                 if magnitude > 0.0 && magnitude * limit < 1.0 {
@@ -73,7 +95,7 @@ impl Norms {
                 }
                 // This is the Euclidean norm again, on average, if the signs are random.
                 let summed = (2.0 * running_squares / (problem.channels + 1) as f64).sqrt() / magnitude;
-                let agreement = running.iter().map(|sum| sum.abs()).sum::<f64>() / magnitude;
+                let agreement = total(&running, f64::abs) / magnitude;
                 // `max` passes over the NaN of a filter of zeros.
                 norms.euclidean = norms.euclidean.max(squares.sqrt() / magnitude).max(summed);
                 norms.alike = norms.alike.max(summed * agreement * agreement);

@@ -25,9 +25,19 @@ pub trait Candidate: Display {
         false
     }
 
-    /// The size of its weights after their transform. `None` if it adds up the plain products.
+    /// The size of its weights after their transform, if they have one.
     fn transformed_bytes(&self, _: &Problem) -> Option<f64> {
         None
+    }
+
+    /// How large those may get where the usual limit is too small.
+    fn allowed_bytes(&self, _: &Problem) -> f64 {
+        0.0
+    }
+
+    /// Whether each output adds up its plain products.
+    fn is_plain(&self) -> bool {
+        matches!(self.algorithm(), Algorithm::Gemm | Algorithm::Direct)
     }
 
     /// Why these weights rule it out, if they do. This is asked last, since it has to read them.
@@ -58,6 +68,8 @@ pub enum Refusal {
     InexactSums,
     #[error("a weight of {0:e} is not finite, or not below 2^{1}")]
     LargeWeight(f64, u16),
+    #[error("its filters are no outer products")]
+    NotSeparable,
     #[error("its error would be too large")]
     LargeError,
 }
@@ -66,7 +78,7 @@ impl Refusal {
     /// How far the candidate got. The user is told of the one that got furthest.
     pub fn progress(self) -> u8 {
         match self {
-            Refusal::OtherVariant => 0,
+            Refusal::OtherVariant | Refusal::NotSeparable => 0,
             Refusal::InexactSums | Refusal::LargeWeight(..) | Refusal::LargeError => 2,
             _ => 1,
         }

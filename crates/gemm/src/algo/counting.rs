@@ -16,6 +16,9 @@ const NEAR_BYTES: f64 = 1e6;
 /// The steps that starting and finishing a tile of the product is worth.
 pub const TILE_STEPS: f64 = 3.0;
 
+/// What a line costs when a whole plane is copied at once, against one that is copied alone.
+pub const IN_A_PLANE: f64 = 0.2;
+
 /// With fewer rows than this, the product waits for its weights.
 const BUSY_ROWS: f64 = 3.3;
 

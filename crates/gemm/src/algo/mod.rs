@@ -16,6 +16,7 @@ pub mod gemm;
 mod guard;
 mod pixels;
 mod pointwise;
+mod separable;
 mod winograd;
 
 use crate::layer::problem::Problem;
@@ -28,6 +29,7 @@ pub fn candidates(problem: &Problem) -> Vec<Box<dyn Candidate>> {
         pointwise::candidates,
         pixels::candidates,
         depthwise::candidates,
+        separable::candidates,
         winograd::candidates,
         fft::candidates,
     ];

@@ -62,7 +62,8 @@ impl Ready {
         let epilogue = layer.stage.epilogue(formats, checked.output.channels, layer.input, &magnitudes)?;
         let choice = planner::choose(layer, &checked, name)?;
         let runners = choice.parts.iter().map(|part| choice.candidate.prepare(part)).collect::<Result<_>>()?;
-        let parts = choice.parts.iter().map(|part| part.problem).collect();
+        let parts =
+            if layer.transposed { choice.parts.iter().map(|part| part.problem).collect() } else { vec![checked.whole] };
         let gaps = if layer.transposed { Gaps::of(&checked.whole) } else { None };
         let ready = Ready {
             formats,

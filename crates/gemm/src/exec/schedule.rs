@@ -64,7 +64,7 @@ impl<'a> Tensors<'a> {
 #[derive(Debug)]
 pub struct Schedule {
     runners: Vec<Box<dyn Runner>>,
-    /// The problem that each runner was given, which it may have flattened.
+    /// The problem of each runner, before it was lowered or flattened.
     parts: Vec<Problem>,
     problems: Disjoint,
     gaps: Option<Gaps>,
@@ -82,7 +82,10 @@ impl Schedule {
     }
 
     fn tilings(&self) -> impl Iterator<Item = Tiling> {
-        self.runners.iter().zip(&self.parts).map(|(runner, part)| Tiling::new(&part.axes, runner.sides()))
+        self.runners
+            .iter()
+            .zip(&self.parts)
+            .map(|(runner, part)| Tiling::new(&part.axes, part.raised(runner.sides(), Side::PLAIN)))
     }
 
     /// The outputs from one edge of the tiles to the next.
@@ -118,7 +121,7 @@ impl Schedule {
         });
         let moved = kept.iter().map(|&(index, _, ref own)| {
             let part = self.parts[index].cropped(outputs, own, &inputs);
-            (self.runners[index].moved(&part), part)
+            (self.runners[index].moved(&part.lowered()), part)
         });
         let (runners, parts) = moved.unzip();
         let gaps = self.gaps.as_ref().and_then(|gaps| gaps.cropped(outputs, &inputs));

@@ -20,6 +20,7 @@ macro_rules! unrolled {
     )*}};
 }
 
+pub mod axis;
 pub mod bounds;
 pub mod coming;
 pub mod depthwise;

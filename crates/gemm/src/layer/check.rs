@@ -94,6 +94,7 @@ impl Layer {
             channels,
             filters,
             phases_last: is_single_pixel && self.layout == Layout::Nchw,
+            absorbed: [false; 3],
             layout,
             input,
             cpu,
@@ -103,12 +104,14 @@ impl Layer {
             !self.transposed || mode == PaddingMode::Zeros,
             "the padding mode {mode}: a transposed layer has only zeros"
         );
-        let whole = whole.padded_with(mode);
+        let whole = if self.transposed { whole } else { whole.padded_with(mode).absorbing() };
+        let kernel = whole.lowered().kernel();
         let taps = whole.taps();
         let (inner_step, tap) = if self.weight_layout == Layout::Nhwc { (1, inner) } else { (taps, 1) };
         let [filter, channel] = if self.transposed { [inner_step, inner * taps] } else { [inner * taps, inner_step] };
-        let order = Order { group: outer * inner * taps, filter, channel, tap, kernel: whole.kernel() };
+        let order = Order { group: outer * inner * taps, filter, channel, tap, kernel };
         let part = |problem: Problem, taps: [Taps; 3]| {
+            let problem = problem.lowered();
             Ok(Part {
                 problem,
                 filters: Filters::new(weights, &self.weight_zero_points, packings, &problem, order, taps)?,
@@ -117,7 +120,7 @@ impl Layer {
         let lower = |phases: &Phases| phases.parts(&whole)?.map(|(problem, taps)| part(problem, taps)).collect();
         let lowerings = match self.transposed {
             true => Phases::choices(&whole.axes).iter().map(lower).collect::<Result<_>>()?,
-            false => vec![vec![part(whole, whole.kernel().map(Taps::all))?]],
+            false => vec![vec![part(whole, kernel.map(Taps::all))?]],
         };
         let input = ImageShape { channels: groups * channels, size: input_size.to_vec() };
         Ok(Checked { input, output, whole, lowerings })

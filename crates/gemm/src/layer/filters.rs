@@ -74,6 +74,12 @@ impl<'a> Filters<'a> {
         self.each().flat_map(|(group, filter)| self.of(group, filter))
     }
 
+    /// Whether leaving out a tap in the padding is the same as multiplying it by zero.
+    pub fn are_finite(&self) -> Result<bool> {
+        struct AreFinite(bool);
+        Ok(self.packed(&[], || Ok(AreFinite(self.originals.are_finite())))?.0)
+    }
+
     pub fn magnitudes(&self) -> Result<Arc<Magnitudes>> {
         self.packed(&[], || {
             let mut sums = zeros(self.problem.groups * self.problem.filters)?;

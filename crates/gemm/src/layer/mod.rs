@@ -11,5 +11,6 @@ pub mod packings;
 pub mod phases;
 pub mod problem;
 pub mod quantization;
+mod single_taps;
 pub mod stage;
 pub mod weights;

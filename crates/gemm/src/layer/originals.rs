@@ -107,6 +107,15 @@ impl Originals {
         self.zero_point(group, filter) - if self.weights.format() == Format::U8 { 128 } else { 0 }
     }
 
+    /// Whether all of the layer's weights are finite.
+    pub(super) fn are_finite(&self) -> bool {
+        match &self.weights {
+            Weights::Doubles(values) => values.iter().fold(true, |all, weight| all & weight.is_finite()),
+            Weights::Floats(values) => values.iter().fold(true, |all, weight| all & weight.is_finite()),
+            Weights::Signed(_) | Weights::Unsigned(_) => true,
+        }
+    }
+
     pub fn weight_size(&self) -> usize {
         self.weights.format().bytes()
     }
@@ -114,7 +123,7 @@ impl Originals {
     /// The weight of the tap at this offset, less its zero point.
     #[inline]
     pub(super) fn get(&self, group: usize, filter: usize, channel: usize, offset: usize) -> f64 {
-        let at = group * self.order.group + self.starts[filter] + channel * self.order.channel + offset;
+        let at = self.start(group, filter, channel) + offset;
         match &self.weights {
             Weights::Doubles(values) => values[at],
             Weights::Floats(values) => values[at].into(),
@@ -126,10 +135,43 @@ impl Originals {
     /// Copies some of a line of a filter, from the tap at this place on.
     #[inline]
     pub fn copy_line<T: Real>(&self, [group, filter, channel]: [usize; 3], first: [usize; 3], to: &mut [T]) {
-        let start = self.order.offset(&self.taps, first);
-        let step = self.taps[2].step.wrapping_mul(self.order.tap as isize);
-        for (x, weight) in to.iter_mut().enumerate() {
-            *weight = T::nearest(self.get(group, filter, channel, start.wrapping_add_signed(x as isize * step)));
+        let start = self.start(group, filter, channel) + self.order.offset(&self.taps, first);
+        self.copy_spaced((group, filter), start, self.taps[2].step.wrapping_mul(self.order.tap as isize), to);
+    }
+
+    /// Copies the taps of one channel of a filter, or of as many channels as `to` has room for.
+    pub fn copy_taps(&self, [group, filter, first]: [usize; 3], to: &mut [f64]) {
+        let [depth, height, width] = self.taps.map(|taps| taps.count);
+        let is_dense = self.order.tap == 1 && self.order.kernel == [depth, height, width] && self.taps[2].step == 1;
+        if is_dense && self.order.channel == depth * height * width {
+            return self.copy_spaced((group, filter), self.start(group, filter, first), 1, to);
+        }
+        for (channel, taps) in (first..).zip(to.chunks_mut(depth * height * width)) {
+            for (line, to) in taps.chunks_mut(width).enumerate() {
+                self.copy_line([group, filter, channel], [line / height, line % height, 0], to);
+            }
+        }
+    }
+
+    #[inline]
+    fn start(&self, group: usize, filter: usize, channel: usize) -> usize {
+        group * self.order.group + self.starts[filter] + channel * self.order.channel
+    }
+
+    #[inline]
+    fn copy_spaced<T: Real>(&self, (group, filter): (usize, usize), start: usize, step: isize, to: &mut [T]) {
+        fn copy<W: Copy, T>(from: &[W], start: usize, step: isize, to: &mut [T], convert: impl Fn(W) -> T) {
+            match step {
+                1 => to.iter_mut().zip(&from[start..]).for_each(|(to, &weight)| *to = convert(weight)),
+                _ => (0..).zip(to).for_each(|(index, to)| *to = convert(from[start.wrapping_add_signed(index * step)])),
+            }
+        }
+        let whole = |value: i32| T::nearest((value - self.zero_point(group, filter)).into());
+        match &self.weights {
+            Weights::Doubles(values) => copy(values, start, step, to, T::nearest),
+            Weights::Floats(values) => copy(values, start, step, to, |weight| T::nearest(weight.into())),
+            Weights::Signed(values) => copy(values, start, step, to, |weight| whole(weight.into())),
+            Weights::Unsigned(values) => copy(values, start, step, to, |weight| whole(weight.into())),
         }
     }
 }

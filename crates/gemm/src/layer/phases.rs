@@ -107,7 +107,12 @@ impl Phases {
         Phases(axes.each_ref().map(|whole| {
             let longer = whole.kernel % period(whole);
             let runs = [0..longer, longer..whole.kernel.min(period(whole))];
-            runs.into_iter().filter(|phases| !phases.is_empty()).filter_map(|phases| Run::new(whole, phases)).collect()
+            let without_those_cut_off = |phases: Range<usize>| {
+                let mut live = phases.filter(|&phase| Run::new(whole, phase..phase + 1).is_some());
+                let first = live.next()?;
+                Run::new(whole, first..live.next_back().unwrap_or(first) + 1)
+            };
+            runs.into_iter().filter_map(without_those_cut_off).collect()
         }))
     }
 

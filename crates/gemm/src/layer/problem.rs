@@ -23,6 +23,8 @@ pub struct Problem {
     /// Whether the phases of a filter lie side by side in the columns, and not the filters of a phase. On a single
     /// pixel, either is the order of the output in one of the layouts.
     pub phases_last: bool,
+    /// The axes of one tap that are still to be [absorbed](Self::lowered).
+    pub absorbed: [bool; 3],
     pub layout: Layout,
     pub input: Format,
     pub cpu: Cpu,
@@ -61,8 +63,12 @@ impl Problem {
         {
             return self;
         }
-        let margins =
-            Margins { mode, before: self.axes.map(|axis| axis.pad as usize), stored: self.axes.map(|axis| axis.input) };
+        let margins = Margins {
+            mode,
+            before: self.axes.map(|axis| axis.pad as usize),
+            stored: self.axes.map(|axis| axis.input),
+            interleaved: 1,
+        };
         let axes = self.axes.map(|axis| Axis { input: (axis.pad + end(&axis)) as usize, pad: 0, ..axis });
         Problem { axes, margins: Some(margins), ..self }
     }

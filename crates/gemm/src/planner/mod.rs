@@ -42,16 +42,21 @@ impl Choice<'_> {
 
 fn check(layer: &Layer, candidate: &dyn Candidate, problems: &[Problem]) -> Result<(), Refusal> {
     problems.iter().try_for_each(|problem| candidate.check(problem))?;
+    Refusal::Strict.unless(!layer.strict || candidate.is_plain())?;
     let sizes = problems.iter().filter_map(|problem| candidate.transformed_bytes(problem));
     let Some(bytes) = sizes.reduce(|all, bytes| all + bytes) else { return Ok(()) };
-    Refusal::Strict.unless(!layer.strict)?;
-    Refusal::WeightMemory(bytes, MAX_TRANSFORMED_BYTES).unless(bytes < MAX_TRANSFORMED_BYTES as f64)
+    let limit =
+        problems.iter().map(|problem| candidate.allowed_bytes(problem)).sum::<f64>().max(MAX_TRANSFORMED_BYTES as f64);
+    Refusal::WeightMemory(bytes, limit as usize).unless(bytes < limit)
 }
 
 fn is_hopeless(algorithm: Algorithm, choices: &[Choice<'_>]) -> bool {
     let own = choices.iter().filter(|choice| choice.candidate.algorithm() == algorithm);
     let least = own.map(|choice| choice.cycles).reduce(f64::min);
-    least.is_some_and(|least| choices.iter().any(|other| REFINED_GAIN * other.cycles < least))
+    // The weights may yet rule out a candidate that is neither plain nor a transform.
+    let mut rivals =
+        choices.iter().filter(|other| other.candidate.is_plain() || other.candidate.algorithm() != Algorithm::Direct);
+    least.is_some_and(|least| rivals.any(|other| REFINED_GAIN * other.cycles < least))
 }
 
 /// The choices that the layer's shape and options allow, from the cheapest, and why each of the others is out.

@@ -10,15 +10,15 @@ use crate::floats::{check_input, check_weights};
 use crate::promises::check_same_bits;
 use crate::transforms::cases;
 
-const MARKS: &[f32] = &[f32::NAN, f32::INFINITY, f32::NEG_INFINITY, f32::MIN, 9.96921e36, (1_u64 << 60) as f32];
+const ODD_VALUES: &[f32] = &[f32::NAN, f32::INFINITY, f32::NEG_INFINITY, f32::MIN, 9.96921e36, (1_u64 << 60) as f32];
 
 proptest! {
     #![proptest_config(seeded(60))]
 
     #[test]
-    fn a_mark_reaches_exactly_the_windows_that_hold_it((algorithm, case) in cases(), at: Index, mark in select(MARKS)) {
+    fn a_huge_or_odd_value_reaches_exactly_the_windows_that_hold_it((algorithm, case) in cases(), at: Index, odd in select(ODD_VALUES)) {
         let mut input = uniform(1, case.input_len());
-        *at.get_mut(&mut input) = mark;
+        *at.get_mut(&mut input) = odd;
         check_input::<f32>(&case, algorithm, input);
     }
 }
@@ -27,17 +27,17 @@ proptest! {
     #![proptest_config(seeded(30))]
 
     #[test]
-    fn marks_change_no_bit_with_threads_or_batches((algorithm, case) in cases(), places: [Index; 4]) {
+    fn odd_values_change_no_bit_with_threads_or_batches((algorithm, case) in cases(), places: [Index; 4]) {
         check_same_bits(&case, algorithm, |input, _| places.iter().for_each(|at| *at.get_mut(input) = 1e30));
     }
 }
 
 #[test]
-fn marks_that_cancel_in_a_transform_are_found() {
+fn huge_values_that_cancel_in_a_transform_are_found() {
     for (algorithm, kernel) in [(Algorithm::Winograd, 3), (Algorithm::Fft, 9)] {
         for case in Case::plain(16, 16, &[20, 130], kernel, 1).layouts() {
             let mut input = uniform(1, case.input_len());
-            input[300..340].iter_mut().zip([1e25, -1e25].into_iter().cycle()).for_each(|(value, mark)| *value = mark);
+            input[300..340].iter_mut().zip([1e25, -1e25].into_iter().cycle()).for_each(|(value, odd)| *value = odd);
             check_input::<f32>(&case, algorithm, input);
         }
     }

@@ -7,6 +7,7 @@ mod activations;
 mod allocator;
 mod any_size;
 mod case;
+mod filters;
 mod floats;
 #[cfg(unix)]
 mod guards;

@@ -34,7 +34,7 @@ proptest! {
     #![proptest_config(seeded(20))]
 
     #[test]
-    fn halves_marks_and_bits(case in padded(), number in 0..1000_usize) {
+    fn halves_odd_values_and_bits(case in padded(), number in 0..1000_usize) {
         check::<f16>(&case, Algorithm::Auto);
         let mut input = uniform(1, case.input_len());
         input[0] = f32::NAN;

@@ -43,7 +43,7 @@ fn boxes(size: &[usize], cuts: &[[Index; 2]]) -> Vec<Vec<Range<usize>>> {
     })
 }
 
-fn check<X: Element, Y: Element + PartialEq>(
+pub fn check<X: Element, Y: Element + PartialEq>(
     case: &Case,
     plan: &Plan<X, Y>,
     input: &[X],

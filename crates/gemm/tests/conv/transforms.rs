@@ -129,7 +129,7 @@ fn auto_takes_transforms_within_their_memory_unless_strict() {
         (&[32, 32, 16, 16], Algorithm::Fft, 24),
         (&[1, 1, 101, 101], Algorithm::Fft, 24),
         (&[1, 1, 15, 15, 15], Algorithm::Fft, 24),
-        (&[1, 1, 1_000_000], Algorithm::Fft, 24),
+        (&[1, 1, 1_000_000], Algorithm::Fft, 64 * 4 + 2),
     ];
     for (shape, algorithm, limit) in layers {
         let conv = Conv::new(&uniform(1, shape.iter().product()), shape).layout(Layout::Nhwc);

@@ -37,8 +37,11 @@ impl LaneWeights {
     }
 
     fn new(Part { problem, filters }: &Part<'_>) -> Result<LaneWeights> {
-        let integers =
-            if filters.all().all(|weight| (-128.0..=127.0).contains(&weight)) { Word::Bytes } else { Word::Shorts };
+        let integers = if problem.is_integer() && filters.all().all(|weight| (-128.0..=127.0).contains(&weight)) {
+            Word::Bytes
+        } else {
+            Word::Shorts
+        };
         let lanes = Lanes::of(problem.cpu, groups(problem, integers)).expect(NARROW);
         let ([_, height, width], Lanes { stacked, rows, .. }) = (problem.kernel(), lanes);
         // Stacks end on the filter's last line.
@@ -74,6 +77,6 @@ impl LaneWeights {
                 }
             }
         }
-        Ok(LaneWeights { words: buffer, integers, finite: filters.all().all(f64::is_finite) })
+        Ok(LaneWeights { words: buffer, integers, finite: filters.are_finite()? })
     }
 }

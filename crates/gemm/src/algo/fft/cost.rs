@@ -4,7 +4,9 @@ use conv_pack::Layout;
 use conv_pack::cpu::Counts;
 
 use super::tiles::{InLanes, Tiles};
-use crate::algo::counting::{TILE_STEPS, copies, far_share, pixels_read, product_row, vectors, weight_reads};
+use crate::algo::counting::{
+    IN_A_PLANE, TILE_STEPS, copies, far_share, pixels_read, product_row, vectors, weight_reads,
+};
 use crate::kernel::fft::radices;
 use crate::kernel::word::Word;
 use crate::layer::problem::Problem;
@@ -13,6 +15,8 @@ use crate::layer::problem::Problem;
 const PASS_LEVELS: f64 = 2.0;
 /// Of a transform of this size, half has left the first-level cache by its next pass.
 const NEAR_BYTES: f64 = 64e3;
+/// Mixing one lane into a vector takes as long as this many multiplications, since its loads are not aligned.
+const MIXING_STEPS: f64 = 5.0;
 /// Few tasks share out badly, however many threads there are: as if there were this many more.
 const IDLE_TASKS: f64 = 0.6;
 
@@ -28,7 +32,8 @@ fn steps(sizes: &[usize], bytes: usize) -> (Counts, f64) {
 pub fn counts(tiles: &Tiles, batch: usize) -> Counts {
     let (problem @ Problem { groups, channels, filters, .. }, [deep, down, across]) =
         (&tiles.problem, tiles.tiling.along());
-    let ([depth, height, width], frequencies) = (tiles.tiling.points(), tiles.frequencies() as f64);
+    let [depth, height, _] = tiles.tiling.points();
+    let frequencies = tiles.frequencies() as f64;
     let [pieces, rounds, lines] =
         [tiles.tiling.pieces(), tiles.rounds().len(), tiles.lines()].map(|count| count as f64);
     let count = batch as f64 * tiles.tiling.used() as f64;
@@ -37,7 +42,7 @@ pub fn counts(tiles: &Tiles, batch: usize) -> Counts {
     // What a unit does for each group, or bundle of groups.
     let (sets, column_words) = match tiles.in_lanes {
         InLanes::Groups => (groups.div_ceil(tiles.width), tiles.width),
-        _ => (*groups, filters * tiles.unit_tiles()),
+        _ => (*groups, filters * tiles.filter_words()),
     };
     let inputs = pieces * column_words.div_ceil(tiles.output_words) as f64;
     let [input_vectors, output_vectors] =
@@ -53,8 +58,10 @@ pub fn counts(tiles: &Tiles, batch: usize) -> Counts {
         .iter()
         .product::<f64>();
     let is_signal = tiles.lines() == 1;
-    let (line, line_passes) =
-        steps(&[width / 2 / if is_signal { tiles.column } else { 1 }], problem.cpu.word_bytes * tiles.line);
+    let (line, line_passes) = steps(
+        &[tiles.line_frequencies() / if is_signal { tiles.column } else { 1 }],
+        problem.cpu.word_bytes * tiles.line,
+    );
     let (column, column_passes) = steps(
         &if is_signal { [1, tiles.column] } else { [depth, height] },
         2 * problem.cpu.word_bytes * tiles.column * tiles.width,
@@ -102,9 +109,17 @@ pub fn counts(tiles: &Tiles, batch: usize) -> Counts {
             unit.lane_products = frequencies * input_vectors;
             moves = copies(&Problem { groups: 1, channels: *groups, filters: *groups, ..*problem }, reads, gathered);
         }
-        InLanes::Tiles => {
-            unit.lane_products = frequencies * pieces * (channels * filters) as f64;
-            unit.lane_vectors = 2.0 * frequencies * (filled * input_vectors + kept * *filters as f64);
+        InLanes::Tiles | InLanes::Phases => {
+            let products = frequencies * pieces * (channels * filters) as f64 * vectors(problem, tiles.width);
+            let moved = 2.0 * frequencies * (filled * input_vectors + kept * *filters as f64);
+            match tiles.mixes_lanes() {
+                true => unit.multiplies = products * MIXING_STEPS * tiles.width as f64,
+                false => unit.lane_products = products,
+            }
+            match tiles.in_lanes {
+                InLanes::Tiles => unit.lane_vectors = moved,
+                _ => unit.lines_copied *= IN_A_PLANE,
+            }
             let planar = |channels: usize| problem.layout == Layout::Nchw || groups * channels == 1;
             let singly =
                 [!planar(*channels) || gathered, !planar(*filters) || problem.placement[2].step > 1].map(f64::from);

@@ -30,6 +30,13 @@ pub struct TileSums<'a, T> {
     pub steps: [usize; 2],
 }
 
+/// Some positions of a span. Those far out in the padding stay there.
+#[inline]
+fn part_of(span: Span, indices: &Range<usize>) -> Span {
+    let first = span.first.saturating_add_unsigned(indices.start.saturating_mul(span.step));
+    Span { first, count: indices.len(), ..span }
+}
+
 impl Tiles {
     /// Makes `columns` rows of the `rows` rows of a matrix, where those lie `pitches` words apart.
     fn transpose<T: Real>(&self, from: &[T], [rows, columns]: [usize; 2], to: &mut [T], pitches: [usize; 2]) {
@@ -49,18 +56,27 @@ impl Tiles {
         to: &mut [T],
         stage: &mut [T],
     ) {
+        if self.in_lanes == InLanes::Phases {
+            let [planes, lines, pixels] = inputs[0];
+            for xs in self.stretches(pixels.count, pixels.count) {
+                let spans = [part_of(lines, &ys), part_of(pixels, &xs)];
+                let to = Rows {
+                    data: bytemuck::cast_slice_mut(&mut to[self.pixel(xs.start)..]),
+                    pitch: size_of::<T>() * self.line,
+                };
+                tensor
+                    .copy_plane([image[0], channels.start], part_of(planes, &(z..z)).first, spans, to)
+                    .expect(COPY_FITS);
+            }
+            return;
+        }
         let longest = if self.in_lanes == InLanes::Tiles { STAGED_WORDS } else { usize::MAX / 2 };
         for (y, line) in ys.zip(to.chunks_mut(self.line)) {
             for xs in self.stretches(inputs[0][2].count, longest) {
                 let copy = |tile: usize, to: &mut [T], pitch: usize| {
                     let [planes, lines, pixels] = inputs[tile];
-                    let span = Span {
-                        first: pixels.first.saturating_add_unsigned(xs.start.saturating_mul(pixels.step)),
-                        count: xs.len(),
-                        ..pixels
-                    };
-                    let line = [(planes, z), (lines, y)]
-                        .map(|(span, at)| span.first.saturating_add_unsigned(at.saturating_mul(span.step)));
+                    let span = part_of(pixels, &xs);
+                    let line = [part_of(planes, &(z..z)).first, part_of(lines, &(y..y)).first];
                     let to = Rows { data: bytemuck::cast_slice_mut(to), pitch: size_of::<T>() * pitch };
                     tensor.copy_line(image[tile], line, span, channels.clone(), to).expect(COPY_FITS);
                 };
@@ -94,7 +110,7 @@ impl Tiles {
                     lines: Lines { z, ys: ys.clone() },
                     xs,
                     words,
-                    steps: [self.line, self.width],
+                    steps: [self.line, self.pixel_words],
                 });
             }
             return;

@@ -26,14 +26,16 @@ use super::accuracy::{ALLOWED_ERROR, Norms, SHORT_SUM, Summing};
 use super::candidate::{Candidate, Refusal};
 use super::guard::Guard;
 use crate::exec::schedule::Runner;
+use crate::exec::tiling::phase_taps;
 use crate::layer::algorithm::Algorithm;
 use crate::layer::check::Part;
 use crate::layer::problem::Problem;
 use sizes::sizes;
-use tiles::{InLanes, Tiles};
+use tiles::{InLanes, Tiles, block_bytes, phases};
 
-/// The most points of a tile.
-const MAX_POINTS: usize = 1 << 19;
+/// Under a filter of more taps than this, the transformed weights may be this many times as large as the originals.
+const MANY_TAPS: usize = 4096;
+const WEIGHT_GROWTH: usize = 32;
 /// An FFT spreads the errors of its products evenly, but their largest is several times their mean.
 const ERROR_GAIN: f64 = 2.0;
 /// The guard allows for the many passes of a large tile too, and for the error on flat data, which no weights lower.
@@ -57,25 +59,31 @@ pub fn candidates(problem: &Problem) -> Vec<Box<dyn Candidate>> {
             tiles: OnceCell::new(),
         })];
     }
-    let Problem { groups, channels, filters, .. } = *problem;
+    let Problem { groups, channels, filters, axes, .. } = *problem;
+    let is_narrow = channels <= SHORT_SUM && channels.min(filters) < problem.cpu.lanes;
+    let has_phases = is_narrow && problem.axes.iter().any(|axis| phase_taps(axis) > 1);
     let ways = [
         (InLanes::Channels, channels.max(filters) > 2),
         (InLanes::Groups, groups > 2 && (channels, filters) == (1, 1)),
-        (InLanes::Tiles, channels <= SHORT_SUM && channels.min(filters) < problem.cpu.lanes),
+        (InLanes::Tiles, is_narrow),
+        (InLanes::Phases, has_phases),
     ];
-    let sizes = [0, 1, 2].map(|axis| sizes(&problem.axes, axis));
-    let [depths, heights, widths] = &sizes;
-    let planes = depths.iter().flat_map(|&depth| heights.iter().map(move |&height| [depth, height]));
-    let all = planes.flat_map(|[depth, height]| widths.iter().map(move |&width| [depth, height, width]));
-    let each_way = |points: [usize; 3]| {
-        let is_coarse = |axis: usize| points[axis].is_power_of_two() || sizes[axis].last() == Some(&points[axis]);
-        let is_refinement = !(0..3).all(is_coarse);
-        let ways = ways.into_iter().filter(|way| way.1);
-        ways.map(move |(in_lanes, _)| {
-            Box::new(TileSize { points, in_lanes, is_refinement, tiles: OnceCell::new() }) as _
-        })
-    };
-    let mut candidates: Vec<Box<dyn Candidate>> = all.flat_map(each_way).collect();
+    let mut candidates: Vec<Box<dyn Candidate>> = Vec::new();
+    for (in_lanes, _) in ways.into_iter().filter(|way| way.1) {
+        let along = |axis: usize| match in_lanes {
+            InLanes::Phases if axis == 2 && phase_taps(&axes[2]) == 1 => vec![2 * phases(problem)],
+            InLanes::Phases if axis == 2 => sizes(&axes, axis, 2 * phases(problem), true),
+            _ => sizes(&axes, axis, 1, in_lanes != InLanes::Tiles),
+        };
+        let sizes = [0, 1, 2].map(along);
+        let [depths, heights, widths] = &sizes;
+        let planes = depths.iter().flat_map(|&depth| heights.iter().map(move |&height| [depth, height]));
+        for points in planes.flat_map(|[depth, height]| widths.iter().map(move |&width| [depth, height, width])) {
+            let is_coarse = |axis: usize| points[axis].is_power_of_two() || sizes[axis].last() == Some(&points[axis]);
+            let is_refinement = !(0..3).all(is_coarse);
+            candidates.push(Box::new(TileSize { points, in_lanes, is_refinement, tiles: OnceCell::new() }));
+        }
+    }
     candidates.sort_by_key(|candidate| candidate.is_refinement());
     candidates
 }
@@ -83,7 +91,7 @@ pub fn candidates(problem: &Problem) -> Vec<Box<dyn Candidate>> {
 impl fmt::Display for TileSize {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let sizes: Vec<_> = self.points.iter().skip_while(|&&points| points == 1).map(usize::to_string).collect();
-        write!(f, "fft {}{}", sizes.join("x"), ["", " groups", " tiles"][self.in_lanes as usize])
+        write!(f, "fft {}{}", sizes.join("x"), ["", " groups", " tiles", " phases"][self.in_lanes as usize])
     }
 }
 
@@ -103,8 +111,11 @@ impl Candidate for TileSize {
     fn check(&self, problem: &Problem) -> Result<(), Refusal> {
         Refusal::Rounds.unless(!problem.is_integer())?;
         Refusal::OtherVariant.unless(self.in_lanes != InLanes::Groups || problem.filters == 1)?;
-        let fits = self.points.iter().product::<usize>() <= MAX_POINTS && self.tiles(problem).block_units > 0;
-        Refusal::Scratch(problem.channels, 24).unless(fits)
+        let points = self.points.into_iter().fold(problem.cpu.word_bytes, usize::saturating_mul);
+        let fits = points <= block_bytes(problem) && self.tiles(problem).block_units > 0;
+        Refusal::Scratch(problem.channels, (block_bytes(problem) >> 20) + 2).unless(fits)?;
+        // Without a transform along the width, there has to be one along another axis.
+        Refusal::OtherVariant.unless(self.in_lanes != InLanes::Phases || self.tiles(problem).frequencies() > 1)
     }
 
     fn counts(&self, problem: &Problem, batch: usize) -> Counts {
@@ -119,13 +130,19 @@ impl Candidate for TileSize {
         Some(self.tiles(problem).weight_bytes())
     }
 
+    fn allowed_bytes(&self, problem: &Problem) -> f64 {
+        let Problem { groups, channels, filters, .. } = *problem;
+        let growth = if problem.taps() > MANY_TAPS { WEIGHT_GROWTH * problem.cpu.word_bytes } else { 0 };
+        growth as f64 * (groups * channels * filters * problem.taps()) as f64
+    }
+
     fn objection(&self, part: &Part<'_>) -> Result<Option<Refusal>> {
         Ok(Norms::of(part)?.err())
     }
 
     fn prepare(&self, part: &Part<'_>) -> Result<Box<dyn Runner>> {
         let tiles = *self.tiles(&part.problem);
-        let terms = 2 * tiles.round_pieces * part.problem.channels;
+        let terms = if tiles.mixes_lanes() { tiles.width } else { 2 } * tiles.round_pieces * part.problem.channels;
         let norms = Norms::of(part)?.unwrap_or_default();
         let error = |gain: f64, summing: Summing| norms.error(part.problem.cpu, gain, terms, summing);
         let summing = if error(ERROR_GAIN, Summing::Whole) <= ALLOWED_ERROR { Summing::Whole } else { Summing::Short };

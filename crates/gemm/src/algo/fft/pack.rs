@@ -39,17 +39,36 @@ struct Packer<'a, T> {
 impl<T: Real> Packer<'_, T> {
     /// Each lane is a group, a filter, a piece and a channel. `store` gets each frequency's real and imaginary parts.
     fn spectra(&mut self, lanes: impl Iterator<Item = [usize; 4]>, mut store: impl FnMut(usize, [&[T]; 2])) {
-        let (transform, tiles, filters, mut count) = (&self.transform, self.tiles, &self.part.filters, 0);
-        let (lines, slots) = (self.lines.as_mut_slice::<T>(), self.slots.as_mut_slice::<T>());
-        let ([_, height, _], scale) = (tiles.tiling.points(), 1.0 / tiles.frequencies() as f64);
-        lines.fill(T::default());
-        for [group, filter, piece, channel] in lanes {
-            tiles.tiling.taps(piece).for_each(|([z, y, x], tap)| {
-                let weight = filters.get(group, filter, channel, tap) * scale;
-                lines[(z * height + y) * tiles.line + tiles.pixel(x) + count] = T::nearest(weight);
-            });
+        let tiles = self.tiles;
+        let mut count = 0;
+        self.lines.as_mut_slice::<u8>().fill(0);
+        for source in lanes {
+            self.place(source, |x| Some(tiles.pixel(x) + count));
             count += 1;
         }
+        self.transform(count, &mut store);
+    }
+
+    /// Puts the taps of one piece of a filter's channel into the lines, at the word that `word_of` gives for each column.
+    fn place(&mut self, [group, filter, piece, channel]: [usize; 4], word_of: impl Fn(usize) -> Option<usize>) {
+        let tiles = self.tiles;
+        let lines = self.lines.as_mut_slice::<T>();
+        let height = tiles.tiling.points()[1];
+        let scale = 1.0 / tiles.frequencies() as f64;
+        tiles.tiling.taps(piece).for_each(|([z, y, x], tap)| {
+            if let Some(word) = word_of(x) {
+                lines[(z * height + y) * tiles.line + word] =
+                    T::nearest(self.part.filters.get(group, filter, channel, tap) * scale);
+            }
+        });
+    }
+
+    fn transform(&mut self, count: usize, store: &mut impl FnMut(usize, [&[T]; 2])) {
+        let tiles = self.tiles;
+        let transform = &self.transform;
+        let lines = self.lines.as_mut_slice::<T>();
+        let slots = self.slots.as_mut_slice::<T>();
+        let height = tiles.tiling.points()[1];
         for z in 0..tiles.tiling.along()[0].side.taps {
             let points = tiles.line_points(&mut lines[z * height * tiles.line..], tiles.line);
             transform.of_lines(tiles, tiles.tiling.along()[1].side.taps, count).forward(points);
@@ -112,6 +131,34 @@ impl<T: Real> Packer<'_, T> {
         Ok(buffer)
     }
 
+    /// The phases of the filter are the diagonals of a matrix. Those below the main one reach into the next point.
+    fn of_phases(&mut self) -> Result<Buffer> {
+        let tiles = self.tiles;
+        let Problem { groups, channels, filters, .. } = tiles.problem;
+        let Tiles { width, .. } = *tiles;
+        let sources = tiles.tiling.pieces() * channels;
+        let each = filters * sources;
+        let mut buffer =
+            Buffer::zeros::<T>(checked_product("the weights", &[groups, tiles.frequencies(), each, 4 * width])?)?;
+        for (at, half) in (0..groups * each).flat_map(|at| [(at, 0), (at, 1)]) {
+            let source = [at / each, at % each / sources, at % sources / channels, at % channels];
+            self.lines.as_mut_slice::<u8>().fill(0);
+            // A tap that would leave the tile meets only padding, or outputs that are not kept.
+            let points = tiles.tiling.points()[2];
+            self.place(source, |x| {
+                Some((x ^ (width - 1)) + half * width).filter(|&x| x < points).map(|x| tiles.pixel(x))
+            });
+            let weights =
+                &mut buffer.as_mut_slice::<T>()[(at / each * tiles.frequencies() * each + at % each) * 4 * width..];
+            self.transform(width, &mut |frequency, parts| {
+                for (index, part) in parts.into_iter().enumerate() {
+                    weights[(4 * frequency * each + 2 * index + half) * width..][..width].copy_from_slice(part);
+                }
+            });
+        }
+        Ok(buffer)
+    }
+
     fn of_tiles(&mut self) -> Result<Buffer> {
         let (Problem { groups, channels, filters, .. }, tiles) = (self.tiles.problem, self.tiles);
         let sources = tiles.tiling.pieces() * channels;
@@ -142,7 +189,8 @@ impl<T: Real> FftWeights<T> {
             let spectra = match tiles.in_lanes {
                 InLanes::Channels => Spectra::Matrices(packer.matrices()?),
                 InLanes::Groups => Spectra::Lanes(packer.of_groups()?),
-                InLanes::Tiles => Spectra::Lanes(packer.of_tiles()?),
+                InLanes::Phases if tiles.mixes_lanes() => Spectra::Lanes(packer.of_phases()?),
+                InLanes::Tiles | InLanes::Phases => Spectra::Lanes(packer.of_tiles()?),
             };
             Ok(FftWeights { transform: packer.transform, spectra })
         })

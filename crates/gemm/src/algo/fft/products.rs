@@ -132,7 +132,7 @@ impl<'a, T: Real> Products<'a, T> {
         let Problem { cpu, channels, filters: all_filters, .. } = tiles.problem;
         let (group, filters, weight_words) = match tiles.in_lanes {
             InLanes::Groups => (job.columns.start / tiles.width, 0..1, tiles.width),
-            _ => (job.group, job.columns.clone(), 1),
+            _ => (job.group, job.columns.clone(), if tiles.mixes_lanes() { 2 * tiles.width } else { 1 }),
         };
         let piece = channels * 2 * weight_words;
         let weight_steps = [all_filters * tiles.tiling.pieces() * piece, tiles.tiling.pieces() * piece];

@@ -105,6 +105,7 @@ impl<T: Real> Runner for OverlapSave<T> {
                 Columns { groups, count, width: matrices.width(), panels: 256 / matrices.width() }
             }
             (_, InLanes::Groups) => Columns { groups: 1, count: groups, width: tiles.width, panels: 1 },
+            (_, InLanes::Phases) => Columns { groups, count, width: 1, panels: tiles.output_words / tiles.width },
             _ => Columns { groups, count, width: 4, panels: 4 },
         };
         // Cutting the columns repeats the input's transform, and cutting the tiles the reading of the weights.
@@ -146,7 +147,7 @@ impl<T: Real> Worker<'_, T> {
             units: list.len().div_ceil(tiles.unit_tiles()),
             group: task.group(),
             input_words: if tiles.in_lanes == InLanes::Groups { columns.len() } else { tiles.input_words },
-            output_words: tiles.unit_tiles() * columns.len(),
+            output_words: tiles.filter_words() * columns.len(),
             columns,
         };
         let units = || list.chunks(tiles.unit_tiles()).enumerate().map(|(index, tiles)| Unit { index, tiles, pass });
@@ -197,6 +198,7 @@ impl<T: Real> Worker<'_, T> {
                 InLanes::Channels => [first + bundle.words.start, bundle.words.len(), bundle.words.len()],
                 InLanes::Groups => [job.columns.start, bundle.words.len(), bundle.words.len()],
                 InLanes::Tiles => [first + bundle.words.start / tiles.width, 1, unit.tiles.len()],
+                InLanes::Phases => [first + bundle.words.start / tiles.width, 1, tiles.width],
             };
             let inputs = &inputs[..unit.tiles.len()];
             let [planes, rows] = [0, 1].map(|axis| {
@@ -234,7 +236,7 @@ impl<T: Real> Worker<'_, T> {
                 highest = highest.max(found);
             }
             match tiles.in_lanes {
-                InLanes::Channels => self.subjects.hear(unit.tiles, 0, highest),
+                InLanes::Channels | InLanes::Phases => self.subjects.hear(unit.tiles, 0, highest),
                 _ => (0..used).for_each(|lane| self.subjects.hear(unit.tiles, lane, level(loudest[lane]))),
             }
         }
@@ -248,7 +250,7 @@ impl<T: Real> Worker<'_, T> {
         let [_, _, factors] = self.subjects.sieves::<T>(unit.tiles, unit.pass);
         let is_scaled = unit.pass > 0 && factors != [T::nearest(1.0); MAX_WIDTH];
         for bundle in tiles.bundles(0..1, job.output_words) {
-            let columns = bundle.words.start / tiles.unit_tiles()..bundle.words.end / tiles.unit_tiles();
+            let columns = bundle.words.start / tiles.filter_words()..bundle.words.end / tiles.filter_words();
             for (start, lines) in Self::bunches(tiles, most) {
                 let words = &mut self.lines[unit.index * tiles.unit_words() + bundle.start + start..];
                 let totals = totals + bundle.start + start..totals + bundle.start + start + lines.ys.len() * tiles.line;

@@ -9,6 +9,8 @@ const MAX_SIGNAL_POINTS: [usize; 2] = [1 << 16, 1 << 18];
 const MAX_POINTS: usize = 1 << 10;
 /// A signal is long if it has this many tiles, which pay for their planning and keep lanes and threads busy.
 const MANY_TILES: usize = 16;
+/// A tile this many times as long as the filter wastes little.
+const FILTER_LENGTHS: usize = 6;
 /// Starting a line is worth this many of its points.
 const LINE_POINTS: usize = 12;
 
@@ -38,16 +40,21 @@ fn work(axis: &Axis, side: Side, overhead: usize) -> f64 {
 }
 
 /// Larger tiles have more weights and leave the caches, so each has to save work over all the smaller ones.
-pub fn sizes(axes: &[Axis; 3], index: usize) -> Vec<usize> {
+/// All are multiples of `unit`. With `grows`, a long filter allows tiles past the usual limits.
+pub fn sizes(axes: &[Axis; 3], index: usize, unit: usize, grows: bool) -> Vec<usize> {
     let (axis, is_width) = (&axes[index], index == 2);
     let is_signal = axes[..2].iter().all(|axis| phase_taps(axis) == 1);
     let [short, long] = MAX_SIGNAL_POINTS;
     let most = if is_width && is_signal { (axis.output / MANY_TILES).clamp(short, long) } else { MAX_POINTS };
-    let smooth = (0..16).flat_map(|doublings| [8, 9, 10, 12].map(|points| points << doublings));
+    let most = if grows { most.max(FILTER_LENGTHS * phase_taps(axis)) } else { most };
+    let smooth = (0..48).flat_map(|doublings| [8, 9, 10, 12].map(|points| points << doublings));
     // A line is transformed as half as many complex points.
     let all = [1, 4, 6].into_iter().filter(|_| !is_width).chain(smooth.filter(|&points| !is_width || points != 9));
     let mut kept: Vec<(usize, f64)> = Vec::new();
-    for points in all.take_while(|&points| points <= most) {
+    for points in all
+        .take_while(|&points| points <= most)
+        .filter(|points| points.is_multiple_of(unit) && (unit == 1 || *points > unit))
+    {
         let side = side(axis, points);
         let work = work(axis, side, if is_width { LINE_POINTS } else { 0 });
         // Powers of two take the fewest passes, and fill vectors.

@@ -71,7 +71,7 @@ impl<'a> Subjects<'a> {
     /// The one in a lane of a unit, if any is.
     fn in_lane(&self, unit: &[OpenTile<'_>], lane: usize) -> Option<usize> {
         match self.in_lanes {
-            InLanes::Channels => Some(unit[0].index),
+            InLanes::Channels | InLanes::Phases => Some(unit[0].index),
             InLanes::Groups => (lane < self.verdicts.len()).then_some(lane),
             InLanes::Tiles => unit.get(lane).map(|tile| tile.index),
         }

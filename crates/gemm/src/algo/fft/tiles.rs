@@ -13,8 +13,9 @@ use crate::exec::tiling::Tiling;
 use crate::kernel::fft::radices;
 use crate::layer::problem::Problem;
 
-/// The most memory for a block, and its most tiles.
+/// The most memory for a block, unless that is less than this many times a filter's own. And its most tiles.
 const BLOCK_BYTES: usize = 22 << 20;
+const FILTER_SIZES: usize = 64;
 pub const MAX_TILES: usize = 24;
 /// What goes through all its passes together, within the first-level cache.
 pub const NEAR_BYTES: usize = 16 << 10;
@@ -32,6 +33,9 @@ pub enum InLanes {
     Groups,
     /// One channel of several tiles.
     Tiles,
+    /// Neighbouring pixels of one channel of one tile, each of which is a *phase* of the line. A tile may then be as large
+    /// as the image. The products mix the lanes, unless the filter has a single tap along the width.
+    Phases,
 }
 
 /// A *bundle* is the words of a pixel that are transformed together. A *unit* is a tile, or a vector of tiles.
@@ -49,6 +53,8 @@ pub struct Tiles {
     pub width: usize,
     pub input_words: usize,
     pub output_words: usize,
+    /// The words from pixel to pixel in a line.
+    pub pixel_words: usize,
     /// The words from the first half of a line to the second, and from line to line.
     pub gap: usize,
     pub line: usize,
@@ -68,6 +74,15 @@ pub struct Bundle {
     pub words: Range<usize>,
 }
 
+/// The phases of a line, if they lie in the lanes.
+pub fn phases(problem: &Problem) -> usize {
+    problem.cpu.deciding().lanes
+}
+
+pub fn block_bytes(problem: &Problem) -> usize {
+    BLOCK_BYTES.max((problem.channels * problem.taps()).saturating_mul(FILTER_SIZES * problem.cpu.word_bytes))
+}
+
 impl Tiles {
     pub fn new(problem: &Problem, points: [usize; 3], in_lanes: InLanes) -> Tiles {
         let tiling = Tiling::new(&problem.axes, [0, 1, 2].map(|axis| side(&problem.axes[axis], points[axis])));
@@ -80,15 +95,20 @@ impl Tiles {
             }
             InLanes::Groups => (line_words, line_words, line_words),
             InLanes::Tiles => (lanes, lanes * problem.channels, lanes * problem.filters.min(16)),
+            InLanes::Phases => {
+                let width = phases(problem);
+                (width, width * problem.channels, width * problem.filters.min(4))
+            }
         };
-        let half = points[2] / 2 * width;
+        let pixel_words = if in_lanes == InLanes::Phases { 1 } else { width };
+        let half = points[2] / 2 * pixel_words;
         let gap = if 2 * half < LONG_LINE { half } else { odd_lines(half) };
         let column = match points[0] * points[1] {
             1 => {
                 // The last passes along the line.
                 let most = if in_lanes == InLanes::Channels { 8 } else { 128 };
-                let mut left = radices(points[2] / 2)
-                    .scan(points[2] / 2, |left, radix| Some(std::mem::replace(left, *left / radix)));
+                let mut left = radices(half / width)
+                    .scan(half / width, |left, radix| Some(std::mem::replace(left, *left / radix)));
                 left.find(|&left| left <= most).unwrap_or(1)
             }
             lines => lines,
@@ -101,6 +121,7 @@ impl Tiles {
             width,
             input_words,
             output_words,
+            pixel_words,
             gap,
             line,
             column,
@@ -113,9 +134,10 @@ impl Tiles {
             InLanes::Channels => ((64 << 10) / tiles.unit_words() / 3 * 3).clamp(6, MAX_TILES),
             _ => 1,
         };
+        let budget = if in_lanes == InLanes::Tiles { BLOCK_BYTES } else { block_bytes(problem) };
         let fits = |tiles: &Tiles, units: usize| {
             let guard = survey_bytes(&tiles.tiling) + tiles.subjects(units) * tiles.tiling.tile_outputs();
-            tiles.buffers(units).iter().sum::<usize>() * problem.cpu.word_bytes + guard <= BLOCK_BYTES
+            tiles.buffers(units).iter().sum::<usize>() * problem.cpu.word_bytes + guard <= budget
         };
         let is_short =
             |tiles: &Tiles| in_lanes == InLanes::Channels || tiles.round_pieces * problem.channels <= SHORT_SUM;
@@ -136,7 +158,21 @@ impl Tiles {
     }
 
     pub fn frequencies(&self) -> usize {
-        self.lines() * self.tiling.points()[2] / 2
+        self.lines() * self.line_frequencies()
+    }
+
+    pub fn line_frequencies(&self) -> usize {
+        self.tiling.points()[2] / 2 * self.pixel_words / self.width
+    }
+
+    /// The words that one filter takes in a pixel of the outputs.
+    pub fn filter_words(&self) -> usize {
+        if matches!(self.in_lanes, InLanes::Tiles | InLanes::Phases) { self.width } else { 1 }
+    }
+
+    /// Whether the products mix the lanes.
+    pub fn mixes_lanes(&self) -> bool {
+        self.in_lanes == InLanes::Phases && self.tiling.along()[2].side.taps > 1
     }
 
     pub fn unit_tiles(&self) -> usize {
@@ -145,7 +181,7 @@ impl Tiles {
 
     /// The guard's *subjects* in a block. Each is one group of one tile.
     pub fn subjects(&self, units: usize) -> usize {
-        if self.in_lanes == InLanes::Channels { units } else { self.width }
+        if matches!(self.in_lanes, InLanes::Channels | InLanes::Phases) { units } else { self.width }
     }
 
     pub fn rounds(&self) -> impl ExactSizeIterator<Item = Range<usize>> + use<> {
@@ -217,7 +253,10 @@ impl Tiles {
             InLanes::Groups => {
                 self.problem.cpu.word_bytes as f64 * per_filter * groups.next_multiple_of(self.width) as f64
             }
-            InLanes::Tiles => self.problem.cpu.word_bytes as f64 * per_filter * groups as f64 * filters as f64,
+            InLanes::Tiles | InLanes::Phases => {
+                let words = if self.mixes_lanes() { 2 * self.width } else { 1 };
+                (self.problem.cpu.word_bytes * words) as f64 * per_filter * groups as f64 * filters as f64
+            }
         }
     }
 }

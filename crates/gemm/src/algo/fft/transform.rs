@@ -14,8 +14,8 @@ pub struct Transform<T> {
 
 impl<T: Real> Transform<T> {
     pub fn new(tiles: &Tiles) -> Self {
-        let [depth, height, width] = tiles.tiling.points();
-        let mut lines = Passes::new(&[width / 2], true);
+        let [depth, height, _] = tiles.tiling.points();
+        let mut lines = Passes::new(&[tiles.line_frequencies()], true);
         let columns =
             if tiles.lines() == 1 { lines.split_off(tiles.column) } else { Passes::new(&[depth, height], false) };
         Transform { lines, columns }
@@ -60,7 +60,7 @@ impl Tiles {
     /// Where a pixel lies in its line.
     pub fn pixel(&self, x: usize) -> usize {
         let half = self.tiling.points()[2] / 2;
-        if x < half { x * self.width } else { self.gap + (x - half) * self.width }
+        if x < half { x * self.pixel_words } else { self.gap + (x - half) * self.pixel_words }
     }
 
     /// Cuts the first `count` pixels of a line into stretches that lie side by side, of at most `longest`.
@@ -71,7 +71,7 @@ impl Tiles {
         longest: usize,
     ) -> impl Iterator<Item = std::ops::Range<usize>> + Clone + use<> {
         let half = self.tiling.points()[2] / 2;
-        let (seam, mut first) = (if self.gap == half * self.width { count } else { half.min(count) }, 0);
+        let (seam, mut first) = (if self.gap == half * self.pixel_words { count } else { half.min(count) }, 0);
         std::iter::from_fn(move || {
             let stretch = first..(first + longest).min(if first < seam { seam } else { count });
             first = stretch.end;

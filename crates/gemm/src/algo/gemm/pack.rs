@@ -38,8 +38,8 @@ impl GemmWeights {
         let weight = |group, filter, channel, tap| filters.get(group, filter, channel, tap);
         filters.packed(&[], || match problem.input {
             Format::U8 | Format::I8 => Self::integers(part),
-            Format::F64 => Self::new(problem, Word::Float, f64::is_finite, weight),
-            _ => Self::new(problem, Word::Float, f32::is_finite, |g, f, c, tap| weight(g, f, c, tap) as f32),
+            Format::F64 => Self::new(part, Word::Float, weight),
+            _ => Self::new(part, Word::Float, |g, f, c, tap| weight(g, f, c, tap) as f32),
         })
     }
 
@@ -67,23 +67,16 @@ impl GemmWeights {
         if !(products.suit_all_weights()
             || products == ByteProducts::SaturatingPairs && filters.each().all(pairs_are_safe))
         {
-            return Self::new(
-                problem,
-                Word::Shorts,
-                |_| true,
-                |group, filter, channel, tap| filters.get(group, filter, channel, tap) as i16,
-            );
+            return Self::new(part, Word::Shorts, |group, filter, channel, tap| {
+                filters.get(group, filter, channel, tap) as i16
+            });
         }
-        Ok(GemmWeights {
-            zero_points: Some(ZeroPoints::new(part, &kept)?),
-            ..Self::new(problem, Word::Bytes, |_| true, byte)?
-        })
+        Ok(GemmWeights { zero_points: Some(ZeroPoints::new(part, &kept)?), ..Self::new(part, Word::Bytes, byte)? })
     }
 
     fn new<T: Pod>(
-        problem: &Problem,
+        Part { problem, filters }: &Part<'_>,
         word: Word,
-        is_finite: impl Fn(T) -> bool,
         weight: impl Fn(usize, usize, usize, usize) -> T,
     ) -> Result<GemmWeights> {
         let tap_width = problem.channels.next_multiple_of(word.operands());
@@ -96,7 +89,7 @@ impl GemmWeights {
                 let (tap, channel, weight) = (row / tap_width, row % tap_width, &weight);
                 move |filter| if channel < problem.channels { weight(group, filter, channel, tap) } else { T::zeroed() }
             })?;
-        let finite = panels.as_slice().iter().fold(true, |all, &weight| all & is_finite(weight));
+        let finite = filters.are_finite()?;
         let matrices = PackedWeights::new(problem.cpu, word, panels);
         Ok(GemmWeights { word, matrices, tap_words: tap_width / word.operands(), finite, zero_points: None })
     }

@@ -23,7 +23,7 @@ use std::ops::Range;
 use conv_pack::{Result, Tensor};
 
 use super::accuracy::ALLOWED_ERROR;
-use super::pixels::{BLOCK_FILTERS, PixelBuffers, Pixels};
+use super::pixels::{BLOCK_FILTERS, PieceWeights, PixelBuffers, Pixels};
 use crate::exec::output::Output;
 use crate::exec::scratch::Scratch;
 use crate::exec::tiling::{TileRun, Tiling};
@@ -46,6 +46,8 @@ pub struct Guard {
     scale: Scale,
     /// How far a loud input may lie below the largest.
     ratio: Level,
+    /// The most tiles of a run.
+    tiles: usize,
     pixels: Pixels,
 }
 
@@ -57,17 +59,20 @@ pub struct GuardBuffers<'a> {
 impl Guard {
     /// For runs of at most `tiles` tiles, which err by at most `error` times `max|x| * sum|w|`.
     pub fn new(part: &Part<'_>, tiling: Tiling, tiles: usize, error: f64) -> Result<Guard> {
-        let [_, height, width] = tiling.sides().map(|side| side.outputs);
-        let pixels = Pixels::for_sheets(part, tiling.along().map(|along| along.step), [height, tiles * width])?;
+        let pixels = Pixels::for_tiles(&part.problem, PieceWeights::of(part)?, &tiling, tiles);
         let scale = Scale::of(part.problem.cpu.has_doubles());
         let ratio = WINDOW_ERROR / COARSENESS / error.min(ALLOWED_ERROR);
         let ratio = if part.problem.cpu.has_doubles() { level(ratio) } else { level(ratio as f32) } - scale.one;
-        Ok(Guard { tiling, problem: part.problem, scale, ratio, pixels })
+        Ok(Guard { tiling, problem: part.problem, scale, ratio, tiles, pixels })
     }
 
     pub fn moved(&self, problem: &Problem) -> Guard {
         let tiling = Tiling::new(&problem.axes, self.tiling.sides());
-        Guard { tiling, problem: *problem, pixels: self.pixels.with_problem(problem), ..*self }
+        let pixels = self
+            .pixels
+            .with_problem(problem)
+            .unwrap_or_else(|weights| Pixels::for_tiles(problem, weights, &tiling, self.tiles));
+        Guard { tiling, problem: *problem, pixels, ..*self }
     }
 
     pub fn buffers<'a>(&self, scratch: &mut Scratch<'a>) -> GuardBuffers<'a> {

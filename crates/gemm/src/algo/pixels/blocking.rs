@@ -18,17 +18,26 @@ pub struct Blocking {
     pub tile_filters: usize,
     /// A single line of outputs fills a tile's lines with stretches of this length.
     pub fold: Option<usize>,
-    /// The most taps that are multiplied from one copy of the input.
     pub piece: [usize; 3],
     /// The largest block, and the lines and pixels that it is a multiple of.
     pub extent: [usize; 4],
     unit: [usize; 2],
 }
 
+/// The most taps that are multiplied from one copy of the input.
+pub fn piece_of([depth, height, width]: [usize; 3]) -> [usize; 3] {
+    // Tall pieces fill the lines of a tile best, and whole lines of the filter have the longest loops.
+    let even = |taps: usize, most: usize| taps.div_ceil(taps.div_ceil(most.max(1)));
+    let across = even(width, PIECE_TERMS / height.min(24));
+    let down = even(height, PIECE_TERMS / across);
+    [even(depth, PIECE_TERMS / (down * across)), down, across]
+}
+
 impl Blocking {
     pub fn new(problem: &Problem) -> Blocking {
-        let ([depth, height, width], [_, lines, pixels], lanes) =
-            (problem.kernel(), problem.output_size(), problem.cpu.lanes);
+        let height = problem.axes[1].kernel;
+        let [_, lines, pixels] = problem.output_size();
+        let lanes = problem.cpu.lanes;
         let stretch = problem.cpu.pixel_vectors * lanes;
         let fold = (lines == 1 && height == 1 && pixels > stretch).then_some(stretch);
         // As many filters as waste the fewest slots.
@@ -39,12 +48,7 @@ impl Blocking {
         let tile_filters =
             [4, 2, 1].into_iter().min_by_key(|&filters| 32 * slots(filters) / (32 + filters as u128)).unwrap_or(1);
 
-        // Tall pieces fill the lines of a tile best, and whole lines of the filter have the longest loops.
-        let even = |taps: usize, most: usize| taps.div_ceil(taps.div_ceil(most.max(1)));
-        let across = even(width, PIECE_TERMS / height.min(24));
-        let down = even(height, PIECE_TERMS / across);
-        let piece = [even(depth, PIECE_TERMS / (down * across)), down, across];
-
+        let piece = piece_of(problem.kernel());
         let (unit, largest) = match fold {
             Some(fold) => ([1, SLOTS * fold], [1, LINES * PIXELS / problem.filters.min(4)]),
             // Short filters wait for memory, which delivers long lines fastest.

@@ -4,14 +4,12 @@ use conv_pack::cpu::Counts;
 use conv_pack::{Axis, Layout};
 
 use super::blocking::{BLOCK_FILTERS, Blocking};
-use crate::algo::counting::{TILE_STEPS, scattering, vectors};
+use crate::algo::counting::{IN_A_PLANE, TILE_STEPS, scattering, vectors};
 use crate::kernel::pixels::SLOTS;
 use crate::layer::problem::Problem;
 
 /// A tile of one vector waits for its own sums, and takes as long as one of this many.
 const BUSY_VECTORS: f64 = 1.6;
-/// What a line costs when a whole plane is copied at once, against one that is copied alone.
-const IN_A_PLANE: f64 = 0.2;
 
 /// The positions that `outputs` consecutive outputs read with so many taps.
 fn reach(axis: &Axis, outputs: usize, taps: usize) -> f64 {

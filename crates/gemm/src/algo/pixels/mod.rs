@@ -20,6 +20,7 @@ use crate::layer::algorithm::Algorithm;
 use crate::layer::check::Part;
 use crate::layer::problem::Problem;
 pub use blocking::BLOCK_FILTERS;
+pub use pack::PieceWeights;
 pub use run::{PixelBuffers, Pixels};
 
 struct PixelsInLanes;

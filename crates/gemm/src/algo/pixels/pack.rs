@@ -11,6 +11,7 @@ use std::sync::Arc;
 use conv_pack::Result;
 use conv_pack::cpu::Real;
 
+use super::blocking::piece_of;
 use crate::layer::check::Part;
 use crate::layer::originals::Originals;
 
@@ -23,12 +24,10 @@ pub struct PieceWeights {
     pub may_skip: bool,
 }
 
-struct AllFinite(bool);
-
 impl PieceWeights {
-    pub fn of(Part { problem, filters }: &Part<'_>, piece: [usize; 3]) -> Result<PieceWeights> {
-        let all_finite = || Ok(AllFinite(filters.all().all(f64::is_finite)));
-        let may_skip = piece != problem.kernel() && filters.packed(&[], all_finite)?.0;
+    pub fn of(Part { problem, filters }: &Part<'_>) -> Result<PieceWeights> {
+        let piece = piece_of(problem.kernel());
+        let may_skip = piece != problem.kernel() && filters.are_finite()?;
         Ok(PieceWeights { originals: filters.originals.clone(), kernel: problem.kernel(), piece, may_skip })
     }
 

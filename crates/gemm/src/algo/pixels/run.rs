@@ -15,6 +15,7 @@ use crate::exec::output::Output;
 use crate::exec::schedule::Runner;
 use crate::exec::scratch::{Scratch, odd_lines};
 use crate::exec::split::{Columns, Cuts, Split};
+use crate::exec::tiling::{Along, Tiling};
 use crate::kernel::coming::Coming;
 use crate::kernel::finish::Sums;
 use crate::kernel::pixels::{Adding, PlaneSums, SLOTS, Stencil};
@@ -46,22 +47,22 @@ pub struct PixelBuffers<'a> {
 
 impl Pixels {
     pub fn new(part: &Part<'_>) -> Result<Pixels> {
-        Pixels::within(part, part.problem.axes, PLANE_BYTES)
+        Ok(Pixels::within(&part.problem, PieceWeights::of(part)?, part.problem.axes, PLANE_BYTES))
     }
 
-    /// For outputs that lie these steps apart, at most this many lines and pixels at a time.
-    pub fn for_sheets(part: &Part<'_>, steps: [usize; 3], [height, width]: [usize; 2]) -> Result<Pixels> {
+    /// For the tiles of a transform, whose outputs lie a step apart, at most `tiles` side by side at a time.
+    pub fn for_tiles(problem: &Problem, weights: PieceWeights, tiling: &Tiling, tiles: usize) -> Pixels {
         let axes = [0, 1, 2].map(|index| {
-            let axis = part.problem.axes[index];
-            Axis { stride: axis.stride * steps[index], output: axis.output.min([1, height, width][index]), ..axis }
+            let Along { axis, side, step, .. } = tiling.along()[index];
+            let most = [1, side.outputs, tiles * side.outputs][index];
+            Axis { stride: axis.stride * step, output: axis.output.min(most), ..axis }
         });
-        Pixels::within(part, axes, SMALL_PLANE_BYTES)
+        Pixels::within(problem, weights, axes, SMALL_PLANE_BYTES)
     }
 
-    fn within(part: &Part<'_>, axes: [Axis; 3], plane_bytes: usize) -> Result<Pixels> {
-        let problem = part.problem;
+    fn within(problem: &Problem, weights: PieceWeights, axes: [Axis; 3], plane_bytes: usize) -> Pixels {
         let (blocking, plane) =
-            Blocking::new(&Problem { axes, ..problem }).fitted(&axes, plane_bytes / problem.cpu.word_bytes);
+            Blocking::new(&Problem { axes, ..*problem }).fitted(&axes, plane_bytes / problem.cpu.word_bytes);
         let stencils = std::array::from_fn(|last| {
             let taps = [0, 1, 2].map(|axis| match last >> axis & 1 {
                 0 => blocking.piece[axis],
@@ -69,13 +70,15 @@ impl Pixels {
             });
             (!taps.contains(&0)).then(|| plane.stencil((blocking.tile_filters, blocking.fold), taps, blocking.piece))
         });
-        let weights = PieceWeights::of(part, blocking.piece)?;
-        Ok(Pixels { problem, weights, blocking, plane: Arc::new(plane), stencils: Arc::new(stencils) })
+        Pixels { problem: *problem, weights, blocking, plane: Arc::new(plane), stencils: Arc::new(stencils) }
     }
 
-    /// The same blocks for a cropped problem.
-    pub fn with_problem(&self, problem: &Problem) -> Pixels {
-        Pixels { problem: *problem, ..self.clone() }
+    /// The same blocks for a cropped problem, unless it has fewer interleaved signals.
+    pub fn with_problem(&self, problem: &Problem) -> Result<Pixels, PieceWeights> {
+        match problem.axes[2].dilation == self.problem.axes[2].dilation {
+            true => Ok(Pixels { problem: *problem, ..self.clone() }),
+            false => Err(self.weights.clone()),
+        }
     }
 
     /// The largest block.
@@ -201,7 +204,10 @@ impl Runner for Pixels {
     }
 
     fn moved(&self, problem: &Problem) -> Box<dyn Runner> {
-        Box::new(self.with_problem(problem))
+        Box::new(
+            self.with_problem(problem)
+                .unwrap_or_else(|weights| Pixels::within(problem, weights, problem.axes, PLANE_BYTES)),
+        )
     }
 
     fn weight_bytes(&self) -> usize {

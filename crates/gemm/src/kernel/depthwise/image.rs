@@ -26,7 +26,7 @@ impl Image<'_> {
     /// Panics unless every pixel has `bytes` bytes.
     pub(super) fn assert_holds(&self, bytes: usize) {
         let size = self.margins.map_or(self.axes.map(|axis| axis.input), |margins| margins.stored);
-        assert!(self.margins.is_none() || !size.contains(&0));
+        assert!(self.margins.is_none_or(|margins| !size.contains(&0) && size[2].is_multiple_of(margins.interleaved)));
         assert_holds(self.data.len(), size, self.steps, bytes);
         assert!(bytes <= self.padding.len());
     }

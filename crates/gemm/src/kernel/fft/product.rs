@@ -1,4 +1,4 @@
-//! The product of spectra where the lanes hold tiles or groups, and so are multiplied one by one.
+//! The product of spectra where the lanes hold tiles, groups or phases.
 
 use conv_pack::cpu::{Cpu, Cursor, CursorMut, Real, Routine, Simd};
 
@@ -9,8 +9,11 @@ use crate::kernel::bounds::assert_holds;
 /// ```text
 /// slot f + 1     [re: source 0, source 1, ...] [im: ...]     each of `width` words
 /// slot f         [re: filter 0, filter 1, ...] [im: ...]     the results
-/// weights        [frequency][filter][source][re, im]         each one word for all lanes, or `width` words
+/// weights        [frequency][filter][source][re, im]         each one word for all lanes, `width` words, or twice that
 /// ```
+///
+/// With twice the width, the weights are the diagonals of a matrix that mixes the lanes. Lane `l` of a result gets lane
+/// `k` of a source times word `width - 1 - k + l`.
 #[derive(Clone, Copy)]
 pub struct LaneProduct {
     pub cpu: Cpu,
@@ -29,13 +32,14 @@ pub struct LaneProduct {
 impl LaneProduct {
     pub fn multiply<T: Real>(&self, slots: &mut [T], weights: &[T]) {
         let LaneProduct { frequencies, sources, filters, width, slot, gaps, weight_words, weight_steps, .. } = *self;
-        assert!(width.is_multiple_of(self.cpu.lanes) && [1, width].contains(&weight_words));
+        assert!(width.is_multiple_of(self.cpu.lanes) && [1, width, 2 * width].contains(&weight_words));
         assert_holds(slots.len().saturating_sub(slot), [frequencies, 2, sources], [slot, gaps[0], width], width);
         assert_holds(slots.len(), [frequencies, 2, filters], [slot, gaps[1], width], width);
         let steps = [weight_steps[0], weight_steps[1], 2 * weight_words];
         assert_holds(weights.len(), [frequencies, filters, sources], steps, 2 * weight_words);
         match weight_words {
             1 => self.cpu.run(Multiply::<T, true>(*self, slots.into(), weights.into())),
+            _ if weight_words > width => self.cpu.run(Mix(*self, slots.into(), weights.into())),
             _ => self.cpu.run(Multiply::<T, false>(*self, slots.into(), weights.into())),
         }
     }
@@ -112,6 +116,49 @@ impl<T: Real, const BROADCAST: bool> Multiply<'_, T, BROADCAST> {
             }
             to.write(sums[0]);
             to.skip(gaps[1]).write(sums[1]);
+        }
+    }
+}
+
+struct Mix<'a, T>(LaneProduct, CursorMut<'a, T>, Cursor<'a, T>);
+
+impl<T: Real> Routine for Mix<'_, T> {
+    type Real = T;
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd<Real = T>>(self, simd: S) {
+        let LaneProduct { frequencies, sources, filters, width, slot, gaps, weight_steps, .. } = self.0;
+        for frequency in 0..frequencies {
+            for filter in 0..filters {
+                for word in (0..width).step_by(S::LANES) {
+                    let mut from = self.1.skip((frequency + 1) * slot);
+                    let mut weights =
+                        self.2.skip(frequency * weight_steps[0] + filter * weight_steps[1] + word + width - 1);
+                    // Each of the four products has a sum of its own, so that none waits for another.
+                    let mut sums = [simd.zero(); 4];
+                    // SAFETY: the slots and the weights have this frequency, filter and vector, for each source.
+                    unsafe {
+                        for _ in 0..sources {
+                            for lane in 0..width {
+                                let re = simd.splat(from.skip(lane).read());
+                                let im = simd.splat(from.skip(gaps[0] + lane).read());
+                                let cosine = weights.skip(lane.wrapping_neg()).load(simd);
+                                let sine = weights.skip(2 * width - lane).load(simd);
+                                sums[0] = simd.mul_add(re, cosine, sums[0]);
+                                sums[1] = simd.mul_add(im, sine, sums[1]);
+                                sums[2] = simd.mul_add(im, cosine, sums[2]);
+                                sums[3] = simd.mul_add(re, sine, sums[3]);
+                            }
+                            from = from.skip(width);
+                            weights = weights.skip(4 * width);
+                        }
+                        let to = self.1.skip(frequency * slot + filter * width + word);
+                        to.write(simd.add(sums[0], sums[1]));
+                        to.skip(gaps[1]).write(simd.sub(sums[2], sums[3]));
+                    }
+                }
+            }
         }
     }
 }

@@ -1,0 +1,82 @@
+//! The kernel for a filter along one axis of a plane, with pixels in the lanes.
+
+use conv_pack::cpu::{Cpu, Cursor, CursorMut, Real, Routine, Simd};
+
+use super::bounds::assert_holds;
+
+/// The vectors of a tile, and of the narrower one that may end a line.
+const VECTORS: usize = 8;
+pub const LEAST_VECTORS: usize = VECTORS / 2;
+
+/// `to[y][x] = sum of weights[t] * from[y][x + t * step]`, added up in the order of the taps.
+#[derive(Clone, Copy)]
+pub struct AxisFilter<'a, T> {
+    pub cpu: Cpu,
+    pub weights: &'a [T],
+    /// The words from tap to tap, and from line to line on both sides.
+    pub step: usize,
+    pub pitch: usize,
+    pub lines: usize,
+    /// It is rounded up to [`LEAST_VECTORS`] vectors.
+    pub width: usize,
+}
+
+impl<T: Real> AxisFilter<'_, T> {
+    pub fn apply(self, from: &[T], to: &mut [T]) {
+        let width = self.width.next_multiple_of(LEAST_VECTORS * self.cpu.lanes);
+        assert_holds(from.len(), [self.lines, self.weights.len()], [self.pitch, self.step], width);
+        assert_holds(to.len(), [self.lines], [self.pitch], width);
+        self.cpu.run(Checked { filter: AxisFilter { width, ..self }, from: from.into(), to: to.into() })
+    }
+}
+
+struct Checked<'a, T> {
+    filter: AxisFilter<'a, T>,
+    from: Cursor<'a, T>,
+    to: CursorMut<'a, T>,
+}
+
+impl<T: Real> Routine for Checked<'_, T> {
+    type Real = T;
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd<Real = T>>(self, simd: S) {
+        let AxisFilter { pitch, lines, width, .. } = self.filter;
+        // Going down a narrow strip, each line finds nearly all its inputs in the first-level cache.
+        for x in (0..width).step_by(VECTORS * S::LANES) {
+            for y in 0..lines {
+                // SAFETY: the tile lies within the checked lines.
+                unsafe {
+                    match x + VECTORS * S::LANES <= width {
+                        true => self.tile::<S, VECTORS>(simd, y * pitch + x),
+                        false => self.tile::<S, LEAST_VECTORS>(simd, y * pitch + x),
+                    }
+                }
+            }
+        }
+    }
+}
+
+impl<T: Real> Checked<'_, T> {
+    /// # Safety
+    /// So many vectors from this word on lie within a line.
+    #[inline(always)]
+    unsafe fn tile<S: Simd<Real = T>, const COUNT: usize>(&self, simd: S, first: usize) {
+        let mut sums = [simd.zero(); COUNT];
+        let mut from = self.from.skip(first);
+        // SAFETY: passed on from the caller.
+        unsafe {
+            for &weight in self.filter.weights {
+                for vector in 0..COUNT {
+                    sums[vector] =
+                        simd.mul_add(from.skip(vector * S::LANES).load(simd), simd.splat(weight), sums[vector]);
+                }
+                from = from.step(self.filter.step);
+            }
+            for vector in 0..COUNT {
+                self.to.skip(first + vector * S::LANES).write(sums[vector]);
+            }
+        }
+    }
+}
