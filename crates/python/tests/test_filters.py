@@ -155,7 +155,8 @@ def test_any_view_gives_the_same_bits():
         (ValueError, "masked", {"kernel": np.ma.masked_equal([[1.0, 9]], 9)}),
         (TypeError, "out has type uint8", {"out": np.empty((5, 5), np.uint8)}),
         (TypeError, "data has type", {"data": [["a"]]}),
-        (MemoryError, "allocate|too large", {"data": np.broadcast_to(1.0, (10**8, 10**8))}),
+        (MemoryError, "allocate", {"data": np.broadcast_to(1, (10**8, 10**8))}),
+        (MemoryError, "too large", {"data": np.broadcast_to(True, (2**31, 2**31))}),
     ],
 )
 def test_bad_arguments_are_named(kind, words, arguments):

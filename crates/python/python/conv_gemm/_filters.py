@@ -151,8 +151,8 @@ def _filter_arrays(data: Array, kernel: Array, options: _Options, out: Array | N
 
 def _apply(data: Array, kernel: Array, options: _Options, out: Array | None) -> Array:
     recipe, warns, may_swap = _study(data.shape, data.dtype, kernel.shape, kernel.dtype, options)
-    if out is not None:
-        check_shape("out", out, recipe.windows.result_shape)
+    result = np.empty(recipe.windows.result_shape, recipe.result_type) if out is None else out
+    check_shape("out", result, recipe.windows.result_shape)
     if warns:
         warn_if_rounded("data", data)
         warn_if_rounded("the kernel", kernel)
@@ -163,7 +163,8 @@ def _apply(data: Array, kernel: Array, options: _Options, out: Array | None) -> 
             data, kernel = conjugated(flipped(kernel, axes)) if options.correlates else kernel, np.ma.filled(data, 0)
             windows = find_windows(data.shape, kernel.shape, options.mode, "zeros", axes, (0,))
             recipe = Recipe(windows, False, method, data.dtype, recipe.result_type)
-    return prepare(recipe, kernel).apply(data, out)
+    prepare(recipe, kernel).apply(data, result, is_the_users=out is not None)
+    return result
 
 
 @functools.lru_cache(maxsize=256)
@@ -173,6 +174,8 @@ def _study(
     """The recipe, whether an operand may be rounded to float64, and whether the operands had better change places."""
     windows = find_windows(data, kernel, options.mode, options.boundary, options.axes, options.origin)
     result_type = _result_type(data_type, kernel_type, options.dtype)
+    if math.prod(windows.result_shape) * result_type.itemsize > sys.maxsize:
+        raise MemoryError(f"a result of shape {windows.result_shape} is too large")
     is_double = result_type in (FLOAT64, np.complex128)
     warns = is_double and (may_round(data_type) or may_round(kernel_type))
     sizes = [data[axis] for axis in windows.axes]

@@ -130,14 +130,14 @@ class Conv:
         """
         x = as_array("the input", x)
         call = self._calls.get((x.shape, x.dtype)) or self._new_call(x)
-        if call.output_type == FLOAT64:
-            warn_if_rounded("the input", x)
         if out is None:
             y = np.empty(call.output_shape, call.output_type)
         else:
             check_out(out, input=x)
             _check_like_output("out", out, call)
             y = np.asarray(out)
+        if call.output_type == FLOAT64:
+            warn_if_rounded("the input", x)
         if residual is not None:
             residual = self._residual(as_array("the residual", residual), y, call)
         plan = call.plan

@@ -32,32 +32,28 @@ class Recipe(NamedTuple):
 class Filter:
     def __init__(self, recipe: Recipe, kernel: Array) -> None:
         windows = recipe.windows
-        self._shape = windows.result_shape
-        self._type = recipe.result_type
         self._is_real = "c" not in (recipe.data_type.kind, kernel.dtype.kind)
         self._lowering = lowering = _lowering(windows, recipe.data_type.kind == "c", kernel.dtype.kind == "c")
         kernel = kernel.reshape(windows.kernel_shape)
         weights = lowering.weights(conjugated(kernel) if recipe.correlates else flipped(kernel, windows.axes))
         self._sums = sums = _choose_sums(recipe, lowering, weights)
 
-        is_plain = isinstance(sums, FloatSums) and sums.plan.output_type == self._type and lowering.keeps_order
+        is_plain = isinstance(sums, FloatSums) and sums.plan.output_type == recipe.result_type and lowering.keeps_order
         self._is_one_run = is_plain and is_one_piece(sums.plan, lowering.images)
         # A transform's rounding can take a sum of positive terms below 0.
-        rounds = self._type.kind != "i" and sums.plan.algorithm in ("fft", "winograd")
+        rounds = recipe.result_type.kind != "i" and sums.plan.algorithm in ("fft", "winograd")
         self._may_dip = rounds and self._is_real and not _has_negative(weights)
 
-    def apply(self, data: Array, out: Array | None) -> Array:
-        result = np.empty(self._shape, self._type) if out is None else out
-        if out is None and type(data) is np.ndarray and self._is_one_run:
+    def apply(self, data: Array, result: Array, is_the_users: bool) -> None:
+        if self._is_one_run and not is_the_users and type(data) is np.ndarray:
             # Cutting and arranging would take longer than a small filter does.
             plan = self._sums.plan
             plan.run(contiguous(data, plan.input_type), result)
         elif result.size:
-            self._fill(data, result, out is not None)
+            self._fill(data, result, is_the_users)
         if self._may_dip and _has_negative(result.real) and not _has_negative(data):
             for part in small_parts(result.real):
                 np.maximum(part, 0, out=part)
-        return result
 
     def _fill(self, data: Array, result: Array, is_the_users: bool) -> None:
         if self._is_real and result.dtype.kind == "c":
