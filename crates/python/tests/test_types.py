@@ -50,9 +50,10 @@ def test_float64_keeps_its_digits():
 
 @pytest.mark.parametrize(("value", "weight"), [(1e30, 1e-50), (1e-30, 1e50)])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_a_kernel_past_the_range_of_float32_keeps_its_products(value, weight, dtype):
-    got = convolve(np.full(2, value, dtype), [weight, weight])
-    assert_close(got, value * weight * np.array([1, 2, 1]), value * weight, dtype)
+@pytest.mark.parametrize("taps", [2, 300])
+def test_a_kernel_past_the_range_of_float32_keeps_its_products(value, weight, dtype, taps):
+    got = convolve(np.full(2, value, dtype), [weight] * taps)
+    assert_close(got, value * weight * np.convolve([1, 1], [1] * taps), value * weight, dtype)
 
 
 @pytest.mark.parametrize("operands", [([2**60 + 1], [0.5]), ([0.5], [-(2**60) - 1])])

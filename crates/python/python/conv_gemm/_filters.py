@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from ._arrays import Array, DType, PerAxis, Shape, as_array, check_out, check_shape, whole_numbers
-from ._precision import FLOAT64, float_type, may_round, warn_if_rounded
+from ._precision import FLOAT64, fits_float32, float_type, may_round, warn_if_rounded
 from ._prepared import Recipe, conjugated, flipped, prepare
 from ._windows import find_windows
 
@@ -207,12 +207,17 @@ def _names() -> str:
 
 
 def _method_when_swapped(data: Array, kernel: Array, recipe: Recipe) -> str | None:
-    """How a large kernel can be filtered by small data, such that each output keeps the bounds of its own window."""
+    """How a large kernel can be filtered by small data within the bounds of each output's own window, if it can."""
     axes = recipe.windows.axes
-    if recipe.result_type == _INT64 or recipe.method == "direct":
+    if recipe.result_type == _INT64:
         return recipe.method
     x = abs(np.ma.filled(data, 0).astype(np.complex128))
     w = abs(kernel.astype(np.promote_types(kernel.dtype, np.float32), copy=False))
+    # As the data, it would be rounded to the result's precision.
+    if float_type(recipe.result_type) != FLOAT64 and not fits_float32(w.max(axes).ravel()):
+        return None
+    if recipe.method == "direct":
+        return recipe.method
     # Every window holds a corner of the data. The bound over a window is 20 times that over the whole.
     corners = x[tuple(slice(None, None, max(size - 1, 1) if axis in axes else 1) for axis, size in enumerate(x.shape))]
     with np.errstate(all="ignore"):
