@@ -68,7 +68,16 @@ def test_the_origin_moves_the_result_within_the_full_one(shapes, boundary, draws
 
 # The lengths of data and kernel along an axis, and whether it is filtered.
 any_axis = st.sampled_from(
-    [(7, 3, True), (18, 4, True), (70, 2, True), (5, 1, True), (3, 1, False), (2, 2, False), (1, 3, False)]
+    [
+        (7, 3, True),
+        (18, 4, True),
+        (70, 2, True),
+        (5, 1, True),
+        (3, 1, False),
+        (17, 1, False),
+        (2, 2, False),
+        (1, 3, False),
+    ]
 )
 
 

@@ -23,14 +23,18 @@ from ._engine import Layer, Plan
 from ._pieces import Arrangement, make_plan
 from ._windows import Windows
 
-# Signals that are interleaved in memory stay so, unless a window of them all has more elements than this.
-_LARGEST_INTERLEAVED_WINDOW = 1 << 20
+# The engine takes up to so many signals that are interleaved in memory as fast as planes.
+_FEW_SIGNALS = 16
+# More can be groups, each with a copy of the kernel. That is faster than transposing them under so few taps.
+_FEW_TAPS = 128
+_MOST_COPIED_WEIGHTS = 1 << 20
 # A last axis shorter than this fills no vector, so that it pays to move a long one there.
 _SHORT_LINE = 16
 
 _PLAIN_LAYER: dict[str, Any] = {
     "bias": None,
     "stride": [1],
+    "dilation": [1],
     "transposed": False,
     "output_padding": [0],
     "activation": None,
@@ -48,8 +52,8 @@ class _Roles(NamedTuple):
     paired: list[int]
     bank: list[int]
     spatial: list[int]
-    # Shared axes that stay behind the spatial ones.
-    interleaved: list[int]
+    # Shared axes that stay behind the spatial ones. Together they make a last spatial axis, of one tap.
+    trailing: list[int]
     channels_last: bool
 
 
@@ -67,14 +71,16 @@ def _find_roles(windows: Windows, data: Shape, kernel: Shape, result: Shape) -> 
 
     # Axes that follow the spatial ones in memory stay there if they can, which saves transposing copies.
     channels_last = max(kernel[spatial[-1] + 1 :]) > 1
-    trailing = [axis for axis in shared if axis > spatial[-1]]
-    if not 1 < math.prod(data[axis] for axis in trailing) <= _LARGEST_INTERLEAVED_WINDOW // math.prod(kernel):
-        return _Roles(shared, paired, bank, spatial, [], channels_last)
-    leading = shared[: -len(trailing)]
-    if channels_last or windows.boundary != "zeros":
-        # Each signal gets a copy of the kernel.
+    trailing = [axis for axis in shared if axis > spatial[-1] and data[axis] > 1]
+    leading = [axis for axis in shared if axis not in trailing]
+    signals = math.prod(data[axis] for axis in trailing)
+    are_few = signals <= _FEW_SIGNALS
+    if not channels_last and (len(spatial) < 3 and not paired if are_few else len(spatial) == 1):
+        return _Roles(leading, paired, bank, spatial, trailing, False)
+    as_groups = channels_last or (not are_few and math.prod(kernel[axis] for axis in spatial) <= _FEW_TAPS)
+    if as_groups and signals * math.prod(kernel) <= _MOST_COPIED_WEIGHTS:
         return _Roles(leading, sorted(paired + trailing), bank, spatial, [], True)
-    return _Roles(leading, paired, bank, spatial, trailing, False)
+    return _Roles(shared, paired, bank, spatial, [], channels_last)
 
 
 class Lowering:
@@ -84,28 +90,27 @@ class Lowering:
         data = windows.data_shape + ((1, 2) if self._multiplies_parts else (1 + complex_data, 1))
         kernel = (*(cut.stop - cut.start for cut in self._taps), 1 + complex_kernel, 1 + self._multiplies_parts)
         result = (*windows.result_shape, 1 + (complex_data or complex_kernel), 1)
-        shared, paired, bank, spatial, interleaved, channels_last = _find_roles(windows, data, kernel, result)
+        shared, paired, bank, spatial, trailing, channels_last = _find_roles(windows, data, kernel, result)
 
         channels = [*paired, *bank, len(data) - 1]
-        signals = math.prod(data[axis] for axis in interleaved)
-        self._order = shared + (spatial + channels if channels_last else channels + spatial + interleaved)
-        self.arrangement = Arrangement(len(shared), self._order.index(spatial[0]), signals)
+        interleaved = math.prod(data[axis] for axis in trailing[1:])
+        self._order = shared + (spatial + channels if channels_last else channels + spatial + trailing)
+        self.arrangement = Arrangement(len(shared), self._order.index(spatial[0]), interleaved)
         self.images = math.prod(data[axis] for axis in shared)
         long_axes = [axis for axis in self._order if max(data[axis], result[axis]) > 1]
         self.keeps_order = long_axes == sorted(long_axes)
 
         self._kernel_shape = tuple(data[axis] if axis in paired else taps for axis, taps in enumerate(kernel))
-        self._kernel_order = shared + interleaved + channels + spatial
+        self._kernel_order = shared + channels + spatial + trailing
+        spatial = spatial + trailing[:1]
         self._weight_shape = [-1, kernel[-1]] + [kernel[axis] for axis in spatial]
-        # Interleaved signals under one kernel are a single signal under a dilated one.
-        dilation = dict.fromkeys(spatial, 1) | {spatial[-1]: signals}
-        self._size = [data[axis] * dilation[axis] for axis in spatial]
-        before = [pads[axis] * dilation[axis] for axis in spatial]
-        after = [(result[axis] + kernel[axis] - 1 - data[axis] - pads[axis]) * dilation[axis] for axis in spatial]
+        self._size = [data[axis] for axis in spatial]
+        self._size[-1] *= interleaved
+        before = [pads.get(axis, 0) for axis in spatial]
+        after = [result[axis] + kernel[axis] - 1 - data[axis] - pads.get(axis, 0) for axis in spatial]
         self._options = _PLAIN_LAYER | {
             "padding": before + after,
             "padding_mode": windows.boundary,
-            "dilation": list(dilation.values()),
             "groups": math.prod(data[axis] for axis in paired),
             "layout": "nhwc" if channels_last else "nchw",
             "expected_batch": max(self.images, 1),
@@ -142,10 +147,10 @@ class Lowering:
             return self.plan(weights, dtype, "auto")
 
 
-def _taps_in_use(windows: Windows) -> tuple[tuple[slice, ...], list[int]]:
+def _taps_in_use(windows: Windows) -> tuple[tuple[slice, ...], dict[int, int]]:
     """Leaves out the taps that meet only the zeros outside the data, and shortens the pads by them."""
     taps = [slice(0, length) for length in windows.kernel_shape]
-    pads = list(windows.pads)
+    pads = dict(enumerate(windows.pads))
     for axis in windows.axes if windows.boundary == "zeros" else ():
         first = max(pads[axis] - (windows.result_shape[axis] - 1), 0)
         taps[axis] = slice(first, min(taps[axis].stop, pads[axis] + windows.data_shape[axis]))
