@@ -107,7 +107,8 @@ impl<X: Number, Y: Number> AnyConv for Conv<X, Y> {
         let terms: usize = weight_shape[1..].iter().product();
         let sum_work = match plan.algorithm() {
             Algorithm::Fft => terms.min(WORK_OF_TRANSFORMS * weight_shape[1] + terms / GAIN_OF_AN_FFT),
-            _ => terms,
+            // A filter that runs as one pass for each axis keeps only the weights of those.
+            _ => terms.min(plan.weight_bytes() / weight_shape[0]),
         };
         Ok(Plan::new(py, plan, WORK_OF_AN_OUTPUT + sum_work))
     }
