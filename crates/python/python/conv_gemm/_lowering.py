@@ -30,6 +30,8 @@ _FEW_TAPS = 128
 _MOST_COPIED_WEIGHTS = 1 << 20
 # A last axis shorter than this fills no vector, so that it pays to move a long one there.
 _SHORT_LINE = 16
+# Starting an image takes about as long as filtering a signal of this length.
+_SHORT_SIGNAL = 256
 
 _PLAIN_LAYER: dict[str, Any] = {
     "bias": None,
@@ -59,7 +61,7 @@ class _Roles(NamedTuple):
 
 def _find_roles(windows: Windows, data: Shape, kernel: Shape, result: Shape) -> _Roles:
     # The engine needs a spatial axis, even if it has a single tap.
-    spatial = [axis for axis in windows.axes if kernel[axis] > 1] or [max(windows.axes, key=data.__getitem__)]
+    spatial = [axis for axis in windows.axes if kernel[axis] > 1] or [windows.axes[0]]
     others = [axis for axis in range(len(data) - 1) if axis not in spatial]
     shared = [axis for axis in others if kernel[axis] == 1]
     paired = [axis for axis in others if kernel[axis] > 1 and data[axis] > 1]
@@ -76,7 +78,10 @@ def _find_roles(windows: Windows, data: Shape, kernel: Shape, result: Shape) -> 
     signals = math.prod(data[axis] for axis in trailing)
     are_few = signals <= _FEW_SIGNALS
     if not channels_last and (len(spatial) < 3 and not paired if are_few else len(spatial) == 1):
-        return _Roles(leading, paired, bank, spatial, trailing, False)
+        if len(spatial) == 1 and signals * result[spatial[0]] < _SHORT_SIGNAL and not paired + bank:
+            # Short signals become the rows of an image.
+            spatial = [axis for axis in leading if axis < spatial[0] and data[axis] > 1][-1:] + spatial
+        return _Roles([axis for axis in leading if axis not in spatial], paired, bank, spatial, trailing, False)
     as_groups = channels_last or (not are_few and math.prod(kernel[axis] for axis in spatial) <= _FEW_TAPS)
     if as_groups and signals * math.prod(kernel) <= _MOST_COPIED_WEIGHTS:
         return _Roles(leading, sorted(paired + trailing), bank, spatial, [], True)
