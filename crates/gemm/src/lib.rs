@@ -50,7 +50,7 @@ pub use layer::quantization::Quantization;
 /// For the tests of their checks. As unit tests, those would compile the whole engine a second time.
 #[doc(hidden)]
 pub mod kernel_entries {
-    pub use crate::kernel::depthwise::{Groups, Image, Lanes, Slide, Slider, Table, Target, stack};
+    pub use crate::kernel::depthwise::{Groups, Image, Lanes, PERMUTED, Slide, Slider, Table, Target, stack};
     pub use crate::kernel::fft::{Fft, LaneProduct, Passes, Points};
     pub use crate::kernel::finish::{Area, Epilogue, Finishing, Limits, OutputBytes, Residual, Sums};
     pub use crate::kernel::pixels::{Adding, PlaneSums, Stencil};

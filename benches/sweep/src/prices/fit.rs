@@ -55,13 +55,13 @@ pub fn fit(layers: &[Vec<Timed>], start: Counts) -> Counts {
 #[test]
 fn true_prices_are_found_again() {
     let start = Counts::default().zip(Counts::default(), |_, _| 1.0);
-    let (truth, mut rng) = (Counts { rows: 9.0, calls: 0.3, ..start }, fastrand::Rng::with_seed(1));
+    let (truth, mut rng) = (Counts { segments: 9.0, calls: 0.3, ..start }, fastrand::Rng::with_seed(1));
     let mut plan = || {
-        let [multiplies, rows, calls] = [1e7, 1e6, 3e7].map(|most| most * rng.f64());
-        let counts = Counts { multiplies, rows, calls, ..Counts::default() };
+        let [multiplies, segments, calls] = [1e7, 1e6, 3e7].map(|most| most * rng.f64());
+        let counts = Counts { multiplies, segments, calls, ..Counts::default() };
         Timed { name: String::new(), counts, seconds: counts.cycles(truth) / 3e9 }
     };
     let fitted = fit(&(0..60).map(|_| vec![plan(), plan(), plan()]).collect::<Vec<_>>(), start);
-    assert!((fitted.rows / 9.0 - 1.0).abs() < 0.05 && (fitted.calls / 0.3 - 1.0).abs() < 0.05, "{fitted:?}");
+    assert!((fitted.segments / 9.0 - 1.0).abs() < 0.05 && (fitted.calls / 0.3 - 1.0).abs() < 0.05, "{fitted:?}");
     assert!((fitted.tasks - 1.0).abs() < 0.05, "{fitted:?}");
 }

@@ -108,9 +108,9 @@ fn regret(plans: &[Timed], prices: Counts) -> f64 {
 #[test]
 fn a_count_is_needless_if_no_choice_needs_it() {
     let prices = Counts::default().zip(Counts::default(), |_, _| 1.0);
-    let plan = |rows, calls, seconds| Timed {
+    let plan = |segments, calls, seconds| Timed {
         name: String::new(),
-        counts: Counts { rows, calls, ..Counts::default() },
+        counts: Counts { segments, calls, ..Counts::default() },
         seconds,
     };
     assert_eq!(needless(&[vec![plan(9.0, 1.0, 2.0), plan(1.0, 2.0, 1.0)]], prices), ["calls"]);

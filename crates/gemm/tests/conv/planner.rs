@@ -1,6 +1,8 @@
 //! The planner's choices where they are clear on every CPU, and the counts of work behind closer ones.
 
+use conv_gemm::kernel_entries::{Groups, Lanes, PERMUTED, Word};
 use conv_gemm::{Conv, Isa};
+use conv_pack::Axis;
 use conv_pack::cpu::{ByteProducts, Counts};
 
 use crate::case::*;
@@ -29,11 +31,13 @@ fn integer_counts(case: &Case, name: &'static str, isa: Isa) -> Counts {
 fn a_group_that_fills_a_vector_is_broadcast_and_not_permuted() {
     for isa in integers::instruction_sets() {
         let cpu = isa.require().unwrap();
-        let groups = |width| Case { groups: 8, ..Case::plain(width, width, &[9, 9], 3, 1) };
-        assert_eq!(float_counts(&groups(cpu.lanes), "direct groups", isa).permuted_loads, 0.0, "{isa}");
-        assert!(float_counts(&groups(cpu.lanes / 2), "direct groups", isa).permuted_loads > 0.0, "{isa}");
-        let permuted = integer_counts(&groups(cpu.lanes), "direct groups", isa).permuted_loads;
-        assert_eq!(permuted == 0.0, cpu.byte_products.suit_all_weights(), "{isa}");
+        let axes = [Axis { kernel: 3, output: 7, ..Axis::identity(9) }; 3];
+        let permutes = |width: usize, word: Word| {
+            let groups = Groups { count: 8, channels: width, filters: width, axes, word };
+            Lanes::of(cpu, groups).unwrap().fetch() == PERMUTED
+        };
+        assert!(!permutes(cpu.lanes, Word::Float) && permutes(cpu.lanes / 2, Word::Float), "{isa}");
+        assert_eq!(permutes(cpu.lanes, Word::Bytes), !cpu.byte_products.suit_all_weights(), "{isa}");
     }
 }
 

@@ -41,9 +41,7 @@ counts! {
     cached_bytes,
     /// Bytes of weights that are copied before they are multiplied.
     copied_weight_bytes,
-    /// Pixels that are listed and finished as rows of a product.
-    rows,
-    /// Those of them that end in part of a vector, on a CPU without masks.
+    /// Rows of a product that end in part of a vector, on a CPU without masks.
     ragged_rows,
     /// Stretches of the depth that a row of the product begins, for each panel.
     segments,
@@ -59,14 +57,8 @@ counts! {
     edge_multiplies,
     /// Vectors that a sliding tile loads.
     sliding_loads,
-    /// Those of them that are permuted.
-    permuted_loads,
-    /// Those of them that are integers.
-    integer_loads,
     /// Addresses of taps that are listed.
     sliding_addresses,
-    /// Vectors of outputs that a sliding tile lists and stores.
-    sliding_outputs,
     /// Lines of pixels that are copied one at a time.
     lines_copied,
     /// Lines of pixels that are finished one at a time.

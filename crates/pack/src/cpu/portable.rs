@@ -25,13 +25,14 @@ impl Simd for Portable {
         prices: prices::AVX2,
     };
 
-    lanewise_simd!(4 lanes, inline(always), fused false);
+    // A forced inlining would copy each loop over the lanes into the kernels before it is unrolled, which builds slowly.
+    lanewise_simd!(4 lanes, inline, fused false);
 }
 
 impl Native for Portable {
     type Unfused = Self;
 
-    lanewise_native!(inline(always), fused false);
+    lanewise_native!(inline, fused false);
 }
 
 /// The same for reproducible layers. Without an instruction for it, each fused multiply-add is a call, so these

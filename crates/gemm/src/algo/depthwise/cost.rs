@@ -5,7 +5,7 @@ use conv_pack::cpu::Counts;
 use super::pack::{NARROW, groups};
 use super::run::in_place;
 use crate::algo::counting::{copies, multiplies, taps_inside};
-use crate::kernel::depthwise::{BAND, Lanes, PERMUTED, PIXELS, Slide, takes_pairs};
+use crate::kernel::depthwise::{BAND, Lanes, PIXELS, Slide, takes_pairs};
 use crate::kernel::word::Word;
 use crate::layer::problem::Problem;
 
@@ -30,8 +30,6 @@ pub fn counts(problem: &Problem) -> Counts {
     let tables = (down.kernel as f64 / height as f64 + 1.0 / BAND as f64).min(1.0);
     let line = Counts {
         sliding_loads: share * sliding_loads,
-        permuted_loads: if lanes.fetch() == PERMUTED { loads * words } else { 0.0 },
-        integer_loads: if problem.is_integer() { loads * words } else { 0.0 },
         sliding_addresses: tables * loads / lanes.vectors.min(32) as f64
             * (2.0 * PIXELS as f64 / width as f64).min(1.0),
         ..multiplies(lanes.word, words * (PIXELS * across.kernel) as f64)
@@ -42,7 +40,7 @@ pub fn counts(problem: &Problem) -> Counts {
         stacked => down.kernel.div_ceil(stacked) as f64,
     };
     let vectors_copied = if lanes.copies_stacks() { PIXELS as f64 } else { 0.0 };
-    let tile = Counts { sliding_outputs: share * PIXELS as f64, vectors_copied, ..line.times(lines) };
+    let tile = Counts { vectors_copied, ..line.times(lines) };
     let tiles = planes as f64 * height as f64 * width.div_ceil(PIXELS) as f64 * lanes.vectors as f64;
     let [channels, filters] = [problem.channels, problem.filters].map(|count| count * problem.groups);
     Counts { tasks: planes as f64, ..tile.times(tiles) }

@@ -29,7 +29,6 @@ pub fn counts(problem: &Problem, batch: usize) -> Counts {
 
     let copies_im2col = word == Word::Float && problem.cpu.prefers_matrixmultiply;
     let pixel = Counts {
-        rows: 1.0,
         segments: segments * (vectors(problem, problem.filters) / 2.0).ceil(),
         ragged_rows: f64::from(!problem.filters.is_multiple_of(problem.cpu.lanes) && !problem.cpu.masks_lanes),
         elements_moved: if copies_im2col { taps * (problem.channels + 4) as f64 } else { 0.0 },

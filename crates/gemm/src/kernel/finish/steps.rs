@@ -196,7 +196,7 @@ impl Finishing {
     }
 }
 
-/// A NaN stays, because/// Rounds to nearest, ties to even.
+/// Rounds to nearest, ties to even.
 #[inline(always)]
 fn narrow_bf16<S: Simd>(simd: S, value: S::Vector) -> S::Vector {
     let sixteen = simd.splat_i32(16);
