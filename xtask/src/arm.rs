@@ -21,7 +21,7 @@ const CPUS: [(&str, &str, &[&str]); 2] = [
 ];
 /// Emulated floats are a hundred times slower, so few random cases run, and no test of large layers.
 const CASES_PERCENT: &str = "4";
-const TOO_SLOW: [&str; 15] = [
+const TOO_SLOW: [&str; 18] = [
     "largest_tiles",
     "fetched_ahead",
     "awkward_shapes",
@@ -37,6 +37,9 @@ const TOO_SLOW: [&str; 15] = [
     "within_their_memory",
     "each_kind_of_fft",
     "each_tile_in_floats",
+    "too_large_for_the_fft",
+    "a_gaussian_beside",
+    "a_quiet_patch",
 ];
 
 /// `None` where the tools do not exist.

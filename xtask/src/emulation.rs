@@ -11,8 +11,8 @@ use crate::test::WITHOUT_MPI;
 
 /// qemu's models, and the instruction set that must be chosen on each.
 const CPUS: [(&str, &str); 2] = [("Haswell", "avx2"), ("Nehalem", "portable")];
-const FLOATS: &[&str] = &["f32", "f16", "bf16"];
-const ALL_TYPES: &[&str] = &["f32", "f16", "bf16", "int8"];
+const FLOATS: &[&str] = &["f32", "f64", "f16", "bf16"];
+const ALL_TYPES: &[&str] = &["f32", "f64", "f16", "bf16", "int8"];
 
 /// Odd sizes, so that every vector loop has a tail.
 const SMALL_FILTER: &str = "mb2ic19oc21ih9kh3ph1";

@@ -1,4 +1,4 @@
-//! The oldest Rust that the crates promise to build with. It checks them all, and builds the engine for the wheel.
+//! The oldest Rust that the crates promise to build with.
 
 use anyhow::Result;
 use xshell::{Cmd, Shell, cmd};

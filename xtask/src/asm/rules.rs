@@ -35,7 +35,9 @@ impl<'a> Kernel<'a> {
                 (kind, tile, entry)
             }
         };
-        let instruction_set = INSTRUCTION_SETS.into_iter().find(|set| entry.contains(set))?;
+        // Only the tests have the imitation of VNNI, whose longer products do not fit the registers.
+        let instruction_set =
+            INSTRUCTION_SETS.into_iter().find(|set| entry.contains(set) && !entry.contains("Imitation"))?;
         let extension = [("Vnni", "-vnni"), ("Dot", "dot")]
             .into_iter()
             .find(|(name, _)| entry.contains(name))
