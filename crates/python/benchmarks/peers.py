@@ -1,4 +1,4 @@
-"""Prints the tables of docs/python.md. It needs scipy, opencv-python-headless and torch."""
+"""Prints the table of docs/python.md. It needs scipy, opencv-python-headless and torch."""
 
 import re
 import timeit
@@ -26,8 +26,6 @@ FILTERS = [
     ((480_000,), (48_000,)),
 ]
 SUITE = Path(__file__).parents[3] / "benches/suites/resnet50.txt"
-# PyTorch has only plain sums, which would take minutes beyond this.
-MOST_TAPS_FOR_TORCH = 255
 
 
 def numbers(*shape: int) -> Any:
@@ -46,7 +44,7 @@ def use_threads(threads: int) -> None:
 
 
 def filters() -> None:
-    print("| data | kernel | conv_gemm | SciPy | OpenCV | PyTorch |\n| --- | --- | ---: | ---: | ---: | ---: |")
+    print("| data | kernel | conv_gemm | SciPy | OpenCV |\n| --- | --- | ---: | ---: | ---: |")
     for shape, taps in FILTERS:
         data, kernel, axes = numbers(*shape), numbers(*taps), tuple(range(len(taps)))
         spread = kernel.reshape(taps + (1,) * (len(shape) - len(taps)))
@@ -57,11 +55,8 @@ def filters() -> None:
         }
         if len(taps) == 2:
             sides["opencv"] = partial(cv2.filter2D, data, -1, kernel, borderType=cv2.BORDER_CONSTANT)
-        if kernel.size <= MOST_TAPS_FOR_TORCH:
-            tensors = (torch.from_numpy(array)[None, None] for array in (data, kernel))
-            sides["torch"] = partial(getattr(torch, f"conv{len(taps)}d"), *tensors, padding="same")
         best = milliseconds(sides, 5)
-        times = [best["ours"], min(best["fft"], best["overlap"]), best.get("opencv"), best.get("torch")]
+        times = [best["ours"], min(best["fft"], best["overlap"]), best.get("opencv")]
         sizes = ["x".join(map(str, sizes)) for sizes in (shape, taps)]
         print("|", " | ".join(sizes + [f"{time:.1f}" if time else "" for time in times]), "|")
 
