@@ -32,18 +32,20 @@ fn convolve(world: &impl Communicator) -> Result<(), Error> {
     let plan = cluster.plan(conv.as_ref(), &[64, 64])?;
     let local = plan.local();
     let load = |image: usize| vec![image as f32; local.input_len()];
-    let first_pixels = |output: Vec<f32>| output.into_iter().step_by(local.output_len()).collect::<Vec<_>>();
+    let first_pixels = |output: &[f32]| output.iter().copied().step_by(local.output_len()).collect::<Vec<_>>();
 
-    // The batch lies on the root: scatter it, convolve and gather.
-    let images: Vec<f32> = if cluster.is_root() { (0..BATCH).flat_map(load).collect() } else { Vec::new() };
-    let output = plan.run(&images)?;
+    // The batch lies on the root. The ranks of its host work on these buffers in place, and the others get messages.
+    let mut images = cluster.buffer(BATCH * local.input_len())?;
+    let mut output = cluster.buffer(BATCH * local.output_len())?;
+    images.chunks_mut(local.input_len()).enumerate().for_each(|(image, pixels)| pixels.copy_from_slice(&load(image)));
+    plan.run_into(&images, &mut output)?;
     if cluster.is_root() {
-        println!("gathered from {} ranks: {:.1?}", cluster.ranks(), first_pixels(output));
+        println!("gathered from {} ranks: {:.1?}", cluster.ranks(), first_pixels(&output));
     }
 
     // Each rank loads its own images, and nothing travels.
     let images: Vec<f32> = cluster.shard(BATCH).flat_map(load).collect();
     let output = cluster.agree(cluster.install(|| local.run(&images)))?;
-    println!("rank {} alone: {:.1?}", cluster.rank(), first_pixels(output));
+    println!("rank {} alone: {:.1?}", cluster.rank(), first_pixels(&output));
     Ok(())
 }

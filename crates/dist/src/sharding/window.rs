@@ -1,7 +1,7 @@
 //! *Windows*: memory of the root's that the other ranks of its host address too.
 //!
-//! A window is a file in `/dev/shm` that has lost its name. MPI's own windows would not do: they reserve no pages, so a
-//! full `/dev/shm` is a bus error, and freeing one waits for all ranks, which a `Drop` must not.
+//! A window is a file in `/dev/shm` that has lost its name. MPI's own windows would not do. Nothing makes them reserve their
+//! pages, so a full `/dev/shm` may be a bus error. And freeing one waits for all ranks, which a `Drop` must not.
 
 use std::fs::File;
 use std::io;

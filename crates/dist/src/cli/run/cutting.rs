@@ -7,10 +7,13 @@ use anyhow::Result;
 use conv_gemm::{Algorithm, Element, Plan};
 
 use crate::blocks::{Block, Cutout};
+use crate::cli::memory;
 
 /// The input and output of a block: for each thread, and at most.
 const BYTES_EACH: usize = 8 << 20;
 const MOST_BYTES: usize = 256 << 20;
+/// Three blocks are held at a time, and the weights, the scratch and the cache of the files need room too.
+const BLOCKS_IN_A_CAP: usize = 6;
 /// The multiply-adds of a thread between two updates of the progress bar.
 const WORK_OF_A_STEP: usize = 20_000_000_000;
 /// Cutting a later axis scatters a block over the files. It must save this share of the halos to be worth it.
@@ -35,7 +38,8 @@ pub fn cut<X: Element, Y: Element>(
         (BYTES_EACH * all_threads).max(2 * threads.len() * plan.weight_bytes().max(2 * plan.workspace_bytes()));
     let is_watched = std::io::stderr().is_terminal() && plan.algorithm() != Algorithm::Fft;
     let outputs = if is_watched { WORK_OF_A_STEP.div_ceil(depth.max(1)) * all_threads } else { usize::MAX };
-    let limits = Limits { bytes: wanted.min(MOST_BYTES), outputs };
+    let allowed = memory::cap().map_or(usize::MAX, |cap| cap / BLOCKS_IN_A_CAP);
+    let limits = Limits { bytes: wanted.min(MOST_BYTES).min(allowed), outputs };
 
     let image_bytes = plan.input_len() * size_of::<X>() + plan.output_len() * size_of::<Y>();
     let images = (limits.bytes / image_bytes).min(limits.outputs / plan.output_len()).max(1);

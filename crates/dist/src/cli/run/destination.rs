@@ -12,6 +12,8 @@ use super::draft::Draft;
 use crate::blocks::Excerpt;
 use crate::room;
 
+const FLUSH_BYTES: usize = 32 << 20;
+
 pub struct Destination {
     pub target: PathBuf,
     draft: Draft,
@@ -81,12 +83,13 @@ impl Destination {
 pub struct Writer {
     file: File,
     header_bytes: usize,
+    unflushed_bytes: usize,
     complaint: String,
 }
 
 impl Writer {
     pub fn new(file: File, header_bytes: usize, target: &Path) -> Writer {
-        Writer { file, header_bytes, complaint: complaint(target) }
+        Writer { file, header_bytes, unflushed_bytes: 0, complaint: complaint(target) }
     }
 
     pub fn write<T: Pod>(&mut self, excerpt: &Excerpt, values: &[T]) -> Result<()> {
@@ -94,7 +97,19 @@ impl Writer {
             self.file.seek(SeekFrom::Start((self.header_bytes + at.in_tensor.start * size_of::<T>()) as u64))?;
             self.file.write_all(bytemuck::cast_slice(&values[at.in_excerpt]))
         });
+        self.unflushed_bytes += excerpt.len() * size_of::<T>();
+        if self.unflushed_bytes >= FLUSH_BYTES {
+            self.start_flush();
+        }
         written.with_context(|| self.complaint.clone())
+    }
+
+    /// Linux takes this advice as the sign to start writing, and to free what it has written. So the disk works during the
+    /// run and not after it, and a large output does not fill the memory.
+    fn start_flush(&mut self) {
+        #[cfg(target_os = "linux")]
+        let _ = rustix::fs::fadvise(&self.file, 0, None, rustix::fs::Advice::DontNeed);
+        self.unflushed_bytes = 0;
     }
 
     /// A network's file system may report a failed write only now.

@@ -1,7 +1,7 @@
 //! `--shared-files`: each rank streams its own share of the files, and only the layer travels.
 //!
 //! The ranks write disjoint bytes of one draft, which has its final size before they open it. Each syncs and closes it
-//! before the root renames it. POSIX promises no less than that, and it is what NFS needs to be consistent.
+//! before the root renames it. POSIX asks for less, but NFS is consistent only from a close to the next open.
 
 use std::fs::File;
 use std::hash::{DefaultHasher, Hash, Hasher};

@@ -11,6 +11,7 @@ use std::thread::Builder;
 
 use anyhow::{Context, Result};
 use conv_gemm::Plan;
+use indicatif::HumanBytes;
 
 use super::destination::Writer;
 use super::header::Stored;
@@ -71,7 +72,7 @@ impl<X: Stored, Y: Stored> Stream<'_, X, Y> {
         }
         let slots = SLOTS.min(blocks.len());
         ensure_room(
-            "the smallest slabs of this layer",
+            format_args!("the slabs, beside {} of packed weights,", HumanBytes(plan.weight_bytes() as u64)),
             &[slots * input_len * size_of::<X>(), slots * output_len * size_of::<Y>()],
         )?;
         let allocate = |_| Ok((new_input(input_len)?, new_output(output_len)?));
