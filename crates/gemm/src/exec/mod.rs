@@ -1,5 +1,6 @@
 //! Tasks, threads and scratch. Each task gets the input, and a part of the output that is its alone.
 
+pub mod ahead;
 pub mod division;
 pub mod gaps;
 pub mod input;

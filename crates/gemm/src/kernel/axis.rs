@@ -3,10 +3,11 @@
 use conv_pack::cpu::{Cpu, Cursor, CursorMut, Real, Routine, Simd};
 
 use super::bounds::assert_holds;
+use super::coming::Coming;
 
-/// The vectors of a tile, and of the narrower one that may end a line.
+/// The vectors of a tile, and of the narrower ones that may end a line.
 const VECTORS: usize = 8;
-pub const LEAST_VECTORS: usize = VECTORS / 2;
+pub const LEAST_VECTORS: usize = 2;
 
 /// `to[y][x] = sum of weights[t] * from[y][x + t * step]`, added up in the order of the taps.
 #[derive(Clone, Copy)]
@@ -19,6 +20,8 @@ pub struct AxisFilter<'a, T> {
     pub lines: usize,
     /// It is rounded up to [`LEAST_VECTORS`] vectors.
     pub width: usize,
+    /// Each tile fetches its own place in these lines.
+    pub coming: Option<Coming<'a>>,
 }
 
 impl<T: Real> AxisFilter<'_, T> {
@@ -42,23 +45,36 @@ impl<T: Real> Routine for Checked<'_, T> {
 
     #[inline(always)]
     fn run<S: Simd<Real = T>>(self, simd: S) {
-        let AxisFilter { pitch, lines, width, .. } = self.filter;
-        // Going down a narrow strip, each line finds nearly all its inputs in the first-level cache.
-        for x in (0..width).step_by(VECTORS * S::LANES) {
-            for y in 0..lines {
-                // SAFETY: the tile lies within the checked lines.
-                unsafe {
-                    match x + VECTORS * S::LANES <= width {
-                        true => self.tile::<S, VECTORS>(simd, y * pitch + x),
-                        false => self.tile::<S, LEAST_VECTORS>(simd, y * pitch + x),
-                    }
-                }
+        let width = self.filter.width;
+        let wide = width - width % (VECTORS * S::LANES);
+        // SAFETY: the strips lie within the checked width.
+        unsafe {
+            for x in (0..wide).step_by(VECTORS * S::LANES) {
+                self.strip::<S, VECTORS>(simd, x);
+            }
+            for x in (wide..width).step_by(LEAST_VECTORS * S::LANES) {
+                self.strip::<S, LEAST_VECTORS>(simd, x);
             }
         }
     }
 }
 
 impl<T: Real> Checked<'_, T> {
+    /// Going down a narrow strip, each line finds nearly all its inputs in the first-level cache.
+    ///
+    /// # Safety
+    /// So many vectors from this pixel on lie within the width.
+    #[inline(always)]
+    unsafe fn strip<S: Simd<Real = T>, const COUNT: usize>(&self, simd: S, x: usize) {
+        for y in 0..self.filter.lines {
+            if let Some(coming) = self.filter.coming {
+                coming.fetch::<T>([y, x], [1, COUNT * S::LANES]);
+            }
+            // SAFETY: passed on from the caller.
+            unsafe { self.tile::<S, COUNT>(simd, y * self.filter.pitch + x) }
+        }
+    }
+
     /// # Safety
     /// So many vectors from this word on lie within a line.
     #[inline(always)]

@@ -9,6 +9,7 @@ use conv_pack::{Axis, Result, Tensor};
 use super::blocking::{BLOCK_FILTERS, Blocking};
 use super::pack::PieceWeights;
 use super::plane::Plane;
+use crate::exec::ahead::coming;
 use crate::exec::division::Task;
 use crate::exec::input::Input;
 use crate::exec::output::Output;
@@ -16,7 +17,6 @@ use crate::exec::schedule::Runner;
 use crate::exec::scratch::{Scratch, odd_lines};
 use crate::exec::split::{Columns, Cuts, Split};
 use crate::exec::tiling::{Along, Tiling};
-use crate::kernel::coming::Coming;
 use crate::kernel::finish::Sums;
 use crate::kernel::pixels::{Adding, PlaneSums, SLOTS, Stencil};
 use crate::kernel::word::InputType;
@@ -26,8 +26,6 @@ use crate::layer::problem::Problem;
 /// The most bytes in a plane unless one tile needs more, and the same beside a transform's own scratch.
 const PLANE_BYTES: usize = 1 << 19;
 const SMALL_PLANE_BYTES: usize = 1 << 17;
-/// Smaller images tend to lie in a cache, and fetching them ahead would only cost time.
-const UNCACHED_PIXELS: usize = 2_000_000;
 
 #[derive(Clone, Debug)]
 pub struct Pixels {
@@ -114,7 +112,7 @@ impl Pixels {
         };
         let [zs, ys, xs] = [0, 1, 2].map(|axis| self.pieces(axis, start[axis], output.extent()[axis + 1]));
         let mut adding = Adding::Afresh;
-        let mut coming = self.coming(tensor, (image, start), group, &output);
+        let mut coming = coming(problem, tensor, (image, start), group, &output).filter(|_| blocking.fold.is_none());
         let word_bytes = problem.cpu.word_bytes;
         let weights =
             &mut weights[..filters.len().next_multiple_of(blocking.tile_filters) * self.weights.taps() * word_bytes];
@@ -162,28 +160,6 @@ impl Pixels {
                 Sums { floats: true, ..Sums::new(&sums[filter * filter_pitch * word_bytes..], [0, 0, line_pitch, 1]) };
             output.columns(filter..filter + 1).finish(sums);
         }
-    }
-
-    /// The lines that the next block reads anew, and the outputs of this one, if a large grey image is being filtered.
-    fn coming<'a>(
-        &self,
-        tensor: &Tensor<'a>,
-        (image, [z, y, x]): (usize, [usize; 3]),
-        group: usize,
-        output: &Output<'a>,
-    ) -> Option<[Coming<'a>; 2]> {
-        let (problem, stored, [_, _, height, width]) = (&self.problem, tensor.without_margins(), output.extent());
-        let [_, down, across] = &problem.axes;
-        let is_grey = (problem.channels, problem.filters) == (1, 1) && stored.conversion.is_identity();
-        let is_dense = stored.strides.pixel == 1 && (down.stride, across.stride) == (1, 1);
-        if !is_grey || !is_dense || self.blocking.fold.is_some() || problem.input_pixels() < UNCACHED_PIXELS {
-            return None;
-        }
-        let [y, x] = if x + width < across.output { [y, x + width] } else { [y + height, 0] };
-        // From an output to the line of its last tap, if the padding is the same on both sides.
-        let below = (stored.size[1] + (down.kernel - 1) * down.dilation).saturating_sub(down.output) / 2;
-        let input = stored.from(image, stored.line_start([z as isize, (y + below) as isize])? + x, group)?;
-        Some([Coming::new(input, stored.size[2]), output.area()?.coming()?])
     }
 
     /// The first tap of each piece along an axis, without those that only meet padding from `count` outputs.

@@ -10,6 +10,7 @@ use conv_pack::cpu::{MAX_LANES, Real};
 use conv_pack::{Rows, Span, Tensor};
 
 use super::pack::Factors;
+use crate::exec::ahead::coming;
 use crate::exec::division::Task;
 use crate::exec::input::{COPY_FITS, Input};
 use crate::exec::output_box::largest_box;
@@ -123,16 +124,22 @@ impl<T: Real> Separable<T> {
             pitch,
             lines,
             width,
+            coming: None,
         };
         for z in 0..depth {
             // 2.
             let lines = pass(along(0, read[1], read[2]), &window[z * steps[0]..], plane);
+            let output = task.output().along(0, z..z + 1);
+            let start = [block.along[0].start + z, block.along[1].start, block.along[2].start];
+            let ahead = coming(&self.problem, tensor, (block.images.start, start), task.group(), &output);
             for y in (0..height).step_by(BAND) {
                 // 3.
                 let count = BAND.min(height - y);
-                let lines = pass(along(1, count, read[2]), &lines[y * pitch..], columns);
-                let sums = pass(along(2, count, width), lines, band);
-                task.output().along(0, z..z + 1).along(1, y..y + count).finish(Sums::new(sums, [0, 0, pitch, 1]));
+                let [next_input, own_output] = [0, 1].map(|side| ahead.map(|both| both[side].below::<T>(y)));
+                let down = AxisFilter { coming: own_output, ..along(1, count, read[2]) };
+                let across = AxisFilter { coming: next_input, ..along(2, count, width) };
+                let sums = pass(across, pass(down, &lines[y * pitch..], columns), band);
+                output.along(1, y..y + count).finish(Sums::new(sums, [0, 0, pitch, 1]));
             }
         }
     }
