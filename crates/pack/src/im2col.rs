@@ -10,7 +10,7 @@ use crate::{Axis, Block, BlockSize, Element, Geometry, Isa, Result, checked_prod
 
 /// An input type of [`Im2col::new`]. For `f64` there is [`Im2col::from_f64`], so that a number without a type is `f32`.
 pub trait Packable: Source<Operand = Self::Packed> {
-    /// What its blocks hold: `f32` for all floats, and `u8` for `u8`.
+    /// What its blocks hold: `f32` for `f32`, `f16` and `bf16`, and `u8` for `u8`.
     type Packed: Element;
 }
 

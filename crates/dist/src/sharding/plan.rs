@@ -1,4 +1,4 @@
-//! A convolution whose batch is sharded.
+//! A convolution whose images, whole or cut, are sharded.
 
 use conv_gemm::{Conv, Element, Plan, Workspace};
 

@@ -142,8 +142,7 @@ impl<X: Element, Y: Element> Conv<X, Y> {
         self.with(|layer| layer.algorithm = algorithm)
     }
 
-    /// Allows only algorithms that add up the plain products, so that the error of each output is relative to its own
-    /// terms.
+    /// Allows only algorithms that add up the plain products: no transform, and no factored filter.
     pub fn strict(self) -> Self {
         self.with(|layer| layer.strict = true)
     }

@@ -13,8 +13,8 @@ use crate::layer::quantization::Quantization;
 
 /// A layer made ready for one image size. It is immutable, cheap to clone, and may run on many threads at once.
 ///
-/// It shares the packed weights with its [`Conv`](crate::Conv). A plan that reads the originals, as transforms in floats do
-/// around a NaN, shares those too. An image gives the same bits whatever the threads, the batch and its place in the batch.
+/// It shares the packed weights with its [`Conv`](crate::Conv). A plan that reads the originals, as the guard of a
+/// transform may, shares those too. An image gives the same bits whatever the threads, the batch and its place in the batch.
 #[derive(Clone, Debug)]
 pub struct Plan<X = f32, Y = X> {
     pub(super) ready: Arc<Ready>,

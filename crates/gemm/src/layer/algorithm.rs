@@ -12,7 +12,8 @@ pub enum Algorithm {
     Auto,
     /// The packed matrix product on the virtual im2col matrix. It can do every layer.
     Gemm,
-    /// Plain sums with pixels, groups or output channels in the lanes, whichever suits the layer.
+    /// Plain sums with pixels, groups or output channels in the lanes, whichever suits the layer. A filter that is an
+    /// outer product may run as one pass for each axis, unless the layer is strict.
     Direct,
     /// Fewer multiplications for short filters, along any axes and at any stride. Integers stay exact.
     Winograd,

@@ -140,6 +140,16 @@ fn the_planner_finds_an_outer_product_but_not_one_that_is_nearly_so() {
 }
 
 #[test]
+fn outer_products_at_the_limits() {
+    let mut case = Case { seed: 0, ..Case::plain(1, 1, &[1, 30, 40], 9, 0) };
+    (case.axes[0].kernel, case.axes[0].dilation) = (1, 1 << 55);
+    check_separable::<f32>(&case, uniform(1, 1200), &[1.0; 81]);
+
+    let faint = case.plan(&case.conv(&[1e20_f32; 81]).algorithm(Algorithm::Direct)).run(&[1e-42; 1200]).unwrap();
+    assert!(faint.iter().all(|got| (got / (81.0 * 1e20 * 1e-42_f32) - 1.0).abs() < 1e-5));
+}
+
+#[test]
 fn axes_of_one_tap_cost_nothing() {
     let counts = |size: &[usize], kernel: &[usize], dilation: &[usize]| {
         let conv = Conv::new(&uniform(1, kernel.iter().product()), &[&[1, 1], kernel].concat());
@@ -165,6 +175,17 @@ fn one_long_filter_in_the_phases_of_its_signal() {
         let case = Case { cut_for: Some(FINEST), ..case.clone() };
         check_phases::<f32>(&case, isa);
         check_phases::<f64>(&case, isa);
+    }
+}
+
+#[test]
+fn phases_of_many_flat_channels_do_not_drift() {
+    for isa in instruction_sets() {
+        let case = Case { seed: 0, ..Case::plain(32, 1, &[500], 16, 0) };
+        let weights = vec![0.1; case.weights_len()];
+        let names = case.conv(&weights).isa(isa).variants(&[500]).unwrap();
+        let name = names.into_iter().find(|name| name.ends_with(" phases")).unwrap().leak();
+        check_typed::<f32>(&[isa], &case, Way::Named(name), &vec![0.7; case.input_len()], &weights, &[0.0]);
     }
 }
 

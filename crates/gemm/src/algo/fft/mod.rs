@@ -142,7 +142,8 @@ impl Candidate for TileSize {
 
     fn prepare(&self, part: &Part<'_>) -> Result<Box<dyn Runner>> {
         let tiles = *self.tiles(&part.problem);
-        let terms = if tiles.mixes_lanes() { tiles.width } else { 2 } * tiles.round_pieces * part.problem.channels;
+        let sources = tiles.round_pieces * part.problem.channels;
+        let terms = if tiles.mixes_lanes() { tiles.width + sources } else { 2 * sources };
         let norms = Norms::of(part)?.unwrap_or_default();
         let error = |gain: f64, summing: Summing| norms.error(part.problem.cpu, gain, terms, summing);
         let summing = if error(ERROR_GAIN, Summing::Whole) <= ALLOWED_ERROR { Summing::Whole } else { Summing::Short };

@@ -8,6 +8,9 @@ use conv_pack::{Result, zeros};
 use crate::kernel::bounds::dense_steps;
 use crate::layer::check::Part;
 
+/// The largest weight of the last pass, which magnifies what the earlier ones have lost to underflow.
+const MAX_GAIN: f64 = (1 << 24) as f64;
+
 /// `[filter][depth, height, width]`, unless some filter is no outer product.
 #[derive(Debug)]
 pub struct Factors<T>(pub Option<Vec<T>>);
@@ -67,5 +70,6 @@ fn factored(weights: &[f64], kernel: [usize; 3], doubles: bool) -> Option<[Vec<f
     let products = deep.iter().flat_map(|z| down.iter().flat_map(move |y| across.iter().map(move |x| z * y * x)));
     let is_near =
         |(product, weight): (f64, &f64)| weight.is_finite() && (product - weight).abs() <= tolerance * weight.abs();
-    products.zip(weights).all(is_near).then_some(lines)
+    let is_tame = lines[last].iter().all(|weight| weight.abs() <= MAX_GAIN);
+    (is_tame && products.zip(weights).all(is_near)).then_some(lines)
 }

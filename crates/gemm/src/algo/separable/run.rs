@@ -120,7 +120,8 @@ impl<T: Real> Separable<T> {
         let along = |axis: usize, lines: usize, width: usize| AxisFilter {
             cpu: *cpu,
             weights: &factors[kernel[..axis].iter().sum()..][..kernel[axis]],
-            step: steps[axis] * axes[axis].dilation,
+            // An axis of one tap may have any dilation.
+            step: steps[axis].saturating_mul(axes[axis].dilation),
             pitch,
             lines,
             width,

@@ -135,11 +135,12 @@ impl<T: Real> Routine for Mix<'_, T> {
                     let mut from = self.1.skip((frequency + 1) * slot);
                     let mut weights =
                         self.2.skip(frequency * weight_steps[0] + filter * weight_steps[1] + word + width - 1);
-                    // Each of the four products has a sum of its own, so that none waits for another.
-                    let mut sums = [simd.zero(); 4];
+                    let mut totals = [simd.zero(); 2];
                     // SAFETY: the slots and the weights have this frequency, filter and vector, for each source.
                     unsafe {
                         for _ in 0..sources {
+                            // A sum for each of the four products, so that none waits. Starting afresh keeps them short.
+                            let mut sums = [simd.zero(); 4];
                             for lane in 0..width {
                                 let re = simd.splat(from.skip(lane).read());
                                 let im = simd.splat(from.skip(gaps[0] + lane).read());
@@ -150,12 +151,14 @@ impl<T: Real> Routine for Mix<'_, T> {
                                 sums[2] = simd.mul_add(im, cosine, sums[2]);
                                 sums[3] = simd.mul_add(re, sine, sums[3]);
                             }
+                            totals[0] = simd.add(totals[0], simd.add(sums[0], sums[1]));
+                            totals[1] = simd.add(totals[1], simd.sub(sums[2], sums[3]));
                             from = from.skip(width);
                             weights = weights.skip(4 * width);
                         }
                         let to = self.1.skip(frequency * slot + filter * width + word);
-                        to.write(simd.add(sums[0], sums[1]));
-                        to.skip(gaps[1]).write(simd.sub(sums[2], sums[3]));
+                        to.write(totals[0]);
+                        to.skip(gaps[1]).write(totals[1]);
                     }
                 }
             }
