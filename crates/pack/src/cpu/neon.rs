@@ -126,6 +126,13 @@ impl<const DOT: bool> Simd for Neon<DOT> {
     }
 
     #[inline(always)]
+    fn settled(self, mut vector: float32x4_t) -> float32x4_t {
+        // SAFETY: there is no instruction.
+        unsafe { asm!("/* {0:v} */", inout(vreg) vector, options(nostack, preserves_flags)) };
+        vector
+    }
+
+    #[inline(always)]
     fn splat_i32(self, value: i32) -> Self::Vector {
         self.splat(f32::from_bits(value as u32))
     }

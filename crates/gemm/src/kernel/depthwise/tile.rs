@@ -320,7 +320,7 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool>
                             if tap <= index && index - tap < PIXELS {
                                 let sum = &mut sums[index - tap][vector];
                                 *sum = M::multiply_add(simd, input, loaded[tap][vector], *sum);
-                                if const { LOAD == PERMUTED && TAPS == 1 } {
+                                if const { LOAD == PERMUTED && (TAPS == 1 || WORD_BYTES == 8 && S::CPU.multiplies_by_lane) } {
                                     *sum = simd.settled(*sum);
                                 }
                             }
