@@ -9,8 +9,6 @@ use xshell::{Cmd, Shell, cmd};
 use crate::asm::{self, emit};
 
 pub const LIBRARIES: [&str; 2] = ["--package=conv-pack", "--package=conv-gemm"];
-/// The tests of the `dev` profile run all random cases.
-const CASES_PERCENT: &str = "30";
 
 /// The programs that test the libraries, and the libraries' assembly.
 pub struct Build {
@@ -39,8 +37,5 @@ pub fn run(shell: &Shell) -> Result<()> {
         true => asm::check(&build.assembly, None)?,
         false => println!("The assembly is not checked: that takes Linux on x86-64 or Arm, and this is {ARCH} {OS}."),
     }
-    build
-        .tests
-        .iter()
-        .try_for_each(|program| Ok(cmd!(shell, "{program} -q").env("CASES_PERCENT", CASES_PERCENT).run()?))
+    build.tests.iter().try_for_each(|program| Ok(cmd!(shell, "{program} -q").run()?))
 }

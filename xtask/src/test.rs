@@ -10,6 +10,8 @@ use crate::{arm, asm, emulation, mpi, oldest_rust, optimized, python, structure}
 
 // The same packages, features and kinds of target in each step, so that each reuses what the last one built.
 pub const WITHOUT_MPI: [&str; 2] = ["--workspace", "--features=conv-gemm/serde"];
+/// The optimised build runs all random cases, and much faster.
+const CASES_PERCENT: &str = "40";
 
 pub fn run(shell: &Shell, install_deps: bool) -> Result<()> {
     let dependencies = Dependencies::new(shell, install_deps);
@@ -33,7 +35,7 @@ pub fn run(shell: &Shell, install_deps: bool) -> Result<()> {
 fn development_build(shell: &Shell, dependencies: &Dependencies) -> Result<()> {
     cmd!(shell, "cargo clippy {WITHOUT_MPI...} --all-targets -- -D warnings").run()?;
     cmd!(shell, "cargo doc {WITHOUT_MPI...} --no-deps").env("RUSTDOCFLAGS", "-D warnings").run()?;
-    cmd!(shell, "cargo test {WITHOUT_MPI...}").run()?;
+    cmd!(shell, "cargo test {WITHOUT_MPI...}").env("CASES_PERCENT", CASES_PERCENT).run()?;
     emulation::run(shell, dependencies)?;
 
     // They come last, so that the steps before show that everything else builds without MPI.
