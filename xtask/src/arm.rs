@@ -21,7 +21,7 @@ const CPUS: [(&str, &str, &[&str]); 2] = [
 ];
 /// Emulated floats are a hundred times slower, so few random cases run, and no test of large layers.
 const CASES_PERCENT: &str = "4";
-const TOO_SLOW: [&str; 18] = [
+const TOO_SLOW: [&str; 20] = [
     "largest_tiles",
     "fetched_ahead",
     "awkward_shapes",
@@ -40,6 +40,8 @@ const TOO_SLOW: [&str; 18] = [
     "too_large_for_the_fft",
     "a_gaussian_beside",
     "a_quiet_patch",
+    "worst_for_its_bound",
+    "packings_make_room",
 ];
 
 /// `None` where the tools do not exist.

@@ -11,7 +11,6 @@ use crate::test::WITHOUT_MPI;
 
 /// qemu's models, and the instruction set that must be chosen on each.
 const CPUS: [(&str, &str); 2] = [("Haswell", "avx2"), ("Nehalem", "portable")];
-const FLOATS: &[&str] = &["f32", "f64", "f16", "bf16"];
 const ALL_TYPES: &[&str] = &["f32", "f64", "f16", "bf16", "int8"];
 
 /// Odd sizes, so that every vector loop has a tail.
@@ -30,7 +29,7 @@ const CHECKS: [(&[&str], &[&str], &[&str]); 6] = [
     (&["--algo=gemm"], ALL_TYPES, EVERY_LAYER),
     (&["--algo=direct"], ALL_TYPES, EVERY_LAYER),
     (&["--algo=winograd"], ALL_TYPES, &[SMALL_FILTER, VOLUME]),
-    (&["--algo=fft"], FLOATS, &[SMALL_FILTER, LARGE_FILTER]),
+    (&["--algo=fft"], ALL_TYPES, &[SMALL_FILTER, LARGE_FILTER]),
     (&["--transposed"], ALL_TYPES, &[STRIDED]),
 ];
 

@@ -6,7 +6,7 @@ use xshell::{Shell, cmd};
 use crate::test::WITHOUT_MPI;
 
 // Naming conv-dist alone would change the features of shared dependencies, and so build conv-gemm again.
-const WITH_MPI: [&str; 2] = ["--workspace", "--features=conv-dist/mpi"];
+const WITH_MPI: [&str; 2] = ["--workspace", "--features=conv-dist/mpi,conv-gemm/plain-vnni"];
 
 pub fn run(shell: &Shell) -> Result<()> {
     // Cargo lints and documents only the crates that the feature reaches, as the others are up to date.

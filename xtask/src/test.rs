@@ -9,7 +9,7 @@ use crate::deps::Dependencies;
 use crate::{arm, asm, emulation, mpi, oldest_rust, optimized, python, structure};
 
 // The same packages, features and kinds of target in each step, so that each reuses what the last one built.
-pub const WITHOUT_MPI: [&str; 2] = ["--workspace", "--features=conv-gemm/serde"];
+pub const WITHOUT_MPI: [&str; 2] = ["--workspace", "--features=conv-gemm/serde,conv-gemm/plain-vnni"];
 /// The optimised build runs all random cases, and much faster.
 const CASES_PERCENT: &str = "40";
 
@@ -49,7 +49,7 @@ fn other_builds(shell: &Shell, dependencies: &Dependencies) -> Result<()> {
         arm::test(&build, shell, dependencies)?;
     }
     oldest_rust::check(shell, dependencies)?;
-    python::run(shell, dependencies)?;
     arm::check_other_systems(shell, dependencies)?;
-    optimized::run(shell)
+    optimized::run(shell)?;
+    python::run(shell, dependencies)
 }

@@ -2,7 +2,7 @@
 //!
 //! Describe a layer with [`Conv`], [`plan`](Conv::plan) it for an image size, and [`run`](Plan::run) the plan on any
 //! batch. Tensors are plain slices. The instruction set is chosen at run time, and the work is spread over whichever
-//! [rayon](https://docs.rs/rayon) pool the caller is in.
+//! [rayon](https://docs.rs/rayon) pool the caller is in, or over a [`Pool`] of its own.
 //!
 //! ```
 //! use conv_gemm::{Conv, Layout, Workspace};
@@ -40,6 +40,7 @@ pub use api::quantized_weights::QuantizedWeights;
 pub use api::region::Region;
 pub use api::run::Run;
 pub use conv_pack::{Element, Error, Isa, Layout, Matrix, MatrixMut, Padding, PaddingMode, PerAxis, Result};
+pub use exec::pool::Pool;
 pub use exec::workspace::Workspace;
 pub use half::{bf16, f16};
 pub use kernel::finish::Activation;
@@ -51,6 +52,7 @@ pub use layer::quantization::Quantization;
 #[doc(hidden)]
 pub mod kernel_entries {
     pub use crate::kernel::depthwise::{Groups, Image, Lanes, PERMUTED, Slide, Slider, Table, Target, stack};
+    pub use crate::kernel::diagonals::DiagonalSums;
     pub use crate::kernel::fft::{Fft, LaneProduct, Passes, Points};
     pub use crate::kernel::finish::{Area, Epilogue, Finishing, Limits, OutputBytes, Residual, Sums};
     pub use crate::kernel::pixels::{Adding, PlaneSums, Stencil};

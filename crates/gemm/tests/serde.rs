@@ -7,7 +7,7 @@ mod stored;
 
 use std::path::Path;
 
-use conv_gemm::{Activation, Conv, Element, Isa, Layout, PaddingMode, Quantization, Run, Workspace};
+use conv_gemm::{Activation, Conv, Element, Isa, Layout, PaddingMode, Quantization, Run, Workspace, f16};
 use stored::{Built, Sample};
 
 #[test]
@@ -49,6 +49,15 @@ fn a_layer_in_f64_keeps_every_digit() {
         assert_eq!(copy.plan(&[3]).unwrap().run(&[0.0, 3e49, 1e51]).unwrap(), wanted);
     }
     assert!(postcard::from_bytes::<Conv>(&bytes).is_err());
+}
+
+#[test]
+fn slopes_and_a_full_output_survive_the_trip() {
+    let conv = Conv::new(&[1.0_f32; 2], &[2, 1, 1]).activations::<f16>().full_output().prelu(&[0.5, 0.25]);
+    let (bytes, json) = (postcard::to_stdvec(&conv).unwrap(), serde_json::to_string(&conv).unwrap());
+    for copy in [postcard::from_bytes::<Conv<f16, f32>>(&bytes).unwrap(), serde_json::from_str(&json).unwrap()] {
+        assert_eq!(copy.plan(&[1]).unwrap().run(&[f16::NEG_ONE]).unwrap(), [-0.5, -0.25]);
+    }
 }
 
 #[test]

@@ -51,6 +51,8 @@ pub enum Conversion {
     BytesToF32(Bytes),
     /// `f64` as it is.
     F64,
+    /// Bytes less their zero point, as `f64`.
+    BytesToF64(Bytes),
 }
 
 impl Conversion {
@@ -71,7 +73,7 @@ impl Conversion {
         match self {
             Conversion::Bytes(_) => 1,
             Conversion::BytesToI16(_) => 2,
-            Conversion::F64 => 8,
+            Conversion::F64 | Conversion::BytesToF64(_) => 8,
             _ => 4,
         }
     }

@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use crate::conversion::Conversion;
-use crate::cpu::convert::{BytesToF32, BytesToI16, Convert, FromBf16, FromF16, FromF32, FromF64};
+use crate::cpu::convert::{BytesToF32, BytesToF64, BytesToI16, Convert, FromBf16, FromF16, FromF32, FromF64};
 use crate::cpu::{Cpu, Cursor, CursorMut, MAX_LANES, Real, Routine, Simd};
 
 /// Up to this many channels, a plain loop beats filling a fraction of each vector.
@@ -40,6 +40,7 @@ impl PixelRun {
             Conversion::Bytes(bytes) => copy!(bytes),
             Conversion::BytesToI16(bytes) => copy!(BytesToI16(bytes)),
             Conversion::BytesToF32(bytes) => copy!(BytesToF32(bytes)),
+            Conversion::BytesToF64(bytes) => copy!(BytesToF64(bytes)),
         }
     }
 }

@@ -21,7 +21,7 @@ pub struct SharedFlags {
     /// What lies in the padding
     #[arg(long, default_value = "zeros", value_parser = one_of(PaddingMode::ALL.iter().copied()))]
     pub pad_mode: PaddingMode,
-    /// leaky-relu[:SLOPE], elu[:ALPHA], sigmoid, tanh, silu, hard-swish, gelu or gelu-tanh; in a suite it replaces the ReLU
+    /// leaky-relu[:SLOPE], elu[:ALPHA], sigmoid, tanh, silu, hard-swish, hard-sigmoid, mish, gelu or gelu-tanh; in a suite it replaces the ReLU
     #[arg(long, value_name = "NAME[:VALUE]")]
     pub activation: Option<Curve>,
     /// Algorithm; one that cannot do the problem is an error

@@ -11,6 +11,7 @@ use super::candidate::Refusal;
 use crate::kernel::levels::Scale;
 use crate::kernel::product::{Pass, Segment, Start, Strip};
 use crate::layer::check::Part;
+use crate::layer::filters::total;
 
 /// What the transforms may add to the error, over `max|x| * sum|w|`. All errors here are those of f32. In f64 they are
 /// 2^-29 times as large, but the transformed weights and the twiddles are not rounded from a wider type.
@@ -47,18 +48,10 @@ pub struct Norms {
 /// The weights that are read at a time, unless one channel has more.
 const COPIED_WEIGHTS: usize = 1024;
 
-/// Several sums side by side do not wait for each other.
-#[inline]
-fn total(values: &[f64], term: impl Fn(f64) -> f64) -> f64 {
-    let (chunks, rest) = values.as_chunks::<8>();
-    let sums = chunks.iter().fold([0.0; 8], |sums, chunk| std::array::from_fn(|lane| sums[lane] + term(chunk[lane])));
-    sums.into_iter().chain(rest.iter().map(|&value| term(value))).sum()
-}
-
 impl Norms {
     /// `Err` if a weight could leave the range of its type in a transform, or is not a number.
     pub fn of(Part { problem, filters }: &Part<'_>) -> Result<Result<Norms, Refusal>> {
-        let norms = filters.packed(&[], || {
+        let norms = filters.remembered(|| {
             let octaves = Scale::of(problem.cpu.has_doubles()).safe_octaves;
             let limit = f64::from_bits((1023 + u64::from(octaves)) << 52);
             let mut norms = Norms::default();

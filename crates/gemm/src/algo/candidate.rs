@@ -56,8 +56,6 @@ pub enum Refusal {
     OtherVariant,
     #[error("strict allows only plain sums")]
     Strict,
-    #[error("it rounds, and integers must be exact")]
-    Rounds,
     #[error("it needs 2 or more taps a stride apart along some axis, which a filter of {0:?} at stride {1:?} lacks")]
     SingleTaps([usize; 3], [usize; 3]),
     #[error("the transformed weights would take {:.0} MiB, and do not fit the limit of {} MiB", .0 / 1048576.0, .1 >> 20)]

@@ -14,9 +14,11 @@ mod depthwise;
 mod fft;
 pub mod gemm;
 mod guard;
+mod packing;
 mod pixels;
 mod pointwise;
 mod separable;
+mod taps;
 mod winograd;
 
 use crate::layer::problem::Problem;
@@ -27,6 +29,7 @@ pub fn candidates(problem: &Problem) -> Vec<Box<dyn Candidate>> {
     let lists = [
         gemm::candidates,
         pointwise::candidates,
+        taps::candidates,
         pixels::candidates,
         depthwise::candidates,
         separable::candidates,

@@ -17,13 +17,13 @@ use crate::planner;
 /// A convolution layer with its weights, for inputs of type `X` and outputs of type `Y`.
 ///
 /// The options mean what they do in ONNX's `Conv` and `ConvTranspose`. None of them fails: [`plan`](Self::plan) checks
-/// them all. A `Conv` keeps each packing of the weights that it has made, so planning it for another image size is
-/// cheap. Options that act on the finished sums keep them: the bias, the scales, the activation and the clamp.
+/// them all. A `Conv` finds the packed weights of its living plans and of its latest one again, so planning it for another
+/// image size is often cheap. Options that act on the finished sums keep them: the bias, the scales, the activation and the clamp.
 /// Any other forgets them.
 ///
 /// | weights | starts as | can become |
 /// | --- | --- | --- |
-/// | `f32`, `f16`, `bf16` | input and output of that type | any other of the three, by [`activations`](Self::activations) |
+/// | `f32`, `f16`, `bf16` | input and output of that type | any other of the three, by [`activations`](Self::activations), then [`f32` output](Self::full_output) |
 /// | `f64`, by [`from_f64`](Self::from_f64) | input and output of that type | |
 /// | `i8`, `u8` | `u8` input, `i32` output | [`i8` input](Self::signed_input), then [`f32`](Self::dequantize) or [8-bit](Self::requantize) output |
 ///
@@ -118,7 +118,16 @@ impl<X: Element, Y: Element> Conv<X, Y> {
     /// Applies a function to each output, after the bias and the residual. It needs real values, so an integer layer
     /// has to [dequantize](Conv::dequantize) or [requantize](Conv::requantize).
     pub fn activation(self, activation: Activation) -> Self {
-        self.with_stage(|stage| (stage.activation, stage.double_parameter) = (Some(activation), None))
+        self.with_stage(|stage| {
+            (stage.activation, stage.double_parameter, stage.slopes) = (Some(activation), None, None)
+        })
+    }
+
+    /// Multiplies what lies below 0 by a slope, in place of an [activation](Self::activation). There is one slope for
+    /// all, or one for each output channel.
+    pub fn prelu<T: Copy + Into<f64>>(self, slopes: &[T]) -> Self {
+        let slopes = slopes.iter().map(|&slope| slope.into()).collect();
+        self.with_stage(|stage| (stage.activation, stage.double_parameter, stage.slopes) = (None, None, Some(slopes)))
     }
 
     /// Adds a run's residual after the activation and the clamp instead of before them, as in `x + silu(conv(x))`.
@@ -176,7 +185,8 @@ impl<X: Element, Y: Element> Conv<X, Y> {
 
     /// Convolves any number of whole images of this spatial size, and gives the output with its shape.
     ///
-    /// The layer keeps its plans for the last 16 sizes. Any number of threads may call this at once.
+    /// The layer keeps its plans for the last 16 sizes, as far as their packed weights fit 1.3 times the largest. A
+    /// size that had to be planned three times stays in any case. Any number of threads may call this at once.
     ///
     /// ```
     /// use conv_gemm::{Conv, Workspace};
@@ -203,9 +213,7 @@ impl<X: Element, Y: Element> Conv<X, Y> {
             return Ok(plan);
         }
         let plan = self.plan(input_size)?;
-        if self.plans.keep(plan.clone()) {
-            self.packings.forget_unused_tiles();
-        }
+        self.plans.keep(plan.clone());
         Ok(plan)
     }
 
@@ -257,6 +265,11 @@ impl<X: Float> Conv<X> {
     /// Changes the type of the input and the output. The weights keep their precision.
     pub fn activations<T: Float>(self) -> Conv<T> {
         self.with(|_| ())
+    }
+
+    /// Makes the output `f32`, so that the sums of an input in half precision keep their digits.
+    pub fn full_output(self) -> Conv<X, f32> {
+        self.with_stage(|_| ())
     }
 }
 

@@ -106,7 +106,7 @@ impl<X: Element, Y: Element> Plan<X, Y> {
         self.ready.schedule.weight_bytes()
     }
 
-    /// The most that a [`Workspace`] grows to for this plan, on all threads of the current pool and for any batch.
+    /// The most that a [`Workspace`] grows to for this plan, on all threads of the current rayon pool and for any batch.
     pub fn workspace_bytes(&self) -> usize {
         self.ready.schedule.workspace_bytes()
     }

@@ -80,6 +80,7 @@ impl Ready {
             stage: layer.stage.clone(),
             magnitudes,
         };
+        packings.hold(ready.schedule.clone());
         Ok((ready, Numbers { epilogue, input: layer.input.bytes(formats[0]) }))
     }
 

@@ -34,6 +34,7 @@ enum Extra {
     /// As the bits of f64, which no format rounds or refuses.
     DoubleClamp([u64; 2]),
     DoubleParameter(u64),
+    Slopes(Vec<u64>),
 }
 
 impl Head {
@@ -45,6 +46,7 @@ impl Head {
             layer.stage.residual_last.then_some(Extra::ResidualLast),
             layer.stage.double_clamp.map(|clamp| Extra::DoubleClamp(clamp.map(f64::to_bits))),
             layer.stage.double_parameter.map(|value| Extra::DoubleParameter(value.to_bits())),
+            layer.stage.slopes.as_ref().map(|slopes| Extra::Slopes(bytemuck::cast_slice(slopes).to_vec())),
         ];
         match (output, extras.into_iter().flatten().collect::<Vec<_>>()) {
             (_, extras) if !extras.is_empty() => Head::With(output, extras),
@@ -76,6 +78,7 @@ impl Head {
                         Extra::ResidualLast => layer.stage.residual_last = true,
                         Extra::DoubleClamp(bits) => layer.stage.double_clamp = Some(bits.map(f64::from_bits)),
                         Extra::DoubleParameter(bits) => layer.stage.double_parameter = Some(f64::from_bits(bits)),
+                        Extra::Slopes(bits) => layer.stage.slopes = Some(bytemuck::cast_slice(&bits).to_vec()),
                     }
                 }
                 output
@@ -103,7 +106,7 @@ impl<'de, X: Element, Y: Element> Deserialize<'de> for Conv<X, Y> {
         // The builder makes no other combination, and the kernels rely on that.
         let possible = match (layer.weights.as_ref().map(Weights::format), formats) {
             (Some(F64), [F64, F64]) => true,
-            (Some(F32), [input @ (F32 | F16 | Bf16), output]) => output == input,
+            (Some(F32), [input @ (F32 | F16 | Bf16), output]) => [input, F32].contains(&output),
             (Some(U8 | I8), [input @ (U8 | I8), output]) => [input, I32, F32].contains(&output),
             _ => false,
         };

@@ -25,6 +25,7 @@ impl<'a> Input<'a> {
             (Format::F32, _) => Conversion::F32,
             (Format::F16, _) => Conversion::F16,
             (Format::Bf16, _) => Conversion::Bf16,
+            (_, InputType::Float) if problem.cpu.has_doubles() => Conversion::BytesToF64(self.bytes),
             (_, InputType::Float) => Conversion::BytesToF32(self.bytes),
             (_, InputType::I16) => Conversion::BytesToI16(self.bytes),
             (_, InputType::U8) => Conversion::Bytes(self.bytes),

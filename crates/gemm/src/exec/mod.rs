@@ -6,6 +6,7 @@ pub mod gaps;
 pub mod input;
 pub mod output;
 pub mod output_box;
+pub mod pool;
 pub mod schedule;
 pub mod scratch;
 pub mod split;

@@ -1,43 +1,67 @@
-//! Spreads numbered tasks over the threads of the caller's rayon pool, without allocating.
+//! Spreads numbered tasks over the threads of a pool, without allocating. It trusts the pool with nothing: each task is
+//! done exactly once, however often an index is called.
 
+use std::any::Any;
 use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Mutex, PoisonError};
 
+use conv_pack::Buffer;
+
+use super::pool::Pool;
 use crate::kernel::bounds::part;
-
-/// Less work than this for each thread, in cycles, is not worth handing over.
-const CYCLES_PER_THREAD: f64 = 5_000.0;
-
-/// How long a thread that is done waits for the others, before it goes back to the pool.
-const SPINS: usize = 400;
-const YIELDS: usize = 1000;
-
-/// How many of the pool's threads a job of about this many cycles should use.
-pub fn threads_for(cycles: f64) -> usize {
-    rayon::current_num_threads().min((cycles / CYCLES_PER_THREAD) as usize).max(1)
-}
 
 /// The consecutive tasks that one thread starts with. It takes them from the front, so that it meets the same data on
 /// every run; threads that have run out take them from the back.
 #[derive(Debug, Default)]
-#[repr(align(128))]
-pub struct Share {
+struct Share {
     tasks: Range<usize>,
     claimed: AtomicUsize,
+    begun: AtomicUsize,
     stolen: AtomicUsize,
 }
 
 impl Share {
+    fn has_tasks(&self) -> bool {
+        self.claimed.load(Relaxed) < self.tasks.len()
+    }
+
+    /// Looking first leaves the cache line of an empty share to all who read it.
     fn claim(&self) -> bool {
-        self.claimed.fetch_add(1, Relaxed) < self.tasks.len()
+        self.has_tasks() && self.claimed.fetch_add(1, Relaxed) < self.tasks.len()
+    }
+}
+
+/// What only the thread in a seat touches.
+#[derive(Debug, Default)]
+pub struct Belongings {
+    pub memory: Buffer,
+    panic: Option<Box<dyn Any + Send>>,
+}
+
+/// The place of one thread in a run.
+#[derive(Debug, Default)]
+#[repr(align(128))]
+pub struct Seat {
+    share: Share,
+    belongings: Mutex<Belongings>,
+}
+
+impl Seat {
+    pub fn belongings(&mut self) -> &mut Belongings {
+        self.belongings.get_mut().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.belongings.lock().map_or(0, |own| own.memory.bytes())
     }
 }
 
 /// The tasks that fall to one thread. Every task comes out of exactly one of these.
 pub struct Tasks<'a> {
-    shares: &'a [Share],
+    seats: &'a [Seat],
     thread: usize,
-    front: usize,
     emptied: usize,
 }
 
@@ -45,13 +69,12 @@ impl Iterator for Tasks<'_> {
     type Item = usize;
 
     fn next(&mut self) -> Option<usize> {
-        while self.emptied < self.shares.len() {
-            let share = &self.shares[(self.thread + self.emptied) % self.shares.len()];
+        while self.emptied < self.seats.len() {
+            let share = &self.seats[(self.thread + self.emptied) % self.seats.len()].share;
             if !share.claim() {
                 self.emptied += 1;
             } else if self.emptied == 0 {
-                self.front += 1;
-                return Some(share.tasks.start + self.front - 1);
+                return Some(share.tasks.start + share.begun.fetch_add(1, Relaxed));
             } else {
                 return Some(share.tasks.end - 1 - share.stolen.fetch_add(1, Relaxed));
             }
@@ -60,38 +83,37 @@ impl Iterator for Tasks<'_> {
     }
 }
 
-/// A share for each thread, and memory that divides into whole cache lines among them.
+/// A seat for each thread, with at least `bytes_each` of memory.
 pub struct Team<'a> {
-    pub memory: &'a mut [u8],
-    pub shares: &'a mut [Share],
+    pub pool: &'a dyn Pool,
+    pub seats: &'a mut [Seat],
+    pub bytes_each: usize,
 }
 
 impl Team<'_> {
     /// Calls `work` once for each thread, unless there are fewer tasks than that.
     pub fn spread(&mut self, tasks: usize, work: &(dyn Fn(&mut [u8], Tasks<'_>) + Sync)) {
-        let (threads, bytes_each) = (self.shares.len().min(tasks).max(1), self.memory.len() / self.shares.len());
-        for (thread, share) in self.shares[..threads].iter_mut().enumerate() {
-            *share = Share { tasks: part(tasks, threads, thread), ..Share::default() };
+        let (threads, bytes_each) = (self.seats.len().min(tasks).max(1), self.bytes_each);
+        for (thread, seat) in self.seats[..threads].iter_mut().enumerate() {
+            seat.share = Share { tasks: part(tasks, threads, thread), ..Share::default() };
         }
-        let (shares, working) = (&self.shares[..threads], AtomicUsize::new(0));
-        fork(0..threads, &mut self.memory[..threads * bytes_each], &|thread, memory| {
-            working.fetch_add(1, Relaxed);
-            work(memory, Tasks { shares, thread, front: 0, emptied: 0 });
-            working.fetch_sub(1, Relaxed);
-            // Back in the pool it would fall asleep within microseconds, and be late for the next layer.
-            for turn in (0..SPINS + YIELDS).take_while(|_| working.load(Relaxed) > 0) {
-                if turn < SPINS { std::hint::spin_loop() } else { std::thread::yield_now() }
+        let seats = &self.seats[..threads];
+        let take_seat = move |thread: usize| {
+            let Some(Ok(mut own)) = seats.get(thread).map(|seat| seat.belongings.try_lock()) else { return };
+            let memory = &mut own.memory.as_mut_slice()[..bytes_each];
+            // A pool may be foreign code, which no panic may cross.
+            if let Err(panic) = catch_unwind(AssertUnwindSafe(|| work(memory, Tasks { seats, thread, emptied: 0 }))) {
+                own.panic = Some(panic);
             }
-        });
+        };
+        if threads > 1 {
+            self.pool.run(threads, &take_seat);
+        }
+        if seats.iter().any(|seat| seat.share.has_tasks()) {
+            take_seat(0);
+        }
+        if let Some(panic) = self.seats[..threads].iter_mut().filter_map(|seat| seat.belongings().panic.take()).last() {
+            resume_unwind(panic);
+        }
     }
-}
-
-fn fork(threads: Range<usize>, memory: &mut [u8], work: &(dyn Fn(usize, &mut [u8]) + Sync)) {
-    if threads.len() == 1 {
-        return work(threads.start, memory);
-    }
-    let half = threads.len() / 2;
-    let (left, right) = memory.split_at_mut(memory.len() / threads.len() * half);
-    let middle = threads.start + half;
-    rayon::join(|| fork(threads.start..middle, left, work), || fork(middle..threads.end, right, work));
 }

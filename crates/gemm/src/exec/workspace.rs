@@ -1,30 +1,47 @@
+use std::fmt;
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+
 use conv_pack::{Buffer, Result};
 
+use super::pool::{Alone, Pool, Rayon};
 use super::split::Split;
-use super::threads::{Share, Team, threads_for};
+use super::threads::{Seat, Team};
 
-/// Scratch memory for runs. It grows on demand, and one serves any number of plans, one run at a time.
+/// Less work than this for each thread, in cycles, is not worth handing over.
+const CYCLES_PER_THREAD: f64 = 10_000.0;
+
+/// Scratch memory for runs, and the threads that they use. It grows on demand, and one serves any number of plans, one
+/// run at a time.
 ///
 /// Once it has grown, a run from inside a rayon pool allocates nothing, except on [`Isa::Portable`](crate::Isa).
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub struct Workspace {
-    memory: Buffer,
-    shares: Vec<Share>,
+    seats: Vec<Seat>,
     splits: Vec<Split>,
-    single_threaded: bool,
+    pool: Option<AssertUnwindSafe<Arc<dyn Pool>>>,
     /// The threads that runs are cut for, in place of those that they are worth.
     cut_for: Option<usize>,
 }
 
+fn or_rayon(pool: &Option<AssertUnwindSafe<Arc<dyn Pool>>>) -> &dyn Pool {
+    pool.as_ref().map_or(&Rayon, |pool| &*pool.0)
+}
+
 impl Workspace {
-    /// An empty workspace.
+    /// An empty workspace whose runs use the rayon pool that they are called in.
     pub fn new() -> Workspace {
         Workspace::default()
     }
 
-    /// An empty workspace whose runs stay on the calling thread. They neither use a rayon pool nor start one.
+    /// An empty workspace whose runs use these threads. They neither use a rayon pool nor start one.
+    pub fn on(pool: Arc<dyn Pool>) -> Workspace {
+        Workspace { pool: Some(AssertUnwindSafe(pool)), ..Workspace::default() }
+    }
+
+    /// The same for runs that stay on the calling thread.
     pub fn single_threaded() -> Workspace {
-        Workspace { single_threaded: true, ..Workspace::default() }
+        Workspace::on(Arc::new(Alone))
     }
 
     /// For tests: an empty workspace whose runs are cut into the tasks that so many threads would get, however small the
@@ -36,29 +53,38 @@ impl Workspace {
 
     /// How many threads a run of about this many cycles should use.
     pub(super) fn threads_for(&self, cycles: f64) -> usize {
-        self.cut_for.unwrap_or_else(|| if self.single_threaded { 1 } else { threads_for(cycles) })
+        let worthwhile = || or_rayon(&self.pool).threads().min((cycles / CYCLES_PER_THREAD) as usize).max(1);
+        self.cut_for.unwrap_or_else(worthwhile)
     }
 
     /// The size that it has grown to.
     pub fn bytes(&self) -> usize {
-        self.memory.bytes()
+        self.seats.iter().map(Seat::bytes).sum()
     }
 
     /// Memory for the threads of one run, with any contents, and a list to keep its tasks in.
     pub(super) fn team(&mut self, threads: usize, bytes_each: usize) -> Result<(Team<'_>, &mut Vec<Split>)> {
-        let threads = if self.cut_for.is_some() { rayon::current_num_threads() } else { threads };
-        let bytes = bytes_each.saturating_mul(threads);
-        if self.memory.bytes() < bytes {
-            // Free first, so that the old and the new never add up.
-            self.memory = Buffer::default();
-            self.memory = Buffer::zeros::<u8>(bytes)?;
+        let pool = or_rayon(&self.pool);
+        let threads = if self.cut_for.is_some() { pool.threads() } else { threads };
+        self.seats.resize_with(threads.max(self.seats.len()), Seat::default);
+        let seats = &mut self.seats[..threads];
+        for memory in seats.iter_mut().map(|seat| &mut seat.belongings().memory) {
+            if memory.bytes() < bytes_each {
+                // Free first, so that the old and the new never add up.
+                *memory = Buffer::default();
+                *memory = Buffer::zeros::<u8>(bytes_each)?;
+            }
+            if cfg!(debug_assertions) {
+                // As NaN, which shows in the output if anything is read before it is written.
+                memory.as_mut_slice::<u8>()[..bytes_each].fill(0xff);
+            }
         }
-        self.shares.resize_with(threads, Share::default);
-        let memory = &mut self.memory.as_mut_slice()[..bytes];
-        if cfg!(debug_assertions) {
-            // As NaN, which shows in the output if anything is read before it is written.
-            memory.fill(0xff);
-        }
-        Ok((Team { memory, shares: &mut self.shares }, &mut self.splits))
+        Ok((Team { pool, seats, bytes_each }, &mut self.splits))
+    }
+}
+
+impl fmt::Debug for Workspace {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Workspace").field("bytes", &self.bytes()).finish_non_exhaustive()
     }
 }

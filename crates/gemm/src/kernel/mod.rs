@@ -24,6 +24,7 @@ pub mod axis;
 pub mod bounds;
 pub mod coming;
 pub mod depthwise;
+pub mod diagonals;
 pub mod fft;
 pub mod finish;
 pub mod levels;

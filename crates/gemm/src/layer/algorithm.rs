@@ -17,7 +17,7 @@ pub enum Algorithm {
     Direct,
     /// Fewer multiplications for short filters, along any axes and at any stride. Integers stay exact.
     Winograd,
-    /// Far fewer multiplications for long filters along 1 to 3 axes, in floats.
+    /// Far fewer multiplications for long filters along 1 to 3 axes. Integers stay exact.
     Fft,
 }
 

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use conv_pack::{Result, zeros};
 
-use super::originals::{Order, Originals, Taps};
-use super::packings::{Packings, Selection};
+use super::originals::{Order, Originals, Taps, WeightBlock};
+use super::packings::{Keeping, Packings, Selection};
 use super::problem::Problem;
 use super::weights::Weights;
 
@@ -63,45 +63,64 @@ impl<'a> Filters<'a> {
         (0..groups).flat_map(move |group| (0..filters).map(move |filter| (group, filter)))
     }
 
-    /// The weights of one filter, channel after channel.
-    pub fn of(&self, group: usize, filter: usize) -> impl Iterator<Item = f64> {
-        (0..self.problem.channels)
-            .flat_map(move |channel| (0..self.taps.len()).map(move |tap| self.get(group, filter, channel, tap)))
+    /// Shows `visit` each filter's number among all, and its weights, channel after channel.
+    pub fn visit(&self, mut visit: impl FnMut(usize, &[f64])) -> Result<()> {
+        let mut weights = zeros(self.problem.channels * self.taps.len())?;
+        for (number, (group, filter)) in self.each().enumerate() {
+            self.originals.copy_taps([group, filter, 0], &mut weights);
+            visit(number, &weights);
+        }
+        Ok(())
     }
 
-    /// The weights of all filters.
-    pub fn all(&self) -> impl Iterator<Item = f64> {
-        self.each().flat_map(|(group, filter)| self.of(group, filter))
+    /// Copies one tap of some filters and channels into rows of a panel. `convert` gets each filter and weight.
+    #[inline]
+    pub fn copy_tap<T>(&self, block: &WeightBlock, tap: usize, to: &mut [T], convert: impl Fn(usize, f64) -> T) {
+        self.originals.copy_tap(block, self.taps[tap], to, convert)
     }
 
     /// Whether leaving out a tap in the padding is the same as multiplying it by zero.
     pub fn are_finite(&self) -> Result<bool> {
         struct AreFinite(bool);
-        Ok(self.packed(&[], || Ok(AreFinite(self.originals.are_finite())))?.0)
+        Ok(self.remembered(|| Ok(AreFinite(self.originals.are_finite())))?.0)
     }
 
     pub fn magnitudes(&self) -> Result<Arc<Magnitudes>> {
-        self.packed(&[], || {
+        self.remembered(|| {
             let mut sums = zeros(self.problem.groups * self.problem.filters)?;
-            for ((group, filter), sums) in self.each().zip(&mut sums) {
-                let add =
-                    |[up, down]: [i64; 2], weight: f64| [up + (weight as i64).max(0), down - (weight as i64).min(0)];
-                *sums = self.of(group, filter).fold([0; 2], add).map(|sum| sum as f64);
-            }
+            self.visit(|number, weights| {
+                let [signed, magnitude] = [total(weights, |weight| weight), total(weights, f64::abs)];
+                sums[number] = [(magnitude + signed) / 2.0, (magnitude - signed) / 2.0];
+            })?;
             let problem = &self.problem;
             Ok(Magnitudes { sums, columns: problem.filters, phases: problem.phases(), steps: problem.column_steps() })
         })
     }
 
-    /// What `pack` makes of these weights, unless the layer has kept it for this type and variant. It must depend on no
-    /// image size.
+    /// What `pack` makes of these weights, unless a plan has it for this type and variant. It must depend on no image size.
     pub fn packed<T: Any + Send + Sync>(&self, variant: &[usize], pack: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
-        let selection = Selection {
+        self.packings.get_or_pack((self.selection(), variant), Keeping::WhileInUse, pack)
+    }
+
+    /// The same for something small, which the layer keeps.
+    pub fn remembered<T: Any + Send + Sync>(&self, find: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
+        self.packings.get_or_pack((self.selection(), &[]), Keeping::Always, find)
+    }
+
+    fn selection(&self) -> Selection {
+        Selection {
             first_tap: self.taps[0],
             kernel: self.problem.kernel(),
             phases: self.problem.placement.map(|along| along.phases),
             phases_last: self.problem.phases_last,
-        };
-        self.packings.get_or_pack(selection, variant, pack)
+        }
     }
+}
+
+/// The sum of a term for each weight. Several sums side by side do not wait for each other.
+#[inline]
+pub fn total(weights: &[f64], term: impl Fn(f64) -> f64) -> f64 {
+    let (chunks, rest) = weights.as_chunks::<8>();
+    let sums = chunks.iter().fold([0.0; 8], |sums, chunk| std::array::from_fn(|lane| sums[lane] + term(chunk[lane])));
+    sums.into_iter().chain(rest.iter().map(|&weight| term(weight))).sum()
 }

@@ -1,5 +1,7 @@
 //! Where the weights of one problem lie in the layer's own copy, whatever their order and type.
 
+use std::ops::Range;
+
 use conv_pack::cpu::Real;
 use conv_pack::{Format, Result, zeros};
 
@@ -49,6 +51,16 @@ impl Order {
         }
         Ok(offsets)
     }
+}
+
+/// Some filters and channels of a group, on their way into a panel.
+pub struct WeightBlock {
+    pub group: usize,
+    pub filters: Range<usize>,
+    pub channels: Range<usize>,
+    /// The columns of the panel, and the channels that share a word there: 1, 2 or 4.
+    pub width: usize,
+    pub per_word: usize,
 }
 
 /// It shares the weights with the layer, and keeps them alive.
@@ -153,6 +165,36 @@ impl Originals {
         }
     }
 
+    /// Copies the tap at this offset. It goes filter by filter, since filters often lie a power of two apart.
+    #[inline]
+    pub(super) fn copy_tap<T>(
+        &self,
+        block: &WeightBlock,
+        offset: usize,
+        to: &mut [T],
+        convert: impl Fn(usize, f64) -> T,
+    ) {
+        macro_rules! copy {
+            ($values:expr) => {{
+                let (values, step, within) = (&$values[..], self.order.channel, block.per_word - 1);
+                for (column, filter) in block.filters.clone().enumerate() {
+                    let from = &values[self.start(block.group, filter, block.channels.start) + offset..];
+                    let (to, zero) = (&mut to[column * block.per_word..], self.zero_point(block.group, filter));
+                    for channel in 0..block.channels.len() {
+                        let weight = f64::from(from[channel * step]) - f64::from(zero);
+                        to[(channel & !within) * block.width + (channel & within)] = convert(filter, weight);
+                    }
+                }
+            }};
+        }
+        match &self.weights {
+            Weights::Doubles(values) => copy!(values),
+            Weights::Floats(values) => copy!(values),
+            Weights::Signed(values) => copy!(values),
+            Weights::Unsigned(values) => copy!(values),
+        }
+    }
+
     #[inline]
     fn start(&self, group: usize, filter: usize, channel: usize) -> usize {
         group * self.order.group + self.starts[filter] + channel * self.order.channel
@@ -166,7 +208,8 @@ impl Originals {
                 _ => (0..).zip(to).for_each(|(index, to)| *to = convert(from[start.wrapping_add_signed(index * step)])),
             }
         }
-        let whole = |value: i32| T::nearest((value - self.zero_point(group, filter)).into());
+        let zero = self.zero_point(group, filter);
+        let whole = |value: i32| T::nearest((value - zero).into());
         match &self.weights {
             Weights::Doubles(values) => copy(values, start, step, to, T::nearest),
             Weights::Floats(values) => copy(values, start, step, to, |weight| T::nearest(weight.into())),

@@ -1,8 +1,8 @@
-//! What has been made from a layer's weights, kept for its next plan.
+//! What has been made from a layer's weights, for its next plan.
 
 use std::any::{Any, TypeId};
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use conv_pack::Result;
 
@@ -15,42 +15,65 @@ pub struct Selection {
     pub phases_last: bool,
 }
 
-/// By their type, by the part of the layer that they are for, and by their variant.
-type Table = HashMap<(TypeId, Selection, Vec<usize>), Arc<dyn Any + Send + Sync>>;
+type Anything = dyn Any + Send + Sync;
+
+/// How long something stays.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Keeping {
+    /// As long as the layer. It is for what is small, but takes a pass over the weights.
+    Always,
+    WhileInUse,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Store {
+    /// By their type, by the part of the layer that they are for, and by their variant.
+    table: HashMap<(TypeId, Selection, Vec<usize>), Weak<Anything>>,
+    lasting: Vec<Arc<Anything>>,
+    latest: Option<Arc<Anything>>,
+}
 
 #[derive(Debug, Default)]
-pub struct Packings(Mutex<Table>);
+pub struct Packings(Mutex<Store>);
 
 impl Packings {
-    fn table(&self) -> MutexGuard<'_, Table> {
+    fn store(&self) -> MutexGuard<'_, Store> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// The packing of this type, part and variant, made by `pack` unless it is there already.
     pub fn get_or_pack<T: Any + Send + Sync>(
         &self,
-        part: Selection,
-        variant: &[usize],
+        (part, variant): (Selection, &[usize]),
+        keeping: Keeping,
         pack: impl FnOnce() -> Result<T>,
     ) -> Result<Arc<T>> {
         let key = (TypeId::of::<T>(), part, variant.to_vec());
-        if let Some(packing) = self.table().get(&key).and_then(|packing| packing.clone().downcast().ok()) {
+        if let Some(packing) = self.store().table.get(&key).and_then(|packing| packing.upgrade()?.downcast().ok()) {
             return Ok(packing);
         }
         // The lock is not held meanwhile, since one packing may need another. Two threads pack twice at worst.
         let packing = Arc::new(pack()?);
-        self.table().insert(key, packing.clone());
+        self.insert(key, packing.clone(), keeping);
         Ok(packing)
     }
 
-    /// Drops the packings for a variant that no plan holds. The others are few, whatever the image sizes.
-    pub fn forget_unused_tiles(&self) {
-        self.table().retain(|(_, _, variant), packing| variant.is_empty() || Arc::strong_count(packing) > 1);
+    fn insert(&self, key: (TypeId, Selection, Vec<usize>), packing: Arc<Anything>, keeping: Keeping) {
+        let mut store = self.store();
+        store.table.insert(key, Arc::downgrade(&packing));
+        store.lasting.extend((keeping == Keeping::Always).then_some(packing));
+    }
+
+    /// Keeps what uses the packings of the latest plan, so that those outlive it until the next.
+    pub fn hold(&self, user: Arc<Anything>) {
+        let earlier = self.store().latest.replace(user);
+        drop(earlier);
+        self.store().table.retain(|_, packing| packing.strong_count() > 0);
     }
 }
 
 impl Clone for Packings {
     fn clone(&self) -> Packings {
-        Packings(Mutex::new(self.table().clone()))
+        Packings(Mutex::new(self.store().clone()))
     }
 }

@@ -38,6 +38,9 @@ pub struct OutputStage {
     pub double_clamp: Option<[f64; 2]>,
     #[cfg_attr(feature = "serde", serde(skip))]
     pub double_parameter: Option<f64>,
+    /// In place of the activation.
+    #[cfg_attr(feature = "serde", serde(skip))]
+    pub slopes: Option<Vec<f64>>,
 }
 
 /// JSON has no infinities, and writes an open bound as `null`.
@@ -71,12 +74,29 @@ impl Default for OutputStage {
             residual_last: false,
             double_clamp: None,
             double_parameter: None,
+            slopes: None,
         }
     }
 }
 
 fn set<T: bytemuck::Pod>(table: &mut [u8], channel: usize, word: T) {
     table[channel * size_of::<T>()..][..size_of::<T>()].copy_from_slice(bytemuck::bytes_of(&word));
+}
+
+fn set_real(table: &mut [u8], channel: usize, value: f64, finishing: Finishing) {
+    if finishing == Finishing::F64 { set(table, channel, value) } else { set(table, channel, value as f32) }
+}
+
+fn slope_table(slopes: &[f64], channels: usize, finishing: Finishing) -> Result<Vec<u8>> {
+    let count = slopes.len();
+    ensure!([1, channels].contains(&count), "{count} slopes: give 1, or {channels} for the output channels");
+    ensure!(finishing != Finishing::I32, "slopes need real values, not i32 sums: give the layer its scales");
+    let mut table = zeros((channels + MAX_LANES) * finishing.word_bytes())?;
+    for (channel, &slope) in slopes.iter().cycle().take(channels).enumerate() {
+        ensure!((slope as f32).is_finite(), "the slope {slope} of output channel {channel} must be finite in f32");
+        set_real(&mut table, channel, slope, finishing);
+    }
+    Ok(table)
 }
 
 impl OutputStage {
@@ -126,6 +146,7 @@ impl OutputStage {
             stages: self.stages(finishing, limits)?,
             bias: zeros(table_bytes)?,
             scale: zeros(if integer { table_bytes } else { 0 })?,
+            slopes: self.slopes.as_ref().map_or(Ok(Vec::new()), |slopes| slope_table(slopes, channels, finishing))?,
         };
         if integer {
             input.check("the input", input_format)?;
@@ -139,10 +160,7 @@ impl OutputStage {
                 Some(Bias::Double(bias)) => f64::from_bits(bias[channel]) + 0.0,
                 Some(Bias::Integer(_)) | None => break,
             };
-            match finishing {
-                Finishing::F64 => set(&mut epilogue.bias, channel, bias),
-                _ => set(&mut epilogue.bias, channel, bias as f32),
-            }
+            set_real(&mut epilogue.bias, channel, bias, finishing);
         }
         Ok(epilogue)
     }
@@ -170,7 +188,8 @@ impl OutputStage {
                 Some(Limits { low, high, ..limits })
             }
         };
-        Ok(Stages { activation: self.activation, parameter: parameter.unwrap_or_default(), unit, before_residual })
+        let (parameter, has_slopes) = (parameter.unwrap_or_default(), self.slopes.is_some());
+        Ok(Stages { activation: self.activation, parameter, has_slopes, unit, before_residual })
     }
 
     fn fill_integer_terms(

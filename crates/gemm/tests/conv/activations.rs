@@ -26,6 +26,8 @@ fn exactly(activation: Activation, v: f64) -> f64 {
         Activation::HardSwish => v * (v / 6.0 + 0.5).clamp(0.0, 1.0),
         Activation::Gelu => v / 2.0 * (1.0 + libm::erf(v / SQRT_2)),
         Activation::GeluTanh => v * half_up((2.0 / PI).sqrt() * (v + 0.044715 * v * v * v)),
+        Activation::HardSigmoid => (v / 6.0 + 0.5).clamp(0.0, 1.0),
+        Activation::Mish => v * v.exp().ln_1p().tanh(),
         _ => unreachable!("{activation} has no reference"),
     }
 }
@@ -82,8 +84,10 @@ fn each_keeps_its_bound_in_f64() {
 #[test]
 fn a_nan_stays_and_infinities_reach_the_limits() {
     let infinity = f32::INFINITY;
-    let limits =
-        [[-infinity, infinity], [-1.0, infinity], [0.0, 1.0], [-1.0, 1.0]].into_iter().chain([[0.0, infinity]; 4]);
+    let limits = [[-infinity, infinity], [-1.0, infinity], [0.0, 1.0], [-1.0, 1.0]]
+        .into_iter()
+        .chain([[0.0, infinity]; 4])
+        .chain([[0.0, 1.0], [0.0, infinity]]);
     for (&activation, limits) in Activation::ALL.iter().zip(limits) {
         for isa in instruction_sets() {
             let got = applied(activation, isa, &[-infinity, infinity, f32::NAN]);
@@ -96,6 +100,8 @@ fn a_nan_stays_and_infinities_reach_the_limits() {
 #[derive(Clone, Copy, Debug)]
 struct Stages {
     activation: Option<Activation>,
+    /// In place of the activation.
+    has_slopes: bool,
     residual_last: bool,
     clamp: [f32; 2],
 }
@@ -103,21 +109,35 @@ struct Stages {
 impl Stages {
     fn any() -> impl Strategy<Value = Stages> {
         let clamps = select(&[[f32::NEG_INFINITY, f32::INFINITY], [-0.1, 0.73]][..]);
-        (proptest::option::weighted(0.8, select(Activation::ALL)), any::<bool>(), clamps)
-            .prop_map(|(activation, residual_last, clamp)| Stages { activation, residual_last, clamp })
+        (proptest::option::weighted(0.8, select(Activation::ALL)), prop::bool::weighted(0.25), any::<bool>(), clamps)
+            .prop_map(|(activation, has_slopes, residual_last, clamp)| Stages {
+                activation,
+                has_slopes,
+                residual_last,
+                clamp,
+            })
     }
 
-    fn on<X: Element, Y: Element>(self, conv: Conv<X, Y>) -> Conv<X, Y> {
+    fn slope(channel: usize) -> f64 {
+        (channel % 13) as f64 / 8.0 - 0.5
+    }
+
+    fn on<X: Element, Y: Element>(self, case: &Case, conv: Conv<X, Y>) -> Conv<X, Y> {
         let conv = self.activation.into_iter().fold(conv.clamp(self.clamp[0], self.clamp[1]), Conv::activation);
+        let slopes: Vec<_> = (0..case.output_channels()).map(Stages::slope).collect();
+        let conv = if self.has_slopes { conv.prelu(&slopes) } else { conv };
         if self.residual_last { conv.residual_last() } else { conv }
     }
 
     /// The output for a sum and a residual, and by how much it may be off.
-    fn of(self, case: &Case, sum: f64, residual: f64, bounds: f64) -> (f64, f64) {
+    fn of(self, (case, index): (&Case, usize), sum: f64, residual: f64, bounds: f64) -> (f64, f64) {
         let residual = if case.residual == Residual::None { 0.0 } else { residual };
         let (before, after) = if self.residual_last { (0.0, residual) } else { (residual, 0.0) };
         let v = sum + before;
-        let activated = self.activation.map_or(v, |activation| exactly(activation, v));
+        let activated = match self.has_slopes {
+            true => v.max(0.0) + Stages::slope(case.channel_of_output(index)) * v.min(0.0),
+            false => self.activation.map_or(v, |activation| exactly(activation, v)),
+        };
         let allowed = 2e-6 * bounds * (sum.abs() + residual.abs()).max(1.0);
         (activated.clamp(written(self.clamp[0]), written(self.clamp[1])) + after, allowed)
     }
@@ -130,11 +150,12 @@ fn check_floats<T: Real<Sum: Real<Sum = T::Sum>>>(case: &Case, way: Way, stages:
     let plain = Case { residual: Residual::None, ..case.clone() };
     let wide: Vec<T::Sum> = input.iter().map(|x| x.exactly()).collect();
     for isa in instruction_sets() {
-        let plan = case.plan_as(&stages.on(T::conv(case, &weights, &bias)), way, isa);
+        let plan = case.plan_as(&stages.on(case, T::conv(case, &weights, &bias)), way, isa);
         let name = Way::Named(plan.name().to_owned().leak());
         let sums = plain.run(&plain.plan_as(&T::Sum::conv(case, &weights, &bias), name, isa), &wide, &[]);
         for (index, got) in case.run(&plan, &input, &residual).into_iter().enumerate() {
-            let (wanted, allowed) = stages.of(case, sums[index].widened(), residual[index].widened(), T::BOUNDS);
+            let (wanted, allowed) =
+                stages.of((case, index), sums[index].widened(), residual[index].widened(), T::BOUNDS);
             let allowed = allowed + wanted.abs() * T::ROUNDING[0] + T::ROUNDING[1];
             assert!(
                 (got.widened() - wanted).abs() <= allowed,
@@ -155,11 +176,11 @@ fn check_integers(case: &Case, way: Way, stages: Stages) {
     let sums =
         Case { residual: Residual::None, ..case.clone() }.run(&case.plan(&conv.clone().dequantize()), &input, &[]);
     let wanted: Vec<_> =
-        sums.iter().zip(&reals).map(|(&sum, &residual)| stages.of(case, sum.into(), residual.into(), 1.0)).collect();
+        (0..sums.len()).map(|index| stages.of((case, index), sums[index].into(), reals[index].into(), 1.0)).collect();
     let mut first = None;
     for isa in integers::instruction_sets() {
-        let floats = case.run(&case.plan_as(&stages.on(conv.clone().dequantize()), way, isa), &input, &reals);
-        let requantized = stages.on(conv.clone().requantize(to).residual_quantization(other));
+        let floats = case.run(&case.plan_as(&stages.on(case, conv.clone().dequantize()), way, isa), &input, &reals);
+        let requantized = stages.on(case, conv.clone().requantize(to).residual_quantization(other));
         let bytes = case.run(&case.plan_as(&requantized, way, isa), &input, &residual);
         for (index, &(wanted, allowed)) in wanted.iter().enumerate() {
             let steps = (wanted / f64::from(to.scale) + 90.0).clamp(0.0, 255.0);
@@ -190,8 +211,37 @@ proptest! {
     #![proptest_config(seeded(30))]
 
     #[test]
-    fn every_algorithm_in_integers(case in any_kind(), number in 0..6_usize, stages in Stages::any()) {
+    fn every_algorithm_in_integers(case in any_kind(), number in prop_oneof![0..6_usize, 0..1000_usize], stages in Stages::any()) {
         check_integers(&case, Way::Numbered(number), stages);
+    }
+}
+
+#[test]
+fn slopes_follow_their_channels_where_pixels_lie_in_the_lanes() {
+    let stages =
+        Stages { activation: None, has_slopes: true, residual_last: false, clamp: [f32::NEG_INFINITY, f32::INFINITY] };
+    let case =
+        Case { layout: conv_gemm::Layout::Nchw, groups: 2, cut_for: Some(FINEST), ..Case::plain(3, 19, &[77], 1, 0) };
+    for number in 0..4 {
+        check_floats::<f32>(&case, Way::Numbered(number), stages);
+    }
+    let layer = Conv::new(&[1.0_f32; 3], &[3, 1, 1]);
+    assert_eq!(layer.clone().prelu(&[0.5]).plan(&[1]).unwrap().run(&[-2.0]).unwrap(), [-1.0; 3]);
+    assert!(layer.clone().prelu(&[0.5; 2]).plan(&[1]).unwrap_err().to_string().contains("2 slopes"));
+    assert!(layer.prelu(&[f32::NAN]).plan(&[1]).unwrap_err().to_string().contains("finite"));
+}
+
+proptest! {
+    #![proptest_config(seeded(20))]
+
+    #[test]
+    fn a_full_output_has_the_sums_of_the_widened_input(case in any_kind(), number in 0..1000_usize) {
+        let (input, residual) = (typed::<bf16>(uniform(1, case.input_len())), uniform(2, case.output_len()));
+        let conv = case.conv(&uniform(3, case.weights_len())).activation(Activation::Mish);
+        let plan = case.plan_as(&conv.clone().activations::<bf16>().full_output(), Way::Numbered(number), Isa::best());
+        let twin = case.plan_as(&conv, Way::Named(plan.name().to_owned().leak()), Isa::best());
+        let wide: Vec<f32> = input.iter().map(|&x| x.into()).collect();
+        prop_assert!(case.run(&plan, &input, &residual) == case.run(&twin, &wide, &residual), "{}", plan.name());
     }
 }
 

@@ -4,7 +4,8 @@ use std::mem::MaybeUninit;
 
 use conv_gemm::{Algorithm, Conv, Layout, Workspace};
 
-use crate::case::{Case, Residual};
+use crate::allocator::with_last_buffer;
+use crate::case::{Case, Residual, pool};
 use crate::common::uniform;
 use crate::{floats, integers};
 
@@ -41,6 +42,25 @@ fn the_plans_of_the_last_sixteen_sizes_are_kept() {
     assert!(is_kept(1));
     conv.kept_plan(&[1, 17]).unwrap();
     assert!(is_kept(1) && is_kept(3) && !is_kept(2));
+}
+
+#[test]
+fn large_packings_make_room_unless_their_sizes_take_turns() {
+    let conv = Conv::new(&uniform(1, 32 * 32 * 49), &[32, 32, 7, 7]).algorithm(Algorithm::Fft).padding(3);
+    let sizes = [[26, 26], [18, 34]];
+    let [first, second] = sizes.map(|size| conv.plan(&size).unwrap().weight_bytes());
+    assert!(first != second && 2 * first.min(second) > first.max(second).max(2 << 20), "{first} and {second}");
+    // A plan that was kept needs no new buffer.
+    let packs =
+        |turn: usize| pool(1).install(|| with_last_buffer(|| conv.kept_plan(&sizes[turn % 2]).unwrap()).1.is_some());
+    assert_eq!([0, 1, 2, 3, 4, 5, 6, 7].map(packs), [true, true, true, true, true, true, false, false]);
+}
+
+#[test]
+fn a_packing_outlives_its_plan_until_the_next_and_an_option_of_the_sums() {
+    let conv = layer().algorithm(Algorithm::Gemm);
+    let packs = |conv: &Conv, width: usize| with_last_buffer(|| conv.plan(&[4, width]).unwrap()).1.is_some();
+    assert!(packs(&conv, 5) && !packs(&conv, 6) && !packs(&conv.relu(), 7));
 }
 
 #[test]

@@ -8,8 +8,14 @@ use crate::transforms::winograd_cases;
 
 /// With the stand-ins for those of x86 that this CPU lacks.
 pub fn instruction_sets() -> Vec<Isa> {
-    let stand_ins = [(Isa::Avx512Vnni, Isa::PlainVnni), (Isa::AvxVnni, Isa::ImitatedAvxVnni)].into_iter();
-    let needed = stand_ins.filter(|(real, stand_in)| !real.is_available() && stand_in.is_available());
+    #[cfg(feature = "plain-vnni")]
+    let stand_ins = [(Isa::Avx512Vnni, Isa::PlainVnni), (Isa::AvxVnni, Isa::ImitatedAvxVnni)];
+    #[cfg(not(feature = "plain-vnni"))]
+    let stand_ins: [(Isa, Isa); 0] = [];
+    if stand_ins.is_empty() {
+        common::notice("nothing stands in for VNNI without the feature plain-vnni");
+    }
+    let needed = stand_ins.into_iter().filter(|(real, stand_in)| !real.is_available() && stand_in.is_available());
     common::instruction_sets().into_iter().chain(needed.map(|(_, stand_in)| stand_in)).collect()
 }
 
@@ -134,6 +140,17 @@ pub fn check_requantized(case: &Case, way: Way) {
     }
 }
 
+/// The sums of one plan on one instruction set.
+pub fn check_on_bytes(case: &Case, isa: Isa, name: &'static str) {
+    check_sums(case, (isa, name), &bytes(1, case.input_len()), 77, &bytes(2, case.weights_len()));
+}
+
+fn check_sums(case: &Case, (isa, name): (Isa, &'static str), input: &[u8], input_zero: i32, weights: &[i8]) {
+    let conv = case.conv(weights).input_quantization(Quantization::new(1.0, input_zero));
+    let sums = case.run(&case.plan_as(&conv, Way::Named(name), isa), input, &[]);
+    assert!(sums == exact_sums(case, input, input_zero, weights, &[0]), "{name} on {isa}: {case:?}");
+}
+
 fn cases() -> impl Strategy<Value = (Way, Case)> {
     let ways = prop_oneof![Just(Algorithm::Auto.into()), (0..60_usize).prop_map(Way::Numbered)];
     let layers = prop_oneof![3 => ANY.cases(), 1 => POINTWISE.cases(), 1 => TRANSPOSED.cases(), 1 => DEPTHWISE.cases(), 1 => TALL.cases(), 2 => NARROW.cases()];
@@ -246,6 +263,43 @@ fn winograd_is_exact_at_the_extremes_of_its_tiles() {
             );
         }
     }
+}
+
+#[test]
+fn the_fft_is_exact_on_operands_that_are_worst_for_its_bound() {
+    // Each filter has about the largest magnitude whose sums fit 32 bits: in one channel, and in many.
+    for (channels, size, taps) in
+        [(1, [1100, 1100], [255, 257]), (1, [1, 1 << 20], [1, 65_793]), (257, [64, 64], [16, 16])]
+    {
+        let shape = [1, channels, taps[0], taps[1]];
+        let pixels = size[0] * size[1];
+        // Flat operands put all into one frequency, and so do those whose signs alternate.
+        for (period, weights) in [(usize::MAX, [-128_i8; 2]), (1, [-128, 127])] {
+            let sign = |x: usize| x / period % 2;
+            let input: Vec<u8> = (0..channels * pixels).map(|at| [255, 0][sign(at % size[1])]).collect();
+            let all: Vec<i8> = (0..shape.iter().product()).map(|at| weights[sign(at % taps[1])]).collect();
+            let conv = Conv::new(&all, &shape).algorithm(Algorithm::Fft);
+            let points =
+                |name: &String| name.split([' ', 'x']).filter_map(|side| side.parse::<usize>().ok()).product::<usize>();
+            let largest = conv.variants(&size).unwrap().into_iter().max_by_key(points).unwrap();
+            let plan = conv.plan_variant(&size, &largest).unwrap();
+            let line = |x: usize| (0..taps[1]).map(|tap| i64::from(input[x + tap]) * i64::from(all[tap])).sum::<i64>();
+            let wanted = [0, 1].map(|x| line(x) * (channels * taps[0]) as i64);
+            let (sums, width) = (plan.run(&input).unwrap(), plan.output_size()[1]);
+            assert!(sums.iter().enumerate().all(|(at, &sum)| i64::from(sum) == wanted[at % width % 2]), "{largest}");
+        }
+    }
+}
+
+#[test]
+fn the_fft_takes_no_tile_whose_bound_reaches_a_half() {
+    let has_largest_tile = |weight: i8| {
+        let weights: Vec<i8> = (0..361 * 361).map(|tap| [weight, -weight][tap % 2]).collect();
+        let conv = Conv::new(&weights, &[1, 1, 361, 361]).input_quantization(Quantization::new(1.0, 128));
+        let names = conv.algorithm(Algorithm::Fft).variants(&[1280; 2]).unwrap();
+        names.contains(&"fft 1280x1280 phases".into())
+    };
+    assert!(has_largest_tile(1) && !has_largest_tile(127));
 }
 
 #[test]

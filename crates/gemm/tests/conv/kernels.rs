@@ -31,6 +31,7 @@ fn with_area(output: &mut [f32], body: impl FnOnce(Area<'_>)) {
         stages: Default::default(),
         bias: vec![0; 4 * (5 + MAX_LANES)],
         scale: vec![],
+        slopes: vec![],
     };
     let output = (OutputBytes::Written(bytes(output)), Strides::dense(Layout::Nhwc, 5, 3));
     body(Area::new(Cpu::best(), &epilogue, output, Residual::None, [1, 1, 1, 3], 5))
@@ -108,6 +109,13 @@ fn a_product_of_lanes_checks_its_slots_and_weights() {
 }
 
 #[test]
+fn diagonal_sums_check_their_products_and_sums() {
+    let (cpu, lanes) = (Cpu::best(), Cpu::best().lanes);
+    let diagonals = DiagonalSums { cpu, is_integer: false, pixels: 4, taps: 3, filters: 2, pitches: [6, lanes] };
+    needs_exactly([5 * 6 + 4 + lanes, 4 * lanes], |[products, sums]| diagonals.add(bytes(products), bytes(sums)));
+}
+
+#[test]
 fn a_kernel_refuses_words_of_another_type() {
     let cpu = Cpu::best().with_words::<f64>();
     let mut words = [0.0_f32; 16 * MAX_LANES];
@@ -141,7 +149,8 @@ fn a_slider_checks_its_image_padding_and_weights() {
     let cpu = Cpu::best();
     let axes = [Axis::identity(1), Axis::identity(1), Axis { output: 3, kernel: 2, ..Axis::identity(4) }];
     let count = cpu.lanes.min(5);
-    let slider = Slider::new(cpu, Groups { count, channels: 1, filters: 1, axes, word: Word::Float }, None).unwrap();
+    let slider =
+        Slider::new(cpu, Groups { count, channels: 1, filters: 1, axes, word: Word::Float, half: None }, None).unwrap();
     needs_exactly([4 * cpu.lanes, cpu.lanes, 3 * cpu.lanes], |[pixels, padding, weights]| {
         let image =
             Image { axes, margins: None, data: bytes(pixels), steps: [0, 0, 4 * cpu.lanes], padding: bytes(padding) };
@@ -157,7 +166,9 @@ fn a_slider_checks_its_image_padding_and_weights() {
 fn a_stack_checks_its_image_and_its_copy() {
     let cpu = Cpu::best();
     let axes = [Axis::identity(1), Axis { output: 2, kernel: 4, ..Axis::identity(5) }, Axis::identity(1)];
-    let lanes = Lanes::of(cpu, Groups { count: cpu.lanes, channels: 1, filters: 1, axes, word: Word::Bytes }).unwrap();
+    let lanes =
+        Lanes::of(cpu, Groups { count: cpu.lanes, channels: 1, filters: 1, axes, word: Word::Bytes, half: None })
+            .unwrap();
     needs_exactly([5 * cpu.lanes / 4, 6 * cpu.lanes], |[pixels, copy]| {
         let image =
             Image { axes, margins: None, data: bytes(pixels), steps: [0, cpu.lanes, 0], padding: &[0; MAX_LANES] };

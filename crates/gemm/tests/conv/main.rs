@@ -17,6 +17,7 @@ mod kernels;
 mod matmul;
 mod padding;
 mod planner;
+mod pools;
 mod promises;
 mod refusals;
 mod regions;

@@ -33,7 +33,7 @@ fn a_group_that_fills_a_vector_is_broadcast_and_not_permuted() {
         let cpu = isa.require().unwrap();
         let axes = [Axis { kernel: 3, output: 7, ..Axis::identity(9) }; 3];
         let permutes = |width: usize, word: Word| {
-            let groups = Groups { count: 8, channels: width, filters: width, axes, word };
+            let groups = Groups { count: 8, channels: width, filters: width, axes, word, half: None };
             Lanes::of(cpu, groups).unwrap().fetch() == PERMUTED
         };
         assert!(!permutes(cpu.lanes, Word::Float) && permutes(cpu.lanes / 2, Word::Float), "{isa}");

@@ -115,7 +115,6 @@ fn a_forced_transform_that_cannot_serve_says_why() {
     ] {
         refused(conv.algorithm(algorithm).plan(&[80, 80]), words);
     }
-    refused(Conv::new(&[1_i8; 9], &[1, 1, 3, 3]).algorithm(Algorithm::Fft).plan(&[9, 9]), "exact");
     let deep = Conv::new(&[127_i8; 9 * 2000], &[1, 2000, 3, 3]);
     refused(deep.algorithm(Algorithm::Winograd).plan(&[9, 9]), "exact");
 }

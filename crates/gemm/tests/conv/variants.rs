@@ -1,12 +1,12 @@
 //! Every variant and tile, each asserted to be the one that ran.
 
-use conv_gemm::{Isa, Layout, PaddingMode};
+use conv_gemm::{Isa, Layout, PaddingMode, bf16, f16};
 use proptest::prelude::*;
 
 use crate::case::*;
-use crate::common::{instruction_sets, seeded, uniform};
+use crate::common::{seeded, uniform};
 use crate::floats::{any_kind, check, check_on};
-use crate::integers::check_named;
+use crate::integers::{bytes, check_named, check_on_bytes};
 use crate::promises::check_same_bits;
 
 proptest! {
@@ -36,6 +36,40 @@ fn each_variant_in_floats_and_integers() {
         for case in case.layouts() {
             check::<f32>(&case, Way::Named(name));
             check_named(&case, name);
+        }
+    }
+}
+
+#[test]
+fn taps_in_the_lanes_over_several_blocks() {
+    let plain = |filters, size: &[usize], kernel| Case {
+        residual: Residual::Other,
+        ..Case::plain(5, filters, size, kernel, 1)
+    };
+    let transposed = |size: &[usize], kernel, stride| {
+        Case { transposed: true, ..plain(1, size, kernel) }.with_axes(|axis| axis.stride = stride)
+    };
+    for (case, name) in [
+        (plain(1, &[2100], 7), "gemm taps"),
+        (Case { groups: 2, padding_mode: PaddingMode::Reflect, ..plain(3, &[90, 101], 3) }, "gemm taps"),
+        (transposed(&[5, 6, 7], 4, 2), "gemm taps"),
+        (transposed(&[9, 11], 4, 2), "gemm taps joined"),
+        (transposed(&[9, 11], 3, 2), "gemm taps joined"),
+    ] {
+        for case in case.layouts() {
+            check::<f32>(&case, Way::Named(name));
+            check_named(&case, name);
+        }
+    }
+}
+
+#[test]
+fn depthwise_layers_in_half_precision() {
+    for (groups, residual) in [(16, Residual::None), (35, Residual::Other), (43, Residual::Output)] {
+        let case = Case { groups, residual, margins: [1, 2], ..Case::plain(1, 1, &[7, 19], 3, 1) };
+        for case in [Case { padding_mode: PaddingMode::Circular, cut_for: Some(FINEST), ..case.clone() }, case] {
+            check::<f16>(&case, Way::Named("direct groups"));
+            check::<bf16>(&case, Way::Named("direct groups"));
         }
     }
 }
@@ -131,14 +165,22 @@ fn each_kind_of_fft() {
         for (name, case) in [&names[0], &names[names.len() - 1]].into_iter().zip(case.layouts()) {
             check::<f32>(&case, Way::Named(name.clone().leak()));
         }
+        // Integers have tiles of their own, as their words are wider.
+        let case = Case { filters: if lanes.is_empty() { case.filters } else { 1 }, ..case };
+        let conv = case.conv(&bytes::<i8>(1, case.weights_len()));
+        for isa in crate::common::instruction_sets() {
+            let names = conv.clone().isa(isa).variants(&case.along(|axis| axis.input)).unwrap();
+            let name = names.into_iter().find(|name| sides(name).is_some()).unwrap();
+            check_on_bytes(&case, isa, name.leak());
+        }
     }
 }
 
 #[test]
 fn pixels_in_the_lanes_of_the_product() {
     // The portable product has no such variant.
-    let mut isas = [instruction_sets(), vec![Isa::PlainVnni]].concat();
-    isas.retain(|&isa| isa != Isa::Portable && isa.is_available());
+    let mut isas = crate::integers::instruction_sets();
+    isas.retain(|&isa| isa != Isa::Portable);
     for (filters, pixels) in (1..=9).flat_map(|filters| [2, 8, 17, 33, 49, 64, 700].map(|pixels| (filters, pixels))) {
         let case = Case { layout: Layout::Nchw, groups: 2, ..Case::plain(5, filters, &[pixels], 1, 0) };
         check_on::<f32>(&isas, &case, Way::Named("gemm pixels"), uniform(1, case.input_len()));

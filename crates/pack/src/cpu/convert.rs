@@ -124,3 +124,25 @@ impl Convert for BytesToF32 {
         simd.i32_to_f32(simd.sub_i32(self.0.spread(simd, raw), simd.splat_i32(self.0.zero().into())))
     }
 }
+
+#[derive(Clone, Copy)]
+pub struct BytesToF64(pub Bytes);
+
+impl Convert for BytesToF64 {
+    type From = u8;
+    type To = f64;
+    type Word = f64;
+
+    #[inline(always)]
+    fn one<S: Simd>(self, simd: S, value: u8) -> f64 {
+        BytesToI16(self.0).one(simd, value).into()
+    }
+
+    #[inline(always)]
+    fn spread<S: Simd>(self, simd: S, raw: S::Vector) -> S::Vector {
+        // The low bits of this number count ones.
+        const BASE: f64 = (1_u64 << 52) as f64;
+        let wide = simd.widen_u8(simd.widen_u8_to_u16(self.0.dense(simd, raw)));
+        simd.sub(simd.or(wide, simd.constant(BASE)), simd.constant(BASE + f64::from(self.0.zero())))
+    }
+}

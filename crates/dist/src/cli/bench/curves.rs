@@ -16,6 +16,8 @@ pub fn activated(Curve { activation, value }: Curve, v: f64) -> f64 {
         Activation::Tanh => v.tanh(),
         Activation::Silu => v * sigmoid(v),
         Activation::HardSwish => v * (v + 3.0).clamp(0.0, 6.0) / 6.0,
+        Activation::HardSigmoid => (v + 3.0).clamp(0.0, 6.0) / 6.0,
+        Activation::Mish => v * v.exp().ln_1p().tanh(),
         Activation::Gelu => v * libm::erfc(-v * FRAC_1_SQRT_2) / 2.0,
         Activation::GeluTanh => v * sigmoid(2.0 * FRAC_2_PI.sqrt() * (v + 0.044715 * v.powi(3))),
         // Nothing equals it, so a curve that is missing here is never taken for valid.

@@ -7,8 +7,9 @@
 
 use std::sync::Arc;
 
-use conv_pack::{Buffer, Result, checked_product};
+use conv_pack::{Buffer, Layout, Result, checked_product};
 
+use crate::algo::packing::fit_bytes;
 use crate::kernel::depthwise::{Groups, Lanes};
 use crate::kernel::word::Word;
 use crate::layer::check::Part;
@@ -19,7 +20,15 @@ pub const NARROW: &str = "the candidate has checked that the groups are narrow";
 /// A problem's groups, whose weights fit `integers` unless they are floats.
 pub fn groups(problem: &Problem, integers: Word) -> Groups {
     let word = if problem.is_integer() { integers } else { Word::Float };
-    Groups { count: problem.groups, channels: problem.channels, filters: problem.filters, axes: problem.axes, word }
+    let half = Some(problem.input).filter(|format| format.bytes() == 2 && problem.layout == Layout::Nhwc);
+    Groups {
+        count: problem.groups,
+        channels: problem.channels,
+        filters: problem.filters,
+        axes: problem.axes,
+        word,
+        half,
+    }
 }
 
 #[derive(Debug)]
@@ -37,11 +46,11 @@ impl LaneWeights {
     }
 
     fn new(Part { problem, filters }: &Part<'_>) -> Result<LaneWeights> {
-        let integers = if problem.is_integer() && filters.all().all(|weight| (-128.0..=127.0).contains(&weight)) {
-            Word::Bytes
-        } else {
-            Word::Shorts
-        };
+        let mut are_bytes = problem.is_integer();
+        if are_bytes {
+            filters.visit(|_, weights| are_bytes &= fit_bytes(weights))?;
+        }
+        let integers = if are_bytes { Word::Bytes } else { Word::Shorts };
         let lanes = Lanes::of(problem.cpu, groups(problem, integers)).expect(NARROW);
         let ([_, height, width], Lanes { stacked, rows, .. }) = (problem.kernel(), lanes);
         // Stacks end on the filter's last line.

@@ -42,7 +42,8 @@ fn stored_type(problem: &Problem, lanes: &Lanes) -> InputType {
 
 /// Whether no block needs a window.
 pub fn in_place(problem: &Problem, lanes: &Lanes) -> bool {
-    let stored = problem.is_stored_as(stored_type(problem, lanes), problem.groups * problem.channels);
+    let channels = problem.groups * problem.channels;
+    let stored = lanes.half.is_some() || problem.is_stored_as(stored_type(problem, lanes), channels);
     stored && lanes.all_words >= lanes.lanes && (problem.margins.is_none() || !lanes.copies_stacks())
 }
 
@@ -156,6 +157,11 @@ impl Runner for Depthwise {
         // Threads take cache lines from each other if they share a pixel's channels, or a plane's pixels.
         let columns_per_row = if problem.layout == Layout::Nhwc { 20 } else { 2 };
         let cuts = Cuts { tasks_each: 1, tolerance: 0.03, few_rows: 4, columns_per_row };
+        // Where a pixel ends within a line, both would write to it.
+        let shares_lines =
+            !(columns.count * problem.input.bytes()).is_multiple_of(LINE) && problem.layout == Layout::Nhwc;
+        let by_rows = Cuts { tolerance: 0.15, few_rows: 1, columns_per_row: usize::MAX, ..cuts };
+        let cuts = if shares_lines { by_rows } else { cuts };
         Split::of_boxes(batch, problem.output_size(), in_pixels(self.extent), PIXELS, columns).balanced(threads, cuts)
     }
 
@@ -195,8 +201,10 @@ impl Runner for Depthwise {
                     image = stack(problem.cpu, lanes, &image, &vectors, stacks, stack_pitch);
                 }
                 let area = task.output().along(1, lines).area().expect("a problem of one phase lies inside the output");
-                let to = Target { area: &area, sums, pitch: self.sums_pitch() };
-                self.slider.convolve(&image, weights, vectors.clone(), &mut table, to);
+                area.filled_by(&mut |area| {
+                    let to = Target { area, sums, pitch: self.sums_pitch() };
+                    self.slider.convolve(&image, weights, vectors.clone(), &mut table, to)
+                });
             }
         }
     }

@@ -1,7 +1,7 @@
 //! The work of the FFTs and their products.
 
 use conv_pack::Layout;
-use conv_pack::cpu::Counts;
+use conv_pack::cpu::{Counts, LINE};
 
 use super::tiles::{InLanes, Tiles};
 use crate::algo::counting::{
@@ -17,6 +17,10 @@ const PASS_LEVELS: f64 = 2.0;
 const NEAR_BYTES: f64 = 64e3;
 /// Mixing one lane into a vector takes as long as this many multiplications, since its loads are not aligned.
 const MIXING_STEPS: f64 = 5.0;
+/// Of a block's lines of this size, half are as far away as other programs push them. Each vector there costs as much as
+/// this many that have only left the second-level cache.
+const DISTANT_BYTES: f64 = 6e6;
+const DISTANT_VECTORS: f64 = 12.0;
 /// Few tasks share out badly, however many threads there are: as if there were this many more.
 const IDLE_TASKS: f64 = 0.6;
 
@@ -99,6 +103,11 @@ pub fn counts(tiles: &Tiles, batch: usize) -> Counts {
                 *filters,
             );
             unit = unit + Counts { calls: rounds * frequencies / block, ..row.times(2.0 * frequencies) };
+            // A bundle of few channels still takes a whole line of the cache.
+            let touched = input_vectors.max(input_bundles * vectors(problem, LINE / problem.cpu.word_bytes));
+            let bytes = (problem.cpu.word_bytes * tiles.buffers(block as usize)[0]) as f64;
+            let distant = bytes * bytes / (bytes * bytes + DISTANT_BYTES * DISTANT_BYTES);
+            unit.far_vectors += DISTANT_VECTORS * distant * frequencies * (touched + output_vectors);
             moves = copies(problem, reads, gathered);
             if problem.layout == Layout::Nhwc && *channels <= 4 {
                 // So few channels are copied one by one.

@@ -3,9 +3,10 @@
 //! A block of tiles goes through three stages. First every line is transformed. Then, for one column of frequencies at
 //! a time and so within the cache, come the transform down the column, a product for each frequency, and the inverse.
 //! Last, the lines that hold outputs are transformed back. Strides, and filters longer than a tile, come in
-//! [pieces](crate::exec::tiling), which are more channels.
+//! [pieces](crate::exec::tiling), which are more channels. Integers go through it in f64, and come out [exact].
 
 mod cost;
+mod exact;
 mod lines;
 mod pack;
 mod products;
@@ -30,6 +31,7 @@ use crate::exec::tiling::phase_taps;
 use crate::layer::algorithm::Algorithm;
 use crate::layer::check::Part;
 use crate::layer::problem::Problem;
+use exact::widened;
 use sizes::sizes;
 use tiles::{InLanes, Tiles, block_bytes, phases};
 
@@ -51,14 +53,7 @@ struct TileSize {
 }
 
 pub fn candidates(problem: &Problem) -> Vec<Box<dyn Candidate>> {
-    if problem.is_integer() {
-        return vec![Box::new(TileSize {
-            points: [1, 1, 8],
-            in_lanes: InLanes::Channels,
-            is_refinement: false,
-            tiles: OnceCell::new(),
-        })];
-    }
+    let problem = &widened(problem);
     let Problem { groups, channels, filters, axes, .. } = *problem;
     let is_narrow = channels <= SHORT_SUM && channels.min(filters) < problem.cpu.lanes;
     let has_phases = is_narrow && problem.axes.iter().any(|axis| phase_taps(axis) > 1);
@@ -97,6 +92,7 @@ impl fmt::Display for TileSize {
 
 impl TileSize {
     fn tiles(&self, problem: &Problem) -> Cow<'_, Tiles> {
+        let problem = &widened(problem);
         let new = || Tiles::new(problem, self.points, self.in_lanes);
         let first = self.tiles.get_or_init(|| Box::new(new()));
         if first.problem == *problem { Cow::Borrowed(first) } else { Cow::Owned(new()) }
@@ -109,7 +105,7 @@ impl Candidate for TileSize {
     }
 
     fn check(&self, problem: &Problem) -> Result<(), Refusal> {
-        Refusal::Rounds.unless(!problem.is_integer())?;
+        let problem = &widened(problem);
         Refusal::OtherVariant.unless(self.in_lanes != InLanes::Groups || problem.filters == 1)?;
         let points = self.points.into_iter().fold(problem.cpu.word_bytes, usize::saturating_mul);
         let fits = points <= block_bytes(problem) && self.tiles(problem).block_units > 0;
@@ -131,23 +127,30 @@ impl Candidate for TileSize {
     }
 
     fn allowed_bytes(&self, problem: &Problem) -> f64 {
-        let Problem { groups, channels, filters, .. } = *problem;
-        let growth = if problem.taps() > MANY_TAPS { WEIGHT_GROWTH * problem.cpu.word_bytes } else { 0 };
+        let Problem { groups, channels, filters, cpu, .. } = widened(problem);
+        let growth = if problem.taps() > MANY_TAPS { WEIGHT_GROWTH * cpu.word_bytes } else { 0 };
         growth as f64 * (groups * channels * filters * problem.taps()) as f64
     }
 
     fn objection(&self, part: &Part<'_>) -> Result<Option<Refusal>> {
+        if part.problem.is_integer() {
+            let error = exact::largest_error(&self.tiles(&part.problem), &*part.filters.magnitudes()?);
+            return Ok(Refusal::InexactSums.unless(error < 0.5).err());
+        }
         Ok(Norms::of(part)?.err())
     }
 
     fn prepare(&self, part: &Part<'_>) -> Result<Box<dyn Runner>> {
         let tiles = *self.tiles(&part.problem);
+        if part.problem.is_integer() {
+            return Ok(Box::new(run::OverlapSave::<f64>::new(part, tiles, Summing::Whole, None)?));
+        }
         let sources = tiles.round_pieces * part.problem.channels;
         let terms = if tiles.mixes_lanes() { tiles.width + sources } else { 2 * sources };
         let norms = Norms::of(part)?.unwrap_or_default();
         let error = |gain: f64, summing: Summing| norms.error(part.problem.cpu, gain, terms, summing);
         let summing = if error(ERROR_GAIN, Summing::Whole) <= ALLOWED_ERROR { Summing::Whole } else { Summing::Short };
-        let guard = Guard::new(part, tiles.tiling, 1, LEAST_ERROR + error(GUARDED_GAIN, summing))?;
+        let guard = Some(Guard::new(part, tiles.tiling, 1, LEAST_ERROR + error(GUARDED_GAIN, summing))?);
         Ok(match part.problem.cpu.has_doubles() {
             true => Box::new(run::OverlapSave::<f64>::new(part, tiles, summing, guard)?),
             false => Box::new(run::OverlapSave::<f32>::new(part, tiles, summing, guard)?),

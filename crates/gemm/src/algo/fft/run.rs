@@ -12,6 +12,7 @@ use std::sync::Arc;
 use conv_pack::cpu::{MAX_LANES, Real};
 use conv_pack::{Result, Span, Tensor};
 
+use super::exact::widened;
 use super::lines::{Lines, STAGE_PITCH};
 use super::pack::{FftWeights, Spectra};
 use super::products::{Job, Products};
@@ -32,10 +33,13 @@ use crate::layer::problem::Problem;
 
 #[derive(Debug)]
 pub struct OverlapSave<T> {
+    /// That of the tiles may have wider words.
+    problem: Problem,
     tiles: Tiles,
     weights: Arc<FftWeights<T>>,
     summing: Summing,
-    guard: Guard,
+    /// Integers need none.
+    guard: Option<Guard>,
 }
 
 /// One thread's state.
@@ -58,8 +62,8 @@ struct Unit<'a, 'b> {
 }
 
 impl<T: Real> OverlapSave<T> {
-    pub fn new(part: &Part<'_>, tiles: Tiles, summing: Summing, guard: Guard) -> Result<Self> {
-        Ok(OverlapSave { weights: FftWeights::of(part, &tiles)?, tiles, summing, guard })
+    pub fn new(part: &Part<'_>, tiles: Tiles, summing: Summing, guard: Option<Guard>) -> Result<Self> {
+        Ok(OverlapSave { problem: part.problem, weights: FftWeights::of(part, &tiles)?, tiles, summing, guard })
     }
 
     fn worker<'a: 'b, 'b>(&'b self, scratch: &mut Scratch<'a>) -> Worker<'b, T> {
@@ -71,14 +75,14 @@ impl<T: Real> OverlapSave<T> {
             products: Products::new(&self.tiles, &self.weights, self.summing, scratch),
             totals: scratch.take(totals),
             stage: scratch.take(MAX_LANES * STAGE_PITCH),
-            subjects: Subjects::new(&self.tiles, &self.guard, scratch),
+            subjects: Subjects::new(&self.tiles, self.guard.as_ref(), scratch),
         }
     }
 }
 
 impl<T: Real> Runner for OverlapSave<T> {
     fn problem(&self) -> &Problem {
-        &self.tiles.problem
+        &self.problem
     }
 
     fn sides(&self) -> [Side; 3] {
@@ -86,8 +90,9 @@ impl<T: Real> Runner for OverlapSave<T> {
     }
 
     fn moved(&self, problem: &Problem) -> Box<dyn Runner> {
-        let tiles = Tiles { problem: *problem, tiling: Tiling::new(&problem.axes, self.sides()), ..self.tiles };
-        Box::new(OverlapSave { tiles, guard: self.guard.moved(problem), weights: self.weights.clone(), ..*self })
+        let tiles = Tiles { problem: widened(problem), tiling: Tiling::new(&problem.axes, self.sides()), ..self.tiles };
+        let guard = self.guard.as_ref().map(|guard| guard.moved(problem));
+        Box::new(OverlapSave { problem: *problem, tiles, guard, weights: self.weights.clone(), ..*self })
     }
 
     fn weight_bytes(&self) -> usize {
@@ -227,8 +232,8 @@ impl<T: Real> Worker<'_, T> {
                     words,
                     self.stage,
                 );
-                let found =
-                    if unit.pass == 0 { fft.measure(tiles.line_points(words, tiles.line), &mut loudest) } else { 0 };
+                let measures = unit.pass == 0 && !tiles.problem.is_integer();
+                let found = if measures { fft.measure(tiles.line_points(words, tiles.line), &mut loudest) } else { 0 };
                 if unit.pass > 0 || found >= Scale::of(T::IS_DOUBLE).infinite {
                     fft.sift(tiles.line_points(words, tiles.line), &bounds, &factors);
                 }

@@ -5,10 +5,11 @@
 
 use std::ops::Range;
 
-use bytemuck::Zeroable;
+use bytemuck::{Pod, Zeroable};
 use conv_pack::Tensor;
 use conv_pack::cpu::Real;
 
+use super::exact::round_in_place;
 use super::lines::{Lines, TileSums};
 use super::tiles::{InLanes, MAX_WIDTH, Tiles};
 use crate::algo::guard::{Guard, GuardBuffers, Labels, PLAIN, Verdict};
@@ -29,8 +30,8 @@ pub struct OpenTile<'a> {
 
 pub struct Subjects<'a> {
     in_lanes: InLanes,
-    guard: &'a Guard,
-    buffers: GuardBuffers<'a>,
+    /// Without one, the sums are integers, and every verdict stays that of a whole tile.
+    guard: Option<(&'a Guard, GuardBuffers<'a>)>,
     loudest: &'a mut [Level],
     verdicts: &'a mut [Verdict],
     /// Whether any verdict is that of a survey.
@@ -41,17 +42,16 @@ pub struct Subjects<'a> {
 }
 
 impl<'a> Subjects<'a> {
-    pub fn new<'b: 'a>(tiles: &Tiles, guard: &'a Guard, scratch: &mut Scratch<'b>) -> Subjects<'a> {
+    pub fn new<'b: 'a>(tiles: &Tiles, guard: Option<&'a Guard>, scratch: &mut Scratch<'b>) -> Subjects<'a> {
         let count = tiles.subjects(tiles.block_units);
-        let pitch = tiles.tiling.tile_outputs();
+        let pitch = guard.map_or(0, |_| tiles.tiling.tile_outputs());
         Subjects {
             in_lanes: tiles.in_lanes,
-            guard,
             loudest: scratch.take(count),
             verdicts: scratch.take(count),
             any_surveyed: true,
             labels: scratch.take(count * pitch),
-            buffers: guard.buffers(scratch),
+            guard: guard.map(|guard| (guard, guard.buffers(scratch))),
             pitch,
         }
     }
@@ -97,9 +97,10 @@ impl<'a> Subjects<'a> {
     pub fn judge(&mut self, task: &Task<'_>, tile: &OpenTile<'_>, tensor: &Tensor<'_>) {
         for subject in self.of_tile(tile) {
             let (group, _) = self.filters(task, subject);
-            if !self.guard.is_quickly_cleared(tensor, &tile.run, group, self.loudest[subject]) {
+            let Some((guard, buffers)) = &mut self.guard else { return };
+            if !guard.is_quickly_cleared(tensor, &tile.run, group, self.loudest[subject]) {
                 let labels = &mut self.labels[subject * self.pitch..];
-                self.verdicts[subject] = self.guard.survey(tensor, &tile.run, group, labels, &mut self.buffers);
+                self.verdicts[subject] = guard.survey(tensor, &tile.run, group, labels, buffers);
                 self.any_surveyed = true;
             }
         }
@@ -130,6 +131,7 @@ impl<'a> Subjects<'a> {
             return;
         }
         match self.any_surveyed {
+            _ if T::IS_DOUBLE && self.guard.is_none() => finish_rounded(tile, sums, columns),
             false => finish_box(tile, &sums, [sums.lines.ys.clone(), sums.xs.clone()], columns.start, columns),
             true => self.finish_labelled(tile, pass, columns, sums),
         }
@@ -172,11 +174,12 @@ impl<'a> Subjects<'a> {
                 if self.in_lanes == InLanes::Groups { tile.output.columns(subject..subject + 1) } else { tile.output };
             let labels = labels_of(&self.labels[subject * self.pitch..], tile);
             let [depth, height, width] = labels.extent;
+            let Some((guard, buffers)) = &mut self.guard else { return };
             for z in 0..depth {
                 labels.boxes(PLAIN, z, 0..height, &(0..width), &mut |ys, xs| {
                     let run = tile.run.along(0, &(z..z + 1)).along(1, &ys).along(2, &xs);
                     let output = output.along(0, z..z + 1).along(1, ys).along(2, xs);
-                    self.guard.sum_plainly(tensor, (&run, output), (group, filters.clone()), &mut self.buffers);
+                    guard.sum_plainly(tensor, (&run, output), (group, filters.clone()), buffers);
                 });
             }
         }
@@ -187,8 +190,18 @@ fn labels_of<'a>(labels: &'a [u8], tile: &OpenTile<'_>) -> Labels<'a> {
     Labels { labels, extent: tile.run.outputs.map(|span| span.count) }
 }
 
+fn finish_rounded<T: Real>(tile: &OpenTile<'_>, sums: TileSums<'_, T>, columns: Range<usize>) {
+    let TileSums { tile: index, lines, xs, words, steps: [down, across] } = sums;
+    let words: &mut [u32] = bytemuck::cast_slice_mut(words);
+    let len = (xs.len() - 1) * across + columns.len();
+    (0..lines.ys.len()).for_each(|line| round_in_place(&mut words[2 * line * down..][..2 * len]));
+    let whole = [lines.ys.clone(), xs.clone()];
+    let rounded = TileSums { tile: index, lines, xs, words, steps: [2 * down, across] };
+    finish_box(tile, &rounded, whole, columns.start, columns)
+}
+
 /// Finishes some lines, pixels and columns of sums that start with the column `first`.
-fn finish_box<T: Real>(
+fn finish_box<T: Pod>(
     tile: &OpenTile<'_>,
     sums: &TileSums<'_, T>,
     [ys, xs]: [Range<usize>; 2],

@@ -129,7 +129,10 @@ impl Blocking {
         let task_share = TASK_MULTIPLIES / (vectors * batch as f64 * problem.output_pixels() as f64);
         // In a short run, a further task costs more than the waiting that it saves.
         let (tasks_each, tolerance) = if task_share > 0.01 { (1, 0.03 + task_share) } else { (2, 0.03) };
-        let cuts = Cuts { tasks_each, tolerance, few_rows: FEW_ROWS / 2, columns_per_row: 1 };
+        // A cut between rows has both threads read the weights. One between columns has both read the input, and the next
+        // layer finds half of its own on the other core.
+        let columns_per_row = 1 + count / weights.depth;
+        let cuts = Cuts { tasks_each, tolerance, few_rows: FEW_ROWS / 2, columns_per_row };
         let columns = Columns { groups, count, width, panels: self.panels };
         Split::of_boxes(batch, problem.output_size(), self.extent, 1, columns).balanced(threads, cuts)
     }

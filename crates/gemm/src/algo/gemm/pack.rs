@@ -11,10 +11,15 @@ use conv_pack::cpu::ByteProducts;
 use conv_pack::{Format, Panels, Result, zeros};
 
 use super::zero_points::ZeroPoints;
+use crate::algo::packing::{fit_bytes, share_out};
 use crate::kernel::product::{Kernels, MATRIXMULTIPLY_PANELS, PackedWeights};
 use crate::kernel::word::Word;
 use crate::layer::check::Part;
+use crate::layer::originals::WeightBlock;
 use crate::layer::problem::Problem;
+
+/// The taps of so many channels stay in the cache, in the originals and in a panel.
+const COPIED_CHANNELS: usize = 32;
 
 /// A matrix for each group.
 #[derive(Debug)]
@@ -35,62 +40,68 @@ pub fn uses_matrixmultiply(problem: &Problem) -> bool {
 
 impl GemmWeights {
     pub fn of(part @ Part { problem, filters }: &Part<'_>) -> Result<Arc<GemmWeights>> {
-        let weight = |group, filter, channel, tap| filters.get(group, filter, channel, tap);
         filters.packed(&[], || match problem.input {
             Format::U8 | Format::I8 => Self::integers(part),
-            Format::F64 => Self::new(part, Word::Float, weight),
-            _ => Self::new(part, Word::Float, |g, f, c, tap| weight(g, f, c, tap) as f32),
+            Format::F64 => Self::new(part, Word::Float, |_, weight| weight),
+            _ => Self::new(part, Word::Float, |_, weight| weight as f32),
         })
     }
 
     fn integers(part @ Part { problem, filters }: &Part<'_>) -> Result<GemmWeights> {
+        let (products, taps) = (problem.cpu.byte_products, problem.taps());
+        let mut takes_bytes = products.suit_all_weights() || products == ByteProducts::SaturatingPairs;
         // What each filter's bytes keep of their zero point: nothing if the differences fit i8.
         let mut kept: Vec<i32> = zeros(problem.groups * problem.filters)?;
-        for ((group, filter), kept) in filters.each().zip(&mut kept) {
-            let fits = filters.originals.signed_zero_point(group, filter) == 0
-                || filters.of(group, filter).all(|weight| (-128.0..=127.0).contains(&weight));
-            *kept = if fits { 0 } else { filters.originals.signed_zero_point(group, filter) };
+        filters.visit(|number, weights| {
+            let zero = filters.originals.signed_zero_point(number / problem.filters, number % problem.filters);
+            kept[number] = if zero == 0 || fit_bytes(weights) { 0 } else { zero };
+            // 255 times the pair must fit 16 bits, and so must 255 times either alone, which always holds.
+            let is_safe = |(first, second): (&f64, &f64)| (first + second + f64::from(2 * kept[number])).abs() <= 128.0;
+            let are_safe = |pair: &[f64]| pair.iter().zip(&pair[taps..]).all(is_safe);
+            takes_bytes = takes_bytes && (products.suit_all_weights() || weights.chunks_exact(2 * taps).all(are_safe));
+        })?;
+        if !takes_bytes {
+            return Self::new(part, Word::Shorts, |_, weight| weight as i16);
         }
-        let byte = |group: usize, filter: usize, channel: usize, tap: usize| {
-            (filters.get(group, filter, channel, tap) as i32 + kept[group * problem.filters + filter]) as i8
-        };
-        // 255 times the pair must fit 16 bits, and so must 255 times either alone, which always holds.
-        let pair_is_safe = |group, filter, channel, tap| {
-            let sum = i32::from(byte(group, filter, channel, tap)) + i32::from(byte(group, filter, channel + 1, tap));
-            sum.abs() <= 128
-        };
-        let pairs_are_safe = |(group, filter)| {
-            (0..problem.channels / 2)
-                .all(|pair| (0..problem.taps()).all(|tap| pair_is_safe(group, filter, 2 * pair, tap)))
-        };
-        let products = problem.cpu.byte_products;
-        if !(products.suit_all_weights()
-            || products == ByteProducts::SaturatingPairs && filters.each().all(pairs_are_safe))
-        {
-            return Self::new(part, Word::Shorts, |group, filter, channel, tap| {
-                filters.get(group, filter, channel, tap) as i16
-            });
-        }
-        Ok(GemmWeights { zero_points: Some(ZeroPoints::new(part, &kept)?), ..Self::new(part, Word::Bytes, byte)? })
+        let weights = Self::new(part, Word::Bytes, |number, weight| (weight as i32 + kept[number]) as i8)?;
+        Ok(GemmWeights { zero_points: Some(ZeroPoints::new(part, &kept)?), ..weights })
     }
 
-    fn new<T: Pod>(
+    /// `convert` gets the number of a filter among all, and one of its weights.
+    fn new<T: Pod + Send>(
         Part { problem, filters }: &Part<'_>,
         word: Word,
-        weight: impl Fn(usize, usize, usize, usize) -> T,
+        convert: impl Fn(usize, f64) -> T + Sync,
     ) -> Result<GemmWeights> {
-        let tap_width = problem.channels.next_multiple_of(word.operands());
+        let per_word = word.operands();
+        let tap_width = problem.channels.next_multiple_of(per_word);
         let shape = match uses_matrixmultiply(problem) {
             true => MATRIXMULTIPLY_PANELS,
             false => Kernels::of(problem.cpu, word).shape(problem.filters),
         };
-        let panels =
-            Panels::from_rows(problem.groups, problem.taps() * tap_width, problem.filters, shape, |group, row| {
-                let (tap, channel, weight) = (row / tap_width, row % tap_width, &weight);
-                move |filter| if channel < problem.channels { weight(group, filter, channel, tap) } else { T::zeroed() }
-            })?;
+        let mut panels = Panels::<T>::zeros(problem.groups, problem.taps() * tap_width, problem.filters, shape)?;
+        let (matrix_len, depth) = (panels.offset(1, 0), panels.depth());
+        let size = [problem.groups * problem.filters.div_ceil(shape.width()), panels.as_slice().len()];
+        let jobs = panels.as_mut_slice().chunks_mut(matrix_len).enumerate().flat_map(|(group, matrix)| {
+            let firsts = (0..problem.filters).step_by(shape.width());
+            firsts.zip(matrix.chunks_mut(depth * shape.width())).map(move |(first, panel)| (group, first, panel))
+        });
+        share_out(jobs, size, |(group, first, panel)| {
+            let width = panel.len() / depth;
+            for channel in (0..problem.channels).step_by(COPIED_CHANNELS) {
+                let channels = channel..problem.channels.min(channel + COPIED_CHANNELS);
+                let own = first..problem.filters.min(first + width);
+                let block = WeightBlock { group, filters: own, channels, width, per_word };
+                for tap in 0..problem.taps() {
+                    let rows = &mut panel[(tap * tap_width + channel) * width..];
+                    filters.copy_tap(&block, tap, rows, |filter, weight| {
+                        convert(group * problem.filters + filter, weight)
+                    });
+                }
+            }
+        });
         let finite = filters.are_finite()?;
         let matrices = PackedWeights::new(problem.cpu, word, panels);
-        Ok(GemmWeights { word, matrices, tap_words: tap_width / word.operands(), finite, zero_points: None })
+        Ok(GemmWeights { word, matrices, tap_words: tap_width / per_word, finite, zero_points: None })
     }
 }

@@ -17,6 +17,7 @@ use crate::exec::input::{Input, Reader};
 use crate::exec::schedule::Runner;
 use crate::exec::scratch::{Scratch, odd_lines};
 use crate::exec::split::Split;
+use crate::kernel::finish::Area;
 use crate::kernel::product::{NextPanels, Pass, Start, matrixmultiply};
 use crate::kernel::word::InputType;
 use crate::layer::check::Part;
@@ -84,14 +85,23 @@ impl Gemm {
         (buffers, scratch.take(blocking.operand.buffer_bytes(problem, blocking.extent, blocking.depth)))
     }
 
-    /// MCB rows and NCB columns, KCB words of the depth at a time.
     fn run_task(&self, task: &Task<'_>, reader: &mut Reader<'_>, buffers: &mut Buffers<'_>) {
+        let output = task.output();
+        match output.area().filter(|area| area.takes_tiles() && !uses_matrixmultiply(&self.problem)) {
+            Some(area) => area.filled_by(&mut |area| self.run_block(task, Some(area), reader, buffers)),
+            None => {
+                self.run_block(task, None, reader, buffers);
+                output.finish_rows(buffers.sums, buffers.pitch);
+            }
+        }
+    }
+
+    /// MCB rows and NCB columns, KCB words of the depth at a time. Without an area, the results stay in the sums.
+    fn run_block(&self, task: &Task<'_>, area: Option<&Area<'_>>, reader: &mut Reader<'_>, buffers: &mut Buffers<'_>) {
         let Gemm { problem, weights, blocking } = self;
         let block = task.block();
         let group = task.group();
         let columns = task.columns();
-        let output = task.output();
-        let area = output.area().filter(|area| area.takes_tiles() && !uses_matrixmultiply(problem));
         let words = weights.matrices.depth;
         let pitch = buffers.pitch;
         let input_zero = self.input_type().value_of(reader.tensor.conversion.padding());
@@ -121,12 +131,9 @@ impl Gemm {
             } else {
                 Start::Sums
             };
-            let pass = Pass { input, origin: addresses.origin, panels, start, output: area.as_ref().filter(|_| last) };
+            let pass = Pass { input, origin: addresses.origin, panels, start, output: area.filter(|_| last) };
             let first = group * problem.filters + columns.start;
             self.multiply(pass, (&addresses, depth), (first, input_zero), buffers);
-        }
-        if area.is_none() {
-            output.finish_rows(buffers.sums, pitch);
         }
     }
 

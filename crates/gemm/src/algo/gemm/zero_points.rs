@@ -24,14 +24,13 @@ impl ZeroPoints {
     pub fn new(Part { problem, filters }: &Part<'_>, weight_zero_points: &[i32]) -> Result<ZeroPoints> {
         let (taps, pitch) = (problem.taps(), weight_zero_points.len() + MAX_LANES);
         let mut column_sums: Vec<i32> = zeros((taps + 1) * pitch)?;
-        for (column, (group, filter)) in filters.each().enumerate() {
+        filters.visit(|column, weights| {
             for tap in 0..taps {
-                let weights = (0..problem.channels).map(|channel| filters.get(group, filter, channel, tap) as i32);
-                let sum = weights.fold(0, i32::wrapping_add);
+                let sum = weights[tap..].iter().step_by(taps).map(|&weight| weight as i32).fold(0, i32::wrapping_add);
                 column_sums[tap * pitch + column] = sum;
                 column_sums[taps * pitch + column] = column_sums[taps * pitch + column].wrapping_add(sum);
             }
-        }
+        })?;
         let any = weight_zero_points.iter().any(|&zero| zero != 0);
         let weights = if any { [weight_zero_points, &[0; MAX_LANES]].concat() } else { Vec::new() };
         Ok(ZeroPoints { kernel: problem.kernel(), weights, column_sums, pitch })

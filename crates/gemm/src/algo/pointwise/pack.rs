@@ -15,7 +15,10 @@ impl<T: Real> WeightRows<T> {
     pub fn of(Part { problem, filters }: &Part<'_>) -> Result<Arc<WeightRows<T>>> {
         filters.packed(&[], || {
             let mut rows = zeros(problem.groups * problem.filters * problem.channels)?;
-            rows.iter_mut().zip(filters.all()).for_each(|(slot, weight)| *slot = T::nearest(weight));
+            filters.visit(|number, weights| {
+                let row = rows[number * weights.len()..].iter_mut();
+                row.zip(weights).for_each(|(slot, &weight)| *slot = T::nearest(weight));
+            })?;
             Ok(WeightRows(rows))
         })
     }

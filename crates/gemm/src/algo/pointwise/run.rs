@@ -131,8 +131,10 @@ impl<T: Real> Runner for Pointwise<T> {
                 ahead: 0,
                 ahead_depth: 0,
             };
-            let pass = Pass { output: Some(&output), ..Pass::new(bytemuck::cast_slice(weights), panels) };
-            table.strips().for_each(|strip| pass.multiply(strip, &[Segment::new(0, 0, depth)], sums, 0));
+            output.filled_by(&mut |output| {
+                let pass = Pass { output: Some(output), ..Pass::new(bytemuck::cast_slice(weights), panels) };
+                table.strips().for_each(|strip| pass.multiply(strip, &[Segment::new(0, 0, depth)], sums, 0));
+            });
         }
     }
 }

@@ -17,7 +17,7 @@ pub struct Factors<T>(pub Option<Vec<T>>);
 
 impl<T: Real> Factors<T> {
     pub fn of(Part { problem, filters }: &Part<'_>) -> Result<Arc<Self>> {
-        filters.packed(&[], || {
+        filters.remembered(|| {
             let mut weights = zeros(problem.taps())?;
             let mut all = Vec::new();
             for (group, filter) in filters.each() {

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use conv_pack::Axis;
 use conv_pack::cpu::{Cpu, Descriptor, MAX_LANES};
+use conv_pack::{Axis, Format};
 
 use crate::kernel::word::Word;
 
@@ -27,6 +27,8 @@ pub struct Groups {
     pub axes: [Axis; 3],
     /// The narrowest operands that its weights fit.
     pub word: Word,
+    /// The type of an input in half precision whose channels come last.
+    pub half: Option<Format>,
 }
 
 /// Each vector of outputs holds whole groups, whose inputs one load can fetch.
@@ -37,6 +39,8 @@ pub struct Lanes {
     /// The channels that a lane multiplies at once, and the bytes that they are stored in.
     pub word_channels: usize,
     pub word_bytes: usize,
+    /// The type of the input, if the kernel widens it from half precision where it lies.
+    pub half: Option<Format>,
     /// The lines of the image that are stacked in a word, and whether the kernel does that and not a copy.
     pub stacked: usize,
     pub zipped: bool,
@@ -57,7 +61,7 @@ pub struct Lanes {
 
 impl Lanes {
     /// `None` if a group is wider than a vector.
-    pub fn of(cpu: Cpu, Groups { count, channels, filters, axes, word }: Groups) -> Option<Lanes> {
+    pub fn of(cpu: Cpu, Groups { count, channels, filters, axes, word, half }: Groups) -> Option<Lanes> {
         let widens = word == Word::Bytes && !cpu.byte_products.suit_all_weights();
         let most = if widens { Word::Shorts } else { word }.operands();
         let word_channels = most.min(1 << channels.trailing_zeros());
@@ -70,11 +74,14 @@ impl Lanes {
         let stacked = if tall || zipped { most } else { 1 };
         let words = channels / word_channels;
         let together = Some(cpu.lanes / words.max(filters)).filter(|_| words.max(filters) <= cpu.fewest_lanes())?;
+        let half = half.filter(|_| (channels, filters) == (1, 1) && count >= cpu.lanes && !cpu.is_compact);
+        let float_bytes = half.map_or(cpu.word_bytes, |format| format.bytes());
         Some(Lanes {
             lanes: cpu.lanes,
             word: if word == Word::Bytes && word_channels.max(stacked) < 4 { Word::Shorts } else { word },
             word_channels,
-            word_bytes: if word == Word::Float { cpu.word_bytes } else { word_channels },
+            word_bytes: if word == Word::Float { float_bytes } else { word_channels },
+            half,
             stacked,
             zipped,
             words,

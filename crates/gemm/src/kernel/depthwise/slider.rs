@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use conv_pack::Axis;
 use conv_pack::cpu::{Cpu, Cursor, CursorMut, Native, Visitor};
+use conv_pack::{Axis, Format};
 
 use super::image::{Image, PIXELS, Slide, Table};
 use super::lanes::{BROADCAST, Groups, Lanes, PERMUTED, PLAIN};
@@ -37,7 +37,7 @@ pub struct Slider {
 pub struct Target<'a> {
     /// One image, and the channels of whole vectors.
     pub area: &'a Area<'a>,
-    /// A row for each pixel, for an area that takes no tiles.
+    /// A row for each pixel, for an area that the kernel cannot finish itself.
     pub sums: &'a mut [u8],
     pub pitch: usize,
 }
@@ -52,6 +52,10 @@ impl Visitor for Lookup<'_> {
         match (lanes.word, lanes.fetch()) {
             (Word::Float, PLAIN) if lanes.word_bytes == 8 => SlidingTile::<Doubles, 8, PLAIN>::kernel::<S::Base>,
             (Word::Float, _) if lanes.word_bytes == 8 => SlidingTile::<Doubles, 8, PERMUTED>::kernel::<S::Base>,
+            (Word::Float, _) if const { !S::CPU.is_compact } && lanes.half.is_some() => match lanes.half {
+                Some(Format::Bf16) => SlidingTile::<Floats, 2, PLAIN, false, true>::kernel::<S::Base>,
+                _ => SlidingTile::<Floats, 2, PLAIN>::kernel::<S::Base>,
+            },
             (Word::Float, BROADCAST) => SlidingTile::<Floats, 4, BROADCAST>::kernel::<S::Base>,
             (Word::Float, PLAIN) => SlidingTile::<Floats, 4, PLAIN>::kernel::<S::Base>,
             (Word::Float, _) => SlidingTile::<Floats, 4, PERMUTED>::kernel::<S::Base>,
@@ -122,7 +126,12 @@ impl Slider {
         assert!(area.extent() == [1, deep.output, down.output, across.output]);
         let before_last = (vectors.len() - 1) * lanes.columns;
         assert!(before_last < area.channels() && area.channels() <= before_last + lanes.columns);
-        let sink = area.takes_tiles().then(|| area.sink(lanes.word != Word::Float));
+        // Any other epilogue is faster on the whole block than tile by tile.
+        let is_integer = lanes.word != Word::Float;
+        let sink = area.takes_tiles().then(|| area.sink(is_integer)).filter(|sink| match lanes.half {
+            Some(format) => sink.takes_halves(format == Format::Bf16),
+            None => sink.finishes_in_registers(is_integer),
+        });
         assert!(sink.is_none_or(|sink| sink.cpu == self.cpu));
         let steps = if sink.is_some() { area.steps() } else { dense_steps(area.extent(), to.pitch) };
         if sink.is_none() {

@@ -3,6 +3,7 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
+use conv_pack::cpu::convert::{Convert, FromBf16, FromF16};
 use conv_pack::cpu::{Cursor, CursorMut, Native, Routine, Simd};
 
 use super::image::{PIXELS, Slide};
@@ -68,11 +69,15 @@ impl SlideCall<'_> {
 }
 
 /// A call that keeps the contract of [`kernel`](Self::kernel). A word is stored in `WORD_BYTES`, and with `ZIPS` it is
-/// made of three lines.
-pub struct SlidingTile<'a, M, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool = false>(
-    &'a SlideCall<'a>,
-    PhantomData<M>,
-);
+/// made of three lines. A float of two bytes is f16, or with `BF16` that.
+pub struct SlidingTile<
+    'a,
+    M,
+    const WORD_BYTES: usize,
+    const LOAD: u8,
+    const ZIPS: bool = false,
+    const BF16: bool = false,
+>(&'a SlideCall<'a>, PhantomData<M>);
 
 /// What a slide reads.
 #[derive(Clone)]
@@ -87,8 +92,8 @@ struct Operands<'a, T> {
     vector_pitch: usize,
 }
 
-impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Routine
-    for SlidingTile<'_, M, WORD_BYTES, LOAD, ZIPS>
+impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool, const BF16: bool> Routine
+    for SlidingTile<'_, M, WORD_BYTES, LOAD, ZIPS, BF16>
 {
     type Real = M::Real;
     type Output = ();
@@ -129,8 +134,8 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool> Rou
     }
 }
 
-impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool>
-    SlidingTile<'_, M, WORD_BYTES, LOAD, ZIPS>
+impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool, const BF16: bool>
+    SlidingTile<'_, M, WORD_BYTES, LOAD, ZIPS, BF16>
 {
     const fn has_pairs<S: Simd>() -> bool {
         LOAD == PLAIN && takes_pairs(&S::CPU)
@@ -147,7 +152,7 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool>
     /// Debug builds assert this at each access.
     pub unsafe fn kernel<S: Native>(call: &SlideCall<'_>) {
         // SAFETY: passed on from the caller.
-        unsafe { S::assume() }.run(SlidingTile::<M, WORD_BYTES, LOAD, ZIPS>(call, PhantomData))
+        unsafe { S::assume() }.run(SlidingTile::<M, WORD_BYTES, LOAD, ZIPS, BF16>(call, PhantomData))
     }
 
     /// One tile, whose inputs lie `bytes` after those in the table, for the call's vectors from `index` on.
@@ -224,6 +229,9 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool>
             }
             let at = TilePlace { pixels, rows: call.outputs, channel, columns };
             if let Some(sink) = call.sink {
+                if const { WORD_BYTES == 2 && !M::INTEGER } {
+                    return sink.store_halves::<S, BF16, PIXELS, VECTORS>(simd, sums, at);
+                }
                 return sink.store_tile::<S, M, PIXELS, VECTORS>(simd, sums, at);
             }
             let mut last = call.sums.cast::<S::Real>().skip(channel);
@@ -354,6 +362,8 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool>
         match WORD_BYTES {
             _ if ZIPS => simd.zip_bytes([lowest, middle, first], vector),
             1 => simd.widen_u8(stored),
+            2 if BF16 => FromBf16.spread(simd, stored),
+            2 if !M::INTEGER => FromF16.spread(simd, stored),
             2 => simd.widen_u8_to_u16(stored),
             _ => stored,
         }

@@ -6,7 +6,7 @@ use conv_pack::{Error, Result, ensure};
 /// A function that a layer applies to each output, with the meaning that it has in PyTorch.
 ///
 /// Of a value `v` it errs by at most `1e-6 * max(1, |v|)`, or in f64 by 2^-29 times that, and it keeps a NaN. For ReLU and its bounded forms, see
-/// [`Conv::clamp`](crate::Conv::clamp). It parses from and displays as `NAME[:VALUE]`:
+/// [`Conv::clamp`](crate::Conv::clamp), and for a slope in each channel [`Conv::prelu`](crate::Conv::prelu). It parses from and displays as `NAME[:VALUE]`:
 ///
 /// ```
 /// use conv_gemm::Activation;
@@ -36,13 +36,18 @@ pub enum Activation {
     Gelu,
     /// `v * (1 + tanh(sqrt(2 / pi) * (v + 0.044715 * v^3))) / 2`.
     GeluTanh,
+    /// `clamp(v + 3, 0, 6) / 6`.
+    HardSigmoid,
+    /// `v * tanh(ln(1 + exp(v)))`.
+    Mish,
 }
 
 use Activation::*;
 
 impl Activation {
     /// Every kind, with PyTorch's default for a parameter.
-    pub const ALL: &[Activation] = &[LeakyRelu(0.01), Elu(1.0), Sigmoid, Tanh, Silu, HardSwish, Gelu, GeluTanh];
+    pub const ALL: &[Activation] =
+        &[LeakyRelu(0.01), Elu(1.0), Sigmoid, Tanh, Silu, HardSwish, Gelu, GeluTanh, HardSigmoid, Mish];
 
     fn name(&self) -> &'static str {
         match self {
@@ -54,6 +59,8 @@ impl Activation {
             HardSwish => "hard-swish",
             Gelu => "gelu",
             GeluTanh => "gelu-tanh",
+            HardSigmoid => "hard-sigmoid",
+            Mish => "mish",
         }
     }
 

@@ -7,6 +7,7 @@ use bytemuck::Pod;
 use conv_pack::cpu::{Cpu, Cursor, CursorMut, MAX_LANES, Real};
 use conv_pack::{Span, Strides};
 
+use super::deferred::Deferred;
 use super::lines::Lines;
 use super::numbers::{Epilogue, Finishing};
 use super::sink::Sink;
@@ -105,6 +106,7 @@ impl<'a> Area<'a> {
         check(output.bytes(), strides);
         let scales = if epilogue.finishing.is_integer() { epilogue.scale.len() } else { usize::MAX };
         assert!(cpu.word_bytes == epilogue.finishing.word_bytes());
+        assert!(!epilogue.stages.has_slopes || epilogue.slopes.len() == epilogue.bias.len());
         assert!((epilogue.bias.len().min(scales) / cpu.word_bytes).saturating_sub(MAX_LANES) >= channels);
 
         let output = match output {
@@ -121,6 +123,7 @@ impl<'a> Area<'a> {
             }
         };
         let before_residual = epilogue.stages.before_residual.as_ref().filter(|_| residual.is_some());
+        let has_curve = epilogue.stages.activation.is_some() || epilogue.stages.has_slopes;
         let sink = Sink {
             cpu,
             output,
@@ -129,9 +132,11 @@ impl<'a> Area<'a> {
             residual_strides,
             finishing: epilogue.finishing,
             limits: before_residual.unwrap_or(&epilogue.limits),
-            stages: (epilogue.stages.activation.is_some() || before_residual.is_some()).then_some(&epilogue.stages),
+            stages: (has_curve || before_residual.is_some()).then_some(&epilogue.stages),
             bias: Cursor::from(&epilogue.bias[..]),
             scale: Cursor::from(&epilogue.scale[..]),
+            slopes: Cursor::from(&epilogue.slopes[..]),
+            is_swapped: false,
         };
         Area { sink, extent, steps: dense_steps(extent, 1), channels }
     }
@@ -152,6 +157,7 @@ impl<'a> Area<'a> {
     #[inline]
     pub fn select(&self, places: [Span; 4], channels: Range<usize>) -> Area<'a> {
         assert!(channels.start < channels.end && channels.end <= self.channels, "channels outside the area");
+        assert!(!self.sink.is_swapped);
         let mut area = Area { channels: channels.len(), ..*self };
         for (axis, Span { first, count, step }) in places.into_iter().enumerate() {
             let last = count.wrapping_sub(1).saturating_mul(step).saturating_add(first as usize);
@@ -166,15 +172,17 @@ impl<'a> Area<'a> {
         area
     }
 
-    /// A single line of floats with its channels as pixels, and its pixels as channels, which have no bias.
+    /// A single line of floats with its channels as pixels, and its pixels as channels, which have no bias. It only
+    /// takes tiles.
     pub fn swapped(&self) -> Area<'a> {
         let [1, 1, 1, width] = self.extent else { panic!("only a single line can be swapped") };
         assert!(self.steps[3] == 1 && width + MAX_LANES <= ZERO_WORDS && !self.sink.finishing.is_integer());
+        assert!(!self.sink.is_swapped);
         // A single pixel counts as channels-last, with a stride between pixels that nothing uses.
         let swap = |strides: Strides| if width == 1 { Strides { pixel: 1, ..strides } } else { strides }.swapped();
         let strides = swap(self.sink.strides);
         let residual_strides = swap(self.sink.residual_strides);
-        let sink = Sink { strides, residual_strides, bias: Cursor::from(zeros()), ..self.sink };
+        let sink = Sink { strides, residual_strides, bias: Cursor::from(zeros()), is_swapped: true, ..self.sink };
         Area { sink, extent: [1, 1, 1, self.channels], steps: [0, 0, 0, 1], channels: width }
     }
 
@@ -205,11 +213,34 @@ impl<'a> Area<'a> {
         &self.sink
     }
 
+    /// Lets `fill` store each output of the area once. If the activation can wait, it gets an area without one.
+    ///
+    /// That every output is written is all that this floor takes on trust, here and for fresh memory.
+    #[inline]
+    pub fn filled_by(&self, fill: &mut dyn FnMut(&Area<'a>)) {
+        let Strides { image, pixel, channel } = self.sink.strides;
+        let along = |axis: usize| (self.extent[axis], self.steps[axis].wrapping_mul(pixel));
+        let axes = || [(self.extent[0], image), along(1), along(2), along(3), (self.channels, channel)];
+        let Some(deferred) = Deferred::of(&self.sink, axes) else { return fill(self) };
+        fill(&Area { sink: Sink { stages: None, ..self.sink }, ..*self });
+        // SAFETY: the box is this area, which has just been filled.
+        unsafe { deferred.finish() }
+    }
+
     /// Finishes all of the area. Each row of the sums must be readable up to a whole number of vectors.
-    pub fn finish(&self, Sums { words, steps: sum_steps, channel_step, floats }: Sums<'_>) {
+    #[inline]
+    pub fn finish(&self, sums: Sums<'_>) {
+        if self.sink.stages.is_none() {
+            return self.finish_lines(sums);
+        }
+        self.filled_by(&mut |area| area.finish_lines(sums))
+    }
+
+    fn finish_lines(&self, Sums { words, steps: sum_steps, channel_step, floats }: Sums<'_>) {
         let [images, depth, height, width] = self.extent;
         let [_, _, down, across] = self.steps;
         let cpu = &*self.sink.cpu;
+        assert!(!self.sink.is_swapped);
         let [planes, channels] = if channel_step == 1 { [1, self.channels] } else { [self.channels, 1] };
         let reach = (planes - 1).saturating_mul(channel_step).saturating_add(channels.next_multiple_of(cpu.lanes));
         assert_holds(whole_words(words, cpu.word_bytes), self.extent, sum_steps, reach);

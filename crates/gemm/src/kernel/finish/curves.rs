@@ -6,13 +6,13 @@
 use std::f64::consts::{FRAC_2_SQRT_PI, LN_2, LOG2_E, SQRT_2};
 use std::ops::{Add, Div, Mul, Sub};
 
-use conv_pack::cpu::{Real, Routine, Scalar, Simd};
+use conv_pack::cpu::{CursorMut, Real, Routine, Scalar, Simd};
 
 use super::activation::Activation;
 use super::numbers::Stages;
 
 /// The vectors that go through a curve together. One alone would wait for its own long chain of results.
-pub const TOGETHER: usize = 4;
+const TOGETHER: usize = 4;
 
 /// What the curves need to be right to the precision of one type. Polynomials start with the highest power.
 struct Precision {
@@ -163,23 +163,27 @@ impl<S: Simd> Values<S> {
     }
 }
 
-/// Where values come from and go to. Implementations are `#[inline(always)]`.
-pub trait Stream<S: Simd> {
-    fn take(&mut self, simd: S) -> Option<[S::Vector; TOGETHER]>;
-
-    /// Takes the results of the values that were taken last.
-    fn put(&mut self, simd: S, results: [S::Vector; TOGETHER]);
-}
-
 #[inline(always)]
-pub fn activate<S: Simd>(simd: S, stages: &Stages, mut stream: impl Stream<S>) {
-    let Stages { activation: Some(activation), parameter, .. } = *stages else { return };
+fn activate<S: Simd>(simd: S, mut rows: InPlace<'_, S::Real>) {
+    let Stages { activation: Some(activation), parameter, unit, .. } = *rows.stages else { return };
     let Precision { tail, tanh_end, gelu_end, .. } = Values::<S>::PRECISION;
+    // The factors that make values real, and that turn them back.
+    let [unit, steps] = [unit.unwrap_or(1.0), unit.unwrap_or(1.0).recip()].map(Scalar::from);
     macro_rules! for_all {
         (|$v:ident| $curve:expr) => {
-            while let Some(vectors) = stream.take(simd) {
-                let $v = Values(simd, vectors);
-                stream.put(simd, $curve.1);
+            while let Some(places) = rows.next_vectors(S::LANES) {
+                let mut loaded = Values(simd, [simd.zero(); TOGETHER]);
+                // SAFETY: these are whole vectors of the rows.
+                unsafe {
+                    for index in 0..TOGETHER {
+                        loaded.1[index] = places[index].load(simd);
+                    }
+                    let $v = loaded * loaded.scalar(unit);
+                    let results = $curve * loaded.scalar(steps);
+                    for index in 0..TOGETHER {
+                        places[index].write(results.1[index]);
+                    }
+                }
             }
         };
     }
@@ -215,46 +219,63 @@ pub fn activate<S: Simd>(simd: S, stages: &Stages, mut stream: impl Stream<S>) {
             let v = v.at_least(-8.0);
             v.gated((v * v).mul_add(v.constant(0.044715 * SLOPE), v.constant(SLOPE)) * v)
         }),
+        Activation::HardSigmoid => for_all!(|v| (v.at_least(-3.0) + 3.0).at_most(6.0) * (1.0 / 6.0)),
+        Activation::Mish => for_all!(|v| {
+            let v = v.at_least(-50.0);
+            let (power, factor) = (v.at_most(20.0) * LOG2_E).exp2();
+            let growth = power * factor;
+            // The tangent of `ln(1 + growth)` is `rise / (rise + 2)`.
+            let rise = growth * (growth + 2.0);
+            rise / (rise + 2.0) * v
+        }),
     }
 }
 
-/// Puts whole groups of [`TOGETHER`] vectors through an activation where they lie.
+/// Puts rows of values through an activation where they lie.
 pub struct InPlace<'a, T> {
-    pub values: &'a mut [T],
-    pub stages: &'a Stages,
+    first: CursorMut<'a, T>,
+    rows: usize,
+    len: usize,
+    pitch: usize,
+    /// The words of each of the first rows that are done.
+    done: usize,
+    stages: &'a Stages,
+}
+
+impl<'a, T: Real> InPlace<'a, T> {
+    /// # Safety
+    /// The rows, of `len` words and `pitch` words apart, have values and may be written. Each is one or more whole vectors
+    /// of the CPU that it runs on.
+    #[inline(always)]
+    pub unsafe fn new(first: CursorMut<'a, T>, [rows, len]: [usize; 2], pitch: usize, stages: &'a Stages) -> Self {
+        InPlace { first, rows, len, pitch, done: 0, stages }
+    }
+
+    /// A vector from each of the next rows. The last row stands in for those that are missing: all are loaded before
+    /// any is stored.
+    #[inline(always)]
+    fn next_vectors(&mut self, lanes: usize) -> Option<[CursorMut<'a, T>; TOGETHER]> {
+        let last = self.rows.checked_sub(1)?;
+        let mut places = [self.first.skip(self.done); TOGETHER];
+        for index in 1..TOGETHER {
+            places[index] = places[index - 1].skip(if index <= last { self.pitch } else { 0 });
+        }
+        self.done += lanes;
+        if self.done == self.len {
+            self.first = self.first.skip(TOGETHER * self.pitch);
+            (self.rows, self.done) = (self.rows.saturating_sub(TOGETHER), 0);
+        }
+        Some(places)
+    }
 }
 
 impl<T: Real> Routine for InPlace<'_, T> {
     type Real = T;
     type Output = ();
+    const ADDS_PRODUCTS: bool = false;
 
     #[inline(always)]
     fn run<S: Simd<Real = T>>(self, simd: S) {
-        let unit = self.stages.unit.unwrap_or(1.0);
-        let groups = bytemuck::cast_slice_mut(self.values);
-        activate(simd, self.stages, Groups::<S> { groups, unit: unit.into(), steps: unit.recip().into() })
-    }
-}
-
-/// Values in memory, with the factors that make them real and that turn them back.
-struct Groups<'a, S: Simd> {
-    groups: &'a mut [[S::Vector; TOGETHER]],
-    unit: Scalar,
-    steps: Scalar,
-}
-
-impl<S: Simd> Stream<S> for Groups<'_, S> {
-    #[inline(always)]
-    fn take(&mut self, simd: S) -> Option<[S::Vector; TOGETHER]> {
-        let values = Values(simd, *self.groups.first()?);
-        Some((values * values.scalar(self.unit)).1)
-    }
-
-    #[inline(always)]
-    fn put(&mut self, simd: S, results: [S::Vector; TOGETHER]) {
-        let results = Values(simd, results);
-        if let Some(group) = self.groups.split_off_first_mut() {
-            *group = (results * results.scalar(self.steps)).1;
-        }
+        activate(simd, self)
     }
 }

@@ -113,9 +113,10 @@ impl Lines<'_> {
                 // SAFETY: the room holds a batch, and these are sums of the line.
                 unsafe {
                     Lines { sink: &early, extent: [1, 1, 1, pixels], steps: [1; 4], channels, sums, ..self }.finish();
-                    let sink = &own.moved_to(sink.place(0, 0, first));
+                    let sink = &own.moved_to(sink.place(0, 0, first)).with_terms_from(first);
                     let values = Cursor::from(&room[..]).cast();
-                    Batch { sink, values, pitch, lines, line_step, len, elements: Elements::Values(step) }.finish();
+                    let elements = Elements::Values { step, are_channels: channels_last };
+                    Batch { sink, values, pitch, lines, line_step, len, elements }.finish();
                 }
             }
         }

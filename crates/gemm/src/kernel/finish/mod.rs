@@ -10,13 +10,15 @@
 //! | file | the sums lie | the output is |
 //! | --- | --- | --- |
 //! | `tile.rs` | in a kernel's registers | channels last, of the sums' own type or requantized, without an activation |
-//! | `batch.rs` | in the first-level cache | anything. Only here do they go through an activation |
+//! | `batch.rs` | in the first-level cache | anything |
 //! | `lines.rs` | in rows in memory | any layout |
+//! | `deferred.rs` | in the output, all but their activation | of the sums' own size, with neither a clamp nor a residual to follow |
 
 mod activation;
 mod area;
 mod batch;
 mod curves;
+mod deferred;
 mod lines;
 mod numbers;
 mod quantize;

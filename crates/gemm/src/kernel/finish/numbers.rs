@@ -14,6 +14,8 @@ pub struct Epilogue {
     pub bias: Vec<u8>,
     /// Likewise in f32, for integer sums only.
     pub scale: Vec<u8>,
+    /// Like the bias, if the stages have slopes.
+    pub slopes: Vec<u8>,
 }
 
 /// The kinds of epilogue, chosen at run time.
@@ -52,6 +54,10 @@ impl Limits {
         Limits::clamping([f64::NEG_INFINITY, f64::INFINITY])
     }
 
+    pub fn clamps(&self) -> bool {
+        self.low.double > f64::NEG_INFINITY || self.high.double < f64::INFINITY
+    }
+
     pub fn clamping([low, high]: [f64; 2]) -> Limits {
         let integers = [low.ceil() as i32, high.floor() as i32];
         Limits { low: Scalar::new(low), high: Scalar::new(high), integers, ..Limits::default() }
@@ -64,6 +70,8 @@ pub struct Stages {
     pub activation: Option<Activation>,
     /// The activation's slope or alpha.
     pub parameter: Scalar,
+    /// Whether each channel has a slope below 0, in place of an activation.
+    pub has_slopes: bool,
     /// The real value of a step of a requantized output.
     pub unit: Option<f32>,
     /// If the residual comes last: the limits of a run that has one.

@@ -23,6 +23,9 @@ pub struct Sink<'a> {
     /// Words, from those of its first channel on.
     pub bias: Cursor<'a, u8>,
     pub scale: Cursor<'a, u8>,
+    pub slopes: Cursor<'a, u8>,
+    /// Whether its pixels are the layer's channels, to which the slopes belong.
+    pub is_swapped: bool,
 }
 
 /// The index of an element in the output and in the residual.
@@ -41,7 +44,7 @@ impl Sink<'_> {
         }
     }
 
-    /// The same sink from an element on. The bias and the scales stay.
+    /// The same sink from an element on. Its tables stay.
     #[inline(always)]
     pub(super) fn moved<F: Finish>(mut self, to: Place) -> Self {
         self.output = self.output.step(to.output * size_of::<F::Output>());
@@ -57,11 +60,11 @@ impl Sink<'_> {
         with_finish!(self.finishing, F => self.moved::<F>(to))
     }
 
-    /// The same sink with the bias and the scales from a channel on.
+    /// The same sink with its tables from a channel on.
     #[inline]
     pub fn with_terms_from(self, channel: usize) -> Self {
         let bytes = channel * self.cpu.word_bytes;
-        Sink { bias: self.bias.skip(bytes), scale: self.scale.skip(bytes), ..self }
+        Sink { bias: self.bias.skip(bytes), scale: self.scale.skip(bytes), slopes: self.slopes.skip(bytes), ..self }
     }
 
     #[inline(always)]

@@ -4,8 +4,9 @@ use bytemuck::Pod;
 use conv_pack::cpu::{Cursor, Simd};
 
 use super::batch::{BATCH_VECTORS, Batch, Elements};
+use super::numbers::Finishing;
 use super::sink::Sink;
-use super::steps::{Finish, Same, requantize_four};
+use super::steps::{Bf16, F16, Finish, Same, requantize_four};
 use crate::kernel::word::Multiply;
 
 /// The sums that a kernel holds in registers: a row for each pixel.
@@ -126,6 +127,39 @@ impl Sink<'_> {
                             true => to.write(value),
                             false => to.store_part(simd, last_lanes, S::LANES, value),
                         }
+                    }
+                }
+            }
+        }
+    }
+
+    /// Whether a kernel for f16, or for bf16, can [store](Self::store_halves) its tiles in that type.
+    pub fn takes_halves(&self, bf16: bool) -> bool {
+        self.stages.is_none() && self.finishing == if bf16 { Finishing::Bf16 } else { Finishing::F16 }
+    }
+
+    /// # Safety
+    /// That of [`store_tile`](Self::store_tile), and the sink [takes](Self::takes_halves) these halves.
+    #[inline(always)]
+    pub unsafe fn store_halves<S: Simd, const BF16: bool, const ROWS: usize, const VECTORS: usize>(
+        self,
+        simd: S,
+        sums: TileSums<S, ROWS, VECTORS>,
+        at: TilePlace<Spaced>,
+    ) {
+        let sink = Sink { limits: &{ *self.limits }, ..self };
+        // Only this copy is indexed at run time, which leaves the sums in registers.
+        let spilled = sums;
+        for vector in 0..VECTORS {
+            let (channel, count) = (at.channel + vector * S::LANES, at.columns - vector * S::LANES);
+            // SAFETY: these are the tile's pixels and channels.
+            unsafe {
+                let terms = sink.terms::<S, F16>(simd, channel);
+                for (row, sums) in spilled.iter().enumerate().take(at.rows) {
+                    let place = sink.place_of_pixel(at.pixels.first + row * at.pixels.step, channel);
+                    match BF16 {
+                        true => sink.store::<S, Bf16>(simd, sums[vector], terms, place, count),
+                        false => sink.store::<S, F16>(simd, sums[vector], terms, place, count),
                     }
                 }
             }

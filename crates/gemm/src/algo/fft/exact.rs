@@ -1,0 +1,55 @@
+//! Integers by an FFT in f64, whose results are rounded to whole numbers. That is exact if they err by less than a half.
+//!
+//! The bound is a proved one, in roundoffs `e = 2^-53`. For one channel of one piece, let `x` be a tile and `w` the
+//! weights, with Euclidean norms `|x|` and `|w|`.
+//!
+//! - A pass is a unitary map, up to its scale. It adds at most [`PASS_ERROR`] roundoffs of its input's norm, so each of
+//!   the two spectra errs by `passes * PASS_ERROR * e` of its own.
+//! - By Cauchy and Schwarz, the magnitudes of their products add up to at most `|x| |w|` over all frequencies, and those
+//!   of the products' errors to that times the two relative errors. Adding up the products errs by under 2 roundoffs
+//!   of those magnitudes for each term.
+//! - Each output is a sum of all frequencies with factors of magnitude 1. So it errs by at most the sum of their
+//!   errors, and in each pass back by `PASS_ERROR` roundoffs of the sum of their magnitudes.
+//!
+//! Whatever the input and its zero point, `|x|` is at most 255 times the root of the points. The `|w|` of all channels and
+//! pieces add up to at most the magnitudes of the filter.
+
+use super::tiles::Tiles;
+use crate::kernel::fft::radices;
+use crate::layer::filters::Magnitudes;
+use crate::layer::problem::Problem;
+
+/// A twiddle errs by under 4 roundoffs, and its product by under 3. A small DFT has at most 6 roundings on a path, on
+/// values of at most twice the magnitudes of its inputs: 12 in each output, and the root of 8 times that in their norm.
+const PASS_ERROR: f64 = 48.0;
+
+/// The problem as the transform sees it, with f64 in the lanes for integers.
+pub fn widened(problem: &Problem) -> Problem {
+    if problem.is_integer() { Problem { cpu: problem.cpu.with_words::<f64>(), ..*problem } } else { *problem }
+}
+
+pub fn largest_error(tiles: &Tiles, magnitudes: &Magnitudes) -> f64 {
+    let points @ [depth, height, _] = tiles.tiling.points();
+    let passes = [depth, height, tiles.line_frequencies()].into_iter().flat_map(radices).count();
+    let sources = tiles.round_pieces * tiles.problem.channels;
+    // With the scaling of the weights, and the adding of the rounds.
+    let terms = 2 * sources + tiles.width + 1 + tiles.rounds().len();
+    let roundoffs = 3.0 * PASS_ERROR * passes as f64 + 2.0 * terms as f64;
+    let weights = magnitudes.sums.iter().map(|[up, down]| up + down).fold(0.0, f64::max);
+    roundoffs * f64::EPSILON / 2.0 * 255.0 * (points.iter().product::<usize>() as f64).sqrt() * weights
+}
+
+/// Turns f64 that fit i32 into the nearest ones, which then fill the first half of the slice.
+#[inline]
+pub fn round_in_place(words: &mut [u32]) {
+    /// Adding this leaves the nearest integer in the low bits.
+    const ROUNDER: f64 = (3_u64 << 51) as f64;
+    #[inline(always)]
+    fn round<const COUNT: usize>(words: &mut [u32], first: usize) {
+        let values: [f64; COUNT] = bytemuck::pod_read_unaligned(bytemuck::cast_slice(&words[2 * first..][..2 * COUNT]));
+        words[first..][..COUNT].copy_from_slice(&values.map(|value| (value + ROUNDER).to_bits() as u32));
+    }
+    let count = words.len() / 2;
+    (0..count / 8).for_each(|chunk| round::<8>(words, 8 * chunk));
+    (count / 8 * 8..count).for_each(|first| round::<1>(words, first));
+}
