@@ -158,6 +158,8 @@ fn fused(activation: Activation) -> Option<(Option<Fused>, [f32; 2])> {
         Activation::Silu | Activation::Swish => Fused::Silu,
         Activation::Sigmoid => Fused::Sigmoid,
         Activation::HardSwish => Fused::HardSwish,
+        Activation::HardSigmoid => Fused::HardSigmoid,
+        Activation::Mish => Fused::Mish,
         Activation::Elu(factor) => Fused::Elu(factor as f32),
         Activation::LeakyRelu(slope) => Fused::LeakyRelu(slope as f32),
         _ => return None,

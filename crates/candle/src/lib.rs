@@ -1,4 +1,5 @@
-//! The convolution modules of [`candle_nn`], on the [`conv_gemm`] engine. A model changes an import and nothing else.
+//! [`candle_nn`] with its convolution modules on the [`conv_gemm`] engine. All else is candle-nn's own, so a model changes
+//! an import, or a whole crate takes this one under the name `candle-nn`.
 //!
 //! ```
 //! use candle_core::{DType, Device, Module, Tensor};
@@ -24,6 +25,19 @@ mod engine;
 mod modules;
 mod volume;
 
-pub use candle_nn::{Conv1dConfig, Conv2dConfig, ConvTranspose1dConfig, ConvTranspose2dConfig};
-pub use modules::*;
+// The names that follow take precedence.
+#[doc(no_inline)]
+pub use candle_nn::*;
+pub use modules::{
+    Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, conv_transpose1d, conv_transpose1d_no_bias,
+    conv_transpose2d, conv_transpose2d_no_bias, conv1d, conv1d_no_bias, conv2d, conv2d_no_bias, conv3d, conv3d_no_bias,
+};
 pub use volume::Conv3dConfig;
+
+/// In place of [`candle_nn::conv`].
+pub mod conv {
+    pub use candle_nn::{Conv1dConfig, Conv2dConfig, ConvTranspose1dConfig, ConvTranspose2dConfig};
+
+    pub use crate::modules::*;
+    pub use crate::volume::Conv3dConfig;
+}

@@ -40,7 +40,7 @@ macro_rules! modules {
             }
 
             /// Applies an activation to the output, in place of any earlier one. That takes no pass of its own for
-            /// ReLU, ReLU6, leaky ReLU, ELU, the sigmoid, SiLU, hard swish and the GELUs.
+            /// ReLU, ReLU6, leaky ReLU, ELU, both sigmoids, SiLU, hard swish, Mish and the GELUs.
             #[must_use]
             pub fn fuse(mut self, activation: Activation) -> Self {
                 self.engine = self.engine.afresh();

@@ -53,6 +53,8 @@ const ACTIVATIONS: &[Activation] = &[
     Activation::Swish,
     Activation::Sigmoid,
     Activation::HardSwish,
+    Activation::HardSigmoid,
+    Activation::Mish,
     Activation::Elu(0.5),
     Activation::LeakyRelu(0.2),
 ];
@@ -209,4 +211,16 @@ fn a_task_of_the_same_pool_may_write_to_the_input_and_the_weights() {
         finished.send(())
     });
     wait.recv_timeout(Duration::from_secs(120)).expect("the pool hangs, or an output is wrong");
+}
+
+/// As `candle-transformers` writes them.
+#[test]
+fn the_crate_stands_in_for_all_of_candle_nn() {
+    use conv_candle as nn;
+
+    let weights = nn::VarBuilder::zeros(DType::F32, &Device::Cpu);
+    let layer: nn::conv::Conv2d = nn::conv2d(2, 3, 1, nn::Conv2dConfig::default(), weights.pp("conv")).unwrap();
+    let norm: BatchNorm = nn::batch_norm(3, 1e-5, weights.pp("norm")).unwrap();
+    let network = nn::seq().add(layer.absorb_bn(&norm).unwrap().frozen()).add_fn(nn::ops::sigmoid);
+    assert_eq!(values(&network.forward(&numbers(1, &[1, 2, 1, 1])).unwrap()), [0.5; 3]);
 }
