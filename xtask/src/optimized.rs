@@ -29,10 +29,18 @@ impl Build {
     }
 }
 
+/// The profile and the compiler's flags of the optimised build, whose engine the wheel shares.
+pub const PROFILE: &str = "--profile=optimized";
+
+pub fn rustc_flags() -> String {
+    format!("{} {}", emit::RUSTC_FLAGS.join(" "), emit::INTEL_SYNTAX)
+}
+
 /// Tests this machine's optimised build, and checks its assembly.
 pub fn run(shell: &Shell) -> Result<()> {
-    let flags = format!("{} {}", emit::RUSTC_FLAGS.join(" "), emit::INTEL_SYNTAX);
-    let build = Build::new(shell, cmd!(shell, "cargo test --profile=optimized").env("RUSTFLAGS", flags))?;
+    // Naming the wheel's package gives the engine's dependencies the features that they have there.
+    let cargo_test = cmd!(shell, "cargo test {PROFILE} --package=conv-python").env("RUSTFLAGS", rustc_flags());
+    let build = Build::new(shell, cargo_test)?;
     match asm::is_known() {
         true => asm::check(&build.assembly, None)?,
         false => println!("The assembly is not checked: that takes Linux on x86-64 or Arm, and this is {ARCH} {OS}."),

@@ -6,6 +6,7 @@ use anyhow::Result;
 use xshell::{Shell, cmd};
 
 use crate::deps::Dependencies;
+use crate::optimized;
 
 const PACKAGE: &str = "crates/python";
 
@@ -14,15 +15,19 @@ pub fn run(shell: &Shell, dependencies: &Dependencies) -> Result<()> {
     let python = programs.join("python");
     let path =
         env::join_paths([programs].into_iter().chain(env::split_paths(&env::var_os("PATH").unwrap_or_default())))?;
-    // This is the wheel that users get: maturin builds it with the `release` profile, in the workspace's own folder.
+    // maturin builds in the workspace's own folder, where it finds the optimised engine.
     cmd!(shell, "{python} -m pip install --quiet --no-deps --no-build-isolation --force-reinstall ./{PACKAGE}")
         .env("PATH", path)
+        .env("MATURIN_PEP517_ARGS", optimized::PROFILE)
+        .env("RUSTFLAGS", optimized::rustc_flags())
         .run()?;
 
     let _in_package = shell.push_dir(PACKAGE);
     cmd!(shell, "{python} -m ruff check --no-cache").run()?;
     cmd!(shell, "{python} -m ruff format --no-cache --check").run()?;
     cmd!(shell, "{python} -m mypy --cache-dir=../../target/mypy python benchmarks").run()?;
-    Ok(cmd!(shell, "{python} -m pytest --quiet tests --doctest-glob=python.md ../../docs/python.md --pyargs conv_gemm")
-        .run()?)
+    let pages = ["--doctest-glob=py*.md", "../../docs/python.md", "../../docs/pytorch.md"];
+    // Other checks run meanwhile, and PyTorch's threads would spin while they wait for a core.
+    let pytest = cmd!(shell, "{python} -m pytest --quiet tests {pages...} --pyargs conv_gemm");
+    Ok(pytest.env("OMP_WAIT_POLICY", "passive").run()?)
 }

@@ -8,13 +8,13 @@ use crate::plan::{AnyConv, Plan};
 
 #[pyclass(frozen)]
 pub struct Layer {
-    conv: Box<dyn AnyConv>,
+    pub conv: Box<dyn AnyConv>,
     weight_shape: Vec<usize>,
 }
 
 #[pymethods]
 impl Layer {
-    /// `input_type` is NumPy's letter for it.
+    /// `input_type` is NumPy's letter for it. That of uint16 stands for bfloat16, which NumPy lacks.
     #[new]
     fn new(input_type: char, weight: &Bound<'_, PyUntypedArray>, options: Options<'_>) -> PyResult<Self> {
         Ok(Layer { conv: options.layer(input_type, weight)?, weight_shape: weight.shape().to_vec() })

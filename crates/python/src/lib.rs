@@ -1,12 +1,14 @@
 //! `conv_gemm._engine`: plans layers, and runs them on contiguous arrays. Everything else about the package is in Python.
 #![deny(unsafe_code)]
 
+mod chain;
 mod errors;
 mod layer;
 mod options;
 mod plan;
 mod tensors;
 mod threads;
+mod torch_pool;
 
 use pyo3::prelude::*;
 
@@ -16,9 +18,13 @@ mod _engine {
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
     #[pymodule_export]
+    use super::chain::Chain;
+    #[pymodule_export]
     use super::layer::Layer;
     #[pymodule_export]
     use super::plan::Plan;
     #[pymodule_export]
     use super::threads::{get_num_threads, set_num_threads};
+    #[pymodule_export]
+    use super::torch_pool::TorchPool;
 }

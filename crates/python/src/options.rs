@@ -1,6 +1,6 @@
 //! Makes a layer of the options that Python has checked and converted.
 
-use conv_gemm::{Activation, Byte, Conv, Padding, Quantization, Weight, f16};
+use conv_gemm::{Activation, Byte, Conv, Padding, Quantization, Weight, bf16, f16};
 use numpy::{PyArrayDyn, PyArrayMethods, PyReadonlyArrayDyn, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::prelude::*;
 
@@ -27,6 +27,8 @@ pub struct Options<'py> {
     transposed: bool,
     output_padding: Vec<usize>,
     activation: Option<String>,
+    #[pyo3(default)]
+    slopes: Option<Vec<f64>>,
     clamp: [f64; 2],
     residual_last: bool,
     layout: String,
@@ -35,6 +37,9 @@ pub struct Options<'py> {
     reproducible: bool,
     expected_batch: usize,
     integers: Option<Integers>,
+    /// Whether bfloat16 gives float32.
+    #[pyo3(default)]
+    full_output: bool,
 }
 
 /// Scales are paired with their zero points.
@@ -57,6 +62,8 @@ impl Options<'_> {
             return match input_type {
                 'd' => self.double(weight),
                 'e' => self.finish(conv::<f32>(weight)?.activations::<f16>()),
+                'H' if self.full_output => self.finish(conv::<f32>(weight)?.activations::<bf16>().full_output()),
+                'H' => self.finish(conv::<f32>(weight)?.activations::<bf16>()),
                 _ => self.finish(conv::<f32>(weight)?),
             };
         };
@@ -120,6 +127,9 @@ impl Options<'_> {
         }
         if let Some(activation) = &self.activation {
             conv = conv.activation(activation.parse().map_err(exception)?);
+        }
+        if let Some(slopes) = &self.slopes {
+            conv = conv.prelu(slopes);
         }
         let switches = [Conv::transposed, Conv::residual_last, Conv::strict, Conv::reproducible];
         let are_on = [self.transposed, self.residual_last, self.strict, self.reproducible];

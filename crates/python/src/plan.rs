@@ -2,12 +2,13 @@
 
 use std::ops::Range;
 
-use conv_gemm::{Algorithm, Conv, Element, Run};
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use conv_gemm::{Algorithm, Conv, Element, Run, Workspace, bf16, f16};
 use numpy::PyArrayDescr;
 use pyo3::prelude::*;
 
 use crate::errors::exception;
-use crate::tensors::{Arrays, Tensors};
+use crate::tensors::{Arrays, LayerBytes, Tensors};
 use crate::threads::Threads;
 
 /// The engine packs fewer weights than this on the calling thread.
@@ -34,6 +35,8 @@ pub struct Plan {
     #[pyo3(get)]
     algorithm: String,
     #[pyo3(get)]
+    name: String,
+    #[pyo3(get)]
     weight_bytes: usize,
     #[pyo3(get)]
     input_type: Py<PyArrayDescr>,
@@ -56,9 +59,10 @@ impl Plan {
             output_work,
             work: plan.output_len().saturating_mul(output_work),
             algorithm: plan.algorithm().to_string(),
+            name: plan.name().to_owned(),
             weight_bytes: plan.weight_bytes(),
-            input_type: numpy::dtype::<X>(py).unbind(),
-            output_type: numpy::dtype::<Y>(py).unbind(),
+            input_type: numpy::dtype::<X::Stored>(py).unbind(),
+            output_type: numpy::dtype::<Y::Stored>(py).unbind(),
             input_shape: plan.input_shape(1),
             output_shape: plan.output_shape(1),
             output_size: plan.output_size().to_vec(),
@@ -89,20 +93,33 @@ impl Plan {
     }
 }
 
-/// An element of both the engine and NumPy.
-pub trait Number: Element + numpy::Element {}
+/// An element of the engine, and the one of NumPy that holds its bits.
+pub trait Number: Element {
+    type Stored: numpy::Element + Pod;
+}
 
-impl<T: Element + numpy::Element> Number for T {}
+macro_rules! numbers {
+    ($($type:ty: $stored:ty),*) => {$(
+        impl Number for $type {
+            type Stored = $stored;
+        }
+    )*};
+}
+
+numbers!(f64: f64, f32: f32, f16: f16, bf16: u16, i32: i32, u8: u8, i8: i8);
 
 pub trait AnyConv: Send + Sync {
     fn any_plan(&self, py: Python<'_>, size: &[usize], weight_shape: &[usize]) -> PyResult<Plan>;
+
+    /// It asks the layer for its plan each time, so that the layer alone decides which packings stay.
+    fn run_on_bytes(&self, size: &[usize], bytes: LayerBytes<'_>, workspace: &mut Workspace) -> conv_gemm::Result<()>;
 }
 
 impl<X: Number, Y: Number> AnyConv for Conv<X, Y> {
     fn any_plan(&self, py: Python<'_>, size: &[usize], weight_shape: &[usize]) -> PyResult<Plan> {
         // Packing takes as many threads as the pool that it runs in has. Outside one, it would start rayon's own.
         let packs_in_pool = weight_shape.iter().product::<usize>() >= MANY_WEIGHTS;
-        let threads = if packs_in_pool { Threads::pool(py)? } else { Threads::ALONE };
+        let threads = if packs_in_pool { Threads::pool(py)? } else { Threads::Alone };
         let plan = py.detach(|| threads.run(|_| self.kept_plan(size))).map_err(exception)?;
         let terms: usize = weight_shape[1..].iter().product();
         let sum_work = match plan.algorithm() {
@@ -111,6 +128,14 @@ impl<X: Number, Y: Number> AnyConv for Conv<X, Y> {
             _ => terms.min(plan.weight_bytes() / weight_shape[0]),
         };
         Ok(Plan::new(py, plan, WORK_OF_AN_OUTPUT + sum_work))
+    }
+
+    fn run_on_bytes(&self, size: &[usize], bytes: LayerBytes<'_>, workspace: &mut Workspace) -> conv_gemm::Result<()> {
+        let LayerBytes { tensors: Tensors { input, output, residual }, accumulates, channels: [from, to] } = bytes;
+        let run = Run::new(cast_slice(input), cast_slice_mut(output));
+        let run =
+            if accumulates { run.accumulate() } else { residual.map(cast_slice).into_iter().fold(run, Run::residual) };
+        self.kept_plan(size)?.run_with(run.input_channels(from.0, from.1).output_channels(to.0, to.1), workspace)
     }
 }
 
@@ -128,9 +153,10 @@ impl<X: Number, Y: Number> AnyPlan for conv_gemm::Plan<X, Y> {
 
     fn any_run(&self, mut arrays: Arrays<'_>, slab: Option<Range<usize>>, output_work: usize) -> PyResult<()> {
         let py = arrays.input.py();
-        let Tensors { input, output, residual } = arrays.tensors()?;
+        let Tensors { input, output, residual } = arrays.tensors::<X::Stored, Y::Stored>()?;
         let threads = Threads::for_work(py, output.len().saturating_mul(output_work))?;
-        let run = residual.into_iter().fold(Run::new(input, output), Run::residual);
+        let run = Run::new(cast_slice(input), cast_slice_mut(output));
+        let run = residual.map(cast_slice).into_iter().fold(run, Run::residual);
         let outcome = py.detach(|| {
             threads.run(|workspace| match slab {
                 Some(slab) => self.run_slab(slab, run, workspace),

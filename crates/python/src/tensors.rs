@@ -21,6 +21,36 @@ pub struct Tensors<'a, X, Y> {
     pub residual: Option<&'a [Y]>,
 }
 
+/// The tensors of a layer in a chain.
+pub struct LayerBytes<'a> {
+    pub tensors: Tensors<'a, u8, u8>,
+    /// Whether the output is its own residual.
+    pub accumulates: bool,
+    /// The layer's first channel in the input and in the output, and all the channels that each has.
+    pub channels: [(usize, usize); 2],
+}
+
+/// An array of a chain, unless a step is writing to it.
+#[derive(Default)]
+pub enum Memory<'a> {
+    Readable(&'a [u8]),
+    Writable(&'a mut [u8]),
+    #[default]
+    Taken,
+}
+
+/// The bytes of some arrays, of which the first `inputs` are only read.
+pub fn memories<'a>(arrays: &'a mut [Bound<'_, PyAny>], inputs: usize) -> PyResult<Vec<Memory<'a>>> {
+    let arrays = arrays.iter().map(typed::<u8>).collect::<PyResult<Vec<_>>>()?;
+    let _readers = arrays.iter().take(inputs).map(|array| array.try_readonly()).collect::<Result<Vec<_>, _>>()?;
+    let _writers = arrays.iter().skip(inputs).map(|array| array.try_readwrite()).collect::<Result<Vec<_>, _>>()?;
+    // SAFETY: as in `Arrays::tensors`.
+    let lend = |(index, array): (usize, &&'a Bound<'_, PyArrayDyn<u8>>)| unsafe {
+        Ok(if index < inputs { Memory::Readable(array.as_slice()?) } else { Memory::Writable(array.as_slice_mut()?) })
+    };
+    arrays.iter().enumerate().map(lend).collect()
+}
+
 fn typed<'a, 'py, T: Element>(array: &'a Bound<'py, PyAny>) -> PyResult<&'a Bound<'py, PyArrayDyn<T>>> {
     let array = array.cast::<PyArrayDyn<T>>()?;
     if array.is_c_contiguous() { Ok(array) } else { Err(PyValueError::new_err("an array is not in C order")) }

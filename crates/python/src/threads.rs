@@ -4,10 +4,13 @@ use std::cell::RefCell;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::{env, hint, io, thread};
 
-use conv_gemm::Workspace;
+use conv_gemm::{Pool, Workspace};
 use pyo3::exceptions::{PyMemoryError, PyValueError};
 use pyo3::prelude::*;
+use rayon::prelude::*;
 use rayon::{ThreadBuilder, ThreadPool, ThreadPoolBuilder};
+
+use crate::torch_pool::TorchPool;
 
 /// Fewer multiply-adds take less time than waking the pool does.
 const WORK_FOR_A_POOL: usize = 2_000_000;
@@ -82,14 +85,16 @@ pub fn get_num_threads(py: Python<'_>) -> usize {
     state(py).threads
 }
 
-/// The pool, or the calling thread alone.
-pub struct Threads(Option<Arc<ThreadPool>>);
+/// What a call runs on.
+pub enum Threads {
+    Alone,
+    Own(Arc<ThreadPool>),
+    Torch(TorchPool),
+}
 
 impl Threads {
-    pub const ALONE: Threads = Threads(None);
-
     pub fn for_work(py: Python<'_>, work: usize) -> PyResult<Threads> {
-        if work >= WORK_FOR_A_POOL && state(py).threads > 1 { Threads::pool(py) } else { Ok(Threads::ALONE) }
+        if work >= WORK_FOR_A_POOL && state(py).threads > 1 { Threads::pool(py) } else { Ok(Threads::Alone) }
     }
 
     /// The pool, even if it has only one thread.
@@ -100,17 +105,30 @@ impl Threads {
                 .map_err(|error| PyMemoryError::new_err(format!("cannot start {} threads: {error}", state.threads)))?;
             state.pool = Some((std::process::id(), Arc::new(pool)));
         }
-        Ok(Threads(state.pool.as_ref().map(|(_, pool)| pool.clone())))
+        Ok(state.pool.as_ref().map_or(Threads::Alone, |(_, pool)| Threads::Own(pool.clone())))
     }
 
     /// Lends `work` a workspace of the calling thread.
     pub fn run<R: Send>(&self, work: impl FnOnce(&mut Workspace) -> R + Send) -> R {
         thread_local! {
-            static WORKSPACES: RefCell<[Workspace; 2]> = RefCell::new([Workspace::single_threaded(), Workspace::new()]);
+            static WORKSPACES: RefCell<[Option<Workspace>; 3]> = RefCell::default();
         }
-        WORKSPACES.with_borrow_mut(|[alone, shared]| match &self.0 {
-            None => work(alone),
-            Some(pool) => pool.install(|| work(shared)),
+        WORKSPACES.with_borrow_mut(|[alone, own, torch]| match self {
+            Threads::Alone => work(alone.get_or_insert_with(Workspace::single_threaded)),
+            Threads::Own(pool) => pool.install(|| work(own.get_or_insert_default())),
+            Threads::Torch(pool) => work(torch.get_or_insert_with(|| Workspace::on(Arc::new(*pool)))),
         })
+    }
+
+    /// From within [`run`](Self::run), does each of some jobs, which must not panic. Neighbours go to the same thread.
+    pub fn share<T: Send>(&self, jobs: impl Iterator<Item = T>, work: impl Fn(T) + Sync) {
+        let jobs: Vec<_> = jobs.map(|job| Mutex::new(Some(job))).collect();
+        let take = |job: &Mutex<Option<T>>| job.lock().ok().and_then(|mut job| job.take()).into_iter().for_each(&work);
+        match self {
+            Threads::Own(_) => jobs.par_iter().for_each(take),
+            Threads::Torch(pool) if jobs.len() > 1 => pool.run(jobs.len(), &|index| take(&jobs[index])),
+            _ => (),
+        }
+        jobs.iter().for_each(take);
     }
 }

@@ -1,4 +1,5 @@
 import pickle
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -61,6 +62,30 @@ def test_the_order_of_the_stages():
     assert conv(x, [[[1]]], **options).tolist() == [[-1, 3, 6]]
     assert conv(x, [[[1]]], **options, residual_last=True).tolist() == [[-0.5, 3, 7]]
     assert conv(x, [[[1]]], activation="relu").tolist() == [[0, 1, 9]]
+
+
+def test_options_take_the_spellings_of_pytorch_and_show_as_attributes():
+    x = np.float32([[-8, 8]])
+    layer = Conv(np.ones((2, 1, 1)), stride=1, padding="same", padding_mode="constant", activation="ReLU6")
+    assert layer(x).tolist() == [[0, 6]] * 2
+    assert (layer.stride, layer.padding, layer.padding_mode, layer.activation) == ((1,), "same", "zeros", "relu6")
+    assert (layer.clamp, layer.bias, layer.weight.shape, layer.weight.flags.writeable) == (None, None, (2, 1, 1), False)
+    with pytest.raises(AttributeError):
+        layer.stride = 2
+    assert conv(x, [[[1]]], activation="leaky_relu:0.25").tolist() == [[-2, 8]]
+    assert conv(x, np.ones((2, 1, 1)), slopes=[0.5, -1]).tolist() == [[-4, 8], [8, 8]]
+
+
+def test_an_input_that_is_stored_channels_last_is_not_copied():
+    x = np.moveaxis(numbers(300, 200, 16), -1, 0)
+    layer, residual = Conv(numbers(2, 16, 3, 3)), numbers(2, 298, 198)
+    wanted = layer(x.copy(), residual=residual)
+    assert_close(layer(x, residual=residual), wanted, 145)
+    tracemalloc.start()
+    y = layer(x)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < x.nbytes / 4 and np.moveaxis(y, 0, -1).flags.c_contiguous
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8])

@@ -13,6 +13,7 @@ class Layer:
 class Plan:
     work: int
     algorithm: str
+    name: str
     weight_bytes: int
     input_type: np.dtype[Any]
     output_type: np.dtype[Any]
@@ -29,6 +30,13 @@ class Plan:
         residual: NDArray[Any] | None = None,
         slab: tuple[int, int] | None = None,
     ) -> None: ...
+
+class TorchPool:
+    def __init__(self, parallel_for: int, get_num_threads: int) -> None: ...
+
+class Chain:
+    def __init__(self, steps: Sequence[Any], inputs: int, pool: TorchPool | None) -> None: ...
+    def run(self, arrays: Sequence[NDArray[np.uint8]]) -> None: ...
 
 def set_num_threads(n: int) -> None: ...
 def get_num_threads() -> int: ...

@@ -3,7 +3,7 @@
 import functools
 import math
 import sys
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -44,9 +44,9 @@ def convolve(
     axes: PerAxis | None = None,
     origin: PerAxis = 0,
     dtype: DTypeLike | None = None,
-    out: Array | None = None,
+    out: Any = None,
     strict: bool = False,
-) -> Array:
+) -> Any:
     """Convolves data with a kernel, as ``scipy.signal.convolve`` does.
 
     - ``boundary`` says what lies outside the data: "zeros", "reflect", "symmetric", "replicate" or "circular".
@@ -55,7 +55,7 @@ def convolve(
     - ``origin`` starts the result of "same" so many elements later in that of "full".
     - The result has the data's precision, float32 at least, and is complex if an operand is. Integers by integers are
       exact in int64. ``dtype``, or else the type of ``out``, overrides that.
-    - ``out`` receives the result. It may have any strides, or be a memory map.
+    - ``out`` receives the result. It may have any strides, or be a memory map or a tensor.
     - ``strict`` is the same as ``method="direct"``: only plain sums.
 
     >>> photo = np.full((100, 150, 3), 200, np.uint8)
@@ -78,9 +78,9 @@ def correlate(
     axes: PerAxis | None = None,
     origin: PerAxis = 0,
     dtype: DTypeLike | None = None,
-    out: Array | None = None,
+    out: Any = None,
     strict: bool = False,
-) -> Array:
+) -> Any:
     """`convolve` with the kernel conjugated and not flipped, as ``scipy.signal.correlate``.
 
     >>> correlate(np.float32([1, 2, 3]), [1, 10], "valid").tolist()
@@ -113,8 +113,11 @@ def _options(
     )
 
 
-def _filter(data: ArrayLike, kernel: ArrayLike, options: _Options, out: Array | None) -> Array:
+def _filter(data: ArrayLike, kernel: ArrayLike, options: _Options, out: Any) -> Any:
     kernel = as_array("the kernel", kernel, may_be_complex=True)
+    if out is not None and not isinstance(out, np.ndarray):
+        _filter(data, kernel, options, check_out(out))
+        return out
     if type(data) is not np.ndarray and isinstance(data, np.ma.MaskedArray):
         return _filter_masked(data, kernel, options, out)
     return _filter_arrays(as_array("data", data, may_be_complex=True), kernel, options, out)

@@ -1,5 +1,6 @@
 """Layers with the arguments of PyTorch."""
 
+import functools
 import math
 import os
 from typing import Any, NamedTuple
@@ -13,25 +14,42 @@ from ._arrays import (
     PerAxis,
     Shape,
     as_array,
+    bits_of_bfloat16,
     check_out,
     check_shape,
     contiguous,
+    is_bfloat16,
     is_ready,
     whole_number,
     whole_numbers,
 )
 from ._engine import Layer, Plan
+from ._options import CLAMPS, bounds, pads, respelled
 from ._pieces import Arrangement, is_one_piece, make_plan, run
 from ._precision import FLOAT32, FLOAT64, fits_float32, float_type, warn_if_rounded
 from ._quantization import KEYWORDS, integer_options
 
 _BYTES = (np.dtype(np.uint8), np.dtype(np.int8))
 _FLOAT16 = np.dtype(np.float16)
+# To the engine, uint16 stands for bfloat16.
+_BFLOAT16 = np.dtype(np.uint16)
 _KEPT_CALLS = 16
+# Larger packings are left to the engine to keep, which bounds their memory.
+_FEW_WEIGHT_BYTES = 1 << 16
+
+
+class _Input(NamedTuple):
+    """All that a call's plan depends on."""
+
+    shape: Shape
+    dtype: DType
+    is_bfloat16: bool
+    # The order in which its axes lie in memory, if its channels come last against the layout.
+    order: Shape | None
 
 
 class _Call(NamedTuple):
-    """What follows from the shape and the type of an input."""
+    """What follows from such an input."""
 
     plan: Plan
     arrangement: Arrangement
@@ -48,16 +66,20 @@ class Conv:
 
     - ``padding`` may also list all beginnings and then all ends.
     - ``padding_mode`` is "zeros", "reflect", "symmetric", "replicate" or "circular".
-    - ``activation`` is "relu", "leaky-relu[:SLOPE]", "elu[:ALPHA]", "sigmoid", "tanh", "silu", "hard-swish", "gelu" or
-      "gelu-tanh", and ``clamp`` is a pair of bounds. The order is bias, residual, activation, clamp, unless
+    - ``activation`` is "relu", "relu6", "leaky-relu[:SLOPE]", "elu[:ALPHA]", "sigmoid", "hard-sigmoid", "tanh", "silu",
+      "hard-swish", "mish", "gelu" or "gelu-tanh", also as PyTorch spells them. ``slopes`` are those of PReLU, in its
+      place, and ``clamp`` is a pair of bounds. The order is bias, residual, activation, clamp, unless
       ``residual_last`` moves the residual to the end.
-    - ``layout`` is "nchw" or "nhwc", for any number of axes.
+    - ``layout`` is "nchw" or "nhwc", for any number of axes. Under "nchw", an input that is stored channels last is
+      read in place, and gives an output that is stored so.
     - ``algorithm`` is "auto", "gemm", "direct", "winograd" or "fft". ``strict`` allows only plain sums, and
       ``reproducible`` gives the same bits on every CPU. The choice is made for ``expected_batch`` images.
-    - A float input gives its own type. Integers of up to 16 bits give float32, and wider ones float64.
+    - A float input gives its own type. bfloat16 and integers of up to 16 bits give float32, and wider ones float64.
     - With 8-bit inputs and weights, the sums are exact and the output is int32. ``input_scale`` and ``weight_scale``
       make it float32, and ``output_scale`` too makes it the input's type. Each has its ``..._zero_point``, as does
       ``residual_scale``. Those of the weights may have a value for each output channel.
+
+    The options can be read as attributes, and so can ``weight`` and ``bias``.
 
     >>> layer = Conv(np.ones((8, 3, 3, 3)), padding="same", activation="silu")
     >>> layer(np.zeros((2, 3, 32, 40), np.float32)).shape
@@ -79,6 +101,7 @@ class Conv:
         transposed: bool = False,
         output_padding: PerAxis = 0,
         activation: str | None = None,
+        slopes: ArrayLike | None = None,
         clamp: tuple[float | None, float | None] | None = None,
         residual_last: bool = False,
         layout: str = "nchw",
@@ -101,16 +124,24 @@ class Conv:
         if self._bias is not None and self._bias.ndim != 1:
             raise ValueError(f"bias has shape {self._bias.shape}: expected one value for each output channel")
         self._integers = integer_options(given) if given else None
-        self._options = {
+        activation = None if activation is None else respelled(activation)
+        if slopes is not None and activation not in (None, "prelu"):
+            raise ValueError(f"slopes take the place of the activation {activation!r}")
+        if slopes is None and activation == "prelu":
+            raise ValueError("the activation 'prelu' needs slopes")
+        # The engine has these in other words.
+        self._shown = {"activation": activation, "clamp": None if clamp is None else bounds(clamp, None)}
+        self._options: dict[str, Any] = {
             "stride": whole_numbers("stride", stride, 1),
-            "padding": _pads(padding),
+            "padding": pads(padding),
             "dilation": whole_numbers("dilation", dilation, 1),
             "groups": whole_number("groups", groups, 1),
-            "padding_mode": str(padding_mode),
+            "padding_mode": respelled(padding_mode),
             "transposed": bool(transposed),
             "output_padding": whole_numbers("output_padding", output_padding),
-            "activation": None if activation in (None, "relu") else str(activation),
-            "clamp": _bounds(clamp, activation == "relu"),
+            "activation": None if activation in (*CLAMPS, "prelu") else activation,
+            "slopes": None if slopes is None else [float(slope) for slope in as_array("slopes", slopes).flat],
+            "clamp": bounds(clamp, activation),
             "residual_last": bool(residual_last),
             "layout": str(layout).lower(),
             "algorithm": str(algorithm),
@@ -120,39 +151,58 @@ class Conv:
         }
         self._forget()
         # A wrong name shows now, and not at the first call.
-        self._layer(_BYTES[0] if given else self._float_type)
+        self._layer(_BYTES[0] if given else self._float_type, self._options["layout"])
 
-    def __call__(self, x: ArrayLike, *, residual: ArrayLike | None = None, out: Array | None = None) -> Array:
-        """Convolves a batch, or one image without the batch axis.
+    def __call__(self, x: ArrayLike, *, residual: ArrayLike | None = None, out: Any = None) -> Any:
+        """Convolves a batch, or one image without the batch axis, into a NumPy array.
 
-        ``residual`` and ``out`` have the output's shape and type. They may be the same array, but ``out`` may not
-        overlap ``x``.
+        ``residual`` and ``out`` have the output's shape and type. They may be the same array or tensor, but ``out`` may
+        not overlap ``x``.
         """
-        x = as_array("the input", x)
-        call = self._calls.get((x.shape, x.dtype)) or self._new_call(x)
-        if out is None:
-            y = np.empty(call.output_shape, call.output_type)
+        has_bits = type(x) is not np.ndarray and is_bfloat16(x)
+        x = bits_of_bfloat16(x) if has_bits else as_array("the input", x)
+        order = None if x.flags.c_contiguous else self._stored_order(x)
+        key = x.shape, x.dtype, has_bits, order
+        call = self._calls.get(key) or self._new_call(_Input(*key))
+        if out is not None:
+            y = np.asarray(check_out(out, input=x))
+            _check_like_output("out", y, call)
+        elif order:
+            y = np.empty([call.output_shape[axis] for axis in order], call.output_type).transpose(np.argsort(order))
         else:
-            check_out(out, input=x)
-            _check_like_output("out", out, call)
-            y = np.asarray(out)
+            y = np.empty(call.output_shape, call.output_type)
+        result = y if out is None else out
         if call.output_type == FLOAT64:
             warn_if_rounded("the input", x)
         if residual is not None:
             residual = self._residual(as_array("the residual", residual), y, call)
+        if order:
+            x, y = x.transpose(order), y.transpose(order)
+            residual = None if residual is None else residual.transpose(order)
         plan = call.plan
         if call.is_one_piece and residual is None and is_ready(y, plan.output_type):
             # Cutting would take longer than a small layer does.
             plan.run(contiguous(x, plan.input_type), y)
         else:
             run(plan, call.arrangement, x, y, residual)
-        return y if out is None else out
+        return result
+
+    def _attribute(self, name: str) -> Any:
+        if name in ("weight", "bias"):
+            array = getattr(self, f"_{name}")
+            return None if array is None else np.broadcast_to(array, array.shape)
+        value = self._shown[name] if name in self._shown else self._options[name]
+        if name in _PER_AXIS:
+            return "same" if value is None else tuple(value * (self._weight.ndim - 2) if len(value) == 1 else value)
+        return tuple(value) if isinstance(value, list) else value
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: self.__dict__[name] for name in ("_weight", "_bias", "_integers", "_options")}
+        return {name: self.__dict__[name] for name in ("_weight", "_bias", "_integers", "_options", "_shown")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
+        # The first release stored neither slopes nor what it shows.
+        self.__dict__.update({"_shown": {}} | state)
+        self._options = {"slopes": None} | self._options
         self._forget()
 
     def __repr__(self) -> str:
@@ -160,33 +210,51 @@ class Conv:
 
     def _forget(self) -> None:
         """Starts what is made from the options, and is not pickled."""
-        self._layers: dict[tuple[int, DType], Layer] = {}
-        self._calls: dict[tuple[Shape, DType], _Call] = {}
+        self._layers: dict[tuple[int, DType, str], Layer] = {}
+        self._calls: dict[tuple[Shape, DType, bool, Shape | None], _Call] = {}
         # A filter of 1e-50 is 0 in float32, though its products with the input need not be.
         filters = self._weight.swapaxes(0, 1) if self._options["transposed"] else self._weight
         fits = fits_float32(filters) and (self._bias is None or fits_float32(self._bias))
         self._float_type = FLOAT32 if fits else FLOAT64
 
-    def _new_call(self, x: Array) -> _Call:
+    def _stored_order(self, x: Array) -> Shape | None:
+        channels = x.ndim - (self._weight.ndim - 1)
+        if self._options["layout"] != "nchw" or channels not in (0, 1):
+            return None
+        order = (*range(channels), *range(channels + 1, x.ndim), channels)
+        return order if x.transpose(order).flags.c_contiguous else None
+
+    def _new_call(self, x: _Input) -> _Call:
         rank = self._weight.ndim - 2
-        batch_axes = x.ndim - 1 - rank
+        batch_axes = len(x.shape) - 1 - rank
         if batch_axes not in (0, 1):
             raise ValueError(f"the input has shape {x.shape}: expected {rank + 2} axes, or one fewer")
-        arrangement = Arrangement(batch_axes, batch_axes + (self._options["layout"] != "nhwc"))
-        batch, image = x.shape[:batch_axes], x.shape[batch_axes:]
-        dtype = self._input_type(x.dtype)
-        layer = self._layer(FLOAT64 if dtype.kind == "f" and self._float_type == FLOAT64 else dtype)
-        plan = make_plan(layer, x.shape[arrangement.first_spatial_axis :][:rank], self._weight.size)
-        if image != (wanted := tuple(plan.input_shape[1:])):
-            raise ValueError(f"the input has shape {x.shape}, but the channels of the weights need {batch + wanted}")
-        output_shape = (*batch, *plan.output_shape[1:])
+        layout = "nhwc" if x.order else self._options["layout"]
+        arrangement = Arrangement(batch_axes, batch_axes + (layout != "nhwc"))
+        order = x.order or range(len(x.shape))
+        stored_shape, batch = tuple(x.shape[axis] for axis in order), x.shape[:batch_axes]
+
+        def shown(image: list[int]) -> Shape:
+            return tuple(size for _, size in sorted(zip(order, (*batch, *image[1:]), strict=True)))
+
+        dtype = self._input_type(FLOAT32 if x.is_bfloat16 else x.dtype)
+        engine_type = FLOAT64 if dtype.kind == "f" and self._float_type == FLOAT64 else dtype
+        if x.is_bfloat16 and engine_type == FLOAT64:
+            raise TypeError("the input has type bfloat16, but these weights leave the range of float32")
+        layer = self._layer(_BFLOAT16 if x.is_bfloat16 else engine_type, layout)
+        plan = make_plan(layer, stored_shape[arrangement.first_spatial_axis :][:rank], self._weight.size)
+        if x.shape != (wanted := shown(plan.input_shape)):
+            raise ValueError(f"the input has shape {x.shape}, but the channels of the weights need {wanted}")
         output_type = dtype if dtype.kind == "f" else plan.output_type
         if output_type == FLOAT64:
             warn_if_rounded("the weight", self._weight)
-        call = _Call(plan, arrangement, output_shape, output_type, is_one_piece(plan, math.prod(batch)))
-        if len(self._calls) >= _KEPT_CALLS:
-            self._calls.clear()
-        self._calls[x.shape, x.dtype] = call
+        call = _Call(plan, arrangement, shown(plan.output_shape), output_type, is_one_piece(plan, math.prod(batch)))
+        earlier = list(self._calls.items())[1 - _KEPT_CALLS :]
+        self._calls = {
+            key: other
+            for key, other in [*earlier, (x, call)]
+            if other.plan.weight_bytes <= _FEW_WEIGHT_BYTES or other.plan.name == plan.name
+        }
         return call
 
     def _input_type(self, given: DType) -> DType:
@@ -210,9 +278,9 @@ class Conv:
             return residual.copy()
         return residual
 
-    def _layer(self, dtype: DType) -> Layer:
+    def _layer(self, dtype: DType, layout: str) -> Layer:
         # A forked child makes its own, since another thread of the parent may have held a layer's lock.
-        key = os.getpid(), dtype
+        key = os.getpid(), dtype, layout
         if layer := self._layers.get(key):
             return layer
         weight, bias = self._weight, self._bias
@@ -226,8 +294,18 @@ class Conv:
             if integers and integers["input"][0] is None:
                 raise ValueError(f"a bias of {bias.dtype} on 8-bit inputs needs input_scale and weight_scale")
             bias = contiguous(bias, real_type)
-        layer = Layer(dtype.char, weight, {**self._options, "bias": bias, "integers": integers})
-        return self._layers.setdefault(key, layer)
+        options = self._options | {"bias": bias, "integers": integers, "layout": layout, "full_output": True}
+        return self._layers.setdefault(key, Layer(dtype.char, weight, options))
+
+
+_PER_AXIS = ("stride", "padding", "dilation", "output_padding")
+_ATTRIBUTES = (
+    *_PER_AXIS,
+    *("weight", "bias", "groups", "padding_mode", "transposed", "activation", "slopes", "clamp", "residual_last"),
+    *("layout", "algorithm", "strict", "reproducible", "expected_batch"),
+)
+for _name in _ATTRIBUTES:
+    setattr(Conv, _name, property(functools.partial(Conv._attribute, name=_name), doc="It cannot be changed."))
 
 
 def conv(
@@ -236,32 +314,15 @@ def conv(
     bias: ArrayLike | None = None,
     *,
     residual: ArrayLike | None = None,
-    out: Array | None = None,
+    out: Any = None,
     **options: Any,
-) -> Array:
+) -> Any:
     """Makes a `Conv` with these options and calls it once. Keep the layer to pack its weights only once.
 
     >>> conv(np.float32([[1, 2, 3, 4]]), [[[1, 10]]], stride=2).tolist()
     [[21.0, 43.0]]
     """
     return Conv(weight, bias, **options)(x, residual=residual, out=out)
-
-
-def _pads(padding: PerAxis | str) -> list[int] | None:
-    if not isinstance(padding, str):
-        return whole_numbers("padding", padding)
-    if padding not in ("same", "valid"):
-        raise ValueError(f"padding {padding!r}: expected 'same', 'valid' or whole numbers")
-    return None if padding == "same" else [0]
-
-
-def _bounds(clamp: tuple[float | None, float | None] | None, after_relu: bool) -> tuple[float, float]:
-    try:
-        low, high = (None, None) if clamp is None else clamp
-        low, high = -math.inf if low is None else float(low), math.inf if high is None else float(high)
-    except (TypeError, ValueError):
-        raise ValueError(f"clamp {clamp!r}: expected two bounds") from None
-    return (max(low, min(0.0, high)) if after_relu else low), high
 
 
 def _check_like_output(name: str, array: Array, call: _Call) -> None:

@@ -1,0 +1,109 @@
+//! Runs several layers in one call, on arrays of bytes that Python has laid out.
+
+use std::time::{Duration, Instant};
+
+use conv_gemm::{Quantization, Workspace};
+use pyo3::prelude::*;
+
+use crate::errors::exception;
+use crate::layer::Layer;
+use crate::tensors::{LayerBytes, Memory, Tensors, memories};
+use crate::threads::Threads;
+use crate::torch_pool::TorchPool;
+
+/// After this long, the next step waits until Python has looked for Ctrl-C.
+const PATIENCE: Duration = Duration::from_millis(100);
+/// The values that one thread quantizes at a time.
+const QUANTIZED_AT_ONCE: usize = 16 << 10;
+
+/// A tensor at the start of an array, and the first of its channels that a step uses.
+#[derive(Clone, Copy, FromPyObject)]
+struct Place {
+    array: usize,
+    bytes: usize,
+    first: usize,
+    channels: usize,
+}
+
+#[derive(FromPyObject)]
+enum Work {
+    /// With the size of its input.
+    Layer(Py<Layer>, Vec<usize>),
+    /// Floats become bytes of this scale and zero point.
+    Quantize(f32, i32),
+}
+
+#[derive(FromPyObject)]
+struct Step {
+    work: Work,
+    input: Place,
+    output: Place,
+    residual: Option<Place>,
+}
+
+impl Step {
+    fn run(&self, memories: &mut [Memory<'_>], threads: &Threads, workspace: &mut Workspace) -> conv_gemm::Result<()> {
+        let Memory::Writable(whole) = std::mem::take(&mut memories[self.output.array]) else {
+            panic!("a step writes to an input")
+        };
+        let read = |place: Place| match &memories[place.array] {
+            Memory::Readable(bytes) => &bytes[..place.bytes],
+            Memory::Writable(bytes) => &bytes[..place.bytes],
+            Memory::Taken => panic!("a step reads its own output"),
+        };
+        let (input, output) = (read(self.input), &mut whole[..self.output.bytes]);
+        match &self.work {
+            Work::Layer(layer, size) => {
+                let accumulates = self.residual.is_some_and(|residual| residual.array == self.output.array);
+                let tensors = Tensors { input, output, residual: self.residual.filter(|_| !accumulates).map(read) };
+                let channels = [self.input, self.output].map(|place| (place.first, place.channels));
+                layer.get().conv.run_on_bytes(size, LayerBytes { tensors, accumulates, channels }, workspace)?;
+            }
+            &Work::Quantize(scale, zero_point) => {
+                let quantization = Quantization::new(scale, zero_point);
+                // This checks the numbers, once for all parts.
+                quantization.quantize::<u8>(&[], &mut [])?;
+                let values = &bytemuck::cast_slice::<_, f32>(input)[..output.len()];
+                let parts = values.chunks(QUANTIZED_AT_ONCE).zip(output.chunks_mut(QUANTIZED_AT_ONCE));
+                threads.share(parts, |(values, bytes)| drop(quantization.quantize(values, bytes)));
+            }
+        }
+        memories[self.output.array] = Memory::Writable(whole);
+        Ok(())
+    }
+}
+
+#[pyclass(frozen)]
+pub struct Chain {
+    steps: Vec<Step>,
+    /// The first so many arrays are only read.
+    inputs: usize,
+    /// Without it, the package's own pool serves.
+    pool: Option<TorchPool>,
+}
+
+#[pymethods]
+impl Chain {
+    #[new]
+    fn new(steps: Vec<Step>, inputs: usize, pool: Option<TorchPool>) -> Self {
+        Chain { steps, inputs, pool }
+    }
+
+    fn run(&self, py: Python<'_>, mut arrays: Vec<Bound<'_, PyAny>>) -> PyResult<()> {
+        let threads = self.pool.map_or_else(|| Threads::for_work(py, usize::MAX), |pool| Ok(Threads::Torch(pool)))?;
+        let mut memories = memories(&mut arrays, self.inputs)?;
+        let mut steps = self.steps.iter();
+        loop {
+            let run_for_a_while = |workspace: &mut Workspace| {
+                let start = Instant::now();
+                let mut timely = std::iter::from_fn(|| if start.elapsed() < PATIENCE { steps.next() } else { None });
+                timely.try_for_each(|step| step.run(&mut memories, &threads, workspace))
+            };
+            py.detach(|| threads.run(run_for_a_while)).map_err(exception)?;
+            if steps.len() == 0 {
+                return Ok(());
+            }
+            py.check_signals()?;
+        }
+    }
+}
