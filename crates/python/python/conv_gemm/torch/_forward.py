@@ -20,6 +20,10 @@ from ._tracing import Untraceable, mapped
 _MOST_GRAPHS = 8
 _MOST_CHANGES = 2
 
+# Not every release of PyTorch has both.
+_is_tracing = getattr(torch.jit, "is_tracing", bool)
+_is_exporting = getattr(torch.compiler, "is_exporting", bool)
+
 
 def _kind(arguments: Any, tensors: list[Tensor]) -> str:
     """All of the arguments that a graph depends on. It lists their tensors."""
@@ -60,7 +64,7 @@ class Forward:
         return next, (iter([self._original]),)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.jit.is_tracing() or getattr(torch.compiler, "is_exporting", bool)():
+        if _is_tracing() or _is_exporting():
             raise RuntimeError("a traced or exported graph cannot hold this engine's layers: use the original model")
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self._run)(args, kwargs)
