@@ -54,7 +54,8 @@ fn taps_in_the_lanes_over_several_blocks() {
         (Case { groups: 2, padding_mode: PaddingMode::Reflect, ..plain(3, &[90, 101], 3) }, "gemm taps"),
         (transposed(&[5, 6, 7], 4, 2), "gemm taps"),
         (transposed(&[9, 11], 4, 2), "gemm taps joined"),
-        (transposed(&[9, 11], 3, 2), "gemm taps joined"),
+        (transposed(&[9, 11], 3, 2), "gemm taps"),
+        (transposed(&[9, 11], 9, 4), "gemm taps joined"),
     ] {
         for case in case.layouts() {
             check::<f32>(&case, Way::Named(name));

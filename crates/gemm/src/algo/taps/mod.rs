@@ -54,7 +54,7 @@ impl Candidate for TapsInLanes {
         let fits = (2..=most_channels).contains(&problem.channels)
             && problem.taps().saturating_mul(problem.filters) <= MAX_COLUMNS
             && problem.axes[2].kernel <= MAX_WIDTH_TAPS;
-        Refusal::OtherVariant.unless(slides && fits && problem.filters <= MAX_FILTERS)
+        Refusal::OtherVariant.unless(slides && fits && problem.filters <= MAX_FILTERS && !problem.is_point_wise())
     }
 
     fn counts(&self, problem: &Problem, batch: usize) -> Counts {

@@ -312,7 +312,7 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool, con
                         loaded[tap][vector] = weights.skip(tap * tap_pitch + vector * vector_pitch).load(simd);
                     }
                 }
-                if const { LOAD == PERMUTED && (S::CPU.registers <= 16 || S::CPU.multiplies_by_lane) } {
+                if const { LOAD == PERMUTED && (S::CPU.registers <= 16 || size_of::<S::Vector>() == 16) } {
                     // The inputs are the same for each word, but would not fit the registers beside a permute's tables.
                     inputs = std::hint::black_box(inputs);
                 }
@@ -328,7 +328,7 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool, con
                             if tap <= index && index - tap < PIXELS {
                                 let sum = &mut sums[index - tap][vector];
                                 *sum = M::multiply_add(simd, input, loaded[tap][vector], *sum);
-                                if const { LOAD == PERMUTED && (TAPS == 1 || WORD_BYTES == 8 && S::CPU.multiplies_by_lane) } {
+                                if const { LOAD == PERMUTED && TAPS == 1 } {
                                     *sum = simd.settled(*sum);
                                 }
                             }
