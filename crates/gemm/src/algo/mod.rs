@@ -26,6 +26,9 @@ use candidate::Candidate;
 
 /// The ways worth trying on a layer whose first part is this problem. Of two that cost the same, the earlier is taken.
 pub fn candidates(problem: &Problem) -> Vec<Box<dyn Candidate>> {
+    if problem.is_ragged() {
+        return taps::candidates(problem);
+    }
     let lists = [
         gemm::candidates,
         pointwise::candidates,

@@ -18,21 +18,27 @@ pub struct DiagonalSums {
 }
 
 impl DiagonalSums {
-    pub fn add(&self, products: &[u8], sums: &mut [u8]) {
+    /// Of floats, only the bits count that are set in the `masks`, which lie as one pixel's products do.
+    pub fn add(&self, products: &[u8], masks: Option<&[u8]>, sums: &mut [u8]) {
         let DiagonalSums { cpu, pixels, taps, filters, pitches: [product_pitch, sum_pitch], .. } = *self;
         let (width, diagonal) = (filters.next_multiple_of(cpu.lanes), product_pitch.saturating_add(filters));
         assert_holds(whole_words(products, cpu.word_bytes), [pixels, taps], [product_pitch, diagonal], width);
         assert_holds(whole_words(sums, cpu.word_bytes), [pixels], [sum_pitch], width);
-        let (products, sums) = (Cursor::from(products), CursorMut::from(sums));
+        if let Some(masks) = masks {
+            assert_holds(whole_words(masks, cpu.word_bytes), [taps], [filters], width);
+        }
+        let (products, masks, sums) = (Cursor::from(products), masks.map(Cursor::from), CursorMut::from(sums));
         match cpu.has_doubles() {
-            true => cpu.run(Add::<f64, false>(self, products.cast(), sums.cast())),
-            false if self.is_integer => cpu.run(Add::<f32, true>(self, products.cast(), sums.cast())),
-            false => cpu.run(Add::<f32, false>(self, products.cast(), sums.cast())),
+            true => cpu.run(Add::<f64, false>(self, products.cast(), masks.map(Cursor::cast), sums.cast())),
+            false if self.is_integer => {
+                cpu.run(Add::<f32, true>(self, products.cast(), masks.map(Cursor::cast), sums.cast()))
+            }
+            false => cpu.run(Add::<f32, false>(self, products.cast(), masks.map(Cursor::cast), sums.cast())),
         }
     }
 }
 
-struct Add<'a, T, const INTEGER: bool>(&'a DiagonalSums, Cursor<'a, T>, CursorMut<'a, T>);
+struct Add<'a, T, const INTEGER: bool>(&'a DiagonalSums, Cursor<'a, T>, Option<Cursor<'a, T>>, CursorMut<'a, T>);
 
 impl<T: Real, const INTEGER: bool> Routine for Add<'_, T, INTEGER> {
     type Real = T;
@@ -45,12 +51,19 @@ impl<T: Real, const INTEGER: bool> Routine for Add<'_, T, INTEGER> {
         for first in (0..filters).step_by(S::LANES) {
             for pixel in 0..pixels {
                 let (mut from, to) =
-                    (self.1.skip(pixel * product_pitch + first), self.2.skip(pixel * sum_pitch + first));
-                // SAFETY: both slices were checked for every pixel, tap and vector.
+                    (self.1.skip(pixel * product_pitch + first), self.3.skip(pixel * sum_pitch + first));
+                // SAFETY: the slices were checked for every pixel, tap and vector.
                 unsafe {
                     let mut sum = to.load(simd);
-                    for _ in 0..taps {
-                        sum = if INTEGER { simd.add_i32(sum, from.load(simd)) } else { simd.add(sum, from.load(simd)) };
+                    for tap in 0..taps {
+                        let product = from.load(simd);
+                        sum = match self.2 {
+                            _ if INTEGER => simd.add_i32(sum, product),
+                            Some(masks) => {
+                                simd.add(sum, simd.and(product, masks.skip(tap * filters + first).load(simd)))
+                            }
+                            None => simd.add(sum, product),
+                        };
                         from = from.step(product_pitch + filters);
                     }
                     to.write(sum);

@@ -55,7 +55,7 @@ fn period(whole: &Axis) -> usize {
     whole.stride / whole.common_step()
 }
 
-/// The ordinary convolution along one axis for some phases that have as many taps.
+/// The ordinary convolution along one axis for some consecutive phases.
 #[derive(Clone, Copy)]
 struct Run {
     axis: Axis,
@@ -83,10 +83,18 @@ impl Run {
                 phases: phases.len(),
                 phase_step: whole.dilation,
                 size: whole.output,
+                short: phases.clone().filter(|phase| phase + (count - 1) * period >= whole.kernel).count(),
             },
             // The last tap meets the lowest input, so the taps are taken backwards.
             taps: Taps { first: phases.start + (count - 1) * period, step: -(period as isize), count },
         })
+    }
+
+    /// The same without the first and last phases that the padding cuts off.
+    fn trimmed(whole: &Axis, phases: Range<usize>) -> Option<Run> {
+        let mut live = phases.filter(|&phase| Run::new(whole, phase..phase + 1).is_some());
+        let first = live.next()?;
+        Run::new(whole, first..live.next_back().unwrap_or(first) + 1)
     }
 }
 
@@ -107,26 +115,31 @@ impl Phases {
         Phases(axes.each_ref().map(|whole| {
             let longer = whole.kernel % period(whole);
             let runs = [0..longer, longer..whole.kernel.min(period(whole))];
-            let without_those_cut_off = |phases: Range<usize>| {
-                let mut live = phases.filter(|&phase| Run::new(whole, phase..phase + 1).is_some());
-                let first = live.next()?;
-                Run::new(whole, first..live.next_back().unwrap_or(first) + 1)
-            };
-            runs.into_iter().filter_map(without_those_cut_off).collect()
+            runs.into_iter().filter_map(|phases| Run::trimmed(whole, phases)).collect()
         }))
     }
 
-    /// The divisions that are worth a look.
+    /// All phases are filters of one convolution, in which those with fewer taps leave gaps.
+    fn ragged(axes: &[Axis; 3]) -> Phases {
+        Phases(
+            axes.each_ref().map(|whole| Run::trimmed(whole, 0..whole.kernel.min(period(whole))).into_iter().collect()),
+        )
+    }
+
+    /// The divisions that are worth a look. The first is never ragged.
     pub fn choices(axes: &[Axis; 3]) -> Vec<Phases> {
-        let (apart, joined) = (Phases::apart(axes), Phases::joined(axes));
+        let (apart, joined, ragged) = (Phases::apart(axes), Phases::joined(axes), Phases::ragged(axes));
         // Joined phases also compute what the padding cuts off, which a wide dilation can make nearly all.
         let longest = |runs: &Vec<Run>| runs.iter().map(|run| run.axis.output).max().unwrap_or(0);
-        let wasteful = (0..3).any(|axis| longest(&joined.0[axis]) > 16 * longest(&apart.0[axis]));
-        match apart.len() {
-            parts if wasteful || parts <= joined.len() => vec![apart],
+        let wasteful = |phases: &Phases| (0..3).any(|axis| longest(&phases.0[axis]) > 16 * longest(&apart.0[axis]));
+        let ragged = (ragged.len() < joined.len() && !wasteful(&ragged)).then_some(ragged);
+        let mut choices = match apart.len() {
+            parts if wasteful(&joined) || parts <= joined.len() => vec![apart],
             ..=MANY_PARTS => vec![apart, joined],
             _ => vec![joined],
-        }
+        };
+        choices.extend(ragged);
+        choices
     }
 
     fn len(&self) -> usize {

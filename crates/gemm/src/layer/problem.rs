@@ -39,12 +39,14 @@ pub struct Placement {
     pub phases: usize,
     pub phase_step: usize,
     pub size: usize,
+    /// So many of the last phases lack the first tap.
+    pub short: usize,
 }
 
 impl Placement {
     /// That of a layer which is not transposed.
     pub fn dense(axes: &[Axis; 3]) -> [Placement; 3] {
-        axes.map(|axis| Placement { first: 0, step: 1, phases: 1, phase_step: 1, size: axis.output })
+        axes.map(|axis| Placement { first: 0, step: 1, phases: 1, phase_step: 1, size: axis.output, short: 0 })
     }
 
     /// Where some outputs of a phase lie.
@@ -98,6 +100,20 @@ impl Problem {
     /// The columns from one phase to the next, and from one filter to the next.
     pub fn column_steps(&self) -> [usize; 2] {
         if self.phases_last { [1, self.phases()] } else { [self.phase_filters(), 1] }
+    }
+
+    /// Whether some columns lack a tap.
+    pub fn is_ragged(&self) -> bool {
+        self.placement.iter().any(|along| along.short > 0)
+    }
+
+    pub fn has_tap(&self, column: usize, mut tap: usize) -> bool {
+        let mut phase = column / self.column_steps()[0] % self.phases();
+        self.placement.iter().zip(self.kernel()).rev().all(|(along, taps)| {
+            let is_there = !tap.is_multiple_of(taps) || phase % along.phases < along.phases - along.short;
+            (tap, phase) = (tap / taps, phase / along.phases);
+            is_there
+        })
     }
 
     pub fn output_size(&self) -> [usize; 3] {

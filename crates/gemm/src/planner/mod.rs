@@ -30,8 +30,12 @@ pub struct Choice<'a> {
 
 impl Choice<'_> {
     pub fn name(&self) -> String {
-        let joined = self.parts.iter().any(|part| part.problem.phases() > 1);
-        format!("{}{}", self.candidate, if joined { " joined" } else { "" })
+        let phases = match self.parts {
+            [part] if part.problem.is_ragged() => " ragged",
+            parts if parts.iter().any(|part| part.problem.phases() > 1) => " joined",
+            _ => "",
+        };
+        format!("{}{phases}", self.candidate)
     }
 
     /// Why the weights rule it out, if they do.

@@ -5,7 +5,7 @@ use proptest::prelude::*;
 
 use crate::case::*;
 use crate::common::{seeded, uniform};
-use crate::floats::{any_kind, check, check_on};
+use crate::floats::{any_kind, check, check_input, check_on};
 use crate::integers::{bytes, check_named, check_on_bytes};
 use crate::promises::check_same_bits;
 
@@ -56,10 +56,24 @@ fn taps_in_the_lanes_over_several_blocks() {
         (transposed(&[9, 11], 4, 2), "gemm taps joined"),
         (transposed(&[9, 11], 3, 2), "gemm taps"),
         (transposed(&[9, 11], 9, 4), "gemm taps joined"),
+        (transposed(&[9, 11], 9, 4), "gemm taps ragged"),
+        (transposed(&[5, 6, 7], 3, 2), "gemm taps ragged"),
     ] {
         for case in case.layouts() {
             check::<f32>(&case, Way::Named(name));
             check_named(&case, name);
+        }
+    }
+}
+
+#[test]
+fn an_infinity_does_not_meet_the_gaps_of_ragged_phases() {
+    for (filters, kernel, stride) in [(1, 3, 2), (3, 5, 2), (2, 4, 3)] {
+        let case = Case { transposed: true, ..Case::plain(4, filters, &[5, 6], kernel, 1) };
+        for case in case.with_axes(|axis| axis.stride = stride).layouts() {
+            let mut input = uniform(1, case.input_len());
+            (input[14], input[47]) = (f32::INFINITY, f32::NAN);
+            check_input::<f32>(&case, Way::Named("gemm taps ragged"), input);
         }
     }
 }

@@ -113,7 +113,8 @@ impl Diagonals {
                             let column = (deep_tap * down_taps + down_tap) * across_taps * problem.filters;
                             let from = (line * pixels.count * blocking.product_pitch + column) * word_bytes;
                             let to = ((z - deep_tap) * height + y - down_tap) * line_bytes;
-                            diagonals.add(&buffers.products[from..], &mut buffers.sums[to..]);
+                            let masks = weights.masks.as_ref().map(|masks| &masks[column * word_bytes..]);
+                            diagonals.add(&buffers.products[from..], masks, &mut buffers.sums[to..]);
                         }
                     }
                 }
