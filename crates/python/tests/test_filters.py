@@ -171,3 +171,12 @@ def test_any_view_gives_the_same_bits():
 def test_bad_arguments_are_named(kind, words, arguments):
     with pytest.raises(kind, match=words):
         conv_gemm.convolve(**{"data": SQUARE, "kernel": numbers(2, 2), **arguments})
+
+
+def test_a_single_tap_scales():
+    data = np.ma.array(np.float32([[2.0**100, 2, 3]]), mask=[[False, True, False]])
+    got = conv_gemm.convolve(data, [[2.0**-170], [-2]], axes=1)
+    assert got.dtype == np.float32
+    assert got.mask.tolist() == [[False, True, False]] * 2
+    assert got.data.tolist() == [[2.0**-70, 0, 0], [-(2.0**101), 0, -6]]
+    assert conv_gemm.correlate(np.uint8([[1, 200]]), [[0.5]], "same").tolist() == [[0.5, 100]]

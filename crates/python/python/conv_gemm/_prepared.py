@@ -6,15 +6,18 @@ from typing import NamedTuple
 import numpy as np
 
 from ._arrays import Array, DType, Shape, contiguous
-from ._boxes import holds_any, small_parts
+from ._boxes import boxes, holds_any, shrunk, small_parts
 from ._exact import ExactSums
 from ._floats import FloatSums, NonFiniteSums
 from ._lowering import Lowering
 from ._pieces import is_one_piece
+from ._precision import FLOAT64, fits_float32
 from ._windows import Windows
 
 _KEPT_FILTERS = 16
 _KEPT_KERNEL_BYTES = 1 << 16
+# Python sees Ctrl-C after so many elements.
+_SCALED_AT_ONCE = 1 << 22
 
 _lowering = functools.lru_cache(maxsize=256)(Lowering)
 
@@ -67,6 +70,23 @@ class Filter:
         self._sums.fill(x, y)
 
 
+class Scaling:
+    """A real kernel of one tap only multiplies, which takes less time than a plan."""
+
+    def __init__(self, recipe: Recipe, kernel: Array) -> None:
+        self._kernel = kernel.reshape(recipe.windows.kernel_shape)
+        self._type = recipe.result_type if fits_float32(kernel.ravel()) else FLOAT64
+
+    def apply(self, data: Array, result: Array, is_the_users: bool) -> None:
+        kernel = np.broadcast_to(self._kernel, result.shape)
+        values = np.broadcast_to(np.ma.getdata(data), result.shape)
+        hidden = np.broadcast_to(np.ma.getmask(data), result.shape)
+        with np.errstate(all="ignore"):
+            for box in boxes(result.shape, shrunk(result.shape, _SCALED_AT_ONCE, [1] * result.ndim)):
+                part = values[box] if type(data) is np.ndarray else np.where(hidden[box], 0, values[box])
+                np.multiply(part, kernel[box], out=result[box], dtype=self._type)
+
+
 def _choose_sums(recipe: Recipe, lowering: Lowering, weights: Array) -> ExactSums | FloatSums | NonFiniteSums:
     if recipe.result_type.kind == "i":
         return ExactSums(lowering, weights, recipe.data_type, recipe.method)
@@ -75,7 +95,9 @@ def _choose_sums(recipe: Recipe, lowering: Lowering, weights: Array) -> ExactSum
     return NonFiniteSums(lowering, weights, recipe.method)
 
 
-def prepare(recipe: Recipe, kernel: Array) -> Filter:
+def prepare(recipe: Recipe, kernel: Array) -> Filter | Scaling:
+    if recipe.result_type.kind == "f" and all(recipe.windows.kernel_shape[axis] == 1 for axis in recipe.windows.axes):
+        return Scaling(recipe, kernel)
     if kernel.nbytes > _KEPT_KERNEL_BYTES:
         return Filter(recipe, kernel)
     return _kept_filter(recipe, kernel.dtype, kernel.tobytes())
