@@ -109,10 +109,12 @@ fn a_product_of_lanes_checks_its_slots_and_weights() {
 }
 
 #[test]
-fn diagonal_sums_check_their_products_and_sums() {
+fn diagonal_sums_check_their_products_masks_and_sums() {
     let (cpu, lanes) = (Cpu::best(), Cpu::best().lanes);
     let diagonals = DiagonalSums { cpu, is_integer: false, pixels: 4, taps: 3, filters: 2, pitches: [6, lanes] };
-    needs_exactly([5 * 6 + 4 + lanes, 4 * lanes], |[products, sums]| diagonals.add(bytes(products), bytes(sums)));
+    needs_exactly([5 * 6 + 4 + lanes, 4 + lanes, 4 * lanes], |[products, masks, sums]| {
+        diagonals.add(bytes(products), Some(bytes(masks)), bytes(sums))
+    });
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Every variant and tile, each asserted to be the one that ran.
 
-use conv_gemm::{Isa, Layout, PaddingMode, bf16, f16};
+use conv_gemm::{Algorithm, Isa, Layout, PaddingMode, bf16, f16};
 use proptest::prelude::*;
 
 use crate::case::*;
@@ -75,6 +75,15 @@ fn an_infinity_does_not_meet_the_gaps_of_ragged_phases() {
             (input[14], input[47]) = (f32::INFINITY, f32::NAN);
             check_input::<f32>(&case, Way::Named("gemm taps ragged"), input);
         }
+    }
+}
+
+#[test]
+fn the_fft_takes_any_few_channels_and_filters() {
+    for (channels, filters) in (1..=3).flat_map(|channels| (1..=3).map(move |filters| (channels, filters))) {
+        let case = Case::plain(channels, filters, &[40], 9, 1);
+        check::<f32>(&case, Algorithm::Fft);
+        check::<f64>(&case, Algorithm::Fft);
     }
 }
 

@@ -58,7 +58,7 @@ pub fn candidates(problem: &Problem) -> Vec<Box<dyn Candidate>> {
     let is_narrow = channels <= SHORT_SUM && channels.min(filters) < problem.cpu.lanes;
     let has_phases = is_narrow && problem.axes.iter().any(|axis| phase_taps(axis) > 1);
     let ways = [
-        (InLanes::Channels, channels.max(filters) > 2),
+        (InLanes::Channels, channels.max(filters) > 2 || !is_narrow),
         (InLanes::Groups, groups > 2 && (channels, filters) == (1, 1)),
         (InLanes::Tiles, is_narrow),
         (InLanes::Phases, has_phases),
