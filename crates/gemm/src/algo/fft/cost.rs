@@ -15,12 +15,16 @@ use crate::layer::problem::Problem;
 const PASS_LEVELS: f64 = 2.0;
 /// Of a transform of this size, half has left the first-level cache by its next pass.
 const NEAR_BYTES: f64 = 64e3;
-/// Mixing one lane into a vector takes as long as this many multiplications, since its loads are not aligned.
+/// Mixing one lane into a vector takes as long as this many multiplications, since its loads are not aligned. Each
+/// vector takes some more, whatever its width.
 const MIXING_STEPS: f64 = 5.0;
+const MIXED_VECTOR_STEPS: f64 = 28.0;
 /// Of a block's lines of this size, half are as far away as other programs push them. Each vector there costs as much as
 /// this many that have only left the second-level cache.
 const DISTANT_BYTES: f64 = 6e6;
 const DISTANT_VECTORS: f64 = 12.0;
+/// A tile's line of an image that large waits for memory when it is read and written, as long as starting this many takes.
+const DISTANT_LINES: f64 = 2.5;
 /// Few tasks share out badly, however many threads there are: as if there were this many more.
 const IDLE_TASKS: f64 = 0.6;
 
@@ -31,6 +35,11 @@ fn steps(sizes: &[usize], bytes: usize) -> (Counts, f64) {
     let (fft_steps, bytes) = (radices.clone().map(levels).sum::<f64>(), bytes as f64);
     let far_fft_steps = fft_steps * bytes * bytes / (bytes * bytes + NEAR_BYTES * NEAR_BYTES);
     (Counts { fft_steps, far_fft_steps, ..Counts::default() }, radices.count() as f64)
+}
+
+fn distant_share(problem: &Problem, words: usize) -> f64 {
+    let bytes = problem.cpu.word_bytes as f64 * words as f64;
+    bytes * bytes / (bytes * bytes + DISTANT_BYTES * DISTANT_BYTES)
 }
 
 pub fn counts(tiles: &Tiles, batch: usize) -> Counts {
@@ -105,8 +114,7 @@ pub fn counts(tiles: &Tiles, batch: usize) -> Counts {
             unit = unit + Counts { calls: rounds * frequencies / block, ..row.times(2.0 * frequencies) };
             // A bundle of few channels still takes a whole line of the cache.
             let touched = input_vectors.max(input_bundles * vectors(problem, LINE / problem.cpu.word_bytes));
-            let bytes = (problem.cpu.word_bytes * tiles.buffers(block as usize)[0]) as f64;
-            let distant = bytes * bytes / (bytes * bytes + DISTANT_BYTES * DISTANT_BYTES);
+            let distant = distant_share(problem, tiles.buffers(block as usize)[0]);
             unit.far_vectors += DISTANT_VECTORS * distant * frequencies * (touched + output_vectors);
             moves = copies(problem, reads, gathered);
             if problem.layout == Layout::Nhwc && *channels <= 4 {
@@ -122,13 +130,15 @@ pub fn counts(tiles: &Tiles, batch: usize) -> Counts {
             let products = frequencies * pieces * (channels * filters) as f64 * vectors(problem, tiles.width);
             let moved = 2.0 * frequencies * (filled * input_vectors + kept * *filters as f64);
             match tiles.mixes_lanes() {
-                true => unit.multiplies = products * MIXING_STEPS * tiles.width as f64,
+                true => unit.multiplies = products * (MIXING_STEPS * tiles.width as f64 + MIXED_VECTOR_STEPS),
                 false => unit.lane_products = products,
             }
+            let waiting = DISTANT_LINES * distant_share(problem, problem.input_pixels()) * unit.lines_copied;
             match tiles.in_lanes {
                 InLanes::Tiles => unit.lane_vectors = moved,
                 _ => unit.lines_copied *= IN_A_PLANE,
             }
+            unit.lines_copied += waiting;
             let planar = |channels: usize| problem.layout == Layout::Nchw || groups * channels == 1;
             let singly =
                 [!planar(*channels) || gathered, !planar(*filters) || problem.placement[2].step > 1].map(f64::from);
