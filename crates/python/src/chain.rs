@@ -2,10 +2,12 @@
 
 use std::time::{Duration, Instant};
 
+use bytemuck::{cast_slice, cast_slice_mut};
 use conv_gemm::{Quantization, Workspace};
 use pyo3::prelude::*;
 
 use crate::errors::exception;
+use crate::gating::Images;
 use crate::layer::Layer;
 use crate::tensors::{LayerBytes, Memory, Tensors, memories};
 use crate::threads::Threads;
@@ -31,6 +33,13 @@ enum Work {
     Layer(Py<Layer>, Vec<usize>),
     /// Floats become bytes of this scale and zero point.
     Quantize(f32, i32),
+    Mean {
+        averaged_pixels: usize,
+    },
+    /// The input has a pixel for each image, which multiplies the residual.
+    Gate {
+        gated_pixels: usize,
+    },
 }
 
 #[derive(FromPyObject)]
@@ -52,10 +61,12 @@ impl Step {
             Memory::Taken => panic!("a step reads its own output"),
         };
         let (input, output) = (read(self.input), &mut whole[..self.output.bytes]);
+        let accumulates = self.residual.is_some_and(|residual| residual.array == self.output.array);
+        let residual = self.residual.filter(|_| !accumulates).map(read);
+        let images = |pixels| Images { pixels, channels: self.input.channels };
         match &self.work {
             Work::Layer(layer, size) => {
-                let accumulates = self.residual.is_some_and(|residual| residual.array == self.output.array);
-                let tensors = Tensors { input, output, residual: self.residual.filter(|_| !accumulates).map(read) };
+                let tensors = Tensors { input, output, residual };
                 let channels = [self.input, self.output].map(|place| (place.first, place.channels));
                 layer.get().conv.run_on_bytes(size, LayerBytes { tensors, accumulates, channels }, workspace)?;
             }
@@ -63,9 +74,15 @@ impl Step {
                 let quantization = Quantization::new(scale, zero_point);
                 // This checks the numbers, once for all parts.
                 quantization.quantize::<u8>(&[], &mut [])?;
-                let values = &bytemuck::cast_slice::<_, f32>(input)[..output.len()];
+                let values = &cast_slice::<_, f32>(input)[..output.len()];
                 let parts = values.chunks(QUANTIZED_AT_ONCE).zip(output.chunks_mut(QUANTIZED_AT_ONCE));
                 threads.share(parts, |(values, bytes)| drop(quantization.quantize(values, bytes)));
+            }
+            &Work::Mean { averaged_pixels } => {
+                images(averaged_pixels).mean(cast_slice(input), cast_slice_mut(output), threads)
+            }
+            &Work::Gate { gated_pixels } => {
+                images(gated_pixels).gate(cast_slice(input), residual.map(cast_slice), cast_slice_mut(output), threads)
             }
         }
         memories[self.output.array] = Memory::Writable(whole);

@@ -3,6 +3,7 @@
 
 mod chain;
 mod errors;
+mod gating;
 mod layer;
 mod options;
 mod plan;

@@ -272,12 +272,35 @@ def classifier():
     return nn.Sequential(*layers, nn.Conv2d(16, 8, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 4)).eval()
 
 
+GATES = [
+    lambda m, y: m.b(F.adaptive_avg_pool2d(y, 1)).sigmoid() * y,
+    lambda m, y: y.mul_(F.hardsigmoid(m.b(y.mean((2, 3), keepdim=True)))),
+    lambda m, y: torch.cat([y * (gate := y.mean([-1, -2], True)), y, m.b(y) * gate], 1),
+    lambda m, y: F.relu(y * m.b(F.adaptive_avg_pool2d(y, (1, 1))) + y),
+    lambda m, y: y + m.b(y.mean((2, 3), True)),
+    lambda m, y: F.interpolate(y.mean((2, 3), True), (3, 3)).view(y.size(0), -1),
+]
+
+
+@pytest.mark.parametrize("gate", GATES)
+@pytest.mark.parametrize("last", [nn.Identity(), nn.ReLU()])
+def test_squeeze_and_excitation_stays_in_the_chain(gate, last):
+    model, x = Net(lambda m, x: last(gate(m, m.a(x)))), torch.randn(3, 8, 23, 31)
+    fast = optimize(model)
+    for images in (x, x.contiguous(memory_format=LAST), x[:1, :, :1, :1]):
+        assert_agree(fast, model, images)
+    assert_agree(optimize(model, calibration=[x]), model, x, 0.05)
+    assert not any(in_pytorch(fast, x, f"aten::{name}") for name in ("convolution", "mean", "mul", "mul_"))
+    assert_agree(optimize(model.double()), model, x.double(), 1e-12)
+
+
 def test_the_report_tells_what_runs_where():
     assert repr(optimize(classifier())).splitlines()[1:-1] == [
         "  Sequential: 3 layers in 1 call of the engine",
         "    0: conv2d + batch_norm + relu",
         "    3: conv2d + hardswish",
         "    5: conv2d",
+        "    6: adaptive_avg_pool2d",
         "    8: linear stays in PyTorch: its input is no image",
     ]
 

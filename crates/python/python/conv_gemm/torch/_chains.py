@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Node, map_arg
 
-from ._fusion import Step
+from ._fusion import Gating, Step
 from ._layers import Form, Layer
 from ._nodes import CONVOLUTIONS, constant, name_of, rank_of
 from ._operations import FLOAT_TYPES, Convolution, read
@@ -43,7 +43,8 @@ class Chain(nn.Module):
         super().__init__()
         self.steps, self._inputs, self._outputs = steps, inputs, outputs
         self._ranges, self._name = ranges, name
-        self._may_keep_planes = are_restored and len(steps) <= _FEW_STEPS and steps[0].rank is not None
+        are_few = len(steps) <= _FEW_STEPS and not any(isinstance(step, Gating) for step in steps)
+        self._may_keep_planes = are_restored and are_few and steps[0].rank is not None
         self._programs: dict[Any, Program | None] = {}
         self._bare: dict[Node, Chain] = {}
         self._values = [*inputs, *(step.nodes[-1] for step in steps)]

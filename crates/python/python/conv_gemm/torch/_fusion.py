@@ -3,11 +3,12 @@
 import itertools
 from typing import NamedTuple, TypeAlias
 
+import torch
 from torch.fx import Graph, Node
 
 from ._layers import Layer
 from ._nodes import CONVOLUTIONS, ELEMENT_WISE, is_barrier, name_of, rank_of
-from ._operations import Cat, Convolution, Left, Operation, Pad, Sum, read
+from ._operations import Cat, Convolution, Left, Mean, Operation, Pad, Product, Sum, read
 
 
 class Join(NamedTuple):
@@ -21,7 +22,18 @@ class Join(NamedTuple):
         return "cat"
 
 
-Step: TypeAlias = Layer | Join
+class Gating(NamedTuple):
+    """In float32: the mean of an image over its pixels or, with a second operand, the image times that one pixel."""
+
+    operands: list[Node]
+    nodes: list[Node]
+    rank: int
+
+    def __str__(self) -> str:
+        return name_of(self.nodes[0])
+
+
+Step: TypeAlias = Layer | Join | Gating
 
 
 class Fusion:
@@ -31,12 +43,17 @@ class Fusion:
         # The convolutions, linear layers and norms that stay in PyTorch, and why.
         self.left: dict[Node, str] = {}
         self._taken: set[Node] = set()
+        # The results of steps that are means, or come from them, and so are taken to have one pixel.
+        self._pooled: set[Node] = set()
+        self._is_float32 = True
         self._barriers = dict(zip(graph.nodes, itertools.accumulate(map(is_barrier, graph.nodes)), strict=True))
         self.has_barriers = any(self._barriers.values())
         for node in graph.nodes:
             if node not in self._taken and (step := self._start(node)):
                 self.steps[step.nodes[-1]] = step
                 self._taken.update(step.nodes)
+                if self._pooled.issuperset(step.operands) or (isinstance(step, Gating) and len(step.operands) == 1):
+                    self._pooled.add(step.nodes[-1])
 
     def _start(self, node: Node) -> Step | None:
         try:
@@ -55,11 +72,33 @@ class Fusion:
             return None
         if isinstance(operation, Cat):
             return Join(operands, [node], rank) if operation.axis in (1, 1 - rank) else None
+        if isinstance(operation, Mean | Product):
+            return self._gating(node, operation, rank) if self._is_float32 else None
         layer = Layer(source, rank)
-        if not layer.take(operation, source):
+        if self._broadcasts(layer, operation, source) or not layer.take(operation, source):
             return None
         layer.nodes.append(node)
         return self._extended(layer)
+
+    def _gating(self, node: Node, operation: Mean | Product, rank: int) -> Gating | None:
+        if isinstance(operation, Mean):
+            axes = sorted(axis + rank if axis < 0 else axis for axis in operation.axes)
+            return Gating([operation.input], [node], rank) if axes == list(range(2, rank)) else None
+        image, gate = sorted(operation, key=self._pooled.__contains__)
+        if image in self._pooled or image not in self.steps or gate not in self._pooled:
+            return None
+        step = self.steps[gate]
+        is_one_channel = isinstance(step, Layer) and (step.channels() or (0, 0))[1] == 1
+        return (
+            Gating([image, gate], [node], rank) if self.steps[image].rank == step.rank and not is_one_channel else None
+        )
+
+    def _broadcasts(self, layer: Layer, operation: Operation, result: Node) -> bool:
+        """Whether it adds one pixel to many, which a residual cannot do."""
+        if not isinstance(operation, Sum):
+            return False
+        other = operation.other if operation.input is result else operation.input
+        return (layer.input in self._pooled) != (other in self._pooled)
 
     def _convolution(self, node: Node, convolution: Convolution) -> Layer:
         rank = int(name_of(node)[-2]) + 2 if convolution.options else None
@@ -67,6 +106,7 @@ class Fusion:
             raise Left(f"its weights have the shape {tuple(convolution.weight.shape)}")
         if not rank and not _holds_pixels(convolution.input):
             raise Left("its input is no image")
+        self._is_float32 &= convolution.weight.dtype == torch.float32
         layer, before = Layer(convolution.input, rank, convolution), convolution.input
         pad = _read(before) if len(before.users) == 1 and self._may_move(before, node) else None
         layer.nodes += [before, node] if isinstance(pad, Pad) and layer.take_padding(pad) else [node]
@@ -79,7 +119,9 @@ class Fusion:
             is_wider = isinstance(operation, Sum) and layer.rank and (rank_of(user) or 0) > layer.rank
             # A sum has the layout of its first operand, and a linear layer's result is contiguous.
             is_turned = isinstance(operation, Sum) and not layer.rank and operation.input is not last
-            if not operation or is_wider or is_turned or not layer.take(operation, last):
+            if not operation or is_wider or is_turned or self._broadcasts(layer, operation, last):
+                break
+            if not layer.take(operation, last):
                 break
             layer.nodes.append(user)
         return layer

@@ -57,6 +57,18 @@ class Sum(NamedTuple):
     other: Node
 
 
+class Product(NamedTuple):
+    input: Node
+    other: Node
+
+
+class Mean(NamedTuple):
+    """Over some axes, which are left with one element."""
+
+    input: Node
+    axes: list[int]
+
+
 class Pad(NamedTuple):
     input: Node
     # As PyTorch lists them, from the last axis.
@@ -69,7 +81,7 @@ class Cat(NamedTuple):
     axis: int
 
 
-Operation: TypeAlias = Convolution | Affine | Curve | Clamp | Sum | Pad | Cat
+Operation: TypeAlias = Convolution | Affine | Curve | Clamp | Sum | Product | Mean | Pad | Cat
 
 
 def _fixed(value: Any) -> Tensor:
@@ -137,9 +149,9 @@ def _batch_norm(
     return Affine(input, scale, shift, is_norm=True)
 
 
-def _arithmetic(name: str, input: Any, other: Any) -> Affine | Sum:
-    if name == "add" and _varies(input) and _varies(other) and input is not other:
-        return Sum(input, other)
+def _arithmetic(name: str, input: Any, other: Any) -> Affine | Sum | Product:
+    if name in ("add", "mul") and _varies(input) and _varies(other) and input is not other:
+        return (Sum if name == "add" else Product)(input, other)
     variable, fixed = (input, other) if _varies(input) else (other, input)
     if name == "div" and variable is other:
         raise Left("it divides by a tensor")
@@ -161,6 +173,18 @@ def _curve(name: str, input: Node, inplace: bool = False) -> Curve:
     return Curve(input, respelled(name))
 
 
+def _mean(input: Node, dim: Any, keepdim: Any = False) -> Mean:
+    if keepdim is not True:
+        raise Left("it drops axes")
+    return Mean(input, whole_numbers("dim", dim, -5))
+
+
+def _adaptive_mean(axes: int, input: Node, output_size: Any) -> Mean:
+    if whole_numbers("output_size", output_size) not in ([1], [1] * axes):
+        raise Left("it leaves more than a pixel")
+    return Mean(input, list(range(-axes, 0)))
+
+
 def _pad(input: Node, pad: Any, mode: str = "constant", value: Any = None) -> Pad:
     if value not in (None, 0):
         raise Left("it pads with another value than 0")
@@ -180,6 +204,8 @@ _READERS: dict[str, Callable[..., Operation]] = {
     **{name: partial(_curve, name) for name in ("sigmoid", "tanh", "silu", "mish", "hardswish", "hardsigmoid")},
     **dict.fromkeys(("cat", "concat", "concatenate"), _cat),
     **dict.fromkeys(("clamp", "clip", "clamp_min"), _clamp),
+    **{f"adaptive_avg_pool{rank}d": partial(_adaptive_mean, rank) for rank in (1, 2, 3)},
+    "mean": _mean,
     "linear": _linear,
     "batch_norm": _batch_norm,
     "pad": _pad,

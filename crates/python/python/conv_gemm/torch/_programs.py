@@ -15,7 +15,7 @@ from torch.fx import Node
 
 from .. import _engine
 from .._arrays import Array
-from ._fusion import Join, Step
+from ._fusion import Gating, Join, Step
 from ._layers import Form, Layer
 from ._ranges import Quantization
 
@@ -90,6 +90,14 @@ class _Run(NamedTuple):
         return [value.storage for value in (self.input, self.residual, self.output) if value]
 
 
+class _Mean(NamedTuple):
+    averaged_pixels: int
+
+
+class _Gate(NamedTuple):
+    gated_pixels: int
+
+
 class _Place(NamedTuple):
     array: int | None
     bytes: int
@@ -112,7 +120,8 @@ class Program:
         # The values that are never bytes.
         in_bytes = quantization.layers if quantization else set()
         in_floats = [step for step in steps if isinstance(step, Layer) and step.convolution and step not in in_bytes]
-        self._floats = {*outputs, *(node for layer in in_floats for node in layer.operands)}
+        gated = {node for step in steps if isinstance(step, Gating) for node in step.operands + step.nodes}
+        self._floats = {*outputs, *gated, *(node for layer in in_floats for node in layer.operands)}
         self._floats.update(
             part for step in steps if isinstance(step, Join) and step.nodes[0] in self._floats for part in step.operands
         )
@@ -124,9 +133,9 @@ class Program:
         self._converted: dict[Node, _Value] = {}
         self._runs: list[_Run] = []
         # These cannot be part of a wider tensor.
-        self._whole = {*inputs, *outputs, *(step.residual for step in steps if isinstance(step, Layer))}
+        self._whole = {*inputs, *outputs, *gated, *(step.residual for step in steps if isinstance(step, Layer))}
         for step in steps:
-            self._values[step.nodes[-1]] = self._join(step) if isinstance(step, Join) else self._layer(step)
+            self._values[step.nodes[-1]] = self._step(step)
 
         # The order of the axes in memory, and the way back.
         rank = self._rank
@@ -135,7 +144,7 @@ class Program:
         for index, storage in enumerate((self._values[node].storage for node in outputs), len(inputs)):
             storage.array = index
             shape = (storage.batch, storage.channels, *storage.size) if rank else (*first.shape[:-1], storage.channels)
-            order = self._order or range(len(shape))
+            order = (math.prod(storage.size) > 1 and self._order) or range(len(shape))
             strides = [
                 math.prod(shape[later] for later in order[order.index(axis) + 1 :]) for axis in range(len(shape))
             ]
@@ -193,6 +202,23 @@ class Program:
 
     def _copy(self, node: Node, x: _Value, y: _Value) -> None:
         self._runs.append(_Run(self._work(Layer(node, self._rank), x, y.storage.quantization), x, y))
+
+    def _step(self, step: Step) -> _Value:
+        if isinstance(step, Layer):
+            return self._layer(step)
+        return self._join(step) if isinstance(step, Join) else self._gating(step)
+
+    def _gating(self, gating: Gating) -> _Value:
+        image, *gate = (self._as(node, False) for node in gating.operands)
+        batch, channels, size = _shape(image)
+        pixel = [1] * len(size)
+        if self._dtype != torch.float32 or (gate and _shape(gate[0]) != (batch, channels, pixel)):
+            raise Misfit
+        y = self._new(gating.nodes[0], image.storage, channels, size if gate else pixel, False)
+        # As a residual, the image is overwritten if nothing reads it later.
+        pixels = math.prod(size)
+        self._runs.append(_Run(_Gate(pixels), gate[0], y, image) if gate else _Run(_Mean(pixels), image, y))
+        return y
 
     def _layer(self, layer: Layer) -> _Value:
         node, x = layer.nodes[-1], self._values[layer.input]

@@ -76,6 +76,8 @@ class Rewriting:
 
     def _layout_after(self, node: Node, operands: list[Node]) -> Any:
         name = name_of(node)
+        if name in RESET_LAYOUT:
+            return None
         layout = self._combined(common if "cat" in name else first_known, list(map(self._layout, operands)))
         return layout if name in ELEMENT_WISE - {"batch_norm"} else self._as_image(layout)
 
