@@ -5,12 +5,14 @@ use conv_pack::cpu::Counts;
 use super::pack::{NARROW, groups};
 use super::run::in_place;
 use crate::algo::counting::{copies, multiplies, taps_inside};
-use crate::kernel::depthwise::{BAND, Lanes, PIXELS, Slide, takes_pairs};
+use crate::kernel::depthwise::{BAND, Lanes, PERMUTED, PIXELS, Slide, takes_pairs};
 use crate::kernel::word::Word;
 use crate::layer::problem::Problem;
 
 /// The share of its loads that each further word of a group repeats, where the registers can keep the others.
 const RELOADED: f64 = 0.4;
+/// With few registers, each word loads and permutes its floats anew, which takes as long as this many loads.
+const PERMUTED_LOADS: f64 = 2.5;
 /// Three lines that the kernel zips together take as long as this many.
 const ZIPPED_LINES: f64 = 1.5;
 /// The share of its own work that a vector has in a pair.
@@ -23,7 +25,12 @@ pub fn counts(problem: &Problem) -> Counts {
     let loads = Slide::of_line(across).0.iter().map(|slide| slide.inputs() + slide.taps).sum::<usize>() as f64;
     let words = lanes.words as f64;
     let spare_registers = !problem.is_integer() || problem.cpu.byte_products.suit_all_weights();
-    let sliding_loads = loads * if spare_registers { 1.0 + RELOADED * (words - 1.0) } else { words };
+    let reloads_floats = !problem.is_integer() && lanes.fetch() == PERMUTED && problem.cpu.registers <= 16;
+    let sliding_loads = match spare_registers {
+        _ if reloads_floats => loads * words * PERMUTED_LOADS,
+        true => loads * (1.0 + RELOADED * (words - 1.0)),
+        false => loads * words,
+    };
     let pairs = takes_pairs(&problem.cpu) && lanes.is_plain() && lanes.vectors > 1;
     let share = if pairs { IN_A_PAIR } else { 1.0 };
     // A line that meets the padding has a table of its own.

@@ -42,7 +42,8 @@ pub fn counts(problem: &Problem, batch: usize) -> Counts {
         (axis.output - whole.len()).min(axis.kernel) as f64
     });
     let plane = down.output as f64 * across.output as f64;
-    let corners = edge_lines * edge_columns * tasks.min(pixels / plane);
+    // With more images than that in a task, each corner is a strip.
+    let corners = edge_lines * edge_columns * (CORNERS_PER_STRIP * tasks).min(pixels / plane);
     let strips = tasks + edge_columns * tasks.min(pixels / across.output as f64) + corners / CORNERS_PER_STRIP;
     let strips = strips * (edge_planes + 1.0).min((ROWS as f64 / plane).max(1.0));
     let visited = planes * lines * across.kernel as f64 + (problem.taps() / across.kernel) as f64;
