@@ -14,6 +14,8 @@ use crate::layer::problem::Problem;
 const LOST_AT_BORDERS: f64 = 0.7;
 /// Corners share their tiles, but each row of those is looked at.
 const CORNERS_PER_STRIP: f64 = 4.0;
+/// Such a tile goes tap by tap, and choosing each row's input or zeros is worth this many segments.
+const CORNER_SEGMENTS: f64 = 4.0;
 
 pub fn counts(problem: &Problem, batch: usize) -> Counts {
     // Where byte products saturate, few weights allow them.
@@ -28,8 +30,9 @@ pub fn counts(problem: &Problem, batch: usize) -> Counts {
     let segments = if taps_follow { taps / columns.max(1.0) } else { taps };
 
     let copies_im2col = word == Word::Float && problem.cpu.prefers_matrixmultiply;
+    let panels = (vectors(problem, problem.filters) / 2.0).ceil();
     let pixel = Counts {
-        segments: segments * (vectors(problem, problem.filters) / 2.0).ceil(),
+        segments: segments * panels,
         ragged_rows: f64::from(!problem.filters.is_multiple_of(problem.cpu.lanes) && !problem.cpu.masks_lanes),
         elements_moved: if copies_im2col { taps * (problem.channels + 4) as f64 } else { 0.0 },
         ..product_row(problem, word, [f64::INFINITY, taps * tap_words, TILE_STEPS], problem.filters)
@@ -53,7 +56,10 @@ pub fn counts(problem: &Problem, batch: usize) -> Counts {
     let copies_floats = is_sliver && problem.lies_as(InputType::Float, problem.channels);
     let vectors_copied = if copies_floats { batch as f64 * pixels_read(problem) } else { 0.0 };
     let sliding_addresses = strips * visited;
-    let group = Counts { tasks, lines_copied, vectors_copied, sliding_addresses, ..pixel.times(pixels) };
+    let mut group = Counts { tasks, lines_copied, vectors_copied, sliding_addresses, ..pixel.times(pixels) };
+    if pixels / plane <= CORNERS_PER_STRIP * tasks {
+        group.segments += CORNER_SEGMENTS * corners * taps * panels;
+    }
     let copies = copies(problem, f64::from(!in_place), across.kernel == 1 && across.stride > 2).times(batch as f64);
     group.times(problem.groups as f64)
         + copies
