@@ -3,6 +3,7 @@
 mod arm;
 mod asm;
 mod bench;
+mod candle;
 mod deps;
 mod emulation;
 mod mpi;

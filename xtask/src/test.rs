@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow};
 use xshell::{Shell, cmd};
 
 use crate::deps::Dependencies;
-use crate::{arm, asm, emulation, mpi, oldest_rust, optimized, python, structure};
+use crate::{arm, asm, candle, emulation, mpi, oldest_rust, optimized, python, structure};
 
 // The same packages, features and kinds of target in each step, so that each reuses what the last one built.
 pub const WITHOUT_MPI: [&str; 2] = ["--workspace", "--features=conv-gemm/serde,conv-gemm/plain-vnni"];
@@ -50,6 +50,7 @@ fn other_builds(shell: &Shell, dependencies: &Dependencies) -> Result<()> {
     }
     oldest_rust::check(shell, dependencies)?;
     arm::check_other_systems(shell, dependencies)?;
+    candle::check_renamed(shell)?;
     optimized::run(shell)?;
     python::run(shell, dependencies)
 }
