@@ -290,8 +290,10 @@ fn half_precision_sums_are_f32_and_rounded_once() {
         // Ties go to the even neighbour, once downwards and once upwards.
         assert_eq!([8196, 8204].map(|ones| total::<f16>(isa, layout, ones)), [8192.0, 8208.0]);
         assert_eq!([8224, 8288].map(|ones| total::<bf16>(isa, layout, ones)), [8192.0, 8320.0]);
-        let loud_nan = Conv::new(&[f32::from_bits(0x7fff_ffff)], &[1, 1, 1]).activations::<bf16>().isa(isa);
-        assert!(loud_nan.plan(&[1]).unwrap().run(&[bf16::ONE]).unwrap()[0].is_nan());
+        for nan in [0x7fff_ffff, 0xffff_ffff, 0x7f80_0001].map(f32::from_bits) {
+            let layer = Conv::new(&[nan], &[1, 1, 1]).activations::<bf16>().isa(isa);
+            assert!(layer.plan(&[1]).unwrap().run(&[bf16::ONE]).unwrap()[0].is_nan());
+        }
     }
 }
 

@@ -200,11 +200,10 @@ impl Finishing {
 #[inline(always)]
 fn narrow_bf16<S: Simd>(simd: S, value: S::Vector) -> S::Vector {
     let sixteen = simd.splat_i32(16);
-    // Without its payload, a NaN cannot carry into the sign.
-    let magnitude = simd.min_i32(simd.and(value, simd.splat_i32(i32::MAX)), simd.splat_i32(0x7fc0_0000));
-    let value = simd.or(magnitude, simd.and(value, simd.splat_i32(i32::MIN)));
     let odd = simd.and(simd.shift_right(value, sixteen), simd.splat_i32(1));
-    simd.narrow_u16(simd.shift_right(simd.add_i32(simd.add_i32(value, odd), simd.splat_i32(0x7fff)), sixteen))
+    // A NaN is only cut short, as its payload could carry into the sign. Adding the bias has made it quiet, so it stays one.
+    let half = simd.and(simd.add_i32(odd, simd.splat_i32(0x7fff)), simd.less(value, simd.constant(f64::INFINITY)));
+    simd.narrow_u16(simd.shift_right(simd.add_i32(value, half), sixteen))
 }
 
 /// [`Requantize`] without bias or residual for four vectors, whose bytes come side by side. Narrowing them together
