@@ -233,6 +233,14 @@ impl<T: Pod> CursorMut<'_, T> {
                 (1, false) => self.store_first(simd, count, vector),
                 _ if size_of::<T>() == 4
                     && simd.scatter(self.checked(4 * (count - 1) * step + 4), step, count, vector) => {}
+                // Unrolled, which is worth its code for the phases of a transposed layer.
+                (_, true) if const { size_of::<T>() == 4 && !S::CPU.masks_lanes && !S::CPU.is_compact } => {
+                    let mut to = self;
+                    for &value in bytemuck::cast_slice::<_, T>(&[vector]) {
+                        to.write(value);
+                        to = to.step(step);
+                    }
+                }
                 _ => {
                     for (lane, &value) in bytemuck::cast_slice::<_, T>(&[vector])[..black_box(count)].iter().enumerate()
                     {
