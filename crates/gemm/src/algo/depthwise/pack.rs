@@ -7,7 +7,7 @@
 
 use std::sync::Arc;
 
-use conv_pack::{Buffer, Layout, Result, checked_product};
+use conv_pack::{Buffer, Layout, Result, checked_product, zeros};
 
 use crate::algo::packing::fit_bytes;
 use crate::kernel::depthwise::{Groups, Lanes};
@@ -62,27 +62,31 @@ impl LaneWeights {
         };
         let own_lanes =
             |vector: usize| (first_column(vector)..problem.groups * problem.filters).take(lanes.columns).enumerate();
+        // For each weight of a filter: its word from the lane's first, and the bit there at which an integer starts.
+        let mut places = zeros::<[usize; 2]>(problem.channels * problem.taps())?;
+        for (index, place) in places.iter_mut().enumerate() {
+            let (channel, tap) = (index / problem.taps(), index % problem.taps());
+            let line = tap / width + above;
+            let row = (line / stacked * width + tap % width) * lanes.words + channel / lanes.word_channels;
+            *place = [row * lanes.lanes, (channel % lanes.word_channels + stacked - 1 - line % stacked) * bits];
+        }
+        let mut weights = zeros(places.len())?;
         for (vector, (lane, column)) in
             (0..lanes.vectors).flat_map(|vector| own_lanes(vector).map(move |own| (vector, own)))
         {
-            let (group, filter) = (column / problem.filters, column % problem.filters);
-            let at = |row: usize| (vector * rows + row) * lanes.lanes + lane;
-            for tap in 0..problem.taps() {
-                for channel in 0..problem.channels {
-                    let weight = filters.get(group, filter, channel, tap);
-                    let line = tap / width + above;
-                    let word = at((line / stacked * width + tap % width) * lanes.words + channel / lanes.word_channels);
-                    if problem.cpu.has_doubles() {
-                        buffer.as_mut_slice()[word] = weight;
-                        continue;
-                    } else if !problem.is_integer() {
-                        buffer.as_mut_slice()[word] = weight as f32;
-                        continue;
-                    }
-                    let words = buffer.as_mut_slice::<u32>();
-                    let part = channel % lanes.word_channels + stacked - 1 - line % stacked;
-                    words[word] |= (weight as i32 as u32 & ((1 << bits) - 1)) << (part * bits);
-                    words[at(rows - 1)] = words[at(rows - 1)].wrapping_add_signed(weight as i32);
+            filters.originals.copy_taps([column / problem.filters, column % problem.filters, 0], &mut weights);
+            let (first, placed) = (vector * rows * lanes.lanes + lane, places.iter().zip(&weights));
+            if problem.cpu.has_doubles() {
+                let words = &mut buffer.as_mut_slice()[first..];
+                placed.for_each(|(&[word, _], &weight)| words[word] = weight);
+            } else if !problem.is_integer() {
+                let words = &mut buffer.as_mut_slice()[first..];
+                placed.for_each(|(&[word, _], &weight)| words[word] = weight as f32);
+            } else {
+                let (words, sum) = (&mut buffer.as_mut_slice::<u32>()[first..], (rows - 1) * lanes.lanes);
+                for (&[word, bit], &weight) in placed {
+                    words[word] |= (weight as i32 as u32 & ((1 << bits) - 1)) << bit;
+                    words[sum] = words[sum].wrapping_add_signed(weight as i32);
                 }
             }
         }
