@@ -46,10 +46,13 @@ fn the_plans_of_the_last_sixteen_sizes_are_kept() {
 
 #[test]
 fn large_packings_make_room_unless_their_sizes_take_turns() {
-    let conv = Conv::new(&uniform(1, 32 * 32 * 49), &[32, 32, 7, 7]).algorithm(Algorithm::Fft).padding(3);
+    // Being reproducible, it has the same tiles on every CPU.
+    let conv =
+        Conv::new(&uniform(1, 32 * 32 * 49), &[32, 32, 7, 7]).algorithm(Algorithm::Fft).padding(3).reproducible();
     let sizes = [[26, 26], [18, 34]];
     let [first, second] = sizes.map(|size| conv.plan(&size).unwrap().weight_bytes());
-    assert!(first != second && 2 * first.min(second) > first.max(second).max(2 << 20), "{first} and {second}");
+    let room = first.max(second) * 13 / 10 + (256 << 10);
+    assert!(first != second && first + second > room, "{first} and {second}");
     // A plan that was kept needs no new buffer.
     let packs =
         |turn: usize| pool(1).install(|| with_last_buffer(|| conv.kept_plan(&sizes[turn % 2]).unwrap()).1.is_some());
