@@ -19,11 +19,12 @@ const NEAR_BYTES: f64 = 64e3;
 /// vector takes some more, whatever its width.
 const MIXING_STEPS: f64 = 5.0;
 const MIXED_VECTOR_STEPS: f64 = 28.0;
-/// Of a block's lines of this size, half are as far away as other programs push them. Each vector there costs as much as
-/// this many that have only left the second-level cache.
-const DISTANT_BYTES: f64 = 6e6;
-const DISTANT_VECTORS: f64 = 12.0;
-/// A tile's line of an image that large waits for memory when it is read and written, as long as starting this many takes.
+/// Of a block's lines of this size, half are as far away as other programs push them. A byte there costs the same at any
+/// width of the vectors: as much as moving this many elements.
+const DISTANT_BLOCK_BYTES: f64 = 12e6;
+const DISTANT_MOVES: f64 = 0.75;
+/// In an image of this size, half of a tile's lines wait for memory, each as long as starting this many takes.
+const DISTANT_IMAGE_BYTES: f64 = 6e6;
 const DISTANT_LINES: f64 = 2.5;
 /// Few tasks share out badly, however many threads there are: as if there were this many more.
 const IDLE_TASKS: f64 = 0.6;
@@ -37,9 +38,9 @@ fn steps(sizes: &[usize], bytes: usize) -> (Counts, f64) {
     (Counts { fft_steps, far_fft_steps, ..Counts::default() }, radices.count() as f64)
 }
 
-fn distant_share(problem: &Problem, words: usize) -> f64 {
+fn distant_share(problem: &Problem, words: usize, half_bytes: f64) -> f64 {
     let bytes = problem.cpu.word_bytes as f64 * words as f64;
-    bytes * bytes / (bytes * bytes + DISTANT_BYTES * DISTANT_BYTES)
+    bytes * bytes / (bytes * bytes + half_bytes * half_bytes)
 }
 
 pub fn counts(tiles: &Tiles, batch: usize) -> Counts {
@@ -114,8 +115,9 @@ pub fn counts(tiles: &Tiles, batch: usize) -> Counts {
             unit = unit + Counts { calls: rounds * frequencies / block, ..row.times(2.0 * frequencies) };
             // A bundle of few channels still takes a whole line of the cache.
             let touched = input_vectors.max(input_bundles * vectors(problem, LINE / problem.cpu.word_bytes));
-            let distant = distant_share(problem, tiles.buffers(block as usize)[0]);
-            unit.far_vectors += DISTANT_VECTORS * distant * frequencies * (touched + output_vectors);
+            let distant = distant_share(problem, tiles.buffers(block as usize)[0], DISTANT_BLOCK_BYTES);
+            let bytes = frequencies * (touched + output_vectors) * (problem.cpu.lanes * problem.cpu.word_bytes) as f64;
+            unit.elements_moved += DISTANT_MOVES * distant * bytes;
             moves = copies(problem, reads, gathered);
             if problem.layout == Layout::Nhwc && *channels <= 4 {
                 // So few channels are copied one by one.
@@ -133,7 +135,8 @@ pub fn counts(tiles: &Tiles, batch: usize) -> Counts {
                 true => unit.multiplies = products * (MIXING_STEPS * tiles.width as f64 + MIXED_VECTOR_STEPS),
                 false => unit.lane_products = products,
             }
-            let waiting = DISTANT_LINES * distant_share(problem, problem.input_pixels()) * unit.lines_copied;
+            let waiting =
+                DISTANT_LINES * distant_share(problem, problem.input_pixels(), DISTANT_IMAGE_BYTES) * unit.lines_copied;
             match tiles.in_lanes {
                 InLanes::Tiles => unit.lane_vectors = moved,
                 _ => unit.lines_copied *= IN_A_PLANE,
