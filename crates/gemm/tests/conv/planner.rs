@@ -57,3 +57,12 @@ fn the_product_copies_no_integers_that_it_reads_in_place() {
         assert_eq!(integer_counts(&case, "gemm", isa).lines_copied == 0.0, in_place, "{isa}");
     }
 }
+
+#[test]
+fn the_product_pays_nothing_for_the_ends_of_a_filter_that_meet_only_padding() {
+    for isa in instruction_sets() {
+        let [short, long] =
+            [301, 3001].map(|taps| float_counts(&Case::plain(3, 8, &[20], taps, taps / 2), "gemm", isa));
+        assert_eq!(short.sliding_addresses, long.sliding_addresses, "{isa}");
+    }
+}

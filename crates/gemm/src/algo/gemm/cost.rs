@@ -49,7 +49,9 @@ pub fn counts(problem: &Problem, batch: usize) -> Counts {
     let corners = edge_lines * edge_columns * (CORNERS_PER_STRIP * tasks).min(pixels / plane);
     let strips = tasks + edge_columns * tasks.min(pixels / across.output as f64) + corners / CORNERS_PER_STRIP;
     let strips = strips * (edge_planes + 1.0).min((ROWS as f64 / plane).max(1.0));
-    let visited = planes * lines * across.kernel as f64 + (problem.taps() / across.kernel) as f64;
+    // A strip steps over the ends of a line that all its rows lack.
+    let visited =
+        planes * lines * (across.kernel as f64).min(2.0 * columns + 2.0) + (problem.taps() / across.kernel) as f64;
     // The window of each image is a copy of its own.
     let in_place = reads_in_place(problem, word);
     let lines_copied = if in_place { 0.0 } else { batch as f64 };
