@@ -353,6 +353,14 @@ def test_weights_that_are_stored_channels_last_give_such_results():
     assert optimize(model)(x).stride() == model(x).stride()
 
 
+@pytest.mark.parametrize(
+    "after", [nn.GroupNorm(16, 16), nn.BatchNorm2d(16, track_running_stats=False), nn.Upsample(scale_factor=1.01)]
+)
+def test_operators_that_mind_the_layout_are_right_on_a_nearly_blank_page(after):
+    model = nn.Sequential(nn.Conv2d(3, 16, 3), after).eval()
+    assert_agree(optimize(model), model, 0.9 + 0.01 * torch.randn(1, 3, 512, 83), 1e-3)
+
+
 def test_hooks_still_run():
     model, seen = classifier(), []
     model[3].register_forward_hook(lambda module, inputs, y: seen.append(y.shape) or -y)

@@ -26,6 +26,8 @@ KEEP_LAYOUT = {
     *_each_rank("max_pool", "avg_pool", "adaptive_avg_pool", "adaptive_max_pool"),
     *("cat", "concat", "concatenate", "pad", "interpolate", "pixel_shuffle", "pixel_unshuffle", "group_norm"),
 }
+# Channels last, PyTorch's norms lose digits where the mean is far above the spread, and its resizing picks other pixels.
+MIND_LAYOUT = {"batch_norm", "group_norm", "interpolate"}
 # These give a new contiguous tensor, whatever the layout.
 RESET_LAYOUT = {"mean", "sum", "amax", "amin", "var", "std", "softmax", "log_softmax", "layer_norm", "linear"}
 _ALLOCATE = KEEP_LAYOUT | RESET_LAYOUT | CONVOLUTIONS

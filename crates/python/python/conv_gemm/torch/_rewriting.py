@@ -14,7 +14,7 @@ from torch.fx import Node
 from ._chains import Chain
 from ._fusion import Fusion, Step
 from ._layers import Layer
-from ._nodes import ELEMENT_WISE, KEEP_LAYOUT, RESET_LAYOUT, asks_no_values, constant, is_barrier, name_of
+from ._nodes import ELEMENT_WISE, KEEP_LAYOUT, MIND_LAYOUT, RESET_LAYOUT, asks_no_values, constant, is_barrier, name_of
 from ._orders import as_image, common, first_known, forced_by, order_of, restored
 from ._ranges import Ranges
 from ._tracing import Trace
@@ -49,7 +49,7 @@ class Rewriting:
     def _minds_layout(self, user: Node) -> bool:
         if user in self._members or asks_no_values(user):
             return False
-        return name_of(user) not in KEEP_LAYOUT | RESET_LAYOUT or is_barrier(user)
+        return name_of(user) not in (KEEP_LAYOUT | RESET_LAYOUT) - MIND_LAYOUT or is_barrier(user)
 
     def _operand(self, node: Node, user: Node) -> Node:
         if node.op == "get_attr" and node not in self._values:
