@@ -199,3 +199,12 @@ def test_out_may_have_the_other_byte_order():
     layer, x = Conv(numbers(64, 64, 2)), numbers(1, 64, 3)
     out = np.empty((1, 64, 2), np.dtype(np.float32).newbyteorder())
     np.testing.assert_array_equal(layer(x, out=out), layer(x))
+
+
+def test_the_extension_refuses_arrays_that_overlap_through_different_bases():
+    memory = bytearray(48)
+    x, y = (np.frombuffer(memoryview(memory)[first:][:32], np.float32) for first in (0, 16))
+    plan = Conv(np.ones((1, 1, 1)))._layer(x.dtype, "nchw").plan([8])
+    for arrays in (x, y), (np.ones(8, np.float32), y, x):
+        with pytest.raises(ValueError, match="overlaps"):
+            plan.run(*arrays)
