@@ -4,6 +4,7 @@ import importlib.metadata
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from references import assert_close, full_convolution, numbers
@@ -156,3 +157,9 @@ def test_a_mask_follows_the_boundary_and_reaches_out():
 
 def test_the_version_is_the_wheels():
     assert conv_gemm.__version__ == importlib.metadata.version("conv-gemm")
+
+
+def test_a_tensor_may_be_marked_as_conjugated_or_negated():
+    data = torch.tensor([1 + 2j, 3 - 1j]).conj()
+    assert conv_gemm.convolve(data, data).tolist() == [-3 - 4j, 10 - 10j, 8 + 6j]
+    assert conv_gemm.convolve(data.imag, [1.0, 1.0]).tolist() == [-2, -1, 1]

@@ -22,6 +22,9 @@ def as_array(name: str, value: ArrayLike, may_be_complex: bool = False) -> Array
         if hasattr(value, "detach"):
             # PyTorch does not lend a tensor that has a gradient, and NumPy lacks bfloat16.
             value = value.detach().float() if is_bfloat16(value) else value.detach()
+            if hasattr(value, "resolve_conj"):
+                # Nor does it lend one that is only marked as conjugated or negated.
+                value = value.resolve_conj().resolve_neg()
         value = np.asarray(value)
     if value.dtype.kind not in ("fiubc" if may_be_complex else "fiub"):
         raise TypeError(f"{name} has type {value.dtype}: expected {'' if may_be_complex else 'real '}numbers")
