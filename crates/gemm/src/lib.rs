@@ -45,6 +45,7 @@ pub use exec::workspace::Workspace;
 pub use half::{bf16, f16};
 pub use kernel::finish::Activation;
 pub use layer::algorithm::Algorithm;
+pub use layer::cancel::Cancel;
 pub use layer::element::{Byte, Float, Weight};
 pub use layer::quantization::Quantization;
 

@@ -11,6 +11,9 @@ pub enum Error {
     /// A size is past a limit, or its memory could not be allocated.
     #[error("{0}")]
     TooLarge(String),
+    /// The caller's flag has ended the call early.
+    #[error("the call was cancelled")]
+    Cancelled,
 }
 
 impl Error {

@@ -1,20 +1,15 @@
 //! Runs several layers in one call, on arrays of bytes that Python has laid out.
 
-use std::time::{Duration, Instant};
-
 use bytemuck::{cast_slice, cast_slice_mut};
 use conv_gemm::{Quantization, Workspace};
 use pyo3::prelude::*;
 
-use crate::errors::exception;
 use crate::gating::Images;
 use crate::layer::Layer;
 use crate::tensors::{LayerBytes, Memory, Tensors, memories};
 use crate::threads::Threads;
 use crate::torch_pool::TorchPool;
 
-/// After this long, the next step waits until Python has looked for Ctrl-C.
-const PATIENCE: Duration = Duration::from_millis(100);
 /// The values that one thread quantizes at a time.
 const QUANTIZED_AT_ONCE: usize = 16 << 10;
 
@@ -109,18 +104,6 @@ impl Chain {
     fn run(&self, py: Python<'_>, mut arrays: Vec<Bound<'_, PyAny>>) -> PyResult<()> {
         let threads = self.pool.map_or_else(|| Threads::for_work(py, usize::MAX), |pool| Ok(Threads::Torch(pool)))?;
         let mut memories = memories(&mut arrays, self.inputs)?;
-        let mut steps = self.steps.iter();
-        loop {
-            let run_for_a_while = |workspace: &mut Workspace| {
-                let start = Instant::now();
-                let mut timely = std::iter::from_fn(|| if start.elapsed() < PATIENCE { steps.next() } else { None });
-                timely.try_for_each(|step| step.run(&mut memories, &threads, workspace))
-            };
-            py.detach(|| threads.run(run_for_a_while)).map_err(exception)?;
-            if steps.len() == 0 {
-                return Ok(());
-            }
-            py.check_signals()?;
-        }
+        threads.run(py, |workspace| self.steps.iter().try_for_each(|step| step.run(&mut memories, &threads, workspace)))
     }
 }

@@ -5,11 +5,12 @@ use pyo3::prelude::*;
 
 use crate::options::Options;
 use crate::plan::{AnyConv, Plan};
+use crate::tensors::Arrays;
 
 #[pyclass(frozen)]
 pub struct Layer {
     pub conv: Box<dyn AnyConv>,
-    weight_shape: Vec<usize>,
+    weights: usize,
 }
 
 #[pymethods]
@@ -17,10 +18,15 @@ impl Layer {
     /// `input_type` is NumPy's letter for it. That of uint16 stands for bfloat16, which NumPy lacks.
     #[new]
     fn new(input_type: char, weight: &Bound<'_, PyUntypedArray>, options: Options<'_>) -> PyResult<Self> {
-        Ok(Layer { conv: options.layer(input_type, weight)?, weight_shape: weight.shape().to_vec() })
+        Ok(Layer { conv: options.layer(input_type, weight)?, weights: weight.len() })
     }
 
     fn plan(&self, py: Python<'_>, size: Vec<usize>) -> PyResult<Plan> {
-        self.conv.any_plan(py, &size, &self.weight_shape)
+        self.conv.any_plan(py, &size, self.weights)
+    }
+
+    /// Runs the plan for a size on whole images.
+    fn run<'py>(&self, size: Vec<usize>, input: Bound<'py, PyAny>, output: Bound<'py, PyAny>) -> PyResult<()> {
+        self.conv.run_on_arrays(&size, self.weights, Arrays { input, output, residual: None })
     }
 }

@@ -7,6 +7,7 @@ mod gating;
 mod layer;
 mod options;
 mod plan;
+mod signals;
 mod tensors;
 mod threads;
 mod torch_pool;

@@ -1,19 +1,20 @@
 //! The package's own pool. Rayon's global one could be neither resized nor replaced after a fork.
 
-use std::cell::RefCell;
+use std::cell::Cell;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::{env, hint, io, thread};
 
-use conv_gemm::{Pool, Workspace};
+use conv_gemm::{Cancel, Pool, Workspace};
 use pyo3::exceptions::{PyMemoryError, PyValueError};
 use pyo3::prelude::*;
 use rayon::prelude::*;
 use rayon::{ThreadBuilder, ThreadPool, ThreadPoolBuilder};
 
+use crate::signals::{PATIENCE, Signals};
 use crate::torch_pool::TorchPool;
 
-/// Fewer multiply-adds take less time than waking the pool does.
-const WORK_FOR_A_POOL: usize = 2_000_000;
+/// Fewer cycles take less time than waking the pool does.
+const WORK_FOR_A_POOL: usize = 150_000;
 const MAX_THREADS: usize = 1024;
 /// Far more than a thread needs to start. glibc takes a block of this size from the system, never from its own heap.
 const ROOM_FOR_A_THREAD: usize = 32 << 20;
@@ -85,6 +86,21 @@ pub fn get_num_threads(py: Python<'_>) -> usize {
     state(py).threads
 }
 
+/// Does `work` in a pool. The calling thread has no task meanwhile, so it looks at the flag from time to time.
+fn watch<R: Send>(pool: &ThreadPool, cancel: &Cancel, work: impl FnOnce() -> R + Send) -> R {
+    let (sender, receiver) = mpsc::sync_channel(1);
+    let outcome = pool.in_place_scope(|scope| {
+        scope.spawn(move |_| _ = sender.send(work()));
+        loop {
+            match receiver.recv_timeout(PATIENCE) {
+                Err(mpsc::RecvTimeoutError::Timeout) => _ = cancel.is_cancelled(),
+                outcome => return outcome,
+            }
+        }
+    });
+    outcome.expect("the scope has passed a panic on")
+}
+
 /// What a call runs on.
 pub enum Threads {
     Alone,
@@ -93,6 +109,7 @@ pub enum Threads {
 }
 
 impl Threads {
+    /// For a call of about so many cycles.
     pub fn for_work(py: Python<'_>, work: usize) -> PyResult<Threads> {
         if work >= WORK_FOR_A_POOL && state(py).threads > 1 { Threads::pool(py) } else { Ok(Threads::Alone) }
     }
@@ -108,16 +125,31 @@ impl Threads {
         Ok(state.pool.as_ref().map_or(Threads::Alone, |(_, pool)| Threads::Own(pool.clone())))
     }
 
-    /// Lends `work` a workspace of the calling thread.
-    pub fn run<R: Send>(&self, work: impl FnOnce(&mut Workspace) -> R + Send) -> R {
+    /// Does `work` without the GIL, and lends it a workspace of the calling thread, whose flag Ctrl-C sets. It returns only
+    /// when all threads have left the work.
+    pub fn run<R: Send>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(&mut Workspace) -> conv_gemm::Result<R> + Send,
+    ) -> PyResult<R> {
         thread_local! {
-            static WORKSPACES: RefCell<[Option<Workspace>; 3]> = RefCell::default();
+            static WORKSPACES: [Cell<Option<Workspace>>; 3] = Default::default();
         }
-        WORKSPACES.with_borrow_mut(|[alone, own, torch]| match self {
-            Threads::Alone => work(alone.get_or_insert_with(Workspace::single_threaded)),
-            Threads::Own(pool) => pool.install(|| work(own.get_or_insert_default())),
-            Threads::Torch(pool) => work(torch.get_or_insert_with(|| Workspace::on(Arc::new(*pool)))),
-        })
+        let (slot, new): (usize, &dyn Fn() -> Workspace) = match self {
+            Threads::Alone => (0, &Workspace::single_threaded),
+            Threads::Own(_) => (1, &Workspace::new),
+            Threads::Torch(pool) => (2, &|| Workspace::on(Arc::new(*pool))),
+        };
+        // The workspace leaves its slot, since a signal's handler may call the package again.
+        let mut workspace = WORKSPACES.with(|slots| slots[slot].take()).unwrap_or_else(new);
+        let signals = Signals::of_this_thread();
+        workspace.set_cancel(signals.cancel.clone());
+        let outcome = py.detach(|| match self {
+            Threads::Own(pool) => watch(pool, &signals.cancel, || work(&mut workspace)),
+            Threads::Alone | Threads::Torch(_) => work(&mut workspace),
+        });
+        WORKSPACES.with(|slots| slots[slot].set(Some(workspace)));
+        signals.outcome(outcome)
     }
 
     /// From within [`run`](Self::run), does each of some jobs, which must not panic. Neighbours go to the same thread.

@@ -10,5 +10,5 @@ settings.load_profile("seeded")
 
 @pytest.fixture
 def small_pieces():
-    with pieces_of(10**9, 300):
+    with pieces_of(300):
         yield

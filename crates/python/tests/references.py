@@ -20,9 +20,9 @@ def numbers(*shape):
     return np.random.default_rng(shape).uniform(-1, 1, shape).astype(np.float32)
 
 
-def pieces_of(work, elements):
+def pieces_of(elements):
     """Makes small arrays take the cuts of large ones."""
-    return mock.patch.multiple(_pieces, _PIECE_WORK=work, _PIECE_ELEMENTS=elements, _TILES_AT_ONCE=1)
+    return mock.patch.multiple(_pieces, _PIECE_ELEMENTS=elements, _TILES_AT_ONCE=1)
 
 
 def in_units_of_float32(result):

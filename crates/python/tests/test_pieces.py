@@ -19,7 +19,7 @@ forms = st.sampled_from(
         lambda array: np.flip(np.flip(array).copy()),
     ]
 )
-limits = st.tuples(st.sampled_from([10**4, 10**5, 10**9]), st.sampled_from([300, 5000]))
+limits = st.sampled_from([300, 5000])
 filters = st.sampled_from(
     [
         ((5000,), (40,)),
@@ -43,11 +43,11 @@ filters = st.sampled_from(
     forms,
     limits,
 )
-def test_no_cut_changes_a_filter(shapes, dtype, boundary, method, data_form, out_form, limits):
+def test_no_cut_changes_a_filter(shapes, dtype, boundary, method, data_form, out_form, limit):
     data, kernel = ((1000 * numbers(*shape)).astype(dtype) for shape in shapes)
     kernel = kernel.real if boundary in ("zeros", "circular") else kernel
     wanted = conv_gemm.convolve(data, kernel, "full", method, boundary=boundary)
-    with pieces_of(*limits):
+    with pieces_of(limit):
         got = conv_gemm.convolve(data_form(data), kernel, "full", method, boundary=boundary, out=out_form(0 * wanted))
     np.testing.assert_array_equal(got, wanted)
 
@@ -62,13 +62,13 @@ def test_no_cut_changes_a_filter(shapes, dtype, boundary, method, data_form, out
     st.booleans(),
     limits,
 )
-def test_no_cut_changes_a_layer(options, layout, batch, form, out_is_residual, limits):
+def test_no_cut_changes_a_layer(options, layout, batch, form, out_is_residual, limit):
     x = numbers(*batch, *((4, 40, 37) if layout == "nchw" else (40, 37, 4)))
     options = {**options, "padding": 1, "layout": layout}
     residual = conv_gemm.conv(x, numbers(4, 4, 3, 3), **options)
     wanted = conv_gemm.conv(x, numbers(4, 4, 3, 3), residual=residual, **options)
     residual = form(residual)
-    with pieces_of(*limits):
+    with pieces_of(limit):
         out = residual if out_is_residual else None
         got = conv_gemm.conv(form(x), numbers(4, 4, 3, 3), residual=residual, out=out, **options)
     np.testing.assert_array_equal(got, wanted)
@@ -86,7 +86,7 @@ def peak_of(call):
 
 def test_contiguous_arrays_are_not_copied():
     x, out = numbers(2, 300, 300), np.empty((2, 300, 300), np.float32)
-    with pieces_of(10**6, 5000):
+    with pieces_of(5000):
         assert peak_of(lambda: conv_gemm.conv(x, numbers(2, 2, 3, 3), padding=1, out=out)) < x.nbytes / 20
     assert peak_of(lambda: conv_gemm.convolve(x, numbers(1, 3, 3), "same", out=out)) < x.nbytes / 20
 
@@ -97,6 +97,6 @@ def test_a_memory_map_is_filtered_into_another_in_little_memory(kernel, tmp_path
     data = np.memmap(tmp_path / "data", ">u2", "w+", shape=shape)
     out = np.memmap(tmp_path / "out", kernel.dtype, "w+", shape=shape)
     data[...] = 7
-    with pieces_of(10**9, 20_000):
+    with pieces_of(20_000):
         assert peak_of(lambda: conv_gemm.convolve(data, kernel, "same", boundary="reflect", out=out)) < out.nbytes / 4
     np.testing.assert_allclose(out[::9], 7 * kernel.size)

@@ -14,7 +14,6 @@ import pytest
 from references import numbers
 
 import conv_gemm
-from conv_gemm._background import in_background
 
 # Large enough for the pool.
 LAYER, IMAGES = conv_gemm.Conv(numbers(16, 16, 3, 3)), numbers(2, 16, 26, 26)
@@ -76,7 +75,7 @@ def test_a_child_may_use_the_arrays_of_a_call_that_was_under_way():
 
 
 @contextlib.contextmanager
-def interrupted_when(condition):
+def interrupted_when(condition, handler=signal.default_int_handler):
     def interrupt():
         # This thread only gets on if the call has released the GIL.
         while not condition():
@@ -84,28 +83,50 @@ def interrupted_when(condition):
         _thread.interrupt_main()
 
     # A process that was started in the background ignores the signal.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    threading.Thread(target=interrupt, daemon=True).start()
+    signal.signal(signal.SIGINT, handler)
+    interrupter = threading.Thread(target=interrupt, daemon=True)
+    interrupter.start()
     with pytest.raises(KeyboardInterrupt):
-        yield
+        yield interrupter
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.mark.parametrize(
     ("shape", "taps", "dtype"),
-    [((2000, 3000), (1, 3001), "f4"), ((3_000_000,), (9001,), "f4"), ((1500, 1500), (101, 101), "u1")],
+    [((200, 60_000), (1, 60_001), "f4"), ((3_000_000,), (200_001,), "f4"), ((3000, 3000), (301, 301), "u1")],
 )
 def test_ctrl_c_ends_a_batch_or_a_single_image(shape, taps, dtype):
     out = np.zeros(shape, np.float32)
     with interrupted_when(lambda: out.flat[0]):
         conv_gemm.convolve(np.ones(shape, dtype), np.ones(taps), "same", out=out, strict=True)
-    assert out.flat[0] and not out.flat[-1]
+    assert out.flat[0] and not out.all()
 
 
-def test_ctrl_c_does_not_wait_for_work_that_cannot_be_cut():
-    has_started, may_end = threading.Event(), threading.Event()
-    with interrupted_when(has_started.is_set):
-        in_background(lambda: (has_started.set(), may_end.wait()))
-    may_end.set()
+@pytest.mark.parametrize("threads", [1, 2])
+def test_no_thread_goes_on_after_ctrl_c(threads):
+    conv_gemm.set_num_threads(threads)
+    # The outputs of one task would take seconds, and there are dozens.
+    data, kernel, out = np.ones(6_000_000), np.ones(5_800_001), np.zeros(200_000)
+    layer = conv_gemm.Conv(kernel[None, None], strict=True)
+    before = set(threading.enumerate())
+    start = time.process_time()
+    with interrupted_when(lambda: time.process_time() > start + 0.5) as interrupter:
+        layer(data[None], out=out[None])
+    assert set(threading.enumerate()) <= before | {interrupter}
+    assert not out.all()
+
+
+def test_a_signal_handler_may_call_the_package():
+    conv_gemm.set_num_threads(1)
+    out, results = np.zeros(3_000_000, np.float32), []
+
+    def handler(*_):
+        results.append(output_bytes())
+        raise KeyboardInterrupt
+
+    with interrupted_when(lambda: out[0], handler):
+        conv_gemm.convolve(np.ones_like(out), np.ones(200_001), "same", out=out, strict=True)
+    assert results == [output_bytes()] and not out.all()
 
 
 def in_a_new_process(program, **environment):

@@ -25,6 +25,11 @@ pub trait Candidate: Display {
         false
     }
 
+    /// The share of its time that it must save to be taken, if its packing is not one of the few that serve all sizes.
+    fn handicap(&self, _: &Problem) -> f64 {
+        0.0
+    }
+
     /// The size of its weights after their transform, if they have one.
     fn transformed_bytes(&self, _: &Problem) -> Option<f64> {
         None

@@ -2,6 +2,8 @@
 
 use std::sync::Mutex;
 
+use crate::layer::cancel::Cancel;
+
 /// Fewer packed weights than this are not worth starting a thread.
 const WEIGHTS_PER_THREAD: usize = 1 << 17;
 
@@ -12,10 +14,15 @@ pub fn fit_bytes(weights: &[f64]) -> bool {
 
 /// Does each of `count` jobs, which pack so many weights in all, on threads of its own. A rayon pool would run the
 /// caller's other tasks meanwhile, and one of them may wait for a lock that the caller holds around planning.
-pub fn share_out<T>(jobs: impl Iterator<Item = T> + Send, [count, weights]: [usize; 2], work: impl Fn(T) + Sync) {
+pub fn share_out<T>(
+    jobs: impl Iterator<Item = T> + Send,
+    [count, weights]: [usize; 2],
+    cancel: &Cancel,
+    work: impl Fn(T) + Sync,
+) {
     let jobs = Mutex::new(jobs);
     on_threads(count.min(weights / WEIGHTS_PER_THREAD), &|| {
-        std::iter::from_fn(|| jobs.lock().ok()?.next()).for_each(&work)
+        std::iter::from_fn(|| jobs.lock().ok()?.next()).take_while(|_| !cancel.is_cancelled()).for_each(&work)
     })
 }
 

@@ -1,13 +1,15 @@
 use conv_pack::{Element, Isa, Layout, Padding, PaddingMode, PerAxis, Result};
 
-use super::kept::KeptPlans;
+use super::kept::Kept;
 use super::plan::Plan;
 use super::ready::Ready;
 use crate::exec::workspace::Workspace;
 use crate::kernel::finish::Activation;
 use crate::layer::algorithm::Algorithm;
+use crate::layer::cancel::{Cancel, NEVER};
 use crate::layer::description::Layer;
 use crate::layer::element::{Byte, Float, Weight};
+use crate::layer::filters::Planning;
 use crate::layer::packings::Packings;
 use crate::layer::quantization::Quantization;
 use crate::layer::stage::{Bias, OutputStage};
@@ -17,9 +19,9 @@ use crate::planner;
 /// A convolution layer with its weights, for inputs of type `X` and outputs of type `Y`.
 ///
 /// The options mean what they do in ONNX's `Conv` and `ConvTranspose`. None of them fails: [`plan`](Self::plan) checks
-/// them all. A `Conv` finds the packed weights of its living plans and of its latest one again, so planning it for another
-/// image size is often cheap. Options that act on the finished sums keep them: the bias, the scales, the activation and the clamp.
-/// Any other forgets them.
+/// them all. A `Conv` chooses among few packings of its weights and keeps them, so planning it for another image size is
+/// cheap. Options that act on the finished sums keep them too: the bias, the scales, the activation and the clamp. Any other
+/// forgets them.
 ///
 /// | weights | starts as | can become |
 /// | --- | --- | --- |
@@ -38,7 +40,7 @@ use crate::planner;
 pub struct Conv<X = f32, Y = X> {
     pub(super) layer: Layer,
     packings: Packings,
-    plans: KeptPlans<X, Y>,
+    kept: Kept<X, Y>,
 }
 
 impl<X: Element, Y: Element> Conv<X, Y> {
@@ -50,7 +52,7 @@ impl<X: Element, Y: Element> Conv<X, Y> {
     }
 
     pub(super) fn of(layer: Layer) -> Self {
-        Conv { layer, packings: Packings::default(), plans: KeptPlans::default() }
+        Conv { layer, packings: Packings::default(), kept: Kept::default() }
     }
 
     fn with<X2: Element, Y2: Element>(mut self, change: impl FnOnce(&mut Layer)) -> Conv<X2, Y2> {
@@ -60,7 +62,7 @@ impl<X: Element, Y: Element> Conv<X, Y> {
 
     fn with_stage<Y2>(mut self, change: impl FnOnce(&mut OutputStage)) -> Conv<X, Y2> {
         change(&mut self.layer.stage);
-        Conv { layer: self.layer, packings: self.packings, plans: KeptPlans::default() }
+        Conv { layer: self.layer, packings: self.packings, kept: self.kept.only_packings() }
     }
 
     /// The order of the weights. With [`Layout::Nhwc`] they and their shape are `K x kernel... x C/G`. Default
@@ -176,17 +178,36 @@ impl<X: Element, Y: Element> Conv<X, Y> {
 
     /// Checks the layer for images of this spatial size, chooses an algorithm and packs the weights.
     ///
+    /// The layer keeps the plans of its last 16 sizes, and its last 8 packings as far as they fit twice the largest. A
+    /// packing that is needed again after it had to make room stays in any case.
+    ///
     /// # Errors
     /// A shape, length or parameter is wrong, integer sums could pass 32 bits, a forced algorithm or instruction set
     /// cannot do the layer, or the packed weights cannot be allocated.
     pub fn plan(&self, input_size: &[usize]) -> Result<Plan<X, Y>> {
-        Ready::new(&self.layer, &self.packings, [X::FORMAT, Y::FORMAT], input_size, None).map(Plan::new)
+        self.plan_unless(input_size, &NEVER)
+    }
+
+    /// [`plan`](Self::plan) with a flag that ends the packing early.
+    ///
+    /// # Errors
+    /// Those of [`plan`](Self::plan), or the flag was set before the weights were packed.
+    pub fn plan_unless(&self, input_size: &[usize], cancel: &Cancel) -> Result<Plan<X, Y>> {
+        if let Some(plan) = self.find_plan(input_size) {
+            return Ok(plan);
+        }
+        let plan = Plan::new(Ready::new(&self.layer, self.planning(cancel), [X::FORMAT, Y::FORMAT], input_size, None)?);
+        self.kept.keep(plan.clone());
+        Ok(plan)
+    }
+
+    fn planning<'a>(&'a self, cancel: &'a Cancel) -> Planning<'a> {
+        Planning { packings: &self.packings, cancel }
     }
 
     /// Convolves any number of whole images of this spatial size, and gives the output with its shape.
     ///
-    /// The layer keeps its plans for the last 16 sizes, as far as their packed weights fit 1.3 times the largest. A
-    /// size that had to be planned three times stays in any case. Any number of threads may call this at once.
+    /// It takes the [plan](Self::plan) for that size. Any number of threads may call this at once.
     ///
     /// ```
     /// use conv_gemm::{Conv, Workspace};
@@ -200,33 +221,33 @@ impl<X: Element, Y: Element> Conv<X, Y> {
     /// # Errors
     /// Those of [`plan`](Self::plan) and of [`Plan::run`].
     pub fn run(&self, images: &[X], input_size: &[usize], workspace: &mut Workspace) -> Result<(Vec<Y>, Vec<usize>)> {
-        let plan = self.kept_plan(input_size)?;
+        let plan = self.plan_unless(input_size, workspace.cancel())?;
         Ok((plan.run_new(images, workspace)?, plan.output_shape(images.len() / plan.input_len())))
     }
 
-    /// The plan that [`run`](Self::run) takes for a size, for a caller with a residual or with an output of its own.
+    /// Another name for [`plan`](Self::plan).
     ///
     /// # Errors
-    /// Those of [`plan`](Self::plan).
+    /// Those of `plan`.
     pub fn kept_plan(&self, input_size: &[usize]) -> Result<Plan<X, Y>> {
-        if let Some(plan) = self.plans.find(input_size) {
-            return Ok(plan);
-        }
-        let plan = self.plan(input_size)?;
-        self.plans.keep(plan.clone());
-        Ok(plan)
+        self.plan(input_size)
+    }
+
+    /// The plan that is kept for a size, if there is one. This never plans, and so is always quick.
+    pub fn find_plan(&self, input_size: &[usize]) -> Option<Plan<X, Y>> {
+        self.kept.find(input_size)
     }
 
     /// The names of all the plans that can do the layer, from the cheapest, for tests and for fitting prices.
     #[doc(hidden)]
     pub fn variants(&self, input_size: &[usize]) -> Result<Vec<String>> {
-        planner::names(&self.layer, &self.layer.check(&self.packings, X::FORMAT, input_size)?)
+        planner::names(&self.layer, &self.layer.check(self.planning(&NEVER), X::FORMAT, input_size)?)
     }
 
     /// The plan with one of those names.
     #[doc(hidden)]
     pub fn plan_variant(&self, input_size: &[usize], name: &str) -> Result<Plan<X, Y>> {
-        Ready::new(&self.layer, &self.packings, [X::FORMAT, Y::FORMAT], input_size, Some(name)).map(Plan::new)
+        Ready::new(&self.layer, self.planning(&NEVER), [X::FORMAT, Y::FORMAT], input_size, Some(name)).map(Plan::new)
     }
 }
 

@@ -1,85 +1,117 @@
-//! The plans that a layer keeps for the sizes that it has met last.
+//! What a layer keeps from one planning to the next: its recent packings, and the plans of its recent sizes.
+//!
+//! This is the only policy of its kind. [`Packings`](crate::layer::packings::Packings) finds a packing for as long as
+//! anything holds it, and the adapters hold none.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use conv_pack::Element;
 
 use super::plan::Plan;
+use crate::exec::schedule::Schedule;
 
-const MOST: usize = 16;
-/// Their packings may take this many times what the largest one has, and so many bytes more.
-const ROOM: f64 = 1.3;
+const MOST_PLANS: usize = 16;
+const MOST_PACKINGS: usize = 8;
+/// The packings may take this many times the bytes of the largest, and so many bytes more. The planner's usual tiles
+/// grow by factors of two or more, so all of them fit.
+const ROOM: usize = 2;
 const SPARE_BYTES: usize = 256 << 10;
-/// A size that has been planned this often takes turns with others, as in a pyramid. It stays, whatever it takes.
-const REGULAR: usize = 3;
 
+/// Plans with the same name and the same size of weights share their packing.
 #[derive(Clone, Debug)]
-struct Entry<X, Y> {
-    size: Vec<usize>,
-    /// `None` if it had to make room.
-    plan: Option<Plan<X, Y>>,
-    times_planned: usize,
+struct Packing {
+    name: String,
+    bytes: usize,
+    /// What keeps it alive, or `None` if it had to make room.
+    holder: Option<Arc<Schedule>>,
+    /// Whether it was needed again after it had made room. It then takes turns with others, and stays whatever its size.
+    has_returned: bool,
 }
 
+impl Packing {
+    fn serves<X: Element, Y: Element>(&self, plan: &Plan<X, Y>) -> bool {
+        self.name == plan.name() && self.bytes == plan.weight_bytes()
+    }
+}
+
+/// Both lists start with what was used longest ago.
 #[derive(Clone, Debug)]
 struct Recent<X, Y> {
-    /// From the one that was used longest ago.
-    entries: Vec<Entry<X, Y>>,
-    largest_bytes: usize,
+    packings: Vec<Packing>,
+    plans: Vec<Plan<X, Y>>,
 }
 
-/// The lock is never held while planning or running.
-#[derive(Debug)]
-pub struct KeptPlans<X, Y>(Mutex<Recent<X, Y>>);
+impl<X: Element, Y: Element> Recent<X, Y> {
+    /// Makes the packing of a plan the latest, and drops those that no longer fit.
+    fn hold_packing(&mut self, plan: &Plan<X, Y>) {
+        let packings = &mut self.packings;
+        let earlier = packings.iter().position(|packing| packing.serves(plan)).map(|index| packings.remove(index));
+        packings.push(Packing {
+            name: plan.name().to_owned(),
+            bytes: plan.weight_bytes(),
+            holder: Some(plan.ready.schedule.clone()),
+            has_returned: earlier.is_some_and(|earlier| earlier.has_returned || earlier.holder.is_none()),
+        });
+        packings.drain(..packings.len().saturating_sub(MOST_PACKINGS));
 
-impl<X, Y> KeptPlans<X, Y> {
-    fn recent(&self) -> MutexGuard<'_, Recent<X, Y>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-impl<X: Element, Y: Element> KeptPlans<X, Y> {
-    pub fn find(&self, input_size: &[usize]) -> Option<Plan<X, Y>> {
-        let entries = &mut self.recent().entries;
-        let index = entries.iter().rposition(|entry| entry.size == input_size)?;
-        entries[index..].rotate_left(1);
-        entries.last()?.plan.clone()
-    }
-
-    pub fn keep(&self, plan: Plan<X, Y>) {
-        let Recent { entries, largest_bytes } = &mut *self.recent();
-        *largest_bytes = plan.weight_bytes().max(*largest_bytes);
-        let size = plan.input_size().to_vec();
-        let earlier = entries.iter().position(|entry| entry.size == size).map(|index| entries.remove(index));
-        entries.push(Entry { size, plan: Some(plan), times_planned: 1 + earlier.map_or(0, |it| it.times_planned) });
-        entries.drain(..entries.len().saturating_sub(MOST));
-
-        let mut room = (ROOM * *largest_bytes as f64) as usize + SPARE_BYTES;
-        let mut packings = Vec::new();
-        for entry in entries.iter_mut().rev() {
-            let Some(plan) = &entry.plan else { continue };
-            let packing = (plan.name().to_owned(), plan.weight_bytes());
-            if packings.contains(&packing) {
-                continue;
-            }
-            if packing.1 <= room || entry.times_planned >= REGULAR {
-                room = room.saturating_sub(packing.1);
-                packings.push(packing);
+        let largest = packings.iter().map(|packing| packing.bytes).max().unwrap_or(0);
+        let mut room = ROOM * largest + SPARE_BYTES;
+        for packing in packings.iter_mut().rev().filter(|packing| packing.holder.is_some()) {
+            if packing.bytes <= room || packing.has_returned {
+                room = room.saturating_sub(packing.bytes);
             } else {
-                entry.plan = None;
+                packing.holder = None;
             }
         }
     }
 }
 
-impl<X, Y> Default for KeptPlans<X, Y> {
-    fn default() -> Self {
-        KeptPlans(Mutex::new(Recent { entries: Vec::new(), largest_bytes: 0 }))
+/// The lock is never held while planning or running.
+#[derive(Debug)]
+pub struct Kept<X, Y>(Mutex<Recent<X, Y>>);
+
+impl<X, Y> Kept<X, Y> {
+    fn recent(&self) -> MutexGuard<'_, Recent<X, Y>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The packings without the plans, for a layer whose epilogue changes.
+    pub fn only_packings<Y2>(self) -> Kept<X, Y2> {
+        let packings = std::mem::take(&mut self.recent().packings);
+        Kept(Mutex::new(Recent { packings, plans: Vec::new() }))
     }
 }
 
-impl<X: Clone, Y: Clone> Clone for KeptPlans<X, Y> {
+impl<X: Element, Y: Element> Kept<X, Y> {
+    pub fn find(&self, input_size: &[usize]) -> Option<Plan<X, Y>> {
+        let Recent { packings, plans } = &mut *self.recent();
+        let index = plans.iter().rposition(|plan| plan.input_size() == input_size)?;
+        plans[index..].rotate_left(1);
+        let plan = plans.last()?;
+        let index = packings.iter().rposition(|packing| packing.serves(plan))?;
+        packings[index..].rotate_left(1);
+        Some(plan.clone())
+    }
+
+    pub fn keep(&self, plan: Plan<X, Y>) {
+        let recent = &mut *self.recent();
+        recent.hold_packing(&plan);
+        let Recent { packings, plans } = recent;
+        let is_held = |plan: &Plan<X, Y>| packings.iter().any(|it| it.holder.is_some() && it.serves(plan));
+        plans.retain(|other| other.input_size() != plan.input_size() && is_held(other));
+        plans.push(plan);
+        plans.drain(..plans.len().saturating_sub(MOST_PLANS));
+    }
+}
+
+impl<X, Y> Default for Kept<X, Y> {
+    fn default() -> Self {
+        Kept(Mutex::new(Recent { packings: Vec::new(), plans: Vec::new() }))
+    }
+}
+
+impl<X: Clone, Y: Clone> Clone for Kept<X, Y> {
     fn clone(&self) -> Self {
-        KeptPlans(Mutex::new(self.recent().clone()))
+        Kept(Mutex::new(self.recent().clone()))
     }
 }

@@ -11,8 +11,10 @@ use crate::exec::schedule::{Runner, Tensors, run_one};
 use crate::exec::workspace::Workspace;
 use crate::kernel::finish::Epilogue;
 use crate::kernel::finish::{OutputBytes, Residual};
+use crate::layer::cancel::NEVER;
 use crate::layer::description::Layer;
 use crate::layer::element::{Byte, Weight};
+use crate::layer::filters::Planning;
 use crate::layer::packings::Packings;
 use crate::layer::problem::{Placement, Problem};
 use crate::layer::quantization::Quantization;
@@ -180,7 +182,7 @@ impl PackedMatrix<u8, i32> {
 impl Shared {
     fn new(layer: &Layer, formats: [Format; 2], a_zero_point: i32) -> Result<Shared> {
         let packings = Packings::default();
-        let checked = layer.check(&packings, formats[0], &[1])?;
+        let checked = layer.check(Planning { packings: &packings, cancel: &NEVER }, formats[0], &[1])?;
         let (part, input) = (&checked.lowerings[0][0], Quantization::new(1.0, a_zero_point));
         let epilogue = layer.stage.epilogue(formats, part.problem.filters, input, &checked.magnitudes()?)?;
         Ok(Shared { gemm: Gemm::new(part)?, epilogue, input: input.bytes(formats[0]) })

@@ -38,7 +38,8 @@ impl<X: Element, Y: Element> Plan<X, Y> {
     /// Convolves any number of whole images into `output`.
     ///
     /// # Errors
-    /// A length is wrong, or the workspace cannot grow. The output is then untouched.
+    /// A length is wrong, or the workspace cannot grow. The output is then untouched. A run that is
+    /// [cancelled](crate::Cancel) leaves it written in part.
     pub fn run_into(&self, images: &[X], output: &mut [Y], workspace: &mut Workspace) -> Result<()> {
         self.run_with(Run::new(images, output), workspace)
     }
@@ -46,7 +47,7 @@ impl<X: Element, Y: Element> Plan<X, Y> {
     /// The same with a residual, or with tensors that are part of wider ones.
     ///
     /// # Errors
-    /// A length or a range of channels is wrong, or the workspace cannot grow. The output is then untouched.
+    /// Those of [`run_into`](Self::run_into), or a range of channels is wrong.
     pub fn run_with(&self, run: Run<'_, X, Y>, workspace: &mut Workspace) -> Result<()> {
         self.ready.run(&self.numbers, run.into_bytes(), workspace)
     }
@@ -109,6 +110,12 @@ impl<X: Element, Y: Element> Plan<X, Y> {
     /// The most that a [`Workspace`] grows to for this plan, on all threads of the current rayon pool and for any batch.
     pub fn workspace_bytes(&self) -> usize {
         self.ready.schedule.workspace_bytes()
+    }
+
+    /// The planner's estimate of the cycles that one image takes one core. It is rough, and tells whether waking threads
+    /// is worth it.
+    pub fn estimated_cycles(&self) -> f64 {
+        self.ready.schedule.cycles()
     }
 
     /// The work that the planner counted, for fitting its prices.

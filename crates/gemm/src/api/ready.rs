@@ -16,8 +16,7 @@ use crate::kernel::finish::Residual;
 use crate::layer::algorithm::Algorithm;
 use crate::layer::check::ImageShape;
 use crate::layer::description::Layer;
-use crate::layer::filters::Magnitudes;
-use crate::layer::packings::Packings;
+use crate::layer::filters::{Magnitudes, Planning};
 use crate::layer::quantization::Quantization;
 use crate::layer::stage::OutputStage;
 use crate::planner;
@@ -52,12 +51,12 @@ impl Ready {
     /// Checks, chooses and packs. With a `name`, only that variant is chosen.
     pub fn new(
         layer: &Layer,
-        packings: &Packings,
+        planning: Planning<'_>,
         formats: [Format; 2],
         input_size: &[usize],
         name: Option<&str>,
     ) -> Result<(Ready, Numbers)> {
-        let checked = layer.check(packings, formats[0], input_size)?;
+        let checked = layer.check(planning, formats[0], input_size)?;
         let magnitudes = checked.magnitudes()?;
         let epilogue = layer.stage.epilogue(formats, checked.output.channels, layer.input, &magnitudes)?;
         let choice = planner::choose(layer, &checked, name)?;
@@ -80,7 +79,6 @@ impl Ready {
             stage: layer.stage.clone(),
             magnitudes,
         };
-        packings.hold(ready.schedule.clone());
         Ok((ready, Numbers { epilogue, input: layer.input.bytes(formats[0]) }))
     }
 

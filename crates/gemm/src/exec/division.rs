@@ -14,6 +14,7 @@ use super::split::Split;
 use super::threads::Team;
 use super::tiling::TileRun;
 use crate::kernel::finish::Area;
+use crate::layer::cancel::Cancel;
 use crate::layer::problem::Problem;
 
 /// Some outputs of a problem, which one thread computes.
@@ -24,6 +25,7 @@ pub struct Task<'a> {
     block: OutputBox,
     group: usize,
     columns: Range<usize>,
+    cancel: &'a Cancel,
 }
 
 impl<'a> Task<'a> {
@@ -39,6 +41,11 @@ impl<'a> Task<'a> {
     /// Its columns, within the group.
     pub fn columns(&self) -> Range<usize> {
         self.columns.clone()
+    }
+
+    /// The run's flag, for a task that may take long.
+    pub fn cancel(&self) -> &'a Cancel {
+        self.cancel
     }
 
     #[inline]
@@ -137,10 +144,19 @@ pub(super) fn spread_one(problem: &Problem, whole: &Area<'_>, split: Split, team
 fn spread(problems: &[Problem], whole: &Area<'_>, splits: &[Split], team: &mut Team<'_>, work: &Work<'_>) {
     let (shared, count) = (SharedArea(whole), problems.len());
     let longest = splits.iter().map(Split::len).max().unwrap_or(0);
+    let cancel = team.cancel;
     team.spread(longest * count, &|memory, numbers| {
         let task = |index: usize, number: usize| {
             let (block, group, columns) = splits[index].get(number);
-            Task { whole: shared.get(), problem: &problems[index], split: &splits[index], block, group, columns }
+            Task {
+                whole: shared.get(),
+                problem: &problems[index],
+                split: &splits[index],
+                block,
+                group,
+                columns,
+                cancel,
+            }
         };
         if count == 1 {
             return work(0, memory, &mut numbers.map(|number| task(0, number)));

@@ -39,7 +39,7 @@ pub trait Runner: Debug + Send + Sync {
     /// The tasks of a batch.
     fn split(&self, batch: usize, threads: usize) -> Split;
 
-    /// Does some of those tasks, and writes each of their outputs once.
+    /// Does some of those tasks, and writes each of their outputs once. It may leave a task that is cancelled.
     fn run(&self, input: &Input<'_>, scratch: &mut Scratch<'_>, tasks: &mut dyn Iterator<Item = Task<'_>>);
 }
 
@@ -129,6 +129,10 @@ impl Schedule {
         (Schedule::new(runners, parts, gaps, share * self.cycles), inputs.map(|input| input.stored))
     }
 
+    pub fn cycles(&self) -> f64 {
+        self.cycles
+    }
+
     pub fn weight_bytes(&self) -> usize {
         self.runners.iter().map(|runner| runner.weight_bytes()).sum()
     }
@@ -154,7 +158,7 @@ impl Schedule {
                 tasks.for_each(|task| gaps.fill(&task))
             });
         }
-        Ok(())
+        team.cancel.check()
     }
 }
 
@@ -173,5 +177,5 @@ pub fn run_one(
     spread_one(runner.problem(), &whole, split, &mut team, &|_, memory, tasks| {
         runner.run(&input, &mut Scratch::new(memory), tasks)
     });
-    Ok(())
+    team.cancel.check()
 }

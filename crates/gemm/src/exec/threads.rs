@@ -1,5 +1,5 @@
 //! Spreads numbered tasks over the threads of a pool, without allocating. It trusts the pool with nothing: each task is
-//! done exactly once, however often an index is called.
+//! done exactly once, however often an index is called, unless the run is cancelled.
 
 use std::any::Any;
 use std::ops::Range;
@@ -11,6 +11,7 @@ use conv_pack::Buffer;
 
 use super::pool::Pool;
 use crate::kernel::bounds::part;
+use crate::layer::cancel::Cancel;
 
 /// The consecutive tasks that one thread starts with. It takes them from the front, so that it meets the same data on
 /// every run; threads that have run out take them from the back.
@@ -63,12 +64,16 @@ pub struct Tasks<'a> {
     seats: &'a [Seat],
     thread: usize,
     emptied: usize,
+    cancel: &'a Cancel,
 }
 
 impl Iterator for Tasks<'_> {
     type Item = usize;
 
     fn next(&mut self) -> Option<usize> {
+        if self.cancel.is_cancelled() {
+            return None;
+        }
         while self.emptied < self.seats.len() {
             let share = &self.seats[(self.thread + self.emptied) % self.seats.len()].share;
             if !share.claim() {
@@ -88,6 +93,7 @@ pub struct Team<'a> {
     pub pool: &'a dyn Pool,
     pub seats: &'a mut [Seat],
     pub bytes_each: usize,
+    pub cancel: &'a Cancel,
 }
 
 impl Team<'_> {
@@ -98,11 +104,13 @@ impl Team<'_> {
             seat.share = Share { tasks: part(tasks, threads, thread), ..Share::default() };
         }
         let seats = &self.seats[..threads];
+        let cancel = self.cancel;
         let take_seat = move |thread: usize| {
             let Some(Ok(mut own)) = seats.get(thread).map(|seat| seat.belongings.try_lock()) else { return };
             let memory = &mut own.memory.as_mut_slice()[..bytes_each];
+            let tasks = Tasks { seats, thread, emptied: 0, cancel };
             // A pool may be foreign code, which no panic may cross.
-            if let Err(panic) = catch_unwind(AssertUnwindSafe(|| work(memory, Tasks { seats, thread, emptied: 0 }))) {
+            if let Err(panic) = catch_unwind(AssertUnwindSafe(|| work(memory, tasks))) {
                 own.panic = Some(panic);
             }
         };

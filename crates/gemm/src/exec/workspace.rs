@@ -7,6 +7,7 @@ use conv_pack::{Buffer, Result};
 use super::pool::{Alone, Pool, Rayon};
 use super::split::Split;
 use super::threads::{Seat, Team};
+use crate::layer::cancel::Cancel;
 
 /// Less work than this for each thread, in cycles, is not worth handing over.
 const CYCLES_PER_THREAD: f64 = 10_000.0;
@@ -20,6 +21,7 @@ pub struct Workspace {
     seats: Vec<Seat>,
     splits: Vec<Split>,
     pool: Option<AssertUnwindSafe<Arc<dyn Pool>>>,
+    cancel: Arc<Cancel>,
     /// The threads that runs are cut for, in place of those that they are worth.
     cut_for: Option<usize>,
 }
@@ -51,6 +53,17 @@ impl Workspace {
         Workspace { cut_for: Some(threads.max(1)), ..Workspace::default() }
     }
 
+    /// Lets a flag end its runs early, and the planning that [`Conv::run`](crate::Conv::run) does for them. It takes the
+    /// place of the flag before it.
+    pub fn set_cancel(&mut self, cancel: Arc<Cancel>) {
+        self.cancel = cancel;
+    }
+
+    /// The flag that ends its runs. A new workspace has one of its own.
+    pub fn cancel(&self) -> &Cancel {
+        &self.cancel
+    }
+
     /// How many threads a run of about this many cycles should use.
     pub(super) fn threads_for(&self, cycles: f64) -> usize {
         let worthwhile = || or_rayon(&self.pool).threads().min((cycles / CYCLES_PER_THREAD) as usize).max(1);
@@ -79,7 +92,7 @@ impl Workspace {
                 memory.as_mut_slice::<u8>()[..bytes_each].fill(0xff);
             }
         }
-        Ok((Team { pool, seats, bytes_each }, &mut self.splits))
+        Ok((Team { pool, seats, bytes_each, cancel: &self.cancel }, &mut self.splits))
     }
 }
 

@@ -5,9 +5,8 @@ use std::sync::Arc;
 use conv_pack::{Axis, Error, Format, Geometry, Isa, Layout, PaddingMode, Result, checked_product, ensure};
 
 use super::description::Layer;
-use super::filters::{Filters, Magnitudes};
+use super::filters::{Filters, Magnitudes, Planning};
 use super::originals::{Order, Taps};
-use super::packings::Packings;
 use super::phases::{self, Phases};
 use super::problem::{Placement, Problem};
 use super::quantization::check_zero_point;
@@ -55,7 +54,7 @@ impl Checked<'_> {
 }
 
 impl Layer {
-    pub fn check<'a>(&'a self, packings: &'a Packings, input: Format, input_size: &[usize]) -> Result<Checked<'a>> {
+    pub fn check<'a>(&'a self, planning: Planning<'a>, input: Format, input_size: &[usize]) -> Result<Checked<'a>> {
         let shape = &self.shape;
         let groups = self.groups;
         let cpu = self.isa.unwrap_or_else(Isa::best).require()?;
@@ -114,7 +113,7 @@ impl Layer {
             let problem = problem.lowered();
             Ok(Part {
                 problem,
-                filters: Filters::new(weights, &self.weight_zero_points, packings, &problem, order, taps)?,
+                filters: Filters::new(weights, &self.weight_zero_points, planning, &problem, order, taps)?,
             })
         };
         let lower = |phases: &Phases| phases.parts(&whole)?.map(|(problem, taps)| part(problem, taps)).collect();

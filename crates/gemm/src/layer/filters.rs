@@ -5,13 +5,23 @@ use std::sync::Arc;
 
 use conv_pack::{Result, zeros};
 
+use super::cancel::Cancel;
 use super::originals::{Order, Originals, Taps, WeightBlock};
 use super::packings::{Keeping, Packings, Selection};
 use super::problem::Problem;
 use super::weights::Weights;
 
+/// What one planning of a layer works with.
+#[derive(Clone, Copy)]
+pub struct Planning<'a> {
+    pub packings: &'a Packings,
+    pub cancel: &'a Cancel,
+}
+
 pub struct Filters<'a> {
     pub originals: Arc<Originals>,
+    /// A packer may stop anywhere once this is set. What it has made is then dropped.
+    pub cancel: &'a Cancel,
     packings: &'a Packings,
     problem: Problem,
     /// Where each tap lies from the start of its filter.
@@ -42,13 +52,13 @@ impl<'a> Filters<'a> {
     pub fn new(
         weights: &Weights,
         zero_points: &[i32],
-        packings: &'a Packings,
+        Planning { packings, cancel }: Planning<'a>,
         problem: &Problem,
         order: Order,
         taps: [Taps; 3],
     ) -> Result<Filters<'a>> {
         let originals = Arc::new(Originals::new(weights, zero_points, problem, order, taps)?);
-        Ok(Filters { originals, packings, problem: *problem, taps: order.offsets(taps)? })
+        Ok(Filters { originals, cancel, packings, problem: *problem, taps: order.offsets(taps)? })
     }
 
     /// A weight less its zero point.
@@ -99,12 +109,18 @@ impl<'a> Filters<'a> {
 
     /// What `pack` makes of these weights, unless a plan has it for this type and variant. It must depend on no image size.
     pub fn packed<T: Any + Send + Sync>(&self, variant: &[usize], pack: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
-        self.packings.get_or_pack((self.selection(), variant), Keeping::WhileInUse, pack)
+        self.packings.get_or_pack((self.selection(), variant), Keeping::WhileInUse, || self.unless_cancelled(pack))
     }
 
     /// The same for something small, which the layer keeps.
     pub fn remembered<T: Any + Send + Sync>(&self, find: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
-        self.packings.get_or_pack((self.selection(), &[]), Keeping::Always, find)
+        self.packings.get_or_pack((self.selection(), &[]), Keeping::Always, || self.unless_cancelled(find))
+    }
+
+    fn unless_cancelled<T>(&self, make: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.cancel.check()?;
+        let made = make()?;
+        self.cancel.check().map(|()| made)
     }
 
     fn selection(&self) -> Selection {

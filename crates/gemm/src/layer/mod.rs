@@ -1,6 +1,7 @@
 //! The checked problem, the weights with their kept packings, and the numbers of the epilogue.
 
 pub mod algorithm;
+pub mod cancel;
 pub mod check;
 pub mod crop;
 pub mod description;

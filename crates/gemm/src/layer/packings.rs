@@ -30,7 +30,6 @@ struct Store {
     /// By their type, by the part of the layer that they are for, and by their variant.
     table: HashMap<(TypeId, Selection, Vec<usize>), Weak<Anything>>,
     lasting: Vec<Arc<Anything>>,
-    latest: Option<Arc<Anything>>,
 }
 
 #[derive(Debug, Default)]
@@ -60,15 +59,12 @@ impl Packings {
 
     fn insert(&self, key: (TypeId, Selection, Vec<usize>), packing: Arc<Anything>, keeping: Keeping) {
         let mut store = self.store();
+        // Sweeping only when the table is full keeps the many parts of a transposed layer from taking quadratic time.
+        if store.table.len() == store.table.capacity() {
+            store.table.retain(|_, packing| packing.strong_count() > 0);
+        }
         store.table.insert(key, Arc::downgrade(&packing));
         store.lasting.extend((keeping == Keeping::Always).then_some(packing));
-    }
-
-    /// Keeps what uses the packings of the latest plan, so that those outlive it until the next.
-    pub fn hold(&self, user: Arc<Anything>) {
-        let earlier = self.store().latest.replace(user);
-        drop(earlier);
-        self.store().table.retain(|_, packing| packing.strong_count() > 0);
     }
 }
 

@@ -3,6 +3,9 @@
 //! A cost is the work that a candidate counts, at the CPU's prices. It never sees a clock, a cache size or the threads,
 //! so the same layer gives the same bits on every machine that has the instruction set. A reproducible layer is planned for
 //! one model of a CPU, whichever it runs on.
+//!
+//! Transforming the weights can take ten runs, and neighbouring sizes have different cheapest tiles at nearly the same cost. So
+//! each algorithm has a few usual tiles, and any other bears a *handicap*. A layer whose sizes change then meets few packings.
 
 use conv_pack::cpu::Counts;
 use conv_pack::{Error, Result};
@@ -19,6 +22,11 @@ const MAX_TRANSFORMED_BYTES: usize = 256 << 20;
 /// Refinements are taken to be at most this many times as fast as the best coarse candidate of their algorithm.
 const REFINED_GAIN: f64 = 2.0;
 
+/// The cycles that packing takes for each byte of transformed weights. No handicap is larger than that.
+const PACKING_CYCLES: f64 = 3.0;
+/// The handicap of a transform of a transposed layer's phases one by one, where they could be joined.
+const APART_HANDICAP: f64 = 0.1;
+
 /// A candidate for all the parts of one lowering.
 pub struct Choice<'a> {
     pub candidate: Box<dyn Candidate>,
@@ -26,6 +34,8 @@ pub struct Choice<'a> {
     /// For the expected batch.
     pub counts: Counts,
     pub cycles: f64,
+    /// The cycles with the handicap, by which it is ranked.
+    score: f64,
 }
 
 impl Choice<'_> {
@@ -44,14 +54,15 @@ impl Choice<'_> {
     }
 }
 
-fn check(layer: &Layer, candidate: &dyn Candidate, problems: &[Problem]) -> Result<(), Refusal> {
+/// Tells the size of its transformed weights, which is 0 for a candidate without a transform.
+fn check(layer: &Layer, candidate: &dyn Candidate, problems: &[Problem]) -> Result<f64, Refusal> {
     problems.iter().try_for_each(|problem| candidate.check(problem))?;
     Refusal::Strict.unless(!layer.strict || candidate.is_plain())?;
     let sizes = problems.iter().filter_map(|problem| candidate.transformed_bytes(problem));
-    let Some(bytes) = sizes.reduce(|all, bytes| all + bytes) else { return Ok(()) };
+    let Some(bytes) = sizes.reduce(|all, bytes| all + bytes) else { return Ok(0.0) };
     let limit =
         problems.iter().map(|problem| candidate.allowed_bytes(problem)).sum::<f64>().max(MAX_TRANSFORMED_BYTES as f64);
-    Refusal::WeightMemory(bytes, limit as usize).unless(bytes < limit)
+    Refusal::WeightMemory(bytes, limit as usize).unless(bytes < limit).map(|()| bytes)
 }
 
 fn is_hopeless(algorithm: Algorithm, choices: &[Choice<'_>]) -> bool {
@@ -72,22 +83,30 @@ fn rank<'a>(layer: &Layer, checked: &'a Checked<'a>, thorough: bool) -> (Vec<Cho
         let problems: Vec<Problem> = parts.iter().map(|part| part.problem.for_deciding()).collect();
         let candidates = candidates(problems.first().unwrap_or(&whole)).into_iter();
         let first = choices.len();
+        let joins_more = |other: &Vec<Part<'_>>| matches!(&other[..], [part, ..] if other.len() < parts.len() && !part.problem.is_ragged());
+        let lowering_handicap = if checked.lowerings.iter().any(joins_more) { APART_HANDICAP } else { 0.0 };
         for candidate in candidates.filter(|each| [Algorithm::Auto, each.algorithm()].contains(&layer.algorithm)) {
             if !thorough && candidate.is_refinement() && is_hopeless(candidate.algorithm(), &choices[first..]) {
                 continue;
             }
-            if let Err(refusal) = check(layer, &*candidate, &problems) {
-                refusals.push(refusal);
-                continue;
-            }
+            let bytes = match check(layer, &*candidate, &problems) {
+                Ok(bytes) => bytes,
+                Err(refusal) => {
+                    refusals.push(refusal);
+                    continue;
+                }
+            };
             let counts = problems
                 .iter()
                 .fold(Counts::default(), |all, problem| all + candidate.counts(problem, layer.expected_batch));
-            choices.push(Choice { candidate, parts, counts, cycles: counts.cycles(whole.cpu.prices) });
+            let cycles = counts.cycles(whole.cpu.prices);
+            let handicap = lowering_handicap + candidate.handicap(problems.first().unwrap_or(&whole));
+            let score = cycles + (handicap * cycles).min(PACKING_CYCLES * bytes);
+            choices.push(Choice { candidate, parts, counts, cycles, score });
         }
     }
     // Floats that are not negative are in the order of their bits.
-    choices.sort_by_cached_key(|choice| choice.cycles.to_bits());
+    choices.sort_by_cached_key(|choice| choice.score.to_bits());
     (choices, refusals)
 }
 

@@ -1,5 +1,6 @@
 //! One layer for images of any size.
 
+use std::collections::HashSet;
 use std::mem::MaybeUninit;
 
 use conv_gemm::{Algorithm, Conv, Layout, Workspace};
@@ -44,26 +45,49 @@ fn the_plans_of_the_last_sixteen_sizes_are_kept() {
     assert!(is_kept(1) && is_kept(3) && !is_kept(2));
 }
 
-#[test]
-fn large_packings_make_room_unless_their_sizes_take_turns() {
-    // Being reproducible, it has the same tiles on every CPU.
-    let conv =
-        Conv::new(&uniform(1, 32 * 32 * 49), &[32, 32, 7, 7]).algorithm(Algorithm::Fft).padding(3).reproducible();
-    let sizes = [[26, 26], [18, 34]];
-    let [first, second] = sizes.map(|size| conv.plan(&size).unwrap().weight_bytes());
-    let room = first.max(second) * 13 / 10 + (256 << 10);
-    assert!(first != second && first + second > room, "{first} and {second}");
-    // A plan that was kept needs no new buffer.
-    let packs =
-        |turn: usize| pool(1).install(|| with_last_buffer(|| conv.kept_plan(&sizes[turn % 2]).unwrap()).1.is_some());
-    assert_eq!([0, 1, 2, 3, 4, 5, 6, 7].map(packs), [true, true, true, true, true, true, false, false]);
+/// Whether planning for a size allocates a buffer, as only packing does.
+fn packs(conv: &Conv, size: &[usize]) -> bool {
+    pool(1).install(|| with_last_buffer(|| conv.plan(size).unwrap()).1.is_some())
 }
 
 #[test]
-fn a_packing_outlives_its_plan_until_the_next_and_an_option_of_the_sums() {
+fn sizes_that_change_meet_few_packings_and_make_each_once() {
+    let lengths: Vec<_> = (0..40).map(|turn| vec![120 + turn * 149 % 360]).collect();
+    let images: Vec<_> = (0..40).map(|turn| vec![7 + turn * 13 % 33, 7 + turn * 19 % 31]).collect();
+    let dense = |shape: &[usize]| Conv::new(&uniform(1, shape.iter().product()), shape).padding(shape[2] / 2);
+    let layers = [
+        (dense(&[128, 128, 11]), &lengths),
+        (dense(&[128, 128, 7]).dilation(3), &lengths),
+        (dense(&[128, 32, 16]).transposed().stride(8), &lengths),
+        (dense(&[96, 96, 3, 3]), &images),
+    ];
+    for (conv, sizes) in layers {
+        let names: HashSet<_> = sizes.iter().map(|size| conv.variants(size).unwrap().remove(0)).collect();
+        let packings = sizes.iter().chain(sizes).filter(|size| packs(&conv, size)).count();
+        assert!(packings <= names.len() && names.len() <= 4, "{packings} packings for {names:?}");
+    }
+}
+
+#[test]
+fn packings_make_room_past_twice_the_largest_unless_they_return() {
+    // Being reproducible, it has the same tiles on every CPU.
+    let conv =
+        Conv::new(&uniform(1, 32 * 32 * 49), &[32, 32, 7, 7]).algorithm(Algorithm::Fft).padding(3).reproducible();
+    let sizes = [[2, 100], [100, 2], [12, 12], [6, 40]];
+    let fresh = conv.clone();
+    let bytes = sizes.map(|size| fresh.plan(&size).unwrap().weight_bytes());
+    assert!(bytes.iter().sum::<usize>() > 2 * bytes.iter().max().unwrap() + (256 << 10), "{bytes:?}");
+    let round = || sizes.iter().filter(|size| packs(&conv, &size[..])).count();
+    assert_eq!(round(), sizes.len());
+    assert!(round() > 0);
+    round();
+    assert_eq!(round(), 0);
+}
+
+#[test]
+fn a_packing_outlives_its_plan_and_an_option_of_the_sums() {
     let conv = layer().algorithm(Algorithm::Gemm);
-    let packs = |conv: &Conv, width: usize| with_last_buffer(|| conv.plan(&[4, width]).unwrap()).1.is_some();
-    assert!(packs(&conv, 5) && !packs(&conv, 6) && !packs(&conv.relu(), 7));
+    assert!(packs(&conv, &[4, 5]) && !packs(&conv, &[4, 6]) && !packs(&conv.relu(), &[4, 7]));
 }
 
 #[test]

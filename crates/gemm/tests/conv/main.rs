@@ -6,6 +6,7 @@ mod common;
 mod activations;
 mod allocator;
 mod any_size;
+mod cancelling;
 mod case;
 mod filters;
 mod floats;

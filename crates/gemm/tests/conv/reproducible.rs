@@ -59,7 +59,7 @@ fn outputs_have_their_stored_hashes() {
             Way::Named("direct pixels"),
             None,
         ),
-        (Case::plain(9, 10, &[30, 30], 16, 0), auto, None),
+        (Case::plain(9, 10, &[30, 30], 16, 0), Way::Named("fft 20x32"), None),
         (Case::plain(1, 1, &[9000], 700, 0), auto, Some(Activation::Tanh)),
         (Case::plain(3, 5, &[8, 9, 10], 3, 1), auto, None),
         (Case::plain(1, 1, &[9000], 700, 0), Way::Named("fft 1280 tiles"), Some(Activation::Tanh)),

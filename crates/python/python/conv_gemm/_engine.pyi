@@ -9,9 +9,9 @@ VERSION: str
 class Layer:
     def __init__(self, input_type: str, weight: NDArray[Any], options: dict[str, Any]) -> None: ...
     def plan(self, size: Sequence[int]) -> Plan: ...
+    def run(self, size: Sequence[int], input: NDArray[Any], output: NDArray[Any]) -> None: ...
 
 class Plan:
-    work: int
     algorithm: str
     name: str
     weight_bytes: int
@@ -23,13 +23,7 @@ class Plan:
     cut_steps: list[int]
 
     def region(self, output: Sequence[tuple[int, int]]) -> tuple[Plan, list[tuple[int, int]]]: ...
-    def run(
-        self,
-        input: NDArray[Any],
-        output: NDArray[Any],
-        residual: NDArray[Any] | None = None,
-        slab: tuple[int, int] | None = None,
-    ) -> None: ...
+    def run(self, input: NDArray[Any], output: NDArray[Any], residual: NDArray[Any] | None = None) -> None: ...
 
 class TorchPool:
     def __init__(self, parallel_for: int, get_num_threads: int) -> None: ...

@@ -23,9 +23,9 @@ from ._arrays import (
     whole_number,
     whole_numbers,
 )
-from ._engine import Layer, Plan
+from ._engine import Layer
 from ._options import CLAMPS, bounds, pads, respelled
-from ._pieces import Arrangement, is_one_piece, make_plan, run
+from ._pieces import Arrangement, is_one_piece, run
 from ._precision import FLOAT32, FLOAT64, fits_float32, float_type, warn_if_rounded
 from ._quantization import KEYWORDS, integer_options
 
@@ -34,8 +34,6 @@ _FLOAT16 = np.dtype(np.float16)
 # To the engine, uint16 stands for bfloat16.
 _BFLOAT16 = np.dtype(np.uint16)
 _KEPT_CALLS = 16
-# Larger packings are left to the engine to keep, which bounds their memory.
-_FEW_WEIGHT_BYTES = 1 << 16
 
 
 class _Input(NamedTuple):
@@ -46,16 +44,21 @@ class _Input(NamedTuple):
     is_bfloat16: bool
     # The order in which its axes lie in memory, if its channels come last against the layout.
     order: Shape | None
+    # A forked child has layers of its own.
+    process: int
 
 
 class _Call(NamedTuple):
-    """What follows from such an input."""
+    """What follows from such an input. It holds no plan, so the engine alone decides which packings stay."""
 
-    plan: Plan
+    layer: Layer
+    size: Shape
     arrangement: Arrangement
     output_shape: Shape
     output_type: DType
-    is_one_piece: bool
+    engine_input_type: DType
+    # Whether the input is small enough to be converted whole, and the engine gives the output's type.
+    is_one_run: bool
 
 
 class Conv:
@@ -162,7 +165,7 @@ class Conv:
         has_bits = type(x) is not np.ndarray and is_bfloat16(x)
         x = bits_of_bfloat16(x) if has_bits else as_array("the input", x)
         order = None if x.flags.c_contiguous else self._stored_order(x)
-        key = x.shape, x.dtype, has_bits, order
+        key = x.shape, x.dtype, has_bits, order, os.getpid()
         call = self._calls.get(key) or self._new_call(_Input(*key))
         if out is not None:
             y = np.asarray(check_out(out, input=x))
@@ -179,12 +182,11 @@ class Conv:
         if order:
             x, y = x.transpose(order), y.transpose(order)
             residual = None if residual is None else residual.transpose(order)
-        plan = call.plan
-        if call.is_one_piece and residual is None and is_ready(y, plan.output_type):
+        if call.is_one_run and residual is None and is_ready(y, call.output_type):
             # Cutting would take longer than a small layer does.
-            plan.run(contiguous(x, plan.input_type), y)
+            call.layer.run(call.size, contiguous(x, call.engine_input_type), y)
         else:
-            run(plan, call.arrangement, x, y, residual)
+            run(call.layer.plan(call.size), call.arrangement, x, y, residual)
         return result
 
     def _attribute(self, name: str) -> Any:
@@ -211,7 +213,7 @@ class Conv:
     def _forget(self) -> None:
         """Starts what is made from the options, and is not pickled."""
         self._layers: dict[tuple[int, DType, str], Layer] = {}
-        self._calls: dict[tuple[Shape, DType, bool, Shape | None], _Call] = {}
+        self._calls: dict[tuple[Shape, DType, bool, Shape | None, int], _Call] = {}
         # A filter of 1e-50 is 0 in float32, though its products with the input need not be.
         filters = self._weight.swapaxes(0, 1) if self._options["transposed"] else self._weight
         fits = fits_float32(filters) and (self._bias is None or fits_float32(self._bias))
@@ -242,19 +244,23 @@ class Conv:
         if x.is_bfloat16 and engine_type == FLOAT64:
             raise TypeError("the input has type bfloat16, but these weights leave the range of float32")
         layer = self._layer(_BFLOAT16 if x.is_bfloat16 else engine_type, layout)
-        plan = make_plan(layer, stored_shape[arrangement.first_spatial_axis :][:rank], self._weight.size)
+        size = stored_shape[arrangement.first_spatial_axis :][:rank]
+        plan = layer.plan(size)
         if x.shape != (wanted := shown(plan.input_shape)):
             raise ValueError(f"the input has shape {x.shape}, but the channels of the weights need {wanted}")
         output_type = dtype if dtype.kind == "f" else plan.output_type
         if output_type == FLOAT64:
             warn_if_rounded("the weight", self._weight)
-        call = _Call(plan, arrangement, shown(plan.output_shape), output_type, is_one_piece(plan, math.prod(batch)))
-        earlier = list(self._calls.items())[1 - _KEPT_CALLS :]
-        self._calls = {
-            key: other
-            for key, other in [*earlier, (x, call)]
-            if other.plan.weight_bytes <= _FEW_WEIGHT_BYTES or other.plan.name == plan.name
-        }
+        call = _Call(
+            layer,
+            size,
+            arrangement,
+            shown(plan.output_shape),
+            output_type,
+            plan.input_type,
+            is_one_piece(plan, math.prod(batch)) and plan.output_type == output_type,
+        )
+        self._calls = dict([*list(self._calls.items())[1 - _KEPT_CALLS :], (x, call)])
         return call
 
     def _input_type(self, given: DType) -> DType:

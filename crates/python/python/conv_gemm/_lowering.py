@@ -20,7 +20,7 @@ import numpy as np
 
 from ._arrays import Array, DType, Shape, contiguous
 from ._engine import Layer, Plan
-from ._pieces import Arrangement, make_plan
+from ._pieces import Arrangement
 from ._windows import Windows
 
 # The engine takes up to so many signals that are interleaved in memory as fast as planes.
@@ -144,7 +144,7 @@ class Lowering:
     def plan(self, weights: Array, dtype: DType, method: str) -> Plan:
         options = self._options | {"strict": method == "direct", "algorithm": method}
         try:
-            return make_plan(Layer(dtype.char, contiguous(weights, dtype), options), self._size, weights.size)
+            return Layer(dtype.char, contiguous(weights, dtype), options).plan(self._size)
         except ValueError:
             if method != "fft":
                 raise

@@ -1,32 +1,28 @@
 """Runs a plan on arrays of any type, strides and size.
 
-It goes piece by piece, so that little is converted at a time and Python sees Ctrl-C in between. A *piece* is a box of
-the output: some whole images, or a part of one. The engine gives it the bits of a whole run, so no cut changes a
+Arrays that the engine cannot use in place go piece by piece, so that little is converted at a time. A *piece* is a box
+of the output: some whole images, or a part of one. The engine gives it the bits of a whole run, so no cut changes a
 result.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from ._arrays import Array, contiguous, is_ready
-from ._background import in_background
 from ._boxes import Box, boxes, shrunk
-from ._engine import Layer, Plan, get_num_threads
+from ._engine import Plan, get_num_threads
 
-# What a piece has for each thread: work for about a twentieth of a second, and elements if it has to be copied.
-_PIECE_WORK = 2_000_000_000
+# The elements that a piece has for each thread.
 _PIECE_ELEMENTS = 1 << 20
-# The copies of a piece stop growing at this many threads.
-_MOST_THREADS_FOR_COPIES = 8
+# A piece stops growing at this many threads.
+_MOST_THREADS = 8
 # An FFT fills its vectors with tiles, so it needs about this many for each thread.
 _TILES_AT_ONCE = 32
 # The inputs of neighbouring pieces overlap, so a thinner one would be mostly overlap.
 _THIN = 32
-# Transforming more weights than this may keep Ctrl-C waiting.
-_MANY_WEIGHTS = 1 << 18
 
 
 class Arrangement(NamedTuple):
@@ -60,17 +56,17 @@ class Piece(NamedTuple):
         return plan, x if type(x) is np.ndarray else np.ma.filled(x, 0)
 
 
-def make_plan(layer: Layer, size: Sequence[int], weights: int) -> Plan:
-    return in_background(lambda: layer.plan(size)) if weights > _MANY_WEIGHTS else layer.plan(size)
-
-
 def is_one_piece(plan: Plan, images: int) -> bool:
     """Whether so many images are never cut, on any number of threads."""
-    elements = max(math.prod(plan.input_shape), math.prod(plan.output_shape))
-    return images * plan.work <= _PIECE_WORK and images * elements <= _PIECE_ELEMENTS
+    return images * _elements(plan) <= _PIECE_ELEMENTS
 
 
-def pieces(plan: Plan, arrangement: Arrangement, y: Array, copies: bool = True) -> Iterator[Piece]:
+def _elements(plan: Plan) -> int:
+    """The size of one image, as input or as output, whichever is larger."""
+    return max(math.prod(plan.input_shape), math.prod(plan.output_shape))
+
+
+def pieces(plan: Plan, arrangement: Arrangement, y: Array) -> Iterator[Piece]:
     batch_axes, first, interleaved = arrangement
     steps = plan.cut_steps
     steps[-1] //= math.gcd(steps[-1], interleaved)
@@ -78,17 +74,13 @@ def pieces(plan: Plan, arrangement: Arrangement, y: Array, copies: bool = True) 
     shape = y.shape[:batch_axes] + size
 
     # Counted in pixels of the output.
-    threads = get_num_threads()
-    copying_threads = min(threads, _MOST_THREADS_FOR_COPIES)
-    most = _PIECE_WORK * threads * math.prod(size) // plan.work
-    if copies:
-        elements = max(math.prod(plan.input_shape), math.prod(plan.output_shape))
-        most = min(most, _PIECE_ELEMENTS * copying_threads * math.prod(size) // elements)
+    threads = min(get_num_threads(), _MOST_THREADS)
+    most = _PIECE_ELEMENTS * threads * math.prod(size) // _elements(plan)
     if plan.algorithm == "fft":
-        most = max(most, _TILES_AT_ONCE * (copying_threads if copies else threads) * math.prod(steps))
+        most = max(most, _TILES_AT_ONCE * threads * math.prod(steps))
 
     all_steps = [1] * batch_axes + steps
-    thick = shrunk(shape, most, all_steps, [1] * batch_axes + [_THIN] * len(steps)) if copies else shape
+    thick = shrunk(shape, most, all_steps, [1] * batch_axes + [_THIN] * len(steps))
     piece = shrunk(thick, most, all_steps)
     channels = (slice(None),) * (first - batch_axes)
     is_whole = tuple(piece[batch_axes:]) == size
@@ -98,24 +90,19 @@ def pieces(plan: Plan, arrangement: Arrangement, y: Array, copies: bool = True) 
 
 def run(plan: Plan, arrangement: Arrangement, x: Array, y: Array, residual: Array | None = None) -> None:
     """Fills `y`. The residual may be `y` itself, but may not overlap it otherwise."""
-    in_place = type(x) is np.ndarray and is_ready(x, plan.input_type) and _writes_in_place(plan, y, residual)
-    for piece in pieces(plan, arrangement, y, copies=not in_place):
-        if in_place and (slab := _slab(plan, piece, y)):
-            plan.run(x[piece.images], y[piece.images], None if residual is None else residual[piece.images], slab)
-        else:
-            run_piece(*piece.under(plan, x), piece.of(y), None if residual is None else piece.of(residual))
+    if type(x) is np.ndarray and is_ready(x, plan.input_type) and _writes_in_place(plan, y, residual):
+        plan.run(x, y, residual)
+        return
+    for piece in pieces(plan, arrangement, y):
+        run_piece(*piece.under(plan, x), piece.of(y), None if residual is None else piece.of(residual))
 
 
 def run_piece(plan: Plan, x: Array, y: Array, residual: Array | None = None) -> None:
     """Fills `y` in one run of the engine."""
     x = contiguous(x, plan.input_type)
     residual = None if residual is None else contiguous(residual, plan.output_type)
-    is_long = _is_long(plan.work * y.size // math.prod(plan.output_shape))
-    target = y if _writes_in_place(plan, y, residual) and not is_long else np.empty(y.shape, plan.output_type)
-    if is_long:
-        in_background(lambda: plan.run(x, target, residual))
-    else:
-        plan.run(x, target, residual)
+    target = y if _writes_in_place(plan, y, residual) else np.empty(y.shape, plan.output_type)
+    plan.run(x, target, residual)
     if target is not y:
         y[...] = target
 
@@ -127,27 +114,10 @@ def sums(plan: Plan, x: Array, y: Array) -> Array:
     return result
 
 
-def _is_long(work: int) -> bool:
-    """Large tiles may leave a piece far more work than it should have."""
-    return work > 4 * _PIECE_WORK * get_num_threads()
-
-
 def _writes_in_place(plan: Plan, y: Array, residual: Array | None) -> bool:
     if residual is not None and (not is_ready(residual, plan.output_type) or np.may_share_memory(residual, y)):
         return False
     return is_ready(y, plan.output_type)
-
-
-def _slab(plan: Plan, piece: Piece, y: Array) -> tuple[int, int] | None:
-    """The engine's positions along the first spatial axis, if only that is cut, and the piece is not long."""
-    if not piece.box:
-        return None
-    cut, *others = piece.box
-    length, *other_lengths = y.shape[len(piece.images) :][: len(piece.box)]
-    if others != [slice(0, other) for other in other_lengths] or _is_long(plan.work * (cut.stop - cut.start) // length):
-        return None
-    scale = 1 if others else piece.arrangement.interleaved
-    return cut.start * scale, cut.stop * scale
 
 
 def _gathered(x: Array, first_axis: int, spans: list[tuple[int, int]], interleaved: int) -> Array:

@@ -43,6 +43,12 @@ const ERROR_GAIN: f64 = 2.0;
 /// The guard allows for the many passes of a large tile too, and for the error on flat data, which no weights lower.
 const GUARDED_GAIN: f64 = 8.0;
 const LEAST_ERROR: f64 = 7e-7;
+/// The usual tiles have sides that are powers of two, and equal where the filter's are. These are the
+/// [handicaps](Candidate::handicap) of a tile that lacks the one or the other.
+const BETWEEN_HANDICAP: f64 = 0.2;
+const OBLONG_HANDICAP: f64 = 0.5;
+/// With this few pairs of a channel and a filter, packing takes no longer than transforming a tile or two of the input.
+const FEW_SPECTRA: usize = 4;
 
 struct TileSize {
     points: [usize; 3],
@@ -120,6 +126,17 @@ impl Candidate for TileSize {
 
     fn is_refinement(&self) -> bool {
         self.is_refinement
+    }
+
+    fn handicap(&self, problem: &Problem) -> f64 {
+        if problem.groups * problem.channels * problem.filters <= FEW_SPECTRA {
+            return 0.0;
+        }
+        let taps = problem.axes.each_ref().map(phase_taps);
+        let differ = |[a, b]: [usize; 2]| taps[a] == taps[b] && self.points[a] != self.points[b];
+        let is_oblong = [[0, 1], [0, 2], [1, 2]].into_iter().any(differ);
+        let is_between = !self.points.into_iter().all(usize::is_power_of_two);
+        BETWEEN_HANDICAP * f64::from(is_between) + OBLONG_HANDICAP * f64::from(is_oblong)
     }
 
     fn transformed_bytes(&self, problem: &Problem) -> Option<f64> {

@@ -13,6 +13,9 @@ use crate::kernel::word::Word;
 use crate::layer::check::Part;
 use crate::layer::problem::Problem;
 
+/// A transform of this size takes long enough to be cancelled halfway.
+const MANY_FREQUENCIES: usize = 1 << 16;
+
 #[derive(Debug)]
 pub enum Spectra {
     /// A matrix for each group and frequency, with the real parts of all pieces and channels above the imaginary ones.
@@ -40,6 +43,9 @@ impl<T: Real> Packer<'_, T> {
     /// Each lane is a group, a filter, a piece and a channel. `store` gets each frequency's real and imaginary parts.
     fn spectra(&mut self, lanes: impl Iterator<Item = [usize; 4]>, mut store: impl FnMut(usize, [&[T]; 2])) {
         let tiles = self.tiles;
+        if self.part.filters.cancel.is_cancelled() {
+            return;
+        }
         let mut count = 0;
         self.lines.as_mut_slice::<u8>().fill(0);
         for source in lanes {
@@ -69,11 +75,12 @@ impl<T: Real> Packer<'_, T> {
         let lines = self.lines.as_mut_slice::<T>();
         let slots = self.slots.as_mut_slice::<T>();
         let height = tiles.tiling.points()[1];
+        let is_short = tiles.frequencies() < MANY_FREQUENCIES;
         for z in 0..tiles.tiling.along()[0].side.taps {
             let points = tiles.line_points(&mut lines[z * height * tiles.line..], tiles.line);
             transform.of_lines(tiles, tiles.tiling.along()[1].side.taps, count).forward(points);
         }
-        for column in 0..tiles.columns() {
+        for column in (0..tiles.columns()).take_while(|_| is_short || !self.part.filters.cancel.is_cancelled()) {
             let to = Points { words: slots, pitch: 0, stride: 2 * tiles.width, gap: tiles.width };
             transform.of_column(tiles, column, 1, count).forward_into(
                 tiles.column_points(lines, column, 0),
@@ -141,6 +148,7 @@ impl<T: Real> Packer<'_, T> {
         let mut buffer =
             Buffer::zeros::<T>(checked_product("the weights", &[groups, tiles.frequencies(), each, 4 * width])?)?;
         for (at, half) in (0..groups * each).flat_map(|at| [(at, 0), (at, 1)]) {
+            self.part.filters.cancel.check()?;
             let source = [at / each, at % each / sources, at % sources / channels, at % channels];
             self.lines.as_mut_slice::<u8>().fill(0);
             // A tap that would leave the tile meets only padding, or outputs that are not kept.

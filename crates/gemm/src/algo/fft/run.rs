@@ -160,6 +160,9 @@ impl<T: Real> Worker<'_, T> {
             let is_first = pieces.start == 0;
             let is_last = pieces.end == tiles.tiling.pieces();
             for unit in units() {
+                if task.cancel().is_cancelled() {
+                    return;
+                }
                 // 1.
                 self.transform_lines(&job, unit, pieces.clone(), tensor);
                 // 3. It comes early, while the input is in the cache.

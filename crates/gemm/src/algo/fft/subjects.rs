@@ -179,7 +179,7 @@ impl<'a> Subjects<'a> {
                 labels.boxes(PLAIN, z, 0..height, &(0..width), &mut |ys, xs| {
                     let run = tile.run.along(0, &(z..z + 1)).along(1, &ys).along(2, &xs);
                     let output = output.along(0, z..z + 1).along(1, ys).along(2, xs);
-                    guard.sum_plainly(tensor, (&run, output), (group, filters.clone()), buffers);
+                    guard.sum_plainly(tensor, (&run, output), (group, filters.clone()), buffers, task.cancel());
                 });
             }
         }

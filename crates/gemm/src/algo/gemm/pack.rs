@@ -86,7 +86,7 @@ impl GemmWeights {
             let firsts = (0..problem.filters).step_by(shape.width());
             firsts.zip(matrix.chunks_mut(depth * shape.width())).map(move |(first, panel)| (group, first, panel))
         });
-        share_out(jobs, size, |(group, first, panel)| {
+        share_out(jobs, size, filters.cancel, |(group, first, panel)| {
             let width = panel.len() / depth;
             for channel in (0..problem.channels).step_by(COPIED_CHANNELS) {
                 let channels = channel..problem.channels.min(channel + COPIED_CHANNELS);

@@ -23,6 +23,9 @@ use crate::kernel::word::InputType;
 use crate::layer::check::Part;
 use crate::layer::problem::Problem;
 
+/// With more words of depth, one task can take longer than a caller who cancels it should wait.
+const LONG_DEPTH: usize = 1 << 16;
+
 #[derive(Debug)]
 pub struct Gemm {
     problem: Problem,
@@ -85,13 +88,25 @@ impl Gemm {
         (buffers, scratch.take(blocking.operand.buffer_bytes(problem, blocking.extent, blocking.depth)))
     }
 
+    /// Whether a task may be left halfway. It then finishes nothing before all its sums are whole.
+    fn is_long(&self) -> bool {
+        self.weights.matrices.depth > LONG_DEPTH
+    }
+
+    fn is_left(&self, task: &Task<'_>) -> bool {
+        self.is_long() && task.cancel().is_cancelled()
+    }
+
     fn run_task(&self, task: &Task<'_>, reader: &mut Reader<'_>, buffers: &mut Buffers<'_>) {
         let output = task.output();
-        match output.area().filter(|area| area.takes_tiles() && !uses_matrixmultiply(&self.problem)) {
+        let finishes_tiles = !uses_matrixmultiply(&self.problem) && !self.is_long();
+        match output.area().filter(|area| area.takes_tiles() && finishes_tiles) {
             Some(area) => area.filled_by(&mut |area| self.run_block(task, Some(area), reader, buffers)),
             None => {
                 self.run_block(task, None, reader, buffers);
-                output.finish_rows(buffers.sums, buffers.pitch);
+                if !self.is_left(task) {
+                    output.finish_rows(buffers.sums, buffers.pitch);
+                }
             }
         }
     }
@@ -105,7 +120,7 @@ impl Gemm {
         let words = weights.matrices.depth;
         let pitch = buffers.pitch;
         let input_zero = self.input_type().value_of(reader.tensor.conversion.padding());
-        for start in (0..words).step_by(blocking.depth) {
+        for start in (0..words).step_by(blocking.depth).take_while(|_| !self.is_left(task)) {
             let depth = start..words.min(start + blocking.depth);
             let channels = group * problem.channels..(group + 1) * problem.channels;
             let (input, addresses) =

@@ -28,6 +28,7 @@ use crate::exec::output::Output;
 use crate::exec::scratch::Scratch;
 use crate::exec::tiling::{TileRun, Tiling};
 use crate::kernel::levels::{Level, Scale, level};
+use crate::layer::cancel::Cancel;
 use crate::layer::check::Part;
 use crate::layer::problem::Problem;
 use buffers::SurveyBuffers;
@@ -90,6 +91,7 @@ impl Guard {
         (run, output): (&TileRun, Output<'_>),
         (group, filters): (usize, Range<usize>),
         buffers: &mut GuardBuffers<'_>,
+        cancel: &Cancel,
     ) {
         let extent = self.pixels.extent();
         let cuts = |count: usize, longest: usize| {
@@ -108,6 +110,7 @@ impl Guard {
                         (group, filters),
                         output.columns(own),
                         &mut buffers.pixels,
+                        cancel,
                     );
                 }
             }

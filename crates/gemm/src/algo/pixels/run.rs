@@ -20,6 +20,7 @@ use crate::exec::tiling::{Along, Tiling};
 use crate::kernel::finish::Sums;
 use crate::kernel::pixels::{Adding, PlaneSums, SLOTS, Stencil};
 use crate::kernel::word::InputType;
+use crate::layer::cancel::Cancel;
 use crate::layer::check::Part;
 use crate::layer::problem::Problem;
 
@@ -102,6 +103,7 @@ impl Pixels {
         (group, filters): (usize, Range<usize>),
         output: Output<'_>,
         PixelBuffers { plane, weights, sums }: &mut PixelBuffers<'_>,
+        cancel: &Cancel,
     ) {
         let (Pixels { problem, blocking, .. }, [_, _, height, width]) = (self, output.extent());
         let (filter_pitch, counts) =
@@ -119,6 +121,9 @@ impl Pixels {
         for channel in 0..problem.channels {
             for (z, y) in zs.clone().flat_map(|z| ys.clone().map(move |y| (z, y))) {
                 for taps in xs.clone().map(|x| [z, y, x]) {
+                    if problem.has_long_sums() && cancel.is_cancelled() {
+                        return;
+                    }
                     let first = [0, 1, 2].map(|axis| problem.axes[axis].position(start[axis], taps[axis]));
                     self.plane.copy(tensor, (image, group * problem.channels + channel), first, counts, plane);
                     let is_last = |axis: usize| taps[axis] + blocking.piece[axis] > problem.axes[axis].kernel;
@@ -207,7 +212,7 @@ impl Runner for Pixels {
         let (tensor, mut buffers) = (input.tensor(&self.problem, InputType::Float), self.buffers(scratch));
         for task in tasks {
             let start = (task.block().images.start, task.block().along.each_ref().map(|outputs| outputs.start));
-            self.convolve(&tensor, start, (task.group(), task.columns()), task.output(), &mut buffers);
+            self.convolve(&tensor, start, (task.group(), task.columns()), task.output(), &mut buffers, task.cancel());
         }
     }
 }

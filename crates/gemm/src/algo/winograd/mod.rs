@@ -29,6 +29,8 @@ use tiles::Tiles;
 const MAX_PIECES: usize = 512;
 /// On flat data the roundings of all channels agree, and the error falls no lower than this, whatever the weights.
 const LEAST_ERROR: f64 = 2.5e-6;
+/// The [handicap](Candidate::handicap) of a tile that lies close between two others.
+const MIDDLE_HANDICAP: f64 = 0.1;
 
 struct TileSize {
     /// Along the depth, and along the height and the width.
@@ -103,6 +105,12 @@ impl Candidate for TileSize {
 
     fn counts(&self, problem: &Problem, batch: usize) -> Counts {
         cost::counts(&Tiles::new(problem, self.points), self.summing, batch)
+    }
+
+    fn handicap(&self, _: &Problem) -> f64 {
+        // Along a single axis, the weights for 6 points are nearly as large as those for 8.
+        let points: usize = self.sides.iter().map(|side| side.points).product();
+        if points == 6 { MIDDLE_HANDICAP } else { 0.0 }
     }
 
     fn transformed_bytes(&self, problem: &Problem) -> Option<f64> {

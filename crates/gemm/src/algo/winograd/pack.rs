@@ -60,7 +60,7 @@ fn transformed<T: Pod + Send>(
         let firsts = (0..problem.filters).step_by(shape.width());
         firsts.map(move |first| (group, first, matrices.iter_mut().filter_map(Iterator::next).collect::<Vec<_>>()))
     });
-    share_out(jobs, size, |(group, first, mut panels)| {
+    share_out(jobs, size, filters.cancel, |(group, first, mut panels)| {
         let stored = panels[0].len() / depth;
         let row_len = stored * per_word;
         let rows = (TOGETHER / row_len).clamp(1, tiles.block_words);

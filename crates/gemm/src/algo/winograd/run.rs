@@ -325,7 +325,7 @@ impl Winograd {
         let sum_plainly = |tiles: Range<usize>, scratch: &mut GuardBuffers<'_>| {
             if !tiles.is_empty() {
                 let (run, output) = stretch(tiles);
-                guard.sum_plainly(&tensor, (&run, output), (task.group(), task.columns()), scratch);
+                guard.sum_plainly(&tensor, (&run, output), (task.group(), task.columns()), scratch, task.cancel());
             }
         };
         let mut first_plain = 0;
