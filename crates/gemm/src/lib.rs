@@ -47,6 +47,7 @@ pub use kernel::finish::Activation;
 pub use layer::algorithm::Algorithm;
 pub use layer::cancel::Cancel;
 pub use layer::element::{Byte, Float, Weight};
+pub use layer::precision::Precision;
 pub use layer::quantization::Quantization;
 
 /// For the tests of their checks. As unit tests, those would compile the whole engine a second time.

@@ -7,7 +7,7 @@ mod stored;
 
 use std::path::Path;
 
-use conv_gemm::{Activation, Conv, Element, Isa, Layout, PaddingMode, Quantization, Run, Workspace, f16};
+use conv_gemm::{Activation, Conv, Element, Isa, Layout, PaddingMode, Precision, Quantization, Run, Workspace, f16};
 use stored::{Built, Sample};
 
 #[test]
@@ -32,6 +32,20 @@ fn later_options_are_stored_beside_version_1() {
     assert_eq!(bytes, [&head, &postcard::to_stdvec(&plain).unwrap()[2..]].concat());
     let head = r#"[["F32",{"With":["F32",["Reproducible",{"PaddingMode":"Circular"},{"Activation":{"LeakyRelu":0.5}},"ResidualLast"]]}],"#;
     assert!(json.starts_with(head), "{json}");
+    for copy in [postcard::from_bytes::<Conv>(&bytes).unwrap(), serde_json::from_str(&json).unwrap()] {
+        assert_eq!(postcard::to_stdvec(&copy).unwrap(), bytes);
+    }
+}
+
+#[test]
+fn the_precision_is_stored_only_if_it_is_fast() {
+    let plain = Conv::new(&[1.0_f32, -3.0], &[1, 1, 2]);
+    let plain_bytes = postcard::to_stdvec(&plain).unwrap();
+    assert_eq!(postcard::to_stdvec(&plain.clone().precision(Precision::Full)).unwrap(), plain_bytes);
+    let fast = plain.precision(Precision::Fast);
+    let (bytes, json) = (postcard::to_stdvec(&fast).unwrap(), serde_json::to_string(&fast).unwrap());
+    assert_eq!(bytes, [&[0, 6, 0, 1, 7, 1], &plain_bytes[2..]].concat());
+    assert!(json.starts_with(r#"[["F32",{"With":["F32",[{"Precision":"Fast"}]]}],"#), "{json}");
     for copy in [postcard::from_bytes::<Conv>(&bytes).unwrap(), serde_json::from_str(&json).unwrap()] {
         assert_eq!(postcard::to_stdvec(&copy).unwrap(), bytes);
     }

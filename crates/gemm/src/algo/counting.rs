@@ -4,6 +4,7 @@ use conv_pack::cpu::{Counts, MAX_SCATTER_STEP};
 use conv_pack::{Axis, Format, Layout};
 
 use crate::kernel::product::TileShapes;
+use crate::kernel::scaled::Packets;
 use crate::kernel::word::Word;
 use crate::layer::problem::Problem;
 
@@ -15,6 +16,11 @@ const NEAR_BYTES: f64 = 1e6;
 
 /// The steps that starting and finishing a tile of the product is worth.
 pub const TILE_STEPS: f64 = 3.0;
+
+/// The steps that ending a packet is worth, beyond its word of scales.
+pub const PACKET_STEPS: f64 = 1.5;
+/// The vectors that finding a packet's scale is worth.
+const SCALE_VECTORS: f64 = 4.0;
 
 /// What a line costs when a whole plane is copied at once, against one that is copied alone.
 pub const IN_A_PLANE: f64 = 0.2;
@@ -35,9 +41,15 @@ pub fn taps_inside(axis: &Axis) -> f64 {
 pub fn multiplies(word: Word, count: f64) -> Counts {
     match word {
         Word::Float => Counts { multiplies: count, ..Counts::default() },
-        Word::Shorts => Counts { short_multiplies: count, ..Counts::default() },
+        Word::Shorts | Word::Scaled => Counts { short_multiplies: count, ..Counts::default() },
         Word::Bytes => Counts { byte_multiplies: count, ..Counts::default() },
     }
+}
+
+/// Turning the channels of one pixel into packets.
+pub fn scaling(problem: &Problem, packets: Packets) -> Counts {
+    let vectors_scaled = packets.count() as f64 * (2.0 * vectors(problem, packets.pairs()) + SCALE_VECTORS);
+    Counts { vectors_scaled, ..Counts::default() }
 }
 
 /// One row of a product with `columns` columns, in a block of `rows` rows: `words` of depth, and `idle` steps.

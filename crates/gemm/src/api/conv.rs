@@ -11,6 +11,7 @@ use crate::layer::description::Layer;
 use crate::layer::element::{Byte, Float, Weight};
 use crate::layer::filters::Planning;
 use crate::layer::packings::Packings;
+use crate::layer::precision::Precision;
 use crate::layer::quantization::Quantization;
 use crate::layer::stage::{Bias, OutputStage};
 use crate::layer::weights::Weights;
@@ -156,6 +157,13 @@ impl<X: Element, Y: Element> Conv<X, Y> {
     /// Allows only algorithms that add up the plain products: no transform, and no factored filter.
     pub fn strict(self) -> Self {
         self.with(|layer| layer.strict = true)
+    }
+
+    /// With [`Precision::Fast`], the planner may also multiply in 16-bit fixed point. A layer that would not gain keeps
+    /// `f32`, and so does a [reproducible](Self::reproducible) one. It is an error together with [`strict`](Self::strict),
+    /// in `f64` and in integers. Default [`Precision::Full`].
+    pub fn precision(self, precision: Precision) -> Self {
+        self.with(|layer| layer.precision = precision)
     }
 
     /// Gives floats the same bits on every instruction set, x86 and Arm alike. Integers always have them.

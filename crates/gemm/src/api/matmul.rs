@@ -13,12 +13,16 @@ use crate::kernel::finish::Epilogue;
 use crate::kernel::finish::{OutputBytes, Residual};
 use crate::layer::cancel::NEVER;
 use crate::layer::description::Layer;
-use crate::layer::element::{Byte, Weight};
+use crate::layer::element::{Byte, Float, Weight};
 use crate::layer::filters::Planning;
 use crate::layer::packings::Packings;
+use crate::layer::precision::Precision;
 use crate::layer::problem::{Placement, Problem};
 use crate::layer::quantization::Quantization;
 use crate::layer::weights::Weights;
+
+/// The rows of A that the kind of word is chosen for. It cannot follow the real ones, which must change no bit.
+const EXPECTED_ROWS: usize = 256;
 
 /// The right operand B of `C = A * B`, packed once for any number of products. A has type `X`, and C type `Y`.
 ///
@@ -61,10 +65,16 @@ impl<X: Element, Y: Element> PackedMatrix<X, Y> {
     /// # Errors
     /// Those of [`new`](Self::new), or the CPU lacks it.
     pub fn with_isa<W: Weight<Input = X, Output = Y>>(b: Matrix<'_, W>, isa: Isa) -> Result<Self> {
-        Self::pack(b, 0, &[0], isa)
+        Self::pack(b, 0, &[0], isa, Precision::Full)
     }
 
-    fn pack<W: Element>(b: Matrix<'_, W>, a_zero_point: i32, b_zero_points: &[i32], isa: Isa) -> Result<Self> {
+    fn pack<W: Element>(
+        b: Matrix<'_, W>,
+        a_zero_point: i32,
+        b_zero_points: &[i32],
+        isa: Isa,
+        precision: Precision,
+    ) -> Result<Self> {
         let (depth, columns, [down, across]) = (b.rows(), b.columns(), b.strides());
         ensure!(depth > 0 && columns > 0, "B is {depth} x {columns}: it needs a row and a column");
         // Copied in the order that it lies in. Row-major, that is the order of a transposed layer's weights.
@@ -72,6 +82,7 @@ impl<X: Element, Y: Element> PackedMatrix<X, Y> {
         let lines = (0..outer).map(|line| &b.as_slice()[line * step..][..inner]);
         let mut layer = Layer::new(Weights::copy(outer * inner, lines), &[outer, inner, 1]);
         (layer.transposed, layer.isa, layer.weight_zero_points) = (across == 1, Some(isa), b_zero_points.to_vec());
+        layer.precision = precision;
         let shared = Shared::new(&layer, [X::FORMAT, Y::FORMAT], a_zero_point)?;
         Ok(PackedMatrix { shared: Arc::new(shared), types: PhantomData })
     }
@@ -139,9 +150,33 @@ impl<X: Element, Y: Element> PackedMatrix<X, Y> {
         self.shared.gemm.problem().cpu.isa()
     }
 
+    /// The precision that B is packed in. It is full where the fast one was allowed, but would not gain.
+    pub fn precision(&self) -> Precision {
+        if self.shared.gemm.is_scaled() { Precision::Fast } else { Precision::Full }
+    }
+
     /// The size of the packed matrix.
     pub fn weight_bytes(&self) -> usize {
         self.shared.gemm.weight_bytes()
+    }
+}
+
+impl<X: Float> PackedMatrix<X> {
+    /// Packs B for products in a precision. With [`Precision::Fast`], it is packed in 16-bit fixed point if that is
+    /// quicker for an A of a few hundred rows. A row of A is then the window of its row of C.
+    ///
+    /// # Errors
+    /// Those of [`new`](Self::new).
+    pub fn with_precision(b: Matrix<'_, X>, precision: Precision) -> Result<Self> {
+        Self::with_precision_and_isa(b, precision, Isa::best())
+    }
+
+    /// [`with_precision`](Self::with_precision) for one instruction set.
+    ///
+    /// # Errors
+    /// Those of [`with_isa`](Self::with_isa).
+    pub fn with_precision_and_isa(b: Matrix<'_, X>, precision: Precision, isa: Isa) -> Result<Self> {
+        Self::pack(b, 0, &[0], isa, precision)
     }
 }
 
@@ -151,7 +186,7 @@ impl PackedMatrix<f64> {
     /// # Errors
     /// Those of `with_isa`.
     pub fn from_f64(b: Matrix<'_, f64>, isa: Isa) -> Result<Self> {
-        Self::pack(b, 0, &[0], isa)
+        Self::pack(b, 0, &[0], isa, Precision::Full)
     }
 }
 
@@ -175,7 +210,7 @@ impl PackedMatrix<u8, i32> {
         b_zero_points: &[i32],
         isa: Isa,
     ) -> Result<Self> {
-        Self::pack(b, a_zero_point, b_zero_points, isa)
+        Self::pack(b, a_zero_point, b_zero_points, isa, Precision::Full)
     }
 }
 
@@ -185,14 +220,19 @@ impl Shared {
         let checked = layer.check(Planning { packings: &packings, cancel: &NEVER }, formats[0], &[1])?;
         let (part, input) = (&checked.lowerings[0][0], Quantization::new(1.0, a_zero_point));
         let epilogue = layer.stage.epilogue(formats, part.problem.filters, input, &checked.magnitudes()?)?;
-        Ok(Shared { gemm: Gemm::new(part)?, epilogue, input: input.bytes(formats[0]) })
+        let wants_scaled = Gemm::gains_from_scaling(&with_rows(&part.problem, EXPECTED_ROWS, Layout::Nhwc));
+        Ok(Shared { gemm: Gemm::new(part, wants_scaled)?, epilogue, input: input.bytes(formats[0]) })
     }
 
     fn run(&self, rows: usize, tensors: Tensors<'_>, workspace: &mut Workspace) -> Result<()> {
-        let axes = [1, 1, rows].map(Axis::identity);
         let layout = if tensors.input.strides.channel == 1 { Layout::Nhwc } else { Layout::Nchw };
-        let gemm =
-            self.gemm.resized(&Problem { axes, placement: Placement::dense(&axes), layout, ..*self.gemm.problem() });
+        let gemm = self.gemm.resized(&with_rows(self.gemm.problem(), rows, layout));
         run_one(&gemm, gemm.cycles(), &self.epilogue, tensors, workspace)
     }
+}
+
+/// The problem of B for an A with so many rows, which lies in this layout.
+fn with_rows(problem: &Problem, rows: usize, layout: Layout) -> Problem {
+    let axes = [1, 1, rows].map(Axis::identity);
+    Problem { axes, placement: Placement::dense(&axes), layout, ..*problem }
 }

@@ -10,6 +10,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use super::conv::Conv;
 use crate::kernel::finish::Activation;
 use crate::layer::description::Layer;
+use crate::layer::precision::Precision;
 use crate::layer::weights::Weights;
 
 /// The output's type, and the options that version 1 of the format lacks. A layer that sets none is in that version.
@@ -35,6 +36,7 @@ enum Extra {
     DoubleClamp([u64; 2]),
     DoubleParameter(u64),
     Slopes(Vec<u64>),
+    Precision(Precision),
 }
 
 impl Head {
@@ -47,6 +49,7 @@ impl Head {
             layer.stage.double_clamp.map(|clamp| Extra::DoubleClamp(clamp.map(f64::to_bits))),
             layer.stage.double_parameter.map(|value| Extra::DoubleParameter(value.to_bits())),
             layer.stage.slopes.as_ref().map(|slopes| Extra::Slopes(bytemuck::cast_slice(slopes).to_vec())),
+            (layer.precision != Precision::Full).then_some(Extra::Precision(layer.precision)),
         ];
         match (output, extras.into_iter().flatten().collect::<Vec<_>>()) {
             (_, extras) if !extras.is_empty() => Head::With(output, extras),
@@ -79,6 +82,7 @@ impl Head {
                         Extra::DoubleClamp(bits) => layer.stage.double_clamp = Some(bits.map(f64::from_bits)),
                         Extra::DoubleParameter(bits) => layer.stage.double_parameter = Some(f64::from_bits(bits)),
                         Extra::Slopes(bits) => layer.stage.slopes = Some(bytemuck::cast_slice(&bits).to_vec()),
+                        Extra::Precision(precision) => layer.precision = precision,
                     }
                 }
                 output

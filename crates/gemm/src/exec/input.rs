@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use conv_pack::{Bytes, Conversion, Format, Rows, Span, Strides, Tensor};
 
+use super::scaler::Scaler;
 use crate::kernel::bounds::dense_steps;
 use crate::kernel::word::InputType;
 use crate::layer::problem::Problem;
@@ -46,19 +47,56 @@ pub struct Window<'a> {
     pub data: &'a [u8],
     /// The bytes from image to image, and from pixel to pixel along each axis.
     pub steps: [usize; 4],
+    /// Whether it is packets, of which one holds an infinity.
+    pub has_infinities: bool,
 }
 
 /// Gives a kernel its windows.
 pub struct Reader<'a> {
     pub tensor: Tensor<'a>,
     buffer: &'a mut [u8],
+    /// With this, the copies are packets.
+    scaler: Option<Scaler<'a>>,
     /// What the buffer holds.
     held: Option<(Range<usize>, [Span; 3], Range<usize>)>,
 }
 
 impl<'a> Reader<'a> {
     pub fn new(tensor: Tensor<'a>, buffer: &'a mut [u8]) -> Reader<'a> {
-        Reader { tensor, buffer, held: None }
+        Reader { tensor, buffer, scaler: None, held: None }
+    }
+
+    /// The same with copies that the scaler makes, if there is one.
+    pub fn scaled_by(self, scaler: Option<Scaler<'a>>) -> Reader<'a> {
+        Reader { scaler, ..self }
+    }
+
+    /// Whether the latest copy is packets, of which one holds an infinity.
+    fn has_infinities(&self) -> bool {
+        self.scaler.as_ref().is_some_and(|scaler| scaler.met_infinity)
+    }
+
+    /// Copies some rows and words of the virtual matrix over a group's channels, `pitch` bytes apart.
+    pub fn read_im2col(
+        &mut self,
+        problem: &Problem,
+        channels: Range<usize>,
+        tap_bytes: usize,
+        [rows, words]: [Range<usize>; 2],
+        pitch: usize,
+    ) -> Window<'_> {
+        self.held = None;
+        let to = Rows { data: self.buffer, pitch };
+        let operands = |bytes: usize| bytes / self.tensor.conversion.operand_bytes();
+        let copied = if let Some(scaler) = &mut self.scaler {
+            scaler.met_infinity = false;
+            scaler.copy_im2col(&self.tensor, &problem.axes, channels, [rows, words], to)
+        } else {
+            let [start, end] = [words.start, words.end].map(|word| operands(word * problem.cpu.word_bytes));
+            self.tensor.copy_im2col(&problem.axes, channels, operands(tap_bytes), [rows, start..end], to)
+        };
+        copied.expect(COPY_FITS);
+        Window { data: self.buffer, steps: [0, 0, 0, pitch], has_infinities: self.has_infinities() }
     }
 
     /// The buffer, for another use.
@@ -80,7 +118,7 @@ impl<'a> Reader<'a> {
     ) -> Window<'_> {
         let (tensor, [depth, height, width]) = (&self.tensor, spans.map(|span| span.count));
         if depth == 0 || height == 0 || width == 0 {
-            return Window { data: &[], steps: [0; 4] };
+            return Window { data: &[], steps: [0; 4], has_infinities: false };
         }
         let Some(pitch) = pitch else {
             let (bytes, [_, lines, pixels]) = (tensor.conversion.stored_bytes(), tensor.size);
@@ -88,17 +126,24 @@ impl<'a> Reader<'a> {
             let dense = dense_steps(tensor.size, tensor.strides.pixel * bytes);
             let [deep, down, across] = [0, 1, 2].map(|axis| dense[axis].wrapping_mul(spans[axis].step));
             let data = tensor.from(images.start, (z * lines + y) * pixels + x, channels.start).expect(COPY_FITS);
-            return Window { data, steps: [tensor.strides.image * bytes, deep, down, across] };
+            return Window { data, steps: [tensor.strides.image * bytes, deep, down, across], has_infinities: false };
         };
         let steps = dense_steps([images.len(), depth, height, width], pitch);
         let wanted = Some((images.clone(), spans, channels.clone()));
         if self.held != wanted {
+            if let Some(scaler) = &mut self.scaler {
+                scaler.met_infinity = false;
+            }
             for (index, image) in images.enumerate() {
                 let rows = Rows { data: &mut self.buffer[index * steps[0]..], pitch };
-                tensor.copy_window(image, spans, channels.clone(), rows).expect(COPY_FITS);
+                let copied = match &mut self.scaler {
+                    Some(scaler) => scaler.copy_window(tensor, image, spans, channels.clone(), rows),
+                    None => tensor.copy_window(image, spans, channels.clone(), rows),
+                };
+                copied.expect(COPY_FITS);
             }
             self.held = wanted;
         }
-        Window { data: self.buffer, steps }
+        Window { data: self.buffer, steps, has_infinities: self.has_infinities() }
     }
 }

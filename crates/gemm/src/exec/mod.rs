@@ -7,6 +7,7 @@ pub mod input;
 pub mod output;
 pub mod output_box;
 pub mod pool;
+pub mod scaler;
 pub mod schedule;
 pub mod scratch;
 pub mod split;

@@ -30,5 +30,6 @@ pub mod finish;
 pub mod levels;
 pub mod pixels;
 pub mod product;
+pub mod scaled;
 pub mod winograd;
 pub mod word;

@@ -11,6 +11,8 @@ pub enum Word {
     Shorts,
     /// Bytes by i8. This is exact only where the CPU's products do not saturate, or the weights rule that out.
     Bytes,
+    /// Floats as i16 on both sides, in [packets](super::scaled) that end with their scale. The sums are f32.
+    Scaled,
 }
 
 /// The type of the inputs in a word.
@@ -23,11 +25,11 @@ pub enum InputType {
 }
 
 impl Word {
-    /// What a CPU multiplies in it.
+    /// The type that the input is read as.
     #[inline(always)]
     pub fn input_type(self, cpu: &Descriptor) -> InputType {
         match (self, cpu.byte_products) {
-            (Word::Float, _) => InputType::Float,
+            (Word::Float | Word::Scaled, _) => InputType::Float,
             (Word::Shorts, _) => InputType::I16,
             (Word::Bytes, ByteProducts::ExactSigned) => InputType::I8,
             (Word::Bytes, _) => InputType::U8,
@@ -38,8 +40,22 @@ impl Word {
     pub const fn operands(self) -> usize {
         match self {
             Word::Float => 1,
-            Word::Shorts => 2,
+            Word::Shorts | Word::Scaled => 2,
             Word::Bytes => 4,
+        }
+    }
+
+    /// Whether the sums are i32.
+    pub const fn has_integer_sums(self) -> bool {
+        matches!(self, Word::Shorts | Word::Bytes)
+    }
+
+    /// Whether a CPU has kernels for it.
+    pub const fn is_offered(self, cpu: &Descriptor) -> bool {
+        match self {
+            Word::Bytes => !matches!(cpu.byte_products, ByteProducts::Slow),
+            Word::Scaled => cpu.has_quick_shorts,
+            Word::Float | Word::Shorts => true,
         }
     }
 
@@ -70,7 +86,7 @@ impl InputType {
 pub trait Multiply {
     type Real: Real;
     const WORD: Word;
-    const INTEGER: bool = !matches!(Self::WORD, Word::Float);
+    const INTEGER: bool = Self::WORD.has_integer_sums();
 
     fn multiply_add<S: Simd>(simd: S, input: S::Vector, weights: S::Vector, sum: S::Vector) -> S::Vector;
 
@@ -116,4 +132,5 @@ multiplies! {
     Floats: f32, Float, mul_add, mul_add_by;
     Shorts: f32, Shorts, dot_i16, dot_i16_by;
     Bytes: f32, Bytes, dot_bytes, dot_bytes_by;
+    Scaled: f32, Scaled, dot_i16, dot_i16_by;
 }

@@ -8,6 +8,7 @@ use super::description::Layer;
 use super::filters::{Filters, Magnitudes, Planning};
 use super::originals::{Order, Taps};
 use super::phases::{self, Phases};
+use super::precision::Precision;
 use super::problem::{Placement, Problem};
 use super::quantization::check_zero_point;
 use super::weights::Weights;
@@ -73,6 +74,7 @@ impl Layer {
             shape[0]
         );
         ensure!(self.expected_batch > 0, "an expected batch of 0: it must be at least 1");
+        self.check_precision(input)?;
         let outer = shape[0] / groups;
         let (filters, channels) = if self.transposed { (inner, outer) } else { (outer, inner) };
         self.check_zero_points(weights, groups * filters)?;
@@ -97,6 +99,8 @@ impl Layer {
             layout,
             input,
             cpu,
+            // Not every CPU has such products, and the norm of a packet is added up lane by lane.
+            may_scale: self.precision == Precision::Fast && cpu.has_quick_shorts && !self.reproducible,
         };
         let mode = self.padding_mode;
         ensure!(
@@ -123,6 +127,18 @@ impl Layer {
         };
         let input = ImageShape { channels: groups * channels, size: input_size.to_vec() };
         Ok(Checked { input, output, whole, lowerings })
+    }
+
+    fn check_precision(&self, input: Format) -> Result<()> {
+        if self.precision == Precision::Fast {
+            ensure!(!self.strict, "the fast precision and strict exclude each other");
+            ensure!(
+                matches!(input, Format::F32 | Format::F16 | Format::Bf16),
+                "the fast precision is for f32, f16 and bf16, and the input is {}",
+                format!("{input:?}").to_lowercase()
+            );
+        }
+        Ok(())
     }
 
     fn checked_axes(&self, channels: usize, input_size: &[usize], kernel_size: &[usize]) -> Result<[Axis; 3]> {

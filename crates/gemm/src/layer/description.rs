@@ -4,6 +4,7 @@
 use conv_pack::{Isa, Layout, Padding, PaddingMode, PerAxis};
 
 use super::algorithm::Algorithm;
+use super::precision::Precision;
 use super::quantization::Quantization;
 use super::stage::OutputStage;
 use super::weights::Weights;
@@ -33,6 +34,8 @@ pub struct Layer {
     pub reproducible: bool,
     #[cfg_attr(feature = "serde", serde(skip))]
     pub padding_mode: PaddingMode,
+    #[cfg_attr(feature = "serde", serde(skip))]
+    pub precision: Precision,
 }
 
 impl Layer {
@@ -57,6 +60,7 @@ impl Layer {
             expected_batch: 1,
             reproducible: false,
             padding_mode: PaddingMode::Zeros,
+            precision: Precision::Full,
         }
     }
 }

@@ -10,6 +10,7 @@ pub mod filters;
 pub mod originals;
 pub mod packings;
 pub mod phases;
+pub mod precision;
 pub mod problem;
 pub mod quantization;
 mod single_taps;

@@ -28,6 +28,8 @@ pub struct Problem {
     pub layout: Layout,
     pub input: Format,
     pub cpu: Cpu,
+    /// Whether floats may be multiplied as [scaled](crate::kernel::scaled) words.
+    pub may_scale: bool,
 }
 
 /// Where a problem's outputs lie along one axis of the layer's: output `o` of phase `p` at

@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use conv_gemm::{Algorithm, Conv, Element, Isa, Layout, PaddingMode, Plan, Run, Workspace};
+use conv_gemm::{Algorithm, Conv, Element, Isa, Layout, PaddingMode, Plan, Precision, Run, Workspace};
 use proptest::prelude::*;
 use proptest::sample::select;
 use rayon::{ThreadPool, ThreadPoolBuilder};
@@ -33,6 +33,8 @@ pub enum Way {
     Named(&'static str),
     /// Any that the engine has, by a number that wraps.
     Numbered(usize),
+    /// The same among those of the fast precision that multiply scaled words.
+    Fast(usize),
 }
 
 impl From<Algorithm> for Way {
@@ -193,15 +195,19 @@ impl Case {
     /// Plans in that way, and asserts that it is the plan that was asked for.
     pub fn plan_as<X: Element, Y: Element>(&self, conv: &Conv<X, Y>, way: impl Into<Way>, isa: Isa) -> Plan<X, Y> {
         let (conv, size) = (conv.clone().isa(isa), self.along(|axis| axis.input));
-        let name = match way.into() {
+        let way = way.into();
+        let is_fast = matches!(way, Way::Fast(_)) || matches!(way, Way::Named(name) if name.contains("fast"));
+        let conv = if is_fast { conv.precision(Precision::Fast) } else { conv };
+        let name = match way {
             Way::Forced(algorithm) => {
                 let plan = self.plan(&conv.algorithm(algorithm));
                 assert!([Algorithm::Auto, plan.algorithm()].contains(&algorithm) && plan.isa() == isa);
                 return plan;
             }
             Way::Named(name) => name.to_owned(),
-            Way::Numbered(number) => {
+            Way::Numbered(number) | Way::Fast(number) => {
                 let mut names = conv.variants(&size).unwrap();
+                names.retain(|name| !is_fast || name.contains("fast") && !name.starts_with("direct"));
                 names.swap_remove(number % names.len())
             }
         };

@@ -121,6 +121,7 @@ pub fn check_typed<T: Real>(isas: &[Isa], case: &Case, way: Way, input: &[T], we
     for &isa in isas {
         let plan = case.plan_as(&conv, way, isa);
         let transforms = ![Algorithm::Gemm, Algorithm::Direct].contains(&plan.algorithm());
+        let is_fast = plan.name().contains("fast");
         for (index, got) in widened(&case.run(&plan, input, &residual)).into_iter().enumerate() {
             let channel = case.channel_of_output(index);
             let image = index / (case.output_len() / case.batch);
@@ -129,10 +130,10 @@ pub fn check_typed<T: Real>(isas: &[Isa], case: &Case, way: Way, input: &[T], we
             let wanted = (sum + extras[0] + extras[1]).clamp(low.into(), high.into());
             let magnitude = magnitude + extras[0].abs() + extras[1].abs();
             let of_sums = (4.0 + 2.0 * ((case.taps() * case.channels) as f64).sqrt()) * f32::ROUNDING[0] * magnitude;
-            let of_transforms =
-                if transforms { (5e-6 * loudest[image]).min(1e-4 * window) * norms[channel] } else { 0.0 };
+            let of_transforms = if transforms { (5e-6 * loudest[image]).min(1e-4 * window) } else { 0.0 };
+            let beyond_sums = if is_fast { 4e-3 * window } else { of_transforms } * norms[channel];
             let underflow = if magnitude > 0.0 { T::ROUNDING[1] } else { 0.0 };
-            let allowed = (of_sums + of_transforms) * T::BOUNDS + wanted.abs() * T::ROUNDING[0] + underflow;
+            let allowed = (of_sums + beyond_sums) * T::BOUNDS + wanted.abs() * T::ROUNDING[0] + underflow;
             let is_right = match magnitude.is_finite() {
                 true => (got - wanted).abs() <= allowed,
                 false => got == wanted || got.is_nan() && wanted.is_nan(),

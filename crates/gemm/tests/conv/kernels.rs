@@ -46,8 +46,16 @@ fn the_product_checks_its_input_weights_and_sums() {
         table.clear([1, 1, 1, 3], [0; 4]);
         table.push_line([0; 4], 3, 0, 4 * 7);
         table.cut(3);
-        let panels =
-            PanelView { kernels, words: bytes(words), depth: 7, vectors: 1, columns: lanes, ahead: 0, ahead_depth: 0 };
+        let panels = PanelView {
+            kernels,
+            words: bytes(words),
+            depth: 7,
+            vectors: 1,
+            columns: lanes,
+            packet_words: 0,
+            ahead: 0,
+            ahead_depth: 0,
+        };
         let pass = Pass::new(bytemuck::cast_slice(input), panels);
         table.strips().for_each(|strip| pass.multiply(strip, &[Segment::new(0, 0, 7)], sums, lanes));
     });

@@ -1,6 +1,6 @@
 //! The numerical promises, apart from the error bounds and exactness that the other modules hold every case to.
 
-use conv_gemm::{Algorithm, Conv, Layout};
+use conv_gemm::{Algorithm, Conv, Isa, Layout};
 use proptest::prelude::*;
 
 use crate::case::*;
@@ -9,19 +9,19 @@ use crate::floats::{Real, SIXTEEN, any_kind, check_input, typed};
 
 pub fn check_same_bits(case: &Case, way: impl Into<Way>, change: impl Fn(&mut [f32], &mut [f32])) {
     match case.seed % 4 {
-        0 => check_same_bits_in::<f64>(case, way.into(), change),
-        _ => check_same_bits_in::<f32>(case, way.into(), change),
+        0 => check_same_bits_in::<f64>(&instruction_sets(), case, way.into(), change),
+        _ => check_same_bits_in::<f32>(&instruction_sets(), case, way.into(), change),
     }
 }
 
-fn check_same_bits_in<T: Real>(case: &Case, way: Way, change: impl Fn(&mut [f32], &mut [f32])) {
+pub fn check_same_bits_in<T: Real>(isas: &[Isa], case: &Case, way: Way, change: impl Fn(&mut [f32], &mut [f32])) {
     let case = Case { batch: 3, ..case.clone() };
     let (mut input, residual, mut weights) =
         (uniform(1, case.input_len()), uniform(2, case.output_len()), uniform(3, case.weights_len()));
     change(&mut input, &mut weights);
     let [input, residual] = [input, residual].map(typed::<T>);
     let conv = T::conv(&case, &typed(weights), &typed(uniform(4, case.output_channels())));
-    for isa in instruction_sets() {
+    for &isa in isas {
         let plan = case.plan_as(&conv, way, isa);
         let bits = |threads: usize, cut_for: Option<usize>, first: usize| -> Vec<u64> {
             let case = Case { threads, cut_for, batch: 3 - first, ..case.clone() };

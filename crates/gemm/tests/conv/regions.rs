@@ -98,7 +98,7 @@ fn padded(case: Case, mode: PaddingMode) -> Case {
     Case { batch: 1, padding_mode: if case.transposed { PaddingMode::Zeros } else { mode }, ..case }
 }
 
-fn check_floats(case: &Case, way: Way, isa: Isa, oddities: &[(Index, f32)], cuts: &[[Index; 2]]) {
+pub fn check_floats(case: &Case, way: Way, isa: Isa, oddities: &[(Index, f32)], cuts: &[[Index; 2]]) {
     let conv = case.conv(&uniform(3, case.weights_len())).bias(&uniform(4, case.output_channels()));
     let mut input = uniform(1, case.input_len());
     oddities.iter().for_each(|(at, value)| *at.get_mut(&mut input) = *value);

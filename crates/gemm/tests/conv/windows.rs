@@ -11,7 +11,7 @@ use crate::promises::check_same_bits;
 use crate::transforms::cases;
 
 #[derive(Clone, Copy, Debug)]
-enum Spoiling {
+pub enum Spoiling {
     /// Over 30 orders of magnitude: pixel by pixel, in patches, and falling steadily.
     Scattered,
     Patchy,
@@ -21,7 +21,7 @@ enum Spoiling {
     PointsOnZeros,
 }
 
-fn spoilings() -> impl Strategy<Value = Spoiling> {
+pub fn spoilings() -> impl Strategy<Value = Spoiling> {
     let values = || select(&[0.0, -9999.0, 1e10, 9.96921e36, 1e-30, f32::NAN, f32::INFINITY][..]);
     let kinds = select(&[Spoiling::Scattered, Spoiling::Patchy, Spoiling::Decaying, Spoiling::PointsOnZeros][..]);
     prop_oneof![2 => kinds, 1 => values().prop_map(Spoiling::Fill), 1 => values().prop_map(Spoiling::Spikes)]
@@ -29,7 +29,7 @@ fn spoilings() -> impl Strategy<Value = Spoiling> {
 
 impl Spoiling {
     /// All channels of a pixel are changed alike, as otherwise each window would hold a large value.
-    fn apply(self, case: &Case, input: &mut [f32]) {
+    pub fn apply(self, case: &Case, input: &mut [f32]) {
         let pixels = case.input_pixels();
         let width = case.axes[case.axes.len() - 1].input;
         let random: Vec<f32> = uniform(case.seed ^ 7, pixels);

@@ -11,7 +11,7 @@ use super::counts::Counts;
 use super::descriptor::{ByteProducts, Descriptor};
 use super::prices;
 use super::short::{read_short, write_short};
-use super::simd::{MAX_LANES, Native, Routine, Simd};
+use super::simd::{MAX_LANES, Native, Routine, Sealed, Simd};
 
 #[derive(Clone, Copy)]
 pub struct Avx2<const DOTS: u8>(());
@@ -47,6 +47,8 @@ fn imitated_dot_bytes(a: __m256i, b: __m256i, sum: __m256i) -> __m256i {
     dot_i16(_mm256_srli_epi16::<8>(a), _mm256_srai_epi16::<8>(b), sum)
 }
 
+impl<const DOTS: u8> Sealed for Avx2<DOTS> {}
+
 impl<const DOTS: u8> Simd for Avx2<DOTS> {
     type Real = f32;
     type Vector = __m256;
@@ -62,6 +64,7 @@ impl<const DOTS: u8> Simd for Avx2<DOTS> {
         broadcasts_operands: false,
         masks_lanes: false,
         byte_products: if DOTS == PAIRS { ByteProducts::SaturatingPairs } else { ByteProducts::Exact },
+        has_quick_shorts: true,
         prefers_matrixmultiply: false,
         is_compact: false,
         prices: if DOTS == PAIRS { prices::AVX2 } else { VNNI_PRICES },

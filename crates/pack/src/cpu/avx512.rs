@@ -7,7 +7,7 @@ use std::mem::MaybeUninit;
 
 use super::descriptor::{ByteProducts, Descriptor};
 use super::prices;
-use super::simd::{MAX_LANES, MAX_SCATTER_STEP, Native, Routine, Simd};
+use super::simd::{MAX_LANES, MAX_SCATTER_STEP, Native, Routine, Sealed, Simd};
 
 #[derive(Clone, Copy)]
 pub struct Avx512<const VNNI: bool>(());
@@ -76,6 +76,8 @@ fn first_bits(count: usize) -> u64 {
     !u64::MAX.unbounded_shl(count as u32)
 }
 
+impl<const VNNI: bool> Sealed for Avx512<VNNI> {}
+
 impl<const VNNI: bool> Simd for Avx512<VNNI> {
     type Real = f32;
     type Vector = __m512;
@@ -92,6 +94,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         broadcasts_operands: true,
         masks_lanes: true,
         byte_products: if VNNI { ByteProducts::Exact } else { ByteProducts::SaturatingPairs },
+        has_quick_shorts: VNNI,
         prefers_matrixmultiply: false,
         is_compact: false,
         prices: if VNNI { prices::AVX512_VNNI } else { prices::AVX512 },

@@ -65,6 +65,8 @@ counts! {
     lines_finished,
     /// Vectors that are copied or converted in the order that they lie in.
     vectors_copied,
+    /// Vectors of floats that are scaled to i16.
+    vectors_scaled,
     /// Vectors of pixels that are copied into panels.
     panel_vectors,
     /// Inputs that are transposed into rows of channels.

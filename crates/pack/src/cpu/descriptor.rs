@@ -26,6 +26,8 @@ pub struct Descriptor {
     /// Whether [part of a vector](super::simd::Simd::store_part) is loaded and stored as fast as a whole one.
     pub masks_lanes: bool,
     pub byte_products: ByteProducts,
+    /// Whether a product of i16 takes clearly less time than two of f32. Only then has the fast precision kernels.
+    pub has_quick_shorts: bool,
     /// Whether plain float products go to `matrixmultiply`, which has kernels for CPUs that have none here.
     pub prefers_matrixmultiply: bool,
     /// Whether kernels keep to their most general shape, as each further one would take long to build and gain little.

@@ -3,7 +3,7 @@
 use std::mem::MaybeUninit;
 
 use super::descriptor::Descriptor;
-use super::simd::{MAX_LANES, Native, Routine, Simd};
+use super::simd::{MAX_LANES, Native, Routine, Sealed, Simd};
 
 #[derive(Clone, Copy)]
 pub struct Doubles<S>(pub S);
@@ -18,6 +18,8 @@ macro_rules! forward {
         }
     )*};
 }
+
+impl<S> Sealed for Doubles<S> {}
 
 impl<S: Native> Simd for Doubles<S> {
     type Real = f64;

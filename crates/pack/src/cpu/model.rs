@@ -16,6 +16,7 @@ pub const MODEL: Descriptor = Descriptor {
     broadcasts_operands: true,
     masks_lanes: true,
     byte_products: ByteProducts::Exact,
+    has_quick_shorts: true,
     prefers_matrixmultiply: false,
     is_compact: false,
     prices: prices::AVX512_VNNI,

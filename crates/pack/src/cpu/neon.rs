@@ -11,7 +11,7 @@ use super::counts::Counts;
 use super::descriptor::{ByteProducts, Descriptor};
 use super::prices;
 use super::short::{load_sixteen, store_sixteen};
-use super::simd::{MAX_LANES, Native, Routine, Simd};
+use super::simd::{MAX_LANES, Native, Routine, Sealed, Simd};
 
 #[derive(Clone, Copy)]
 pub struct Neon<const DOT: bool>(());
@@ -88,6 +88,8 @@ macro_rules! convert {
     }};
 }
 
+impl<const DOT: bool> Sealed for Neon<DOT> {}
+
 impl<const DOT: bool> Simd for Neon<DOT> {
     type Real = f32;
     type Vector = float32x4_t;
@@ -104,6 +106,7 @@ impl<const DOT: bool> Simd for Neon<DOT> {
         broadcasts_operands: false,
         masks_lanes: false,
         byte_products: if DOT { ByteProducts::ExactSigned } else { ByteProducts::Slow },
+        has_quick_shorts: false,
         prefers_matrixmultiply: false,
         is_compact: false,
         prices: PRICES,

@@ -1,10 +1,12 @@
 //! For tests: the lanes, tiles and byte products of AVX-512 VNNI in plain Rust, so that its kernels run on any CPU.
 
 use super::descriptor::Descriptor;
-use super::simd::{MAX_LANES, Native, Routine, Simd};
+use super::simd::{MAX_LANES, Native, Routine, Sealed, Simd};
 
 #[derive(Clone, Copy)]
 pub struct PlainVnni;
+
+impl Sealed for PlainVnni {}
 
 impl Simd for PlainVnni {
     const CPU: Descriptor = Descriptor { detect: || true, ..super::model::MODEL };

@@ -2,10 +2,12 @@
 
 use super::descriptor::{ByteProducts, Descriptor};
 use super::prices;
-use super::simd::{MAX_LANES, Native, Routine, Simd};
+use super::simd::{MAX_LANES, Native, Routine, Sealed, Simd};
 
 #[derive(Clone, Copy)]
 pub struct Portable;
+
+impl Sealed for Portable {}
 
 impl Simd for Portable {
     const CPU: Descriptor = Descriptor {
@@ -20,6 +22,7 @@ impl Simd for Portable {
         broadcasts_operands: false,
         masks_lanes: false,
         byte_products: ByteProducts::Exact,
+        has_quick_shorts: false,
         prefers_matrixmultiply: true,
         is_compact: true,
         prices: prices::AVX2,
@@ -39,6 +42,8 @@ impl Native for Portable {
 /// vectors are built quickly rather than made fast.
 #[derive(Clone, Copy)]
 pub struct Fused;
+
+impl Sealed for Fused {}
 
 impl Simd for Fused {
     const CPU: Descriptor = Descriptor {

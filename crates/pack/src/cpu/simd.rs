@@ -42,8 +42,11 @@ macro_rules! by_lane {
     )*};
 }
 
+/// Keeps other crates from implementing [`Simd`], whose safe methods trust each other to store only defined bytes.
+pub trait Sealed {}
+
 /// A token that proves that the CPU has an instruction set.
-pub trait Simd: Copy + 'static {
+pub trait Simd: Copy + Sealed + 'static {
     type Real: Real;
     type Vector: Pod;
     const CPU: Descriptor;

@@ -192,7 +192,7 @@ impl Runner for Depthwise {
                     Some(_) => problem.axes.map(|axis| Span::all(axis.input)),
                     None => block.window(&problem.axes),
                 };
-                let Window { data, steps } = reader.read(block.images, spans, channels.clone(), pitch);
+                let Window { data, steps, .. } = reader.read(block.images, spans, channels.clone(), pitch);
                 let axes = [0, 1, 2].map(|axis| {
                     within(&problem.axes[axis], spans[axis], block.along[axis].start, block.along[axis].len())
                 });

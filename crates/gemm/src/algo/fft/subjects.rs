@@ -100,7 +100,7 @@ impl<'a> Subjects<'a> {
             let Some((guard, buffers)) = &mut self.guard else { return };
             if !guard.is_quickly_cleared(tensor, &tile.run, group, self.loudest[subject]) {
                 let labels = &mut self.labels[subject * self.pitch..];
-                self.verdicts[subject] = guard.survey(tensor, &tile.run, group, labels, buffers);
+                self.verdicts[subject] = guard.survey(tensor, &tile.run, group, 0, labels, buffers);
                 self.any_surveyed = true;
             }
         }

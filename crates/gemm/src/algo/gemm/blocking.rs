@@ -9,6 +9,7 @@ use crate::exec::output_box::largest_box;
 use crate::exec::split::{Columns, Cuts, Split};
 use crate::kernel::bounds::ZERO_WORDS;
 use crate::kernel::product::PackedWeights;
+use crate::kernel::scaled::{MAX_CHANNELS, Packets};
 use crate::kernel::word::Word;
 use crate::layer::problem::{PIECE_TERMS, Problem};
 
@@ -27,7 +28,7 @@ const MAX_COLUMN_BYTES: usize = 2048;
 /// Setting a task up takes as long as this many multiplications of vectors.
 const TASK_MULTIPLIES: f64 = 2000.0;
 
-const _: () = assert!(DEPTH <= ZERO_WORDS, "a row in the padding reads the zeros");
+const _: () = assert!(DEPTH + MAX_CHANNELS <= ZERO_WORDS, "a row in the padding reads the zeros");
 
 fn pixels(extent: [usize; 4]) -> usize {
     extent.iter().product()
@@ -52,7 +53,8 @@ pub fn is_sliver(problem: &Problem, tap_bytes: usize) -> bool {
 
 /// Whether the kernel can read the input without a copy.
 pub fn reads_in_place(problem: &Problem, word: Word) -> bool {
-    problem.lies_as(word.input_type(&problem.cpu), problem.channels)
+    word != Word::Scaled
+        && problem.lies_as(word.input_type(&problem.cpu), problem.channels)
         && problem.channels.is_multiple_of(word.operands())
         && !is_sliver(problem, problem.cpu.word_bytes * problem.channels / word.operands())
 }
@@ -94,9 +96,11 @@ impl Blocking {
         let word_bytes = problem.cpu.word_bytes;
         let (operand, extent) = Self::access(problem, weights.word, word_bytes * weights.tap_words);
         let limit = if operand.access == Access::Im2col { IM2COL_DEPTH } else { DEPTH };
-        let depth = match problem.has_long_sums() && !uses_matrixmultiply(problem) {
+        // No block of the depth ends within a packet.
+        let unit = weights.matrices.packets.map_or(16, Packets::words);
+        let depth = match weights.adds_pieces(problem) && !uses_matrixmultiply(problem) {
             true => PIECE_TERMS,
-            false => words.div_ceil(words.div_ceil(limit)).next_multiple_of(16).min(words),
+            false => words.div_ceil(words.div_ceil(limit)).next_multiple_of(unit).min(words),
         };
         // The weights in use and those being fetched take half of the second-level cache.
         let share = if operand.access == Access::Im2col { 2 } else { 4 };

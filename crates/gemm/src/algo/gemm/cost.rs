@@ -4,9 +4,12 @@ use conv_pack::Layout;
 use conv_pack::cpu::Counts;
 
 use super::blocking::{ROWS, is_sliver, reads_in_place};
+use crate::algo::balance::Balance;
 use crate::algo::counting::{
-    TILE_STEPS, copies, panel_bytes, pixels_read, product_row, taps_inside, vectors, weight_reads,
+    PACKET_STEPS, TILE_STEPS, copies, panel_bytes, pixels_read, product_row, scaling, taps_inside, vectors,
+    weight_reads,
 };
+use crate::kernel::scaled::Packets;
 use crate::kernel::word::{InputType, Word};
 use crate::layer::problem::Problem;
 
@@ -17,14 +20,17 @@ const CORNERS_PER_STRIP: f64 = 4.0;
 /// Such a tile goes tap by tap, and choosing each row's input or zeros is worth this many segments.
 const CORNER_SEGMENTS: f64 = 4.0;
 
-pub fn counts(problem: &Problem, batch: usize) -> Counts {
+pub fn counts(problem: &Problem, is_scaled: bool, batch: usize) -> Counts {
     // Where byte products saturate, few weights allow them.
     let integers = if problem.cpu.byte_products.suit_all_weights() { Word::Bytes } else { Word::Shorts };
-    let word = if problem.is_integer() { integers } else { Word::Float };
+    let floats = if is_scaled { Word::Scaled } else { Word::Float };
+    let word = if problem.is_integer() { integers } else { floats };
+    let packets = is_scaled.then(|| Balance::plain_packets(problem.channels));
     let ([planes, lines, columns], [_, down, across]) = (problem.axes.each_ref().map(taps_inside), problem.axes);
     let skipped = (down.kernel * across.kernel) as f64 - lines * columns;
     let taps = planes * (lines * columns + skipped.min(lines * columns) * LOST_AT_BORDERS / across.dilation as f64);
-    let tap_words = problem.channels.div_ceil(word.operands()) as f64;
+    let tap_words = packets.map_or(problem.channels.div_ceil(word.operands()), Packets::pixel_words) as f64;
+    let idle_steps = TILE_STEPS + PACKET_STEPS * taps * packets.map_or(0, Packets::count) as f64;
     let is_sliver = is_sliver(problem, problem.cpu.word_bytes * tap_words as usize);
     let taps_follow = across.dilation == 1 && (problem.groups == 1 || problem.layout == Layout::Nchw || is_sliver);
     let segments = if taps_follow { taps / columns.max(1.0) } else { taps };
@@ -35,7 +41,7 @@ pub fn counts(problem: &Problem, batch: usize) -> Counts {
         segments: segments * panels,
         ragged_rows: f64::from(!problem.filters.is_multiple_of(problem.cpu.lanes) && !problem.cpu.masks_lanes),
         elements_moved: if copies_im2col { taps * (problem.channels + 4) as f64 } else { 0.0 },
-        ..product_row(problem, word, [f64::INFINITY, taps * tap_words, TILE_STEPS], problem.filters)
+        ..product_row(problem, word, [f64::INFINITY, taps * tap_words, idle_steps], problem.filters)
     };
     let pixels = batch as f64 * problem.output_pixels() as f64;
     let tasks = (pixels / ROWS as f64).ceil();
@@ -61,6 +67,13 @@ pub fn counts(problem: &Problem, batch: usize) -> Counts {
     let mut group = Counts { tasks, lines_copied, vectors_copied, sliding_addresses, ..pixel.times(pixels) };
     if pixels / plane <= CORNERS_PER_STRIP * tasks {
         group.segments += CORNER_SEGMENTS * corners * taps * panels;
+    }
+    if let Some(packets) = packets {
+        // Neighbouring blocks both copy the lines of input that they share.
+        let block_lines = (ROWS as f64 / across.output as f64).max((ROWS as f64).sqrt());
+        let shared_lines = ((down.kernel - 1) * down.dilation).saturating_sub(down.stride - 1) as f64;
+        let repeats = (1.0 + shared_lines / (block_lines * down.stride as f64)).min(down.kernel as f64);
+        group = group + scaling(problem, packets).times(batch as f64 * pixels_read(problem) * repeats);
     }
     let copies = copies(problem, f64::from(!in_place), across.kernel == 1 && across.stride > 2).times(batch as f64);
     group.times(problem.groups as f64)

@@ -17,6 +17,7 @@ use std::fmt;
 use conv_pack::Result;
 use conv_pack::cpu::Counts;
 
+use super::balance::{Balance, scalings};
 use super::candidate::{Candidate, Refusal};
 use crate::exec::schedule::Runner;
 use crate::layer::algorithm::Algorithm;
@@ -25,21 +26,28 @@ use crate::layer::problem::Problem;
 pub use run::Gemm;
 
 /// The product's tile is the best direct kernel for many filters too, so it answers to both names.
-struct ChannelsInLanes(Algorithm);
+struct ChannelsInLanes {
+    algorithm: Algorithm,
+    is_scaled: bool,
+}
 
-pub fn candidates(_: &Problem) -> Vec<Box<dyn Candidate>> {
-    vec![Box::new(ChannelsInLanes(Algorithm::Gemm)), Box::new(ChannelsInLanes(Algorithm::Direct))]
+pub fn candidates(problem: &Problem) -> Vec<Box<dyn Candidate>> {
+    let named = |is_scaled: bool| {
+        [Algorithm::Gemm, Algorithm::Direct].map(|algorithm| Box::new(ChannelsInLanes { algorithm, is_scaled }) as _)
+    };
+    scalings(problem).flat_map(named).collect()
 }
 
 impl fmt::Display for ChannelsInLanes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if self.0 == Algorithm::Gemm { "gemm" } else { "direct channels" })
+        f.write_str(if self.algorithm == Algorithm::Gemm { "gemm" } else { "direct channels" })?;
+        f.write_str(if self.is_scaled { " fast" } else { "" })
     }
 }
 
 impl Candidate for ChannelsInLanes {
     fn algorithm(&self) -> Algorithm {
-        self.0
+        self.algorithm
     }
 
     fn check(&self, _: &Problem) -> Result<(), Refusal> {
@@ -47,10 +55,14 @@ impl Candidate for ChannelsInLanes {
     }
 
     fn counts(&self, problem: &Problem, batch: usize) -> Counts {
-        cost::counts(problem, batch)
+        cost::counts(problem, self.is_scaled, batch)
+    }
+
+    fn objection(&self, part: &Part<'_>) -> Result<Option<Refusal>> {
+        Ok(if self.is_scaled { Balance::of(part)?.err() } else { None })
     }
 
     fn prepare(&self, part: &Part<'_>) -> Result<Box<dyn Runner>> {
-        Ok(Box::new(Gemm::new(part)?))
+        Ok(Box::new(Gemm::new(part, self.is_scaled)?))
     }
 }

@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use conv_pack::{Rows, Span};
+use conv_pack::Span;
 
-use crate::exec::input::{COPY_FITS, Reader};
+use crate::exec::input::{Reader, Window};
 use crate::exec::output_box::OutputBox;
 use crate::exec::scratch::spread_pitch;
 use crate::kernel::bounds::{dense_steps, offset};
@@ -68,7 +68,7 @@ impl LeftOperand {
 
     /// Gives the operands that fill up a tap's last word a defined value.
     pub fn clear(&self, problem: &Problem, reader: &mut Reader<'_>) {
-        if problem.channels * reader.tensor.conversion.operand_bytes() != self.tap_bytes {
+        if problem.is_integer() && problem.channels * reader.tensor.conversion.operand_bytes() != self.tap_bytes {
             reader.buffer().fill(0);
         }
     }
@@ -81,27 +81,24 @@ impl LeftOperand {
         reader: &'a mut Reader<'_>,
         (block, channels): (&OutputBox, Range<usize>),
         (words, depth): (&Range<usize>, usize),
-    ) -> (&'a [u8], Addresses) {
+    ) -> (Window<'a>, Addresses) {
         if self.access != Access::Im2col {
             let (spans, pitch) = (block.window(&problem.axes), spread_pitch(self.tap_bytes));
             let window =
                 reader.read(block.images.clone(), spans, channels, (self.access == Access::Window).then_some(pitch));
-            return (window.data, Addresses::in_window(problem, block, spans, window.steps));
+            return (window, Addresses::in_window(problem, block, spans, window.steps));
         }
         // The pixels of such a block are consecutive rows of the virtual matrix.
         let ([planes, lines, pixels], [z, y, x]) = (problem.output_size(), &block.along);
         let first = offset([block.images.start, z.start, y.start, x.start], dense_steps([1, planes, lines, pixels], 1));
-        let (tensor, pitch) = (reader.tensor, spread_pitch(problem.cpu.word_bytes * depth));
-        let [start, end] = [words.start, words.end].map(|word| word * problem.cpu.word_bytes);
-        let operands = |bytes: usize| bytes / tensor.conversion.operand_bytes();
-        let wanted = [first..first + block.pixels(), operands(start)..operands(end)];
+        let pitch = spread_pitch(problem.cpu.word_bytes * depth);
         self.clear(problem, reader);
-        let data = reader.buffer();
-        tensor
-            .copy_im2col(&problem.axes, channels, operands(self.tap_bytes), wanted, Rows { data, pitch })
-            .expect(COPY_FITS);
-        let (row_steps, tap_steps) =
-            (dense_steps(block.extent(), pitch), dense_steps(problem.kernel(), self.tap_bytes));
-        (data, Addresses { origin: start.wrapping_neg(), row_steps, tap_steps })
+        let wanted = [first..first + block.pixels(), words.clone()];
+        let addresses = Addresses {
+            origin: (words.start * problem.cpu.word_bytes).wrapping_neg(),
+            row_steps: dense_steps(block.extent(), pitch),
+            tap_steps: dense_steps(problem.kernel(), self.tap_bytes),
+        };
+        (reader.read_im2col(problem, channels, self.tap_bytes, wanted, pitch), addresses)
     }
 }

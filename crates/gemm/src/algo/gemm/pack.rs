@@ -8,11 +8,13 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 use conv_pack::cpu::ByteProducts;
-use conv_pack::{Format, Panels, Result, zeros};
+use conv_pack::{Format, Result, zeros};
 
 use super::zero_points::ZeroPoints;
-use crate::algo::packing::{fit_bytes, share_out};
+use crate::algo::balance::Balance;
+use crate::algo::packing::{PanelJob, ScaledMatrices, fit_bytes, pack_panels};
 use crate::kernel::product::{Kernels, MATRIXMULTIPLY_PANELS, PackedWeights};
+use crate::kernel::scaled::Rounding;
 use crate::kernel::word::Word;
 use crate::layer::check::Part;
 use crate::layer::originals::WeightBlock;
@@ -32,6 +34,8 @@ pub struct GemmWeights {
     pub finite: bool,
     /// For bytes. Other words have lost their zero points by the time they are multiplied.
     pub zero_points: Option<ZeroPoints>,
+    /// For scaled words.
+    pub balance: Option<Arc<Balance>>,
 }
 
 pub fn uses_matrixmultiply(problem: &Problem) -> bool {
@@ -45,6 +49,28 @@ impl GemmWeights {
             Format::F64 => Self::new(part, Word::Float, |_, weight| weight),
             _ => Self::new(part, Word::Float, |_, weight| weight as f32),
         })
+    }
+
+    /// The weights as scaled words.
+    pub fn scaled(part @ Part { problem, filters }: &Part<'_>, balance: Arc<Balance>) -> Result<Arc<GemmWeights>> {
+        filters.packed(&[Word::Scaled as usize], || {
+            let packets = Balance::plain_packets(problem.channels);
+            let order = (0..problem.taps()).flat_map(|_| 0..packets.count()).collect();
+            let matrices = ScaledMatrices { balance: &balance, packets, rounding: Rounding::FILTER, count: 1, order };
+            Ok(GemmWeights {
+                word: Word::Scaled,
+                matrices: matrices.pack(part, |job| fill(part, job, 1, |_, weight| weight as f32))?,
+                tap_words: packets.pixel_words(),
+                finite: true,
+                zero_points: None,
+                balance: Some(balance),
+            })
+        })
+    }
+
+    /// Whether a long sum has to be added up piece by piece. Packets are such pieces already.
+    pub fn adds_pieces(&self, problem: &Problem) -> bool {
+        problem.has_long_sums() && self.word != Word::Scaled
     }
 
     fn integers(part @ Part { problem, filters }: &Part<'_>) -> Result<GemmWeights> {
@@ -67,9 +93,8 @@ impl GemmWeights {
         Ok(GemmWeights { zero_points: Some(ZeroPoints::new(part, &kept)?), ..weights })
     }
 
-    /// `convert` gets the number of a filter among all, and one of its weights.
     fn new<T: Pod + Send>(
-        Part { problem, filters }: &Part<'_>,
+        part @ Part { problem, filters }: &Part<'_>,
         word: Word,
         convert: impl Fn(usize, f64) -> T + Sync,
     ) -> Result<GemmWeights> {
@@ -79,29 +104,29 @@ impl GemmWeights {
             true => MATRIXMULTIPLY_PANELS,
             false => Kernels::of(problem.cpu, word).shape(problem.filters),
         };
-        let mut panels = Panels::<T>::zeros(problem.groups, problem.taps() * tap_width, problem.filters, shape)?;
-        let (matrix_len, depth) = (panels.offset(1, 0), panels.depth());
-        let size = [problem.groups * problem.filters.div_ceil(shape.width()), panels.as_slice().len()];
-        let jobs = panels.as_mut_slice().chunks_mut(matrix_len).enumerate().flat_map(|(group, matrix)| {
-            let firsts = (0..problem.filters).step_by(shape.width());
-            firsts.zip(matrix.chunks_mut(depth * shape.width())).map(move |(first, panel)| (group, first, panel))
-        });
-        share_out(jobs, size, filters.cancel, |(group, first, panel)| {
-            let width = panel.len() / depth;
-            for channel in (0..problem.channels).step_by(COPIED_CHANNELS) {
-                let channels = channel..problem.channels.min(channel + COPIED_CHANNELS);
-                let own = first..problem.filters.min(first + width);
-                let block = WeightBlock { group, filters: own, channels, width, per_word };
-                for tap in 0..problem.taps() {
-                    let rows = &mut panel[(tap * tap_width + channel) * width..];
-                    filters.copy_tap(&block, tap, rows, |filter, weight| {
-                        convert(group * problem.filters + filter, weight)
-                    });
-                }
-            }
-        });
+        let panels =
+            pack_panels(part, shape, 1, problem.taps() * tap_width, |job| fill(part, job, per_word, &convert))?;
         let finite = filters.are_finite()?;
         let matrices = PackedWeights::new(problem.cpu, word, panels);
-        Ok(GemmWeights { word, matrices, tap_words: tap_width / per_word, finite, zero_points: None })
+        Ok(GemmWeights { word, matrices, tap_words: tap_width / per_word, finite, zero_points: None, balance: None })
+    }
+}
+
+/// Fills a panel with so many weights in a word. `convert` gets the number of a filter among all, and one of its weights.
+fn fill<T>(
+    Part { problem, filters }: &Part<'_>,
+    PanelJob { group, first, width, mut panels }: PanelJob<'_, T>,
+    per_word: usize,
+    convert: impl Fn(usize, f64) -> T,
+) {
+    let tap_width = problem.channels.next_multiple_of(per_word);
+    for channel in (0..problem.channels).step_by(COPIED_CHANNELS) {
+        let channels = channel..problem.channels.min(channel + COPIED_CHANNELS);
+        let own = first..problem.filters.min(first + width);
+        let block = WeightBlock { group, filters: own, channels, width, per_word };
+        for tap in 0..problem.taps() {
+            let rows = &mut panels[0][(tap * tap_width + channel) * width..];
+            filters.copy_tap(&block, tap, rows, |filter, weight| convert(group * problem.filters + filter, weight));
+        }
     }
 }

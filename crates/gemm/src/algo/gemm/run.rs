@@ -12,8 +12,10 @@ use super::operand::Addresses;
 use super::pack::{GemmWeights, uses_matrixmultiply};
 use super::strips::{Segmenter, Strips};
 use super::zero_points::Seed;
+use crate::algo::balance::{Balance, scalings};
 use crate::exec::division::Task;
 use crate::exec::input::{Input, Reader};
+use crate::exec::scaler::Scaler;
 use crate::exec::schedule::Runner;
 use crate::exec::scratch::{Scratch, odd_lines};
 use crate::exec::split::Split;
@@ -41,11 +43,24 @@ struct Buffers<'a> {
     pitch: usize,
     sums: &'a mut [u8],
     shared_sums: &'a mut [u8],
+    /// Whether the input of the current pass is packets, of which one holds an infinity.
+    has_infinities: bool,
 }
 
 impl Gemm {
-    pub fn new(part: &Part<'_>) -> Result<Gemm> {
-        Ok(Gemm::with_weights(&part.problem, GemmWeights::of(part)?))
+    /// With `wants_scaled`, it multiplies scaled words if the weights allow that.
+    pub fn new(part: &Part<'_>, wants_scaled: bool) -> Result<Gemm> {
+        let weights = match wants_scaled.then(|| Balance::of(part)).transpose()? {
+            Some(Ok(balance)) => GemmWeights::scaled(part, balance)?,
+            _ => GemmWeights::of(part)?,
+        };
+        Ok(Gemm::with_weights(&part.problem, weights))
+    }
+
+    /// Whether scaled words are allowed for a problem, and quicker.
+    pub fn gains_from_scaling(problem: &Problem) -> bool {
+        let cycles = |is_scaled: bool| cost::counts(problem, is_scaled, 1).cycles(problem.cpu.prices);
+        scalings(problem).any(|is_scaled| cycles(is_scaled) < cycles(false))
     }
 
     /// The same weights on other images, or in another layout.
@@ -53,9 +68,13 @@ impl Gemm {
         Gemm::with_weights(problem, self.weights.clone())
     }
 
+    pub fn is_scaled(&self) -> bool {
+        self.weights.balance.is_some()
+    }
+
     /// The planner's estimate for one image.
     pub fn cycles(&self) -> f64 {
-        cost::counts(&self.problem, 1).cycles(self.problem.cpu.prices)
+        cost::counts(&self.problem, self.is_scaled(), 1).cycles(self.problem.cpu.prices)
     }
 
     fn with_weights(problem: &Problem, weights: Arc<GemmWeights>) -> Gemm {
@@ -65,6 +84,12 @@ impl Gemm {
 
     fn input_type(&self) -> InputType {
         self.weights.word.input_type(&self.problem.cpu)
+    }
+
+    /// The scaler, if the words are scaled.
+    fn scaler<'a, 's: 'a>(&'a self, scratch: &mut Scratch<'s>) -> Option<Scaler<'a>> {
+        let packets = self.weights.matrices.packets?;
+        Some(Scaler::new(&self.problem, packets, &self.weights.balance.as_ref()?.factors, scratch))
     }
 
     /// The buffers, and the room for a copy of the input.
@@ -84,7 +109,7 @@ impl Gemm {
         };
         // Joined phases are finished from the middle of a row, and so read up to a vector past its end.
         let [shared_sums, sums] = [pitch, rows * pitch + MAX_LANES].map(|words| scratch.take(words * word_bytes));
-        let buffers = Buffers { strips, segmenter, pitch, shared_sums, sums };
+        let buffers = Buffers { strips, segmenter, pitch, shared_sums, sums, has_infinities: false };
         (buffers, scratch.take(blocking.operand.buffer_bytes(problem, blocking.extent, blocking.depth)))
     }
 
@@ -123,8 +148,10 @@ impl Gemm {
         for start in (0..words).step_by(blocking.depth).take_while(|_| !self.is_left(task)) {
             let depth = start..words.min(start + blocking.depth);
             let channels = group * problem.channels..(group + 1) * problem.channels;
-            let (input, addresses) =
+            let (window, addresses) =
                 blocking.operand.read(problem, reader, (block, channels), (&depth, blocking.depth));
+            let input = window.data;
+            buffers.has_infinities = window.has_infinities;
             let last = depth.end == words;
             let next = match last {
                 true => NextPanels { matrix: group, column: columns.end, depth: 0..blocking.depth },
@@ -141,7 +168,7 @@ impl Gemm {
             }
             let start = if start == 0 {
                 Start::Zero
-            } else if problem.has_long_sums() {
+            } else if weights.adds_pieces(problem) {
                 Start::Apart
             } else {
                 Start::Sums
@@ -160,7 +187,7 @@ impl Gemm {
         (first, input_zero): (usize, i32),
         buffers: &mut Buffers<'_>,
     ) {
-        let Buffers { strips, segmenter, pitch, sums, shared_sums } = buffers;
+        let Buffers { strips, segmenter, pitch, sums, shared_sums, has_infinities } = buffers;
         let zero_points =
             self.weights.zero_points.as_ref().filter(|tables| tables.matter(input_zero, depth.start == 0));
         for (strip, zones) in strips.iter() {
@@ -186,6 +213,9 @@ impl Gemm {
                 };
                 pass.start = self.problem.cpu.run(seed);
             }
+            if *has_infinities {
+                pass.seed_infinities(strip, segments, bytemuck::cast_slice_mut(sums), *pitch);
+            }
             let changes_nothing =
                 segments.is_empty() && matches!(pass.start, Start::Sums | Start::Apart) && pass.output.is_none();
             if !changes_nothing {
@@ -209,7 +239,7 @@ impl Runner for Gemm {
     }
 
     fn scratch_bytes(&self) -> usize {
-        Scratch::measure(|scratch| self.buffers(scratch))
+        Scratch::measure(|scratch| (self.buffers(scratch), self.scaler(scratch)))
     }
 
     fn split(&self, batch: usize, threads: usize) -> Split {
@@ -218,7 +248,8 @@ impl Runner for Gemm {
 
     fn run(&self, input: &Input<'_>, scratch: &mut Scratch<'_>, tasks: &mut dyn Iterator<Item = Task<'_>>) {
         let (mut buffers, copy) = self.buffers(scratch);
-        let mut reader = Reader::new(input.tensor(&self.problem, self.input_type()), copy);
+        let mut reader =
+            Reader::new(input.tensor(&self.problem, self.input_type()), copy).scaled_by(self.scaler(scratch));
         self.blocking.operand.clear(&self.problem, &mut reader);
         tasks.for_each(|task| self.run_task(&task, &mut reader, &mut buffers));
     }

@@ -80,6 +80,11 @@ impl Guard {
         GuardBuffers { survey: SurveyBuffers::new(&self.tiling, scratch), pixels: self.pixels.buffers(scratch) }
     }
 
+    /// The level at which a tile's largest input would let no window pass that has less than `need`.
+    pub fn level_that_demands(&self, need: f32) -> Level {
+        if need == 0.0 { 0 } else { level(need).saturating_add(self.ratio) }
+    }
+
     fn channels(&self, group: usize) -> Range<usize> {
         group * self.problem.channels..(group + 1) * self.problem.channels
     }

@@ -41,12 +41,13 @@ impl Guard {
         self.problem.cpu.with_words::<f32>().run(Vectorized(loops))
     }
 
-    /// Labels the outputs of a single tile, for one group.
+    /// Labels the outputs of a single tile, for one group. Its largest input counts as at least `least_top`.
     pub fn survey(
         &self,
         tensor: &Tensor<'_>,
         tile: &TileRun,
         group: usize,
+        least_top: Level,
         labels: &mut [u8],
         buffers: &mut GuardBuffers<'_>,
     ) -> Verdict {
@@ -90,7 +91,7 @@ impl Guard {
         }
         // A pixel's NaN hides the finite values of its other channels, which the first pass has let in all the same.
         let is_hidden = loudest >= infinite && self.problem.channels > 1;
-        let first_top = Some(loudest_finite).filter(|&top| !is_hidden && self.scale.is_safe(top));
+        let first_top = Some(loudest_finite.max(least_top)).filter(|&top| !is_hidden && self.scale.is_safe(top));
         Verdict { is_spoiled: (loudest >= infinite).into(), ..self.label(windows, first_top, labels) }
     }
 

@@ -128,6 +128,7 @@ impl<T: Real> Runner for Pointwise<T> {
                 depth,
                 vectors: self.shape.vectors,
                 columns: pixels.len(),
+                packet_words: 0,
                 ahead: 0,
                 ahead_depth: 0,
             };

@@ -4,7 +4,9 @@ use conv_pack::cpu::Counts;
 
 use super::tiles::{Tiles, products_along};
 use crate::algo::accuracy::{SHORT_SUM, Summing};
-use crate::algo::counting::{TILE_STEPS, copies, far_share, product_row, taps_inside, vectors, weight_reads};
+use crate::algo::counting::{
+    PACKET_STEPS, TILE_STEPS, copies, far_share, product_row, scaling, taps_inside, vectors, weight_reads,
+};
 use crate::exec::tiling::Along;
 
 pub fn counts(tiles: &Tiles, summing: Summing, batch: usize) -> Counts {
@@ -21,11 +23,15 @@ pub fn counts(tiles: &Tiles, summing: Summing, batch: usize) -> Counts {
     };
     let live = (products_along(down) * products_along(across)) as f64 / (height * width * tiles.pieces) as f64;
     let words = live * pieces * tiles.pixel_words as f64;
-    let products = product_row(problem, tiles.word, [count, words, TILE_STEPS * passes], problem.filters);
+    let packets = tiles.packets.map_or(0.0, |packets| words / packets.words() as f64);
+    let idle_steps = TILE_STEPS * passes + PACKET_STEPS * packets;
+    let products = product_row(problem, tiles.word, [count, words, idle_steps], problem.filters);
 
     let column_blocks = problem.filters.div_ceil(tiles.block_columns) as f64;
     let repeats = if tiles.block_words * tiles.pieces == tiles.depth() { 1.0 } else { column_blocks };
-    let transformed = repeats * pieces * vectors(problem, tiles.pixel_words) + vectors(problem, problem.filters);
+    let scaled = tiles.packets.map_or(Counts::default(), |packets| scaling(problem, packets).times(repeats * pieces));
+    let transformed =
+        repeats * pieces * vectors(problem, tiles.unscaled().pixel_words) + vectors(problem, problem.filters);
     let own_passes = f64::from(depth > 1) + f64::from(height > 1 && height != width);
     let block_words = (tiles.pieces * tiles.block_words + tiles.block_columns.min(problem.filters)) as f64;
     // The pieces of a stride each come back for their own pixels, in an order that the hardware does not fetch ahead.
@@ -37,7 +43,7 @@ pub fn counts(tiles: &Tiles, summing: Summing, batch: usize) -> Counts {
         far_vectors: (transformed + revisited)
             * far_share(problem.cpu.word_bytes as f64 * positions * block_words * count / blocks),
         winograd_inputs: repeats * pieces,
-        ..products
+        ..products + scaled
     };
     let runs = count / across.used().min(tiles.run_tiles) as f64 * (depth as f64 * pieces + column_blocks) / 2.0;
     let group = Counts {

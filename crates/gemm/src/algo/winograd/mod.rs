@@ -7,6 +7,7 @@
 mod cost;
 mod pack;
 mod run;
+mod scaling;
 mod tiles;
 
 use std::fmt;
@@ -15,14 +16,17 @@ use conv_pack::Result;
 use conv_pack::cpu::Counts;
 
 use super::accuracy::{ALLOWED_ERROR, Norms, Summing};
+use super::balance::{Balance, scalings};
 use super::candidate::{Candidate, Refusal};
 use super::guard::Guard;
 use crate::exec::schedule::Runner;
 use crate::exec::tiling::{Side, phase_taps};
+use crate::kernel::scaled::Packets;
 use crate::kernel::winograd::Points;
 use crate::layer::algorithm::Algorithm;
 use crate::layer::check::Part;
 use crate::layer::problem::Problem;
+use scaling::{MAX_GAIN, Scaling};
 use tiles::Tiles;
 
 /// The most pieces in height and width.
@@ -31,11 +35,14 @@ const MAX_PIECES: usize = 512;
 const LEAST_ERROR: f64 = 2.5e-6;
 /// The [handicap](Candidate::handicap) of a tile that lies close between two others.
 const MIDDLE_HANDICAP: f64 = 0.1;
+/// What the work in floats may add beside scaled words. The guard lets it grow 16-fold in a faint window.
+const SCALED_FLOAT_ERROR: f64 = 2.0 * ALLOWED_ERROR;
 
 struct TileSize {
     /// Along the depth, and along the height and the width.
     points: [usize; 2],
     summing: Summing,
+    is_scaled: bool,
     /// Those of the first part, from the first axis that the layer has.
     sides: Vec<Side>,
     /// Why the layer has no use for a transform.
@@ -56,19 +63,28 @@ pub fn candidates(problem: &Problem) -> Vec<Box<dyn Candidate>> {
     let all = sizes(deep).iter().flat_map(|&depth| sizes(down || across).iter().map(move |&flat| [depth, flat]));
     let single_taps = Refusal::SingleTaps(problem.kernel(), problem.axes.map(|axis| axis.stride));
     let summings = &[Summing::Whole, Summing::Short][..if problem.is_integer() { 1 } else { 2 }];
-    let candidate = |(points, summing): ([usize; 2], Summing)| {
-        let sides = Tiles::new(problem, points).tiling.along().map(|along| along.side);
+    let candidate = |points: [usize; 2], summing: Summing, is_scaled: bool| {
+        let sides = Tiles::new(problem, points, false).tiling.along().map(|along| along.side);
         let outputs = sides.map(|side| side.outputs);
         let first = (0..2).find(|&axis| outputs[axis] > 1 || (axis == 1 && problem.axes[1].output > 1)).unwrap_or(2);
         Box::new(TileSize {
             points,
             summing,
+            is_scaled,
             sides: sides[first..].to_vec(),
             refusal: (points == [1, 1]).then_some(single_taps),
         }) as _
     };
     let all = all.filter(|&[depth, flat]| flat > 1 || !(down || across) && (depth > 1 || !deep));
-    all.flat_map(|points| summings.iter().map(move |&summing| (points, summing))).map(candidate).collect()
+    let mut candidates = Vec::new();
+    for points in all {
+        for is_scaled in scalings(problem) {
+            // The sums of a packet are exact.
+            let summings = if is_scaled { &[Summing::Whole] } else { summings };
+            candidates.extend(summings.iter().map(|&summing| candidate(points, summing, is_scaled)));
+        }
+    }
+    candidates
 }
 
 impl fmt::Display for TileSize {
@@ -80,16 +96,27 @@ impl fmt::Display for TileSize {
         if !self.sides.iter().map(|side| side.taps).eq([3, 3]) {
             write!(f, ", {}", list(|side| side.taps))?;
         }
-        f.write_str(if self.summing == Summing::Short { ") short" } else { ")" })
+        f.write_str(if self.summing == Summing::Short { ") short" } else { ")" })?;
+        f.write_str(if self.is_scaled { " fast" } else { "" })
     }
 }
 
 impl TileSize {
-    fn error(&self, tiles: &Tiles, norms: Norms) -> f64 {
-        let gain =
-            tiles.tiling.sides().iter().map(|side| Points::of(side.points, false).error_gain(side.taps)).product();
-        norms.error(tiles.problem.cpu, gain, tiles.depth(), self.summing)
+    fn tiles(&self, problem: &Problem) -> Tiles {
+        Tiles::new(problem, self.points, self.is_scaled)
     }
+
+    /// The error of the work in floats, which adds a whole packet at a time.
+    fn error(&self, tiles: &Tiles, norms: Norms) -> f64 {
+        let terms = tiles.depth() / tiles.packets.map_or(1, Packets::words);
+        norms.error(tiles.problem.cpu, tiles.gain(), terms, self.summing)
+    }
+}
+
+/// How the tiles are scaled if they are, or why the weights rule that out.
+fn scaling(part: &Part<'_>, tiles: &Tiles) -> Result<Result<Option<Scaling>, Refusal>> {
+    let Some(packets) = tiles.packets else { return Ok(Ok(None)) };
+    Ok(Balance::of(part)?.and_then(|balance| Scaling::new(tiles, packets, balance)).map(Some))
 }
 
 impl Candidate for TileSize {
@@ -99,12 +126,13 @@ impl Candidate for TileSize {
 
     fn check(&self, problem: &Problem) -> Result<(), Refusal> {
         self.refusal.map_or(Ok(()), Err)?;
-        let tiles = Tiles::new(problem, self.points);
+        let tiles = self.tiles(problem);
+        Refusal::LargeError.unless(!self.is_scaled || tiles.gain() <= MAX_GAIN)?;
         Refusal::Scratch(tiles.pieces * problem.channels, 4).unless(tiles.pieces <= MAX_PIECES && tiles.block_tiles > 0)
     }
 
     fn counts(&self, problem: &Problem, batch: usize) -> Counts {
-        cost::counts(&Tiles::new(problem, self.points), self.summing, batch)
+        cost::counts(&self.tiles(problem), self.summing, batch)
     }
 
     fn handicap(&self, _: &Problem) -> f64 {
@@ -114,11 +142,11 @@ impl Candidate for TileSize {
     }
 
     fn transformed_bytes(&self, problem: &Problem) -> Option<f64> {
-        Some(Tiles::new(problem, self.points).weight_bytes())
+        Some(self.tiles(problem).weight_bytes())
     }
 
     fn objection(&self, part: &Part<'_>) -> Result<Option<Refusal>> {
-        let (tiles, exact) = (Tiles::new(&part.problem, self.points), part.problem.is_integer());
+        let (tiles, exact) = (self.tiles(&part.problem), part.problem.is_integer());
         let sides = tiles.tiling.along().map(|along| (Points::of(along.side.points, exact), along.side.taps));
         if exact {
             let growth = |which: usize| sides.iter().map(|(points, taps)| points.growth(*taps)[which]).product::<f64>();
@@ -128,6 +156,11 @@ impl Candidate for TileSize {
                 .unless(255.0 * growth(0).max(growth(1)) <= i16::MAX.into() && sums_fit)
                 .err());
         }
+        if self.is_scaled {
+            let keeps_bound =
+                |norms: Norms| Refusal::LargeError.unless(self.error(&tiles, norms) <= SCALED_FLOAT_ERROR);
+            return Ok(Norms::of(part)?.and_then(keeps_bound).and(scaling(part, &tiles)?).err());
+        }
         // With short sums, the smallest tiles err no more than plain sums do.
         let is_safe = self.summing == Summing::Short && self.points.iter().product::<usize>() == 4;
         let keeps_bound =
@@ -136,10 +169,11 @@ impl Candidate for TileSize {
     }
 
     fn prepare(&self, part: &Part<'_>) -> Result<Box<dyn Runner>> {
-        let tiles = Tiles::new(&part.problem, self.points);
+        let tiles = self.tiles(&part.problem);
         let norms = if part.problem.is_integer() { None } else { Norms::of(part)?.ok() };
         let error = norms.map(|norms| self.error(&tiles, norms).max(LEAST_ERROR));
         let guard = error.map(|error| Guard::new(part, tiles.tiling, tiles.run_tiles, error)).transpose()?;
-        Ok(Box::new(run::Winograd::new(part, tiles, self.summing, guard)?))
+        let scaling = scaling(part, &tiles)?.expect("the weights had no objection");
+        Ok(Box::new(run::Winograd::new(part, tiles, self.summing, guard, scaling)?))
     }
 }

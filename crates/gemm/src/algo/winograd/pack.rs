@@ -9,11 +9,13 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 use conv_pack::cpu::{Routine, Simd};
-use conv_pack::{Format, Panels, Result};
+use conv_pack::{Format, Result};
 
 use super::tiles::Tiles;
-use crate::algo::packing::share_out;
+use crate::algo::balance::Balance;
+use crate::algo::packing::{PanelJob, ScaledMatrices, pack_panels};
 use crate::kernel::product::{Kernels, PackedWeights};
+use crate::kernel::scaled::{Packets, Rounding};
 use crate::kernel::winograd::Points;
 use crate::layer::check::Part;
 use crate::layer::originals::WeightBlock;
@@ -28,40 +30,58 @@ type Bunch = [f64; 16];
 pub struct WinogradWeights(pub PackedWeights);
 
 impl WinogradWeights {
-    pub fn of(part: &Part<'_>, tiles: &Tiles) -> Result<Arc<WinogradWeights>> {
-        part.filters.packed(&tiles.tiling.key(), || {
-            Ok(WinogradWeights(match part.problem.input {
+    /// Scaled words need the balance.
+    pub fn of(part: &Part<'_>, tiles: &Tiles, balance: Option<&Balance>) -> Result<Arc<WinogradWeights>> {
+        let variant = [&tiles.tiling.key()[..], &[tiles.word as usize]].concat();
+        part.filters.packed(&variant, || {
+            Ok(WinogradWeights(match (part.problem.input, tiles.packets.zip(balance)) {
+                (_, Some((packets, balance))) => scaled(part, tiles, packets, balance)?,
                 // Whole factors and weights give whole values.
-                Format::U8 | Format::I8 => transformed(part, tiles, |value| value as i16)?,
-                Format::F64 => transformed(part, tiles, |value| value)?,
-                _ => transformed(part, tiles, |value| value as f32)?,
+                (Format::U8 | Format::I8, _) => transformed(part, tiles, |value| value as i16)?,
+                (Format::F64, _) => transformed(part, tiles, |value| value)?,
+                _ => transformed(part, tiles, to_f32)?,
             }))
         })
     }
 }
 
+fn to_f32(value: f64) -> f32 {
+    value as f32
+}
+
+fn scaled(part: &Part<'_>, tiles: &Tiles, packets: Packets, balance: &Balance) -> Result<PackedWeights> {
+    let mut order = Vec::new();
+    for block in (0..tiles.tiling.along()[0].pieces).flat_map(|_| tiles.blocks()) {
+        let own = block.start / packets.words()..block.end / packets.words();
+        order.extend((0..tiles.pieces).flat_map(|_| own.clone()));
+    }
+    let rounding = Rounding::TRANSFORMED_FILTER;
+    let matrices = ScaledMatrices { balance, packets, rounding, count: tiles.positions(), order };
+    matrices.pack(part, filler(part, tiles.unscaled(), to_f32))
+}
+
 fn transformed<T: Pod + Send>(
-    Part { problem, filters }: &Part<'_>,
+    part: &Part<'_>,
     tiles: &Tiles,
     narrow: impl Fn(f64) -> T + Sync,
 ) -> Result<PackedWeights> {
-    let (positions, per_word, tiling) = (tiles.positions(), tiles.word.operands(), &tiles.tiling);
+    let problem = &part.problem;
     let shape = Kernels::of(problem.cpu, tiles.word).shape(problem.filters);
-    let mut panels = Panels::<T>::zeros(problem.groups * positions, tiles.depth() * per_word, problem.filters, shape)?;
+    let depth = tiles.depth() * tiles.word.operands();
+    let panels = pack_panels(part, shape, tiles.positions(), depth, filler(part, *tiles, narrow))?;
+    Ok(PackedWeights::new(problem.cpu, tiles.word, panels))
+}
+
+/// What fills the same panel of every position.
+fn filler<T>(
+    Part { problem, filters }: &Part<'_>,
+    tiles: Tiles,
+    narrow: impl Fn(f64) -> T + Sync,
+) -> impl Fn(PanelJob<'_, T>) + Sync {
+    let (positions, per_word, tiling) = (tiles.positions(), tiles.word.operands(), tiles.tiling);
     let bases = tiling.along().map(|along| Points::of(along.side.points, problem.is_integer()).basis(along.side.taps));
     let ([planes, height, width], [_, lines, columns]) = (tiling.along().map(|along| along.side.taps), tiling.points());
-
-    // A job is the same panel of every position.
-    let (matrix_len, depth) = (panels.offset(1, 0), panels.depth());
-    let size = [problem.groups * problem.filters.div_ceil(shape.width()), panels.as_slice().len()];
-    let jobs = panels.as_mut_slice().chunks_mut(positions * matrix_len).enumerate().flat_map(|(group, matrices)| {
-        let mut matrices: Vec<_> =
-            matrices.chunks_mut(matrix_len).map(|all| all.chunks_mut(depth * shape.width())).collect();
-        let firsts = (0..problem.filters).step_by(shape.width());
-        firsts.map(move |first| (group, first, matrices.iter_mut().filter_map(Iterator::next).collect::<Vec<_>>()))
-    });
-    share_out(jobs, size, filters.cancel, |(group, first, mut panels)| {
-        let stored = panels[0].len() / depth;
+    move |PanelJob { group, first, width: stored, mut panels }| {
         let row_len = stored * per_word;
         let rows = (TOGETHER / row_len).clamp(1, tiles.block_words);
         let bunches = (rows * row_len).div_ceil(size_of::<Bunch>() / size_of::<f64>());
@@ -72,7 +92,7 @@ fn transformed<T: Pod + Send>(
                 tiles.blocks().flat_map(|block| block.clone().step_by(rows).map(move |at| (block.clone(), at)))
             {
                 let words = word..block.end.min(word + rows);
-                let channels = words.start * per_word..problem.channels.min(words.end * per_word);
+                let channels = tiles.channels_of(&words);
                 let own = first..problem.filters.min(first + stored);
                 let weights = WeightBlock { group, filters: own, channels, width: stored, per_word };
                 values[..planes * height * width * bunches].fill(Bunch::default());
@@ -95,8 +115,7 @@ fn transformed<T: Pod + Send>(
                 }
             }
         }
-    });
-    Ok(PackedWeights::new(problem.cpu, tiles.word, panels))
+    }
 }
 
 /// Multiplies one axis of a row-major box by a basis. The axes after it have `inner` bunches.

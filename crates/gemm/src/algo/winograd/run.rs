@@ -12,6 +12,7 @@ use conv_pack::cpu::LINE;
 use conv_pack::{Result, Span};
 
 use super::pack::WinogradWeights;
+use super::scaling::Scaling;
 use super::tiles::{STAGED_PIXELS, Tiles};
 use crate::algo::accuracy::Summing;
 use crate::algo::guard::{Guard, GuardBuffers, Labels};
@@ -25,6 +26,7 @@ use crate::exec::tiling::{Side, TileRun, Tiling};
 use crate::kernel::levels::Level;
 use crate::kernel::product::{NextPanels, Pass, RowTable, Segment, Start};
 use crate::kernel::winograd::{Patch, Planes, Transforms};
+use crate::kernel::word::Word;
 use crate::layer::check::Part;
 use crate::layer::problem::Problem;
 
@@ -39,6 +41,8 @@ pub struct Winograd {
     summing: Summing,
     /// For floats.
     guard: Option<Guard>,
+    /// For scaled words.
+    scaling: Option<Scaling>,
     /// The most panels in a block.
     panels: usize,
     /// Where the transformed inputs and the products of a block lie.
@@ -57,6 +61,9 @@ struct Buffers<'a> {
     held: Option<[usize; 4]>,
     /// For each run, the highest level among its inputs, or 0 once the guard has cleared it.
     loudest: &'a mut [Level],
+    /// For scaled words: the tiles that are still floats, and for each tile the input that its windows need.
+    floats: &'a mut [f32],
+    needs: &'a mut [f32],
     /// A list for each way in which a position can lie at infinity.
     segments: &'a mut [Segment],
     guard: Option<GuardBuffers<'a>>,
@@ -68,9 +75,15 @@ pub fn transforms(Tiles { problem, tiling, .. }: &Tiles) -> Transforms {
 }
 
 impl Winograd {
-    pub fn new(part: &Part<'_>, tiles: Tiles, summing: Summing, guard: Option<Guard>) -> Result<Winograd> {
+    pub fn new(
+        part: &Part<'_>,
+        tiles: Tiles,
+        summing: Summing,
+        guard: Option<Guard>,
+        scaling: Option<Scaling>,
+    ) -> Result<Winograd> {
         let problem = &part.problem;
-        let weights = WinogradWeights::of(part, &tiles)?;
+        let weights = WinogradWeights::of(part, &tiles, scaling.as_ref().map(|scaling| &*scaling.balance))?;
         let width = weights.0.width();
         let panels = (tiles.block_columns / width).clamp(1, problem.filters.div_ceil(width));
         let input_words = tiles.pieces * tiles.block_words.next_multiple_of(problem.cpu.lanes);
@@ -87,7 +100,18 @@ impl Winograd {
             usize::from(along.taps(tiles.tiling.piece(piece)[axis]).len() < along.side.taps)
         };
         let lacks = (0..tiles.pieces).map(|piece| 2 * lacks(piece, 1) + lacks(piece, 2)).collect();
-        Ok(Winograd { transforms: transforms(&tiles), tiles, weights, summing, guard, panels, inputs, products, lacks })
+        Ok(Winograd {
+            transforms: transforms(&tiles),
+            tiles,
+            weights,
+            summing,
+            guard,
+            scaling,
+            panels,
+            inputs,
+            products,
+            lacks,
+        })
     }
 
     #[inline]
@@ -104,6 +128,8 @@ impl Winograd {
             table: RowTable::new(scratch.take(tiles.block_tiles), scratch.take(1), self.weights.0.tile_rows),
             held: None,
             loudest: scratch.take(tiles.block_tiles),
+            floats: scratch.take(self.scaling.as_ref().map_or(0, |scaling| tiles.positions() * scaling.floats.plane)),
+            needs: scratch.take(tiles.block_tiles),
             segments: scratch.take(4 * tiles.pieces),
             guard: self.guard.as_ref().map(|guard| guard.buffers(scratch)),
             labels: scratch.take(tiles.tiling.tile_outputs()),
@@ -134,7 +160,11 @@ impl Winograd {
         for (index, (run, output)) in task.tiles(self.tiles.run_tiles).enumerate() {
             // 3.
             let loudest = buffers.loudest[index];
-            let doubts = |guard: &&Guard| !guard.is_quickly_cleared(&reader.tensor, &run, task.group(), loudest);
+            let need = buffers.needs[done..][..run.tiles].iter().copied().fold(0.0, f32::max);
+            let doubts = |guard: &&Guard| {
+                let top = loudest.max(guard.level_that_demands(need));
+                loudest != 0 && !guard.is_quickly_cleared(&reader.tensor, &run, task.group(), top)
+            };
             let guard = self.guard.as_ref().filter(doubts);
             // 4.
             let products = &mut buffers.products[self.bytes(done * self.products.tile)..];
@@ -163,22 +193,40 @@ impl Winograd {
         if buffers.held.replace(key) == Some(key) {
             return;
         }
-        let Tiles { problem, tiling, word, block_tiles, .. } = &self.tiles;
+        let Tiles { problem, tiling, block_tiles, .. } = &self.tiles;
         let table = &mut buffers.table;
         let group = task.group() * problem.channels;
         let mut slot = 0;
-        let channels = group + block.start * word.operands()..group + problem.channels.min(block.end * word.operands());
+        let own = self.tiles.channels_of(block);
+        let channels = group + own.start..group + own.end;
         table.clear([1, 1, 1, *block_tiles], [0; 4]);
         if piece == 0 && block.start == 0 {
             buffers.loudest.fill(0);
+            buffers.needs.fill(0.0);
         }
         for (run, loudest) in task.runs(self.tiles.run_tiles).zip(&mut *buffers.loudest) {
             let planes = tiling.along()[0].inputs(run.outputs[0], 1, piece);
             if planes.count > 1 || !planes.inside(problem.axes[0].input).is_empty() {
                 let start = self.bytes(table.row_count() * self.inputs.tile);
                 let to = &mut buffers.inputs[start..];
-                *loudest = self.transform_run(&run, planes, channels.clone(), reader, to).max(*loudest);
-                self.transforms.complete(to, self.inputs, run.tiles);
+                let mut transform = |run: &TileRun, to: &mut [u8], layout: Planes| {
+                    *loudest = self.transform_run(run, planes, channels.clone(), reader, to, layout).max(*loudest);
+                };
+                match &self.scaling {
+                    None => transform(&run, to, self.inputs),
+                    Some(scaling) => {
+                        for (tile, need) in buffers.needs[slot..][..run.tiles].iter_mut().enumerate() {
+                            let waiting = tile % scaling.tiles;
+                            if waiting == 0 {
+                                let some = self.some_tiles(&run, tile..run.tiles.min(tile + scaling.tiles));
+                                transform(&some, bytemuck::cast_slice_mut(buffers.floats), scaling.floats);
+                            }
+                            let from = &buffers.floats[waiting * scaling.floats.tile..];
+                            let to = &mut bytemuck::cast_slice_mut(to)[tile * self.inputs.tile..];
+                            *need = scaling.scale(&self.tiles, &channels, from, to, self.inputs).max(*need);
+                        }
+                    }
+                }
                 table.push_line([0, 0, 0, slot], run.tiles, start, self.bytes(self.inputs.tile));
             }
             slot += run.tiles;
@@ -188,7 +236,17 @@ impl Winograd {
         }
     }
 
-    /// Tells the highest level among its inputs, if they are floats.
+    /// The outputs along the width that some of a run's tiles have.
+    fn outputs_of(&self, run: &TileRun, tiles: &Range<usize>) -> Range<usize> {
+        let outputs = self.tiles.tiling.along()[2].side.outputs;
+        tiles.start * outputs..run.outputs[2].count.min(tiles.end * outputs)
+    }
+
+    fn some_tiles(&self, run: &TileRun, tiles: Range<usize>) -> TileRun {
+        TileRun { tiles: tiles.len(), ..run.along(2, &self.outputs_of(run, &tiles)) }
+    }
+
+    /// Transforms a run into planes with this layout, and tells the highest level among its inputs, if they are floats.
     fn transform_run(
         &self,
         run: &TileRun,
@@ -196,8 +254,10 @@ impl Winograd {
         channels: Range<usize>,
         reader: &mut Reader<'_>,
         to: &mut [u8],
+        layout: Planes,
     ) -> Level {
-        let Tiles { problem, word, tiling, shares_copies, .. } = &self.tiles;
+        let Tiles { problem, tiling, shares_copies, .. } = &self.tiles;
+        let word = if problem.is_integer() { Word::Shorts } else { Word::Float };
         let [deep, down, across] = tiling.along();
         let lanes = problem.cpu.lanes;
         let mut loudest = 0;
@@ -227,10 +287,11 @@ impl Winograd {
                     }
                     let patch = Patch { data, steps, inside: [rows.clone(), columns], tiles: run.tiles, words };
                     let to = &mut to[self.bytes((down_piece * across.pieces + piece) * piece_words + done)..];
-                    loudest = self.transforms.forward(patch, z, to, self.inputs).max(loudest);
+                    loudest = self.transforms.forward(patch, z, to, layout).max(loudest);
                 }
             }
         }
+        self.transforms.complete(to, layout, run.tiles);
         loudest
     }
 
@@ -314,11 +375,10 @@ impl Winograd {
         reader: &mut Reader<'_>,
         buffers: &mut Buffers<'_>,
     ) {
-        let Buffers { products, guard: Some(scratch), labels, .. } = buffers else { return };
+        let Buffers { products, guard: Some(scratch), labels, needs, .. } = buffers else { return };
         let tensor = reader.tensor;
-        let outputs = self.tiles.tiling.along()[2].side.outputs;
         let stretch = |tiles: Range<usize>| {
-            let pixels = tiles.start * outputs..run.outputs[2].count.min(tiles.end * outputs);
+            let pixels = self.outputs_of(run, &tiles);
             (run.along(2, &pixels), output.along(2, pixels))
         };
         // Neighbours that need plain sums get them together, which fills the vectors.
@@ -331,7 +391,8 @@ impl Winograd {
         let mut first_plain = 0;
         for index in 0..run.tiles {
             let (tile, output) = stretch(index..index + 1);
-            let verdict = guard.survey(&tensor, &tile, task.group(), labels, scratch);
+            let least_top = guard.level_that_demands(needs[tiles_before + index]);
+            let verdict = guard.survey(&tensor, &tile, task.group(), least_top, labels, scratch);
             if verdict.is_whole_without_sifting() {
                 sum_plainly(first_plain..index, scratch);
                 first_plain = index + 1;
@@ -361,7 +422,14 @@ impl Runner for Winograd {
     fn moved(&self, problem: &Problem) -> Box<dyn Runner> {
         let tiles = Tiles { problem: *problem, tiling: Tiling::new(&problem.axes, self.sides()), ..self.tiles };
         let guard = self.guard.as_ref().map(|guard| guard.moved(problem));
-        Box::new(Winograd { tiles, guard, weights: self.weights.clone(), lacks: self.lacks.clone(), ..*self })
+        Box::new(Winograd {
+            tiles,
+            guard,
+            scaling: self.scaling.clone(),
+            weights: self.weights.clone(),
+            lacks: self.lacks.clone(),
+            ..*self
+        })
     }
 
     fn weight_bytes(&self) -> usize {

@@ -7,7 +7,9 @@ use conv_pack::Axis;
 use crate::algo::counting::panel_bytes;
 use crate::exec::scratch::odd_lines;
 use crate::exec::tiling::{Along, Side, Tiling, phase_taps};
-use crate::kernel::word::Word;
+use crate::kernel::scaled::Packets;
+use crate::kernel::winograd::{Planes, Points};
+use crate::kernel::word::{InputType, Word};
 use crate::layer::problem::Problem;
 
 /// The most memory for the transformed inputs and products of a block, and what the second-level cache holds easily
@@ -22,12 +24,20 @@ const PASS_DEPTH: usize = 256;
 /// The longest run of tiles, and the most pixels that a run copies at a time.
 const RUN_TILES: usize = 16;
 pub const STAGED_PIXELS: usize = 1024;
+/// The most channels in a packet. A transform multiplies their error, so they are fewer than in the plain product.
+const PACKET_CHANNELS: usize = 160;
+/// The memory for transformed floats that wait to be scaled, unless one tile needs more. The first-level cache holds the
+/// smaller size. An input that is copied first needs longer runs.
+const UNSCALED_BYTES: usize = 24 << 10;
+const UNSCALED_COPY_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Tiles {
     pub problem: Problem,
     pub tiling: Tiling,
     pub word: Word,
+    /// For scaled words. A block of the depth holds whole ones.
+    pub packets: Option<Packets>,
     /// The words that a pixel's channels take.
     pub pixel_words: usize,
     /// The pieces in height and width, which lie side by side in the depth of one product.
@@ -63,16 +73,20 @@ pub fn products_along(along: &Along) -> usize {
 
 impl Tiles {
     /// With this many points along the depth, and along the height and the width.
-    pub fn new(problem: &Problem, [deep, flat]: [usize; 2]) -> Tiles {
-        let word = if problem.is_integer() { Word::Shorts } else { Word::Float };
+    pub fn new(problem: &Problem, [deep, flat]: [usize; 2], is_scaled: bool) -> Tiles {
+        let floats = if is_scaled { Word::Scaled } else { Word::Float };
+        let word = if problem.is_integer() { Word::Shorts } else { floats };
+        let packets = is_scaled.then(|| Packets::new(problem.channels, PACKET_CHANNELS));
         let sides = [0, 1, 2].map(|axis| side(&problem.axes[axis], [deep, flat, flat][axis], problem.is_integer()));
-        let (tiling, pixel_words) = (Tiling::new(&problem.axes, sides), problem.channels.div_ceil(word.operands()));
+        let tiling = Tiling::new(&problem.axes, sides);
+        let pixel_words = packets.map_or(problem.channels.div_ceil(word.operands()), Packets::pixel_words);
+        let unit = packets.map_or(16, Packets::words);
         let ([deep, down, across], positions) = (tiling.along(), tiling.points().iter().product::<usize>());
         let (pieces, whole) = (down.pieces * across.pieces, if positions <= 8 { 2 * WHOLE_DEPTH } else { WHOLE_DEPTH });
         // When the depth takes several blocks, all of a task's sums have to wait for the last.
         let (block_words, block_columns) = match deep.pieces == 1 && pieces * pixel_words <= whole {
             true => (pixel_words, 64),
-            false => (pixel_words.min((whole / 4).min(PASS_DEPTH / pieces).next_multiple_of(16).max(16)), 256),
+            false => (pixel_words.min((whole / 4).min(PASS_DEPTH / pieces).next_multiple_of(unit).max(unit)), 256),
         };
         let inputs = pieces * block_words.next_multiple_of(problem.cpu.lanes);
         let tile_bytes =
@@ -85,7 +99,9 @@ impl Tiles {
                 true => (SMALL_BLOCK_BYTES / tile_bytes / 6 * 6).clamp(18, 96),
                 false => 60,
             };
-        let block_tiles = wanted.min(BLOCK_BYTES / tile_bytes);
+        // The floats that wait to be scaled take as much as two tiles, or as their usual memory.
+        let unscaled_bytes = if is_scaled { UNSCALED_COPY_BYTES.max(2 * tile_bytes) } else { 0 };
+        let block_tiles = wanted.min(BLOCK_BYTES.saturating_sub(unscaled_bytes) / tile_bytes);
 
         let shared_copy_fits = |tiles: &usize| {
             let inputs = across.all_inputs(conv_pack::Span::all(1), *tiles);
@@ -98,6 +114,7 @@ impl Tiles {
             problem,
             tiling,
             word,
+            packets,
             pixel_words,
             pieces,
             block_tiles,
@@ -108,8 +125,40 @@ impl Tiles {
         }
     }
 
+    /// The tiles as the transforms see them: scaled words are still floats there, in the same blocks of channels.
+    pub fn unscaled(&self) -> Tiles {
+        if self.packets.is_none() {
+            return *self;
+        }
+        let block_words = self.channels_of(&(0..self.block_words)).len();
+        Tiles { word: Word::Float, packets: None, pixel_words: self.problem.channels, block_words, ..*self }
+    }
+
+    /// The tiles that are transformed before they are scaled, and where they lie meanwhile.
+    pub fn unscaled_planes(&self) -> (usize, Planes) {
+        let Tiles { problem, pieces, block_words, .. } = self.unscaled();
+        let tile = pieces * block_words.next_multiple_of(problem.cpu.lanes);
+        let is_copied = !problem.lies_as(InputType::Float, problem.channels);
+        let bytes = if is_copied { UNSCALED_COPY_BYTES } else { UNSCALED_BYTES };
+        let tiles = (bytes / (size_of::<f32>() * self.positions() * tile)).clamp(1, self.run_tiles);
+        (tiles, Planes { tile, plane: odd_lines(tiles * tile) })
+    }
+
+    /// The channels of a group that a block of the depth holds.
+    pub fn channels_of(&self, block: &Range<usize>) -> Range<usize> {
+        match self.packets {
+            Some(packets) => packets.channels_of(block.start / packets.words()..block.end / packets.words()),
+            None => block.start * self.word.operands()..self.problem.channels.min(block.end * self.word.operands()),
+        }
+    }
+
     pub fn positions(&self) -> usize {
         self.tiling.points().iter().product()
+    }
+
+    /// How many times larger the rounding errors of floats come out, at the worst output and tap.
+    pub fn gain(&self) -> f64 {
+        self.tiling.sides().iter().map(|side| Points::of(side.points, false).error_gain(side.taps)).product()
     }
 
     /// The words of a pixel in each block of the depth.

@@ -17,6 +17,7 @@
 //! address. So one body serves a plain matrix, an image that is read in place, a copied window and the tiles of a
 //! transform. The layout of the panels follows Goto and van de Geijn's.
 
+mod infinities;
 mod library;
 mod pass;
 mod rows;

@@ -58,10 +58,11 @@ impl<'a> Pass<'a> {
         let padded = all_vectors.saturating_mul(lanes);
         assert!(padded.saturating_mul(depth) <= whole_words(self.panels.words, word_bytes));
         assert_holds(whole_words(sums, word_bytes), [strip.slots()], [pitch], padded);
+        assert!(kernels.word() != Word::Scaled || self.panels.packet_words > 0);
         segments.iter().for_each(|segment| self.check(strip, segment));
         let sink = self.output.map(|output| {
             assert!(strip.lies_in(output.extent(), output.steps()) && columns == output.channels());
-            let sink = output.sink(kernels.word() != Word::Float);
+            let sink = output.sink(kernels.word().has_integer_sums());
             assert!(
                 sink.cpu.word_bytes == word_bytes && sink.cpu.lanes == lanes && kernels.word().is_finished(&sink.cpu)
             );
@@ -85,6 +86,7 @@ impl<'a> Pass<'a> {
             segments,
             weights: Cursor::from(self.panels.words),
             depth,
+            packet_words: self.panels.packet_words,
             prefetch: Prefetch { ahead: 0, per_tile, per_turn },
             initial,
             initial_pitch,

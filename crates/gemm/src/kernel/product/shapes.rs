@@ -1,7 +1,7 @@
 //! The shapes of tile that fit a CPU, and the panels that are fastest with them.
 
 use conv_pack::PanelShape;
-use conv_pack::cpu::{ByteProducts, Descriptor};
+use conv_pack::cpu::Descriptor;
 
 use crate::kernel::word::Word;
 
@@ -21,7 +21,7 @@ pub struct TileShapes {
 impl TileShapes {
     pub const fn of(cpu: &Descriptor, word: Word) -> TileShapes {
         let (mut rows, mut vectors) = ([0; MAX_VECTORS], 1);
-        while vectors <= MAX_VECTORS && !matches!((word, cpu.byte_products), (Word::Bytes, ByteProducts::Slow)) {
+        while vectors <= MAX_VECTORS && word.is_offered(cpu) {
             // Registers hold the sums, a row of the panel and the broadcast word.
             let (fit, most) =
                 ((cpu.registers - vectors - 1 - word.spare_registers(cpu)) / vectors, cpu.tile_rows[vectors - 1]);

@@ -5,7 +5,7 @@ use conv_pack::cpu::{Cpu, Native, Real, Simd, Visitor};
 
 use super::shapes::{MAX_VECTORS, TileShapes};
 use super::tile::{ProductCall, Tile};
-use crate::kernel::word::{Bytes, Doubles, Floats, Multiply, Shorts, Word};
+use crate::kernel::word::{Bytes, Doubles, Floats, Multiply, Scaled, Shorts, Word};
 
 /// The tallest tile. Each row takes an address register.
 const MAX_ROWS: usize = 8;
@@ -35,6 +35,7 @@ impl Visitor for Lookup {
             Word::Float => &const { Kernels::new::<S::Base, Floats>() },
             Word::Shorts => &const { Kernels::new::<S::Unfused, Shorts>() },
             Word::Bytes => &const { Kernels::new::<S::Unfused, Bytes>() },
+            Word::Scaled => &const { Kernels::new::<S::Unfused, Scaled>() },
         }
     }
 }

@@ -8,7 +8,7 @@ use conv_pack::cpu::{Cursor, CursorMut, LINE, Native, Routine, Simd};
 use super::rows::{Row, Segment};
 use crate::kernel::bounds::zeros;
 use crate::kernel::finish::{Sink, TilePlace, TileSums};
-use crate::kernel::word::Multiply;
+use crate::kernel::word::{Multiply, Word};
 
 /// Words of depth in one turn of the inner loop.
 pub const UNROLL: usize = 4;
@@ -34,6 +34,8 @@ pub struct ProductCall<'a> {
     /// The panel of column 0, and the rows of each panel.
     pub weights: Cursor<'a, u8>,
     pub depth: usize,
+    /// The words of a packet, if they are scaled. There is then at least one.
+    pub packet_words: usize,
     pub prefetch: Prefetch,
     /// What the sums start from, if not from zero.
     pub initial: Option<Cursor<'a, u8>>,
@@ -96,7 +98,7 @@ impl<M: Multiply, const ROWS: usize, const VECTORS: usize> Tile<'_, M, ROWS, VEC
     /// would make two operations of each.
     #[inline(always)]
     fn folds_broadcasts<S: Simd>() -> bool {
-        const { VECTORS == 1 && !M::INTEGER && S::CPU.broadcasts_operands }
+        const { VECTORS == 1 && matches!(M::WORD, Word::Float) && S::CPU.broadcasts_operands }
     }
 
     /// # Safety
@@ -155,44 +157,104 @@ impl<M: Multiply, const ROWS: usize, const VECTORS: usize> Tile<'_, M, ROWS, VEC
                     inputs[row] = if segment.padded_rows >> row & 1 == 1 { zeros } else { inputs[row] };
                 }
             }
-            let mut words = segment.words as usize;
-            let mut word = 0;
-            let mut weights = panel.skip(segment.depth * width);
-            while word + UNROLL <= words {
-                // Enough for two tiles to cover all the coming weights. Eight tiles need only a quarter each.
-                let lines = const { (UNROLL * VECTORS * size_of::<S::Vector>()).div_ceil(2 * LINE) };
-                let few = const { (UNROLL * VECTORS * size_of::<S::Vector>()).div_ceil(8 * LINE) };
-                for line in 0..lines {
-                    if line == few && call.prefetch.per_turn <= few * LINE {
-                        break;
-                    }
-                    coming.skip(line * LINE).prefetch();
-                }
-                coming = coming.skip(call.prefetch.per_turn);
-                // SAFETY: the words lie within the segment.
+            let words = segment.words as usize;
+            let weights = panel.skip(segment.depth * width);
+            if const { !matches!(M::WORD, Word::Scaled) } {
+                // SAFETY: the words are the segment's.
+                unsafe { self.steps(simd, inputs, 0..words, weights, &mut coming, sums) };
+                continue;
+            }
+            let mut first = 0;
+            while first + call.packet_words <= words {
+                let last = first + call.packet_words - 1;
+                let mut exact = [[simd.zero(); VECTORS]; ROWS];
+                // SAFETY: the packet lies within the segment.
                 unsafe {
-                    if const { S::CPU.multiplies_by_lane } {
-                        Self::steps_by_lane(simd, &inputs, word, weights, sums);
-                    } else {
-                        for turn in 0..UNROLL {
-                            Self::step(simd, &inputs, word + turn, weights.skip(turn * width), sums);
-                        }
-                    }
+                    self.steps(simd, inputs, first..last, weights.skip(first * width), &mut coming, &mut exact);
+                    Self::add_scaled(simd, &inputs, last, weights.skip(last * width), &exact, sums);
                 }
-                weights = weights.skip(UNROLL * width);
-                if Self::folds_broadcasts::<S>() {
-                    words -= UNROLL;
-                    for row in 0..ROWS {
-                        inputs[row] = inputs[row].step(UNROLL);
-                    }
+                first = last + 1;
+            }
+        }
+    }
+
+    /// The inner loop, which also fetches its share of the coming weights.
+    ///
+    /// # Safety
+    /// Every input has the words, and `weights` is the row of a panel for the first of them.
+    #[inline(always)]
+    unsafe fn steps<S: Simd>(
+        &self,
+        simd: S,
+        mut inputs: [Cursor<'_, S::Real>; ROWS],
+        Range { start: mut word, mut end }: Range<usize>,
+        mut weights: Cursor<'_, S::Real>,
+        coming: &mut Cursor<'_, u8>,
+        sums: &mut TileSums<S, ROWS, VECTORS>,
+    ) {
+        let call = self.0;
+        let width = VECTORS * S::LANES;
+        while word + UNROLL <= end {
+            // Enough for two tiles to cover all the coming weights. Eight tiles need only a quarter each.
+            let lines = const { (UNROLL * VECTORS * size_of::<S::Vector>()).div_ceil(2 * LINE) };
+            let few = const { (UNROLL * VECTORS * size_of::<S::Vector>()).div_ceil(8 * LINE) };
+            for line in 0..lines {
+                if line == few && call.prefetch.per_turn <= few * LINE {
+                    break;
+                }
+                coming.skip(line * LINE).prefetch();
+            }
+            *coming = coming.skip(call.prefetch.per_turn);
+            // SAFETY: the turn lies within the words.
+            unsafe {
+                if const { S::CPU.multiplies_by_lane } {
+                    Self::steps_by_lane(simd, &inputs, word, weights, sums);
                 } else {
-                    word += UNROLL;
+                    for turn in 0..UNROLL {
+                        Self::step(simd, &inputs, word + turn, weights.skip(turn * width), sums);
+                    }
                 }
             }
-            while word < words {
-                // SAFETY: the word lies within the segment.
-                unsafe { Self::step(simd, &inputs, word, weights, sums) };
-                (word, weights) = (word + 1, weights.skip(width));
+            weights = weights.skip(UNROLL * width);
+            if Self::folds_broadcasts::<S>() {
+                end -= UNROLL;
+                for row in 0..ROWS {
+                    inputs[row] = inputs[row].step(UNROLL);
+                }
+            } else {
+                word += UNROLL;
+            }
+        }
+        while word < end {
+            // SAFETY: this is one of the words.
+            unsafe { Self::step(simd, &inputs, word, weights, sums) };
+            word += 1;
+            weights = weights.skip(width);
+        }
+    }
+
+    /// Adds the exact sums of a packet, times the scales of their rows and columns, to floats.
+    ///
+    /// # Safety
+    /// That of [`step`](Self::step), for the packet's last word.
+    #[inline(always)]
+    unsafe fn add_scaled<S: Simd>(
+        simd: S,
+        inputs: &[Cursor<'_, S::Real>; ROWS],
+        word: usize,
+        weights: Cursor<'_, S::Real>,
+        exact: &TileSums<S, ROWS, VECTORS>,
+        sums: &mut TileSums<S, ROWS, VECTORS>,
+    ) {
+        for row in 0..ROWS {
+            // SAFETY: passed on from the caller.
+            let row_scale = simd.splat(unsafe { inputs[row].skip(word).read() });
+            for vector in 0..VECTORS {
+                // SAFETY: passed on from the caller.
+                let column_scales = unsafe { weights.skip(vector * S::LANES).load(simd) };
+                // The weights are bounded and the inputs are not, so only this order cannot overflow on the way.
+                let product = simd.mul(simd.i32_to_f32(exact[row][vector]), column_scales);
+                sums[row][vector] = simd.mul_add(product, row_scale, sums[row][vector]);
             }
         }
     }

@@ -7,6 +7,7 @@ use conv_pack::cpu::Cpu;
 use conv_pack::{Buffer, PanelShape, Panels};
 
 use super::table::Kernels;
+use crate::kernel::scaled::Packets;
 use crate::kernel::word::Word;
 
 /// The [`Panels`] of one matrix or several, in words.
@@ -21,6 +22,8 @@ pub struct PackedWeights {
     matrices: usize,
     /// MR.
     pub tile_rows: usize,
+    /// For scaled words.
+    pub packets: Option<Packets>,
 }
 
 /// Consecutive panels of one matrix. All but the last are `vectors` vectors wide.
@@ -31,6 +34,8 @@ pub struct PanelView<'a> {
     pub depth: usize,
     pub vectors: usize,
     pub columns: usize,
+    /// The words of a packet, if they are scaled. Each segment then holds whole packets.
+    pub packet_words: usize,
     /// The words from the start of each panel to what a pass should fetch for later, wrapping, and how many rows.
     pub ahead: usize,
     pub ahead_depth: usize,
@@ -50,12 +55,18 @@ impl PackedWeights {
         PackedWeights {
             kernels,
             shape,
-            depth: panels.depth() / word.operands(),
+            depth: panels.depth() * size_of::<T>() / kernels.word_bytes(),
             padded_columns: panels.columns().next_multiple_of(shape.lanes),
             matrices: panels.matrices(),
             tile_rows: kernels.rows(shape.vectors).max(1),
+            packets: None,
             words: panels.into_buffer(),
         }
+    }
+
+    /// Panels whose depth is a row of packets.
+    pub fn scaled(cpu: Cpu, packets: Packets, panels: Panels<u32>) -> PackedWeights {
+        PackedWeights { packets: Some(packets), ..PackedWeights::new(cpu, Word::Scaled, panels) }
     }
 
     /// NR.
@@ -88,6 +99,7 @@ impl PackedWeights {
             depth: self.depth,
             vectors: self.shape.vectors,
             columns: columns.len(),
+            packet_words: self.packets.map_or(0, Packets::words),
             ahead: coming.wrapping_sub(start),
             ahead_depth: next.depth.len(),
         }

@@ -79,6 +79,12 @@ impl Points {
         std::iter::once(sum(count, 1.0)).chain(pairs).chain([sum(count, 1.0)])
     }
 
+    /// For each position, how many times larger independent inputs come out.
+    pub fn noise_gains(self) -> Vec<f64> {
+        let positions = if self.pairs.is_empty() { 1 } else { 2 * self.pairs.len() + 2 };
+        self.input_factors(|factor| factor * factor).take(positions).map(f64::sqrt).collect()
+    }
+
     /// How many times larger the inputs, and the weights, can get.
     pub fn growth(self, taps: usize) -> [f64; 2] {
         let weights = self.basis(taps).into_iter().map(|factors| factors.into_iter().map(f64::abs).sum());
