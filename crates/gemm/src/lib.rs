@@ -51,6 +51,7 @@ pub use layer::precision::Precision;
 pub use layer::quantization::Quantization;
 
 /// For the tests of their checks. As unit tests, those would compile the whole engine a second time.
+#[cfg(feature = "kernel-entries")]
 #[doc(hidden)]
 pub mod kernel_entries {
     pub use crate::kernel::depthwise::{Groups, Image, Lanes, PERMUTED, Slide, Slider, Table, Target, stack};

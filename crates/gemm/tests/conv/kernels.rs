@@ -185,3 +185,17 @@ fn a_stack_checks_its_image_and_its_copy() {
         stack(cpu, &lanes, &image, &(0..1), bytes(copy), 4 * cpu.lanes);
     });
 }
+
+#[test]
+fn a_group_that_fills_a_vector_is_broadcast_and_not_permuted() {
+    for isa in crate::integers::instruction_sets() {
+        let cpu = isa.require().unwrap();
+        let axes = [Axis { kernel: 3, output: 7, ..Axis::identity(9) }; 3];
+        let permutes = |width: usize, word: Word| {
+            let groups = Groups { count: 8, channels: width, filters: width, axes, word, half: None };
+            Lanes::of(cpu, groups).unwrap().fetch() == PERMUTED
+        };
+        assert!(!permutes(cpu.lanes, Word::Float) && permutes(cpu.lanes / 2, Word::Float), "{isa}");
+        assert_eq!(permutes(cpu.lanes, Word::Bytes), !cpu.byte_products.suit_all_weights(), "{isa}");
+    }
+}

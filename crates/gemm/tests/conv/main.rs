@@ -15,6 +15,10 @@ mod floats;
 mod guards;
 mod hard_data;
 mod integers;
+#[cfg(feature = "kernel-entries")]
+mod kernels;
+#[cfg(not(feature = "kernel-entries"))]
+#[path = "without_kernels.rs"]
 mod kernels;
 mod matmul;
 mod padding;

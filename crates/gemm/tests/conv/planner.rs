@@ -1,8 +1,6 @@
 //! The planner's choices where they are clear on every CPU, and the counts of work behind closer ones.
 
-use conv_gemm::kernel_entries::{Groups, Lanes, PERMUTED, Word};
 use conv_gemm::{Conv, Isa};
-use conv_pack::Axis;
 use conv_pack::cpu::{ByteProducts, Counts};
 
 use crate::case::*;
@@ -25,20 +23,6 @@ fn float_counts(case: &Case, name: &'static str, isa: Isa) -> Counts {
 
 fn integer_counts(case: &Case, name: &'static str, isa: Isa) -> Counts {
     case.plan_as(&case.conv(&bytes::<i8>(1, case.weights_len())), Way::Named(name), isa).counts()
-}
-
-#[test]
-fn a_group_that_fills_a_vector_is_broadcast_and_not_permuted() {
-    for isa in integers::instruction_sets() {
-        let cpu = isa.require().unwrap();
-        let axes = [Axis { kernel: 3, output: 7, ..Axis::identity(9) }; 3];
-        let permutes = |width: usize, word: Word| {
-            let groups = Groups { count: 8, channels: width, filters: width, axes, word, half: None };
-            Lanes::of(cpu, groups).unwrap().fetch() == PERMUTED
-        };
-        assert!(!permutes(cpu.lanes, Word::Float) && permutes(cpu.lanes / 2, Word::Float), "{isa}");
-        assert_eq!(permutes(cpu.lanes, Word::Bytes), !cpu.byte_products.suit_all_weights(), "{isa}");
-    }
 }
 
 #[test]
