@@ -3,6 +3,7 @@
 use std::fmt::Write;
 
 use conv_dist::cli::problem::Problem;
+use conv_gemm::Precision;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
@@ -25,15 +26,32 @@ pub struct Settings {
     pub dtype: String,
     pub layout: String,
     pub algo: String,
+    /// Runs of earlier releases lack it.
+    #[serde(default, with = "by_name")]
+    pub precision: Precision,
     pub isa: String,
     pub threads: usize,
     pub ranks: usize,
     pub cold: bool,
 }
 
+/// A precision as conv-bench's flag spells it.
+mod by_name {
+    use conv_gemm::Precision;
+    use serde::{Deserialize, Deserializer, Serializer, de};
+
+    pub fn serialize<S: Serializer>(precision: &Precision, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(precision)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Precision, D::Error> {
+        String::deserialize(deserializer)?.parse().map_err(de::Error::custom)
+    }
+}
+
 impl Settings {
     /// The name and value of each axis that can be swept.
-    pub fn axes(&self) -> [(&'static str, String); 10] {
+    pub fn axes(&self) -> [(&'static str, String); 11] {
         let number = |size: Option<usize>| size.map(|size| size.to_string()).unwrap_or_default();
         [
             ("batch", number(self.batch)),
@@ -46,6 +64,7 @@ impl Settings {
             ("isa", self.isa.clone()),
             ("threads", self.threads.to_string()),
             ("ranks", self.ranks.to_string()),
+            ("precision", self.precision.to_string()),
         ]
     }
 

@@ -6,6 +6,7 @@ use std::process::{Command, Output};
 use std::{env, fmt};
 
 use anyhow::{Context, Result};
+use conv_gemm::Precision;
 use itertools::Itertools;
 use serde::Deserialize;
 
@@ -73,6 +74,10 @@ impl ConvBench {
         }
         command.args(self.is_own.then_some(OWN_COMMAND)).arg("--json").args(flags);
         command.args(["--dtype", &settings.dtype, "--isa", &settings.isa, "--threads", &settings.threads.to_string()]);
+        // The conv-bench of an earlier release lacks the flag.
+        if settings.precision != Precision::Full {
+            command.args(["--precision", &settings.precision.to_string()]);
+        }
         command.args(settings.cold.then_some("--cold"));
 
         let mut suite = tempfile::NamedTempFile::new()?;

@@ -4,12 +4,13 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use conv_gemm::{Algorithm, Isa};
+use conv_gemm::{Algorithm, Isa, Precision};
 
 const EXAMPLES: &str = "\
 Examples:
   cargo xtask bench --quick
   cargo xtask bench resnet50 vgg16 --vs onednn --dtype f32,int8
+  cargo xtask bench resnet50 --precision full,fast
   cargo xtask bench product
   cargo xtask bench --filter 3,5,7,11,15,21,31 --algo direct,gemm,winograd,fft
   cargo xtask bench my_layers.txt --batch 8 --ranks 1,2,4
@@ -104,6 +105,9 @@ pub struct Axes {
     /// Algorithm: auto, gemm, direct, winograd or fft
     #[arg(long, value_delimiter = ',', default_value = "auto")]
     pub algo: Vec<Algorithm>,
+    /// Precision of floats: full or fast
+    #[arg(long, value_delimiter = ',', default_value = "full")]
+    pub precision: Vec<Precision>,
     /// Highest instruction set: auto, portable, neon, neondot, avx2, avxvnni, avx512 or avx512vnni
     #[arg(long, value_delimiter = ',', default_value = "auto", value_parser = isa)]
     pub isa: Vec<String>,

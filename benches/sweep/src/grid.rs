@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use conv_dist::cli::problem::{Axis, Problem};
 use conv_dist::cli::suite::{Layer, Suite};
+use conv_gemm::Precision;
 use itertools::{Itertools, iproduct};
 
 use crate::case::{Case, Kind, Settings};
@@ -98,11 +99,13 @@ fn settings(flags: &Sweep, kind: Kind) -> impl Iterator<Item = Settings> {
     };
     let shapes = iproduct!(sizes(&axes.batch), sizes(&axes.size), sizes(&axes.channels), sizes(&axes.filter));
     let workers = iproduct!(or(&axes.threads, &threads), or(&axes.ranks, &[1]));
-    iproduct!(shapes, &axes.dtype, &axes.layout, &axes.algo, &axes.isa, workers).map(
-        move |((batch, size, channels, filter), dtype, layout, algo, isa, (threads, ranks))| {
+    iproduct!(shapes, &axes.dtype, &axes.layout, &axes.algo, &axes.precision, &axes.isa, workers).map(
+        move |((batch, size, channels, filter), dtype, layout, algo, &precision, isa, (threads, ranks))| {
             let (layout, algo) = if is_layer { (layout.clone(), algo.to_string()) } else { Default::default() };
+            // Integers are exact, and have one precision.
+            let precision = if dtype == "int8" { Precision::Full } else { precision };
             let (dtype, isa, cold) = (dtype.clone(), isa.clone(), flags.cold);
-            Settings { batch, size, channels, filter, dtype, layout, algo, isa, threads, ranks, cold }
+            Settings { batch, size, channels, filter, dtype, layout, algo, precision, isa, threads, ranks, cold }
         },
     )
 }

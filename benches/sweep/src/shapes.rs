@@ -3,6 +3,7 @@
 use std::ops::RangeInclusive;
 
 use conv_dist::cli::problem::{Axis, Problem};
+use conv_gemm::Precision;
 use fastrand::Rng;
 
 use crate::case::{Case, Kind, Settings};
@@ -29,6 +30,9 @@ pub struct Flags {
     /// Highest instruction set
     #[arg(long, default_value = "auto", value_parser = crate::flags::isa)]
     pub isa: String,
+    /// Precision of the float layers: full or fast
+    #[arg(long, default_value = "full")]
+    precision: Precision,
     /// Threads [default: all cores]
     #[arg(long, value_parser = crate::flags::workers)]
     threads: Option<usize>,
@@ -37,7 +41,16 @@ pub struct Flags {
 impl Flags {
     pub fn settings(&self, dtype: &str, layout: &str) -> Settings {
         let (isa, threads) = (self.isa.clone(), self.threads.unwrap_or_else(crate::machine::cores));
-        Settings { dtype: dtype.into(), layout: layout.into(), isa, threads, ranks: 1, ..Settings::default() }
+        let precision = if dtype == "int8" { Precision::Full } else { self.precision };
+        Settings {
+            dtype: dtype.into(),
+            layout: layout.into(),
+            precision,
+            isa,
+            threads,
+            ranks: 1,
+            ..Settings::default()
+        }
     }
 
     /// The layouts take turns, and every fifth layer is int8. With `batches`, half of them have more than one image.

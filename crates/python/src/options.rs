@@ -33,6 +33,8 @@ pub struct Options<'py> {
     residual_last: bool,
     layout: String,
     algorithm: String,
+    #[pyo3(default)]
+    precision: Option<String>,
     strict: bool,
     reproducible: bool,
     expected_batch: usize,
@@ -122,6 +124,9 @@ impl Options<'_> {
             .layout(self.layout.parse().map_err(exception)?)
             .algorithm(self.algorithm.parse().map_err(exception)?)
             .expected_batch(self.expected_batch);
+        if let Some(precision) = &self.precision {
+            conv = conv.precision(precision.parse().map_err(exception)?);
+        }
         if let Some(Bias::Real(bias)) = &self.bias {
             conv = conv.bias(bias.as_slice()?);
         }

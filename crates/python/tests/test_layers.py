@@ -139,6 +139,39 @@ def test_the_pickles_of_the_first_release_open():
     assert integers(np.uint8([[10, 12, 14, 16]])).tolist() == [[106, 108, 111, 98]]
 
 
+def test_the_pickles_of_the_second_release_open():
+    layer = pickle.loads((Path(__file__).parent / "stored/layer-0.2.0.pickle").read_bytes())
+    assert layer.precision == "full"
+    assert layer(np.float32([[1, 2, -8]])).tolist() == [[5.5, -3.375]]
+
+
+def test_the_fast_precision_is_close_and_is_stored():
+    rng = np.random.default_rng(1)
+    weight, x = rng.standard_normal((128, 128, 1), np.float32), rng.standard_normal((128, 200), np.float32)
+    layer = pickle.loads(pickle.dumps(Conv(weight, precision="fast", layout="nhwc")))
+    assert layer.precision == "fast"
+    wanted = conv(x.T, weight, layout="nhwc")
+    error = np.linalg.norm(layer(x.T) - wanted) / np.linalg.norm(wanted)
+    assert error < 1.5e-3
+    # The engine names the plans that multiply in fixed point, which not every CPU has.
+    assert (error > 0) == ("fast" in layer._layer(x.dtype, "nhwc").plan([200]).name)
+    assert conv(np.float32([[1e30]]), [[[1e-50]]], precision="fast") == np.float32(1e-20)
+
+
+@pytest.mark.parametrize(
+    ("x", "options", "cause"),
+    [
+        (np.float32([[1]]), {"precision": "half"}, "full, fast"),
+        (np.float32([[1]]), {"precision": "fast", "strict": True}, "strict"),
+        (np.float64([[1]]), {"precision": "fast"}, "f64"),
+        (np.uint8([[1]]), {"precision": "fast"}, "u8"),
+    ],
+)
+def test_the_fast_precision_is_refused_where_it_cannot_be_had(x, options, cause):
+    with pytest.raises(ValueError, match=cause):
+        conv(x, np.int8([[[1]]]), **options)
+
+
 def test_a_layer_owns_its_weights_takes_any_size_and_pickles():
     weight = numbers(4, 2, 3)
     layer, original = Conv(weight, padding="same", activation="gelu"), weight.copy()

@@ -37,6 +37,7 @@ pub fn contenders(case: &Case, isa: Isa) -> Result<Vec<Timed>> {
 fn time<X: Element, Y: Element>(case: &Case, conv: Conv<X, Y>, value: X) -> Result<Vec<Timed>> {
     let (problem, size, mut plans) = (&case.problem, case.problem.input_size(), Vec::<Plan<X, Y>>::new());
     let conv = problem.shape(conv).layout(case.settings.layout.parse()?).expected_batch(problem.batch).relu();
+    let conv = conv.precision(case.settings.precision);
     let family = |name: &str| name.replace(|letter: char| letter.is_ascii_digit() || letter == 'x', "");
     // `direct channels` is `gemm` by another name.
     for name in conv.variants(&size)?.iter().filter(|name| !name.starts_with("direct channels")) {

@@ -142,9 +142,10 @@ fn curves(suite: &[&Row], axis: &str, swept: &[&str]) -> Vec<Curve> {
         };
         for (is_peer, gflops) in [(false, row.gflops()), (true, row.peer_gflops())] {
             let Some(gflops) = gflops else { continue };
-            // Our choice of algorithm is nothing to the peer, so those timings of it make one curve.
-            let others =
-                row.settings.label(|other| other != axis && swept.contains(&other) && !(is_peer && other == "algo"));
+            // Our algorithm and precision are nothing to the peer, so those timings of it make one curve.
+            let others = row.settings.label(|other| {
+                other != axis && swept.contains(&other) && !(is_peer && ["algo", "precision"].contains(&other))
+            });
             let parts = [if is_peer { row.peer_name() } else { "" }, if is_product { &row.name } else { "" }, &others];
             let name = parts.iter().filter(|part| !part.is_empty()).join(", ");
             let name = if name.is_empty() { "conv-gemm".into() } else { name };

@@ -29,6 +29,13 @@ fn swept_sizes_keep_a_layer_depthwise_and_its_output_the_same() {
 }
 
 #[test]
+fn floats_are_swept_over_both_precisions() {
+    let folder = Folder::new("mb1ic128oc128ih8kh1");
+    folder.sweep("layers.txt --precision full,fast --dtype f32,int8").succeeded();
+    assert_eq!(folder.column("/settings/precision"), ["full", "fast", "full"]);
+}
+
+#[test]
 fn a_product_is_timed_beside_matrixmultiply() {
     let folder = Folder::new("");
     let table = folder.sweep("--gemm 9x5x7 --threads 2 --dtype f32,int8").succeeded();

@@ -5,7 +5,7 @@ use std::ops::{DerefMut, Range};
 use std::time::Instant;
 
 use anyhow::Result;
-use conv_gemm::{Conv, Element, Isa, Matrix, MatrixMut, PackedMatrix, Plan, Run, Workspace, bf16, f16};
+use conv_gemm::{Conv, Element, Isa, Matrix, MatrixMut, PackedMatrix, Plan, Precision, Run, Workspace, bf16, f16};
 
 #[cfg(feature = "mpi")]
 use super::ranks::Ranks;
@@ -56,38 +56,53 @@ pub struct Job<'e, X, Y> {
     pub run_on_shared_files: Option<SharedCall<'e>>,
 }
 
+/// How a matrix B is packed.
+#[derive(Clone, Copy, Default)]
+#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
+pub struct Packing {
+    /// For integers: the zero points of A and of B.
+    pub zero_points: [i32; 2],
+    /// For floats of up to 32 bits.
+    pub precision: Precision,
+}
+
 /// An element type of B, and how such a matrix is packed.
 pub trait Factor: Element {
     type Input: Element;
     type Output: Element;
 
-    /// The zero points, of A and of B, are for integers.
-    fn pack(
-        b: Matrix<Self>,
-        zero_points: [i32; 2],
-        isa: Isa,
-    ) -> conv_gemm::Result<PackedMatrix<Self::Input, Self::Output>>;
+    fn pack(b: Matrix<Self>, packing: Packing, isa: Isa) -> conv_gemm::Result<PackedMatrix<Self::Input, Self::Output>>;
 }
 
 macro_rules! float_factors {
-    ($($float:ty: $pack:ident),*) => {$(
+    ($($float:ty),*) => {$(
         impl Factor for $float {
             type Input = Self;
             type Output = Self;
 
-            fn pack(b: Matrix<Self>, _: [i32; 2], isa: Isa) -> conv_gemm::Result<PackedMatrix<Self>> {
-                PackedMatrix::$pack(b, isa)
+            fn pack(b: Matrix<Self>, packing: Packing, isa: Isa) -> conv_gemm::Result<PackedMatrix<Self>> {
+                PackedMatrix::with_precision_and_isa(b, packing.precision, isa)
             }
         }
     )*};
 }
-float_factors!(f32: with_isa, f64: from_f64, f16: with_isa, bf16: with_isa);
+float_factors!(f32, f16, bf16);
+
+impl Factor for f64 {
+    type Input = Self;
+    type Output = Self;
+
+    fn pack(b: Matrix<Self>, _: Packing, isa: Isa) -> conv_gemm::Result<PackedMatrix<Self>> {
+        PackedMatrix::from_f64(b, isa)
+    }
+}
 
 impl Factor for i8 {
     type Input = u8;
     type Output = i32;
 
-    fn pack(b: Matrix<Self>, [of_a, of_b]: [i32; 2], isa: Isa) -> conv_gemm::Result<PackedMatrix<u8, i32>> {
+    fn pack(b: Matrix<Self>, packing: Packing, isa: Isa) -> conv_gemm::Result<PackedMatrix<u8, i32>> {
+        let [of_a, of_b] = packing.zero_points;
         PackedMatrix::with_zero_points_and_isa(b, of_a, &[of_b], isa)
     }
 }
@@ -154,17 +169,17 @@ impl Engine {
         }
     }
 
-    /// `b` is row-major, and the zero points are those of A and B.
+    /// `b` is row-major.
     pub fn pack<W: Factor>(
         &self,
         b: &[W],
         [depth, columns]: [usize; 2],
-        zero_points: [i32; 2],
+        packing: Packing,
         isa: Isa,
     ) -> Result<Job<'_, W::Input, W::Output>> {
         match self {
             Self::Alone(workspace) => {
-                let packed = W::pack(Matrix::new(b, depth, columns)?, zero_points, isa)?;
+                let packed = W::pack(Matrix::new(b, depth, columns)?, packing, isa)?;
                 Ok(Job::of_product(&packed.clone(), move |a, c| {
                     let rows = c.len() / columns;
                     let (a, c) = (Matrix::new(a, rows, depth)?, MatrixMut::new(c, rows, columns)?);
@@ -173,7 +188,7 @@ impl Engine {
             }
             // The ranks have settled on an instruction set no higher than `isa`.
             #[cfg(feature = "mpi")]
-            Self::Sharded(ranks) => ranks.pack(b, [depth, columns], zero_points),
+            Self::Sharded(ranks) => ranks.pack(b, [depth, columns], packing),
         }
     }
 }
@@ -196,7 +211,7 @@ impl<'e, X: Element, Y: Element> Job<'e, X, Y> {
     pub fn of_product(b: &PackedMatrix<X, Y>, run: impl Fn(&[X], &mut [Y]) -> Result<Timing> + 'e) -> Self {
         let run: Call<X, Y> = Box::new(move |operands| run(operands.input, operands.output));
         Self {
-            algorithm: "gemm".to_owned(),
+            algorithm: if b.precision() == Precision::Fast { "gemm fast" } else { "gemm" }.to_owned(),
             isa: b.isa(),
             weight_bytes: b.weight_bytes(),
             run,

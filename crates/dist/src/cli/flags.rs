@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::num::NonZeroUsize;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use conv_gemm::{Activation, Algorithm, Conv, Element, Isa, Layout, PaddingMode};
+use conv_gemm::{Activation, Algorithm, Conv, Element, Isa, Layout, PaddingMode, Precision};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Layer and engine")]
@@ -30,6 +30,9 @@ pub struct SharedFlags {
     /// Keep to algorithms that add up the plain products
     #[arg(long)]
     pub strict: bool,
+    /// With fast, a float layer may multiply in 16-bit fixed point; not with --strict, f64 or int8
+    #[arg(long, default_value = "full", value_parser = one_of(Precision::ALL.iter().copied()))]
+    pub precision: Precision,
     /// Give the same bits on every instruction set and CPU
     #[arg(long)]
     pub reproducible: bool,
@@ -74,6 +77,7 @@ impl SharedFlags {
     pub fn configure<X: Element, Y: Element>(&self, conv: Conv<X, Y>, default_batch: usize) -> Conv<X, Y> {
         let batch = self.expected_batch.unwrap_or(default_batch.max(1));
         let conv = conv.layout(self.layout).padding_mode(self.pad_mode).algorithm(self.algo).expected_batch(batch);
+        let conv = conv.precision(self.precision);
         // The best of this CPU is no limit for other ranks.
         let conv = if self.isa == Isa::best() { conv } else { conv.isa(self.isa) };
         let conv = if self.reproducible { conv.reproducible() } else { conv };

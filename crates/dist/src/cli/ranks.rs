@@ -12,7 +12,7 @@ use conv_gemm::{Conv, Element, Plan, bf16, f16};
 use mpi::traits::{Communicator, CommunicatorCollectives};
 use serde::{Deserialize, Serialize};
 
-use super::engine::{Engine, Factor, Job, Operands, Timing};
+use super::engine::{Engine, Factor, Job, Operands, Packing, Timing};
 use super::launcher::Launcher;
 use super::run::{SharedFiles, Stored};
 use super::{Command, conclude, same_arguments};
@@ -21,7 +21,7 @@ use crate::{Cluster, Error, ShardedMatrix, ShardedPlan, SharedBuffer, cores};
 #[derive(Serialize, Deserialize)]
 enum Order {
     /// Take part in making a job, with the element types at this index of `TYPES`.
-    Prepare { types: usize, zero_points: [i32; 2] },
+    Prepare { types: usize, packing: Packing },
     /// Take part in making a buffer, and keep it.
     Allocate,
     /// Take part in a run of the job with this index.
@@ -66,7 +66,7 @@ fn convolve<X: Element, Y: Element>(plan: &ShardedPlan<X, Y>, operands: Operands
     if accumulates { plan.accumulate(input, output) } else { plan.run_into(input, output) }
 }
 
-type Prepare = fn(&Cluster, [i32; 2]) -> Result<Box<dyn Part + '_>, Error>;
+type Prepare = fn(&Cluster, Packing) -> Result<Box<dyn Part + '_>, Error>;
 
 /// Every kind of job: layers by their input and output types, and products by the type of B.
 const TYPES: [(fn() -> TypeId, Prepare); 15] = [
@@ -92,16 +92,16 @@ const fn layer<X: Stored, Y: Stored>() -> (fn() -> TypeId, Prepare) {
 }
 
 const fn product<W: Factor>() -> (fn() -> TypeId, Prepare) {
-    (TypeId::of::<W>, |cluster, zero_points| Ok(Box::new(pack::<W>(cluster, None, [0; 2], zero_points)?)))
+    (TypeId::of::<W>, |cluster, packing| Ok(Box::new(pack::<W>(cluster, None, [0; 2], packing)?)))
 }
 
 fn pack<'c, W: Factor>(
     cluster: &'c Cluster,
     b: Option<&[W]>,
     shape: [usize; 2],
-    zero_points: [i32; 2],
+    packing: Packing,
 ) -> Result<ShardedMatrix<'c, W::Input, W::Output>, Error> {
-    cluster.matrix(b, shape, |b, isa| W::pack(b, zero_points, isa))
+    cluster.matrix(b, shape, |b, isa| W::pack(b, packing, isa))
 }
 
 /// Runs this rank's side of the command, and gives its exit status.
@@ -156,7 +156,7 @@ fn serve(cluster: &Cluster) -> Result<u8, Error> {
     let mut buffers = Vec::new();
     loop {
         match next_order(cluster, None)? {
-            Order::Prepare { types, zero_points } => parts.extend(TYPES[types].1(cluster, zero_points)),
+            Order::Prepare { types, packing } => parts.extend(TYPES[types].1(cluster, packing)),
             Order::Allocate => buffers.extend(cluster.buffer::<u8>(0)),
             Order::Run { job, region } => drop(between_barriers(cluster, || parts[job].follow(region.as_deref()))),
             Order::RunOnFiles { job, files } => drop(parts[job].follow_on_files(cluster, &files)),
@@ -193,12 +193,12 @@ impl Ranks {
     /// Makes a job with the others, and gives its index among theirs.
     fn prepare<Types: 'static, T>(
         &self,
-        zero_points: [i32; 2],
+        packing: Packing,
         make: impl FnOnce() -> Result<T, Error>,
     ) -> Result<(T, usize)> {
         let types = TYPES.iter().position(|(id, _)| id() == TypeId::of::<Types>());
         let types = types.with_context(|| format!("no rank knows jobs of {}", std::any::type_name::<Types>()))?;
-        self.order(Order::Prepare { types, zero_points })?;
+        self.order(Order::Prepare { types, packing })?;
         Ok((make()?, self.jobs.replace(self.jobs.get() + 1)))
     }
 
@@ -224,7 +224,7 @@ impl Ranks {
     }
 
     pub fn plan<X: Stored, Y: Stored>(&self, conv: &Conv<X, Y>, size: &[usize]) -> Result<(Plan<X, Y>, Job<'_, X, Y>)> {
-        let (plan, job) = self.prepare::<(X, Y), _>([0; 2], || self.cluster.plan(Some(conv), size))?;
+        let (plan, job) = self.prepare::<(X, Y), _>(Packing::default(), || self.cluster.plan(Some(conv), size))?;
         let local = plan.local().clone();
         let run = move |operands: Operands<X, Y>| self.run(job, operands.region, || convolve(&plan, operands));
         let (plan, planned) = Job::of_plan(local.clone(), run);
@@ -239,9 +239,9 @@ impl Ranks {
         &self,
         b: &[W],
         shape: [usize; 2],
-        zero_points: [i32; 2],
+        packing: Packing,
     ) -> Result<Job<'_, W::Input, W::Output>> {
-        let (matrix, job) = self.prepare::<W, _>(zero_points, || pack(&self.cluster, Some(b), shape, zero_points))?;
+        let (matrix, job) = self.prepare::<W, _>(packing, || pack(&self.cluster, Some(b), shape, packing))?;
         Ok(Job::of_product(&matrix.local().clone(), move |a, c| self.run(job, None, || matrix.multiply_add(a, c))))
     }
 }

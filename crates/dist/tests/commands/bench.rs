@@ -132,3 +132,15 @@ fn a_closed_pipe_ends_the_program_quietly() {
     let output = child.wait_with_output().unwrap();
     assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
 }
+
+#[test]
+fn the_fast_precision_is_validated_and_needs_floats_of_up_to_32_bits() {
+    let folder = Folder::new();
+    let bench = |arguments: &str| folder.command(BENCH, &format!("--precision fast {arguments}")).output().unwrap();
+    for problem in ["--layout nhwc 1 128 9 9 128 1 1", "--dtype bf16 -p 1 1 64 12 12 64 3 3", "--gemm 20 130 300"] {
+        assert_eq!(json_rows(bench(&format!("-v --json {problem}")))[0]["valid"], true);
+    }
+    for other in ["--strict", "--dtype f64", "--dtype int8 --gemm 2 2 2"] {
+        assert_refused(&bench(other), 2, "--precision fast");
+    }
+}

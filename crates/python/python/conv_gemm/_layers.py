@@ -77,6 +77,7 @@ class Conv:
       read in place, and gives an output that is stored so.
     - ``algorithm`` is "auto", "gemm", "direct", "winograd" or "fft". ``strict`` allows only plain sums, and
       ``reproducible`` gives the same bits on every CPU. The choice is made for ``expected_batch`` images.
+    - With ``precision="fast"``, floats of up to 32 bits may be multiplied in 16-bit fixed point, where that is quicker.
     - A float input gives its own type. bfloat16 and integers of up to 16 bits give float32, and wider ones float64.
     - With 8-bit inputs and weights, the sums are exact and the output is int32. ``input_scale`` and ``weight_scale``
       make it float32, and ``output_scale`` too makes it the input's type. Each has its ``..._zero_point``, as does
@@ -111,6 +112,7 @@ class Conv:
         algorithm: str = "auto",
         strict: bool = False,
         reproducible: bool = False,
+        precision: str = "full",
         expected_batch: int = 1,
         **quantization: ArrayLike | None,
     ) -> None:
@@ -150,8 +152,11 @@ class Conv:
             "algorithm": str(algorithm),
             "strict": bool(strict),
             "reproducible": bool(reproducible),
+            "precision": str(precision).lower(),
             "expected_batch": whole_number("expected_batch", expected_batch, 1),
         }
+        if self._options["precision"] == "fast" and (strict or given):
+            raise ValueError(f"precision 'fast' and {'strict' if strict else min(given)} exclude each other")
         self._forget()
         # A wrong name shows now, and not at the first call.
         self._layer(_BYTES[0] if given else self._float_type, self._options["layout"])
@@ -202,9 +207,9 @@ class Conv:
         return {name: self.__dict__[name] for name in ("_weight", "_bias", "_integers", "_options", "_shown")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # The first release stored neither slopes nor what it shows.
+        # The first release stored neither slopes nor what it shows, and the second no precision.
         self.__dict__.update({"_shown": {}} | state)
-        self._options = {"slopes": None} | self._options
+        self._options = {"slopes": None, "precision": "full"} | self._options
         self._forget()
 
     def __repr__(self) -> str:
@@ -301,6 +306,9 @@ class Conv:
                 raise ValueError(f"a bias of {bias.dtype} on 8-bit inputs needs input_scale and weight_scale")
             bias = contiguous(bias, real_type)
         options = self._options | {"bias": bias, "integers": integers, "layout": layout, "full_output": True}
+        if options["precision"] == "fast" and self._float_type == FLOAT64:
+            # Only float64 holds these weights, whatever the input is.
+            options["precision"] = "full"
         return self._layers.setdefault(key, Layer(dtype.char, weight, options))
 
 
@@ -308,7 +316,7 @@ _PER_AXIS = ("stride", "padding", "dilation", "output_padding")
 _ATTRIBUTES = (
     *_PER_AXIS,
     *("weight", "bias", "groups", "padding_mode", "transposed", "activation", "slopes", "clamp", "residual_last"),
-    *("layout", "algorithm", "strict", "reproducible", "expected_batch"),
+    *("layout", "algorithm", "strict", "reproducible", "precision", "expected_batch"),
 )
 for _name in _ATTRIBUTES:
     setattr(Conv, _name, property(functools.partial(Conv._attribute, name=_name), doc="It cannot be changed."))

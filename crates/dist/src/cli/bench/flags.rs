@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use conv_gemm::Algorithm;
+use conv_gemm::{Algorithm, Precision};
 
 use crate::cli::flags::{SharedFlags, positive, whole};
 use crate::cli::problem::{Axis, Problem};
@@ -107,6 +107,11 @@ impl Flags {
             self.suite.is_some() || self.batch.is_none(),
             "--batch needs --suite; one layer's batch is its first size"
         );
+        if self.shared.precision == Precision::Fast {
+            ensure!(!self.shared.strict, "--precision fast and --strict exclude each other");
+            let is_narrow_float = matches!(self.dtype, Dtype::F32 | Dtype::F16 | Dtype::Bf16);
+            ensure!(is_narrow_float, "--precision fast needs --dtype f32, f16 or bf16");
+        }
         let algo = self.shared.algo;
         let suits_product = matches!(algo, Algorithm::Auto | Algorithm::Gemm);
         ensure!(self.gemm.is_none() || suits_product, "--algo {algo} cannot do --gemm; expected auto or gemm");

@@ -7,7 +7,7 @@ use conv_gemm::Isa;
 
 use super::data::{Sample, Seed, fill_randomly, random};
 use super::flags::{Flags, Schedule};
-use super::reference::{Reference, Verdict};
+use super::reference::{Bound, Reference, Verdict};
 use super::report::Report;
 use crate::cli::engine::{Engine, Job, Operands, Timing};
 use crate::cli::problem::Problem;
@@ -77,8 +77,7 @@ impl<'a> Bench<'a> {
                 output.copy_from_slice(addend);
                 run(&mut output)?;
             }
-            let plain_sums = ["gemm", "direct"].iter().any(|name| setup.algorithm.starts_with(name));
-            verdict = Some(reference.check(&input, addend.as_deref(), &output, plain_sums));
+            verdict = Some(reference.check(&input, addend.as_deref(), &output, Bound::of(&setup.algorithm)));
         }
         let [waiting, total] =
             timings.iter().fold([0.0; 2], |[waiting, total], run| [waiting + run.waiting, total + run.total]);

@@ -39,6 +39,37 @@ pub struct Reference<'a, W> {
     pub epilogue: Epilogue,
 }
 
+/// Which of the library's promises an output is held to.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Bound {
+    PlainSums,
+    Transform,
+    Fast,
+}
+
+impl Bound {
+    /// The promise for a plan with this name.
+    pub fn of(name: &str) -> Bound {
+        if name.split(' ').any(|word| word == "fast") {
+            Bound::Fast
+        } else if name.starts_with("gemm") || name.starts_with("direct") {
+            Bound::PlainSums
+        } else {
+            Bound::Transform
+        }
+    }
+
+    /// What it allows beyond the error of plain sums, over `sum|w|`, given the largest input of the output's window.
+    fn allowance(self, largest_input: f64) -> f64 {
+        match self {
+            Bound::PlainSums => 0.0,
+            // A transform keeps one bound over the image, and another over the output's own window.
+            Bound::Transform => (5e-6 * FLOAT_BOUND).min(1e-4 * largest_input),
+            Bound::Fast => 4e-3 * largest_input,
+        }
+    }
+}
+
 pub struct Verdict {
     pub compared: usize,
     pub outputs: usize,
@@ -142,16 +173,15 @@ fn three_axes<T: Copy>(values: &[T], missing: T) -> [T; 3] {
 }
 
 impl<W: Sample> Reference<'_, W> {
-    /// Compares `output` with the convolution of `input`, plus `addend`. Without `plain_sums`, it allows the larger
-    /// error of the transforms.
+    /// Compares `output` with the convolution of `input`, plus `addend`.
     pub fn check<X: Sample, Y: Sample>(
         &self,
         input: &[X],
         addend: Option<&[Y]>,
         output: &[Y],
-        plain_sums: bool,
+        bound: Bound,
     ) -> Verdict {
-        self.check_within(BUDGET, input, addend, output, plain_sums)
+        self.check_within(BUDGET, input, addend, output, bound)
     }
 
     fn check_within<X: Sample, Y: Sample>(
@@ -160,13 +190,13 @@ impl<W: Sample> Reference<'_, W> {
         input: &[X],
         addend: Option<&[Y]>,
         output: &[Y],
-        plain_sums: bool,
+        bound: Bound,
     ) -> Verdict {
         let problem = self.problem;
         let source = Shape::new(self.layout, problem.channels, &problem.input_size());
         let target = Shape::new(self.layout, problem.filters, &problem.output_size());
-        let transformed_norms: Vec<f64> =
-            (0..problem.filters).map(|filter| if plain_sums { 0.0 } else { self.filter_norm(filter) }).collect();
+        let norm = |filter: usize| if bound == Bound::PlainSums { 0.0 } else { self.filter_norm(filter) };
+        let norms: Vec<f64> = (0..problem.filters).map(norm).collect();
         let summing_error = (4.0 + 2.0 * (problem.depth() as f64).sqrt()) / f64::from(1 << 24);
 
         let mismatch = |index: usize| {
@@ -178,10 +208,8 @@ impl<W: Sample> Reference<'_, W> {
             let (wanted, got) = (self.finish(sum, place.channel), output[index].widen());
             // An activation can put an integer on the other side of a tie.
             let allowed = Y::ROUNDING.map_or(f64::from(self.epilogue.activation.is_some()), |[relative, absolute]| {
-                // A transform keeps one bound over the image, and another over the output's own window.
-                let of_transform =
-                    (5e-6 * FLOAT_BOUND).min(1e-4 * terms.largest_input) * transformed_norms[place.channel];
-                let of_sum = Y::ERROR_SCALE * (summing_error * terms.magnitude + of_transform);
+                let allowance = bound.allowance(terms.largest_input) * norms[place.channel];
+                let of_sum = Y::ERROR_SCALE * (summing_error * terms.magnitude + allowance);
                 let before_rounding =
                     self.epilogue.activation.map_or(of_sum, |curve| curves::error(curve, sum, of_sum, Y::ERROR_SCALE));
                 before_rounding + (wanted.abs() + before_rounding) * relative + absolute
@@ -300,13 +328,13 @@ mod tests {
 
     /// Checks the output of a 3x3 box filter over 4 images of ones, each 20x20, after `damage`.
     fn verdict(budget: usize, damage: impl FnOnce(&mut [f32])) -> Verdict {
-        verdict_on(1.0, true, budget, damage)
+        verdict_on(1.0, Bound::PlainSums, budget, damage)
     }
 
-    /// The same over images of any one value, and for a transform unless `plain_sums`.
+    /// The same over images of any one value, and for any bound.
     fn verdict_on<T: Sample + From<f32>>(
         value: f32,
-        plain_sums: bool,
+        bound: Bound,
         budget: usize,
         damage: impl FnOnce(&mut [T]),
     ) -> Verdict {
@@ -322,7 +350,7 @@ mod tests {
         };
         let mut output = vec![T::from(9.0 * value); 4 * 18 * 18];
         damage(&mut output);
-        reference.check_within(budget, &[value; 4 * 20 * 20], None, &output, plain_sums)
+        reference.check_within(budget, &[value; 4 * 20 * 20], None, &output, bound)
     }
 
     #[test]
@@ -335,10 +363,21 @@ mod tests {
     #[test]
     fn f64_and_faint_windows_have_bounds_of_their_own() {
         for (error, is_valid) in [(2e-15, true), (1e-13, false)] {
-            assert_eq!(verdict_on::<f64>(1.0, false, BUDGET, |output| output[5] += error).is_valid(), is_valid);
+            assert_eq!(
+                verdict_on::<f64>(1.0, Bound::Transform, BUDGET, |output| output[5] += error).is_valid(),
+                is_valid
+            );
         }
-        assert!(verdict_on::<f32>(0.5, false, BUDGET, |output| output[5] += 1e-5).is_valid());
-        assert!(!verdict_on::<f32>(0.001, false, BUDGET, |output| output[5] += 1e-5).is_valid());
+        assert!(verdict_on::<f32>(0.5, Bound::Transform, BUDGET, |output| output[5] += 1e-5).is_valid());
+        assert!(!verdict_on::<f32>(0.001, Bound::Transform, BUDGET, |output| output[5] += 1e-5).is_valid());
+    }
+
+    #[test]
+    fn the_fast_precision_has_a_bound_of_its_own() {
+        let bound = Bound::of("winograd F(4x4) fast joined");
+        for (error, is_valid) in [(0.017, true), (0.019, false)] {
+            assert_eq!(verdict_on::<f32>(0.5, bound, BUDGET, |output| output[5] += error).is_valid(), is_valid);
+        }
     }
 
     #[test]

@@ -8,7 +8,7 @@ use super::flags::Dtype;
 use super::measure::{Bench, Measurement};
 use super::reference::{Epilogue, Reference};
 use crate::aligned::Aligned;
-use crate::cli::engine::{Factor, Job};
+use crate::cli::engine::{Factor, Job, Packing};
 use crate::cli::memory::ensure_room;
 use crate::cli::run::Stored;
 
@@ -138,8 +138,9 @@ impl<'a> Bench<'a> {
     fn product<W: Factor<Input: Sample, Output: Sample> + Sample>(&self) -> Result<Measurement> {
         let b = self.weights::<W::Input, W, W::Output>()?;
         let shape = [self.problem.channels, self.problem.filters];
+        let packing = Packing { zero_points: self.flags.zero_points(), precision: self.flags.shared.precision };
         self.measure(&self.reference(&b, Epilogue::default()), || {
-            self.engine.pack(&b, shape, self.flags.zero_points(), self.flags.shared.isa)
+            self.engine.pack(&b, shape, packing, self.flags.shared.isa)
         })
     }
 }
