@@ -6,12 +6,12 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use candle_core::{DType, Module, Result, Storage, Tensor, WithDType};
 use candle_nn::Activation;
-use conv_gemm::{Activation as Fused, Conv, Element, Error, Float, Workspace, bf16, f16};
+use conv_gemm::{Activation as Fused, Conv, Element, Error, Float, Precision, Workspace, bf16, f16};
 use rayon::prelude::*;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-/// The elements that one task hashes.
-const HASHED_ELEMENTS: usize = 64 << 10;
+/// The elements that one task hashes, or searches for NaN.
+const TASK_ELEMENTS: usize = 64 << 10;
 
 thread_local! {
     /// A run takes it out, since rayon may start another run on the same thread meanwhile.
@@ -42,6 +42,7 @@ pub struct Engine {
     packed: Arc<Mutex<Option<Packed>>>,
     pub activation: Option<Activation>,
     pub frozen: bool,
+    pub precision: Precision,
 }
 
 impl Engine {
@@ -93,7 +94,12 @@ impl Engine {
         };
         WORKSPACE.set(workspace);
         match outcome {
-            Ok((output, shape)) => Tensor::from_vec(output, shape, input.device()).map(Some),
+            Ok((mut output, shape)) => {
+                if self.activation == Some(Activation::Relu) {
+                    clear_nans(&mut output);
+                }
+                Tensor::from_vec(output, shape, input.device()).map(Some)
+            }
             Err(error @ Error::TooLarge(_)) => Err(candle_core::Error::wrap(error)),
             Err(_) => Ok(None),
         }
@@ -109,6 +115,9 @@ impl Engine {
         }
         let mut conv = start(layer, self.activation)?.groups(layer.groups);
         conv = conv.padding(layer.padding).stride(layer.stride).dilation(layer.dilation);
+        if T::DTYPE != DType::F64 {
+            conv = conv.precision(self.precision);
+        }
         if let Some(output_padding) = layer.output_padding {
             conv = conv.transposed().output_padding(output_padding);
         }
@@ -119,6 +128,16 @@ impl Engine {
         }
         Ok(conv)
     }
+}
+
+/// The engine's clamp keeps a NaN, as candle's other activations do. But candle's ReLU is `max`, which makes it 0.
+fn clear_nans<T: WithDType>(outputs: &mut [T]) {
+    let is_nan = |value: &T| value.partial_cmp(value).is_none();
+    outputs.par_chunks_mut(TASK_ELEMENTS).for_each(|outputs| {
+        if outputs.iter().fold(false, |any, value| any | is_nan(value)) {
+            outputs.iter_mut().filter(|value| is_nan(value)).for_each(|value| *value = T::zero());
+        }
+    });
 }
 
 fn summed_in_f32<T: Float>(layer: &Layer<'_>, activation: Option<Activation>) -> Result<Conv<T>> {
@@ -184,8 +203,8 @@ fn with_elements<T: WithDType, R>(tensor: &Tensor, read: impl FnOnce(&[T]) -> R)
 fn hash<T: Element + WithDType>(tensor: &Tensor) -> Result<u64> {
     let len = with_elements(tensor, <[T]>::len)?;
     let hash_from = |first: usize| {
-        let own = first..len.min(first + HASHED_ELEMENTS);
+        let own = first..len.min(first + TASK_ELEMENTS);
         with_elements(tensor, |elements: &[T]| xxh3_64_with_seed(bytemuck::cast_slice(&elements[own]), first as u64))
     };
-    (0..len).into_par_iter().step_by(HASHED_ELEMENTS).map(hash_from).try_reduce(|| 0, |a, b| Ok(a.wrapping_add(b)))
+    (0..len).into_par_iter().step_by(TASK_ELEMENTS).map(hash_from).try_reduce(|| 0, |a, b| Ok(a.wrapping_add(b)))
 }

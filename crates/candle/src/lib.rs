@@ -28,6 +28,7 @@ mod volume;
 // The names that follow take precedence.
 #[doc(no_inline)]
 pub use candle_nn::*;
+pub use conv_gemm::Precision;
 pub use modules::{
     Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, conv_transpose1d, conv_transpose1d_no_bias,
     conv_transpose2d, conv_transpose2d_no_bias, conv1d, conv1d_no_bias, conv2d, conv2d_no_bias, conv3d, conv3d_no_bias,

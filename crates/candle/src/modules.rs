@@ -4,6 +4,7 @@ use candle_core::{Module, Result, Tensor};
 use candle_nn::{
     Activation, BatchNorm, Conv1dConfig, Conv2dConfig, ConvTranspose1dConfig, ConvTranspose2dConfig, VarBuilder,
 };
+use conv_gemm::Precision;
 
 use crate::engine::{Engine, Layer};
 use crate::volume::{self, Conv3dConfig};
@@ -39,12 +40,20 @@ macro_rules! modules {
                 self.original.bias()
             }
 
-            /// Applies an activation to the output, in place of any earlier one. That takes no pass of its own for
-            /// ReLU, ReLU6, leaky ReLU, ELU, both sigmoids, SiLU, hard swish, Mish and the GELUs.
+            /// Applies an activation to the output, in place of any earlier one. The engine computes ReLU, ReLU6, leaky
+            /// ReLU, ELU, both sigmoids, SiLU, hard swish, Mish and the GELUs as it stores the output.
             #[must_use]
             pub fn fuse(mut self, activation: Activation) -> Self {
                 self.engine = self.engine.afresh();
                 self.engine.activation = Some(activation);
+                self
+            }
+
+            /// With [`Precision::Fast`], lets the engine multiply in 16-bit fixed point. Tensors of f64 keep their precision.
+            #[must_use]
+            pub fn precision(mut self, precision: Precision) -> Self {
+                self.engine = self.engine.afresh();
+                self.engine.precision = precision;
                 self
             }
 

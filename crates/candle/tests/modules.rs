@@ -224,3 +224,35 @@ fn the_crate_stands_in_for_all_of_candle_nn() {
     let network = nn::seq().add(layer.absorb_bn(&norm).unwrap().frozen()).add_fn(nn::ops::sigmoid);
     assert_eq!(values(&network.forward(&numbers(1, &[1, 2, 1, 1])).unwrap()), [0.5; 3]);
 }
+
+#[test]
+fn a_fused_activation_makes_of_a_nan_what_candle_does() {
+    let input = Tensor::new(&[[[f32::NAN, -1.0, 2.0, -f32::NAN, 0.5]]], &Device::Cpu).unwrap();
+    for dtype in [DType::F64, DType::F32, DType::F16, DType::BF16] {
+        let input = input.to_dtype(dtype).unwrap();
+        let identity = Conv1d::new(Tensor::ones((1, 1, 1), dtype, &Device::Cpu).unwrap(), None, Default::default());
+        for activation in ACTIVATIONS {
+            let got = values(&identity.clone().fuse(*activation).forward(&input).unwrap());
+            for (got, wanted) in got.into_iter().zip(values(&activation.forward(&input).unwrap())) {
+                let agree = (got - wanted).abs() < 0.03 || got.is_nan() && wanted.is_nan();
+                assert!(agree, "{activation:?} in {dtype:?} gives {got}, not {wanted}");
+            }
+        }
+    }
+}
+
+#[test]
+fn the_fast_precision_is_taken_by_all_but_f64() {
+    let weight = numbers(1, &[128, 128, 1, 1]).sin().unwrap();
+    let input = numbers(2, &[1, 128, 16, 16]).sin().unwrap();
+    let takes_it = conv_gemm::Conv::new(&[1.0_f32; 128 * 128], &[128, 128, 1, 1]).precision(Precision::Fast);
+    let takes_it = takes_it.plan(&[16, 16]).unwrap().name().contains("fast");
+    for dtype in [DType::F32, DType::F64] {
+        let layer = Conv2d::new(weight.to_dtype(dtype).unwrap(), None, Default::default());
+        let input = input.to_dtype(dtype).unwrap();
+        let full = values(&layer.forward(&input).unwrap());
+        let fast = values(&layer.precision(Precision::Fast).forward(&input).unwrap());
+        let error = full.iter().zip(fast).map(|(full, fast)| (full - fast).abs()).fold(0.0, f64::max);
+        assert!(error < 0.01 && (error > 0.0) == (takes_it && dtype == DType::F32), "{error} in {dtype:?}");
+    }
+}
