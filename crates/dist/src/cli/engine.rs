@@ -9,7 +9,7 @@ use conv_gemm::{Conv, Element, Isa, Matrix, MatrixMut, PackedMatrix, Plan, Preci
 
 #[cfg(feature = "mpi")]
 use super::ranks::Ranks;
-use super::run::{SharedFiles, Stored};
+use super::run::{Budget, SharedFiles, Stored};
 use crate::aligned::Aligned;
 
 /// What one run took, in seconds.
@@ -133,6 +133,27 @@ impl Engine {
             Self::Alone(workspace) => workspace.borrow().bytes(),
             #[cfg(feature = "mpi")]
             Self::Sharded(ranks) => ranks.cluster.scratch.borrow().workspace.bytes(),
+        }
+    }
+
+    /// Fits the runs of a plan into the memory that this process has left, and tells how.
+    pub fn budget<X: Element, Y: Element>(&self, plan: &Plan<X, Y>) -> Budget {
+        match self {
+            Self::Alone(workspace) => {
+                let budget = Budget::new(plan, 1);
+                workspace.replace(budget.workspace());
+                budget
+            }
+            #[cfg(feature = "mpi")]
+            Self::Sharded(ranks) => {
+                let host_ranks = ranks.cluster.host_ranks;
+                let (budget, workspace) = ranks.cluster.install(|| {
+                    let budget = Budget::new(plan, host_ranks);
+                    (budget, budget.workspace())
+                });
+                ranks.cluster.scratch.borrow_mut().workspace = workspace;
+                budget
+            }
         }
     }
 

@@ -3,6 +3,9 @@
 use anyhow::{Result, ensure};
 use indicatif::HumanBytes;
 
+/// The stack of each thread that a command starts. A cap counts all of it, used or not.
+pub const STACK_BYTES: usize = 1 << 20;
+
 /// The number of elements of a shape. It saturates, and so stays too large for any allocation.
 pub fn elements(shape: &[usize]) -> usize {
     shape.iter().fold(1, |count, &size| count.saturating_mul(size))
@@ -20,31 +23,70 @@ pub fn ensure_room(what: impl std::fmt::Display, bytes: &[usize]) -> Result<()> 
     Ok(())
 }
 
-/// The least of the caps on this process's memory: its own limits, and those of its control groups.
+/// The most threads whose stacks leave two thirds of the available memory to the work.
+pub fn threads_that_fit() -> usize {
+    available().map_or(usize::MAX, |bytes| (bytes / 3 / STACK_BYTES).max(1))
+}
+
+pub use system::{available, obey_control_groups, spare_address_space};
+
 #[cfg(target_os = "linux")]
-pub fn cap() -> Option<usize> {
+mod system {
     use std::fs::read_to_string;
     use std::path::Path;
 
-    use rustix::process::{Resource, getrlimit};
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-    let own = [Resource::As, Resource::Data].into_iter().filter_map(|resource| getrlimit(resource).current);
-    let of_group = |line: &str| {
-        let (controller, path) = line.split_once(':')?.1.split_once(':')?;
-        let (root, file) = match controller {
-            "" => ("/sys/fs/cgroup", "memory.max"),
-            "memory" => ("/sys/fs/cgroup/memory", "memory.limit_in_bytes"),
-            _ => return None,
-        };
-        let limit =
-            |group: &Path| read_to_string(format!("{root}{}/{file}", group.display())).ok()?.trim().parse().ok();
-        Path::new(path).ancestors().filter_map(limit).min()
-    };
-    let groups = read_to_string("/proc/self/cgroup").unwrap_or_default();
-    groups.lines().filter_map(of_group).chain(own).min()?.try_into().ok()
+    use crate::cli::control_groups;
+
+    /// What a control group is charged beside the heap: page tables, the code, and files that are being written.
+    const UNCOUNTED_SHARE: u64 = 16;
+
+    /// A size from `/proc/self/status`, in bytes.
+    fn own_size(name: &str) -> u64 {
+        let status = read_to_string("/proc/self/status").unwrap_or_default();
+        control_groups::number_after(&status, name).unwrap_or(0) << 10
+    }
+
+    /// The bytes that this process may still allocate, if it has a cap.
+    pub fn available() -> Option<usize> {
+        let left = |resource, name| Some(getrlimit(resource).current?.saturating_sub(own_size(name)));
+        let least = [left(Resource::As, "VmSize:"), left(Resource::Data, "VmData:")].into_iter().flatten().min()?;
+        least.try_into().ok()
+    }
+
+    /// Makes the room that the control groups have left this process's own cap. A group grants any allocation, and kills
+    /// the process that fills it. Under its own cap, the allocation fails instead.
+    ///
+    /// The threads should have started, since a group does not count the unused part of their stacks.
+    pub fn obey_control_groups() {
+        let membership = read_to_string("/proc/self/cgroup").unwrap_or_default();
+        let Some(room) = control_groups::room(Path::new("/sys/fs/cgroup"), &membership) else { return };
+        let cap = own_size("VmData:").saturating_add(room - room / UNCOUNTED_SHARE);
+        let limit = getrlimit(Resource::Data);
+        if limit.current.is_none_or(|current| cap < current) {
+            // Lowering a limit cannot fail.
+            let _ = setrlimit(Resource::Data, Rlimit { current: Some(cap), ..limit });
+        }
+    }
+
+    /// Under a cap on the address space, keeps glibc from reserving 64 MiB of it for the heap of each thread.
+    pub fn spare_address_space() {
+        #[cfg(target_env = "gnu")]
+        if getrlimit(Resource::As).current.is_some() {
+            // SAFETY: it takes no pointer, and changes a setting under the allocator's own lock.
+            unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
+        }
+    }
 }
 
 #[cfg(not(target_os = "linux"))]
-pub fn cap() -> Option<usize> {
-    None
+mod system {
+    pub fn available() -> Option<usize> {
+        None
+    }
+
+    pub fn obey_control_groups() {}
+
+    pub fn spare_address_space() {}
 }

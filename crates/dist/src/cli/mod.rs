@@ -1,6 +1,8 @@
 //! The two commands. Nothing here is part of the library's promise of stability.
 
 mod bench;
+#[cfg(target_os = "linux")]
+mod control_groups;
 mod engine;
 mod flags;
 mod launcher;
@@ -38,11 +40,15 @@ pub fn conv_run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
 
 /// A parsed command line that can carry itself out.
 trait Command: clap::Parser + Sync {
+    /// Whether it may take fewer threads than it was asked for. A timing may not.
+    const SPARES_THREADS: bool;
+
     fn shared(&self) -> &SharedFlags;
     fn execute(&self, engine: &Engine) -> Result<()>;
 }
 
 fn start<C: Command>(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
+    memory::spare_address_space();
     let arguments: Vec<_> = arguments.into_iter().collect();
     let command = C::try_parse_from(&arguments);
     let alone = match &command {
@@ -67,12 +73,24 @@ fn start<C: Command>(arguments: impl IntoIterator<Item = OsString>) -> ExitCode 
 }
 
 /// The whole command runs inside the pool, so that no timed call pays for entering it.
-fn execute_alone(command: impl Command, launched: bool) -> Result<()> {
+fn execute_alone<C: Command>(command: C, launched: bool) -> Result<()> {
     if launched {
         command.shared().hint_at_binding(cores::idle_cpus(&cores::own_cpus()));
     }
-    let threads = command.shared().threads.map_or(0, usize::from);
-    let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().context("cannot start the threads")?;
+    let asked = command.shared().threads.map(usize::from);
+    let fitting = memory::threads_that_fit();
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let threads = match asked {
+        Some(asked) if C::SPARES_THREADS => asked.min(fitting),
+        Some(asked) => asked,
+        None if cores > fitting => fitting,
+        // Rayon chooses.
+        None => 0,
+    };
+    memory::ensure_room(format_args!("the stacks of {threads} threads"), &[(threads + 1) * memory::STACK_BYTES])?;
+    let builder = rayon::ThreadPoolBuilder::new().num_threads(threads).stack_size(memory::STACK_BYTES);
+    let pool = builder.build().context("cannot start the threads")?;
+    memory::obey_control_groups();
     pool.install(|| command.execute(&Engine::Alone(Default::default())))
 }
 

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::engine::{Engine, Factor, Job, Operands, Packing, Timing};
 use super::launcher::Launcher;
 use super::run::{SharedFiles, Stored};
-use super::{Command, conclude, same_arguments};
+use super::{Command, conclude, memory, same_arguments};
 use crate::{Cluster, Error, ShardedMatrix, ShardedPlan, SharedBuffer, cores};
 
 #[derive(Serialize, Deserialize)]
@@ -123,7 +123,9 @@ pub fn start<C: Command>(command: Result<C, clap::Error>, arguments: &[OsString]
     if let Ok(command) = &command {
         builder = builder.isa(command.shared().isa);
         if let Some(threads) = command.shared().threads {
-            builder = builder.threads(threads.into());
+            // The threads of a cluster have the stacks of Rust's default, which are twice as large.
+            let fitting = if C::SPARES_THREADS { memory::threads_that_fit().div_ceil(2) } else { usize::MAX };
+            builder = builder.threads(fitting.min(threads.into()));
         }
     }
     let cluster = match builder.build(&world) {
@@ -131,6 +133,7 @@ pub fn start<C: Command>(command: Result<C, clap::Error>, arguments: &[OsString]
         Err(error) if world.rank() == 0 => return conclude(Err(error.into())),
         Err(_) => return 2,
     };
+    memory::obey_control_groups();
     let idle_cpus = cluster.channel.greatest(&[cores::idle_cpus(&cores::users(&world)) as u64])[0];
     let agreed = same_arguments::check(&cluster, C::command(), arguments);
     if !cluster.is_root() {

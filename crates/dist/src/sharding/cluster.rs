@@ -62,6 +62,9 @@ pub struct Cluster {
     /// Whether this rank is on the root's host, and may map its windows.
     pub(super) shares_memory: bool,
     pub(super) compute_time: Cell<Duration>,
+    /// The ranks on this rank's host.
+    #[cfg_attr(not(feature = "cli"), allow(dead_code))]
+    pub(crate) host_ranks: usize,
     threads: Vec<usize>,
     /// The instruction sets that all ranks offer, and those that this one does.
     pub(super) shared_isas: Vec<Isa>,
@@ -145,6 +148,7 @@ impl ClusterBuilder {
             windows: RefCell::default(),
             shares_memory: is_with_root && !self.messages_only,
             compute_time: Cell::default(),
+            host_ranks: host.size() as usize,
             threads,
             shared_isas,
             own_isas,

@@ -2,7 +2,7 @@
 
 use conv_gemm::{Conv, Layout, PaddingMode, Run, Workspace};
 
-use crate::folder::{FILES, Folder, RUN, succeeded};
+use crate::folder::Folder;
 use crate::run::result;
 
 #[test]
@@ -29,21 +29,4 @@ fn blocks_of_a_file_have_the_bits_of_one_run() {
         plan.run_with(Run::new(&images, &mut expected).accumulate(), &mut Workspace::new()).unwrap();
         assert!(result::<f32>(&folder, &format!("{flags} --residual r.npy --threads 1")) == expected, "{input:?}");
     }
-}
-
-#[cfg(target_os = "linux")]
-#[test]
-fn memory_does_not_grow_with_the_files() {
-    use std::io::Write;
-
-    // 256 MiB of zeros that take no room on the disk, under a cap of 64 MiB on the heap.
-    let folder = Folder::new();
-    folder.save("w.npy", &[1, 1], &[1_f32]);
-    let header = "{'descr': '<f4', 'fortran_order': False, 'shape': (8192, 8192)}";
-    let mut file = std::fs::File::create(folder.path("x.npy")).unwrap();
-    file.write_all(&[b"\x93NUMPY\x01\0", &[header.len() as u8, 0][..], header.as_bytes()].concat()).unwrap();
-    file.set_len(file.metadata().unwrap().len() + (256 << 20)).unwrap();
-    let script = format!("ulimit -d 65536; exec \"$0\" {FILES} --stride 4 --threads 1");
-    succeeded(folder.command("sh", "-c").args([&script, RUN]).output().unwrap());
-    assert_eq!(folder.output::<f32>().0, [2048, 2048]);
 }

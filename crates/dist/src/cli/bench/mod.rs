@@ -20,6 +20,8 @@ use report::Report;
 pub struct Invalid(Vec<String>);
 
 impl Command for Flags {
+    const SPARES_THREADS: bool = false;
+
     fn shared(&self) -> &SharedFlags {
         &self.shared
     }

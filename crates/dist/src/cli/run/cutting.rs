@@ -7,13 +7,10 @@ use anyhow::Result;
 use conv_gemm::{Algorithm, Element, Plan};
 
 use crate::blocks::{Block, Cutout};
-use crate::cli::memory;
 
 /// The input and output of a block: for each thread, and at most.
 const BYTES_EACH: usize = 8 << 20;
 const MOST_BYTES: usize = 256 << 20;
-/// Three blocks are held at a time, and the weights, the scratch and the cache of the files need room too.
-const BLOCKS_IN_A_CAP: usize = 6;
 /// The multiply-adds of a thread between two updates of the progress bar.
 const WORK_OF_A_STEP: usize = 20_000_000_000;
 /// Cutting a later axis scatters a block over the files. It must save this share of the halos to be worth it.
@@ -25,12 +22,14 @@ struct Limits {
     outputs: usize,
 }
 
-/// `threads` are those of each rank that works on a block, and `depth` is the multiply-adds of an output.
+/// `threads` are those of each rank that works on a block, and `depth` is the multiply-adds of an output. A block
+/// stays within `allowed_bytes` if the filter's reach lets it.
 pub fn cut<X: Element, Y: Element>(
     plan: &Plan<X, Y>,
     share: &[Block],
     threads: &[usize],
     depth: usize,
+    allowed_bytes: usize,
 ) -> Result<Vec<Block>> {
     let all_threads: usize = threads.iter().sum();
     // Each block reads all the weights, and a large transform fills its scratch only from many tiles.
@@ -38,8 +37,7 @@ pub fn cut<X: Element, Y: Element>(
         (BYTES_EACH * all_threads).max(2 * threads.len() * plan.weight_bytes().max(2 * plan.workspace_bytes()));
     let is_watched = std::io::stderr().is_terminal() && plan.algorithm() != Algorithm::Fft;
     let outputs = if is_watched { WORK_OF_A_STEP.div_ceil(depth.max(1)) * all_threads } else { usize::MAX };
-    let allowed = memory::cap().map_or(usize::MAX, |cap| cap / BLOCKS_IN_A_CAP);
-    let limits = Limits { bytes: wanted.min(MOST_BYTES).min(allowed), outputs };
+    let limits = Limits { bytes: wanted.min(MOST_BYTES).min(allowed_bytes), outputs };
 
     let image_bytes = plan.input_len() * size_of::<X>() + plan.output_len() * size_of::<Y>();
     let images = (limits.bytes / image_bytes).min(limits.outputs / plan.output_len()).max(1);
@@ -115,7 +113,7 @@ fn blocks_stay_small_and_cover_any_shape_once() {
     for (batch, channels, size) in shapes {
         let shape = [&[channels; 2], &vec![3; size.len()][..]].concat();
         let plan = Conv::new(&vec![1.0_f32; shape.iter().product()], &shape).padding(1).plan(size).unwrap();
-        let blocks = cut(&plan, &[Block::whole(&plan, 0..batch)], &[2], 1).unwrap();
+        let blocks = cut(&plan, &[Block::whole(&plan, 0..batch)], &[2], 1, usize::MAX).unwrap();
         let cutouts: Vec<_> = blocks.iter().map(|block| Cutout::new(&plan, block).unwrap()).collect();
         assert!(cutouts.iter().all(|cutout| 4 * (cutout.input.len() + cutout.output.len()) <= MOST_BYTES), "{size:?}");
         assert_eq!(cutouts.iter().map(|cutout| cutout.output.len()).sum::<usize>(), batch * plan.output_len());

@@ -34,12 +34,10 @@ impl Destination {
             let draft = Draft::new(folder_of(&target), is_shared)?;
             if exists {
                 // A rename would replace a file that its user may not write.
-                let earlier = target.metadata()?;
-                if earlier.permissions().readonly() {
+                if target.metadata()?.permissions().readonly() {
                     return Err(io::Error::new(io::ErrorKind::PermissionDenied, "it is read-only"));
                 }
-                File::options().write(true).open(&target)?;
-                draft.imitate(&earlier)?;
+                draft.imitate(&File::options().write(true).open(&target)?)?;
             }
             Ok(draft)
         };

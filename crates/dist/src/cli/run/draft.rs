@@ -1,6 +1,6 @@
 //! A file that takes its name only once it is whole, and otherwise vanishes.
 
-use std::fs::{File, Metadata};
+use std::fs::File;
 use std::io;
 use std::path::Path;
 use std::process::Child;
@@ -31,14 +31,12 @@ impl Draft {
         self.name.as_deref()
     }
 
-    /// Takes the permissions of the file that it will replace, and its owner if this process may give it away.
-    pub fn imitate(&self, earlier: &Metadata) -> io::Result<()> {
+    /// Takes the rights of the file that it will replace.
+    pub fn imitate(&self, earlier: &File) -> io::Result<()> {
         #[cfg(unix)]
-        {
-            use std::os::unix::fs::{MetadataExt, fchown};
-            let _ = fchown(&self.file, Some(earlier.uid()), Some(earlier.gid()));
-        }
-        self.file.set_permissions(earlier.permissions())
+        return super::access::imitate(&self.file, earlier);
+        #[cfg(not(unix))]
+        self.file.set_permissions(earlier.metadata()?.permissions())
     }
 
     /// The contents reach the disk before the name does, so not even a crash leaves a partial file.

@@ -1,5 +1,10 @@
 //! `conv-run`: convolves NumPy files.
 
+#[cfg(unix)]
+mod access;
+#[cfg(unix)]
+mod access_list;
+mod budget;
 mod cutting;
 mod destination;
 mod draft;
@@ -19,6 +24,7 @@ use super::memory::elements;
 use super::{Command, Engine, SharedFlags};
 use crate::aligned::Aligned;
 use crate::blocks::Block;
+pub use budget::Budget;
 use destination::Destination;
 pub use flags::Flags;
 use flags::{PerChannel, Precision};
@@ -29,6 +35,8 @@ pub use shared_files::SharedFiles;
 use stream::{Sources, Stream};
 
 impl Command for Flags {
+    const SPARES_THREADS: bool = true;
+
     fn shared(&self) -> &SharedFlags {
         &self.shared
     }
@@ -141,8 +149,11 @@ impl Task<'_> {
             Some(run) => run(&SharedFiles::new(&sources, &self.destination, header.len(), batch, depth)?)?,
             None => {
                 let mut sources = sources.seekable(self.destination.folder())?;
-                let blocks = cutting::cut(&plan, &[Block::whole(&plan, 0..batch)], &self.engine.threads(), depth)?;
-                let stream = Stream { plan: &plan, blocks, sources: &mut sources, writer, shows_progress: true };
+                let budget = self.engine.budget(&plan);
+                let whole = [Block::whole(&plan, 0..batch)];
+                let blocks = cutting::cut(&plan, &whole, &self.engine.threads(), depth, budget.slab_bytes)?;
+                let stream =
+                    Stream { plan: &plan, blocks, budget, sources: &mut sources, writer, shows_progress: true };
                 stream.run(
                     |len| self.engine.tensor(len),
                     |len| self.engine.tensor(len),

@@ -9,13 +9,13 @@ use std::io::{self, Read, Seek, SeekFrom};
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use conv_gemm::{Element, Plan, Workspace};
+use conv_gemm::{Element, Plan};
 
 use super::destination::Writer;
 use super::npy::Array;
 use super::shared_files::SharedFiles;
 use super::stream::{Sources, Stream};
-use super::{Stored, cutting};
+use super::{Budget, Stored, cutting};
 use crate::aligned::Aligned;
 use crate::cli::engine::{Operands, Tensor};
 use crate::{Cluster, blocks};
@@ -31,12 +31,15 @@ impl SharedFiles {
         sources.arrays().try_for_each(|array| check_same(cluster, array))?;
         let share = blocks::share(plan, self.batch, cluster.rank(), cluster.ranks());
         let shows_progress = cluster.is_root();
+        let host_ranks = cluster.host_ranks;
         let sources = cluster.install(|| {
             let mut sources = sources.seekable(Path::new("."))?;
-            let blocks = cutting::cut(plan, &share, &[rayon::current_num_threads()], self.depth)?;
-            let mut workspace = Workspace::new();
+            let budget = Budget::new(plan, host_ranks);
+            let blocks = cutting::cut(plan, &share, &[budget.threads], self.depth, budget.slab_bytes)?;
+            let mut workspace = budget.workspace();
             let compute = |operands: Operands<X, Y>| operands.run_on(plan, &mut workspace).map_err(Into::into);
-            Stream { plan, blocks, sources: &mut sources, writer, shows_progress }.run(zeros, zeros, compute)?;
+            Stream { plan, blocks, budget, sources: &mut sources, writer, shows_progress }
+                .run(zeros, zeros, compute)?;
             Ok(sources)
         });
         for array in agree(cluster, sources)?.arrays() {

@@ -13,12 +13,13 @@ use anyhow::{Context, Result};
 use conv_gemm::Plan;
 use indicatif::HumanBytes;
 
+use super::budget::Budget;
 use super::destination::Writer;
 use super::header::Stored;
 use super::npy::Array;
 use crate::blocks::{Block, Cutout};
 use crate::cli::engine::{Operands, Tensor};
-use crate::cli::memory::ensure_room;
+use crate::cli::memory::{STACK_BYTES, ensure_room};
 use crate::cli::progress::Progress;
 
 const SLOTS: usize = 3;
@@ -43,6 +44,7 @@ impl Sources {
 pub struct Stream<'a, X, Y> {
     pub plan: &'a Plan<X, Y>,
     pub blocks: Vec<Block>,
+    pub budget: Budget,
     pub sources: &'a mut Sources,
     pub writer: Writer,
     pub shows_progress: bool,
@@ -62,7 +64,7 @@ impl<X: Stored, Y: Stored> Stream<'_, X, Y> {
         new_output: impl Fn(usize) -> Result<Tensor<Y>>,
         mut compute: impl FnMut(Operands<X, Y>) -> Result<()>,
     ) -> Result<()> {
-        let Stream { plan, blocks, sources, mut writer, shows_progress } = self;
+        let Stream { plan, blocks, budget, sources, mut writer, shows_progress } = self;
         let mut input_len = 0;
         let mut output_len = 0;
         for block in &blocks {
@@ -72,8 +74,11 @@ impl<X: Stored, Y: Stored> Stream<'_, X, Y> {
         }
         let slots = SLOTS.min(blocks.len());
         ensure_room(
-            format_args!("the slabs, beside {} of packed weights,", HumanBytes(plan.weight_bytes() as u64)),
-            &[slots * input_len * size_of::<X>(), slots * output_len * size_of::<Y>()],
+            format_args!(
+                "the slabs and the scratch, beside {} of packed weights,",
+                HumanBytes(plan.weight_bytes() as u64)
+            ),
+            &[slots * input_len * size_of::<X>(), slots * output_len * size_of::<Y>(), budget.other_bytes],
         )?;
         let allocate = |_| Ok((new_input(input_len)?, new_output(output_len)?));
         let mut memory: Vec<_> = (0..slots).map(allocate).collect::<Result<_>>()?;
@@ -117,9 +122,10 @@ impl<X: Stored, Y: Stored> Stream<'_, X, Y> {
             }
             anyhow::Ok(())
         };
+        let thread = || Builder::new().stack_size(STACK_BYTES);
         std::thread::scope(|scope| {
-            let reader = Builder::new().spawn_scoped(scope, read).context("cannot start the thread that reads")?;
-            let writer = Builder::new().spawn_scoped(scope, write).context("cannot start the thread that writes")?;
+            let reader = thread().spawn_scoped(scope, read).context("cannot start the thread that reads")?;
+            let writer = thread().spawn_scoped(scope, write).context("cannot start the thread that writes")?;
             work()?;
             reader.join().expect("reading does not panic")?;
             writer.join().expect("writing does not panic")?.finish()
