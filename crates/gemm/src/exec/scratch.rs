@@ -13,7 +13,8 @@ pub struct Scratch<'a> {
 }
 
 impl<'a> Scratch<'a> {
-    pub(super) fn new(memory: &'a mut [u8]) -> Scratch<'a> {
+    /// The memory starts on a cache line.
+    pub fn new(memory: &'a mut [u8]) -> Scratch<'a> {
         Scratch { memory: Some(memory), taken: 0 }
     }
 

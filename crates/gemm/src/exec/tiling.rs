@@ -181,6 +181,11 @@ impl TileRun {
         *span = Span { first: span.at(outputs.start), count: outputs.len(), ..*span };
         TileRun { tiles: 1, ..self }
     }
+
+    /// The same along all axes.
+    pub fn part(self, [zs, ys, xs]: &[Range<usize>; 3]) -> TileRun {
+        self.along(0, zs).along(1, ys).along(2, xs)
+    }
 }
 
 impl Tiling {

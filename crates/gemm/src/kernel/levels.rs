@@ -31,11 +31,17 @@ impl Scale {
 
 #[inline(always)]
 pub fn level<T: Real>(value: T) -> Level {
-    let value = [value];
-    let halves: &[u32] = bytemuck::must_cast_slice(&value);
-    let high = halves[T::HALVES - 1] & MAGNITUDE;
-    let rest = high & 0xffff | if T::IS_DOUBLE { halves[0] & MAGNITUDE } else { 0 };
-    (high >> 16) as Level | Level::from(rest != 0)
+    highest_among(&[value])
+}
+
+#[inline(always)]
+pub fn highest_among<T: Real>(values: &[T]) -> Level {
+    let mut highest = 0;
+    for halves in bytemuck::must_cast_slice::<T, u32>(values).chunks_exact(T::HALVES) {
+        let has_rest = T::IS_DOUBLE && halves[0] & MAGNITUDE != 0;
+        highest = (halves[T::HALVES - 1] & MAGNITUDE | u32::from(has_rest)).max(highest);
+    }
+    (highest >> 16) as Level | Level::from(highest & 0xffff != 0)
 }
 
 /// The least magnitude whose first bits are this level.
@@ -65,9 +71,5 @@ pub(super) fn first_lanes<S: Simd>(simd: S, vector: S::Vector, count: usize) -> 
 /// The highest level among the lanes.
 #[inline(always)]
 pub(super) fn highest<S: Simd>(vector: S::Vector) -> Level {
-    let mut highest = 0;
-    for lane in bytemuck::must_cast_slice::<_, S::Real>(&[vector]) {
-        highest = highest.max(level(*lane));
-    }
-    highest
+    highest_among(bytemuck::must_cast_slice::<_, S::Real>(&[vector]))
 }

@@ -119,6 +119,11 @@ impl Originals {
         self.zero_point(group, filter) - if self.weights.format() == Format::U8 { 128 } else { 0 }
     }
 
+    /// Where each tap lies from the start of its filter.
+    pub fn tap_offsets(&self) -> Result<Vec<usize>> {
+        self.order.offsets(self.taps)
+    }
+
     /// Whether all of the layer's weights are finite.
     pub(super) fn are_finite(&self) -> bool {
         match &self.weights {
@@ -134,7 +139,7 @@ impl Originals {
 
     /// The weight of the tap at this offset, less its zero point.
     #[inline]
-    pub(super) fn get(&self, group: usize, filter: usize, channel: usize, offset: usize) -> f64 {
+    pub fn get(&self, group: usize, filter: usize, channel: usize, offset: usize) -> f64 {
         let at = self.start(group, filter, channel) + offset;
         match &self.weights {
             Weights::Doubles(values) => values[at],

@@ -154,3 +154,20 @@ pub fn counts(tiles: &Tiles, batch: usize) -> Counts {
         unit.times(sets as f64 * units) + weight_reads(tiles.weight_bytes(), units / block) + moves.times(batch as f64);
     all.times(1.0 + IDLE_TASKS / (sets as f64 * units))
 }
+
+/// How many outputs of a group plain sums compute while a tile goes through a further pass.
+pub fn pass_in_plain_outputs(tiles: &Tiles) -> f64 {
+    /// A batch that fills all lanes and blocks.
+    const MANY_IMAGES: usize = 48;
+    /// A further pass also sifts its inputs, and finishes its outputs stretch by stretch.
+    const FURTHER: f64 = 1.2;
+    let problem = &tiles.problem;
+    let subjects = MANY_IMAGES as f64 * tiles.tiling.used() as f64 * problem.groups as f64;
+    let pass = FURTHER * counts(tiles, MANY_IMAGES).cycles(problem.cpu.prices) / subjects;
+    let terms = problem.taps() as f64 * problem.channels as f64;
+    let output = match tiles.in_lanes {
+        InLanes::Channels => product_row(problem, Word::Float, [f64::INFINITY, terms, TILE_STEPS], problem.filters),
+        _ => Counts { multiplies: terms * problem.filters as f64 / problem.cpu.lanes as f64, ..Counts::default() },
+    };
+    pass / output.cycles(problem.cpu.prices)
+}

@@ -39,17 +39,10 @@ pub fn largest_error(tiles: &Tiles, magnitudes: &Magnitudes) -> f64 {
     roundoffs * f64::EPSILON / 2.0 * 255.0 * (points.iter().product::<usize>() as f64).sqrt() * weights
 }
 
-/// Turns f64 that fit i32 into the nearest ones, which then fill the first half of the slice.
-#[inline]
-pub fn round_in_place(words: &mut [u32]) {
+/// The bits of the i32 that is nearest to a value which fits one.
+#[inline(always)]
+pub fn nearest_integer(value: f64) -> u32 {
     /// Adding this leaves the nearest integer in the low bits.
     const ROUNDER: f64 = (3_u64 << 51) as f64;
-    #[inline(always)]
-    fn round<const COUNT: usize>(words: &mut [u32], first: usize) {
-        let values: [f64; COUNT] = bytemuck::pod_read_unaligned(bytemuck::cast_slice(&words[2 * first..][..2 * COUNT]));
-        words[first..][..COUNT].copy_from_slice(&values.map(|value| (value + ROUNDER).to_bits() as u32));
-    }
-    let count = words.len() / 2;
-    (0..count / 8).for_each(|chunk| round::<8>(words, 8 * chunk));
-    (count / 8 * 8..count).for_each(|first| round::<1>(words, first));
+    (value + ROUNDER).to_bits() as u32
 }

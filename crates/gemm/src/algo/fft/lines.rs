@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use bytemuck::Pod;
 use conv_pack::cpu::Real;
 use conv_pack::{Conversion, Rows, Span, Strides, Tensor};
 
@@ -30,6 +31,43 @@ pub struct TileSums<'a, T> {
     pub steps: [usize; 2],
 }
 
+impl<'a, T: Pod> TileSums<'a, T> {
+    /// Turns sums in f64 for so many columns into words of 32 bits, where they lie.
+    #[inline]
+    pub fn narrowed<U: Pod>(self, columns: usize, narrow: impl Fn(f64) -> u32 + Copy) -> TileSums<'a, U> {
+        let TileSums { tile, lines, xs, words, steps: [down, across] } = self;
+        let words: &mut [u32] = bytemuck::cast_slice_mut(words);
+        let len = (xs.len() - 1) * across + columns;
+        (0..lines.ys.len()).for_each(|line| halve_in_place(&mut words[2 * line * down..][..2 * len], narrow));
+        TileSums { tile, lines, xs, words: bytemuck::cast_slice_mut(words), steps: [2 * down, across] }
+    }
+}
+
+/// Turns f64 into words of 32 bits, which then fill the first half of the slice.
+#[inline]
+fn halve_in_place(words: &mut [u32], narrow: impl Fn(f64) -> u32 + Copy) {
+    #[inline(always)]
+    fn halve<const COUNT: usize>(words: &mut [u32], first: usize, narrow: impl Fn(f64) -> u32) {
+        let values: [f64; COUNT] = bytemuck::pod_read_unaligned(bytemuck::cast_slice(&words[2 * first..][..2 * COUNT]));
+        words[first..][..COUNT].copy_from_slice(&values.map(narrow));
+    }
+    let count = words.len() / 2;
+    (0..count / 8).for_each(|chunk| halve::<8>(words, 8 * chunk, narrow));
+    (count / 8 * 8..count).for_each(|first| halve::<1>(words, first, narrow));
+}
+
+/// Turns the f32 in the first half of a slice into f64.
+fn widen_in_place(words: &mut [f32]) {
+    #[inline(always)]
+    fn widen<const COUNT: usize>(words: &mut [f32], first: usize) {
+        let values: [f32; COUNT] = *words[first..].first_chunk().expect("it lies inside");
+        words[2 * first..][..2 * COUNT].copy_from_slice(bytemuck::cast_slice(&values.map(f64::from)));
+    }
+    let count = words.len() / 2;
+    (count / 8 * 8..count).rev().for_each(|first| widen::<1>(words, first));
+    (0..count / 8).rev().for_each(|chunk| widen::<8>(words, 8 * chunk));
+}
+
 /// Some positions of a span. Those far out in the padding stay there.
 #[inline]
 fn part_of(span: Span, indices: &Range<usize>) -> Span {
@@ -47,7 +85,7 @@ impl Tiles {
         planes.copy_line(0, [0, 0], Span::all(columns), 0..rows, to).expect(COPY_FITS);
     }
 
-    /// Copies some channels of what a unit reads for a piece.
+    /// Copies some channels of what a unit reads for a piece. For a wide pass, the tensor's copies are still f32.
     pub fn load<T: Real>(
         &self,
         (tensor, channels): (&Tensor<'_>, Range<usize>),
@@ -56,17 +94,22 @@ impl Tiles {
         to: &mut [T],
         stage: &mut [T],
     ) {
+        let operand_bytes = tensor.conversion.operand_bytes();
+        let widen = |copied: &mut [T]| {
+            if operand_bytes < size_of::<T>() {
+                widen_in_place(bytemuck::cast_slice_mut(copied));
+            }
+        };
         if self.in_lanes == InLanes::Phases {
             let [planes, lines, pixels] = inputs[0];
             for xs in self.stretches(pixels.count, pixels.count) {
                 let spans = [part_of(lines, &ys), part_of(pixels, &xs)];
-                let to = Rows {
-                    data: bytemuck::cast_slice_mut(&mut to[self.pixel(xs.start)..]),
-                    pitch: size_of::<T>() * self.line,
-                };
+                let to = &mut to[self.pixel(xs.start)..];
+                let rows = Rows { data: bytemuck::cast_slice_mut(to), pitch: size_of::<T>() * self.line };
                 tensor
-                    .copy_plane([image[0], channels.start], part_of(planes, &(z..z)).first, spans, to)
+                    .copy_plane([image[0], channels.start], part_of(planes, &(z..z)).first, spans, rows)
                     .expect(COPY_FITS);
+                to.chunks_mut(self.line).take(ys.len()).for_each(|line| widen(&mut line[..xs.len()]));
             }
             return;
         }
@@ -77,7 +120,7 @@ impl Tiles {
                     let [planes, lines, pixels] = inputs[tile];
                     let span = part_of(pixels, &xs);
                     let line = [part_of(planes, &(z..z)).first, part_of(lines, &(y..y)).first];
-                    let to = Rows { data: bytemuck::cast_slice_mut(to), pitch: size_of::<T>() * pitch };
+                    let to = Rows { data: bytemuck::cast_slice_mut(to), pitch: operand_bytes * pitch };
                     tensor.copy_line(image[tile], line, span, channels.clone(), to).expect(COPY_FITS);
                 };
                 let to = &mut line[self.pixel(xs.start)..];
@@ -85,7 +128,10 @@ impl Tiles {
                     copy(0, to, self.width);
                     continue;
                 }
-                (0..inputs.len()).for_each(|tile| copy(tile, &mut stage[tile * STAGE_PITCH..], 1));
+                for (tile, staged) in stage.chunks_mut(STAGE_PITCH).take(inputs.len()).enumerate() {
+                    copy(tile, staged, 1);
+                    widen(&mut staged[..xs.len()]);
+                }
                 self.transpose(stage, [self.width, xs.len()], to, [STAGE_PITCH, self.width]);
             }
         }

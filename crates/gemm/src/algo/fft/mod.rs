@@ -9,12 +9,14 @@ mod cost;
 mod exact;
 mod lines;
 mod pack;
+mod pass;
 mod products;
 mod run;
 mod sizes;
 mod subjects;
 mod tiles;
 mod transform;
+mod wide;
 
 use std::borrow::Cow;
 use std::cell::OnceCell;
@@ -25,7 +27,7 @@ use conv_pack::cpu::Counts;
 
 use super::accuracy::{ALLOWED_ERROR, Norms, SHORT_SUM, Summing};
 use super::candidate::{Candidate, Refusal};
-use super::guard::Guard;
+use super::guard::{Guard, Guarded, PassCosts};
 use crate::exec::schedule::Runner;
 use crate::exec::tiling::phase_taps;
 use crate::layer::algorithm::Algorithm;
@@ -34,6 +36,7 @@ use crate::layer::problem::Problem;
 use exact::widened;
 use sizes::sizes;
 use tiles::{InLanes, Tiles, block_bytes, phases};
+use wide::Wide;
 
 /// Under a filter of more taps than this, the transformed weights may be this many times as large as the originals.
 const MANY_TAPS: usize = 4096;
@@ -43,6 +46,8 @@ const ERROR_GAIN: f64 = 2.0;
 /// The guard allows for the many passes of a large tile too, and for the error on flat data, which no weights lower.
 const GUARDED_GAIN: f64 = 8.0;
 const LEAST_ERROR: f64 = 7e-7;
+/// The share of a pass that comes after the guard's verdict.
+const SPARED_SHARE: f64 = 0.6;
 /// The usual tiles have sides that are powers of two, and equal where the filter's are. These are the
 /// [handicaps](Candidate::handicap) of a tile that lacks the one or the other.
 const BETWEEN_HANDICAP: f64 = 0.2;
@@ -160,17 +165,25 @@ impl Candidate for TileSize {
     fn prepare(&self, part: &Part<'_>) -> Result<Box<dyn Runner>> {
         let tiles = *self.tiles(&part.problem);
         if part.problem.is_integer() {
-            return Ok(Box::new(run::OverlapSave::<f64>::new(part, tiles, Summing::Whole, None)?));
+            return Ok(Box::new(run::OverlapSave::<f64>::new(part, tiles, Summing::Whole, None, None)?));
         }
         let sources = tiles.round_pieces * part.problem.channels;
         let terms = if tiles.mixes_lanes() { tiles.width + sources } else { 2 * sources };
         let norms = Norms::of(part)?.unwrap_or_default();
         let error = |gain: f64, summing: Summing| norms.error(part.problem.cpu, gain, terms, summing);
         let summing = if error(ERROR_GAIN, Summing::Whole) <= ALLOWED_ERROR { Summing::Whole } else { Summing::Short };
-        let guard = Some(Guard::new(part, tiles.tiling, 1, LEAST_ERROR + error(GUARDED_GAIN, summing))?);
+        let wide = Wide::new(part, &tiles)?;
+        let pass = cost::pass_in_plain_outputs(&self.tiles(&part.problem.for_deciding()));
+        let guarded = Guarded {
+            tiling: tiles.tiling,
+            error: LEAST_ERROR + error(GUARDED_GAIN, summing),
+            costs: PassCosts { spared: SPARED_SHARE * pass, further: Some(pass), may_be_wide: wide.is_some() },
+            has_filters_in_lanes: self.in_lanes == InLanes::Channels,
+        };
+        let guard = Some(Guard::new(part, guarded)?);
         Ok(match part.problem.cpu.has_doubles() {
-            true => Box::new(run::OverlapSave::<f64>::new(part, tiles, summing, guard)?),
-            false => Box::new(run::OverlapSave::<f32>::new(part, tiles, summing, guard)?),
+            true => Box::new(run::OverlapSave::<f64>::new(part, tiles, summing, guard, wide)?),
+            false => Box::new(run::OverlapSave::<f32>::new(part, tiles, summing, guard, wide)?),
         })
     }
 }

@@ -10,7 +10,9 @@ use super::transform::Transform;
 use crate::kernel::fft::Points;
 use crate::kernel::product::{Kernels, PackedWeights};
 use crate::kernel::word::Word;
+use crate::layer::cancel::Cancel;
 use crate::layer::check::Part;
+use crate::layer::originals::Originals;
 use crate::layer::problem::Problem;
 
 /// A transform of this size takes long enough to be cancelled halfway.
@@ -32,7 +34,9 @@ pub struct FftWeights<T> {
 
 /// Transforms one bundle of filters after another.
 struct Packer<'a, T> {
-    part: &'a Part<'a>,
+    originals: &'a Originals,
+    tap_offsets: Vec<usize>,
+    cancel: &'a Cancel,
     tiles: &'a Tiles,
     transform: Transform<T>,
     lines: Buffer,
@@ -43,7 +47,7 @@ impl<T: Real> Packer<'_, T> {
     /// Each lane is a group, a filter, a piece and a channel. `store` gets each frequency's real and imaginary parts.
     fn spectra(&mut self, lanes: impl Iterator<Item = [usize; 4]>, mut store: impl FnMut(usize, [&[T]; 2])) {
         let tiles = self.tiles;
-        if self.part.filters.cancel.is_cancelled() {
+        if self.cancel.is_cancelled() {
             return;
         }
         let mut count = 0;
@@ -64,7 +68,7 @@ impl<T: Real> Packer<'_, T> {
         tiles.tiling.taps(piece).for_each(|([z, y, x], tap)| {
             if let Some(word) = word_of(x) {
                 lines[(z * height + y) * tiles.line + word] =
-                    T::nearest(self.part.filters.get(group, filter, channel, tap) * scale);
+                    T::nearest(self.originals.get(group, filter, channel, self.tap_offsets[tap]) * scale);
             }
         });
     }
@@ -80,7 +84,7 @@ impl<T: Real> Packer<'_, T> {
             let points = tiles.line_points(&mut lines[z * height * tiles.line..], tiles.line);
             transform.of_lines(tiles, tiles.tiling.along()[1].side.taps, count).forward(points);
         }
-        for column in (0..tiles.columns()).take_while(|_| is_short || !self.part.filters.cancel.is_cancelled()) {
+        for column in (0..tiles.columns()).take_while(|_| is_short || !self.cancel.is_cancelled()) {
             let to = Points { words: slots, pitch: 0, stride: 2 * tiles.width, gap: tiles.width };
             transform.of_column(tiles, column, 1, count).forward_into(
                 tiles.column_points(lines, column, 0),
@@ -148,7 +152,7 @@ impl<T: Real> Packer<'_, T> {
         let mut buffer =
             Buffer::zeros::<T>(checked_product("the weights", &[groups, tiles.frequencies(), each, 4 * width])?)?;
         for (at, half) in (0..groups * each).flat_map(|at| [(at, 0), (at, 1)]) {
-            self.part.filters.cancel.check()?;
+            self.cancel.check()?;
             let source = [at / each, at % each / sources, at % sources / channels, at % channels];
             self.lines.as_mut_slice::<u8>().fill(0);
             // A tap that would leave the tile meets only padding, or outputs that are not kept.
@@ -190,18 +194,32 @@ impl<T: Real> Packer<'_, T> {
 
 impl<T: Real> FftWeights<T> {
     pub fn of(part: &Part<'_>, tiles: &Tiles) -> Result<Arc<Self>> {
-        part.filters.packed(&[tiles.tiling.key(), vec![tiles.in_lanes as usize]].concat(), || {
-            let lines = Buffer::zeros::<T>(tiles.lines() * tiles.line)?;
-            let slots = Buffer::zeros::<T>(tiles.column * 2 * tiles.width)?;
-            let mut packer = Packer { part, tiles, transform: Transform::new(tiles), lines, slots };
-            let spectra = match tiles.in_lanes {
-                InLanes::Channels => Spectra::Matrices(packer.matrices()?),
-                InLanes::Groups => Spectra::Lanes(packer.of_groups()?),
-                InLanes::Phases if tiles.mixes_lanes() => Spectra::Lanes(packer.of_phases()?),
-                InLanes::Tiles | InLanes::Phases => Spectra::Lanes(packer.of_tiles()?),
-            };
-            Ok(FftWeights { transform: packer.transform, spectra })
-        })
+        part.filters.packed(&tiles.key(), || Self::new(&part.filters.originals, tiles, part.filters.cancel))
+    }
+
+    pub fn new(originals: &Originals, tiles: &Tiles, cancel: &Cancel) -> Result<Self> {
+        let mut packer = Packer {
+            originals,
+            tap_offsets: originals.tap_offsets()?,
+            cancel,
+            tiles,
+            transform: Transform::new(tiles),
+            lines: Buffer::zeros::<T>(tiles.lines() * tiles.line)?,
+            slots: Buffer::zeros::<T>(tiles.column * 2 * tiles.width)?,
+        };
+        let spectra = match tiles.in_lanes {
+            InLanes::Channels => Spectra::Matrices(packer.matrices()?),
+            InLanes::Groups => Spectra::Lanes(packer.of_groups()?),
+            InLanes::Phases if tiles.mixes_lanes() => Spectra::Lanes(packer.of_phases()?),
+            InLanes::Tiles | InLanes::Phases => Spectra::Lanes(packer.of_tiles()?),
+        };
+        cancel.check()?;
+        Ok(FftWeights { transform: packer.transform, spectra })
+    }
+
+    /// The most rows in a tile of their product.
+    pub fn tile_rows(&self) -> usize {
+        if let Spectra::Matrices(matrices) = &self.spectra { matrices.tile_rows } else { 1 }
     }
 
     pub fn bytes(&self) -> usize {

@@ -24,7 +24,6 @@ pub struct Job {
 
 pub struct Products<'a, T> {
     tiles: &'a Tiles,
-    weights: &'a FftWeights<T>,
     summing: Summing,
     slots: &'a mut [T],
     table: RowTable<'a>,
@@ -32,22 +31,16 @@ pub struct Products<'a, T> {
 }
 
 impl<'a, T: Real> Products<'a, T> {
-    pub fn new<'b: 'a>(
-        tiles: &'a Tiles,
-        weights: &'a FftWeights<T>,
-        summing: Summing,
-        scratch: &mut Scratch<'b>,
-    ) -> Self {
-        let tile_rows = if let Spectra::Matrices(matrices) = &weights.spectra { matrices.tile_rows } else { 1 };
+    pub fn new<'b: 'a>(tiles: &'a Tiles, tile_rows: usize, summing: Summing, scratch: &mut Scratch<'b>) -> Self {
         let slots = scratch.take(tiles.buffers(tiles.block_units)[1]);
         let table = RowTable::new(scratch.take(2 * tiles.block_units), scratch.take(1), tile_rows);
-        Products { tiles, weights, summing, slots, table, segments: scratch.take(2 * tiles.round_pieces) }
+        Products { tiles, summing, slots, table, segments: scratch.take(2 * tiles.round_pieces) }
     }
 
     /// For each column of frequencies: the rest of the transform, the products, and the first of the way back.
-    pub fn multiply_columns(&mut self, lines: &mut [T], job: &Job, pieces: Range<usize>) {
+    pub fn multiply_columns(&mut self, weights: &FftWeights<T>, lines: &mut [T], job: &Job, pieces: Range<usize>) {
         let tiles = self.tiles;
-        let FftWeights { transform, spectra } = self.weights;
+        let FftWeights { transform, spectra } = weights;
         let slot = tiles.slot(job.units);
         let gaps = tiles.gaps();
         let steps = tiles.slot_steps();

@@ -9,10 +9,10 @@ use bytemuck::{Pod, Zeroable};
 use conv_pack::Tensor;
 use conv_pack::cpu::Real;
 
-use super::exact::round_in_place;
+use super::exact::nearest_integer;
 use super::lines::{Lines, TileSums};
 use super::tiles::{InLanes, MAX_WIDTH, Tiles};
-use crate::algo::guard::{Guard, GuardBuffers, Labels, PLAIN, Verdict};
+use crate::algo::guard::{Guard, GuardBuffers, Labels, Subject, Verdict};
 use crate::exec::division::Task;
 use crate::exec::output::Output;
 use crate::exec::scratch::Scratch;
@@ -20,10 +20,11 @@ use crate::exec::tiling::TileRun;
 use crate::kernel::finish::Sums;
 use crate::kernel::levels::Level;
 
-/// A tile of a block, with its place there.
+/// A tile of a block, with its place there and the pass that it goes through.
 #[derive(Clone, Copy)]
 pub struct OpenTile<'a> {
     pub index: usize,
+    pub pass: usize,
     pub run: TileRun,
     pub output: Output<'a>,
 }
@@ -62,6 +63,10 @@ impl<'a> Subjects<'a> {
         if std::mem::take(&mut self.any_surveyed) {
             self.verdicts.fill(Verdict::zeroed());
         }
+    }
+
+    pub fn any_surveyed(&self) -> bool {
+        self.any_surveyed
     }
 
     fn of_tile(&self, tile: &OpenTile<'_>) -> Range<usize> {
@@ -111,34 +116,62 @@ impl<'a> Subjects<'a> {
         self.verdicts[self.of_tile(tile)].iter().map(|verdict| verdict.passes.into()).max().unwrap_or(0)
     }
 
+    /// Whether a further pass of a tile is in f64, though the layer is in f32.
+    pub fn is_wide(&self, tile: &OpenTile<'_>) -> bool {
+        self.verdicts[self.of_tile(tile).start].is_wide(tile.pass)
+    }
+
+    pub fn has_wide_pass(&self, tile: &OpenTile<'_>) -> bool {
+        (1..=self.passes(tile)).any(|pass| self.is_wide(&OpenTile { pass, ..*tile }))
+    }
+
+    /// Leaves the outputs of a tile's wide passes to plain sums.
+    pub fn drop_wide_passes(&mut self, tile: &OpenTile<'_>) {
+        self.verdicts[tile.index].drop_wide_passes(&mut self.labels[tile.index * self.pitch..][..self.pitch]);
+    }
+
+    /// Whether the first pass serves no output of a tile, apart from the patches.
+    pub fn skips_first(&self, tile: &OpenTile<'_>) -> bool {
+        self.verdicts[self.of_tile(tile)].iter().all(Verdict::skips_first)
+    }
+
     /// The [sieve](Verdict::sieve) of each lane. That of the first pass lets in all that is finite.
-    pub fn sieves<T: Real>(&self, unit: &[OpenTile<'_>], pass: usize) -> [[T; MAX_WIDTH]; 3] {
+    pub fn sieves<T: Real>(&self, unit: &[OpenTile<'_>]) -> [[T; MAX_WIDTH]; 3] {
         let mut sieves = [f64::INFINITY, 1.0, 1.0].map(|value| [T::nearest(value); MAX_WIDTH]);
-        for lane in (0..MAX_WIDTH).take_while(|_| pass > 0) {
+        for lane in (0..MAX_WIDTH).take_while(|_| unit[0].pass > 0) {
             let Some(subject) = self.in_lane(unit, lane) else { break };
+            let pass = unit[if self.in_lanes == InLanes::Tiles { lane } else { 0 }].pass;
             sieves.iter_mut().zip(self.verdicts[subject].sieve(pass)).for_each(|(lanes, value)| lanes[lane] = value);
         }
         sieves
     }
 
-    /// Finishes those of some sums that this pass serves. They are for these columns of the task.
+    /// Finishes those of some sums that the tile's pass serves. They are for these columns of the task.
     #[inline]
-    pub fn finish<T: Real>(&self, tile: &OpenTile<'_>, pass: usize, columns: Range<usize>, mut sums: TileSums<'_, T>) {
+    pub fn finish<T: Real>(&self, tile: &OpenTile<'_>, columns: Range<usize>, mut sums: TileSums<'_, T>) {
         let [_, depth, height, width] = tile.output.extent();
         sums.lines.ys.end = sums.lines.ys.end.min(height);
         sums.xs.end = sums.xs.end.min(width);
         if sums.lines.z >= depth || sums.lines.ys.is_empty() || sums.xs.is_empty() {
             return;
         }
-        match self.any_surveyed {
-            _ if T::IS_DOUBLE && self.guard.is_none() => finish_rounded(tile, sums, columns),
-            false => finish_box(tile, &sums, [sums.lines.ys.clone(), sums.xs.clone()], columns.start, columns),
-            true => self.finish_labelled(tile, pass, columns, sums),
+        let whole = [sums.lines.ys.clone(), sums.xs.clone()];
+        if T::IS_DOUBLE && self.guard.is_none() {
+            let rounded = sums.narrowed::<u32>(columns.len(), nearest_integer);
+            finish_box(tile, &rounded, whole, columns.start, columns)
+        } else if !self.any_surveyed {
+            finish_box(tile, &sums, whole, columns.start, columns)
+        } else if T::IS_DOUBLE && tile.pass > 0 && self.is_wide(tile) {
+            let rounded = sums.narrowed::<f32>(columns.len(), |sum| (sum as f32).to_bits());
+            self.finish_labelled(tile, columns, rounded)
+        } else {
+            self.finish_labelled(tile, columns, sums)
         }
     }
 
     #[inline(never)]
-    fn finish_labelled<T: Real>(&self, tile: &OpenTile<'_>, pass: usize, columns: Range<usize>, sums: TileSums<'_, T>) {
+    fn finish_labelled<T: Real>(&self, tile: &OpenTile<'_>, columns: Range<usize>, sums: TileSums<'_, T>) {
+        let pass = tile.pass;
         let Lines { z, ys } = sums.lines.clone();
         let finish_whole = |sums: &TileSums<'_, T>, own: Range<usize>| {
             if pass == 0 && !own.is_empty() {
@@ -150,7 +183,7 @@ impl<'a> Subjects<'a> {
         for subject in self.of_tile(tile) {
             let own = if self.in_lanes == InLanes::Groups { subject..subject + 1 } else { columns.clone() };
             let verdict = &self.verdicts[subject];
-            let labels = labels_of(&self.labels[subject * self.pitch..], tile);
+            let labels = Labels::of(&tile.run, &self.labels[subject * self.pitch..]);
             for y in ys.clone().take_while(|_| pass == 0 && verdict.has_patches()) {
                 let line = &mut sums.words[(y - ys.start) * sums.steps[0] + own.start - columns.start..];
                 labels.patch([z, y], &sums.xs, line, sums.steps[1], own.len());
@@ -158,7 +191,7 @@ impl<'a> Subjects<'a> {
             if !verdict.is_whole() {
                 finish_whole(&sums, first_whole..own.start);
                 first_whole = own.end;
-                labels.boxes(pass as u8, z, ys.clone(), &sums.xs, &mut |ys, xs| {
+                labels.boxes_in(pass as u8, z, ys.clone(), &sums.xs, &mut |ys, xs| {
                     finish_box(tile, &sums, [ys, xs], columns.start, own.clone())
                 });
             }
@@ -167,37 +200,17 @@ impl<'a> Subjects<'a> {
     }
 
     /// Computes the outputs of a tile that no pass serves.
-    pub fn sum_plainly(&mut self, task: &Task<'_>, tile: &OpenTile<'_>, tensor: &Tensor<'_>) {
-        for subject in self.of_tile(tile).filter(|&subject| self.verdicts[subject].has_plain()) {
-            let (group, filters) = self.filters(task, subject);
+    pub fn sum_plainly(&mut self, task: &Task<'_>, tile: &OpenTile<'_>, tensor: &Tensor<'_>, windows: &mut [u8]) {
+        for index in self.of_tile(tile).filter(|&index| !self.verdicts[index].is_whole()) {
+            let (group, filters) = self.filters(task, index);
             let output =
-                if self.in_lanes == InLanes::Groups { tile.output.columns(subject..subject + 1) } else { tile.output };
-            let labels = labels_of(&self.labels[subject * self.pitch..], tile);
-            let [depth, height, width] = labels.extent;
+                if self.in_lanes == InLanes::Groups { tile.output.columns(index..index + 1) } else { tile.output };
+            let subject = Subject { tensor, tile: &tile.run, output, group, filters, cancel: task.cancel() };
+            let labels = &mut self.labels[index * self.pitch..][..self.pitch];
             let Some((guard, buffers)) = &mut self.guard else { return };
-            for z in 0..depth {
-                labels.boxes(PLAIN, z, 0..height, &(0..width), &mut |ys, xs| {
-                    let run = tile.run.along(0, &(z..z + 1)).along(1, &ys).along(2, &xs);
-                    let output = output.along(0, z..z + 1).along(1, ys).along(2, xs);
-                    guard.sum_plainly(tensor, (&run, output), (group, filters.clone()), buffers, task.cancel());
-                });
-            }
+            guard.sum_plainly(&subject, &self.verdicts[index], labels, windows, buffers);
         }
     }
-}
-
-fn labels_of<'a>(labels: &'a [u8], tile: &OpenTile<'_>) -> Labels<'a> {
-    Labels { labels, extent: tile.run.outputs.map(|span| span.count) }
-}
-
-fn finish_rounded<T: Real>(tile: &OpenTile<'_>, sums: TileSums<'_, T>, columns: Range<usize>) {
-    let TileSums { tile: index, lines, xs, words, steps: [down, across] } = sums;
-    let words: &mut [u32] = bytemuck::cast_slice_mut(words);
-    let len = (xs.len() - 1) * across + columns.len();
-    (0..lines.ys.len()).for_each(|line| round_in_place(&mut words[2 * line * down..][..2 * len]));
-    let whole = [lines.ys.clone(), xs.clone()];
-    let rounded = TileSums { tile: index, lines, xs, words, steps: [2 * down, across] };
-    finish_box(tile, &rounded, whole, columns.start, columns)
 }
 
 /// Finishes some lines, pixels and columns of sums that start with the column `first`.

@@ -134,11 +134,7 @@ impl Tiles {
             InLanes::Channels => ((64 << 10) / tiles.unit_words() / 3 * 3).clamp(6, MAX_TILES),
             _ => 1,
         };
-        let budget = if in_lanes == InLanes::Tiles { BLOCK_BYTES } else { block_bytes(problem) };
-        let fits = |tiles: &Tiles, units: usize| {
-            let guard = survey_bytes(&tiles.tiling) + tiles.subjects(units) * tiles.tiling.tile_outputs();
-            tiles.buffers(units).iter().sum::<usize>() * problem.cpu.word_bytes + guard <= budget
-        };
+        let fits = |tiles: &Tiles, units: usize| tiles.block_bytes(units) <= tiles.budget();
         let is_short =
             |tiles: &Tiles| in_lanes == InLanes::Channels || tiles.round_pieces * problem.channels <= SHORT_SUM;
         if problem.cpu != problem.cpu.deciding() {
@@ -151,6 +147,22 @@ impl Tiles {
         }
         tiles.block_units = (1..=wanted).rev().find(|&units| fits(&tiles, units)).unwrap_or(0);
         tiles
+    }
+
+    /// The most memory for a block.
+    pub fn budget(&self) -> usize {
+        if self.in_lanes == InLanes::Tiles { BLOCK_BYTES } else { block_bytes(&self.problem) }
+    }
+
+    /// The memory for a block of so many units, with what the guard needs for them.
+    pub fn block_bytes(&self, units: usize) -> usize {
+        let guard = survey_bytes(&self.tiling) + self.subjects(units) * self.tiling.tile_outputs();
+        self.buffers(units).iter().sum::<usize>() * self.problem.cpu.word_bytes + guard
+    }
+
+    /// What tells apart the spectra of a filter.
+    pub fn key(&self) -> Vec<usize> {
+        [self.tiling.key(), vec![self.in_lanes as usize]].concat()
     }
 
     pub fn lines(&self) -> usize {

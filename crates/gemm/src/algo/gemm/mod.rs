@@ -23,6 +23,7 @@ use crate::exec::schedule::Runner;
 use crate::layer::algorithm::Algorithm;
 use crate::layer::check::Part;
 use crate::layer::problem::Problem;
+pub use pack::GemmWeights;
 pub use run::Gemm;
 
 /// The product's tile is the best direct kernel for many filters too, so it answers to both names.

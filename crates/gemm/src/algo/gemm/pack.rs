@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 use conv_pack::cpu::ByteProducts;
-use conv_pack::{Format, Result, zeros};
+use conv_pack::{Format, PanelShape, Result, zeros};
 
 use super::zero_points::ZeroPoints;
 use crate::algo::balance::Balance;
@@ -73,6 +73,18 @@ impl GemmWeights {
         problem.has_long_sums() && self.word != Word::Scaled
     }
 
+    /// Floats in the panels of our own kernels, also where the product leaves them to `matrixmultiply`.
+    pub fn for_kernels(part @ Part { problem, filters }: &Part<'_>) -> Result<Arc<GemmWeights>> {
+        if !uses_matrixmultiply(problem) {
+            return Self::of(part);
+        }
+        let shape = Kernels::of(problem.cpu, Word::Float).shape(problem.filters);
+        filters.packed(&[Word::Float as usize], || match problem.input {
+            Format::F64 => Self::in_panels(part, Word::Float, shape, |_, weight| weight),
+            _ => Self::in_panels(part, Word::Float, shape, |_, weight| weight as f32),
+        })
+    }
+
     fn integers(part @ Part { problem, filters }: &Part<'_>) -> Result<GemmWeights> {
         let (products, taps) = (problem.cpu.byte_products, problem.taps());
         let mut takes_bytes = products.suit_all_weights() || products == ByteProducts::SaturatingPairs;
@@ -94,16 +106,25 @@ impl GemmWeights {
     }
 
     fn new<T: Pod + Send>(
+        part: &Part<'_>,
+        word: Word,
+        convert: impl Fn(usize, f64) -> T + Sync,
+    ) -> Result<GemmWeights> {
+        let shape = match uses_matrixmultiply(&part.problem) {
+            true => MATRIXMULTIPLY_PANELS,
+            false => Kernels::of(part.problem.cpu, word).shape(part.problem.filters),
+        };
+        Self::in_panels(part, word, shape, convert)
+    }
+
+    fn in_panels<T: Pod + Send>(
         part @ Part { problem, filters }: &Part<'_>,
         word: Word,
+        shape: PanelShape,
         convert: impl Fn(usize, f64) -> T + Sync,
     ) -> Result<GemmWeights> {
         let per_word = word.operands();
         let tap_width = problem.channels.next_multiple_of(per_word);
-        let shape = match uses_matrixmultiply(problem) {
-            true => MATRIXMULTIPLY_PANELS,
-            false => Kernels::of(problem.cpu, word).shape(problem.filters),
-        };
         let panels =
             pack_panels(part, shape, 1, problem.taps() * tap_width, |job| fill(part, job, per_word, &convert))?;
         let finite = filters.are_finite()?;

@@ -5,16 +5,23 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 use conv_pack::cpu::Real;
 
+use crate::exec::tiling::TileRun;
+use crate::kernel::bounds::{dense_steps, offset};
+use crate::kernel::finish::Sums;
 use crate::kernel::levels::{Level, Scale, at_level};
 
 /// The most passes after the first. With each, the inputs span at least four octaves less.
 pub(super) const MAX_PASSES: usize = 64;
 
-/// An output's label is the number of its pass, or one of these: its window holds only zeros, it holds a NaN, or it gets
-/// plain sums. The first two are patched into the first pass.
+/// An output's label is the number of its pass, or one of these: its window holds only zeros, a NaN or an infinity, or it
+/// gets plain sums. The first two are patched into the first pass.
 pub(super) const ZERO: u8 = 0x80;
 pub(super) const GAP: u8 = 0xc0;
-pub const PLAIN: u8 = 0x7f;
+pub(super) const INFINITE: u8 = 0x7e;
+pub(super) const PLAIN: u8 = 0x7f;
+
+/// A box that is computed whole has at least this share of plain outputs, unless it is very small.
+const DENSE_SHARE: f64 = 0.75;
 
 /// The pass that an output is finished in.
 #[inline(always)]
@@ -29,15 +36,27 @@ pub struct Verdict {
     /// The passes after the first, and the highest level that each lets in.
     pub passes: Level,
     pub(super) tops: [Level; MAX_PASSES],
-    /// Each is 0 or 1: whether any input is not finite, and whether any output is to be patched or summed plainly.
-    pub(super) is_spoiled: Level,
+    /// All that follows is 0 or 1. First, whether each of those passes is in f64 though the layer is in f32.
+    pub(super) are_wide: [u8; MAX_PASSES],
+    /// Whether the first pass serves no output, apart from the patches.
+    pub(super) skips_first: Level,
+    /// Whether any output has such a label.
     pub(super) has_patches: Level,
+    pub(super) has_infinite: Level,
     pub(super) has_plain: Level,
 }
 
 impl Verdict {
+    pub fn skips_first(&self) -> bool {
+        self.skips_first != 0
+    }
+
     pub fn has_patches(&self) -> bool {
         self.has_patches != 0
+    }
+
+    pub fn has_infinite(&self) -> bool {
+        self.has_infinite != 0
     }
 
     pub fn has_plain(&self) -> bool {
@@ -46,12 +65,19 @@ impl Verdict {
 
     /// Whether all outputs are finished in the first pass.
     pub fn is_whole(&self) -> bool {
-        self.passes == 0 && !self.has_plain()
+        self.passes == 0 && !self.has_plain() && !self.has_infinite()
     }
 
-    /// The same for a transform that lets in what is not finite.
-    pub fn is_whole_without_sifting(&self) -> bool {
-        self.is_whole() && self.is_spoiled == 0
+    /// For a pass after the first.
+    pub fn is_wide(&self, pass: usize) -> bool {
+        self.are_wide[..self.passes.into()].get(pass - 1) == Some(&1)
+    }
+
+    /// Leaves the outputs of the wide passes to plain sums.
+    pub fn drop_wide_passes(&mut self, labels: &mut [u8]) {
+        let is_wide = |label: u8| label > 0 && self.is_wide(label.into());
+        labels.iter_mut().filter(|label| is_wide(**label)).for_each(|label| *label = PLAIN);
+        self.has_plain = 1;
     }
 
     /// For a pass after the first: the bound below which inputs enter, the factor that keeps them in a safe range, and
@@ -59,6 +85,9 @@ impl Verdict {
     pub fn sieve<T: Real>(&self, pass: usize) -> [T; 3] {
         let scale = Scale::of(T::IS_DOUBLE);
         let Some(&top) = self.tops[..self.passes.into()].get(pass - 1) else { return [0.0, 1.0, 1.0].map(T::nearest) };
+        if self.is_wide(pass) {
+            return [at_level::<f32>(top + 1).into(), 1.0, 1.0].map(T::nearest);
+        }
         let reach = 2 * scale.safe_octaves * scale.octave;
         let power = if scale.is_safe(top) { scale.one } else { top / scale.octave * scale.octave };
         let power = power.clamp(scale.one - reach, scale.one + reach);
@@ -66,17 +95,54 @@ impl Verdict {
     }
 }
 
-/// A label for each output of a tile, in row-major order.
+/// A label for each output of a tile, or of a part of it.
 #[derive(Clone, Copy)]
 pub struct Labels<'a> {
-    pub labels: &'a [u8],
+    labels: &'a [u8],
+    steps: [usize; 3],
     pub extent: [usize; 3],
 }
 
-impl Labels<'_> {
+impl<'a> Labels<'a> {
+    /// Those of a single tile, which lie in row-major order.
+    pub fn of(tile: &TileRun, labels: &'a [u8]) -> Labels<'a> {
+        let extent = tile.outputs.map(|span| span.count);
+        Labels { labels, steps: dense_steps(extent, 1), extent }
+    }
+
+    pub(super) fn part(&self, part: &[Range<usize>; 3]) -> Labels<'a> {
+        let first = offset(part.each_ref().map(|range| range.start), self.steps);
+        Labels { labels: &self.labels[first..], extent: part.each_ref().map(Range::len), ..*self }
+    }
+
     #[inline]
     fn line(&self, z: usize, y: usize, xs: &Range<usize>) -> &[u8] {
-        &self.labels[(z * self.extent[1] + y) * self.extent[2]..][xs.clone()]
+        &self.labels[offset([z, y, 0], self.steps)..][xs.clone()]
+    }
+
+    pub(super) fn count(&self, label: u8) -> usize {
+        let [depth, height, width] = self.extent;
+        let lines = (0..depth).flat_map(|z| (0..height).map(move |y| self.line(z, y, &(0..width))));
+        // Counts of one byte fill the vectors as the labels do.
+        let in_chunk = |chunk: &[u8]| chunk.iter().fold(0_u8, |count, &other| count + u8::from(other == label));
+        lines.flat_map(|line| line.chunks(192)).map(|chunk| usize::from(in_chunk(chunk))).sum()
+    }
+
+    /// Copies some columns of the sums of a line's plain outputs into rows that lie `pitch` words apart.
+    pub fn copy_plain<T: Real>(
+        &self,
+        [z, y]: [usize; 2],
+        from: Sums<'_>,
+        columns: Range<usize>,
+        to: &mut [T],
+        pitch: usize,
+    ) {
+        let words: &[T] = bytemuck::cast_slice(from.words);
+        let labels = self.line(z, y, &(0..self.extent[2]));
+        for x in (0..labels.len()).filter(|&x| labels[x] == PLAIN) {
+            to[x * pitch..][..columns.len()]
+                .copy_from_slice(&words[offset([0, z, y, x], from.steps)..][columns.clone()]);
+        }
     }
 
     /// Gives the windows of zeros and the gaps in part of a line their sums: `columns` words, `step` from pixel to pixel.
@@ -95,8 +161,48 @@ impl Labels<'_> {
         }
     }
 
-    /// Calls `visit` with the lines and pixels of boxes that cover one pass's outputs within part of a plane.
-    pub fn boxes(
+    /// Calls `visit` with the plane, the lines and the pixels of boxes that hold just the outputs with a label.
+    pub(super) fn boxes(&self, label: u8, visit: &mut dyn FnMut(usize, Range<usize>, Range<usize>)) {
+        let [depth, height, width] = self.extent;
+        (0..depth).for_each(|z| self.boxes_in(label, z, 0..height, &(0..width), &mut |ys, xs| visit(z, ys, xs)));
+    }
+
+    /// Calls `visit` with boxes that cover the plain outputs within part of a plane, and few others. It cuts no box of the
+    /// `least` lines and pixels.
+    pub(super) fn cover(
+        &self,
+        [zs, ys, xs]: [Range<usize>; 3],
+        least: [usize; 2],
+        visit: &mut dyn FnMut([Range<usize>; 3]),
+    ) {
+        let mut hull: Option<[Range<usize>; 3]> = None;
+        for y in ys {
+            let line = self.line(zs.start, y, &xs);
+            let first = xs.start + leading(line, |label| label != PLAIN);
+            if first < xs.end {
+                let end = xs.end - trailing(line, |label| label != PLAIN);
+                let [_, ys, xs] = hull.get_or_insert([zs.clone(), y..y, first..end]);
+                ys.end = y + 1;
+                *xs = xs.start.min(first)..xs.end.max(end);
+            }
+        }
+        let Some(hull) = hull else { return };
+        let units = [1, 2].map(|axis| hull[axis].len().div_ceil(least[axis - 1]));
+        let area = hull[1].len() * hull[2].len();
+        if units == [1, 1] || self.part(&hull).count(PLAIN) as f64 >= DENSE_SHARE * area as f64 {
+            return visit(hull);
+        }
+        let longer = usize::from(units[1] > units[0]);
+        let middle = hull[longer + 1].start + units[longer] / 2 * least[longer];
+        let [mut first, mut second] = [hull.clone(), hull];
+        first[longer + 1].end = middle;
+        second[longer + 1].start = middle;
+        self.cover(first, least, visit);
+        self.cover(second, least, visit);
+    }
+
+    /// Calls `visit` with the lines and pixels of boxes that hold just one pass's outputs within part of a plane.
+    pub fn boxes_in(
         &self,
         pass: u8,
         z: usize,
@@ -128,4 +234,12 @@ fn leading(labels: &[u8], condition: impl Fn(u8) -> bool) -> usize {
     let holds = |chunk: &&[u8; 16]| chunk.iter().fold(true, |all, &label| all & condition(label));
     let whole = 16 * labels.as_chunks().0.iter().take_while(holds).count();
     whole + labels[whole..].iter().take_while(|&&label| condition(label)).count()
+}
+
+/// The same at the end.
+#[inline(always)]
+fn trailing(labels: &[u8], condition: impl Fn(u8) -> bool) -> usize {
+    let holds = |chunk: &&[u8; 16]| chunk.iter().fold(true, |all, &label| all & condition(label));
+    let whole = 16 * labels.as_rchunks().1.iter().rev().take_while(holds).count();
+    whole + labels[..labels.len() - whole].iter().rev().take_while(|&&label| condition(label)).count()
 }

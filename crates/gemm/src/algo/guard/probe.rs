@@ -44,8 +44,8 @@ impl Guard {
     /// Whether the first pass is certain to serve all outputs of some tiles, whose inputs have at most this level.
     #[inline]
     pub fn is_quickly_cleared(&self, tensor: &Tensor<'_>, run: &TileRun, group: usize, loudest: Level) -> bool {
-        let least = loudest.saturating_sub(self.ratio);
-        if !self.scale.is_safe(loudest) || !self.scale.is_safe(least) {
+        let least = loudest.saturating_sub(self.passes.ratio);
+        if !self.passes.scale.is_safe(loudest) || !self.passes.scale.is_safe(least) {
             return loudest == 0;
         }
         let stored = tensor.without_margins();

@@ -49,11 +49,11 @@ impl Pixels {
         Ok(Pixels::within(&part.problem, PieceWeights::of(part)?, part.problem.axes, PLANE_BYTES))
     }
 
-    /// For the tiles of a transform, whose outputs lie a step apart, at most `tiles` side by side at a time.
-    pub fn for_tiles(problem: &Problem, weights: PieceWeights, tiling: &Tiling, tiles: usize) -> Pixels {
+    /// For the tiles of a transform, whose outputs lie a step apart.
+    pub fn for_tiles(problem: &Problem, weights: PieceWeights, tiling: &Tiling) -> Pixels {
         let axes = [0, 1, 2].map(|index| {
             let Along { axis, side, step, .. } = tiling.along()[index];
-            let most = [1, side.outputs, tiles * side.outputs][index];
+            let most = if index == 0 { 1 } else { side.outputs };
             Axis { stride: axis.stride * step, output: axis.output.min(most), ..axis }
         });
         Pixels::within(problem, weights, axes, SMALL_PLANE_BYTES)
@@ -85,6 +85,25 @@ impl Pixels {
         self.blocking.extent
     }
 
+    /// The lines and pixels below which a block takes hardly less time.
+    pub fn least_box(&self) -> [usize; 2] {
+        let stretch = self.problem.cpu.pixel_vectors * self.problem.cpu.lanes;
+        if self.blocking.fold.is_some() { [1, SLOTS * stretch] } else { [SLOTS, stretch] }
+    }
+
+    /// The words from filter to filter and from line to line in the sums.
+    fn pitches(&self) -> [usize; 2] {
+        let [_, _, height, width] = self.extent();
+        [odd_lines(height * width), self.blocking.fold.unwrap_or(width)]
+    }
+
+    /// The sums of one filter of the last block.
+    pub fn sums<'a>(&self, filter: usize, buffers: &'a PixelBuffers<'_>) -> Sums<'a> {
+        let [filter_pitch, line_pitch] = self.pitches();
+        let words = &buffers.sums[filter * filter_pitch * self.problem.cpu.word_bytes..];
+        Sums { floats: true, ..Sums::new(words, [0, 0, line_pitch, 1]) }
+    }
+
     /// The sums have room for the vector that finishing reads from the last.
     pub fn buffers<'a>(&self, scratch: &mut Scratch<'a>) -> PixelBuffers<'a> {
         let [_, _, height, width] = self.extent();
@@ -95,26 +114,24 @@ impl Pixels {
         PixelBuffers { plane, weights, sums }
     }
 
-    /// Computes one block, which starts at this output of an image, for some filters of a group.
-    pub fn convolve(
+    /// Computes the sums of one block, which starts at this output of an image, for some filters of a group. It tells whether
+    /// it got to the end.
+    pub fn add_up(
         &self,
         tensor: &Tensor<'_>,
         (image, start): (usize, [usize; 3]),
         (group, filters): (usize, Range<usize>),
-        output: Output<'_>,
+        output: &Output<'_>,
         PixelBuffers { plane, weights, sums }: &mut PixelBuffers<'_>,
         cancel: &Cancel,
-    ) {
+    ) -> bool {
         let (Pixels { problem, blocking, .. }, [_, _, height, width]) = (self, output.extent());
-        let (filter_pitch, counts) =
-            (odd_lines(blocking.extent[2] * blocking.extent[3]), blocking.rounded([height, width]));
-        let (line_pitch, lines, pixels) = match blocking.fold {
-            Some(fold) => (fold, width.div_ceil(fold), fold),
-            None => (blocking.extent[3], height, width),
-        };
+        let [filter_pitch, line_pitch] = self.pitches();
+        let counts = blocking.rounded([height, width]);
+        let (lines, pixels) = blocking.fold.map_or((height, width), |fold| (width.div_ceil(fold), fold));
         let [zs, ys, xs] = [0, 1, 2].map(|axis| self.pieces(axis, start[axis], output.extent()[axis + 1]));
         let mut adding = Adding::Afresh;
-        let mut coming = coming(problem, tensor, (image, start), group, &output).filter(|_| blocking.fold.is_none());
+        let mut coming = coming(problem, tensor, (image, start), group, output).filter(|_| blocking.fold.is_none());
         let word_bytes = problem.cpu.word_bytes;
         let weights =
             &mut weights[..filters.len().next_multiple_of(blocking.tile_filters) * self.weights.taps() * word_bytes];
@@ -122,7 +139,7 @@ impl Pixels {
             for (z, y) in zs.clone().flat_map(|z| ys.clone().map(move |y| (z, y))) {
                 for taps in xs.clone().map(|x| [z, y, x]) {
                     if problem.has_long_sums() && cancel.is_cancelled() {
-                        return;
+                        return false;
                     }
                     let first = [0, 1, 2].map(|axis| problem.axes[axis].position(start[axis], taps[axis]));
                     self.plane.copy(tensor, (image, group * problem.channels + channel), first, counts, plane);
@@ -160,11 +177,7 @@ impl Pixels {
         if adding == Adding::Afresh {
             sums.fill(0);
         }
-        for filter in 0..filters.len() {
-            let sums =
-                Sums { floats: true, ..Sums::new(&sums[filter * filter_pitch * word_bytes..], [0, 0, line_pitch, 1]) };
-            output.columns(filter..filter + 1).finish(sums);
-        }
+        true
     }
 
     /// The first tap of each piece along an axis, without those that only meet padding from `count` outputs.
@@ -212,7 +225,12 @@ impl Runner for Pixels {
         let (tensor, mut buffers) = (input.tensor(&self.problem, InputType::Float), self.buffers(scratch));
         for task in tasks {
             let start = (task.block().images.start, task.block().along.each_ref().map(|outputs| outputs.start));
-            self.convolve(&tensor, start, (task.group(), task.columns()), task.output(), &mut buffers, task.cancel());
+            let output = task.output();
+            if self.add_up(&tensor, start, (task.group(), task.columns()), &output, &mut buffers, task.cancel()) {
+                for filter in 0..output.column_count() {
+                    output.columns(filter..filter + 1).finish(self.sums(filter, &buffers));
+                }
+            }
         }
     }
 }

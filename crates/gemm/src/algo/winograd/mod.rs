@@ -9,6 +9,7 @@ mod pack;
 mod run;
 mod scaling;
 mod tiles;
+mod verdicts;
 
 use std::fmt;
 
@@ -18,7 +19,7 @@ use conv_pack::cpu::Counts;
 use super::accuracy::{ALLOWED_ERROR, Norms, Summing};
 use super::balance::{Balance, scalings};
 use super::candidate::{Candidate, Refusal};
-use super::guard::Guard;
+use super::guard::{Guard, Guarded, PassCosts};
 use crate::exec::schedule::Runner;
 use crate::exec::tiling::{Side, phase_taps};
 use crate::kernel::scaled::Packets;
@@ -172,7 +173,11 @@ impl Candidate for TileSize {
         let tiles = self.tiles(&part.problem);
         let norms = if part.problem.is_integer() { None } else { Norms::of(part)?.ok() };
         let error = norms.map(|norms| self.error(&tiles, norms).max(LEAST_ERROR));
-        let guard = error.map(|error| Guard::new(part, tiles.tiling, tiles.run_tiles, error)).transpose()?;
+        // A tile's products, against those of one output by plain sums.
+        let spared = (tiles.positions() * tiles.tiling.pieces()) as f64 / part.problem.taps() as f64;
+        let costs = PassCosts { spared, further: None, may_be_wide: false };
+        let guarded = |error: f64| Guarded { tiling: tiles.tiling, error, costs, has_filters_in_lanes: true };
+        let guard = error.map(|error| Guard::new(part, guarded(error))).transpose()?;
         let scaling = scaling(part, &tiles)?.expect("the weights had no objection");
         Ok(Box::new(run::Winograd::new(part, tiles, self.summing, guard, scaling)?))
     }

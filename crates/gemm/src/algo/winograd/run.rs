@@ -1,9 +1,9 @@
 //! One block of tiles:
 //!
 //! 1. transform the inputs, for one block of the depth;
-//! 2. multiply each position by its weights, and go back to 1 for the next block of the depth;
-//! 3. ask the guard about each run of tiles;
-//! 4. transform the run back, and finish it.
+//! 2. ask the guard about each run of tiles;
+//! 3. multiply each position by its weights, and go back to 1 for the next block of the depth;
+//! 4. transform each run back and finish it, with plain sums for the outputs that the guard has taken away.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -14,8 +14,9 @@ use conv_pack::{Result, Span};
 use super::pack::WinogradWeights;
 use super::scaling::Scaling;
 use super::tiles::{STAGED_PIXELS, Tiles};
+use super::verdicts::{Mending, Verdicts};
 use crate::algo::accuracy::Summing;
-use crate::algo::guard::{Guard, GuardBuffers, Labels};
+use crate::algo::guard::{Guard, MAX_BOXES, PlainBox, PlainJob, WINDOW_BYTES};
 use crate::exec::division::Task;
 use crate::exec::input::{Input, Reader};
 use crate::exec::output::Output;
@@ -59,15 +60,14 @@ struct Buffers<'a> {
     products: &'a mut [u8],
     /// Their first number, their group, their piece in depth and their first word.
     held: Option<[usize; 4]>,
-    /// For each run, the highest level among its inputs, or 0 once the guard has cleared it.
+    /// For each run, the highest level among its inputs.
     loudest: &'a mut [Level],
     /// For scaled words: the tiles that are still floats, and for each tile the input that its windows need.
     floats: &'a mut [f32],
     needs: &'a mut [f32],
     /// A list for each way in which a position can lie at infinity.
     segments: &'a mut [Segment],
-    guard: Option<GuardBuffers<'a>>,
-    labels: &'a mut [u8],
+    verdicts: Verdicts<'a>,
 }
 
 pub fn transforms(Tiles { problem, tiling, .. }: &Tiles) -> Transforms {
@@ -119,8 +119,8 @@ impl Winograd {
         words * self.tiles.problem.cpu.word_bytes
     }
 
-    /// The buffers, and the stage for pixels on their way in or out.
-    fn buffers<'a>(&self, scratch: &mut Scratch<'a>) -> (Buffers<'a>, &'a mut [u8]) {
+    /// The buffers, and the stage for pixels on their way in or out, which plain sums use too.
+    fn buffers<'a: 'b, 'b>(&'b self, scratch: &mut Scratch<'a>) -> (Buffers<'b>, &'b mut [u8]) {
         let tiles = &self.tiles;
         let buffers = Buffers {
             inputs: scratch.take(self.bytes(tiles.positions() * self.inputs.plane)),
@@ -131,10 +131,9 @@ impl Winograd {
             floats: scratch.take(self.scaling.as_ref().map_or(0, |scaling| tiles.positions() * scaling.floats.plane)),
             needs: scratch.take(tiles.block_tiles),
             segments: scratch.take(4 * tiles.pieces),
-            guard: self.guard.as_ref().map(|guard| guard.buffers(scratch)),
-            labels: scratch.take(tiles.tiling.tile_outputs()),
+            verdicts: Verdicts::new(tiles, self.guard.as_ref(), scratch),
         };
-        (buffers, scratch.take(STAGED_PIXELS * STAGED_BYTES))
+        (buffers, scratch.take(WINDOW_BYTES.max(STAGED_PIXELS * STAGED_BYTES)))
     }
 
     fn run_task(&self, task: &Task<'_>, reader: &mut Reader<'_>, buffers: &mut Buffers<'_>) {
@@ -149,38 +148,83 @@ impl Winograd {
         };
         for piece in 0..deep.pieces {
             for block in self.tiles.blocks() {
-                // 1.
-                self.transform(task, piece, &block, reader, buffers);
-                // 2.
+                let key = [task.block().along[2].start, task.group(), piece, block.start];
+                if buffers.held.replace(key) != Some(key) {
+                    self.fill_inputs(task, piece, &block, reader, buffers);
+                }
+                // 3.
                 self.multiply(task, self.tiles.depth_of(piece, &block), block.len(), start, buffers);
                 start = Start::Sums;
             }
         }
-        let mut done = 0;
-        for (index, (run, output)) in task.tiles(self.tiles.run_tiles).enumerate() {
-            // 3.
-            let loudest = buffers.loudest[index];
-            let need = buffers.needs[done..][..run.tiles].iter().copied().fold(0.0, f32::max);
-            let doubts = |guard: &&Guard| {
-                let top = loudest.max(guard.level_that_demands(need));
-                loudest != 0 && !guard.is_quickly_cleared(&reader.tensor, &run, task.group(), top)
-            };
-            let guard = self.guard.as_ref().filter(doubts);
-            // 4.
-            let products = &mut buffers.products[self.bytes(done * self.products.tile)..];
+        // 4.
+        let mut slot = 0;
+        for (run, output) in task.tiles(self.tiles.run_tiles) {
+            let products = &mut buffers.products[self.bytes(slot * self.products.tile)..];
             self.transforms.begin_inverse(products, self.products, run.tiles);
-            match guard {
-                None => {
-                    self.transform_back(products, output, None, reader);
-                    buffers.loudest[index] = 0;
-                }
-                Some(guard) => self.finish_surveyed(guard, task, (&run, output), done, reader, buffers),
+            if !buffers.verdicts.found.is_surveyed(slot) {
+                self.transform_back(products, output, None, reader);
             }
-            done += run.tiles;
+            slot += run.tiles;
+        }
+        if buffers.verdicts.found.any_surveyed() {
+            self.finish_surveyed(task, reader, buffers);
         }
     }
 
-    /// Fills the inputs and their table, unless they hold this already.
+    /// Fills the inputs and their table for one block of the depth.
+    fn fill_inputs(
+        &self,
+        task: &Task<'_>,
+        piece: usize,
+        block: &Range<usize>,
+        reader: &mut Reader<'_>,
+        buffers: &mut Buffers<'_>,
+    ) {
+        let is_first = piece == 0 && block.start == 0;
+        let is_last = piece + 1 == self.tiles.tiling.along()[0].pieces && block.end == self.tiles.pixel_words;
+        if is_first {
+            buffers.loudest.fill(0);
+            buffers.needs.fill(0.0);
+            buffers.verdicts.clear();
+        }
+        // 1.
+        self.transform(task, piece, block, reader, buffers);
+        // 2. Only the last block can clear a tile, but an early survey spares products. Scaled words know their needs last.
+        if is_last || is_first && self.scaling.is_none() {
+            buffers.verdicts.judge(task, &reader.tensor, buffers.loudest, buffers.needs);
+        }
+        self.list_tiles(task, piece, buffers);
+    }
+
+    /// The planes that a run reads for a piece in depth, unless it is a single one in the padding.
+    fn planes_read(&self, run: &TileRun, piece: usize) -> Option<Span> {
+        let deep = &self.tiles.tiling.along()[0];
+        let planes = deep.inputs(run.outputs[0], 1, piece);
+        (planes.count > 1 || !planes.inside(deep.axis.input).is_empty()).then_some(planes)
+    }
+
+    /// Lists the tiles whose products are wanted.
+    fn list_tiles(&self, task: &Task<'_>, piece: usize, Buffers { table, verdicts, .. }: &mut Buffers<'_>) {
+        let step = self.bytes(self.inputs.tile);
+        table.clear([1, 1, 1, self.tiles.block_tiles], [0; 4]);
+        let mut first = 0;
+        for run in task.runs(self.tiles.run_tiles) {
+            match self.planes_read(&run, piece) {
+                None => (),
+                Some(_) if verdicts.found.is_surveyed(first) => {
+                    let wanted = (first..first + run.tiles).filter(|&slot| !verdicts.found.verdict(slot).skips_first());
+                    wanted.for_each(|slot| table.push_line([0, 0, 0, slot], 1, slot * step, step));
+                }
+                Some(_) => table.push_line([0, 0, 0, first], run.tiles, first * step, step),
+            }
+            first += run.tiles;
+        }
+        if table.row_count() > 0 {
+            table.cut(table.row_count());
+        }
+    }
+
     fn transform(
         &self,
         task: &Task<'_>,
@@ -189,26 +233,14 @@ impl Winograd {
         reader: &mut Reader<'_>,
         buffers: &mut Buffers<'_>,
     ) {
-        let key = [task.block().along[2].start, task.group(), piece, block.start];
-        if buffers.held.replace(key) == Some(key) {
-            return;
-        }
-        let Tiles { problem, tiling, block_tiles, .. } = &self.tiles;
-        let table = &mut buffers.table;
+        let problem = &self.tiles.problem;
         let group = task.group() * problem.channels;
         let mut slot = 0;
         let own = self.tiles.channels_of(block);
         let channels = group + own.start..group + own.end;
-        table.clear([1, 1, 1, *block_tiles], [0; 4]);
-        if piece == 0 && block.start == 0 {
-            buffers.loudest.fill(0);
-            buffers.needs.fill(0.0);
-        }
         for (run, loudest) in task.runs(self.tiles.run_tiles).zip(&mut *buffers.loudest) {
-            let planes = tiling.along()[0].inputs(run.outputs[0], 1, piece);
-            if planes.count > 1 || !planes.inside(problem.axes[0].input).is_empty() {
-                let start = self.bytes(table.row_count() * self.inputs.tile);
-                let to = &mut buffers.inputs[start..];
+            if let Some(planes) = self.planes_read(&run, piece) {
+                let to = &mut buffers.inputs[self.bytes(slot * self.inputs.tile)..];
                 let mut transform = |run: &TileRun, to: &mut [u8], layout: Planes| {
                     *loudest = self.transform_run(run, planes, channels.clone(), reader, to, layout).max(*loudest);
                 };
@@ -218,7 +250,7 @@ impl Winograd {
                         for (tile, need) in buffers.needs[slot..][..run.tiles].iter_mut().enumerate() {
                             let waiting = tile % scaling.tiles;
                             if waiting == 0 {
-                                let some = self.some_tiles(&run, tile..run.tiles.min(tile + scaling.tiles));
+                                let some = self.tiles.some_tiles(&run, tile..run.tiles.min(tile + scaling.tiles));
                                 transform(&some, bytemuck::cast_slice_mut(buffers.floats), scaling.floats);
                             }
                             let from = &buffers.floats[waiting * scaling.floats.tile..];
@@ -227,23 +259,9 @@ impl Winograd {
                         }
                     }
                 }
-                table.push_line([0, 0, 0, slot], run.tiles, start, self.bytes(self.inputs.tile));
             }
             slot += run.tiles;
         }
-        if table.row_count() > 0 {
-            table.cut(table.row_count());
-        }
-    }
-
-    /// The outputs along the width that some of a run's tiles have.
-    fn outputs_of(&self, run: &TileRun, tiles: &Range<usize>) -> Range<usize> {
-        let outputs = self.tiles.tiling.along()[2].side.outputs;
-        tiles.start * outputs..run.outputs[2].count.min(tiles.end * outputs)
-    }
-
-    fn some_tiles(&self, run: &TileRun, tiles: Range<usize>) -> TileRun {
-        TileRun { tiles: tiles.len(), ..run.along(2, &self.outputs_of(run, &tiles)) }
     }
 
     /// Transforms a run into planes with this layout, and tells the highest level among its inputs, if they are floats.
@@ -333,8 +351,14 @@ impl Winograd {
         }
     }
 
-    /// With `labels`, the tile is a single one, and its windows of zeros are patched.
-    fn transform_back(&self, products: &[u8], output: Output<'_>, labels: Option<Labels<'_>>, reader: &mut Reader<'_>) {
+    /// With `mending`, the tile is a single one.
+    fn transform_back(
+        &self,
+        products: &[u8],
+        output: Output<'_>,
+        mending: Option<Mending<'_>>,
+        reader: &mut Reader<'_>,
+    ) {
         let [_, depth, height, width] = output.extent();
         let lines = self.transforms.inverse_lines();
         let staged = STAGED_BYTES / self.bytes(1);
@@ -342,20 +366,23 @@ impl Winograd {
         for (z, y) in (0..depth).flat_map(|z| (0..height).step_by(lines).map(move |y| (z, y))) {
             let ys = y..height.min(y + lines);
             let output = output.along(0, z..z + 1).along(1, ys.clone());
-            if let Some(area) = output.area().filter(|area| labels.is_none() && self.transforms.can_finish(area)) {
+            if let Some(area) = output.area().filter(|area| mending.is_none() && self.transforms.can_finish(area)) {
                 self.transforms.inverse_into(products, self.products, [z, y], &area);
                 continue;
             }
             let stage = reader.buffer();
             for first in (0..output.column_count()).step_by(staged) {
                 let count = staged.min(output.column_count() - first);
-                let from = (&products[self.bytes(first)..], self.products);
-                self.transforms.inverse(from, [z, y], [ys.len(), width], count, (stage, pitch));
-                if let Some(labels) = labels {
-                    // Zeros are the same bytes in both types.
+                if !mending.is_some_and(|mending| mending.verdict.skips_first()) {
+                    let from = (&products[self.bytes(first)..], self.products);
+                    self.transforms.inverse(from, [z, y], [ys.len(), width], count, (stage, pitch));
+                }
+                if let Some(mending) = mending {
                     for (y, line) in ys.clone().zip(stage.chunks_mut(self.bytes(width * pitch))) {
-                        let [step, count] = [pitch, count].map(|words| self.bytes(words) / size_of::<f32>());
-                        labels.patch::<f32>([z, y], &(0..width), bytemuck::cast_slice_mut(line), step, count);
+                        match self.tiles.problem.cpu.has_doubles() {
+                            true => mending.mend::<f64>([z, y], first..first + count, line, pitch),
+                            false => mending.mend::<f32>([z, y], first..first + count, line, pitch),
+                        }
                     }
                 }
                 output.columns(first..first + count).finish_rows(stage, pitch);
@@ -363,50 +390,49 @@ impl Winograd {
         }
     }
 
-    /// Finishes a run tile by tile: from its products if they serve all its outputs, and else by plain sums. A tile is
-    /// too small for further passes to pay.
+    /// Finishes the surveyed tiles one by one. Those with plain outputs wait until they make a batch for the product.
     #[cold]
-    fn finish_surveyed(
-        &self,
-        guard: &Guard,
-        task: &Task<'_>,
-        (run, output): (&TileRun, Output<'_>),
-        tiles_before: usize,
-        reader: &mut Reader<'_>,
-        buffers: &mut Buffers<'_>,
-    ) {
-        let Buffers { products, guard: Some(scratch), labels, needs, .. } = buffers else { return };
-        let tensor = reader.tensor;
-        let stretch = |tiles: Range<usize>| {
-            let pixels = self.outputs_of(run, &tiles);
-            (run.along(2, &pixels), output.along(2, pixels))
-        };
-        // Neighbours that need plain sums get them together, which fills the vectors.
-        let sum_plainly = |tiles: Range<usize>, scratch: &mut GuardBuffers<'_>| {
-            if !tiles.is_empty() {
-                let (run, output) = stretch(tiles);
-                guard.sum_plainly(&tensor, (&run, output), (task.group(), task.columns()), scratch, task.cancel());
+    fn finish_surveyed(&self, task: &Task<'_>, reader: &mut Reader<'_>, buffers: &mut Buffers<'_>) {
+        let Verdicts { guard: Some((guard, scratch)), found, .. } = &mut buffers.verdicts else { return };
+        let (product, scratch) = guard.product(scratch).expect("the lanes hold filters");
+        let products = |slot: usize, column: usize| &buffers.products[self.bytes(slot * self.products.tile + column)..];
+        let tiles = task.tiles(self.tiles.run_tiles).flat_map(|(run, output)| {
+            (0..run.tiles).map(move |index| index..index + 1).map(move |tile| {
+                (self.tiles.some_tiles(&run, tile.clone()), output.along(2, self.tiles.outputs_of(&run, &tile)))
+            })
+        });
+        let surveyed = tiles.enumerate().filter(|(slot, _)| found.is_surveyed(*slot));
+        for (slot, (tile, output)) in surveyed.clone().filter(|(slot, _)| !found.verdict(*slot).has_plain()) {
+            let verdict = found.verdict(slot);
+            let mending = Mending { verdict, labels: found.labels(slot, &tile), plain: None };
+            self.transform_back(products(slot, 0), output, verdict.has_patches().then_some(mending), reader);
+        }
+
+        let tensor = &{ reader.tensor };
+        let mut waiting = surveyed.filter(|(slot, _)| found.verdict(*slot).has_plain());
+        let Some((slot, (run, output))) = waiting.clone().next() else { return };
+        let mut batch = [PlainBox { run, labels: found.labels(slot, &run) }; MAX_BOXES];
+        let mut places = [(slot, output); MAX_BOXES];
+        loop {
+            let mut count = 0;
+            for (slot, (run, output)) in waiting.by_ref().take(product.boxes) {
+                batch[count] = PlainBox { run, labels: found.labels(slot, &run) };
+                places[count] = (slot, output);
+                count += 1;
             }
-        };
-        let mut first_plain = 0;
-        for index in 0..run.tiles {
-            let (tile, output) = stretch(index..index + 1);
-            let least_top = guard.level_that_demands(needs[tiles_before + index]);
-            let verdict = guard.survey(&tensor, &tile, task.group(), least_top, labels, scratch);
-            if verdict.is_whole_without_sifting() {
-                sum_plainly(first_plain..index, scratch);
-                first_plain = index + 1;
-                let labels =
-                    verdict.has_patches().then_some(Labels { labels, extent: tile.outputs.map(|span| span.count) });
-                self.transform_back(
-                    &products[self.bytes((tiles_before + index) * self.products.tile)..],
-                    output,
-                    labels,
-                    reader,
-                );
+            for columns in product.chunks(task.columns()) {
+                let own = columns.start - task.columns().start..columns.end - task.columns().start;
+                let job = PlainJob { tensor, group: task.group(), columns, cancel: task.cancel() };
+                if count == 0 || !product.multiply(&job, &batch[..count], reader.buffer(), scratch) {
+                    return;
+                }
+                for (index, &(slot, output)) in places[..count].iter().enumerate() {
+                    let plain = Some(product.sums(index, &job.columns, scratch));
+                    let mending = Mending { verdict: found.verdict(slot), labels: batch[index].labels, plain };
+                    self.transform_back(products(slot, own.start), output.columns(own.clone()), Some(mending), reader);
+                }
             }
         }
-        sum_plainly(first_plain..run.tiles, scratch);
     }
 }
 

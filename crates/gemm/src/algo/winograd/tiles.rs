@@ -6,7 +6,7 @@ use conv_pack::Axis;
 
 use crate::algo::counting::panel_bytes;
 use crate::exec::scratch::odd_lines;
-use crate::exec::tiling::{Along, Side, Tiling, phase_taps};
+use crate::exec::tiling::{Along, Side, TileRun, Tiling, phase_taps};
 use crate::kernel::scaled::Packets;
 use crate::kernel::winograd::{Planes, Points};
 use crate::kernel::word::{InputType, Word};
@@ -175,6 +175,16 @@ impl Tiles {
     /// The words of depth in all blocks.
     pub fn depth(&self) -> usize {
         self.tiling.pieces() * self.pixel_words
+    }
+
+    /// The outputs along the width that some of a run's tiles have.
+    pub fn outputs_of(&self, run: &TileRun, tiles: &Range<usize>) -> Range<usize> {
+        let outputs = self.tiling.along()[2].side.outputs;
+        tiles.start * outputs..run.outputs[2].count.min(tiles.end * outputs)
+    }
+
+    pub fn some_tiles(&self, run: &TileRun, tiles: Range<usize>) -> TileRun {
+        TileRun { tiles: tiles.len(), ..run.along(2, &self.outputs_of(run, &tiles)) }
     }
 
     pub fn weight_bytes(&self) -> f64 {

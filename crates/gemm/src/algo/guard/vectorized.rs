@@ -1,0 +1,44 @@
+//! Plain loops, which the compiler vectorises with the CPU's own vectors once they are inlined here.
+
+use conv_pack::cpu::{Cpu, Routine, Simd};
+
+struct Vectorized<F>(F);
+
+impl<R, F: FnOnce() -> R> Routine for Vectorized<F> {
+    type Real = f32;
+    type Output = R;
+    const ADDS_PRODUCTS: bool = false;
+
+    #[inline(always)]
+    fn run<S: Simd>(self, _: S) -> R {
+        self.0()
+    }
+}
+
+/// The closure must be `#[inline(always)]`.
+#[inline(always)]
+pub fn vectorized<R>(cpu: Cpu, loops: impl FnOnce() -> R) -> R {
+    cpu.with_words::<f32>().run(Vectorized(loops))
+}
+
+/// The values that slide together.
+const CHUNK: usize = 64;
+
+/// Joins each value with the one that lies `distance` after it.
+#[inline(always)]
+pub fn slide<T: Copy>(values: &mut [T], distance: usize, join: impl Fn(T, T) -> T) {
+    let count = values.len().saturating_sub(distance);
+    for first in (0..count - count % CHUNK).step_by(CHUNK) {
+        let later: [T; CHUNK] = *values[first + distance..].first_chunk().expect("it lies inside");
+        values[first..][..CHUNK].iter_mut().zip(later).for_each(|(value, later)| *value = join(*value, later));
+    }
+    for index in count - count % CHUNK..count {
+        values[index] = join(values[index], values[index + distance]);
+    }
+}
+
+/// The distances of the slides after which each value stands for `count` of them. Each slide doubles that number.
+pub fn doublings(count: usize) -> impl Iterator<Item = usize> {
+    let covered = (0..).map(|doublings| 1 << doublings).take_while(move |&covered| covered < count);
+    covered.map(move |covered: usize| covered.min(count - covered))
+}
