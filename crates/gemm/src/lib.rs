@@ -41,12 +41,14 @@ pub use api::region::Region;
 pub use api::run::Run;
 pub use conv_pack::{Element, Error, Isa, Layout, Matrix, MatrixMut, Padding, PaddingMode, PerAxis, Result};
 pub use exec::pool::Pool;
+pub use exec::stretches::{Stretch, Work};
 pub use exec::workspace::Workspace;
 pub use half::{bf16, f16};
 pub use kernel::finish::Activation;
 pub use layer::algorithm::Algorithm;
 pub use layer::cancel::Cancel;
 pub use layer::element::{Byte, Float, Weight};
+pub use layer::outline::Outline;
 pub use layer::precision::Precision;
 pub use layer::quantization::Quantization;
 

@@ -1,5 +1,6 @@
 //! The public types. They check their arguments and hold no arithmetic.
 
+mod compose;
 pub mod conv;
 mod fresh;
 mod kept;

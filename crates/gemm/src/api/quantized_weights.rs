@@ -1,6 +1,7 @@
 use conv_pack::{Result, ensure, zeros};
 
-use crate::layer::quantization::{Quantization, check_scale, usable_scale};
+use crate::layer::quantization::{Quantization, check_scale};
+use crate::layer::rounding::weight_scale;
 
 /// Weights as `i8` with a scale for each output channel, and zero points of 0.
 #[derive(Clone, Debug, PartialEq)]
@@ -30,12 +31,10 @@ impl QuantizedWeights {
     /// Those of [`per_channel`](Self::per_channel), or the scale is not valid.
     pub fn for_bias(weights: &[f32], bias: &[f32], input_scale: f32) -> Result<QuantizedWeights> {
         check_scale("the input", input_scale)?;
-        Self::with_finest_scales(weights, bias.len(), |filter| {
-            f64::from(bias[filter].abs()) / f64::from(input_scale) / f64::from(1 << 30)
-        })
+        Self::with_finest_scales(weights, bias.len(), |filter| f64::from(bias[filter].abs()) / f64::from(input_scale))
     }
 
-    fn with_finest_scales(weights: &[f32], filters: usize, finest: impl Fn(usize) -> f64) -> Result<QuantizedWeights> {
+    fn with_finest_scales(weights: &[f32], filters: usize, reach: impl Fn(usize) -> f64) -> Result<QuantizedWeights> {
         let len = weights.len();
         ensure!(len > 0 && len.is_multiple_of(filters), "{len} weights do not divide into {filters} filters");
         let mut quantized = QuantizedWeights { values: zeros(len)?, scales: zeros(filters)? };
@@ -43,7 +42,7 @@ impl QuantizedWeights {
         for (index, ((weights, values), scale)) in rows.zip(&mut quantized.scales).enumerate() {
             ensure!(weights.iter().all(|weight| weight.is_finite()), "filter {index} has a weight that is not finite");
             let largest = weights.iter().fold(0.0, |most, weight| weight.abs().max(most));
-            *scale = usable_scale((f64::from(largest) / 127.0).max(finest(index)));
+            *scale = weight_scale(largest, reach(index));
             Quantization::new(*scale, 0).quantize(weights, values)?;
         }
         Ok(quantized)

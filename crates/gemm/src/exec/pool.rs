@@ -34,7 +34,7 @@ pub trait Pool: Send + Sync {
 
     /// Calls `work` with each index below `count`, each on a thread of its own if it can, and waits for them all.
     ///
-    /// `work` never panics and never waits for another index. An index gets the same part of each layer, so it is
+    /// `work` never panics and never waits for another index to start. An index gets the same part of each layer, so it is
     /// fastest on the same thread each time.
     fn run(&self, count: usize, work: &(dyn Fn(usize) + Sync));
 }

@@ -1,9 +1,10 @@
 use std::fmt;
-use std::panic::AssertUnwindSafe;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
 use conv_pack::{Buffer, Result};
 
+use super::crew::Crew;
 use super::pool::{Alone, Pool, Rayon};
 use super::split::Split;
 use super::threads::{Seat, Team};
@@ -21,6 +22,11 @@ pub struct Workspace {
     seats: Vec<Seat>,
     splits: Vec<Split>,
     pool: Option<AssertUnwindSafe<Arc<dyn Pool>>>,
+    /// The threads of a series of runs, while none is going on.
+    crew: Option<Arc<Crew>>,
+    is_in_series: bool,
+    /// What it lends to its caller.
+    memory: Buffer,
     cancel: Arc<Cancel>,
     /// The threads that runs are cut for, in place of those that they are worth.
     cut_for: Option<usize>,
@@ -28,6 +34,21 @@ pub struct Workspace {
 
 fn or_rayon(pool: &Option<AssertUnwindSafe<Arc<dyn Pool>>>) -> &dyn Pool {
     pool.as_ref().map_or(&Rayon, |pool| &*pool.0)
+}
+
+/// The first bytes of a buffer, which grows to hold them.
+fn grown(memory: &mut Buffer, bytes: usize) -> Result<&mut [u8]> {
+    if memory.bytes() < bytes {
+        // Free first, so that the old and the new never add up.
+        *memory = Buffer::default();
+        *memory = Buffer::zeros::<u8>(bytes)?;
+    }
+    let memory = &mut memory.as_mut_slice()[..bytes];
+    if cfg!(debug_assertions) {
+        // As NaN, which shows in the output if anything is read before it is written.
+        memory.fill(0xff);
+    }
+    Ok(memory)
 }
 
 impl Workspace {
@@ -64,6 +85,44 @@ impl Workspace {
         &self.cancel
     }
 
+    /// Lends `work` this much memory, with any contents and from the start of a cache line, beside the workspace itself.
+    /// The workspace keeps the memory for the next call.
+    ///
+    /// # Errors
+    /// The memory cannot be allocated.
+    pub fn with_memory<R>(&mut self, bytes: usize, work: impl FnOnce(&mut [u8], &mut Workspace) -> R) -> Result<R> {
+        let mut memory = std::mem::take(&mut self.memory);
+        let result = work(grown(&mut memory, bytes)?, self);
+        self.memory = memory;
+        Ok(result)
+    }
+
+    /// Does a series of runs with one start of the pool's threads, which wait between the runs instead of going back to
+    /// the pool. That speeds up a series of small layers. `series` may be called on any of those threads, and should do little
+    /// but run: planning, for one, would get no help from them.
+    pub fn keeping_threads<R: Send>(&mut self, series: impl FnOnce(&mut Workspace) -> R + Send) -> R {
+        let mut series = Some(series);
+        let mut result = None;
+        self.with_crew(&mut |workspace| result = series.take().map(|series| series(workspace)));
+        result.expect("the series was called once")
+    }
+
+    fn with_crew(&mut self, series: &mut (dyn FnMut(&mut Workspace) + Send)) {
+        let threads = or_rayon(&self.pool).threads();
+        if threads <= 1 || self.is_in_series {
+            return series(self);
+        }
+        let crew =
+            self.crew.take().filter(|crew| crew.threads() == threads).unwrap_or_else(|| Arc::new(Crew::new(threads)));
+        let pool = self.pool.replace(AssertUnwindSafe(crew.clone()));
+        self.is_in_series = true;
+        let outcome = catch_unwind(AssertUnwindSafe(|| crew.serve(or_rayon(&pool), &mut || series(self))));
+        self.is_in_series = false;
+        self.pool = pool;
+        self.crew = Some(crew);
+        outcome.unwrap_or_else(|panic| resume_unwind(panic))
+    }
+
     /// How many threads a run of about this many cycles should use.
     pub(super) fn threads_for(&self, cycles: f64) -> usize {
         let worthwhile = || or_rayon(&self.pool).threads().min((cycles / CYCLES_PER_THREAD) as usize).max(1);
@@ -72,7 +131,7 @@ impl Workspace {
 
     /// The size that it has grown to.
     pub fn bytes(&self) -> usize {
-        self.seats.iter().map(Seat::bytes).sum()
+        self.memory.bytes() + self.seats.iter().map(Seat::bytes).sum::<usize>()
     }
 
     /// Memory for the threads of one run, with any contents, and a list to keep its tasks in.
@@ -81,16 +140,8 @@ impl Workspace {
         let threads = if self.cut_for.is_some() { pool.threads() } else { threads };
         self.seats.resize_with(threads.max(self.seats.len()), Seat::default);
         let seats = &mut self.seats[..threads];
-        for memory in seats.iter_mut().map(|seat| &mut seat.belongings().memory) {
-            if memory.bytes() < bytes_each {
-                // Free first, so that the old and the new never add up.
-                *memory = Buffer::default();
-                *memory = Buffer::zeros::<u8>(bytes_each)?;
-            }
-            if cfg!(debug_assertions) {
-                // As NaN, which shows in the output if anything is read before it is written.
-                memory.as_mut_slice::<u8>()[..bytes_each].fill(0xff);
-            }
+        for seat in seats.iter_mut() {
+            grown(&mut seat.belongings().memory, bytes_each)?;
         }
         Ok((Team { pool, seats, bytes_each, cancel: &self.cancel }, &mut self.splits))
     }

@@ -7,6 +7,7 @@ use conv_pack::{Axis, Error, Format, Geometry, Isa, Layout, PaddingMode, Result,
 use super::description::Layer;
 use super::filters::{Filters, Magnitudes, Planning};
 use super::originals::{Order, Taps};
+use super::outline::Outline;
 use super::phases::{self, Phases};
 use super::precision::Precision;
 use super::problem::{Placement, Problem};
@@ -63,16 +64,8 @@ impl Layer {
         let cpu = if self.reproducible && input.bytes() > 1 { cpu.reproducible() } else { cpu };
         let cpu = if input == Format::F64 { cpu.with_words::<f64>() } else { cpu };
         let weights = self.checked_weights()?;
-        let (inner, kernel_size) = match self.weight_layout {
-            Layout::Nhwc => (shape[shape.len() - 1], &shape[1..shape.len() - 1]),
-            _ => (shape[1], &shape[2..]),
-        };
-        let side = if self.transposed { "input" } else { "output" };
-        ensure!(
-            groups > 0 && shape[0].is_multiple_of(groups),
-            "{groups} groups do not divide {} {side} channels",
-            shape[0]
-        );
+        self.outline()?;
+        let (inner, kernel_size) = self.filter_shape();
         ensure!(self.expected_batch > 0, "an expected batch of 0: it must be at least 1");
         self.check_precision(input)?;
         let outer = shape[0] / groups;
@@ -139,6 +132,45 @@ impl Layer {
             );
         }
         Ok(())
+    }
+
+    /// The channels of one group that a row of the weights has, and the filter's size. The shape has been checked.
+    fn filter_shape(&self) -> (usize, &[usize]) {
+        let shape = &self.shape;
+        match self.weight_layout {
+            Layout::Nhwc => (shape[shape.len() - 1], &shape[1..shape.len() - 1]),
+            _ => (shape[1], &shape[2..]),
+        }
+    }
+
+    pub fn outline(&self) -> Result<Outline> {
+        self.checked_weights()?;
+        let groups = self.groups;
+        let rows = self.shape[0];
+        let side = if self.transposed { "input" } else { "output" };
+        ensure!(groups > 0 && rows.is_multiple_of(groups), "{groups} groups do not divide {rows} {side} channels");
+        let (inner, kernel_size) = self.filter_shape();
+        let stage = &self.stage;
+        let clamp = stage.double_clamp.unwrap_or(stage.clamp.map(f64::from));
+        Ok(Outline {
+            input_channels: if self.transposed { rows } else { groups * inner },
+            output_channels: if self.transposed { groups * inner } else { rows },
+            groups,
+            axes: kernel_size.len(),
+            taps: kernel_size.iter().product(),
+            is_transposed: self.transposed,
+            has_activation: stage.activation.is_some() || stage.slopes.is_some() || stage.factors.is_some(),
+            has_clamp: clamp != [f64::NEG_INFINITY, f64::INFINITY],
+            takes_residual_last: stage.residual_last,
+            is_strict: self.strict,
+            weight_layout: self.weight_layout,
+        })
+    }
+
+    pub fn output_size(&self, input_size: &[usize]) -> Result<Vec<usize>> {
+        let outline = self.outline()?;
+        let axes = self.checked_axes(outline.input_channels, input_size, self.filter_shape().1)?;
+        Ok(axes[3 - outline.axes..].iter().map(|axis| axis.output).collect())
     }
 
     fn checked_axes(&self, channels: usize, input_size: &[usize], kernel_size: &[usize]) -> Result<[Axis; 3]> {

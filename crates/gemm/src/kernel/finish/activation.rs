@@ -64,11 +64,16 @@ impl Activation {
         }
     }
 
-    fn parameter(&mut self) -> Option<&mut f32> {
+    pub(super) fn parameter(&mut self) -> Option<&mut f32> {
         match self {
             LeakyRelu(value) | Elu(value) => Some(value),
             _ => None,
         }
+    }
+
+    /// Its slope or alpha as a layer in `f64` takes it, or 0 if it has none.
+    pub fn value_f64(self) -> f64 {
+        self.value().double
     }
 
     /// Its slope or alpha, or 0. An f64 layer takes it as the decimal number that it was written as, such as 0.01.

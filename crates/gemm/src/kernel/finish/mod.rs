@@ -23,6 +23,7 @@ mod lines;
 mod numbers;
 mod quantize;
 mod sink;
+mod slices;
 mod steps;
 mod tile;
 
