@@ -1,0 +1,64 @@
+//! Tells whether a tensor is like those of the calibration.
+
+use super::calibration::Ranges;
+use crate::ops::numbers::{block, for_each_block, vectorized};
+use crate::ops::view::View;
+
+/// A value may lie this share of the calibrated range outside it, and is then clipped.
+const MARGIN: f32 = 0.5;
+/// An image that spans less than this share of the range would have too few of its bytes.
+const LEAST_SPAN: f32 = 0.125;
+
+/// The limits for each image of a tensor.
+#[derive(Clone, Copy, Debug)]
+pub struct Guard {
+    low: f32,
+    high: f32,
+    least_span: f32,
+}
+
+impl Guard {
+    /// Admits all that is finite.
+    pub const FINITE: Guard = Guard { low: f32::MIN, high: f32::MAX, least_span: 0.0 };
+
+    pub fn around(ranges: &Ranges) -> Guard {
+        let low = ranges.low.iter().copied().fold(0.0, f32::min);
+        let high = ranges.high.iter().copied().fold(0.0, f32::max);
+        let span = high - low;
+        Guard { low: low - MARGIN * span, high: high + MARGIN * span, least_span: LEAST_SPAN * span }
+    }
+
+    /// Whether every image of a tensor of f32 keeps the limits. Ranges hold 0, so zeros alone are exact, and are
+    /// admitted.
+    pub fn admits(&self, view: &View, storage: &[u8]) -> bool {
+        let image_len = view.pixels * view.pitch;
+        let line_len = if view.is_dense() { image_len } else { view.channels };
+        view.elements::<f32>(storage).chunks(image_len).all(|image| {
+            let mut extremes = [0.0, 0.0];
+            for line in image.chunks(line_len.max(view.pitch)) {
+                extremes = widened(extremes, &line[..line_len]);
+            }
+            let [low, high] = extremes;
+            low >= self.low && high <= self.high && (high - low >= self.least_span || high == low)
+        })
+    }
+}
+
+/// The least and the greatest of two extremes and some values. A NaN makes the greatest infinite.
+fn widened(extremes: [f32; 2], values: &[f32]) -> [f32; 2] {
+    vectorized(
+        #[inline(always)]
+        || {
+            let mut lows = [extremes[0]; 32];
+            let mut highs = [extremes[1]; 32];
+            for_each_block!(values.len(), true, |first, WIDTH| {
+                for (lane, &value) in block::<f32, WIDTH>(values, first).iter().enumerate() {
+                    let value = if value < f32::INFINITY { value } else { f32::INFINITY };
+                    lows[lane] = if value < lows[lane] { value } else { lows[lane] };
+                    highs[lane] = if value > highs[lane] { value } else { highs[lane] };
+                }
+            });
+            [lows.into_iter().fold(0.0, f32::min), highs.into_iter().fold(0.0, f32::max)]
+        },
+    )
+}

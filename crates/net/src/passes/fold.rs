@@ -1,0 +1,230 @@
+//! What is folded into a layer, and the engine's layer that does all of it.
+//!
+//! ```text
+//! pad -> layer -> affine map -> residual -> curve -> clamp -> residual, if it comes last
+//! ```
+
+use conv_gemm::{Activation, Conv, Element, Layout, PaddingMode, Precision, Quantization, Result};
+
+use crate::graph::layer::{Floats, Layer};
+use crate::graph::node::{Affine, Clamp, Curve, Op, Pad, per_channel};
+
+/// How bytes stand for real values: `real = steps[channel] * (byte - zero_point)`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Scales {
+    pub steps: Vec<f32>,
+    pub zero_point: u8,
+}
+
+impl Scales {
+    pub fn is_uniform(&self) -> bool {
+        self.steps.iter().all(|&step| step == self.steps[0])
+    }
+
+    fn largest_step(&self) -> f32 {
+        self.steps.iter().copied().fold(0.0, f32::max)
+    }
+
+    /// From bytes to real values.
+    pub fn decoding(&self) -> Affine {
+        let scale: Vec<f64> = self.steps.iter().map(|&step| step.into()).collect();
+        Affine { shift: scale.iter().map(|step| -step * f64::from(self.zero_point)).collect(), scale }
+    }
+
+    /// From real values to bytes, before rounding.
+    pub fn encoding(&self) -> Affine {
+        Affine {
+            scale: self.steps.iter().map(|&step| f64::from(step).recip()).collect(),
+            shift: vec![self.zero_point.into()],
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Residual {
+    BeforeCurve,
+    Last,
+}
+
+/// The types of a layer in int8.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Int8 {
+    pub input: Scales,
+    /// The usual real value of each input channel.
+    pub input_means: Vec<f32>,
+    /// `None` for floats. A residual has the type of the output, and steps in proportion to its steps.
+    pub output: Option<Scales>,
+    pub residual: Option<Scales>,
+}
+
+/// All that makes one use of a layer differ from another.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Form {
+    pub is_linear: bool,
+    pad: Option<(Vec<usize>, PaddingMode)>,
+    pub affine: Option<Affine>,
+    pub residual: Option<Residual>,
+    pub curve: Option<Curve>,
+    pub clamp: Option<Clamp>,
+    pub layout: Layout,
+    /// Whether the network allows the fast precision, whatever the layer's own.
+    pub is_fast: bool,
+    pub int8: Option<Int8>,
+}
+
+impl Default for Form {
+    fn default() -> Form {
+        let layout = Layout::Nhwc;
+        Form {
+            is_linear: false,
+            pad: None,
+            affine: None,
+            residual: None,
+            curve: None,
+            clamp: None,
+            layout,
+            is_fast: false,
+            int8: None,
+        }
+    }
+}
+
+/// A layer of the engine, of any of the types that a network uses.
+#[derive(Debug)]
+pub enum Engine {
+    Single(Conv<f32>),
+    Double(Conv<f64>),
+    BytesToFloats(Conv<u8, f32>),
+    Bytes(Conv<u8>),
+}
+
+impl Form {
+    pub fn linear() -> Form {
+        Form { is_linear: true, ..Form::default() }
+    }
+
+    /// The form of a layer that does a pad first, if it can.
+    pub fn after_pad(layer: &Layer, pad: &Pad) -> Option<Form> {
+        let amounts: Vec<usize> = pad.amounts.iter().map(|&amount| amount.try_into().ok()).collect::<Option<_>>()?;
+        let fits = match layer.floats() {
+            Floats::Single(conv) => conv.after_padding(&amounts, pad.mode).is_some(),
+            Floats::Double(conv) => conv.after_padding(&amounts, pad.mode).is_some(),
+        };
+        (fits && pad.value == 0.0).then(|| Form { pad: Some((amounts, pad.mode)), ..Form::default() })
+    }
+
+    /// Folds in an operator on the layer's result, if the engine has it at this point, and tells whether it did.
+    pub fn take(&mut self, layer: &Layer, op: &Op) -> bool {
+        let Ok(own) = layer.outline() else { return false };
+        let is_clamped = own.has_clamp || self.clamp.is_some();
+        let is_curved = is_clamped || own.has_activation || self.curve.is_some();
+        match op {
+            _ if self.residual == Some(Residual::Last) => return false,
+            Op::Affine(next) if !is_curved && self.residual.is_none() => {
+                let Some(both) = self.affine.as_ref().unwrap_or(&Affine::identity()).then(next) else { return false };
+                self.affine = Some(both);
+            }
+            Op::Add if self.residual.is_none() => {
+                self.residual =
+                    Some(if is_curved || own.takes_residual_last { Residual::Last } else { Residual::BeforeCurve });
+            }
+            Op::Curve(curve) if !is_curved => self.curve = Some(curve.clone()),
+            Op::Clamp(clamp) if !is_clamped => self.clamp = Some(*clamp),
+            _ => return false,
+        }
+        true
+    }
+
+    /// Whether scaling the curve's input scales its output alike, so that a factor can go into the weights.
+    fn is_homogeneous(&self) -> bool {
+        matches!(self.curve, None | Some(Curve::Slopes(_) | Curve::Named(Activation::LeakyRelu(_), _)))
+    }
+
+    /// Whether the layer can give bytes with these scales. The engine has one clamp for all channels, and one scale for
+    /// the residual.
+    pub fn can_give(&self, layer: &Layer, scales: &Scales) -> bool {
+        let is_plain = layer.outline().is_ok_and(|own| !own.has_activation && !own.has_clamp);
+        let curves_residual = self.residual == Some(Residual::BeforeCurve) && !self.is_homogeneous();
+        let is_free = |bound: f64, last_byte: f64| {
+            let reach = f64::from(scales.largest_step()) * (last_byte - f64::from(scales.zero_point));
+            // The bytes end where the clamp would, or before it.
+            let saturates = self.residual != Some(Residual::Last) && (0.0..=1.0001).contains(&(reach / bound));
+            bound == 0.0 || bound.is_infinite() || saturates
+        };
+        let clamp_fits = self
+            .clamp
+            .is_none_or(|Clamp { low, high }| low <= 0.0 && high >= 0.0 && is_free(low, 0.0) && is_free(high, 255.0));
+        scales.is_uniform() || (is_plain && !curves_residual && clamp_fits)
+    }
+
+    pub fn engine(&self, layer: &Layer) -> Result<Engine> {
+        let conv = match layer.floats() {
+            Floats::Single(conv) => self.with_folded_weights(conv)?,
+            Floats::Double(conv) => {
+                let mut conv = self.with_finish(self.with_folded_weights(conv)?);
+                if let Some(Curve::Named(activation, value)) = self.curve {
+                    conv = conv.activation_f64(activation, value);
+                }
+                if let Some(Clamp { low, high }) = self.clamp {
+                    conv = conv.clamp_f64(low, high);
+                }
+                return Ok(Engine::Double(conv));
+            }
+        };
+        match &self.int8 {
+            Some(int8) => self.in_int8(conv, int8),
+            None if self.is_fast && !conv.outline()?.is_strict => {
+                Ok(Engine::Single(self.with_finish(conv.precision(Precision::Fast))))
+            }
+            None => Ok(Engine::Single(self.with_finish(conv))),
+        }
+    }
+
+    fn with_folded_weights<X: Element>(&self, conv: &Conv<X>) -> Result<Conv<X>> {
+        let padded = self.pad.as_ref().and_then(|(amounts, mode)| conv.after_padding(amounts, *mode));
+        let conv = padded.unwrap_or_else(|| conv.clone()).layout(self.layout);
+        let Some(Affine { scale, shift }) = &self.affine else { return Ok(conv) };
+        let channels = conv.outline()?.output_channels;
+        conv.then_scaling(&Vec::from_iter(per_channel(scale, channels)), &Vec::from_iter(per_channel(shift, channels)))
+    }
+
+    fn with_finish<X: Element, Y: Element>(&self, mut conv: Conv<X, Y>) -> Conv<X, Y> {
+        conv = match &self.curve {
+            Some(Curve::Named(activation, _)) => conv.activation(*activation),
+            Some(Curve::Slopes(slopes)) => conv.prelu(slopes),
+            None => conv,
+        };
+        if let Some(Clamp { low, high }) = self.clamp {
+            conv = conv.clamp(low as f32, high as f32);
+        }
+        if self.residual == Some(Residual::Last) { conv.residual_last() } else { conv }
+    }
+
+    /// The engine has one scale for a tensor: the largest step. Each channel's own step is a factor on that, which goes
+    /// into the weights where it can.
+    fn in_int8(&self, mut conv: Conv<f32>, int8: &Int8) -> Result<Engine> {
+        let input = Quantization::new(int8.input.largest_step(), int8.input.zero_point.into());
+        let input_factors: Vec<f64> = int8.input.steps.iter().map(|step| f64::from(step / input.scale)).collect();
+        let means: Vec<f32> =
+            int8.input_means.iter().zip(&input_factors).map(|(mean, &factor)| mean / factor as f32).collect();
+        conv = conv.after_scaling(&input_factors)?;
+        let Some(output) = &int8.output else {
+            return Ok(Engine::BytesToFloats(self.with_finish(conv.quantized(input, &means)?.dequantize())));
+        };
+
+        let unit = output.largest_step();
+        let factors: Vec<f64> = output.steps.iter().map(|step| f64::from(unit / step)).collect();
+        if self.is_homogeneous() {
+            conv = conv.then_scaling(&factors, &vec![0.0; factors.len()])?;
+        }
+        let conv = conv.quantized(input, &means)?.requantize(Quantization::new(unit, output.zero_point.into()));
+        let mut conv = self.with_finish(conv);
+        if !self.is_homogeneous() && !output.is_uniform() {
+            conv = conv.channel_factors(&factors);
+        }
+        if let Some(residual) = &int8.residual {
+            conv = conv.residual_quantization(Quantization::new(residual.largest_step(), residual.zero_point.into()));
+        }
+        Ok(Engine::Bytes(conv))
+    }
+}
