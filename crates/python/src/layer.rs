@@ -9,7 +9,7 @@ use crate::tensors::Arrays;
 
 #[pyclass(frozen)]
 pub struct Layer {
-    pub conv: Box<dyn AnyConv>,
+    conv: Box<dyn AnyConv>,
     weights: usize,
 }
 

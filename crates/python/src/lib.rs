@@ -1,10 +1,11 @@
-//! `conv_gemm._engine`: plans layers, and runs them on contiguous arrays. Everything else about the package is in Python.
+//! `conv_gemm._engine`: plans layers and networks, and runs them on contiguous arrays. Everything else about the package is in Python.
 #![deny(unsafe_code)]
 
-mod chain;
+mod calibration;
 mod errors;
-mod gating;
+mod graph;
 mod layer;
+mod network;
 mod options;
 mod plan;
 mod signals;
@@ -20,9 +21,13 @@ mod _engine {
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
     #[pymodule_export]
-    use super::chain::Chain;
+    use super::calibration::{Calibration, Deviation, Observations};
+    #[pymodule_export]
+    use super::graph::Weights;
     #[pymodule_export]
     use super::layer::Layer;
+    #[pymodule_export]
+    use super::network::Network;
     #[pymodule_export]
     use super::plan::Plan;
     #[pymodule_export]

@@ -3,12 +3,12 @@
 use std::ops::Range;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
-use conv_gemm::{Conv, Element, Run, Workspace, bf16, f16};
+use conv_gemm::{Conv, Element, Run, bf16, f16};
 use numpy::PyArrayDescr;
 use pyo3::prelude::*;
 
 use crate::errors::exception;
-use crate::tensors::{Arrays, LayerBytes, Tensors};
+use crate::tensors::{Arrays, Tensors};
 use crate::threads::Threads;
 
 /// The engine packs fewer weights than this on the calling thread.
@@ -97,9 +97,6 @@ pub trait AnyConv: Send + Sync {
     fn any_plan(&self, py: Python<'_>, size: &[usize], weights: usize) -> PyResult<Plan>;
 
     fn run_on_arrays(&self, size: &[usize], weights: usize, arrays: Arrays<'_>) -> PyResult<()>;
-
-    /// It asks the layer for its plan each time, so that the layer alone decides which packings stay.
-    fn run_on_bytes(&self, size: &[usize], bytes: LayerBytes<'_>, workspace: &mut Workspace) -> conv_gemm::Result<()>;
 }
 
 /// The layer's plan for a size. Only a new one gives up the GIL.
@@ -124,15 +121,6 @@ impl<X: Number, Y: Number> AnyConv for Conv<X, Y> {
 
     fn run_on_arrays(&self, size: &[usize], weights: usize, arrays: Arrays<'_>) -> PyResult<()> {
         plan_of(arrays.input.py(), self, size, weights)?.any_run(arrays)
-    }
-
-    fn run_on_bytes(&self, size: &[usize], bytes: LayerBytes<'_>, workspace: &mut Workspace) -> conv_gemm::Result<()> {
-        let LayerBytes { tensors: Tensors { input, output, residual }, accumulates, channels: [from, to] } = bytes;
-        let run = Run::new(cast_slice(input), cast_slice_mut(output));
-        let run =
-            if accumulates { run.accumulate() } else { residual.map(cast_slice).into_iter().fold(run, Run::residual) };
-        self.plan_unless(size, workspace.cancel())?
-            .run_with(run.input_channels(from.0, from.1).output_channels(to.0, to.1), workspace)
     }
 }
 

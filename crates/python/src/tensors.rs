@@ -1,4 +1,4 @@
-//! Lends the memory of NumPy's arrays to a run.
+//! Lends the memory of NumPy's arrays and PyTorch's tensors to a run.
 //!
 //! The `numpy` crate keeps a table of the arrays that are borrowed. A child that is forked during another thread's run
 //! would find that run's arrays in it forever. So the borrows only serve as a check, and end before the GIL is released.
@@ -7,6 +7,7 @@
 
 use std::ops::Range;
 
+use bytemuck::Pod;
 use numpy::{Element, PyArrayDyn, PyArrayMethods, PyUntypedArrayMethods};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -24,36 +25,42 @@ pub struct Tensors<'a, X, Y> {
     pub residual: Option<&'a [Y]>,
 }
 
-/// The tensors of a layer in a chain.
-pub struct LayerBytes<'a> {
-    pub tensors: Tensors<'a, u8, u8>,
-    /// Whether the output is its own residual.
-    pub accumulates: bool,
-    /// The layer's first channel in the input and in the output, and all the channels that each has.
-    pub channels: [(usize, usize); 2],
-}
+/// Where the tensors of a network's run start. PyTorch's tensors are passed so, since lending one to NumPy would fix its size
+/// for good.
+#[derive(FromPyObject)]
+pub struct Addresses(Vec<usize>, Vec<usize>);
 
-/// An array of a chain, unless a step is writing to it.
-#[derive(Default)]
-pub enum Memory<'a> {
-    Readable(&'a [u8]),
-    Writable(&'a mut [u8]),
-    #[default]
-    Taken,
-}
-
-/// The bytes of some arrays, of which the first `inputs` are only read.
-pub fn memories<'a>(arrays: &'a mut [Bound<'_, PyAny>], inputs: usize) -> PyResult<Vec<Memory<'a>>> {
-    let arrays = arrays.iter().map(typed::<u8>).collect::<PyResult<Vec<_>>>()?;
-    let _readers = arrays.iter().take(inputs).map(|array| array.try_readonly()).collect::<Result<Vec<_>, _>>()?;
-    let _writers = arrays.iter().skip(inputs).map(|array| array.try_readwrite()).collect::<Result<Vec<_>, _>>()?;
-    let places: Vec<_> = arrays.iter().map(|array| addresses(array)).collect();
-    (inputs..places.len()).try_for_each(|written| check_apart(&places[written], &places[..written]))?;
-    // SAFETY: as in `Arrays::tensors`.
-    let lend = |(index, array): (usize, &&'a Bound<'_, PyArrayDyn<u8>>)| unsafe {
-        Ok(if index < inputs { Memory::Readable(array.as_slice()?) } else { Memory::Writable(array.as_slice_mut()?) })
-    };
-    arrays.iter().enumerate().map(lend).collect()
+impl Addresses {
+    /// Lends `work` the inputs and the outputs, which have these shapes.
+    pub fn lend<T: Pod, R>(
+        &self,
+        input_shapes: &[Vec<usize>],
+        output_shapes: &[Vec<usize>],
+        work: impl FnOnce(&[&[T]], &mut [&mut [T]]) -> PyResult<R>,
+    ) -> PyResult<R> {
+        let Addresses(inputs, outputs) = self;
+        let starts = || inputs.iter().chain(outputs);
+        let are_aligned = starts().all(|&start| start != 0 && start.is_multiple_of(align_of::<T>()));
+        if inputs.len() != input_shapes.len() || outputs.len() != output_shapes.len() || !are_aligned {
+            return Err(PyValueError::new_err("the tensors are not the network's, or one is not aligned"));
+        }
+        let bytes =
+            |(&start, shape): (&usize, &Vec<usize>)| start..start + shape.iter().product::<usize>() * size_of::<T>();
+        let places: Vec<_> = starts().zip(input_shapes.iter().chain(output_shapes)).map(bytes).collect();
+        (inputs.len()..places.len()).try_for_each(|written| check_apart(&places[written], &places[..written]))?;
+        let mut slices = places.iter().map(|place| {
+            std::ptr::slice_from_raw_parts_mut(
+                std::ptr::with_exposed_provenance_mut::<T>(place.start),
+                place.len() / size_of::<T>(),
+            )
+        });
+        // SAFETY: the package alone passes addresses: those of tensors without gaps, of this type and these shapes, which it keeps
+        // alive. They are aligned, and the outputs overlap nothing.
+        unsafe {
+            let inputs: Vec<&[T]> = slices.by_ref().take(inputs.len()).map(|slice| &*slice).collect();
+            work(&inputs, &mut slices.map(|slice| &mut *slice).collect::<Vec<_>>())
+        }
+    }
 }
 
 fn typed<'a, 'py, T: Element>(array: &'a Bound<'py, PyAny>) -> PyResult<&'a Bound<'py, PyArrayDyn<T>>> {

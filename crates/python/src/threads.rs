@@ -4,10 +4,9 @@ use std::cell::Cell;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::{env, hint, io, thread};
 
-use conv_gemm::{Cancel, Pool, Workspace};
+use conv_gemm::{Cancel, Workspace};
 use pyo3::exceptions::{PyMemoryError, PyValueError};
 use pyo3::prelude::*;
-use rayon::prelude::*;
 use rayon::{ThreadBuilder, ThreadPool, ThreadPoolBuilder};
 
 use crate::signals::{PATIENCE, Signals};
@@ -15,6 +14,8 @@ use crate::torch_pool::TorchPool;
 
 /// Fewer cycles take less time than waking the pool does.
 const WORK_FOR_A_POOL: usize = 150_000;
+/// A thread keeps no larger workspace for its next call.
+const MOST_KEPT_BYTES: usize = 1 << 30;
 const MAX_THREADS: usize = 1024;
 /// Far more than a thread needs to start. glibc takes a block of this size from the system, never from its own heap.
 const ROOM_FOR_A_THREAD: usize = 32 << 20;
@@ -148,19 +149,8 @@ impl Threads {
             Threads::Own(pool) => watch(pool, &signals.cancel, || work(&mut workspace)),
             Threads::Alone | Threads::Torch(_) => work(&mut workspace),
         });
-        WORKSPACES.with(|slots| slots[slot].set(Some(workspace)));
+        WORKSPACES
+            .with(|slots| slots[slot].set(Some(workspace).filter(|workspace| workspace.bytes() <= MOST_KEPT_BYTES)));
         signals.outcome(outcome)
-    }
-
-    /// From within [`run`](Self::run), does each of some jobs, which must not panic. Neighbours go to the same thread.
-    pub fn share<T: Send>(&self, jobs: impl Iterator<Item = T>, work: impl Fn(T) + Sync) {
-        let jobs: Vec<_> = jobs.map(|job| Mutex::new(Some(job))).collect();
-        let take = |job: &Mutex<Option<T>>| job.lock().ok().and_then(|mut job| job.take()).into_iter().for_each(&work);
-        match self {
-            Threads::Own(_) => jobs.par_iter().for_each(take),
-            Threads::Torch(pool) if jobs.len() > 1 => pool.run(jobs.len(), &|index| take(&jobs[index])),
-            _ => (),
-        }
-        jobs.iter().for_each(take);
     }
 }

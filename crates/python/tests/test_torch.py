@@ -1,307 +1,33 @@
-import contextlib
+"""The module that `optimize` gives: its state, its copies, its threads and its reports."""
+
+import collections
 import copy
-import io
-import random
+import multiprocessing
 import subprocess
 import sys
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
-from torch.utils._pytree import tree_flatten
+from torch_models import LAST, Net, assert_agree, classifier, in_pytorch, quietly, stored
 
-from conv_gemm import Conv, convolve
-from conv_gemm.torch import _programs, optimize
-
-LAST = torch.channels_last
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(1)
-
-
-@contextlib.contextmanager
-def quietly():
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        yield
-
-
-class Net(nn.Module):
-    """Some modules under any forward pass."""
-
-    def __init__(self, step, channels=8):
-        super().__init__()
-        self.step, self.calls = step, 0
-        self.a, self.b = (nn.Conv2d(channels, channels, 3, padding=1) for _ in range(2))
-        self.wide, self.valid = nn.Conv2d(2 * channels, channels, 1), nn.Conv2d(channels, channels, 3)
-        self.up, self.linear = (
-            nn.ConvTranspose2d(channels, channels, 3, 2, 1, 1, groups=2),
-            nn.Linear(channels, channels),
-        )
-        self.norm, self.instance_norm, self.prelu = (
-            nn.BatchNorm2d(channels),
-            nn.InstanceNorm2d(channels),
-            nn.PReLU(channels),
-        )
-        self.gain = nn.Parameter(torch.rand(channels, 1, 1))
-        self.encoder = nn.TransformerEncoderLayer(channels, 2, 4, batch_first=True)
-        self.through = lambda x: self.b(x)
-        self.memory = SimpleNamespace(last=1.0, counts=[torch.zeros(())], dice=random.Random(1))
-        self.register_buffer("total", torch.zeros(1))
-        for tensor in (*self.norm.parameters(), self.norm.running_mean, self.norm.running_var, self.prelu.weight):
-            nn.init.uniform_(tensor, 0.3, 1)
-        self.eval()
-
-    def forward(self, x, *more, **options):
-        return self.step(self, x, *more, **options)
-
-
-def assert_agree(fast, model, x, share=1e-4, **options):
-    """In the results, their layouts, and what becomes of the input."""
-    outcomes = []
-    for module in (fast, model):
-        torch.manual_seed(2)
-        with torch.no_grad():
-            outcomes.append(tree_flatten((module(own := x.clone(), **options), own)))
-    (got, structure), (wanted, wanted_structure) = outcomes
-    assert structure == wanted_structure
-    for y, z in zip(got, wanted, strict=True):
-        torch.testing.assert_close(y, z, rtol=0, atol=share * z.abs().max().item())
-        assert y.is_contiguous() or not z.is_contiguous()
-
-
-def in_pytorch(fast, x, operator="aten::convolution"):
-    with torch.no_grad(), torch.autograd.profiler.profile() as profile:
-        fast(x.clone())
-    return sum(event.name == operator for event in profile.function_events)
-
-
-FOLDED = {
-    "conv2d + batch_norm + add + relu": lambda m, x: F.relu(m.norm(m.a(x)).add_(x), inplace=True),
-    "conv2d + silu + add": lambda m, x: x + F.silu(m.a(x)),
-    "conv2d + mul + sub + mish + clamp": lambda m, x: F.mish(1 - m.a(x) * m.gain).clamp(max=0.5),
-    "pad + conv2d + prelu": lambda m, x: m.prelu(m.valid(F.pad(x, (1, 2, 0, 3), "reflect"))),
-    "pad + conv2d + hardsigmoid": lambda m, x: F.hardsigmoid(F.dropout(m.a(F.pad(x, (1, 0))), training=False)),
-    "conv_transpose2d + batch_norm + gelu": lambda m, x: F.gelu(m.norm(m.up(x)), approximate="tanh"),
-    "linear + truediv + elu": lambda m, x: F.elu(m.linear(m.a(x).permute(0, 2, 3, 1)) / 3, 0.5),
-    "batch_norm + leaky_relu": lambda m, x: m.b(F.leaky_relu(m.norm(F.relu(m.a(x))), 0.3)),
-    "cat": lambda m, x: m.wide(torch.cat([x, m.a(x)], 1)),
-}
-
-
-@pytest.mark.parametrize("folded", FOLDED)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_neighbours_are_folded(folded, dtype):
-    model, x = Net(FOLDED[folded]).to(dtype), torch.randn(2, 8, 9, 11, dtype=dtype)
-    fast = optimize(model)
-    for images in (x, x.contiguous(memory_format=LAST), x[:1, :, 2:, ::2]):
-        assert_agree(fast, model, images, 1e-4 if dtype == torch.float32 else 1e-12)
-    assert f": {folded}\n" in repr(fast)
-    assert not in_pytorch(fast, x)
-
-
-def added_to_an_alias(m, x):
-    alias = y = m.a(x)
-    y += x
-    return m.b(alias)
-
-
-def input_changed_before_the_sum(m, x):
-    y = m.a(x)
-    x *= 2
-    return y + x
-
-
-def changed_through_a_reshape(m, x):
-    y = m.a(x)
-    y.flatten(1)[:, ::3] = 0
-    return m.b(y)
-
-
-def counted(m, x):
-    m.calls += 1
-    return m.a(x) * m.calls
-
-
-def summed_in_a_buffer(m, x):
-    m.total += 1
-    return m.a(x) * m.total
-
-
-def summed_in_a_new_tensor(m, x):
-    total = torch.zeros(2, 8, 10, 10)
-    total += m.a(x)
-    return total
-
-
-def sets_an_attribute_of_a_part(m, x):
-    m.a.padding = (int(x.sum() > 0),) * 2
-    return m.a(x)
-
-
-def pads_by_the_size(m, x):
-    size = first = x.shape[-1]
-    size += 1
-    return m.a(F.pad(x, (0, size - first)))
-
-
-def changed_through_a_property(m, x):
-    y = m.a(x)
-    turned = y.mT
-    turned *= 2
-    return y
-
-
-def remembers(m, x):
-    before, m.memory.last = m.memory.last, x.mean()
-    m.memory.counts[0] += 1
-    return m.a(x) * before + m.memory.counts[0] * m.memory.dice.random()
-
-
-def asks_for_a_rank(m, x):
-    y = m.a(x[0])
-    return y[None] if y.dim() == 3 else -y
-
-
-TRAPS = {
-    "a changed property": changed_through_a_property,
-    "a memory": remembers,
-    "a rank": asks_for_a_rank,
-    "a closure": lambda m, x: m.through(x),
-    "a size in a set": lambda m, x: m.a(x) if x.shape[-1] in {10, 12} else m.b(x),
-    "a type by identity": lambda m, x: m.a(x) if x.sort()[0].dtype is torch.float32 else m.b(x),
-    "a bare assertion": lambda m, x: m.a(x) + np.sqrt(2) * (torch._assert(x.dim() == 4, "") or x),
-    "cast weights": lambda m, x: F.conv2d(m.a(x).relu(), m.b.weight.to(x.dtype).type_as(x)),
-    "a turned residual": lambda m, x: (x.transpose(2, 3) + m.a(x)).transpose(2, 3).contiguous().view(-1),
-    "attention": lambda m, x: m.encoder(m.a(x).flatten(2).transpose(1, 2)),
-    "an alias": added_to_an_alias,
-    "a changed input": input_changed_before_the_sum,
-    "a changed view": changed_through_a_reshape,
-    "a counter": counted,
-    "a buffer": summed_in_a_buffer,
-    "a new tensor": summed_in_a_new_tensor,
-    "a changed part": sets_an_attribute_of_a_part,
-    "a size": pads_by_the_size,
-    "noise": lambda m, x: m.a(x) + torch.randn(10),
-    "a type": lambda m, x: m.a(x) if isinstance(x, torch.Tensor) else m.b(x),
-    "a branch": lambda m, x: m.a(x) if x.sum() > 0 else m.b(x),
-    "a branch with its own call": lambda m, x: F.conv2d(x, m.a.weight.flip(0)) if x.shape[0] > 1 else x,
-    "two readers": lambda m, x: {"both": [F.relu(y := m.a(x)), y]},
-    "a view": lambda m, x: F.max_pool2d(m.b(m.a(x.contiguous())), 2).view(-1, 5),
-    "a view of pixels": lambda m, x: m.b(m.a(x.contiguous(memory_format=LAST))).permute(0, 2, 3, 1).view(-1, 8),
-    "a small residual": lambda m, x: m.b(m.a(x) + x.mean((2, 3), keepdim=True)),
-    "a large residual": lambda m, x: m.a(F.adaptive_avg_pool2d(x, 1)) + x,
-    "a wider residual": lambda m, x: m.a(x) + x.double(),
-    "a weighted residual": lambda m, x: torch.add(m.a(x), x, alpha=0.5),
-    "a number as residual": lambda m, x: m.a(x) + x.shape[1] / x.amax().item(),
-    "a gain along the width": lambda m, x: m.valid(x) * m.gain.flatten(),
-    "a module that reads sizes": lambda m, x: m.b(m.instance_norm(m.a(x))),
-    "no batch": lambda m, x: F.relu(m.b(m.a(x[0]))),
-}
-
-
-@pytest.mark.parametrize("trap", TRAPS)
-def test_a_forward_pass_keeps_its_meaning_and_its_layers_still_move(trap):
-    model, x = Net(TRAPS[trap]), torch.randn(2, 8, 10, 10)
-    fast = optimize(model)
-    assert_agree(fast, model, x)
-    assert not in_pytorch(fast, x) and in_pytorch(model, x)
-    for images in (-x, x.contiguous(memory_format=LAST), -x, x):
-        assert_agree(fast, model, images)
-
-
-@pytest.mark.parametrize("is_traceable", [True, False])
-def test_weights_from_the_data_stay_in_pytorch(is_traceable):
-    model = Net(lambda m, x: F.conv2d(x, m.a.weight * (x.mean() if is_traceable else float(x.mean()))))
-    fast = optimize(model)
-    for _ in range(3):
-        assert_agree(fast, model, torch.randn(1, 8, 5, 5))
-    assert ("its weights depend on the input" if is_traceable else "runs part by part") in repr(fast)
-
-
-STEPS = [
-    lambda m, x, y: m.a(x),
-    lambda m, x, y: m.b(x) + y,
-    lambda m, x, y: y + torch.tanh(m.norm(m.a(x))),
-    lambda m, x, y: F.leaky_relu(x),
-    lambda m, x, y: x + y,
-    lambda m, x, y: x * y.sigmoid(),
-    lambda m, x, y: m.wide(torch.cat([x, y], 1)),
-    lambda m, x, y: m.wide(torch.cat([(both := torch.cat([x, y], 1)), m.wide(both)], 1)[:, 8:]),
-    lambda m, x, y: F.conv2d(
-        torch.cat([x, y, m.wide(torch.cat([x, y], 1))], 1), m.a.weight.repeat(1, 3, 1, 1), padding=1
-    ),
-    lambda m, x, y: x.relu_(),
-    lambda m, x, y: F.avg_pool2d(x, 3, 1, 1),
-]
-earlier = st.integers(1, 4)
-programs = st.lists(st.tuples(st.sampled_from(range(len(STEPS))), earlier, earlier), min_size=2, max_size=9)
-
-
-@settings(max_examples=60)
-@given(programs, earlier, st.booleans(), st.integers(1, 5))
-def test_any_graph_of_layers_shares_its_buffers_safely(program, also, quantizes, threads):
-    def forward(m, x):
-        values = [x, m.b(x)]
-        for step, first, second in program:
-            values.append(STEPS[step](m, values[-first % len(values)], values[-second % len(values)]))
-        return values[-1], values[-also % len(values)]
-
-    torch.manual_seed(1)
-    model, x, before = Net(forward), torch.randn(2, 8, 12, 13), torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
-        fast = optimize(model, calibration=[x.clone()] if quantizes else None)
-        assert_agree(fast, model, x, 0.15 if quantizes else 1e-4)
-    finally:
-        torch.set_num_threads(before)
-
-
-def classifier():
-    layers = [nn.Conv2d(3, 16, 3, 2), nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, 16, 3, groups=16), nn.Hardswish()]
-    return nn.Sequential(*layers, nn.Conv2d(16, 8, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 4)).eval()
-
-
-GATES = [
-    lambda m, y: m.b(F.adaptive_avg_pool2d(y, 1)).sigmoid() * y,
-    lambda m, y: y.mul_(F.hardsigmoid(m.b(y.mean((2, 3), keepdim=True)))),
-    lambda m, y: torch.cat([y * (gate := y.mean([-1, -2], True)), y, m.b(y) * gate], 1),
-    lambda m, y: F.relu(y * m.b(F.adaptive_avg_pool2d(y, (1, 1))) + y),
-    lambda m, y: y + m.b(y.mean((2, 3), True)),
-    lambda m, y: F.interpolate(y.mean((2, 3), True), (3, 3)).view(y.size(0), -1),
-]
-
-
-@pytest.mark.parametrize("gate", GATES)
-@pytest.mark.parametrize("last", [nn.Identity(), nn.ReLU()])
-def test_squeeze_and_excitation_stays_in_the_chain(gate, last):
-    model, x = Net(lambda m, x: last(gate(m, m.a(x)))), torch.randn(3, 8, 23, 31)
-    fast = optimize(model)
-    for images in (x, x.contiguous(memory_format=LAST), x[:1, :, :1, :1]):
-        assert_agree(fast, model, images)
-    assert_agree(optimize(model, calibration=[x]), model, x, 0.05)
-    assert not any(in_pytorch(fast, x, f"aten::{name}") for name in ("convolution", "mean", "mul", "mul_"))
-    assert_agree(optimize(model.double()), model, x.double(), 1e-12)
+from conv_gemm import Conv, _engine, convolve
+from conv_gemm.torch import _replay, optimize
 
 
 def test_the_report_tells_what_runs_where():
     assert repr(optimize(classifier())).splitlines()[1:-1] == [
-        "  Sequential: 3 layers in 1 call of the engine",
+        "  Sequential: 4 layers in 1 call of the engine",
         "    0: conv2d + batch_norm + relu",
         "    3: conv2d + hardswish",
         "    5: conv2d",
-        "    6: adaptive_avg_pool2d",
-        "    8: linear stays in PyTorch: its input is no image",
+        "    6: global_avg_pool",
+        "    7: flatten",
+        "    8: linear",
     ]
 
 
@@ -353,19 +79,15 @@ def test_weights_that_are_stored_channels_last_give_such_results():
     assert optimize(model)(x).stride() == model(x).stride()
 
 
-@pytest.mark.parametrize(
-    "after", [nn.GroupNorm(16, 16), nn.BatchNorm2d(16, track_running_stats=False), nn.Upsample(scale_factor=1.01)]
-)
-def test_operators_that_mind_the_layout_are_right_on_a_nearly_blank_page(after):
-    model = nn.Sequential(nn.Conv2d(3, 16, 3), after).eval()
-    assert_agree(optimize(model), model, 0.9 + 0.01 * torch.randn(1, 3, 512, 83), 1e-3)
-
-
 def test_hooks_still_run():
     model, seen = classifier(), []
     model[3].register_forward_hook(lambda module, inputs, y: seen.append(y.shape) or -y)
     assert_agree(fast := optimize(model), model, x := torch.randn(1, 3, 9, 9))
-    assert seen == [(1, 16, 2, 2)] * 2 and "3 has a hook" in repr(fast) and not in_pytorch(fast, x)
+    assert (
+        seen == [(1, 16, 2, 2)] * 2
+        and "3 has the hook <lambda> of " + __file__ in repr(fast)
+        and not in_pytorch(fast, x)
+    )
 
 
 def test_the_original_and_the_result_do_not_reach_each_other():
@@ -379,38 +101,6 @@ def test_the_original_and_the_result_do_not_reach_each_other():
     assert_agree(fast.double(), model.double(), x.double(), 1e-12)
 
 
-def stored(module):
-    torch.save(module, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
-
-
-def test_int8_is_near_and_survives_copies():
-    model, x = classifier()[:6].eval(), torch.randn(4, 3, 20, 20)
-    small = optimize(model, calibration=iter([x[:2], (x[2:],)]))
-    assert 1e-4 < (small(x) - model(x)).norm() / model(x).norm() < 0.05
-    assert repr(small).count("in int8") == 3
-    for twin in (stored(small), copy.deepcopy(small)):
-        assert torch.equal(twin(input=x), small(x))
-
-
-def test_a_layer_that_8_bits_would_spoil_stays_in_floats():
-    model, x = (
-        nn.Sequential(nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 3, groups=4), nn.Conv2d(4, 4, 1)).eval(),
-        torch.randn(2, 4, 9, 9),
-    )
-    model[0].weight.data[0] *= 1000
-    model[1].weight.data[0] /= 1000
-    small = optimize(model, calibration=[x])
-    assert_agree(small, model, x, 0.05)
-    assert "1: conv2d, in float32" in repr(small) and repr(small).count("in int8") == 2
-
-
-def test_a_model_of_the_first_format_opens():
-    small, x, wanted = torch.load(Path(__file__).parent / "stored/model-0.2.0.pt", weights_only=False)
-    assert "in int8" in repr(small)
-    torch.testing.assert_close(small(x), wanted)
-
-
 def test_threads_share_a_model_over_many_sizes():
     model = classifier()
     fast, inputs = optimize(model), [torch.randn(1, 3, 20, width) for width in range(8, 50)]
@@ -419,19 +109,16 @@ def test_threads_share_a_model_over_many_sizes():
             torch.testing.assert_close(y, model(x).detach())
 
 
-def test_layers_run_on_the_threads_of_pytorch_or_else_on_their_own(monkeypatch):
-    assert _programs.POOL is not None
-    model, x = classifier(), torch.randn(2, 3, 64, 64)
-    wanted = optimize(model)(x)
-    monkeypatch.setattr(_programs, "POOL", None)
-    assert torch.equal(optimize(model)(x), wanted)
-
-
 def test_what_cannot_be_done_says_so():
     fast, x = optimize(classifier()), torch.randn(1, 3, 9, 9)
     for kind, words, call in [
         (ValueError, "eval", lambda: optimize(classifier().train())),
         (ValueError, "at least one batch", lambda: optimize(classifier(), calibration=[])),
+        (ValueError, "precision", lambda: optimize(classifier(), precision="half")),
+        (ValueError, "tolerance", lambda: optimize(classifier(), calibration=[x], tolerance=-1)),
+        (ValueError, "no module 'head'", lambda: optimize(classifier(), calibration=[x], keep_float=["head"])),
+        (TypeError, "list of batches", lambda: optimize(classifier(), calibration=x)),
+        (RuntimeError, "no gradient", lambda: optimize(classifier()).requires_grad_()(x).sum().backward()),
         (ValueError, "not finite", lambda: optimize(classifier(), calibration=[x / 0])),
         (RuntimeError, "no gradient", lambda: fast(x.clone().requires_grad_()).sum().backward()),
         (RuntimeError, "3 channels", lambda: fast(x[:, :2])),
@@ -455,6 +142,228 @@ def test_a_compiled_model_is_right():
         compiled = torch.compile(optimize(model), backend="eager")
         for _ in range(2):
             assert_agree(compiled, model, torch.randn(1, 3, 9, 9))
+
+
+def test_the_report_names_the_line_that_keeps_a_module_in_python():
+    def forward(m, x):
+        return m.a(x) if x.sum() > 0 else m.b(x)
+
+    fast = optimize(Net(forward))
+    fast(torch.ones(1, 8, 4, 4))
+    place = f"{__file__}:{forward.__code__.co_firstlineno + 1}"
+    assert f"runs part by part, since it branches on values, or takes them out of PyTorch, at {place}" in repr(fast)
+
+
+@pytest.mark.parametrize("asks_sizes", [False, True])
+def test_python_runs_once_for_each_size_that_it_asks_about_and_pytorch_only_for_the_first(asks_sizes):
+    fast = optimize(Net(lambda m, x: m.b(m.a(x).relu_()).sin() * (x.shape[-1] if asks_sizes else 1)))
+    inputs = [torch.randn(2, 8, 6, width) for width in (6, 7, 6, 8, 7)]
+    # An empty batch stands in for the work when PyTorch is asked for a shape.
+    work = [[in_pytorch(fast, x, f"aten::{name}") for name in ("convolution", "sin")] for x in inputs[1:]]
+    with torch.autograd.profiler.profile(record_shapes=True) as profile, torch.no_grad():
+        fast(torch.randn(2, 8, 6, 9))
+    batches = [event.input_shapes[0][0] for event in profile.function_events if event.name == "aten::_convolution"]
+    assert batches == [0, 0] * asks_sizes and work[-1] == [0, 1]
+
+
+WRITES = {
+    "data": lambda fast, new: [p.data.copy_(q) for p, q in zip(fast.parameters(), new, strict=True)],
+    "the state": lambda fast, new: [
+        fast.state_dict()[name].copy_(q) for (name, _), q in zip(fast.named_parameters(), new, strict=True)
+    ],
+    "a vector": lambda fast, new: nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(new), fast.parameters()),
+    "NumPy": lambda fast, new: [np.copyto(p.numpy(), q.numpy()) for p, q in zip(fast.parameters(), new, strict=True)],
+    "a parent": lambda fast, new: [p.copy_(q) for p, q in zip(nn.Sequential(fast).parameters(), new, strict=True)],
+}
+
+
+@pytest.mark.parametrize("route", WRITES)
+def test_a_write_to_the_weights_takes_effect(route):
+    fast, x = optimize(classifier()), torch.randn(1, 3, 9, 9)
+    for _ in range(3):
+        fast(x)
+        other = classifier().requires_grad_(False)
+        WRITES[route](fast, list(other.parameters()))
+        assert_agree(fast, other, x)
+
+
+def test_a_write_through_an_alias_that_is_kept_takes_effect():
+    fast, x = optimize(model := classifier()), torch.randn(1, 3, 9, 9)
+    aliases = fast.get_parameter("0.weight").numpy(), fast.get_parameter("3.weight").data
+    for _ in range(3):
+        fast(x)
+        for alias, original in zip(aliases, (model[0].weight, model[3].weight), strict=True):
+            alias[0] += 1
+            original.data[0] += 1
+            assert_agree(fast, model, x)
+
+
+def test_checkpoints_are_the_originals():
+    def make():
+        return nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Conv2d(3, 4, 3)), nn.BatchNorm2d(4)).eval()
+
+    fast, other, x = optimize(make()), make(), torch.randn(1, 3, 9, 9)
+    fast(x)
+    fast.load_state_dict(other.state_dict())
+    assert_agree(fast, other, x)
+    assert list(fast.state_dict()) == list(other.state_dict())
+
+
+GAIN = 1.0
+
+
+class Amplifier(nn.Conv2d):
+    offset = 0.0
+
+    def forward(self, x):
+        return super().forward(x) * GAIN * self.gain + self.offset
+
+
+def test_attributes_classes_and_global_variables_may_change(monkeypatch):
+    model, x = Amplifier(3, 4, 1).eval(), torch.randn(1, 3, 4, 4)
+    model.gain = 1.0
+    fast = optimize(model)
+    for holders, name in ([sys.modules[__name__]], "GAIN"), ([Amplifier], "offset"), ([fast, model], "gain"):
+        for _ in range(2):
+            assert_agree(fast, model, x)
+        for holder in holders:
+            monkeypatch.setattr(holder, name, 3.0)
+        assert_agree(fast, model, x)
+    assert "1 layer in 1 call" in repr(fast)
+
+
+def test_what_a_module_prints_is_printed_each_time(capsys):
+    fast = optimize(Net(lambda m, x: print("called") or m.a(x)))
+    for _ in range(6):
+        fast(torch.randn(1, 8, 4, 4))
+    assert capsys.readouterr().out.count("called") == 6
+
+
+class Counter:
+    calls = 0
+
+    def note(self, *_):
+        self.calls += 1
+
+
+def test_hooks_are_called_on_their_own_objects_whenever_they_were_added():
+    model, x = classifier(), torch.randn(1, 3, 9, 9)
+    early, late, everywhere = Counter(), Counter(), Counter()
+    model[3].register_forward_pre_hook(early.note)
+    hooked, plain = optimize(model), optimize(classifier())
+    for _ in range(3):
+        hooked(x), plain(x)
+    with nn.modules.module.register_module_forward_hook(everywhere.note):
+        plain(x)
+    plain.get_submodule("0").register_forward_hook(late.note)
+    plain(x), plain(x)
+    assert (early.calls, late.calls, everywhere.calls) == (3, 2, len(model) + 2)
+
+
+def test_weights_are_given_to_the_engine_once(monkeypatch):
+    made, make = [], _engine.Weights
+    monkeypatch.setattr(_engine, "Weights", lambda name, *rest: made.append(name) or make(name, *rest))
+
+    def forward(m, x):
+        for _ in range(x.shape[-1]):
+            x = torch.tanh(m.a(x) + F.conv2d(x, m.b.weight.flip(0), padding=1))
+        return x
+
+    fast = optimize(model := Net(forward))
+    for width in (20, 21, 22):
+        assert_agree(fast, model, torch.randn(1, 8, 4, width))
+    assert made == ["a.weight [8, 8, 3, 3]", "b.weight [8, 8, 3, 3]"]
+
+
+class Patched(nn.Sequential):
+    forward = lambda self, x: self[0](x)  # noqa: E731
+
+
+def test_unusual_modules_can_be_stored():
+    for model in Patched(nn.Conv2d(3, 8, 3)).eval(), torch.fx.symbolic_trace(classifier()).eval():
+        fast = optimize(model)
+        fast(x := torch.randn(1, 3, 9, 9))
+        for twin in stored(fast), copy.deepcopy(fast):
+            assert_agree(twin, model, x)
+            assert not in_pytorch(twin, x)
+
+
+def test_a_masked_encoder_gives_what_its_fast_path_does():
+    model = Net(lambda m, x: m.layers(m.a(x).flatten(2).transpose(1, 2), src_key_padding_mask=m.mask))
+    model.layers, model.mask = nn.TransformerEncoder(model.encoder, 2).eval(), torch.arange(9)[None] > 5
+    fast = optimize(model)
+    with quietly():
+        for _ in range(3):
+            assert_agree(fast, model, torch.randn(1, 8, 3, 3))
+
+
+def test_the_fast_precision_and_autocast_are_near():
+    layers = [nn.Conv2d(64, 128, 1), nn.ReLU(), nn.Conv2d(128, 64, 1), nn.GroupNorm(4, 64), nn.Conv2d(64, 8, 3)]
+    model, x = nn.Sequential(*layers).eval(), torch.randn(1, 64, 30, 30)
+    quick = stored(optimize(model, precision="fast"))
+    assert_agree(quick, model, x, 2e-3)
+    rounded = quick(x).bfloat16()
+    with torch.autocast("cpu"):
+        assert_agree(fast := optimize(model), model, x, 0.03)
+        assert torch.equal(fast(x), rounded) and not in_pytorch(fast, x)
+
+
+def test_inputs_stay_resizable_and_may_be_misaligned():
+    fast, x = optimize(model := classifier()), torch.randn(1, 3, 8, 8)
+    odd = torch.frombuffer(bytearray(769), dtype=torch.float32, offset=1).view(x.shape).copy_(x)
+    torch.testing.assert_close(fast(x), model(x).detach())
+    assert torch.equal(fast(odd), fast(x))
+    assert x.resize_(2, 3, 8, 8).numel() == 384 and fast(x).resize_(9, 9).numel() == 81
+
+
+def thread_times():
+    """The clock ticks that each thread of this process has run for."""
+    fields = {
+        task.name: (task / "stat").read_text().rpartition(")")[2].split() for task in Path("/proc/self/task").iterdir()
+    }
+    return collections.Counter({thread: int(stat[11]) + int(stat[12]) for thread, stat in fields.items()})
+
+
+def busy_threads(call):
+    """Calls until two threads have worked, or one has for long."""
+    before = thread_times()
+    while len(busy := {thread for thread, ticks in (thread_times() - before).items() if ticks > 3}) < 2:
+        if (thread_times() - before).total() > 500:
+            break
+        for _ in range(20):
+            call()
+    return busy
+
+
+@pytest.mark.skipif(sys.platform != "linux" or torch.__version__ < "2.10", reason="it needs /proc, and PyTorch's pool")
+def test_layers_run_on_the_threads_of_pytorch(monkeypatch):
+    model, x = nn.Conv2d(32, 32, 3).eval(), torch.randn(1, 32, 200, 200)
+    fast, before = optimize(model), torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        wanted = fast(x)
+        assert busy_threads(lambda: fast(x)) == busy_threads(lambda: x.sin())
+    finally:
+        torch.set_num_threads(before)
+    monkeypatch.setattr(_replay, "POOL", None)
+    assert torch.equal(optimize(model)(x), wanted)
+
+
+FORKING = """
+import multiprocessing, torch
+from conv_gemm.torch import optimize
+model, x = torch.nn.Conv2d(256, 256, 3).eval(), torch.zeros(1, 256, 8, 8)
+models = optimize(model), optimize(model, calibration=[x])
+worker = multiprocessing.get_context("fork").Process(target=lambda: [it(x) for it in models], daemon=True)
+worker.start()
+worker.join(60)
+raise SystemExit(worker.exitcode != 0)
+"""
+
+
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="this system cannot fork")
+def test_a_worker_can_be_forked_after_optimize():
+    subprocess.run([sys.executable, "-c", FORKING], check=True)
 
 
 def test_the_package_alone_does_not_import_pytorch():

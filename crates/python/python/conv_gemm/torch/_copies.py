@@ -1,27 +1,20 @@
-"""Copies of modules, and a test of whether one has changed."""
+"""Copies of modules."""
 
 import collections
 import copy
-import logging
-import random
+import functools
 import types
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize, prune
-from torch.nn.utils.spectral_norm import SpectralNorm
-from torch.nn.utils.weight_norm import WeightNorm
+from torch.nn.utils import parametrize
 
-_OF_EVERY_MODULE = set(vars(nn.Module())) - {
-    "_parameters",
-    "_buffers",
-    "_modules",
-    "_forward_hooks",
-    "_forward_pre_hooks",
-}
+from ._forward import Forward
+from ._state import Snapshot, in_cell
+
+_HOOKS = "_forward_hooks", "_forward_pre_hooks"
 
 
 def own_tensors(module: nn.Module) -> Iterator[Tensor]:
@@ -29,31 +22,45 @@ def own_tensors(module: nn.Module) -> Iterator[Tensor]:
     return (value for value in values if isinstance(value, Tensor))
 
 
-def deep_copy(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
-    """`copy.deepcopy`, after which no closure among the hooks and attributes points at the original any more."""
-    result = copy.deepcopy(module, memo)
-    for container in Snapshot(result).containers:
+def deep_copy(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
+    """`copy.deepcopy`, after which hooks and closures point at the copy where they pointed into the model, and else at
+    the objects that they were bound to."""
+    hooks = [vars(module)[name] for module in model.modules() for name in _HOOKS]
+    memo.update({id(original): collections.OrderedDict() for original in hooks})
+    result = copy.deepcopy(model, memo)
+    for module in model.modules():
+        forward = vars(module).get("forward")
+        if isinstance(forward, Forward) and not forward.is_patch and id(module) in memo:
+            vars(memo[id(module)]).pop("forward", None)
+    contents = Snapshot()
+    contents.add(result)
+    for container in contents.containers:
         items = container.items() if isinstance(container, dict) else enumerate(container)
         for key, value in list(items) if isinstance(container, dict | list) else ():
             if isinstance(value, types.FunctionType):
                 container[key] = _rebound(value, memo)
+    for original in hooks:
+        memo[id(original)].update({key: _rebound(hook, memo) for key, hook in original.items()})
     return result
 
 
-def _contents(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return None
-
-
-def _rebound(function: types.FunctionType, memo: dict[int, Any]) -> types.FunctionType:
+def _rebound(function: Any, memo: dict[int, Any]) -> Any:
+    if isinstance(function, types.MethodType) and id(function.__self__) in memo:
+        return types.MethodType(function.__func__, memo[id(function.__self__)])
+    if type(function) is functools.partial:
+        keywords = {name: _rebound(value, memo) for name, value in function.keywords.items()}
+        return functools.partial(
+            _rebound(function.func, memo), *(_rebound(it, memo) for it in function.args), **keywords
+        )
+    if not isinstance(function, types.FunctionType):
+        return memo.get(id(function), function)
     cells, defaults = function.__closure__ or (), function.__defaults__ or ()
-    held = [_contents(cell) for cell in cells]
+    held = [in_cell(cell) for cell in cells]
     if not any(id(value) in memo for value in (*held, *defaults)):
         return function
-    pairs = zip(cells, held, strict=True)
-    closure = tuple(types.CellType(memo[id(value)]) if id(value) in memo else cell for cell, value in pairs)
+    closure = tuple(
+        types.CellType(memo[id(value)]) if id(value) in memo else cell for cell, value in zip(cells, held, strict=True)
+    )
     defaults = tuple(memo.get(id(value), value) for value in defaults)
     result = types.FunctionType(function.__code__, function.__globals__, function.__name__, defaults, closure)
     result.__kwdefaults__ = function.__kwdefaults__
@@ -61,89 +68,25 @@ def _rebound(function: types.FunctionType, memo: dict[int, Any]) -> types.Functi
 
 
 def frozen_copy(model: nn.Module) -> nn.Module:
-    """A copy that shares nothing, and in which weights that are computed from others have their values."""
+    """A copy that shares no tensor, and wants no gradients."""
     with torch.inference_mode(False), torch.no_grad():
         # `deepcopy` refuses a tensor that has a history, as `weight_norm` leaves it.
         computed = (tensor for module in model.modules() for tensor in own_tensors(module) if not tensor.is_leaf)
         result = deep_copy(model, {id(tensor): tensor.detach().clone() for tensor in computed})
-        for module in list(result.modules()):
-            _compute_weights(module)
         for parameter in result.parameters():
             parameter.requires_grad, parameter.grad = False, None
     return result
 
 
-def _compute_weights(module: nn.Module) -> None:
-    for hook in list(module._forward_pre_hooks.values()):
-        if isinstance(hook, WeightNorm | SpectralNorm | prune.BasePruningMethod):
-            name = hook._tensor_name if isinstance(hook, prune.BasePruningMethod) else hook.name
-            removers: dict[type, Any] = {
-                WeightNorm: nn.utils.remove_weight_norm,
-                SpectralNorm: nn.utils.remove_spectral_norm,
-            }
-            removers.get(type(hook), prune.remove)(module, name)
-    if parametrize.is_parametrized(module):
+def storable_copy(model: nn.Module) -> nn.Module:
+    """A copy that shares the tensors. PyTorch does not store parametrizations, so those give way to their results."""
+    result = deep_copy(model, {id(tensor): tensor for module in model.modules() for tensor in own_tensors(module)})
+    for module in filter(parametrize.is_parametrized, list(result.modules())):
         # `remove_parametrizations` would change the class, which the copy shares with the original.
         values = {name: getattr(module, name) for name in module.get_submodule("parametrizations")._modules}
         module.__class__ = parametrize.type_before_parametrizations(module)
         del module.parametrizations
         module._load_state_dict_pre_hooks.clear()
         for name, value in values.items():
-            module.register_parameter(name, nn.Parameter(value.clone(), requires_grad=False))
-
-
-def scratch_copy(module: nn.Module) -> nn.Module:
-    """A copy that shares the tensors."""
-    return deep_copy(module, {id(tensor): tensor for part in module.modules() for tensor in own_tensors(part)})
-
-
-def _state(value: Any) -> Any:
-    """What tells a change of an array or of a generator of random numbers."""
-    if isinstance(value, Tensor):
-        return value._version
-    if isinstance(value, random.Random):
-        return value.getstate()
-    if isinstance(value, np.ndarray):
-        return value.tobytes()
-    return repr(value.bit_generator.state if isinstance(value, np.random.Generator) else value.get_state(legacy=False))
-
-
-class Snapshot:
-    """All that a module holds: its attributes, its parts, and what lies in them."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self.containers: list[Any] = []
-        self._changing: list[Any] = []
-        waiting: list[Any] = [module]
-        seen = set()
-        while waiting:
-            if id(value := waiting.pop()) not in seen:
-                seen.add(id(value))
-                waiting += self._look_at(value)
-        self._copies = [copy.copy(container) for container in self.containers]
-        self._states = list(map(_state, self._changing))
-
-    def _look_at(self, value: Any) -> list[Any]:
-        """Notes it, and tells what it holds."""
-        if isinstance(value, Tensor | np.ndarray | random.Random | np.random.Generator | np.random.RandomState):
-            self._changing += [] if isinstance(value, Tensor) and value.is_inference() else [value]
-        elif isinstance(value, dict):
-            self.containers.append(value)
-            return [item for name, item in value.items() if name not in _OF_EVERY_MODULE]
-        elif isinstance(value, list | set | collections.deque):
-            self.containers.append(value)
-            return list(value)
-        elif isinstance(value, tuple):
-            return list(value)
-        elif isinstance(value, nn.Module) or not (
-            callable(value) or isinstance(value, types.ModuleType | logging.Logger)
-        ):
-            return [vars(value)] if hasattr(value, "__dict__") else []
-        return []
-
-    def still_holds(self) -> bool:
-        try:
-            # Containers take what is the same object as equal, without asking it.
-            return self.containers == self._copies and self._states == list(map(_state, self._changing))
-        except (RuntimeError, ValueError):
-            return False
+            module.register_parameter(name, nn.Parameter(value.detach().clone(), requires_grad=False))
+    return result

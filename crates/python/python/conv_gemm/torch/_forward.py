@@ -1,151 +1,220 @@
-"""What takes the place of a module's `forward`: its graph, or else the original with its parts replaced."""
+"""What takes the place of a module's `forward`: its records, or else the original, whose parts have records in turn."""
 
 import functools
 import inspect
-import threading
-from collections.abc import Callable
-from typing import Any
+import os
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode, handle_torch_function
+from torch.utils import _pytree as pytree
 
-from ._copies import Snapshot, own_tensors
-from ._graphs import Graph
-from ._interception import Call, Interception
-from ._nodes import CONVOLUTIONS
-from ._ranges import Ranges
-from ._tracing import Untraceable, mapped
+from ._operators import CONVOLUTIONS
+from ._recorder import name_of
+from ._records import Records, kind_of
+from ._replay import THREAD, Settings
+from ._values import Lost, mapped, tensors_in
+from ._weights import Frozen
 
-# A module that meets more kinds of arguments, or changes more often, is not traced again.
-_MOST_GRAPHS = 8
-_MOST_CHANGES = 2
+# So many weights of one kind are remembered for a module that keeps its Python.
+_MOST_WEIGHTS = 64
+# Passing this to `handle_torch_function` gives the innermost mode a function of ours to call, with the mode itself off.
+_ANY_TENSOR = (torch.empty(0, device="cpu"),)
 
 # Not every release of PyTorch has both.
 _is_tracing = getattr(torch.jit, "is_tracing", bool)
 _is_exporting = getattr(torch.compiler, "is_exporting", bool)
 
 
-def _kind(arguments: Any, tensors: list[Tensor]) -> str:
-    """All of the arguments that a graph depends on. It lists their tensors."""
+class _NoGradient(torch.autograd.Function):
+    """Ties an output to tensors that want a gradient, so that asking for it is an error and not a silent zero."""
 
-    def note(tensor: Tensor) -> Any:
-        tensors.append(tensor)
-        return tensor.ndim, tensor.dtype, tensor.is_cpu
+    @staticmethod
+    def forward(context: Any, outputs: list[Tensor], *sources: Tensor) -> Tensor:
+        return outputs.pop().detach()
 
-    return repr(mapped(arguments, note))
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> NoReturn:
+        raise RuntimeError("an optimized model is for inference, and has no gradient: train the original")
 
 
 class Forward:
-    def __init__(self, module: nn.Module, name: str, ranges: Ranges) -> None:
-        self._module, self._name, self._ranges = module, name, ranges
+    def __init__(self, module: nn.Module, name: str, settings: Settings, convolves: bool) -> None:
+        """A module that `convolves` may hold a convolution. Only such a one is worth records of its own."""
+        self._module, self._name, self._settings, self._convolves = module, name, settings, convolves
         earlier = module.forward
         self._original: Callable[..., Any] = earlier._original if isinstance(earlier, Forward) else earlier
-        self._has_forward = getattr(earlier, "__func__", None) is not nn.Module.forward
-        self._graphs: dict[str, Graph | str] = {}
-        self._snapshot: Snapshot | None = None
-        self._changes = 0
-        # Only code from outside the graph can change a module: a hook, or the module around it.
-        self.is_watched = bool(name or module._forward_hooks or module._forward_pre_hooks)
-        names = getattr(getattr(self._original, "__code__", None), "co_names", ())
-        self._convolves = not CONVOLUTIONS.isdisjoint(names) or any(tensor.ndim > 2 for tensor in own_tensors(module))
-        self._calls: dict[tuple[int, str], Call] = {}
-        self._lock = threading.RLock()
-
-    def install(self) -> None:
-        if self._has_forward and not isinstance(self._module, torch.jit.ScriptModule):
-            vars(self._module)["forward"] = self
+        self.is_patch: bool = earlier.is_patch if isinstance(earlier, Forward) else "forward" in vars(module)
+        # Under a mode it would leave its fast path, which gives other values where its input is masked.
+        self._is_opaque = type(module).forward is nn.TransformerEncoder.forward
+        self.records = Records(module, name, settings)
+        self._process = os.getpid()
+        self._calls: dict[Any, list[_Call]] = {}
 
     @functools.cached_property
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(self._original)
 
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return self._original
+
     def __reduce__(self) -> Any:
         """A copy of the module, or a stored one, has its original again."""
         return next, (iter([self._original]),)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() and not _is_exporting():
+            return torch.compiler.disable(self._run)(*args, **kwargs)
+        recorder = THREAD.recorder
+        settings = self._settings
+        if recorder and recorder.settings is not settings and (settings.calibration or settings.precision != "full"):
+            recorder.lose("a part has been optimized with options of its own", is_located=False)
+        if recorder and not recorder.loss:
+            outer = recorder.modules
+            recorder.modules += (self._name,)
+            try:
+                return (
+                    self._aside(self._original, args, kwargs)
+                    if self._is_opaque and not recorder.is_busy
+                    else self._original(*args, **kwargs)
+                )
+            finally:
+                recorder.modules = outer
+        if not (self._convolves or self._is_opaque):
+            return self._original(*args, **kwargs)
+        return self._aside(self._run, args, kwargs) if THREAD.is_intercepting else self._run(*args, **kwargs)
+
+    @staticmethod
+    def _aside(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        return handle_torch_function(function, _ANY_TENSOR, *args, **kwargs)
+
+    def _run(self, /, *args: Any, **kwargs: Any) -> Any:
         if _is_tracing() or _is_exporting():
             raise RuntimeError("a traced or exported graph cannot hold this engine's layers: use the original model")
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(self._run)(args, kwargs)
-        return self._run(args, kwargs)
-
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if torch.is_autocast_enabled("cpu") or any(isinstance(arg, torch.fx.Proxy) for arg in args):
-            return self._original(*args, **kwargs)
-        tensors: list[Tensor] = []
-        graph = self._graph(self._positional(args, kwargs) if kwargs else (args, kwargs), tensors)
-        if isinstance(graph, Graph):
-            try:
-                return graph(tensors)
-            except Untraceable as reason:
-                self._graphs = {kind: str(reason) if it is graph else it for kind, it in self._graphs.items()}
         if not self._convolves:
             return self._original(*args, **kwargs)
-        with Interception(self._calls, self._ranges, self._name):
+        if THREAD.is_unfamiliar is None:
+            try:
+                THREAD.is_unfamiliar = False
+                return self._run(*args, **kwargs)
+            finally:
+                THREAD.is_unfamiliar = None
+        # Another thread of the parent may have held a lock when this process was forked.
+        if self._process != os.getpid():
+            self._settings.layers.forget_after_fork()
+            self.records, self._calls, self._process = (
+                Records(self._module, self._name, self._settings),
+                {},
+                os.getpid(),
+            )
+            self.records.is_exposed = True
+        if torch.is_grad_enabled() and (sources := self._wanting_gradients(args, kwargs)):
+            with torch.no_grad():
+                result = self._run(*args, **kwargs)
+            return pytree.tree_map_only(
+                Tensor, lambda y: _NoGradient.apply([y], *sources) if y.is_floating_point() else y, result
+            )
+        try:
+            return self.records.run(lambda: self._original(*args, **kwargs), (args, kwargs))
+        except Lost as reason:
+            self.records.latest, self.records.is_exposed = str(reason), True
+        with _Interception(self):
             return self._original(*args, **kwargs)
 
-    def _positional(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Naming an argument must not make another graph, which calibration has not seen."""
+    def _wanting_gradients(self, args: Any, kwargs: Any) -> list[Tensor]:
+        tensors = (
+            [it for it in pytree.tree_leaves((args, kwargs)) if isinstance(it, Tensor)] if kwargs else tensors_in(args)
+        )
+        return [tensor for tensor in tensors + self.records.exposed_tensors() if tensor.requires_grad]
+
+    def convolve(self, function: Callable[..., Any], x: Tensor, rest: Any) -> Any:
+        """A convolution that the module's own Python calls. It moves once it has come twice with the same weights."""
+        weights: list[Tensor] = []
         try:
-            bound = self.__signature__.bind(*args, **kwargs)
-        except (TypeError, ValueError):
-            return args, kwargs
-        return bound.args, bound.kwargs
+            calls = (
+                self._calls.setdefault((function, kind_of(rest, weights)), [])
+                if len(self._calls) < _MOST_WEIGHTS
+                else []
+            )
+        except Lost:
+            calls = []
+        if not any(weight.requires_grad or not weight.is_cpu for weight in weights):
+            for call in calls:
+                if all(map(Frozen.matches, call.frozen, weights)):
+                    return call.stand_in(x)
+            if len(calls) < _MOST_WEIGHTS:
+                calls.append(
+                    _Call(
+                        function,
+                        rest,
+                        weights,
+                        f"{self._name}.call {sum(map(len, self._calls.values())) + 1}".lstrip("."),
+                        self._settings,
+                    )
+                )
+        return function(x, *rest[0], **rest[1])
 
-    def _graph(self, arguments: Any, tensors: list[Tensor]) -> Graph | str:
-        """That for these arguments, or why there is none."""
-        if self._changes > _MOST_CHANGES:
-            return "its state changes between calls"
+    def report(self) -> Iterator[str]:
+        """What became of the module in its last call, and of its parts if they ran on their own."""
+        latest = self.records.latest
+        title = f"{self._name} {type(self._module).__name__}".lstrip()
+        if isinstance(latest, str):
+            yield f"{title}: runs part by part, since {latest}"
+            yield from (line for calls in self._calls.values() for call in calls for line in call.stand_in.report())
+            yield from reports(self._module.children())
+        elif latest:
+            head, *lines = latest.replay.report()
+            yield f"{title}: {head}"
+            yield from (f"  {line}" for line in lines + list(dict.fromkeys(latest.left)))
+
+
+def reports(modules: Iterable[nn.Module]) -> Iterator[str]:
+    for module in modules:
+        forward = vars(module).get("forward")
+        is_called = isinstance(forward, Forward) and forward.records.latest
+        yield from forward.report() if forward and is_called else reports(module.children())
+
+
+class _Call(nn.Module):
+    """A convolution with all but its input."""
+
+    def __init__(
+        self, function: Callable[..., Any], rest: Any, weights: list[Tensor], name: str, settings: Settings
+    ) -> None:
+        super().__init__()
+        self.frozen = list(map(Frozen, weights))
+        copies = {id(weight): frozen.copy for weight, frozen in zip(weights, self.frozen, strict=True)}
+        self.function, self.rest = function, mapped(rest, Tensor, lambda tensor: copies[id(tensor)])
+        self.weight = self.frozen[0].copy
+        self.stand_in = Forward(self, name, settings, convolves=True)
+
+    def forward(self, x: Tensor) -> Any:
+        return self.function(x, *self.rest[0], **self.rest[1])
+
+
+class _Interception(TorchFunctionMode):
+    """Moves the convolutions that a module calls itself, while its own Python runs."""
+
+    def __init__(self, forward: Forward) -> None:
+        super().__init__()
+        self._forward = forward
+
+    def __enter__(self) -> Any:
+        self._was_intercepting, THREAD.is_intercepting = THREAD.is_intercepting, True
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        THREAD.is_intercepting = self._was_intercepting
+        super().__exit__(*error)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        THREAD.is_intercepting = False
         try:
-            kind = _kind(arguments, tensors)
-        except Untraceable as reason:
-            self.is_watched = True
-            return str(reason)
-        graph = self._graphs.get(kind)
-        if isinstance(graph, str) or (graph and not self.is_watched):
-            return graph
-        if graph and self._snapshot and self._snapshot.still_holds():
-            return graph
-        with self._lock:
-            return self._new_graph(kind, arguments)
-
-    def _new_graph(self, kind: str, arguments: Any) -> Graph | str:
-        if not self._snapshot or not self._snapshot.still_holds():
-            self._changes += bool(self._snapshot)
-            self._graphs, self._snapshot = {}, Snapshot(self._module)
-        if kind not in self._graphs:
-            try:
-                if len(self._graphs) >= _MOST_GRAPHS:
-                    raise Untraceable("its arguments keep changing")
-                self._graphs[kind] = Graph(self._module, self._name, arguments, self._ranges, f"{self._name} {kind}")
-            except Untraceable as reason:
-                self.is_watched = True
-                if len(self._graphs) >= _MOST_GRAPHS:
-                    return str(reason)
-                self._graphs[kind] = str(reason)
-        return self._graphs[kind]
-
-    def report(self) -> tuple[list[str], bool]:
-        """What became of the module, and whether that covers its parts. Before any call, it guesses the arguments."""
-        if not self._has_forward:
-            return [], False
-        graph = next(reversed(self._graphs.values()), None) or self._graph((self._usual_arguments(), {}), [])
-        title = f"{self._name}{' ' * bool(self._name)}{type(self._module).__name__}"
-        if isinstance(graph, Graph):
-            head, *lines = graph.report()
-            return [f"{title}: {head}", *lines], True
-        own = "; its own convolutions run one by one" * self._convolves
-        return [f"{title}: runs part by part, since {graph}{own}"], False
-
-    def _usual_arguments(self) -> tuple[Tensor, ...]:
-        """A batch of images for each parameter without a default."""
-        weights = (part.weight for part in self._module.modules() if isinstance(part, nn.modules.conv._ConvNd))
-        like = next(weights, torch.empty(1, 1, 1, 1))
-        image = like.new_empty([1] * like.ndim)
-        try:
-            parameters = list(self.__signature__.parameters.values())
-        except (TypeError, ValueError):
-            parameters = []
-        needed = sum(it.default is it.empty and it.kind <= it.POSITIONAL_OR_KEYWORD for it in parameters)
-        return (image,) * max(needed, 1)
+            if name_of(func) in CONVOLUTIONS and args and type(args[0]) is Tensor:
+                return self._forward.convolve(func, args[0], (args[1:], kwargs or {}))
+            return func(*args, **kwargs or {})
+        finally:
+            THREAD.is_intercepting = True

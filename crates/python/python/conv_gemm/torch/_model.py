@@ -1,112 +1,172 @@
 """The module that stands in for a model."""
 
-from collections.abc import Iterable, Iterator
+import contextlib
+import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from ._copies import deep_copy, frozen_copy, own_tensors
-from ._forward import Forward
-from ._ranges import Ranges
+from .. import _engine
+from ._calibration import calibrate, on_a_new_thread
+from ._copies import deep_copy, frozen_copy, own_tensors, storable_copy
+from ._forward import Forward, reports
+from ._replay import Settings
+from ._state import WEIGHT_HOOKS
 
 # The layout of what `torch.save` stores.
-_VERSION = 1
+_VERSION = 2
+# The side of the image that a model is tried on, if it is printed before its first call.
+_TRIAL_SIDE = 64
 
 
-def optimize(model: nn.Module, *, calibration: Iterable[Any] | None = None) -> "Optimized":
-    """A module that gives what the model does, with its convolutions on this engine. It is for inference.
+def optimize(
+    model: nn.Module,
+    *,
+    precision: str = "full",
+    calibration: Iterable[Any] | None = None,
+    tolerance: float = 0.1,
+    keep_float: Iterable[str] = (),
+) -> "Optimized":
+    """A module that gives what the model does, with its layers on this engine. It is for inference.
 
-    The model has to be in ``eval`` mode. It is copied, and left unchanged.
+    The model has to be in ``eval`` mode. It is copied, and left unchanged. With ``precision="fast"``, layers may
+    multiply in 16-bit fixed point.
 
-    With ``calibration`` the layers run in int8, on the ranges of values that those batches give. Each is an input, or a
-    tuple of arguments.
+    With ``calibration`` the layers run in int8. Each of its batches is an input, a tuple or list of arguments, or a
+    dict of keywords. Layers stay in floats until the outputs' error, over their standard deviation, is within
+    ``tolerance``, and so do those of the modules that ``keep_float`` names.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"the model is a {type(model).__name__}: expected a torch.nn.Module")
     if name := next((name or "the model" for name, module in model.named_modules() if module.training), None):
         raise ValueError(f"{name} is in training mode: call model.eval() first")
-    copy, ranges = frozen_copy(model), Ranges()
+    if precision not in ("full", "fast"):
+        raise ValueError(f"precision {precision!r}: expected 'full' or 'fast'")
+    if isinstance(calibration, Tensor | dict):
+        raise TypeError(f"calibration is one {type(calibration).__name__}: expected a list of batches, such as [batch]")
+    kept = [keep_float] if isinstance(keep_float, str) else list(keep_float)
+    if unknown := set(kept) - {name for name, _ in model.named_modules(remove_duplicate=False)}:
+        raise ValueError(f"keep_float: the model has no module {unknown.pop()!r}")
+    if not tolerance >= 0:
+        raise ValueError(f"tolerance {tolerance}: it must not be negative")
+    settings = Settings(precision)
+    if isinstance(model, Optimized):
+        settings.calibration, settings.old_ranges, model = (
+            model._settings.calibration,
+            model._settings.old_ranges,
+            model._model,
+        )
     if calibration is not None:
-        if isinstance(calibration, torch.Tensor):
-            raise TypeError("calibration is one tensor: expected a list of batches, such as [batch]")
         # Calibrating must not advance a model that has a state.
-        observed = Optimized(frozen_copy(copy), ranges)
-        with ranges.observing(), torch.no_grad():
-            for batch in calibration:
-                observed(*batch) if isinstance(batch, tuple) else observed(batch)
-        if not ranges.seen:
-            raise ValueError("calibration reached no layer: it needs at least one batch, and a model in float32")
-    return Optimized(copy, ranges)
+        scratch = Optimized(on_a_new_thread(frozen_copy, model), Settings(precision))
+        settings.calibration, settings.old_ranges = (
+            calibrate(scratch, scratch._settings, calibration, tolerance, kept),
+            {},
+        )
+    return Optimized(on_a_new_thread(frozen_copy, model), settings)
+
+
+def _models(name: str) -> Any:
+    """A dict of `nn.Module` that is the model's own, so that the result has its parts, weights and checkpoints."""
+    return property(lambda self: vars(self._expose())[name])
 
 
 class Optimized(nn.Module):
     """What `optimize` gives. It has the model's attributes and methods too, and prints what runs where."""
 
-    def __init__(self, model: nn.Module, ranges: Ranges) -> None:
-        super().__init__()
-        self.training = False
-        self._ranges = ranges
-        self.add_module("model", model)
+    _modules, _parameters, _buffers = map(_models, ("_modules", "_parameters", "_buffers"))
+    _model: nn.Module
+    _settings: Settings
+
+    def __init__(self, model: nn.Module, settings: Settings) -> None:
+        vars(self).update(vars(nn.Module()), training=False, _model=model, _settings=settings)
         self._convert()
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._model(*args, **kwargs)
 
-    @property
-    def _model(self) -> nn.Module:
-        model = self._modules["model"]
-        assert model is not None
-        return model
-
     def _convert(self) -> None:
-        """Gives each module that may hold a convolution a forward pass of its own. The outermost that traces runs."""
-        self._forwards = {
-            module: Forward(module, name, self._ranges)
-            for name, module in self._model.named_modules()
-            if not name or any(3 <= tensor.ndim <= 5 for part in module.modules() for tensor in own_tensors(part))
-        }
-        for forward in self._forwards.values():
-            forward.install()
-        # Tracing now keeps it out of the first call.
-        list(self._report(self._model))
+        """Gives each module a forward pass that knows its name. The outermost that can be recorded runs."""
+        seen = set()
 
-    def _report(self, module: nn.Module) -> Iterator[str]:
-        if forward := self._forwards.get(module):
-            lines, is_whole = forward.report()
-            yield from lines
-            for child in () if is_whole else module.children():
-                yield from self._report(child)
+        def convert(module: nn.Module, name: str) -> bool:
+            """Tells whether the module may hold a convolution."""
+            if isinstance(module, Optimized | torch.jit.ScriptModule) or module in seen:
+                return True
+            seen.add(module)
+            parts = [convert(part, f"{name}.{own}".lstrip(".")) for own, part in module.named_children()]
+            convolves = not name or any(parts) or any(3 <= tensor.ndim <= 5 for tensor in own_tensors(module))
+            if type(module).forward is not nn.Module.forward or "forward" in vars(module):
+                vars(module)["forward"] = Forward(module, name, self._settings, convolves)
+            return convolves
 
-    def _watch(self) -> None:
-        """The model is about to be handed out, and may be changed."""
-        self._forwards[self._model].is_watched = True
+        convert(self._model, "")
+        if self._model._forward_hooks or self._model._forward_pre_hooks:
+            self._expose()
+
+    def _expose(self) -> nn.Module:
+        """The model, which is about to be handed out, and may be changed from now on."""
+        if isinstance(forward := vars(self._model).get("forward"), Forward):
+            forward.records.is_exposed = True
+        return self._model
 
     def __repr__(self) -> str:
-        return "\n  ".join(["Optimized(", *self._report(self._model)]) + "\n)"
+        lines = self._report() or self._trial_report() or ["it has not been called yet"]
+        calibration = self._settings.calibration
+        if calibration and calibration.error is not None:
+            lines.insert(
+                0, f"on the calibration, the outputs' error is {calibration.error:.3f} of their standard deviation"
+            )
+        return "\n  ".join(["Optimized(", *lines]) + "\n)"
+
+    def _report(self) -> list[str]:
+        return list(reports([self._model]))
+
+    def _trial_report(self) -> list[str]:
+        """The report of a copy without hooks, on an image that suits its first convolution."""
+        first = next((it for it in self._model.modules() if isinstance(it, nn.modules.conv._ConvNd)), None)
+        trial = self.__deepcopy__({})
+        for module in trial.modules():
+            for hooks in module._forward_hooks, module._forward_pre_hooks:
+                hooks.update(
+                    {key: lambda *_: None for key, hook in hooks.items() if not isinstance(hook, WEIGHT_HOOKS)}
+                )
+        trial._settings.has_warned = True
+        with (
+            contextlib.suppress(Exception),
+            warnings.catch_warnings(),
+            torch.no_grad(),
+            torch.random.fork_rng(devices=[]),
+        ):
+            assert first
+            for _ in range(2):
+                trial(first.weight.new_zeros(1, first.in_channels, *[_TRIAL_SIDE] * len(first.kernel_size)))
+        return trial._report()
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or "_forwards" not in vars(self):
-            return super().__getattr__(name)
+        if name.startswith("__") or "_model" not in vars(self):
+            raise AttributeError(name)
         value = self._model if name == "model" and not hasattr(self._model, name) else getattr(self._model, name)
-        if not isinstance(value, bool | int | float | str | tuple | torch.dtype | torch.device):
-            self._watch()
+        if not isinstance(value, bool | int | float | str | torch.dtype | torch.device):
+            self._expose()
         return value
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name.startswith("_") or name == "training" or "_forwards" not in vars(self):
-            return super().__setattr__(name, value)
-        self._watch()
-        setattr(self._model, name, value)
+        if name in vars(self) or (name.startswith("_") and not hasattr(self._model, name)):
+            vars(self)[name] = value
+        else:
+            setattr(self._expose(), name, value)
 
-    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
-        """This is behind ``modules`` and ``parameters`` too."""
-        self._watch()
-        return super().named_modules(*args, **kwargs)
+    def __delattr__(self, name: str) -> None:
+        vars(self).pop(name) if name in vars(self) else delattr(self._expose(), name)
 
-    def named_children(self) -> Any:
-        self._watch()
-        return super().named_children()
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self._expose().state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._expose()._load_from_state_dict(*args, **kwargs)
 
     def train(self, mode: bool = True) -> "Optimized":
         """It stays in ``eval`` mode, so that it can be a fixed part of a model that is trained."""
@@ -114,24 +174,36 @@ class Optimized(nn.Module):
 
     def _apply(self, *args: Any, **kwargs: Any) -> "Optimized":
         """This is behind ``to``, ``double`` and their like."""
-        nn.Module._apply(self, *args, **kwargs)
-        self._convert()
+        self._expose()._apply(*args, **kwargs)
         return self
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._watch()
-        nn.Module._load_from_state_dict(self, *args, **kwargs)
+    def _stored_settings(self) -> dict[str, Any]:
+        settings = self._settings
+        calibration = settings.calibration and settings.calibration.to_bytes()
+        return {
+            "version": _VERSION,
+            "precision": settings.precision,
+            "calibration": calibration,
+            "ranges": settings.old_ranges,
+        }
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"version": _VERSION, "model": self._model, "ranges": self._ranges.seen}
+        return {**self._stored_settings(), "model": storable_copy(self._model)}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Optimized":
-        return Optimized(deep_copy(self._model, memo), self._ranges)
+        return Optimized(deep_copy(self._model, memo), _settings(self._stored_settings()))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["version"] > _VERSION:
-            raise ValueError("the model was saved by a later release of conv_gemm")
-        Optimized.__init__(self, state["model"], Ranges(state["ranges"]))
+        # Tensors from a file cannot share their memory with a watch on it, and their copies can.
+        Optimized.__init__(self, on_a_new_thread(frozen_copy, state["model"]), _settings(state))
 
     def __prepare_scriptable__(self) -> None:
         raise RuntimeError("TorchScript cannot hold this engine's layers: script the original model")
+
+
+def _settings(state: dict[str, Any]) -> Settings:
+    if state["version"] > _VERSION:
+        raise ValueError("the model was saved by a later release of conv_gemm")
+    is_calibrated = state.get("calibration") or state["ranges"]
+    calibration = _engine.Calibration(state.get("calibration")) if is_calibrated else None
+    return Settings(state.get("precision", "full"), calibration, old_ranges=state["ranges"])

@@ -1,0 +1,209 @@
+"""Runs a record: its stretches as networks of the engine, and its other calls in PyTorch."""
+
+import ctypes
+import threading
+import warnings
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _engine
+from ._draft import Draft, Stretch, is_channels_last
+from ._values import Call, Order, Value, arrangement, dense_strides, order_of
+from ._weights import Layer, Layers
+
+_KEPT_SHAPES = 64
+
+
+def _torch_pool() -> _engine.TorchPool | None:
+    """PyTorch's threads, which it lends since 2.10. Opening its library again only finds the one that is loaded."""
+    for path in (Path(torch.__file__).parent / "lib").glob("*torch_cpu.*"):
+        library = ctypes.CDLL(str(path)) if path.suffix in (".so", ".dylib", ".dll") else None
+        if library and hasattr(library, "torch_parallel_for"):
+            functions = library.torch_parallel_for, library.torch_get_num_threads
+            return _engine.TorchPool(*(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions))
+    return None
+
+
+POOL = _torch_pool()
+
+
+class _Thread(threading.local):
+    """What a thread is in the middle of."""
+
+    recorder: Any = None
+    is_intercepting = False
+    # `None` outside a call. Within one, whether a network has found its input unlike the calibration.
+    is_unfamiliar: bool | None = None
+
+
+THREAD = _Thread()
+
+
+class Misfit(Exception):
+    """The tensors are not what the record was made for."""
+
+
+@dataclass(eq=False)
+class Settings:
+    """What all records of a model share."""
+
+    precision: str
+    calibration: _engine.Calibration | None = None
+    # While a calibration looks at the layers.
+    observations: _engine.Observations | None = None
+    has_warned: bool = False
+    layers: Layers = field(default_factory=Layers)
+    # The ranges of a model that was stored in version 1 of the format.
+    old_ranges: dict[str, Any] = field(default_factory=dict)
+
+
+class _Port(NamedTuple):
+    """An input or an output of a network."""
+
+    value: Value
+    node: int
+    channels_last: bool
+    # The axes of the tensor, in the order that the network has them in.
+    order: Order
+
+    @staticmethod
+    def of(value: Value, node: int, axes: tuple[int, ...]) -> "_Port":
+        last = is_channels_last(value, axes)
+        return _Port(value, node, last, (0, *axes[1:], axes[0]) if last else (0, *axes))
+
+
+class _Network:
+    def __init__(self, stretch: Stretch, needed: set[Value], settings: Settings) -> None:
+        self._settings = settings
+        self._real = torch.float64 if stretch.in_f64 else torch.float32
+        self._inputs = [_Port.of(value, handle.node, axes) for (value, axes), handle in stretch.inputs.items()]
+        self._outputs = [_Port.of(value, *handle) for value, handle in stretch.results.items() if value in needed]
+        self.operands = [port.value for port in self._inputs]
+        self.results = [port.value for port in self._outputs]
+        nodes = [
+            node._replace(options=(node.options[0].weights,)) if node.operator in ("conv", "linear") else node
+            for node in stretch.nodes
+        ]
+        precision = "fast" if torch.is_autocast_enabled("cpu") else settings.precision
+        self._in_floats = _engine.Network(nodes, self._outputs, stretch.in_f64, precision, POOL)
+        self._calibrated: tuple[Any, _engine.Network] = None, self._in_floats
+        # The shapes for the network and those of its outputs, by the shapes and strides of the inputs.
+        self._shapes: dict[Any, tuple[list[list[int]], list[Any]]] = {}
+        self._unit_axes: bytes | None = None
+
+    def engine(self) -> _engine.Network:
+        calibration = self._settings.calibration
+        if self._calibrated[0] is not calibration:
+            # The network before keeps alive what this one would pack again.
+            self._before = self._calibrated[1]
+            self._calibrated = (
+                calibration,
+                self._in_floats.with_calibration(calibration) if calibration else self._in_floats,
+            )
+        return self._calibrated[1]
+
+    def _plan(self, inputs: list[Tensor]) -> tuple[list[list[int]], list[Any]]:
+        for port, x in zip(self._inputs, inputs, strict=True):
+            if arrangement(x.shape, x.stride())[:2] != arrangement(port.value.shape, port.value.strides)[:2]:
+                raise Misfit("the strides of a tensor have changed")
+        shapes = [[x.shape[axis] for axis in port.order] for port, x in zip(self._inputs, inputs, strict=True)]
+        try:
+            output_shapes, unit_axes = self.engine().plan(shapes)
+        except ValueError as error:
+            raise Misfit(f"the engine refuses {error}") from None
+        # PyTorch lays out a result by which axes have size 1. The first run has the sizes of the record.
+        self._unit_axes = self._unit_axes or unit_axes
+        if unit_axes != self._unit_axes:
+            raise Misfit("other axes have size 1")
+        outputs = []
+        for port, sizes in zip(self._outputs, output_shapes, strict=True):
+            shape = [sizes[port.order.index(axis)] for axis in range(len(sizes))]
+            own, wanted = (
+                dense_strides(shape, port.order),
+                dense_strides(shape, order_of(port.value.shape, port.value.strides)),
+            )
+            is_same = all(size == 1 or first == second for size, first, second in zip(shape, own, wanted, strict=True))
+            outputs.append(
+                (shape, wanted, None) if is_same and port.value.dtype == self._real else (shape, own, wanted)
+            )
+        return shapes, outputs
+
+    def _dense(self, port: _Port, x: Tensor) -> Tensor:
+        x = x.permute(port.order)
+        if x.dtype != self._real or not x.is_contiguous() or x.is_neg() or x.data_ptr() % x.itemsize:
+            return x.to(self._real, copy=True, memory_format=torch.contiguous_format)
+        return x
+
+    def run(self, tensors: dict[Value, Tensor]) -> None:
+        inputs = [tensors[value] for value in self.operands]
+        key = tuple([(x.shape, x.stride()) for x in inputs])
+        if not (planned := self._shapes.get(key)):
+            planned = self._plan(inputs)
+            self._shapes = {**self._shapes, key: planned} if len(self._shapes) < _KEPT_SHAPES else {key: planned}
+        shapes, layouts = planned
+        inputs = list(map(self._dense, self._inputs, inputs))
+        outputs = [torch.empty_strided(shape, strides, dtype=self._real, device="cpu") for shape, strides, _ in layouts]
+        addresses = [x.data_ptr() for x in inputs], [y.data_ptr() for y in outputs]
+        settings = self._settings
+        if (self._in_floats if THREAD.is_unfamiliar else self.engine()).run(shapes, addresses, settings.observations):
+            THREAD.is_unfamiliar = True
+            if not settings.has_warned:
+                settings.has_warned = True
+                warnings.warn("an input is unlike the calibration, and so runs in floats", RuntimeWarning, stacklevel=2)
+        for value, y, (shape, _, wanted) in zip(self.results, outputs, layouts, strict=True):
+            tensors[value] = (
+                torch.empty_strided(shape, wanted, dtype=value.dtype, device="cpu").copy_(y) if wanted else y
+            )
+
+
+class Replay:
+    def __init__(
+        self, draft: Draft, inputs: list[Value], state: dict[Value, Tensor], outputs: list[Value], settings: Settings
+    ) -> None:
+        draft.close()
+        self._inputs, self._outputs = inputs, outputs
+        views = {view for step in draft.steps if isinstance(step, Stretch) for view in step.views}
+        # Each step, with the values that no later one reads. They are found from the last to the first.
+        self._steps: list[tuple[Call | _Network, list[Value]]] = []
+        needed = set(outputs)
+        memories = {value.memory for value in outputs}
+        self.layers: list[Layer] = []
+        for step in reversed(draft.steps):
+            runner: Call | _Network
+            if isinstance(step, Stretch):
+                if needed.isdisjoint(step.results):
+                    continue
+                runner = _Network(step, needed, settings)
+                self.layers += [node.options[0] for node in step.nodes if node.operator in ("conv", "linear")]
+            else:
+                # A call on the inputs runs in any case: it may change them, or raise an error.
+                is_kept = step not in views and any(value.memory.varies for value in step.operands)
+                if not (is_kept or not needed.isdisjoint(step.results) or not memories.isdisjoint(step.written)):
+                    continue
+                runner = step
+                runner.nodes = []
+            self._steps.insert(
+                0, (runner, [value for value in {*runner.operands, *runner.results} if value not in needed])
+            )
+            needed.update(runner.operands)
+            memories.update(value.memory for value in runner.operands)
+        self._state = {value: tensor for value, tensor in state.items() if value in needed}
+
+    def __call__(self, inputs: list[Tensor]) -> list[Tensor]:
+        tensors = self._state.copy()
+        tensors.update(zip(self._inputs, inputs, strict=True))
+        for step, finished in self._steps:
+            step.run(tensors)
+            for value in finished:
+                del tensors[value]
+        return [tensors[value] for value in self._outputs]
+
+    def report(self) -> list[str]:
+        networks = [step.engine() for step, _ in self._steps if isinstance(step, _Network)]
+        layers, calls = len(self.layers), len(networks)
+        head = f"{layers} layer{'s' * (layers != 1)} in {calls} call{'s' * (calls != 1)} of the engine"
+        return [head, *(line for network in networks for line in str(network).splitlines())]
