@@ -7,11 +7,12 @@ use crate::deps::Dependencies;
 
 /// The workspace's `rust-version`, which this package inherits.
 const VERSION: &str = env!("CARGO_PKG_RUST_VERSION");
-const PUBLISHED: [&str; 3] = ["--package=conv-pack", "--package=conv-gemm", "--package=conv-dist"];
+const PUBLISHED: [&str; 4] =
+    ["--package=conv-pack", "--package=conv-gemm", "--package=conv-net", "--package=conv-dist"];
 
 pub fn check(shell: &Shell, dependencies: &Dependencies) -> Result<()> {
     let cargo = dependencies.require_rust(VERSION)?.join("cargo");
-    let check = cmd!(shell, "{cargo} check --locked {PUBLISHED...} --profile=xtask --features=conv-gemm/serde");
+    let check = cmd!(shell, "{cargo} check --locked {PUBLISHED...} --profile=xtask --features=conv-net/serde");
     Ok(with_oldest_rust(shell, dependencies, check)?.run()?)
 }
 

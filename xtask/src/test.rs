@@ -9,7 +9,7 @@ use crate::deps::Dependencies;
 use crate::{arm, asm, candle, emulation, mpi, oldest_rust, optimized, python, structure};
 
 // The same packages, features and kinds of target in each step, so that each reuses what the last one built.
-pub const WITHOUT_MPI: [&str; 2] = ["--workspace", "--features=conv-gemm/serde,conv-gemm/plain-vnni"];
+pub const WITHOUT_MPI: [&str; 2] = ["--workspace", "--features=conv-net/serde,conv-gemm/plain-vnni"];
 /// The optimised build runs all random cases, and much faster.
 const CASES_PERCENT: &str = "40";
 

@@ -198,8 +198,7 @@ class State:
                 if not isinstance(hook, WEIGHT_HOOKS) and part is not module:
                     self.hook = f"{path} has the hook {_described(hook)}"
                 elif isinstance(hook, WEIGHT_HOOKS):
-                    self._computed.append((part, getattr(hook, "name", None) or hook._tensor_name))  # type:
-                    ignore[union - attr]
+                    self._computed.append((part, getattr(hook, "name", None) or vars(hook)["_tensor_name"]))
         self.tensors = {names[id(tensor)]: tensor for tensor in self.own.tensors + self.outside.tensors}
         self._weights = [vars(part).get(name) for part, name in self._computed]
         self.own.take()
