@@ -17,6 +17,9 @@ use crate::layer::problem::Problem;
 /// What the rounding of both operands may add to an output's error, over `max|x| * sum|w|`. The rest of the promised
 /// 4e-3 is left to the sums in f32 and to a transform.
 pub const ROUNDING_ERROR: f64 = 3.8e-3;
+/// Scaled words are taken only where they are expected to be quicker by this share. Less is not worth their digits, and is
+/// within the error of the estimate.
+pub const LEAST_GAIN: f64 = 0.05;
 /// With fewer channels, the scales cost more than the narrower product saves.
 const LEAST_CHANNELS: usize = 16;
 /// Filters whose magnitudes add up to less are outside the promise: their scales are subnormal.

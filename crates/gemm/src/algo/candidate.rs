@@ -30,6 +30,11 @@ pub trait Candidate: Display {
         0.0
     }
 
+    /// Whether it multiplies scaled words.
+    fn is_scaled(&self) -> bool {
+        false
+    }
+
     /// The size of its weights after their transform, if they have one.
     fn transformed_bytes(&self, _: &Problem) -> Option<f64> {
         None

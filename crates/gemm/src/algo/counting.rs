@@ -5,7 +5,7 @@ use conv_pack::{Axis, Format, Layout};
 
 use crate::kernel::product::TileShapes;
 use crate::kernel::scaled::Packets;
-use crate::kernel::word::Word;
+use crate::kernel::word::{InputType, Word};
 use crate::layer::problem::Problem;
 
 /// Weights up to this size are taken to stay in the last cache from one block to the next.
@@ -18,9 +18,9 @@ const NEAR_BYTES: f64 = 1e6;
 pub const TILE_STEPS: f64 = 3.0;
 
 /// The steps that ending a packet is worth, beyond its word of scales.
-pub const PACKET_STEPS: f64 = 1.5;
-/// The vectors that finding a packet's scale is worth.
-const SCALE_VECTORS: f64 = 4.0;
+pub const PACKET_STEPS: f64 = 3.0;
+/// How many times longer scaling takes if the input is converted or transposed first, and so fills more of the cache.
+const STAGED_SCALING: f64 = 1.3;
 
 /// What a line costs when a whole plane is copied at once, against one that is copied alone.
 pub const IN_A_PLANE: f64 = 0.2;
@@ -41,15 +41,20 @@ pub fn taps_inside(axis: &Axis) -> f64 {
 pub fn multiplies(word: Word, count: f64) -> Counts {
     match word {
         Word::Float => Counts { multiplies: count, ..Counts::default() },
-        Word::Shorts | Word::Scaled => Counts { short_multiplies: count, ..Counts::default() },
+        Word::Shorts => Counts { short_multiplies: count, ..Counts::default() },
+        Word::Scaled => Counts { scaled_multiplies: count, ..Counts::default() },
         Word::Bytes => Counts { byte_multiplies: count, ..Counts::default() },
     }
 }
 
 /// Turning the channels of one pixel into packets.
 pub fn scaling(problem: &Problem, packets: Packets) -> Counts {
-    let vectors_scaled = packets.count() as f64 * (2.0 * vectors(problem, packets.pairs()) + SCALE_VECTORS);
-    Counts { vectors_scaled, ..Counts::default() }
+    // Without masks, part of a vector at the end takes as long as finding the scale.
+    let is_ragged =
+        !problem.cpu.masks_lanes && !problem.channels.is_multiple_of(2 * problem.cpu.lanes * packets.count());
+    let staging = if problem.lies_as(InputType::Float, problem.channels) { 1.0 } else { STAGED_SCALING };
+    let vectors_scaled = 2.0 * vectors(problem, packets.pairs()) * staging;
+    Counts { vectors_scaled, packets: 1.0 + f64::from(is_ragged), ..Counts::default() }.times(packets.count() as f64)
 }
 
 /// One row of a product with `columns` columns, in a block of `rows` rows: `words` of depth, and `idle` steps.

@@ -8,7 +8,7 @@
 //! | `run.rs` | one task, as a [`Runner`](crate::exec::schedule::Runner) |
 
 mod accuracy;
-mod balance;
+pub mod balance;
 pub mod candidate;
 mod counting;
 mod depthwise;

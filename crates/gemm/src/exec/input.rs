@@ -4,8 +4,9 @@ use std::ops::Range;
 
 use conv_pack::{Bytes, Conversion, Format, Rows, Span, Strides, Tensor};
 
+use super::output_box::OutputBox;
 use super::scaler::Scaler;
-use crate::kernel::bounds::dense_steps;
+use crate::kernel::bounds::{dense_steps, offset};
 use crate::kernel::word::InputType;
 use crate::layer::problem::Problem;
 
@@ -76,13 +77,15 @@ impl<'a> Reader<'a> {
         self.scaler.as_ref().is_some_and(|scaler| scaler.met_infinity)
     }
 
-    /// Copies some rows and words of the virtual matrix over a group's channels, `pitch` bytes apart.
+    /// Copies some words of the virtual matrix over a group's channels, for a block whose pixels are consecutive rows of it.
+    /// They come to lie `pitch` bytes apart.
     pub fn read_im2col(
         &mut self,
         problem: &Problem,
+        block: &OutputBox,
         channels: Range<usize>,
         tap_bytes: usize,
-        [rows, words]: [Range<usize>; 2],
+        words: Range<usize>,
         pitch: usize,
     ) -> Window<'_> {
         self.held = None;
@@ -90,8 +93,13 @@ impl<'a> Reader<'a> {
         let operands = |bytes: usize| bytes / self.tensor.conversion.operand_bytes();
         let copied = if let Some(scaler) = &mut self.scaler {
             scaler.met_infinity = false;
-            scaler.copy_im2col(&self.tensor, &problem.axes, channels, [rows, words], to)
+            scaler.copy_im2col(&self.tensor, &problem.axes, block, channels, words, to)
         } else {
+            let [planes, lines, pixels] = problem.output_size();
+            let [z, y, x] = &block.along;
+            let first =
+                offset([block.images.start, z.start, y.start, x.start], dense_steps([1, planes, lines, pixels], 1));
+            let rows = first..first + block.pixels();
             let [start, end] = [words.start, words.end].map(|word| operands(word * problem.cpu.word_bytes));
             self.tensor.copy_im2col(&problem.axes, channels, operands(tap_bytes), [rows, start..end], to)
         };

@@ -10,6 +10,7 @@
 use conv_pack::cpu::Counts;
 use conv_pack::{Error, Result};
 
+use crate::algo::balance::LEAST_GAIN;
 use crate::algo::candidate::{Candidate, Refusal};
 use crate::algo::candidates;
 use crate::layer::algorithm::Algorithm;
@@ -101,7 +102,8 @@ fn rank<'a>(layer: &Layer, checked: &'a Checked<'a>, thorough: bool) -> (Vec<Cho
                 .fold(Counts::default(), |all, problem| all + candidate.counts(problem, layer.expected_batch));
             let cycles = counts.cycles(whole.cpu.prices);
             let handicap = lowering_handicap + candidate.handicap(problems.first().unwrap_or(&whole));
-            let score = cycles + (handicap * cycles).min(PACKING_CYCLES * bytes);
+            let least_gain = if candidate.is_scaled() { LEAST_GAIN } else { 0.0 };
+            let score = cycles * (1.0 + least_gain) + (handicap * cycles).min(PACKING_CYCLES * bytes);
             choices.push(Choice { candidate, parts, counts, cycles, score });
         }
     }

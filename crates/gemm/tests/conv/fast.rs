@@ -151,10 +151,29 @@ fn infinities_meet_each_other_and_the_smallest_weights_as_in_floats() {
 
 #[test]
 fn a_window_too_large_for_the_scratch_is_scaled_tap_by_tap() {
-    for case in Case::plain(300, 8, &[70, 70], 3, 0).with_axes(|axis| axis.dilation = 31).layouts() {
+    let spread = Case::plain(300, 8, &[70, 70], 3, 0).with_axes(|axis| axis.dilation = 31);
+    let padded = spread.clone().with_axes(|axis| (axis.dilation, axis.stride, axis.pads) = (37, 3, [11, 20]));
+    let mirrored = Case { padding_mode: PaddingMode::Reflect, ..padded.clone() };
+    for case in [spread, Case { batch: 2, ..padded }, mirrored].iter().flat_map(Case::layouts) {
         let mut input = uniform(1, case.input_len());
         input[70 * 70 * 200 + 3] = f32::INFINITY;
         check_on::<f32>(&scaling_sets(), &case, Way::Named("gemm fast"), input);
+    }
+}
+
+#[test]
+fn scratch_stays_within_its_bounds() {
+    for (channels, kernel, dilation) in [(64, 3, 1), (1000, 3, 1), (2048, 3, 24), (30_000, 1, 1), (160, 13, 1)] {
+        for case in
+            Case::plain(channels, 16, &[300, 2000], kernel, 1).with_axes(|axis| axis.dilation = dilation).layouts()
+        {
+            let weights = uniform(2, case.weights_len());
+            for_each_plan(&case, &weights, |isa, way| {
+                let plan = case.plan_as(&case.conv(&weights), way, isa);
+                let bound = if plan.name().starts_with("gemm") { 2 << 20 } else { 4 << 20 };
+                assert!(pool(1).install(|| plan.workspace_bytes()) < bound, "{way:?} on {isa}: {case:?}");
+            });
+        }
     }
 }
 

@@ -22,7 +22,8 @@ pub const VNNI: u8 = 1;
 pub const IMITATED_VNNI: u8 = 2;
 
 /// Estimates: an integer product is one instruction.
-const VNNI_PRICES: Counts = Counts { short_multiplies: 0.6, byte_multiplies: 0.6, ..prices::AVX2 };
+const VNNI_PRICES: Counts =
+    Counts { short_multiplies: 0.6, scaled_multiplies: 0.62, byte_multiplies: 0.6, ..prices::AVX2 };
 
 entry_point!(Enter, has_avx2, Avx2::<PAIRS>(()), "avx2", "fma", "f16c");
 entry_point!(EnterVnni, has_vnni, Avx2::<VNNI>(()), "avx2", "fma", "f16c", "avxvnni");

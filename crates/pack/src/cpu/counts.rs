@@ -31,6 +31,8 @@ counts! {
     multiplies,
     /// The same for vectors of i16.
     short_multiplies,
+    /// The same for vectors of floats that are scaled to i16.
+    scaled_multiplies,
     /// The same for vectors of bytes.
     byte_multiplies,
     /// Steps in which a tile of the product multiplies nothing, for each vector of its sums.
@@ -67,6 +69,8 @@ counts! {
     vectors_copied,
     /// Vectors of floats that are scaled to i16.
     vectors_scaled,
+    /// Packets of them whose scale is found.
+    packets,
     /// Vectors of pixels that are copied into panels.
     panel_vectors,
     /// Inputs that are transposed into rows of channels.
@@ -99,7 +103,8 @@ impl Counts {
     /// The time that this work takes one core at these prices.
     pub fn cycles(self, prices: Counts) -> f64 {
         let cycles = self.zip(prices, |count, price| count * price);
-        let multiplying = cycles.multiplies + cycles.short_multiplies + cycles.byte_multiplies + cycles.idle_steps;
+        let products = cycles.multiplies + cycles.short_multiplies + cycles.scaled_multiplies + cycles.byte_multiplies;
+        let multiplying = products + cycles.idle_steps;
         let reading = cycles.cold_bytes + cycles.cached_bytes;
         // Weights are fetched while others are multiplied. The two overlap, but not perfectly.
         cycles.total() - multiplying - reading + (multiplying * multiplying + reading * reading).sqrt()

@@ -2,10 +2,12 @@
 
 use super::counts::Counts;
 
-/// Each is a geometric mean of fits on two cores: seven parts Zen 3, and one part Emerald Rapids.
+/// Each is a geometric mean of fits on two cores: seven parts Zen 3, and one part Emerald Rapids. Those of
+/// scaled words are from Zen 3 alone.
 pub const AVX2: Counts = Counts {
     multiplies: 0.6,
     short_multiplies: 0.72,
+    scaled_multiplies: 0.78,
     byte_multiplies: 0.918,
     idle_steps: 0.939,
     cold_bytes: 0.2,
@@ -23,7 +25,8 @@ pub const AVX2: Counts = Counts {
     lines_copied: 145.0,
     lines_finished: 26.4,
     vectors_copied: 4.02,
-    vectors_scaled: 4.0,
+    vectors_scaled: 3.3,
+    packets: 30.0,
     panel_vectors: 9.33,
     inputs_transposed: 0.778,
     outputs_transposed: 0.969,
@@ -44,6 +47,7 @@ pub const AVX2: Counts = Counts {
 pub const AVX512: Counts = Counts {
     multiplies: 0.6,
     short_multiplies: 1.0,
+    scaled_multiplies: 1.0,
     byte_multiplies: 1.73,
     idle_steps: 1.07,
     cold_bytes: 0.263,
@@ -62,6 +66,7 @@ pub const AVX512: Counts = Counts {
     lines_finished: 39.7,
     vectors_copied: 6.62,
     vectors_scaled: 6.0,
+    packets: 30.0,
     panel_vectors: 8.99,
     inputs_transposed: 0.74,
     outputs_transposed: 0.798,
@@ -78,10 +83,11 @@ pub const AVX512: Counts = Counts {
 };
 
 /// Both makers have it, so each price is the geometric mean of fits on Emerald Rapids and on Zen 5.
-/// Only `short_multiplies` is set by hand, near that of bytes: both are one instruction.
+/// The products of i16 are set by hand, near that of bytes: each is one instruction. Scaling is estimated from AVX2.
 pub const AVX512_VNNI: Counts = Counts {
     multiplies: 0.6,
     short_multiplies: 0.7,
+    scaled_multiplies: 0.62,
     byte_multiplies: 0.539,
     idle_steps: 0.856,
     cold_bytes: 0.189,
@@ -99,7 +105,8 @@ pub const AVX512_VNNI: Counts = Counts {
     lines_copied: 142.0,
     lines_finished: 18.2,
     vectors_copied: 4.99,
-    vectors_scaled: 5.0,
+    vectors_scaled: 4.5,
+    packets: 20.0,
     panel_vectors: 5.92,
     inputs_transposed: 0.545,
     outputs_transposed: 0.59,

@@ -19,7 +19,7 @@ const MAX_ROWS: usize = 1024;
 /// KCB, in words.
 const DEPTH: usize = 640;
 /// Below this many rows, reading the weights for each block starts to show.
-const FEW_ROWS: usize = 48;
+pub const FEW_ROWS: usize = 48;
 /// The most memory for a window.
 const WINDOW_BYTES: usize = 1280 << 10;
 /// KCB and NCB for im2col, whose copy should serve many columns. `matrixmultiply` rounds at each KCB, so it is fixed.

@@ -3,12 +3,13 @@
 use conv_pack::Layout;
 use conv_pack::cpu::Counts;
 
-use super::blocking::{ROWS, is_sliver, reads_in_place};
+use super::blocking::{FEW_ROWS, ROWS, is_sliver, reads_in_place};
 use crate::algo::balance::Balance;
 use crate::algo::counting::{
     PACKET_STEPS, TILE_STEPS, copies, panel_bytes, pixels_read, product_row, scaling, taps_inside, vectors,
     weight_reads,
 };
+use crate::exec::output_box::largest_box;
 use crate::kernel::scaled::Packets;
 use crate::kernel::word::{InputType, Word};
 use crate::layer::problem::Problem;
@@ -19,6 +20,19 @@ const LOST_AT_BORDERS: f64 = 0.7;
 const CORNERS_PER_STRIP: f64 = 4.0;
 /// Such a tile goes tap by tap, and choosing each row's input or zeros is worth this many segments.
 const CORNER_SEGMENTS: f64 = 4.0;
+/// A small run is taken to be cut into this many blocks, for the threads.
+const FEWEST_BLOCKS: f64 = 4.0;
+
+/// The pixels that are scaled for each output of a run with so many. Neighbouring blocks both copy the inputs that they share.
+fn scaled_per_output(problem: &Problem, outputs: f64) -> f64 {
+    let rows = ((outputs / FEWEST_BLOCKS) as usize).clamp(FEW_ROWS / 2, ROWS);
+    let [depth, height, width] = problem.output_size();
+    let extent =
+        largest_box([1, depth, height, width], [0, 1, 1, 2], |extent| extent.iter().product::<usize>() <= rows);
+    let in_windows = problem.window_pixels(extent) as f64 / extent.iter().product::<usize>() as f64;
+    // Im2col copies each tap that is not padding.
+    in_windows.min(problem.axes.iter().map(taps_inside).product())
+}
 
 pub fn counts(problem: &Problem, is_scaled: bool, batch: usize) -> Counts {
     // Where byte products saturate, few weights allow them.
@@ -69,11 +83,7 @@ pub fn counts(problem: &Problem, is_scaled: bool, batch: usize) -> Counts {
         group.segments += CORNER_SEGMENTS * corners * taps * panels;
     }
     if let Some(packets) = packets {
-        // Neighbouring blocks both copy the lines of input that they share.
-        let block_lines = (ROWS as f64 / across.output as f64).max((ROWS as f64).sqrt());
-        let shared_lines = ((down.kernel - 1) * down.dilation).saturating_sub(down.stride - 1) as f64;
-        let repeats = (1.0 + shared_lines / (block_lines * down.stride as f64)).min(down.kernel as f64);
-        group = group + scaling(problem, packets).times(batch as f64 * pixels_read(problem) * repeats);
+        group = group + scaling(problem, packets).times(pixels * scaled_per_output(problem, pixels));
     }
     let copies = copies(problem, f64::from(!in_place), across.kernel == 1 && across.stride > 2).times(batch as f64);
     group.times(problem.groups as f64)

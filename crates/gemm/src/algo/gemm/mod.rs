@@ -51,6 +51,10 @@ impl Candidate for ChannelsInLanes {
         self.algorithm
     }
 
+    fn is_scaled(&self) -> bool {
+        self.is_scaled
+    }
+
     fn check(&self, _: &Problem) -> Result<(), Refusal> {
         Ok(())
     }

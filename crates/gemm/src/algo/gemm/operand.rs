@@ -7,7 +7,7 @@ use conv_pack::Span;
 use crate::exec::input::{Reader, Window};
 use crate::exec::output_box::OutputBox;
 use crate::exec::scratch::spread_pitch;
-use crate::kernel::bounds::{dense_steps, offset};
+use crate::kernel::bounds::dense_steps;
 use crate::layer::problem::Problem;
 
 /// The three ways to get at a block, from the cheapest.
@@ -88,17 +88,13 @@ impl LeftOperand {
                 reader.read(block.images.clone(), spans, channels, (self.access == Access::Window).then_some(pitch));
             return (window, Addresses::in_window(problem, block, spans, window.steps));
         }
-        // The pixels of such a block are consecutive rows of the virtual matrix.
-        let ([planes, lines, pixels], [z, y, x]) = (problem.output_size(), &block.along);
-        let first = offset([block.images.start, z.start, y.start, x.start], dense_steps([1, planes, lines, pixels], 1));
         let pitch = spread_pitch(problem.cpu.word_bytes * depth);
         self.clear(problem, reader);
-        let wanted = [first..first + block.pixels(), words.clone()];
         let addresses = Addresses {
             origin: (words.start * problem.cpu.word_bytes).wrapping_neg(),
             row_steps: dense_steps(block.extent(), pitch),
             tap_steps: dense_steps(problem.kernel(), self.tap_bytes),
         };
-        (reader.read_im2col(problem, channels, self.tap_bytes, wanted, pitch), addresses)
+        (reader.read_im2col(problem, block, channels, self.tap_bytes, words.clone(), pitch), addresses)
     }
 }

@@ -12,7 +12,7 @@ use super::operand::Addresses;
 use super::pack::{GemmWeights, uses_matrixmultiply};
 use super::strips::{Segmenter, Strips};
 use super::zero_points::Seed;
-use crate::algo::balance::{Balance, scalings};
+use crate::algo::balance::{Balance, LEAST_GAIN, scalings};
 use crate::exec::division::Task;
 use crate::exec::input::{Input, Reader};
 use crate::exec::scaler::Scaler;
@@ -20,7 +20,7 @@ use crate::exec::schedule::Runner;
 use crate::exec::scratch::{Scratch, odd_lines};
 use crate::exec::split::Split;
 use crate::kernel::finish::Area;
-use crate::kernel::product::{NextPanels, Pass, Start, matrixmultiply};
+use crate::kernel::product::{InfinitySeed, NextPanels, Pass, Start, matrixmultiply};
 use crate::kernel::word::InputType;
 use crate::layer::check::Part;
 use crate::layer::problem::Problem;
@@ -60,7 +60,7 @@ impl Gemm {
     /// Whether scaled words are allowed for a problem, and quicker.
     pub fn gains_from_scaling(problem: &Problem) -> bool {
         let cycles = |is_scaled: bool| cost::counts(problem, is_scaled, 1).cycles(problem.cpu.prices);
-        scalings(problem).any(|is_scaled| cycles(is_scaled) < cycles(false))
+        scalings(problem).any(|is_scaled| is_scaled && cycles(true) * (1.0 + LEAST_GAIN) < cycles(false))
     }
 
     /// The same weights on other images, or in another layout.
@@ -214,7 +214,9 @@ impl Gemm {
                 pass.start = self.problem.cpu.run(seed);
             }
             if *has_infinities {
-                pass.seed_infinities(strip, segments, bytemuck::cast_slice_mut(sums), *pitch);
+                let sums = bytemuck::cast_slice_mut(sums);
+                self.problem.cpu.run(InfinitySeed { pass: &pass, strip, segments, sums, pitch: *pitch });
+                pass.start = Start::Sums;
             }
             let changes_nothing =
                 segments.is_empty() && matches!(pass.start, Start::Sums | Start::Apart) && pass.output.is_none();

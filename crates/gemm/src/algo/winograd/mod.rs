@@ -125,6 +125,10 @@ impl Candidate for TileSize {
         Algorithm::Winograd
     }
 
+    fn is_scaled(&self) -> bool {
+        self.is_scaled
+    }
+
     fn check(&self, problem: &Problem) -> Result<(), Refusal> {
         self.refusal.map_or(Ok(()), Err)?;
         let tiles = self.tiles(problem);

@@ -26,6 +26,7 @@ mod table;
 mod tile;
 mod weights;
 
+pub use infinities::InfinitySeed;
 pub use library::{MATRIXMULTIPLY_PANELS, matrixmultiply};
 pub use pass::{Pass, Start};
 pub use rows::{Row, RowTable, Segment, Strip};

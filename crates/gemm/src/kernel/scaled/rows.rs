@@ -12,6 +12,9 @@ const LEAST_NORM: f32 = 1e-15;
 /// A sum with this has no fraction, and its low 16 bits are the other term as an i16.
 const WHOLE: f32 = (3 << 22) as f32;
 
+/// The rows that share each load of the factors.
+const TOGETHER: usize = 4;
+
 /// Rows of channels on their way into packets. The steps from row to row are in words.
 pub struct RowScaling<'a> {
     pub packets: Packets,
@@ -39,156 +42,205 @@ impl RowScaling<'_> {
 
 struct Checked<'a>(RowScaling<'a>);
 
-/// One packet of a checked copy.
-#[derive(Clone, Copy)]
-struct Packet<'a> {
-    from: Cursor<'a, f32>,
-    factors: Cursor<'a, f32>,
-    channels: usize,
-    to: CursorMut<'a, u32>,
-}
-
 impl Routine for Checked<'_> {
     type Real = f32;
     type Output = bool;
 
-    /// It takes a packet for each lane at a time, so that their norms share one transposition, root and division.
     #[inline(always)]
     fn run<S: Simd<Real = f32>>(self, simd: S) -> bool {
         let RowScaling { packets, factors, rows, from, from_step, to, to_step } = self.0;
-        let pairs = packets.pairs();
-        let first = Packet { from: from.into(), factors: factors.into(), channels: 0, to: to.into() };
-        let mut batch = [first; MAX_LANES];
+        let to = CursorMut::from(to);
         let mut met_infinity = false;
-        let [mut row, mut index] = [0; 2];
-        while row < rows {
-            let mut squares = [simd.zero(); MAX_LANES];
-            let mut count = 0;
-            while count < S::LANES && row < rows {
-                let channels = packets.channels_of(index..index + 1);
-                batch[count] = Packet {
-                    from: first.from.skip(row * from_step + channels.start),
-                    factors: first.factors.skip(channels.start),
+        for row in (0..rows).step_by(MAX_LANES) {
+            for packet in 0..packets.count() {
+                let channels = packets.channels_of(packet..packet + 1);
+                let batch = Batch {
+                    rows: MAX_LANES.min(rows - row),
                     channels: channels.end - channels.start,
-                    to: first.to.skip(row * to_step + index * packets.words()),
+                    pairs: packets.pairs(),
+                    factors: Cursor::from(factors).skip(channels.start),
+                    from: Cursor::from(from).skip(row * from_step + channels.start),
+                    from_step,
+                    to: to.skip(row * to_step + packet * packets.words()),
+                    to_step,
                 };
                 // SAFETY: the slices were checked for these rows and packets.
-                squares[count] = unsafe { batch[count].squares(simd, pairs) };
-                count += 1;
-                index += 1;
-                if index == packets.count() {
-                    index = 0;
-                    row += 1;
-                }
-            }
-
-            simd.transpose(&mut squares);
-            let mut total = squares[0];
-            for lane in 1..S::LANES {
-                total = simd.add(total, squares[lane]);
-            }
-            let [mut norms, mut scales, mut inverses] = [[0.0_f32; MAX_LANES]; 3];
-            simd.store(&mut norms[..S::LANES], total);
-            for lane in 0..S::LANES {
-                norms[lane] = norms[lane].sqrt();
-                scales[lane] = norms[lane] * (1.0 / ROW_NORM) as f32;
-                inverses[lane] = 1.0 / scales[lane];
-            }
-
-            for lane in 0..count {
-                // SAFETY: the packet is one of the checked rows.
-                unsafe {
-                    if norms[lane] < LEAST_NORM || norms[lane] == f32::INFINITY {
-                        met_infinity |= batch[lane].round_out_of_range(pairs);
-                    } else {
-                        batch[lane].round(simd, pairs, inverses[lane]);
-                        batch[lane].to.skip(pairs).write(scales[lane]);
-                    }
-                }
+                met_infinity |= unsafe { batch.copy(simd) };
             }
         }
         met_infinity
     }
 }
 
-/// The safety contract of each method: the packet lies in its slices, and has at most twice `pairs` channels.
-impl Packet<'_> {
-    /// The pairs that fill whole vectors, and have both their channels.
-    #[inline(always)]
-    fn whole_pairs<S: Simd>(self, pairs: usize) -> usize {
-        self.channels.saturating_sub(pairs) / S::LANES * S::LANES
-    }
+/// The same packet of up to [`MAX_LANES`] rows, whose norms share their transposition, root and division.
+///
+/// Each method's safety contract is that these packets lie in their slices.
+#[derive(Clone, Copy)]
+struct Batch<'a> {
+    rows: usize,
+    channels: usize,
+    pairs: usize,
+    factors: Cursor<'a, f32>,
+    from: Cursor<'a, f32>,
+    from_step: usize,
+    to: CursorMut<'a, u32>,
+    to_step: usize,
+}
 
-    /// A vector of channels times their factors.
-    #[inline(always)]
-    unsafe fn load<S: Simd>(self, simd: S, channel: usize) -> S::Vector {
-        // SAFETY: the caller names a whole vector of the packet's channels.
-        unsafe { simd.mul(self.from.skip(channel).load(simd), self.factors.skip(channel).load(simd)) }
-    }
+/// Evaluates `$body` for each vector of a batch's pairs, with the numbers of channels in its low and its high halves.
+/// They are constants in all but the last turns.
+macro_rules! for_each_vector {
+    ($batch:ident, $lanes:expr, |$pair:ident, $lows:ident, $highs:ident| $body:block) => {
+        let with_both_channels = $batch.channels.saturating_sub($batch.pairs);
+        let mut $pair = 0;
+        while $pair + $lanes <= with_both_channels {
+            let [$lows, $highs] = [$lanes; 2];
+            $body
+            $pair += $lanes;
+        }
+        while $pair < $batch.pairs {
+            let $lows = $batch.pairs.min($batch.channels).saturating_sub($pair).min($lanes);
+            let $highs = with_both_channels.saturating_sub($pair).min($lanes);
+            $body
+            $pair += $lanes;
+        }
+    };
+}
 
-    /// As `load`, with zeros from the channel `end` on, or from the packet's own end.
+impl Batch<'_> {
+    /// Tells whether it met an infinity.
     #[inline(always)]
-    unsafe fn load_until<S: Simd>(self, simd: S, channel: usize, end: usize) -> S::Vector {
-        let count = end.min(self.channels).saturating_sub(channel).min(S::LANES);
-        if count == 0 {
-            return simd.zero();
-        }
-        // SAFETY: these are channels of the packet.
-        unsafe {
-            simd.mul(self.from.skip(channel).load_part(simd, count), self.factors.skip(channel).load_part(simd, count))
-        }
-    }
-
-    /// A vector whose lanes add up to the square of the norm.
-    #[inline(always)]
-    unsafe fn squares<S: Simd>(self, simd: S, pairs: usize) -> S::Vector {
-        let [mut lows, mut highs] = [simd.zero(); 2];
-        let mut pair = 0;
-        while pair < self.whole_pairs::<S>(pairs) {
-            // SAFETY: the packet has both vectors.
-            let [low, high] = unsafe { [self.load(simd, pair), self.load(simd, pairs + pair)] };
-            lows = simd.mul_add(low, low, lows);
-            highs = simd.mul_add(high, high, highs);
-            pair += S::LANES;
-        }
-        while pair < pairs {
+    unsafe fn copy<S: Simd<Real = f32>>(self, simd: S) -> bool {
+        let mut squares = [simd.zero(); MAX_LANES];
+        for (first, squares) in (0..self.rows).step_by(TOGETHER).zip(squares.as_chunks_mut().0) {
             // SAFETY: passed on from the caller.
-            let [low, high] =
-                unsafe { [self.load_until(simd, pair, pairs), self.load_until(simd, pairs + pair, 2 * pairs)] };
-            lows = simd.mul_add(low, low, lows);
-            highs = simd.mul_add(high, high, highs);
-            pair += S::LANES;
+            *squares = unsafe { self.squares(simd, self.rows_from(first)) };
         }
-        simd.add(lows, highs)
+
+        let mut norms = [0.0_f32; MAX_LANES];
+        for first in (0..MAX_LANES).step_by(S::LANES) {
+            let mut square = [simd.zero(); MAX_LANES];
+            square[..S::LANES].copy_from_slice(&squares[first..][..S::LANES]);
+            simd.transpose(&mut square);
+            let mut total = square[0];
+            for lane in 1..S::LANES {
+                total = simd.add(total, square[lane]);
+            }
+            simd.store(&mut norms[first..][..S::LANES], total);
+        }
+        let [mut scales, mut inverses] = [[0.0_f32; MAX_LANES]; 2];
+        let mut out_of_range = 0_u32;
+        for row in 0..MAX_LANES {
+            norms[row] = norms[row].sqrt();
+            scales[row] = norms[row] * (1.0 / ROW_NORM) as f32;
+            inverses[row] = 1.0 / scales[row];
+            out_of_range |= u32::from((norms[row] < LEAST_NORM) | (norms[row] == f32::INFINITY)) << row;
+        }
+
+        for first in (0..self.rows).step_by(TOGETHER) {
+            // SAFETY: passed on from the caller.
+            unsafe { self.round(simd, self.rows_from(first), &scales, &inverses) };
+        }
+        let mut met_infinity = false;
+        out_of_range &= (1 << self.rows) - 1;
+        while out_of_range != 0 {
+            // SAFETY: this is one of the rows.
+            met_infinity |= unsafe { self.round_out_of_range(out_of_range.trailing_zeros() as usize) };
+            out_of_range &= out_of_range - 1;
+        }
+        met_infinity
     }
 
-    /// Writes the pairs, given the inverse of the scale.
+    /// The rows that go together. Past the end, the last one is done again.
     #[inline(always)]
-    unsafe fn round<S: Simd<Real = f32>>(self, simd: S, pairs: usize, inverse: f32) {
-        let inverse = simd.splat(inverse);
-        let mut pair = 0;
-        // SAFETY: the packet has these channels and words.
-        unsafe {
-            while pair < self.whole_pairs::<S>(pairs) {
-                let words = paired(simd, self.load(simd, pair), self.load(simd, pairs + pair), inverse);
-                self.to.skip(pair).write(words);
-                pair += S::LANES;
-            }
-            while pair < pairs {
-                let low = self.load_until(simd, pair, pairs);
-                let high = self.load_until(simd, pairs + pair, 2 * pairs);
-                let count = (pairs - pair).min(S::LANES);
-                self.to.skip(pair).store_part(simd, count, S::LANES, paired(simd, low, high, inverse));
-                pair += S::LANES;
-            }
+    fn rows_from(self, first: usize) -> [usize; TOGETHER] {
+        std::array::from_fn(|index| (first + index).min(self.rows - 1))
+    }
+
+    /// For each row, `count` channels from `first` on times their factors, and then zeros.
+    #[inline(always)]
+    unsafe fn load<S: Simd>(
+        self,
+        simd: S,
+        rows: [usize; TOGETHER],
+        first: usize,
+        count: usize,
+    ) -> [S::Vector; TOGETHER] {
+        let mut values = [simd.zero(); TOGETHER];
+        if count == 0 {
+            return values;
         }
+        macro_rules! load {
+            ($cursor:expr) => {
+                // SAFETY: the caller names channels of the packets.
+                unsafe { if count == S::LANES { $cursor.load(simd) } else { $cursor.load_part(simd, count) } }
+            };
+        }
+        let factors = load!(self.factors.skip(first));
+        for index in 0..TOGETHER {
+            values[index] = simd.mul(load!(self.from.skip(rows[index] * self.from_step).skip(first)), factors);
+        }
+        values
+    }
+
+    /// For each row, a vector whose lanes add up to the square of its norm.
+    #[inline(always)]
+    unsafe fn squares<S: Simd>(self, simd: S, rows: [usize; TOGETHER]) -> [S::Vector; TOGETHER] {
+        let mut sums = [simd.zero(); TOGETHER];
+        for_each_vector!(self, S::LANES, |pair, lows, highs| {
+            // SAFETY: these are channels of the packets.
+            let [low, high] =
+                unsafe { [self.load(simd, rows, pair, lows), self.load(simd, rows, self.pairs + pair, highs)] };
+            for index in 0..TOGETHER {
+                sums[index] = simd.mul_add(high[index], high[index], simd.mul_add(low[index], low[index], sums[index]));
+            }
+        });
+        sums
+    }
+
+    /// Writes the packets of some rows, given the scales of all and their inverses.
+    #[inline(always)]
+    unsafe fn round<S: Simd<Real = f32>>(
+        self,
+        simd: S,
+        rows: [usize; TOGETHER],
+        scales: &[f32; MAX_LANES],
+        inverses: &[f32; MAX_LANES],
+    ) {
+        let whole = simd.splat(WHOLE);
+        let mut factors = [simd.zero(); TOGETHER];
+        let mut words = [self.to; TOGETHER];
+        for index in 0..TOGETHER {
+            factors[index] = simd.splat(inverses[rows[index] % MAX_LANES]);
+            words[index] = self.to.skip(rows[index] * self.to_step);
+            // SAFETY: a packet ends with its scale.
+            unsafe { words[index].skip(self.pairs).write(scales[rows[index] % MAX_LANES]) };
+        }
+        for_each_vector!(self, S::LANES, |pair, lows, highs| {
+            // SAFETY: these are channels of the packets.
+            let [low, high] =
+                unsafe { [self.load(simd, rows, pair, lows), self.load(simd, rows, self.pairs + pair, highs)] };
+            for index in 0..TOGETHER {
+                let low = simd.and(simd.mul_add(low[index], factors[index], whole), simd.splat_i32(0xffff));
+                let high = simd.shift_left(simd.mul_add(high[index], factors[index], whole), simd.splat_i32(16));
+                let to = words[index].skip(pair);
+                // SAFETY: these are pairs of the packet.
+                unsafe {
+                    match lows == S::LANES {
+                        true => to.write(simd.or(low, high)),
+                        false => to.store_part(simd, (self.pairs - pair).min(S::LANES), S::LANES, simd.or(low, high)),
+                    }
+                }
+            }
+        });
     }
 
     /// Writes a packet without a NaN whose squares leave the range of f32, and tells whether it holds an infinity.
     #[inline(never)]
-    unsafe fn round_out_of_range(self, pairs: usize) -> bool {
+    unsafe fn round_out_of_range(self, row: usize) -> bool {
+        let pairs = self.pairs;
         // SAFETY: the packet has these channels.
-        let input = |channel: usize| unsafe { self.from.skip(channel).read() };
+        let input = |channel: usize| unsafe { self.from.skip(row * self.from_step + channel).read() };
         let mut words = [0_u32; MAX_CHANNELS / 2 + 1];
         let mut is_infinite = false;
         // Zeros are common, and need no more than this.
@@ -209,16 +261,8 @@ impl Packet<'_> {
         }
         for (index, &word) in words[..=pairs].iter().enumerate() {
             // SAFETY: the packet has its pairs and its scale.
-            unsafe { self.to.skip(index).write(word) };
+            unsafe { self.to.skip(row * self.to_step + index).write(word) };
         }
         is_infinite
     }
-}
-
-/// Words whose halves are two vectors times `inverse`, rounded.
-#[inline(always)]
-fn paired<S: Simd<Real = f32>>(simd: S, low: S::Vector, high: S::Vector, inverse: S::Vector) -> S::Vector {
-    let low = simd.mul_add(low, inverse, simd.splat(WHOLE));
-    let high = simd.mul_add(high, inverse, simd.splat(WHOLE));
-    simd.or(simd.and(low, simd.splat_i32(0xffff)), simd.shift_left(high, simd.splat_i32(16)))
 }
