@@ -15,10 +15,12 @@ use super::zero_points::Seed;
 use crate::algo::balance::{Balance, LEAST_GAIN, scalings};
 use crate::exec::division::Task;
 use crate::exec::input::{Input, Reader};
+use crate::exec::output_box::OutputBox;
 use crate::exec::scaler::Scaler;
 use crate::exec::schedule::Runner;
 use crate::exec::scratch::{Scratch, odd_lines};
 use crate::exec::split::Split;
+use crate::kernel::bounds::{dense_steps, offset};
 use crate::kernel::finish::Area;
 use crate::kernel::product::{InfinitySeed, NextPanels, Pass, Start, matrixmultiply};
 use crate::kernel::word::InputType;
@@ -136,6 +138,25 @@ impl Gemm {
         }
     }
 
+    /// The blocks of the depth, without those that meet only padding in all rows of a box. The first and the last stay,
+    /// since they start and finish the sums.
+    fn depth_blocks(&self, block: &OutputBox) -> impl Iterator<Item = Range<usize>> + use<> {
+        let Gemm { problem, weights, blocking } = self;
+        let (words, step) = (weights.matrices.depth, blocking.depth);
+        let last = (words - 1) / step;
+        let mut between = 1..last;
+        if last > 1 && weights.finite && !uses_matrixmultiply(problem) {
+            let steps = dense_steps(problem.kernel(), weights.tap_words);
+            let first_taps = [0, 1, 2].map(|axis| problem.axes[axis].taps(block.along[axis].end - 1).start);
+            let last_taps =
+                [0, 1, 2].map(|axis| problem.axes[axis].taps(block.along[axis].start).end.saturating_sub(1));
+            let end = offset(last_taps, steps) + weights.tap_words;
+            between = (offset(first_taps, steps) / step).max(1)..end.div_ceil(step).min(last);
+        }
+        let numbers = std::iter::once(0).chain(between).chain((last > 0).then_some(last));
+        numbers.map(move |number| number * step..words.min((number + 1) * step))
+    }
+
     /// MCB rows and NCB columns, KCB words of the depth at a time. Without an area, the results stay in the sums.
     fn run_block(&self, task: &Task<'_>, area: Option<&Area<'_>>, reader: &mut Reader<'_>, buffers: &mut Buffers<'_>) {
         let Gemm { problem, weights, blocking } = self;
@@ -145,8 +166,8 @@ impl Gemm {
         let words = weights.matrices.depth;
         let pitch = buffers.pitch;
         let input_zero = self.input_type().value_of(reader.tensor.conversion.padding());
-        for start in (0..words).step_by(blocking.depth).take_while(|_| !self.is_left(task)) {
-            let depth = start..words.min(start + blocking.depth);
+        for depth in self.depth_blocks(block).take_while(|_| !self.is_left(task)) {
+            let start = depth.start;
             let channels = group * problem.channels..(group + 1) * problem.channels;
             let (window, addresses) =
                 blocking.operand.read(problem, reader, (block, channels), (&depth, blocking.depth));
