@@ -129,20 +129,42 @@ impl<'a> Output<'a> {
 
     /// Finishes all of it from sums whose columns lie side by side. A vector must be readable from each column.
     pub fn finish(&self, sums: Sums<'_>) {
-        let size = self.whole.extent();
         let channel_step = if self.problem.phases_last { self.problem.phases() } else { 1 };
         let mut done = 0;
         while done < self.columns {
             let Stretch { places, channels, columns, phase_steps } = self.stretch_from(self.first_column + done);
             let [z, y, x] = [0, 1, 2].map(|axis| phase_steps[axis].unwrap_or(sums.steps[axis + 1]));
-            let steps = [sums.steps[0], z, y, x];
-            let skipped = [0, 1, 2, 3].map(|axis| places[axis].inside(size[axis]).start);
-            let places = [0, 1, 2, 3].map(|axis| places[axis].clipped(size[axis]));
-            if places.iter().all(|span| span.count > 0) {
-                let words = &sums.words[(offset(skipped, steps) + done) * self.problem.cpu.word_bytes..];
-                self.whole.select(places, channels).finish(Sums { words, steps, channel_step, ..sums });
-            }
+            let words = &sums.words[done * self.problem.cpu.word_bytes..];
+            self.finish_inside(places, channels, Sums { words, steps: [sums.steps[0], z, y, x], channel_step, ..sums });
             done += columns;
+        }
+    }
+
+    /// Whether it has just the two columns of [woven phases](Problem::has_woven_phases).
+    pub fn is_woven(&self) -> bool {
+        self.problem.has_woven_phases()
+            && self.columns == 2
+            && self.first_column.is_multiple_of(2)
+            && self.places[3].step == 1
+    }
+
+    /// Finishes such columns from lines in which their sums take turns, as their outputs do.
+    pub fn finish_woven(&self, sums: Sums<'_>) {
+        assert!(self.is_woven());
+        let Stretch { mut places, channels, .. } = self.columns(0..1).stretch_from(self.first_column);
+        places[3] = Span { count: 2 * places[3].count, step: 1, ..places[3] };
+        self.finish_inside(places, channels, sums);
+    }
+
+    /// Finishes what the padding does not cut off a box.
+    #[inline]
+    fn finish_inside(&self, places: [Span; 4], channels: Range<usize>, sums: Sums<'_>) {
+        let size = self.whole.extent();
+        let skipped = [0, 1, 2, 3].map(|axis| places[axis].inside(size[axis]).start);
+        let places = [0, 1, 2, 3].map(|axis| places[axis].clipped(size[axis]));
+        if places.iter().all(|span| span.count > 0) {
+            let words = &sums.words[offset(skipped, sums.steps) * self.problem.cpu.word_bytes..];
+            self.whole.select(places, channels).finish(Sums { words, ..sums });
         }
     }
 }

@@ -104,6 +104,12 @@ impl Problem {
         if self.phases_last { [1, self.phases()] } else { [self.phase_filters(), 1] }
     }
 
+    /// Whether each pair of columns is the two phases of a filter that take turns along a line of the output.
+    pub fn has_woven_phases(&self) -> bool {
+        let Placement { step, phases, phase_step, .. } = self.placement[2];
+        [step, phases, phase_step] == [2, 2, 1] && self.column_steps()[0] == 1
+    }
+
     /// Whether some columns lack a tap.
     pub fn is_ragged(&self) -> bool {
         self.placement.iter().any(|along| along.short > 0)

@@ -1,6 +1,6 @@
 //! The shapes of tiles, blocks and pieces. The pieces fix the order of the taps, so they follow the filter alone.
 
-use conv_pack::Axis;
+use conv_pack::{Axis, Layout};
 
 use super::plane::Plane;
 use crate::exec::output_box::largest_box;
@@ -31,6 +31,12 @@ pub fn piece_of([depth, height, width]: [usize; 3]) -> [usize; 3] {
     let across = even(width, PIECE_TERMS / height.min(24));
     let down = even(height, PIECE_TERMS / across);
     [even(depth, PIECE_TERMS / (down * across)), down, across]
+}
+
+/// Whether the sums of two phases are woven into one line, which is then stored in whole vectors. A CPU with masks stores
+/// each phase quickly enough by itself.
+pub fn weaves(problem: &Problem) -> bool {
+    problem.has_woven_phases() && problem.layout == Layout::Nchw && !problem.cpu.masks_lanes
 }
 
 impl Blocking {

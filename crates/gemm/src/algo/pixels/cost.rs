@@ -3,7 +3,7 @@
 use conv_pack::cpu::Counts;
 use conv_pack::{Axis, Layout};
 
-use super::blocking::{BLOCK_FILTERS, Blocking};
+use super::blocking::{BLOCK_FILTERS, Blocking, weaves};
 use crate::algo::counting::{IN_A_PLANE, TILE_STEPS, scattering, vectors};
 use crate::kernel::pixels::SLOTS;
 use crate::layer::problem::Problem;
@@ -62,6 +62,7 @@ pub fn counts(problem: &Problem) -> Counts {
     let line = Counts { lines_copied: calls, ..copy };
     let outputs = match pitch(problem.phase_filters()).saturating_mul(problem.placement[2].step) {
         1 => vectors_moved(problem.output_pixels() as f64),
+        _ if weaves(problem) => vectors_moved(2.0 * problem.output_pixels() as f64),
         // A lone store through the epilogue is worth two copies.
         step => elements_moved(2.0 * scattering(problem, step) * problem.output_pixels() as f64),
     };

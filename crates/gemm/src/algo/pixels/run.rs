@@ -3,10 +3,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use conv_pack::cpu::MAX_LANES;
+use conv_pack::cpu::{MAX_LANES, Real};
 use conv_pack::{Axis, Result, Tensor};
 
-use super::blocking::{BLOCK_FILTERS, Blocking};
+use super::blocking::{BLOCK_FILTERS, Blocking, weaves};
 use super::pack::PieceWeights;
 use super::plane::Plane;
 use crate::exec::ahead::coming;
@@ -42,6 +42,8 @@ pub struct PixelBuffers<'a> {
     plane: &'a mut [u8],
     weights: &'a mut [u8],
     sums: &'a mut [u8],
+    /// The sums of two phases, taking turns.
+    woven: &'a mut [u8],
 }
 
 impl Pixels {
@@ -111,7 +113,8 @@ impl Pixels {
         let words =
             [self.plane.words(), filters * self.weights.taps(), filters * odd_lines(height * width) + MAX_LANES];
         let [plane, weights, sums] = words.map(|words| scratch.take(words * self.problem.cpu.word_bytes));
-        PixelBuffers { plane, weights, sums }
+        let woven = if weaves(&self.problem) { 2 * height * width + MAX_LANES } else { 0 };
+        PixelBuffers { plane, weights, sums, woven: scratch.take(woven * self.problem.cpu.word_bytes) }
     }
 
     /// Computes the sums of one block, which starts at this output of an image, for some filters of a group. It tells whether
@@ -122,7 +125,7 @@ impl Pixels {
         (image, start): (usize, [usize; 3]),
         (group, filters): (usize, Range<usize>),
         output: &Output<'_>,
-        PixelBuffers { plane, weights, sums }: &mut PixelBuffers<'_>,
+        PixelBuffers { plane, weights, sums, .. }: &mut PixelBuffers<'_>,
         cancel: &Cancel,
     ) -> bool {
         let (Pixels { problem, blocking, .. }, [_, _, height, width]) = (self, output.extent());
@@ -180,6 +183,41 @@ impl Pixels {
         true
     }
 
+    /// Finishes the last block.
+    fn finish(&self, output: Output<'_>, buffers: &mut PixelBuffers<'_>) {
+        let mut filter = 0;
+        while filter < output.column_count() {
+            let pair = output.columns(filter..output.column_count().min(filter + 2));
+            if weaves(&self.problem) && pair.is_woven() {
+                match self.problem.cpu.has_doubles() {
+                    true => self.finish_woven::<f64>(filter, pair, buffers),
+                    false => self.finish_woven::<f32>(filter, pair, buffers),
+                }
+                filter += 2;
+            } else {
+                pair.columns(0..1).finish(self.sums(filter, buffers));
+                filter += 1;
+            }
+        }
+    }
+
+    fn finish_woven<T: Real>(
+        &self,
+        filter: usize,
+        pair: Output<'_>,
+        PixelBuffers { sums, woven, .. }: &mut PixelBuffers<'_>,
+    ) {
+        let [filter_pitch, line_pitch] = self.pitches();
+        let [_, _, height, width] = pair.extent();
+        let sums: &[T] = bytemuck::cast_slice(sums);
+        let woven: &mut [T] = bytemuck::cast_slice_mut(woven);
+        for (y, line) in woven.as_chunks_mut().0.chunks_mut(width).take(height).enumerate() {
+            let [even, odd] = [filter, filter + 1].map(|filter| &sums[filter * filter_pitch + y * line_pitch..]);
+            line.iter_mut().zip(even.iter().zip(odd)).for_each(|(both, (&even, &odd))| *both = [even, odd]);
+        }
+        pair.finish_woven(Sums { floats: true, ..Sums::new(woven, [0, 0, 2 * width, 1]) });
+    }
+
     /// The first tap of each piece along an axis, without those that only meet padding from `count` outputs.
     #[inline]
     fn pieces(&self, index: usize, first: usize, count: usize) -> std::iter::StepBy<Range<usize>> {
@@ -227,9 +265,7 @@ impl Runner for Pixels {
             let start = (task.block().images.start, task.block().along.each_ref().map(|outputs| outputs.start));
             let output = task.output();
             if self.add_up(&tensor, start, (task.group(), task.columns()), &output, &mut buffers, task.cancel()) {
-                for filter in 0..output.column_count() {
-                    output.columns(filter..filter + 1).finish(self.sums(filter, &buffers));
-                }
+                self.finish(output, &mut buffers);
             }
         }
     }
