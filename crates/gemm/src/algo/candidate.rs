@@ -20,9 +20,9 @@ pub trait Candidate: Display {
     /// The work of one core for a batch.
     fn counts(&self, problem: &Problem, batch: usize) -> Counts;
 
-    /// Whether it only lies between coarser ones of its algorithm, which come before it. Those tell if it is worth a look.
-    fn is_refinement(&self) -> bool {
-        false
+    /// Part of that work, if it is much quicker to count. The planner asks no more of a candidate that loses by this alone.
+    fn least_counts(&self, _: &Problem, _batch: usize) -> Counts {
+        Counts::default()
     }
 
     /// The share of its time that it must save to be taken, if its packing is not one of the few that serve all sizes.

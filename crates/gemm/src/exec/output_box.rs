@@ -50,3 +50,17 @@ pub fn largest_box(size: [usize; 4], weights: [usize; 4], fits: impl Fn([usize; 
     }
     extent
 }
+
+/// Cuts a box of this size into parts of at most `extent`, in row-major order.
+pub fn parts(size: [usize; 3], extent: [usize; 3]) -> impl Iterator<Item = [Range<usize>; 3]> {
+    let mut next = (!size.contains(&0)).then_some([0; 3]);
+    std::iter::from_fn(move || {
+        let part = next
+            .map(|first| [0, 1, 2].map(|axis| first[axis]..first[axis] + extent[axis].min(size[axis] - first[axis])))?;
+        next = (0..3).rfind(|&axis| part[axis].end < size[axis]).map(|moved| {
+            [0, 1, 2]
+                .map(|axis| if axis < moved { part[axis].start } else { usize::from(axis == moved) * part[axis].end })
+        });
+        Some(part)
+    })
+}

@@ -29,19 +29,36 @@ impl Scale {
     }
 }
 
+/// The first 32 bits of a magnitude, of which the lowest is also set if any later one is.
+#[inline(always)]
+fn first_bits<T: Real>(value: T) -> u32 {
+    let value = [value];
+    let halves: &[u32] = bytemuck::must_cast_slice(&value);
+    halves[T::HALVES - 1] & MAGNITUDE | u32::from(T::IS_DOUBLE && halves[0] & MAGNITUDE != 0)
+}
+
+#[inline(always)]
+fn level_of_bits(bits: u32) -> Level {
+    (bits >> 16) as Level | Level::from(bits & 0xffff != 0)
+}
+
 #[inline(always)]
 pub fn level<T: Real>(value: T) -> Level {
-    highest_among(&[value])
+    level_of_bits(first_bits(value))
 }
 
 #[inline(always)]
 pub fn highest_among<T: Real>(values: &[T]) -> Level {
-    let mut highest = 0;
-    for halves in bytemuck::must_cast_slice::<T, u32>(values).chunks_exact(T::HALVES) {
-        let has_rest = T::IS_DOUBLE && halves[0] & MAGNITUDE != 0;
-        highest = (halves[T::HALVES - 1] & MAGNITUDE | u32::from(has_rest)).max(highest);
+    let (chunks, rest) = values.as_chunks::<8>();
+    let mut highest = rest.iter().fold(0, |highest, &value| first_bits(value).max(highest));
+    if !chunks.is_empty() {
+        let mut lanes = [0; 8];
+        for chunk in chunks {
+            lanes.iter_mut().zip(chunk).for_each(|(lane, &value)| *lane = first_bits(value).max(*lane));
+        }
+        highest = lanes.into_iter().fold(highest, u32::max);
     }
-    (highest >> 16) as Level | Level::from(highest & 0xffff != 0)
+    level_of_bits(highest)
 }
 
 /// The least magnitude whose first bits are this level.

@@ -7,6 +7,8 @@
 //! Transforming the weights can take ten runs, and neighbouring sizes have different cheapest tiles at nearly the same cost. So
 //! each algorithm has a few usual tiles, and any other bears a *handicap*. A layer whose sizes change then meets few packings.
 
+use std::cmp::Reverse;
+
 use conv_pack::cpu::Counts;
 use conv_pack::{Error, Result};
 
@@ -19,9 +21,6 @@ use crate::layer::description::Layer;
 use crate::layer::problem::Problem;
 
 const MAX_TRANSFORMED_BYTES: usize = 256 << 20;
-
-/// Refinements are taken to be at most this many times as fast as the best coarse candidate of their algorithm.
-const REFINED_GAIN: f64 = 2.0;
 
 /// The cycles that packing takes for each byte of transformed weights. No handicap is larger than that.
 const PACKING_CYCLES: f64 = 3.0;
@@ -37,6 +36,7 @@ pub struct Choice<'a> {
     pub cycles: f64,
     /// The cycles with the handicap, by which it is ranked.
     score: f64,
+    place: usize,
 }
 
 impl Choice<'_> {
@@ -66,62 +66,108 @@ fn check(layer: &Layer, candidate: &dyn Candidate, problems: &[Problem]) -> Resu
     Refusal::WeightMemory(bytes, limit as usize).unless(bytes < limit).map(|()| bytes)
 }
 
-fn is_hopeless(algorithm: Algorithm, choices: &[Choice<'_>]) -> bool {
-    let own = choices.iter().filter(|choice| choice.candidate.algorithm() == algorithm);
-    let least = own.map(|choice| choice.cycles).reduce(f64::min);
-    // The weights may yet rule out a candidate that is neither plain nor a transform.
-    let mut rivals =
-        choices.iter().filter(|other| other.candidate.is_plain() || other.candidate.algorithm() != Algorithm::Direct);
-    least.is_some_and(|least| rivals.any(|other| REFINED_GAIN * other.cycles < least))
+/// The cycles with a handicap, for transformed weights of this size.
+fn score(cycles: f64, handicap: f64, bytes: f64) -> f64 {
+    cycles + (handicap * cycles).min(PACKING_CYCLES * bytes)
 }
 
-/// The choices that the layer's shape and options allow, from the cheapest, and why each of the others is out.
-/// Unless it is `thorough`, it leaves out refinements that have no hope: costing them can take longer than a small run.
-fn rank<'a>(layer: &Layer, checked: &'a Checked<'a>, thorough: bool) -> (Vec<Choice<'a>>, Vec<Refusal>) {
-    let (mut choices, mut refusals) = (Vec::new(), Vec::new());
-    let whole = checked.whole.for_deciding();
-    for parts in &checked.lowerings {
-        let problems: Vec<Problem> = parts.iter().map(|part| part.problem.for_deciding()).collect();
-        let candidates = candidates(problems.first().unwrap_or(&whole)).into_iter();
-        let first = choices.len();
-        let joins_more = |other: &Vec<Part<'_>>| matches!(&other[..], [part, ..] if other.len() < parts.len() && !part.problem.is_ragged());
-        let lowering_handicap = if checked.lowerings.iter().any(joins_more) { APART_HANDICAP } else { 0.0 };
-        for candidate in candidates.filter(|each| [Algorithm::Auto, each.algorithm()].contains(&layer.algorithm)) {
-            if !thorough && candidate.is_refinement() && is_hopeless(candidate.algorithm(), &choices[first..]) {
-                continue;
-            }
-            let bytes = match check(layer, &*candidate, &problems) {
-                Ok(bytes) => bytes,
-                Err(refusal) => {
-                    refusals.push(refusal);
+/// A candidate whose work has not been counted yet.
+struct Waiting {
+    candidate: Box<dyn Candidate>,
+    lowering: usize,
+    /// Its place among all candidates, which breaks ties.
+    place: usize,
+    handicap: f64,
+    least_score: f64,
+}
+
+/// The choices that the layer's shape and options allow, from the cheapest.
+///
+/// Counting the work of every candidate can take longer than a small run. So one is counted only when the least that it
+/// could cost is no more than the best of the others.
+struct Ranking<'a, 'b> {
+    layer: &'b Layer,
+    checked: &'a Checked<'a>,
+    /// The problems of each lowering, as they are decided by.
+    problems: Vec<Vec<Problem>>,
+    /// Both lists end with the cheapest.
+    waiting: Vec<Waiting>,
+    counted: Vec<Choice<'a>>,
+    /// Why candidates are out, with their places.
+    refusals: Vec<(usize, Refusal)>,
+}
+
+impl<'a, 'b> Ranking<'a, 'b> {
+    fn new(layer: &'b Layer, checked: &'a Checked<'a>) -> Self {
+        let whole = checked.whole.for_deciding();
+        let of_parts = |parts: &Vec<Part<'_>>| parts.iter().map(|part| part.problem.for_deciding()).collect();
+        let problems: Vec<Vec<Problem>> = checked.lowerings.iter().map(of_parts).collect();
+        let mut waiting = Vec::new();
+        for (lowering, own) in problems.iter().enumerate() {
+            let first = own.first().unwrap_or(&whole);
+            let joins_more = |other: &Vec<Problem>| other.len() < own.len() && !other.iter().any(Problem::is_ragged);
+            let lowering_handicap = if problems.iter().any(joins_more) { APART_HANDICAP } else { 0.0 };
+            for candidate in candidates(first) {
+                if ![Algorithm::Auto, candidate.algorithm()].contains(&layer.algorithm) {
                     continue;
                 }
-            };
-            let counts = problems
-                .iter()
-                .fold(Counts::default(), |all, problem| all + candidate.counts(problem, layer.expected_batch));
-            let cycles = counts.cycles(whole.cpu.prices);
-            let handicap = lowering_handicap + candidate.handicap(problems.first().unwrap_or(&whole));
-            let least_gain = if candidate.is_scaled() { LEAST_GAIN } else { 0.0 };
-            let score = cycles * (1.0 + least_gain) + (handicap * cycles).min(PACKING_CYCLES * bytes);
-            choices.push(Choice { candidate, parts, counts, cycles, score });
+                // The parts of a layer differ by a tap or an output.
+                let least = candidate.least_counts(first, layer.expected_batch).times(own.len() as f64);
+                let handicap = lowering_handicap + candidate.handicap(first);
+                let least_score = score(least.cycles(whole.cpu.prices), handicap, least.cold_bytes);
+                waiting.push(Waiting { candidate, lowering, place: waiting.len(), handicap, least_score });
+            }
+        }
+        // Floats that are not negative are in the order of their bits.
+        waiting.sort_unstable_by_key(|waiting| Reverse((waiting.least_score.to_bits(), waiting.place)));
+        Ranking { layer, checked, problems, waiting, counted: Vec::new(), refusals: Vec::new() }
+    }
+
+    fn count(&mut self, Waiting { candidate, lowering, place, handicap, .. }: Waiting) {
+        let problems = &self.problems[lowering];
+        let bytes = match check(self.layer, &*candidate, problems) {
+            Ok(bytes) => bytes,
+            Err(refusal) => return self.refusals.push((place, refusal)),
+        };
+        let batch = self.layer.expected_batch;
+        let counts = problems.iter().fold(Counts::default(), |all, problem| all + candidate.counts(problem, batch));
+        let cycles = counts.cycles(self.checked.whole.cpu.deciding().prices);
+        let parts = &self.checked.lowerings[lowering];
+        let least_gain = if candidate.is_scaled() { LEAST_GAIN } else { 0.0 };
+        let score = score(cycles, handicap, bytes) + least_gain * cycles;
+        let choice = Choice { candidate, parts, counts, cycles, score, place };
+        let index = self.counted.partition_point(|other| (other.score, other.place) > (score, place));
+        self.counted.insert(index, choice);
+    }
+}
+
+impl<'a> Iterator for Ranking<'a, '_> {
+    type Item = Choice<'a>;
+
+    fn next(&mut self) -> Option<Choice<'a>> {
+        loop {
+            let best = self.counted.last().map_or(f64::INFINITY, |choice| choice.score);
+            match self.waiting.pop_if(|waiting| waiting.least_score <= best) {
+                Some(waiting) => self.count(waiting),
+                None => return self.counted.pop(),
+            }
         }
     }
-    // Floats that are not negative are in the order of their bits.
-    choices.sort_by_cached_key(|choice| choice.score.to_bits());
-    (choices, refusals)
 }
 
 /// The cheapest choice that the weights allow too, of those with this name if one is given.
 pub fn choose<'a>(layer: &Layer, checked: &'a Checked<'a>, name: Option<&str>) -> Result<Choice<'a>> {
-    let (choices, mut refusals) = rank(layer, checked, name.is_some());
-    for choice in choices.into_iter().filter(|choice| name.is_none_or(|name| choice.name() == name)) {
+    let mut ranking = Ranking::new(layer, checked);
+    let mut objections = Vec::new();
+    for choice in ranking.by_ref().filter(|choice| name.is_none_or(|name| choice.name() == name)) {
         match choice.objection()? {
-            Some(refusal) => refusals.push(refusal),
+            Some(objection) => objections.push(objection),
             None => return Ok(choice),
         }
     }
-    let reason = refusals.into_iter().rev().max_by_key(|refusal| refusal.progress()).unwrap_or(Refusal::OtherVariant);
+    ranking.refusals.sort_unstable_by_key(|(place, _)| *place);
+    let refusals = ranking.refusals.into_iter().map(|(_, refusal)| refusal).chain(objections);
+    let reason = refusals.rev().max_by_key(|refusal| refusal.progress()).unwrap_or(Refusal::OtherVariant);
     let by_phases = if layer.transposed { ", phase by phase of the stride" } else { "" };
     Err(Error::Unsupported(format!(
         "{} cannot do the layer with weights {:?}{by_phases}: {reason}",
@@ -132,5 +178,5 @@ pub fn choose<'a>(layer: &Layer, checked: &'a Checked<'a>, name: Option<&str>) -
 /// The names of all choices that can do the layer, from the cheapest.
 pub fn names(layer: &Layer, checked: &Checked<'_>) -> Result<Vec<String>> {
     let allowed = |choice: Choice<'_>| Ok(choice.objection()?.is_none().then(|| choice.name()));
-    rank(layer, checked, true).0.into_iter().filter_map(|choice| allowed(choice).transpose()).collect()
+    Ranking::new(layer, checked).filter_map(|choice| allowed(choice).transpose()).collect()
 }

@@ -9,7 +9,7 @@ use crate::case::pool;
 use crate::common::uniform;
 
 /// A flag that sets itself when it has been looked at so often, and the count of those looks.
-fn after(looks: usize) -> (Arc<Cancel>, Arc<AtomicUsize>) {
+pub fn after(looks: usize) -> (Arc<Cancel>, Arc<AtomicUsize>) {
     let count = Arc::new(AtomicUsize::new(0));
     let counted = count.clone();
     (Arc::new(Cancel::when(move || counted.fetch_add(1, Relaxed) >= looks)), count)

@@ -28,6 +28,7 @@ mod promises;
 mod refusals;
 mod regions;
 mod reproducible;
+mod steady;
 mod transforms;
 mod variants;
 mod windows;

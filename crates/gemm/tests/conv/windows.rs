@@ -52,7 +52,7 @@ impl Spoiling {
 }
 
 /// Without a bias, which would hide the errors of faint outputs.
-fn check<T: Real>(case: &Case, way: impl Into<Way>, input: Vec<f32>, weights: Vec<f32>) {
+pub fn check<T: Real>(case: &Case, way: impl Into<Way>, input: Vec<f32>, weights: Vec<f32>) {
     let case = Case { residual: Residual::None, seed: case.seed / 3 * 3, ..case.clone() };
     check_typed::<T>(
         &instruction_sets(),

@@ -3,10 +3,12 @@
 use conv_pack::Layout;
 use conv_pack::cpu::{Counts, LINE};
 
+use super::sizes::Grid;
 use super::tiles::{InLanes, Tiles};
 use crate::algo::counting::{
     IN_A_PLANE, TILE_STEPS, copies, far_share, pixels_read, product_row, vectors, weight_reads,
 };
+use crate::algo::guard::PassCosts;
 use crate::kernel::fft::radices;
 use crate::kernel::word::Word;
 use crate::layer::problem::Problem;
@@ -28,6 +30,15 @@ const DISTANT_IMAGE_BYTES: f64 = 6e6;
 const DISTANT_LINES: f64 = 2.5;
 /// Few tasks share out badly, however many threads there are: as if there were this many more.
 const IDLE_TASKS: f64 = 0.6;
+/// The fewest steps for a level of butterflies, which passes of radix 8 take.
+const STEPS_PER_LEVEL: f64 = (3.0 + PASS_LEVELS) / 3.0;
+/// A batch that fills all lanes and blocks.
+const MANY_IMAGES: usize = 48;
+/// The share of a first pass that comes after the guard's verdict, and what a further pass takes with its sifting.
+const SPARED_SHARE: f64 = 0.6;
+const FURTHER_PASS: f64 = 1.1;
+/// With pixels in the lanes, plain sums compute about this many outputs around a stretch of those that are wanted.
+const WASTED_PIXELS: f64 = 48.0;
 
 /// For each complex vector of a transform whose points take `bytes`.
 fn steps(sizes: &[usize], bytes: usize) -> (Counts, f64) {
@@ -41,6 +52,17 @@ fn steps(sizes: &[usize], bytes: usize) -> (Counts, f64) {
 fn distant_share(problem: &Problem, words: usize, half_bytes: f64) -> f64 {
     let bytes = problem.cpu.word_bytes as f64 * words as f64;
     bytes * bytes / (bytes * bytes + half_bytes * half_bytes)
+}
+
+/// Whether the pixels of a channel lie side by side, in a tensor with so many in a group.
+fn is_planar(problem: &Problem, channels: usize) -> bool {
+    problem.layout == Layout::Nchw || problem.groups * channels == 1
+}
+
+/// The moves that an image's outputs take if pixels lie in the lanes, but not side by side in the output.
+fn scattered_outputs(problem: &Problem) -> f64 {
+    let are_scattered = !is_planar(problem, problem.filters) || problem.placement[2].step > 1;
+    2.0 * f64::from(are_scattered) * problem.groups as f64 * (problem.filters * problem.output_pixels()) as f64
 }
 
 pub fn counts(tiles: &Tiles, batch: usize) -> Counts {
@@ -142,12 +164,9 @@ pub fn counts(tiles: &Tiles, batch: usize) -> Counts {
                 _ => unit.lines_copied *= IN_A_PLANE,
             }
             unit.lines_copied += waiting;
-            let planar = |channels: usize| problem.layout == Layout::Nchw || groups * channels == 1;
-            let singly =
-                [!planar(*channels) || gathered, !planar(*filters) || problem.placement[2].step > 1].map(f64::from);
-            let outputs = 2.0 * (filters * problem.output_pixels()) as f64;
-            moves.elements_moved =
-                *groups as f64 * (singly[0] * reads * pixels_read(problem) * *channels as f64 + singly[1] * outputs);
+            let singly = f64::from(!is_planar(problem, *channels) || gathered);
+            let inputs = singly * reads * pixels_read(problem) * *channels as f64;
+            moves.elements_moved = *groups as f64 * inputs + scattered_outputs(problem);
         }
     }
     let all =
@@ -155,19 +174,49 @@ pub fn counts(tiles: &Tiles, batch: usize) -> Counts {
     all.times(1.0 + IDLE_TASKS / (sets as f64 * units))
 }
 
-/// How many outputs of a group plain sums compute while a tile goes through a further pass.
-pub fn pass_in_plain_outputs(tiles: &Tiles) -> f64 {
-    /// A batch that fills all lanes and blocks.
-    const MANY_IMAGES: usize = 48;
-    /// A further pass also sifts its inputs, and finishes its outputs stretch by stretch.
-    const FURTHER: f64 = 1.2;
+/// What the guard weighs against plain sums.
+pub fn pass_costs(tiles: &Tiles, may_be_wide: bool) -> PassCosts {
     let problem = &tiles.problem;
+    let prices = problem.cpu.prices;
     let subjects = MANY_IMAGES as f64 * tiles.tiling.used() as f64 * problem.groups as f64;
-    let pass = FURTHER * counts(tiles, MANY_IMAGES).cycles(problem.cpu.prices) / subjects;
+    let pass = counts(tiles, MANY_IMAGES).cycles(prices) / subjects;
     let terms = problem.taps() as f64 * problem.channels as f64;
-    let output = match tiles.in_lanes {
-        InLanes::Channels => product_row(problem, Word::Float, [f64::INFINITY, terms, TILE_STEPS], problem.filters),
-        _ => Counts { multiplies: terms * problem.filters as f64 / problem.cpu.lanes as f64, ..Counts::default() },
+    let filters = problem.filters as f64;
+    let has_filters_in_lanes = tiles.in_lanes == InLanes::Channels;
+    let output = match has_filters_in_lanes {
+        true => product_row(problem, Word::Float, [f64::INFINITY, terms, TILE_STEPS], problem.filters),
+        false => Counts { multiplies: terms * filters / problem.cpu.lanes as f64, ..Counts::default() },
     };
-    pass / output.cycles(problem.cpu.prices)
+    let output = output.cycles(prices);
+    PassCosts {
+        spared: SPARED_SHARE * pass / output,
+        further: Some(FURTHER_PASS * pass / output),
+        may_be_wide,
+        stretch: prices.calls * if has_filters_in_lanes { 1.0 } else { filters } / output,
+        waste: if has_filters_in_lanes { 0.0 } else { WASTED_PIXELS },
+    }
+}
+
+/// The work that no tile of this size can do without. It takes far less time to count than all the work.
+pub fn least_counts(problem: &Problem, in_lanes: InLanes, grid: Grid, batch: usize) -> Counts {
+    let Grid { points, pieces, tiles } = grid;
+    let [groups, channels, filters] = [problem.groups, problem.channels, problem.filters].map(|count| count as f64);
+    let lanes = problem.cpu.lanes as f64;
+    let frequencies = groups * batch as f64 * tiles * points / 2.0;
+    let mut least = Counts::default();
+    let transformed = if in_lanes == InLanes::Channels {
+        least.multiplies = 4.0 * frequencies * pieces * channels * vectors(problem, problem.filters);
+        pieces * vectors(problem, problem.channels) + vectors(problem, problem.filters)
+    } else {
+        least.lane_products = frequencies * pieces * channels * filters / lanes;
+        (pieces * channels + filters) / lanes
+    };
+    if matches!(in_lanes, InLanes::Tiles | InLanes::Phases) {
+        least.elements_moved = batch as f64 * scattered_outputs(problem);
+    }
+    let phases = if in_lanes == InLanes::Phases { lanes } else { 1.0 };
+    let levels = ((points / 2.0 / phases) as u64).max(1).ilog2();
+    least.fft_steps = frequencies * transformed * STEPS_PER_LEVEL * f64::from(levels);
+    least.cold_bytes = problem.cpu.word_bytes as f64 * groups * points * pieces * channels * filters;
+    least
 }

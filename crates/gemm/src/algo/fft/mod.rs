@@ -27,14 +27,14 @@ use conv_pack::cpu::Counts;
 
 use super::accuracy::{ALLOWED_ERROR, Norms, SHORT_SUM, Summing};
 use super::candidate::{Candidate, Refusal};
-use super::guard::{Guard, Guarded, PassCosts};
+use super::guard::{Guard, Guarded};
 use crate::exec::schedule::Runner;
 use crate::exec::tiling::phase_taps;
 use crate::layer::algorithm::Algorithm;
 use crate::layer::check::Part;
 use crate::layer::problem::Problem;
 use exact::widened;
-use sizes::sizes;
+use sizes::{Grid, Size, sizes};
 use tiles::{InLanes, Tiles, block_bytes, phases};
 use wide::Wide;
 
@@ -46,11 +46,10 @@ const ERROR_GAIN: f64 = 2.0;
 /// The guard allows for the many passes of a large tile too, and for the error on flat data, which no weights lower.
 const GUARDED_GAIN: f64 = 8.0;
 const LEAST_ERROR: f64 = 7e-7;
-/// The share of a pass that comes after the guard's verdict.
-const SPARED_SHARE: f64 = 0.6;
 /// The usual tiles have sides that are powers of two, and equal where the filter's are. These are the
-/// [handicaps](Candidate::handicap) of a tile that lacks the one or the other.
-const BETWEEN_HANDICAP: f64 = 0.2;
+/// [handicaps](Candidate::handicap) of a tile that lacks the one or the other. With more axes than one, the powers of two lie
+/// much further apart, and so the first has less.
+const BETWEEN_HANDICAP: [f64; 2] = [0.2, 0.08];
 const OBLONG_HANDICAP: f64 = 0.5;
 /// With this few pairs of a channel and a filter, packing takes no longer than transforming a tile or two of the input.
 const FEW_SPECTRA: usize = 4;
@@ -58,7 +57,8 @@ const FEW_SPECTRA: usize = 4;
 struct TileSize {
     points: [usize; 3],
     in_lanes: InLanes,
-    is_refinement: bool,
+    /// That of the layer's first problem.
+    grid: Grid,
     /// Those of the first problem that it was asked about. There are many sizes, and each is asked several times.
     tiles: OnceCell<Box<Tiles>>,
 }
@@ -77,20 +77,17 @@ pub fn candidates(problem: &Problem) -> Vec<Box<dyn Candidate>> {
     let mut candidates: Vec<Box<dyn Candidate>> = Vec::new();
     for (in_lanes, _) in ways.into_iter().filter(|way| way.1) {
         let along = |axis: usize| match in_lanes {
-            InLanes::Phases if axis == 2 && phase_taps(&axes[2]) == 1 => vec![2 * phases(problem)],
+            InLanes::Phases if axis == 2 && phase_taps(&axes[2]) == 1 => vec![Size::new(&axes[2], 2 * phases(problem))],
             InLanes::Phases if axis == 2 => sizes(&axes, axis, 2 * phases(problem), true),
             _ => sizes(&axes, axis, 1, in_lanes != InLanes::Tiles),
         };
-        let sizes = [0, 1, 2].map(along);
-        let [depths, heights, widths] = &sizes;
-        let planes = depths.iter().flat_map(|&depth| heights.iter().map(move |&height| [depth, height]));
-        for points in planes.flat_map(|[depth, height]| widths.iter().map(move |&width| [depth, height, width])) {
-            let is_coarse = |axis: usize| points[axis].is_power_of_two() || sizes[axis].last() == Some(&points[axis]);
-            let is_refinement = !(0..3).all(is_coarse);
-            candidates.push(Box::new(TileSize { points, in_lanes, is_refinement, tiles: OnceCell::new() }));
+        let [depths, heights, widths] = &[0, 1, 2].map(along);
+        let planes = depths.iter().flat_map(|depth| heights.iter().map(move |height| [depth, height]));
+        for sizes in planes.flat_map(|[depth, height]| widths.iter().map(move |width| [depth, height, width])) {
+            let points = sizes.map(|size| size.points);
+            candidates.push(Box::new(TileSize { points, in_lanes, grid: Grid::of(sizes), tiles: OnceCell::new() }));
         }
     }
-    candidates.sort_by_key(|candidate| candidate.is_refinement());
     candidates
 }
 
@@ -129,8 +126,8 @@ impl Candidate for TileSize {
         cost::counts(&self.tiles(problem), batch)
     }
 
-    fn is_refinement(&self) -> bool {
-        self.is_refinement
+    fn least_counts(&self, problem: &Problem, batch: usize) -> Counts {
+        cost::least_counts(&widened(problem), self.in_lanes, self.grid, batch)
     }
 
     fn handicap(&self, problem: &Problem) -> f64 {
@@ -141,7 +138,8 @@ impl Candidate for TileSize {
         let differ = |[a, b]: [usize; 2]| taps[a] == taps[b] && self.points[a] != self.points[b];
         let is_oblong = [[0, 1], [0, 2], [1, 2]].into_iter().any(differ);
         let is_between = !self.points.into_iter().all(usize::is_power_of_two);
-        BETWEEN_HANDICAP * f64::from(is_between) + OBLONG_HANDICAP * f64::from(is_oblong)
+        let is_signal = self.points[..2] == [1, 1];
+        BETWEEN_HANDICAP[usize::from(!is_signal)] * f64::from(is_between) + OBLONG_HANDICAP * f64::from(is_oblong)
     }
 
     fn transformed_bytes(&self, problem: &Problem) -> Option<f64> {
@@ -173,11 +171,10 @@ impl Candidate for TileSize {
         let error = |gain: f64, summing: Summing| norms.error(part.problem.cpu, gain, terms, summing);
         let summing = if error(ERROR_GAIN, Summing::Whole) <= ALLOWED_ERROR { Summing::Whole } else { Summing::Short };
         let wide = Wide::new(part, &tiles)?;
-        let pass = cost::pass_in_plain_outputs(&self.tiles(&part.problem.for_deciding()));
         let guarded = Guarded {
             tiling: tiles.tiling,
             error: LEAST_ERROR + error(GUARDED_GAIN, summing),
-            costs: PassCosts { spared: SPARED_SHARE * pass, further: Some(pass), may_be_wide: wide.is_some() },
+            costs: cost::pass_costs(&self.tiles(&part.problem.for_deciding()), wide.is_some()),
             has_filters_in_lanes: self.in_lanes == InLanes::Channels,
         };
         let guard = Some(Guard::new(part, guarded)?);

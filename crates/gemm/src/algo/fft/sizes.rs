@@ -14,6 +14,48 @@ const FILTER_LENGTHS: usize = 6;
 /// Starting a line is worth this many of its points.
 const LINE_POINTS: usize = 12;
 
+/// A size of tile along one axis, with the pieces of the filter and the tiles of an image that it makes.
+#[derive(Clone, Copy)]
+pub struct Size {
+    pub points: usize,
+    pieces: usize,
+    tiles: usize,
+}
+
+impl Size {
+    pub fn new(axis: &Axis, points: usize) -> Size {
+        Size::of(axis, side(axis, points))
+    }
+
+    fn of(axis: &Axis, side: Side) -> Size {
+        let along = Along::new(*axis, side);
+        Size { points: side.points, pieces: along.pieces, tiles: along.used() }
+    }
+
+    fn work(self, overhead: usize) -> f64 {
+        self.pieces as f64 * self.tiles as f64 * (self.points + overhead) as f64
+    }
+}
+
+/// The same over all axes.
+#[derive(Clone, Copy)]
+pub struct Grid {
+    pub points: f64,
+    pub pieces: f64,
+    pub tiles: f64,
+}
+
+impl Grid {
+    pub fn of(sizes: [&Size; 3]) -> Grid {
+        let product = |number: fn(&Size) -> usize| sizes.into_iter().map(|size| number(size) as f64).product();
+        Grid {
+            points: product(|size| size.points),
+            pieces: product(|size| size.pieces),
+            tiles: product(|size| size.tiles),
+        }
+    }
+}
+
 /// The pieces that take the fewest transforms with tiles of so many points.
 pub fn side(axis: &Axis, points: usize) -> Side {
     let taps = phase_taps(axis);
@@ -30,18 +72,13 @@ pub fn side(axis: &Axis, points: usize) -> Side {
     if holds_all && axis.stride == 1 && axis.dilation == 1 {
         return Side { points, taps, outputs: axis.output };
     }
-    let transforms = |side: &Side| work(axis, *side, 0);
+    let transforms = |side: &Side| Size::of(axis, *side).work(0);
     std::cmp::min_by(Side::new(points, taps), halves, |a, b| transforms(a).total_cmp(&transforms(b)))
-}
-
-fn work(axis: &Axis, side: Side, overhead: usize) -> f64 {
-    let along = Along::new(*axis, side);
-    along.pieces as f64 * along.used() as f64 * (side.points + overhead) as f64
 }
 
 /// Larger tiles have more weights and leave the caches, so each has to save work over all the smaller ones.
 /// All are multiples of `unit`. With `grows`, a long filter allows tiles past the usual limits.
-pub fn sizes(axes: &[Axis; 3], index: usize, unit: usize, grows: bool) -> Vec<usize> {
+pub fn sizes(axes: &[Axis; 3], index: usize, unit: usize, grows: bool) -> Vec<Size> {
     let (axis, is_width) = (&axes[index], index == 2);
     let is_signal = axes[..2].iter().all(|axis| phase_taps(axis) == 1);
     let [short, long] = MAX_SIGNAL_POINTS;
@@ -50,28 +87,27 @@ pub fn sizes(axes: &[Axis; 3], index: usize, unit: usize, grows: bool) -> Vec<us
     let smooth = (0..48).flat_map(|doublings| [8, 9, 10, 12].map(|points| points << doublings));
     // A line is transformed as half as many complex points.
     let all = [1, 4, 6].into_iter().filter(|_| !is_width).chain(smooth.filter(|&points| !is_width || points != 9));
-    let mut kept: Vec<(usize, f64)> = Vec::new();
+    let mut kept: Vec<(Size, f64)> = Vec::new();
     for points in all
         .take_while(|&points| points <= most)
         .filter(|points| points.is_multiple_of(unit) && (unit == 1 || *points > unit))
     {
         let side = side(axis, points);
-        let work = work(axis, side, if is_width { LINE_POINTS } else { 0 });
+        let size = Size::of(axis, side);
+        let work = size.work(if is_width { LINE_POINTS } else { 0 });
         // Powers of two take the fewest passes, and fill vectors.
         let gain = if points.is_power_of_two() { 1.0 } else { 0.96 };
         if kept.last().is_none_or(|&(_, least)| work < gain * least) {
-            kept.push((points, work));
+            kept.push((size, work));
         }
         if side.outputs >= axis.output && side.taps == phase_taps(axis) && points.is_power_of_two() {
             break;
         }
     }
     // The first stays for weights that fit in no other.
-    let (least, smallest) =
-        (kept[kept.len() - 1].1, kept.iter().find(|(points, _)| *points >= phase_taps(axis)).copied());
+    let least = kept[kept.len() - 1].1;
+    let smallest = kept.iter().map(|(size, _)| size.points).find(|&points| points >= phase_taps(axis));
     let slack = if is_signal { 16.0 } else { 2.0 };
-    kept.into_iter()
-        .filter(|&each| each.1 <= slack * least || Some(each) == smallest)
-        .map(|(points, _)| points)
-        .collect()
+    kept.retain(|(size, work)| *work <= slack * least || Some(size.points) == smallest);
+    kept.into_iter().map(|(size, _)| size).collect()
 }

@@ -206,7 +206,7 @@ impl<'a> Subjects<'a> {
             let output =
                 if self.in_lanes == InLanes::Groups { tile.output.columns(index..index + 1) } else { tile.output };
             let subject = Subject { tensor, tile: &tile.run, output, group, filters, cancel: task.cancel() };
-            let labels = &mut self.labels[index * self.pitch..][..self.pitch];
+            let labels = &self.labels[index * self.pitch..];
             let Some((guard, buffers)) = &mut self.guard else { return };
             guard.sum_plainly(&subject, &self.verdicts[index], labels, windows, buffers);
         }

@@ -1,5 +1,6 @@
 //! The scratch of a survey.
 
+use super::vectorized::SLACK;
 use crate::exec::scratch::Scratch;
 use crate::exec::tiling::Tiling;
 use crate::kernel::levels::Level;
@@ -9,7 +10,7 @@ pub const SCANNED: usize = 2048;
 
 pub struct SurveyBuffers<'a> {
     pub scanned: &'a mut [f64],
-    /// A level for each point of a piece, and for each output.
+    /// A level for each point of a piece with the slack, and for each output.
     pub points: &'a mut [Level],
     pub windows: &'a mut [Level],
 }
@@ -21,7 +22,7 @@ pub fn survey_bytes(tiling: &Tiling) -> usize {
 
 impl<'a> SurveyBuffers<'a> {
     pub fn new(tiling: &Tiling, scratch: &mut Scratch<'a>) -> SurveyBuffers<'a> {
-        let points = scratch.take(tiling.points().iter().product());
+        let points = scratch.take(tiling.points().iter().product::<usize>() + SLACK);
         SurveyBuffers { points, windows: scratch.take(tiling.tile_outputs()), scanned: scratch.take(SCANNED) }
     }
 }

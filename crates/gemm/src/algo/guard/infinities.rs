@@ -11,7 +11,7 @@ use conv_pack::{Rows, Span, Tensor};
 
 use super::buffers::{SCANNED, SurveyBuffers};
 use super::labels::{INFINITE, Labels};
-use super::vectorized::{doublings, slide, vectorized};
+use super::vectorized::{SLACK, doublings, slide, vectorized};
 use crate::exec::input::COPY_FITS;
 use crate::exec::output::Output;
 use crate::exec::tiling::{TileRun, Tiling};
@@ -51,29 +51,39 @@ pub struct Infinities<'a> {
     pub tensor: &'a Tensor<'a>,
     pub tile: &'a TileRun,
     pub group: usize,
-    pub cancel: &'a Cancel,
 }
 
 impl Infinities<'_> {
-    /// Writes the outputs that are labelled as infinite, for some filters. It gives up, and writes nothing, if plain sums
-    /// would be quicker.
-    pub fn set<T: Real>(
+    /// Writes the outputs that are labelled as infinite, for some filters.
+    pub fn set(
+        &self,
+        labels: Labels<'_>,
+        filters: Range<usize>,
+        output: Output<'_>,
+        buffers: &mut SurveyBuffers<'_>,
+        cancel: &Cancel,
+    ) {
+        match self.problem.cpu.has_doubles() {
+            true => self.set_in::<f64>(labels, filters, output, buffers, cancel),
+            false => self.set_in::<f32>(labels, filters, output, buffers, cancel),
+        }
+    }
+
+    fn set_in<T: Real>(
         &self,
         labels: Labels<'_>,
         filters: Range<usize>,
         output: Output<'_>,
         SurveyBuffers { scanned, windows, .. }: &mut SurveyBuffers<'_>,
-    ) -> bool {
+        cancel: &Cancel,
+    ) {
         let values: &mut [T] = &mut bytemuck::cast_slice_mut(scanned)[..SCANNED];
-        if !self.is_quicker(labels.count(INFINITE), values) {
-            return false;
-        }
         let [depth, height, width] = labels.extent;
         let signs: &mut [u8] = &mut bytemuck::cast_slice_mut(windows)[..depth * height * width];
         let value_of = [0.0, f64::INFINITY, f64::NEG_INFINITY, f64::NAN].map(T::nearest);
         for (column, filter) in filters.enumerate() {
-            self.find_signs(filter, values, signs);
-            if self.cancel.is_cancelled() {
+            self.find_signs(filter, values, signs, cancel);
+            if cancel.is_cancelled() {
                 break;
             }
             let output = output.columns(column..column + 1);
@@ -86,7 +96,6 @@ impl Infinities<'_> {
                 }
             });
         }
-        true
     }
 
     /// Each piece with each channel.
@@ -95,29 +104,39 @@ impl Infinities<'_> {
         pieces.flat_map(|piece| (0..self.problem.channels).map(move |channel| (piece, channel)))
     }
 
-    fn is_quicker<T: Real>(&self, outputs: usize, values: &mut [T]) -> bool {
+    /// How many outputs plain sums compute in the time that [`set`](Self::set) takes, unless that is more than `most`.
+    pub fn cost(&self, most: f64, scanned: &mut [f64]) -> Option<f64> {
         let [planes, lines, pixels] = self.tiling.points().map(|points| points as f64);
         let [deep, down, across] = self.tiling.sides().map(|side| side.taps as f64);
         let sources = (self.tiling.pieces() * self.problem.channels) as f64;
-        let plain = outputs as f64 * (self.problem.taps() * self.problem.channels) as f64;
-        let mut cost = 2.0 * sources * planes * lines * (LINE_COST + INPUT_COST * pixels);
-        let run_cost = deep * down * (RUN_COST + SIGN_COST * across);
+        let terms = (self.problem.taps() * self.problem.channels) as f64;
+        let mut products = 2.0 * sources * planes * lines * (LINE_COST + INPUT_COST * pixels);
         for (piece, channel) in self.sources() {
-            if cost < plain {
-                self.scan(piece, channel, values, &mut |_| cost += run_cost);
+            if products > most * terms {
+                return None;
+            }
+            let count = &mut |run: Run| {
+                let steps = 1 + doublings(run.len).count();
+                products += deep * down * steps as f64 * (RUN_COST + SIGN_COST * (across + run.len as f64));
+            };
+            match self.problem.cpu.has_doubles() {
+                true => self.scan::<f64>(piece, channel, scanned, count),
+                false => self.scan::<f32>(piece, channel, bytemuck::cast_slice_mut(scanned), count),
             }
         }
-        cost < plain
+        Some(products / terms).filter(|&outputs| outputs <= most)
     }
 
-    fn find_signs<T: Real>(&self, filter: usize, values: &mut [T], signs: &mut [u8]) {
+    fn find_signs<T: Real>(&self, filter: usize, values: &mut [T], signs: &mut [u8], cancel: &Cancel) {
         signs.fill(0);
         let mut runs = [Run::zeroed(); LISTED_RUNS];
         for (piece, channel) in self.sources() {
             let mut count = 0;
             self.scan(piece, channel, values, &mut |run| {
                 if count == LISTED_RUNS {
-                    self.leave_signs(&runs, piece, [filter, channel], signs);
+                    if !cancel.is_cancelled() {
+                        self.leave_signs(&runs, piece, [filter, channel], signs);
+                    }
                     count = 0;
                 }
                 runs[count] = run;
@@ -164,13 +183,13 @@ impl Infinities<'_> {
 
     /// Adds the signs of the products of some runs with a filter's channel to those of the tile's outputs.
     fn leave_signs(&self, runs: &[Run], piece: [usize; 3], [filter, channel]: [usize; 2], signs: &mut [u8]) {
-        if runs.is_empty() || self.cancel.is_cancelled() {
+        if runs.is_empty() {
             return;
         }
         let [deep, down, across] = [0, 1, 2].map(|axis| self.tiling.along()[axis].taps(piece[axis]));
         // For positive and for negative inputs. The last tap reaches the first output, so they are listed backwards.
         let mut listed = [[0_u8; LISTED_TAPS]; 2];
-        let mut spread = [0_u8; LISTED_TAPS + SCANNED];
+        let mut spread = [0_u8; LISTED_TAPS + SCANNED + SLACK];
         for (at_z, z) in deep.enumerate() {
             for (at_y, y) in down.clone().enumerate() {
                 let mut taps = across.clone();
@@ -212,13 +231,12 @@ impl Infinities<'_> {
         }
         let mut reached = listed;
         if run.len > 1 {
-            let spread = &mut spread[..reach];
-            spread[..run.len - 1].fill(0);
-            spread[run.len - 1..].copy_from_slice(listed);
+            spread[..reach + SLACK].fill(0);
+            spread[run.len - 1..reach].copy_from_slice(listed);
             for distance in doublings(run.len) {
-                slide(spread, distance, |sign, later| sign | later);
+                slide(spread, reach, distance, |sign, later| sign | later);
             }
-            reached = spread;
+            reached = &spread[..reach];
         }
         let line = &mut signs[(z * height + y) * width..][x..width];
         line.iter_mut().zip(&reached[skipped..]).for_each(|(sign, reached)| *sign |= reached);

@@ -41,6 +41,7 @@ use crate::layer::originals::Originals;
 use crate::layer::problem::Problem;
 use buffers::SurveyBuffers;
 pub use buffers::survey_bytes;
+use infinities::Infinities;
 pub use labels::{Labels, Verdict};
 pub use passes::PassCosts;
 use passes::Passes;
@@ -106,7 +107,7 @@ impl Guard {
         let scale = Scale::of(problem.cpu.has_doubles());
         let ratio = WINDOW_ERROR / COARSENESS / error.min(ALLOWED_ERROR);
         let ratio = if problem.cpu.has_doubles() { level(ratio) } else { level(ratio as f32) } - scale.one;
-        let passes = Passes { cpu: problem.cpu, scale, ratio, costs, sums_boxes: !has_filters_in_lanes };
+        let passes = Passes { cpu: problem.cpu, scale, ratio, costs };
         Ok(Guard { tiling, problem, passes, plain, originals: part.filters.originals.clone() })
     }
 
@@ -146,6 +147,10 @@ impl Guard {
     /// The level at which a tile's largest input would let no window pass that has less than `need`.
     pub fn level_that_demands(&self, need: f32) -> Level {
         if need == 0.0 { 0 } else { level(need).saturating_add(self.passes.ratio) }
+    }
+
+    fn infinities<'a>(&'a self, tensor: &'a Tensor<'a>, tile: &'a TileRun, group: usize) -> Infinities<'a> {
+        Infinities { problem: &self.problem, tiling: &self.tiling, originals: &self.originals, tensor, tile, group }
     }
 
     fn channels(&self, group: usize) -> Range<usize> {

@@ -3,6 +3,8 @@
 //! Each further pass starts from the loudest window that is left. As many are taken as make the tile cheapest, so a tile never
 //! costs much more than plain sums for all its outputs would. Costs are counted in such outputs.
 
+use std::ops::Range;
+
 use bytemuck::Zeroable;
 use conv_pack::cpu::Cpu;
 
@@ -15,7 +17,7 @@ const WIDE_OCTAVES: Level = 28;
 /// A wide pass takes as long as this many others.
 const WIDE_COST: f64 = 2.2;
 
-/// What the passes over a tile cost, in outputs by plain sums.
+/// What the work on a tile costs, in outputs by plain sums.
 #[derive(Clone, Copy, Debug)]
 pub struct PassCosts {
     /// What is saved if no output is taken from the first pass.
@@ -24,6 +26,10 @@ pub struct PassCosts {
     pub further: Option<f64>,
     /// Whether further passes may be *wide*: in f64, for a layer in f32.
     pub may_be_wide: bool,
+    /// Finishing a *stretch* of neighbouring outputs apart from the others.
+    pub stretch: f64,
+    /// The outputs around a stretch that plain sums compute and drop.
+    pub waste: f64,
 }
 
 /// The rules by which the outputs of a tile are labelled.
@@ -34,135 +40,184 @@ pub struct Passes {
     /// How far a loud input may lie below the largest.
     pub ratio: Level,
     pub costs: PassCosts,
-    /// Whether plain sums are computed in whole boxes, so that part of a tile costs more than its share.
-    pub sums_boxes: bool,
 }
 
-/// The windows that are not all zeros, but lie below a level.
+/// The windows whose levels lie in a range.
 #[derive(Clone, Copy)]
-struct Below {
-    floor: Level,
-    count: usize,
-    /// The highest level among them.
-    top: Level,
+pub struct Among {
+    /// The end of that range.
+    end: Level,
+    pub count: usize,
+    stretches: usize,
+    /// The highest level among them, if there are any.
+    pub top: Level,
+}
+
+/// The further passes of a tile, and the plain sums after them.
+struct Further {
+    verdict: Verdict,
+    /// The lowest level that each pass serves.
+    floors: [Level; MAX_PASSES],
+    cost: f64,
 }
 
 impl Passes {
-    fn below(&self, windows: &[Level], floor: Level) -> Below {
-        vectorized(
-            self.cpu,
-            #[inline(always)]
-            || {
-                let mut below = Below { floor, count: 0, top: 0 };
-                // Counts of 16 bits fill the vectors as the levels do.
-                for windows in windows.chunks(u16::MAX.into()) {
-                    let (count, top) = windows.iter().fold((0_u16, 0), |(count, top), &window| {
-                        let is_below = window.wrapping_sub(1) < floor - 1;
-                        (count + u16::from(is_below), top.max(if is_below { window } else { 0 }))
-                    });
-                    below = Below { floor, count: below.count + usize::from(count), top: below.top.max(top) };
-                }
-                below
-            },
-        )
+    pub fn among(&self, windows: &[Level], Range { start, end }: Range<Level>) -> Among {
+        let is_among = move |window: Level| window.wrapping_sub(start) < end - start;
+        let first = usize::from(is_among(windows[0]));
+        let mut among = Among { end, count: first, stretches: first, top: 0 };
+        // Less the end, the levels below it wrap around to the top. A plain maximum then finds the highest.
+        let mut highest = windows[0].wrapping_sub(end);
+        // Counts of 16 bits fill the vectors as the levels do.
+        for (earlier, windows) in windows.chunks(u16::MAX.into()).zip(windows[1..].chunks(u16::MAX.into())) {
+            let [count, stretches, top] = vectorized(
+                self.cpu,
+                #[inline(always)]
+                move || {
+                    let [mut count, mut stretches, mut top] = [0_u16; 3];
+                    for (&earlier, &window) in earlier.iter().zip(windows) {
+                        count += u16::from(is_among(window));
+                        stretches += u16::from(is_among(window) & !is_among(earlier));
+                        top = top.max(window.wrapping_sub(end));
+                    }
+                    [count, stretches, top]
+                },
+            );
+            among.count += usize::from(count);
+            among.stretches += usize::from(stretches);
+            highest = highest.max(top);
+        }
+        Among { top: highest.wrapping_add(end), ..among }
     }
 
     /// What is left by a pass that lets in all up to `top`, and serves the windows within `ratio` of that.
-    fn left_by(&self, windows: &[Level], top: Level, ratio: Level) -> Below {
-        self.below(windows, top.saturating_sub(ratio).max(1))
+    fn left_by(&self, windows: &[Level], top: Level, ratio: Level) -> Among {
+        self.among(windows, 1..top.saturating_sub(ratio).max(1))
     }
 
-    fn plain_cost(&self, count: usize, windows: &[Level]) -> f64 {
-        let count = count as f64;
-        if self.sums_boxes { count * (2.0 - count / windows.len() as f64) } else { count }
+    /// Each stretch that is cut out leaves another beside it.
+    fn finishing_cost(&self, some: Among) -> f64 {
+        2.0 * self.costs.stretch * some.stretches as f64
     }
 
-    /// Lists the further passes in the verdict, and gives the lowest level that each serves.
-    fn choose_further(&self, windows: &[Level], mut left: Below, verdict: &mut Verdict) -> [Level; MAX_PASSES] {
-        let mut floors = [0; MAX_PASSES];
-        let Some(pass_cost) = self.costs.further else { return floors };
-        let mut least = self.plain_cost(left.count, windows);
+    fn plain_cost(&self, some: Among, windows: &[Level]) -> f64 {
+        let computed = some.count as f64 + self.costs.waste * some.stretches as f64;
+        computed.min(windows.len() as f64) + self.finishing_cost(some)
+    }
+
+    fn choose_further(&self, windows: &[Level], mut left: Among) -> Further {
+        let verdict = Verdict { has_plain: (left.count > 0).into(), ..Verdict::zeroed() };
+        let mut best = Further { verdict, floors: [0; MAX_PASSES], cost: self.plain_cost(left, windows) };
+        let Some(pass_cost) = self.costs.further else { return best };
         let mut spent = 0.0;
-        for (pass, floor) in floors.iter_mut().enumerate() {
-            if spent + pass_cost >= least {
+        for pass in 0..MAX_PASSES {
+            spent += self.finishing_cost(left);
+            if spent + pass_cost >= best.cost.min(windows.len() as f64) {
                 break;
             }
             // The lowest bit of a level stands for all later bits, so a bound can only follow an odd one.
             let top = left.top | 1;
             let narrow = self.left_by(windows, top, self.ratio);
-            let wide = (self.costs.may_be_wide && narrow.count > 0)
+            let is_last = self.plain_cost(narrow, windows) < (WIDE_COST - 1.0) * pass_cost;
+            let wide = (self.costs.may_be_wide && !is_last)
                 .then(|| self.left_by(windows, top, self.ratio + WIDE_OCTAVES * self.scale.octave));
-            // A narrow pass that serves few is worth more only if it is the last.
-            let is_last = self.plain_cost(narrow.count, windows) < (WIDE_COST - 1.0) * pass_cost;
-            let served = |after: Below| (left.count - after.count) as f64;
-            let wide = wide.filter(|&wide| !is_last && served(wide) > WIDE_COST * served(narrow));
+            let served = |after: Among| (left.count - after.count) as f64;
+            let wide = wide.filter(|&wide| served(wide) > WIDE_COST * served(narrow));
             left = wide.unwrap_or(narrow);
             spent += if wide.is_some() { WIDE_COST * pass_cost } else { pass_cost };
-            *floor = left.floor;
-            verdict.tops[pass] = top;
-            verdict.are_wide[pass] = wide.is_some().into();
-            let cost = spent + self.plain_cost(left.count, windows);
-            if cost < least {
-                least = cost;
-                verdict.passes = pass as Level + 1;
-                verdict.has_plain = (left.count > 0).into();
+            best.floors[pass] = left.end;
+            best.verdict.tops[pass] = top;
+            best.verdict.are_wide[pass] = wide.is_some().into();
+            let cost = spent + self.plain_cost(left, windows);
+            if cost < best.cost {
+                best.cost = cost;
+                best.verdict.passes = pass as Level + 1;
+                best.verdict.has_plain = (left.count > 0).into();
             }
         }
-        floors
+        best
     }
 
     /// Labels the outputs whose windows have these levels. `first_top` is the highest level that the first pass has let
-    /// in, if its results are of any use.
-    pub fn label(&self, windows: &[Level], first_top: Option<Level>, labels: &mut [u8]) -> Verdict {
+    /// in, if its results are of any use. `signs_cost` tells what [the signs](super::infinities) of the infinities cost,
+    /// unless that is more than its argument.
+    pub fn label(
+        &self,
+        windows: &[Level],
+        first_top: Option<Level>,
+        signs_cost: impl FnOnce(f64) -> Option<f64>,
+        labels: &mut [u8],
+    ) -> Verdict {
         let infinite = self.scale.infinite;
-        let finite = self.below(windows, infinite);
+        let labels = &mut labels[..windows.len()];
+        let finite = self.among(windows, 1..infinite);
         let mut left = first_top.map_or(finite, |top| self.left_by(windows, top, self.ratio));
-        let mut verdict = Verdict { has_plain: (left.count > 0).into(), ..Verdict::zeroed() };
-        let floors = self.choose_further(windows, left, &mut verdict);
-
-        // A tile that a probe could have cleared must keep its first pass.
-        let is_ordinary = left.count == 0 && finite.count == windows.len();
-        let first_saves = self.plain_cost(finite.count, windows) - self.plain_cost(left.count, windows);
-        if verdict.passes == 0 && !is_ordinary && first_saves < self.costs.spared {
+        // A tile that a probe could have cleared must keep its first pass, whatever that costs.
+        if left.count == 0 && finite.count == windows.len() {
+            labels.fill(0);
+            return Verdict::zeroed();
+        }
+        let Further { mut verdict, floors, mut cost } = self.choose_further(windows, left);
+        if verdict.passes == 0 && self.plain_cost(finite, windows) - self.costs.spared < cost {
             left = finite;
+            cost = self.plain_cost(left, windows);
             verdict.has_plain = (left.count > 0).into();
         }
         verdict.skips_first = (left.count == finite.count).into();
+        verdict.has_patches = (finite.count < windows.len()).into();
 
-        let floor = left.floor;
-        let infinite_label = if self.costs.further.is_some() { INFINITE } else { PLAIN };
-        let [has_patches, has_infinite] = vectorized(
-            self.cpu,
-            #[inline(always)]
-            || {
-                let mut found = [false; 2];
-                for (label, &window) in labels.iter_mut().zip(windows) {
-                    let patch = if window == 0 { ZERO } else { GAP };
-                    let is_patched = (window == 0) | (window > infinite);
-                    let other = if window == infinite { infinite_label } else { PLAIN * u8::from(window < floor) };
-                    *label = if is_patched { patch } else { other };
-                    found = [found[0] | is_patched, found[1] | (window == infinite)];
-                }
-                found
-            },
-        );
-        verdict.has_patches = has_patches.into();
-        verdict.has_infinite = (has_infinite && infinite_label == INFINITE).into();
-        verdict.has_plain |= Level::from(has_infinite && infinite_label == PLAIN);
+        let spoiled = verdict.has_patches().then(|| self.among(windows, infinite..infinite + 1));
+        if let Some(spoiled) = spoiled.filter(|spoiled| spoiled.count > 0) {
+            let plain = self.plain_cost(spoiled, windows);
+            let finishing = self.finishing_cost(spoiled);
+            let by_signs = self.costs.further.and_then(|_| signs_cost(plain - finishing));
+            cost += by_signs.map_or(plain, |signs| signs + finishing);
+            verdict.has_infinite = by_signs.is_some().into();
+            verdict.has_plain |= Level::from(by_signs.is_none());
+            verdict.has_patches = (finite.count + spoiled.count < windows.len()).into();
+        }
+        // Plain sums are right for any window, and for a whole tile they have no stretches.
+        if cost + if verdict.skips_first() { 0.0 } else { self.costs.spared } > windows.len() as f64 {
+            labels.fill(PLAIN);
+            return Verdict { skips_first: 1, has_plain: 1, ..Verdict::zeroed() };
+        }
 
-        let mut ceiling = floor;
+        self.label_first(windows, left.end, if verdict.has_infinite() { INFINITE } else { PLAIN }, labels);
+        let mut end = left.end;
         for (pass, &floor) in (1..).zip(&floors[..verdict.passes.into()]) {
-            vectorized(
-                self.cpu,
-                #[inline(always)]
-                || {
-                    for (label, &window) in labels.iter_mut().zip(windows) {
-                        *label = if window.wrapping_sub(floor) < ceiling - floor { pass } else { *label };
-                    }
-                },
-            );
-            ceiling = floor;
+            self.relabel(windows, floor..end, pass, labels);
+            end = floor;
         }
         verdict
+    }
+
+    /// Gives the first pass all windows from `floor` on, and plain sums those below. Masks keep the loop free of branches.
+    fn label_first(&self, windows: &[Level], floor: Level, infinite_label: u8, labels: &mut [u8]) {
+        let infinite = self.scale.infinite;
+        vectorized(
+            self.cpu,
+            #[inline(always)]
+            move || {
+                for (label, &window) in labels.iter_mut().zip(windows) {
+                    let only_if = |condition: bool, label: u8| label & u8::from(condition).wrapping_neg();
+                    *label = only_if(window == 0, ZERO)
+                        | only_if(window.wrapping_sub(1) < floor - 1, PLAIN)
+                        | only_if(window == infinite, infinite_label)
+                        | only_if(window > infinite, GAP);
+                }
+            },
+        )
+    }
+
+    fn relabel(&self, windows: &[Level], Range { start, end }: Range<Level>, pass: u8, labels: &mut [u8]) {
+        vectorized(
+            self.cpu,
+            #[inline(always)]
+            move || {
+                for (label, &window) in labels.iter_mut().zip(windows) {
+                    *label ^= (*label ^ pass) & u8::from(window.wrapping_sub(start) < end - start).wrapping_neg();
+                }
+            },
+        )
     }
 }

@@ -2,29 +2,16 @@
 
 use std::ops::Range;
 
-use super::infinities::Infinities;
-use super::labels::{INFINITE, Labels, PLAIN, Verdict};
+use super::labels::{Labels, PLAIN, Verdict};
 use super::product::{MAX_BOXES, PlainBox, PlainJob, PlainProduct, ProductBuffers};
 use super::{Guard, GuardBuffers, PlainBuffers, PlainSums, Subject};
 use crate::algo::pixels::{BLOCK_FILTERS, PixelBuffers, Pixels};
 use crate::exec::output::Output;
+use crate::exec::output_box::parts;
 use crate::kernel::bounds::offset;
 use crate::kernel::finish::Sums;
 
-/// A part of a tile along each axis.
-type Part = [Range<usize>; 3];
-
-/// Cuts a tile into parts of at most this extent.
-fn parts(size: [usize; 3], extent: [usize; 3]) -> impl Iterator<Item = Part> {
-    let cuts = move |axis: usize| {
-        (0..size[axis]).step_by(extent[axis]).map(move |first| first..size[axis].min(first + extent[axis]))
-    };
-    cuts(0)
-        .flat_map(move |zs| cuts(1).map(move |ys| (zs.clone(), ys)))
-        .flat_map(move |(zs, ys)| cuts(2).map(move |xs| [zs.clone(), ys.clone(), xs]))
-}
-
-fn narrowed<'a>(output: Output<'a>, [zs, ys, xs]: Part) -> Output<'a> {
+fn narrowed<'a>(output: Output<'a>, [zs, ys, xs]: [Range<usize>; 3]) -> Output<'a> {
     output.along(0, zs).along(1, ys).along(2, xs)
 }
 
@@ -35,18 +22,17 @@ impl Guard {
         &self,
         subject: &Subject<'_>,
         verdict: &Verdict,
-        labels: &mut [u8],
+        labels: &[u8],
         windows: &mut [u8],
         buffers: &mut GuardBuffers<'_>,
     ) {
-        let gave_up =
-            verdict.has_infinite() && !self.set_infinities(subject, Labels::of(subject.tile, labels), buffers);
-        if gave_up {
-            labels.iter_mut().filter(|label| **label == INFINITE).for_each(|label| *label = PLAIN);
-        }
         let labels = Labels::of(subject.tile, labels);
+        if verdict.has_infinite() {
+            let infinities = self.infinities(subject.tensor, subject.tile, subject.group);
+            infinities.set(labels, subject.filters.clone(), subject.output, &mut buffers.survey, subject.cancel);
+        }
         match (&self.plain, &mut buffers.plain) {
-            _ if !gave_up && !verdict.has_plain() => (),
+            _ if !verdict.has_plain() => (),
             (PlainSums::Product(product), PlainBuffers::Product(buffers)) => {
                 self.sum_by_product(product, subject, labels, windows, buffers)
             }
@@ -54,16 +40,6 @@ impl Guard {
                 self.sum_by_pixels(pixels, subject, labels, buffers)
             }
             _ => unreachable!("the buffers are the guard's own"),
-        }
-    }
-
-    fn set_infinities(&self, subject: &Subject<'_>, labels: Labels<'_>, buffers: &mut GuardBuffers<'_>) -> bool {
-        let Subject { tensor, tile, output, group, cancel, .. } = *subject;
-        let Guard { problem, tiling, originals, .. } = self;
-        let infinities = Infinities { problem, tiling, originals, tensor, tile, group, cancel };
-        match problem.cpu.has_doubles() {
-            true => infinities.set::<f64>(labels, subject.filters.clone(), output, &mut buffers.survey),
-            false => infinities.set::<f32>(labels, subject.filters.clone(), output, &mut buffers.survey),
         }
     }
 

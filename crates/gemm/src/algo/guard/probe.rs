@@ -14,6 +14,9 @@ use crate::kernel::levels::{Level, at_level};
 
 /// The channels that are read without a branch between them.
 const TOGETHER: usize = 8;
+/// A survey reads this many pixels while a search reads one, but setting it up takes as long as a search of so many.
+const SURVEY_GAIN: usize = 8;
+const LEAST_BUDGET: usize = 64;
 
 /// One axis of the outputs, and of the stored input.
 struct Line<'a> {
@@ -74,7 +77,7 @@ impl Guard {
             } else {
                 least
             },
-            budget: run.tiles * self.tiling.points().iter().product::<usize>(),
+            budget: LEAST_BUDGET + run.tiles * self.tiling.points().iter().product::<usize>() / SURVEY_GAIN,
         };
         probe.covers_all()
     }

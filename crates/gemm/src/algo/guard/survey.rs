@@ -1,20 +1,20 @@
 //! The exact test: the largest input in each window of one tile, and the label that follows from it.
 
-use std::ops::Range;
-
 use conv_pack::cpu::Real;
-use conv_pack::{Rows, Span, Tensor};
+use conv_pack::{Span, Tensor};
 
 use super::buffers::{SCANNED, SurveyBuffers};
 use super::labels::Verdict;
-use super::vectorized::{doublings, slide, vectorized};
+use super::vectorized::{SLACK, doublings, slide, vectorized};
 use super::{Guard, GuardBuffers};
-use crate::exec::input::COPY_FITS;
+use crate::exec::input::{Reader, Window};
+use crate::exec::output_box::parts;
 use crate::exec::tiling::TileRun;
-use crate::kernel::bounds::dense_steps;
+use crate::kernel::bounds::{dense_steps, offset};
 use crate::kernel::levels::{Level, highest_among, level};
+use crate::kernel::word::InputType;
 
-/// The most channels that are looked through at a time.
+/// The most channels that are copied at a time.
 const SCANNED_CHANNELS: usize = 128;
 
 impl Guard {
@@ -38,47 +38,45 @@ impl Guard {
         for piece in (0..self.tiling.pieces()).map(|number| self.tiling.piece(number)) {
             // 1. The level of each pixel, over its channels.
             self.measure(tensor, tile.image, self.tiling.inputs(tile, piece), group, points, scanned);
+            let [points, windows] = [&mut **points, &mut *windows];
+            let taps = [0, 1, 2].map(|axis| self.tiling.along()[axis].taps(piece[axis]).len());
             let [all, finite] = vectorized(
                 self.problem.cpu,
                 #[inline(always)]
-                || {
-                    points.iter().fold([0; 2], |[all, finite], &each| {
-                        [each.max(all), finite.max(if each < infinite { each } else { 0 })]
-                    })
+                move || {
+                    // Less the level of infinity, the finite ones wrap around to the top. The slack has some.
+                    let [mut all, mut finite] = [0; 2];
+                    for &level in &*points {
+                        all = level.max(all);
+                        finite = level.wrapping_sub(infinite).max(finite);
+                    }
+                    // 2. The largest under the piece's taps. What wraps into the next line is no output's, or is padding,
+                    // as in the transform itself.
+                    let count = points.len() - SLACK;
+                    for axis in 0..3 {
+                        for distance in doublings(taps[axis]) {
+                            slide(points, count, distance * steps[axis], Level::max);
+                        }
+                    }
+                    for (z, windows) in windows.chunks_mut(height * width).enumerate() {
+                        for (y, windows) in windows.chunks_mut(width).enumerate() {
+                            let levels = &points[offset([z, y, 0], steps)..];
+                            windows.iter_mut().zip(levels).for_each(|(window, &level)| *window = level.max(*window));
+                        }
+                    }
+                    [all, finite.wrapping_add(infinite)]
                 },
             );
             loudest = all.max(loudest);
             loudest_finite = finite.max(loudest_finite);
-
-            // 2. The largest under the piece's taps.
-            for (axis, along) in self.tiling.along().iter().enumerate() {
-                let taps = along.taps(piece[axis]).len();
-                for distance in doublings(taps) {
-                    // What wraps into the next line is no output's, or is padding, as in the transform itself.
-                    vectorized(
-                        self.problem.cpu,
-                        #[inline(always)]
-                        || slide(points, distance * steps[axis], Level::max),
-                    );
-                }
-            }
-            vectorized(
-                self.problem.cpu,
-                #[inline(always)]
-                || {
-                    for (line, windows) in windows.chunks_exact_mut(width).enumerate() {
-                        let levels = &points[line / height * steps[0] + line % height * steps[1]..];
-                        windows.iter_mut().zip(levels).for_each(|(window, &level)| *window = level.max(*window));
-                    }
-                },
-            );
         }
         // A pixel's NaN hides the finite values of its other channels, which the first pass has let in all the same.
         let is_hidden = self.problem.channels > 1;
         let is_spoiled = loudest >= infinite && (is_hidden || self.passes.costs.further.is_none());
         let first_top =
             Some(loudest_finite.max(least_top)).filter(|&top| !is_spoiled && self.passes.scale.is_safe(top));
-        self.passes.label(windows, first_top, labels)
+        let signs_cost = |most: f64| self.infinities(tensor, tile, group).cost(most, scanned);
+        self.passes.label(windows, first_top, signs_cost, labels)
     }
 
     /// Gives each pixel under some spans the highest level among a group's channels.
@@ -91,43 +89,60 @@ impl Guard {
         points: &mut [Level],
         scanned: &mut [f64],
     ) {
-        let [planes, lines, pixels] = spans;
         let all = self.channels(group);
-        let word_bytes = self.problem.cpu.word_bytes;
+        let inside = [0, 1, 2].map(|axis| spans[axis].inside(tensor.size[axis]));
+        let size = inside.each_ref().map(|inside| inside.len());
+        let steps = dense_steps(spans.map(|span| span.count), 1);
+        let in_place = self.problem.lies_as(InputType::Float, all.len());
+        let together = if in_place { all.len() } else { all.len().min(SCANNED_CHANNELS) };
+        let most = if in_place { usize::MAX } else { SCANNED / together };
+        let mut reader = Reader::new(*tensor, bytemuck::cast_slice_mut(scanned));
         points.fill(0);
-        for z in planes.inside(tensor.size[0]) {
-            for y in lines.inside(tensor.size[1]) {
-                let inside = pixels.inside(tensor.size[2]);
-                let levels = &mut points[(z * lines.count + y) * pixels.count..][inside.clone()];
-                for first in all.clone().step_by(SCANNED_CHANNELS) {
-                    let channels = first..all.end.min(first + SCANNED_CHANNELS);
-                    let longest = SCANNED / channels.len();
-                    for (x, levels) in inside.clone().step_by(longest).zip(levels.chunks_mut(longest)) {
-                        let span = Span { first: pixels.at(x), count: levels.len(), ..pixels };
-                        let rows = Rows { data: bytemuck::cast_slice_mut(scanned), pitch: word_bytes * channels.len() };
-                        tensor
-                            .copy_line(image, [planes.at(z), lines.at(y)], span, channels.clone(), rows)
-                            .expect(COPY_FITS);
-                        match self.problem.cpu.has_doubles() {
-                            true => self.take_in::<f64>(scanned, &channels, levels),
-                            false => self.take_in::<f32>(bytemuck::cast_slice(scanned), &channels, levels),
-                        }
-                    }
+        for part in parts(size, [1, (most / size[2].max(1)).max(1), most]) {
+            let first = [0, 1, 2].map(|axis| inside[axis].start + part[axis].start);
+            let read = [0, 1, 2].map(|axis| Span {
+                first: spans[axis].at(first[axis]),
+                count: part[axis].len(),
+                ..spans[axis]
+            });
+            for channel in all.clone().step_by(together) {
+                let channels = together.min(all.end - channel);
+                let pitch = (!in_place).then_some(channels * self.problem.cpu.word_bytes);
+                let window = reader.read(image..image + 1, read, channel..channel + channels, pitch);
+                let extent = [read[1].count, read[2].count, channels];
+                let levels = &mut points[offset(first, steps)..];
+                match self.problem.cpu.has_doubles() {
+                    true => self.take_in::<f64>(window, extent, levels, steps[1]),
+                    false => self.take_in::<f32>(window, extent, levels, steps[1]),
                 }
             }
         }
     }
 
-    fn take_in<T: Real>(&self, rows: &[T], channels: &Range<usize>, levels: &mut [Level]) {
+    /// Raises the levels of some lines, which lie `pitch` apart, to those of a window's pixels.
+    fn take_in<T: Real>(
+        &self,
+        window: Window<'_>,
+        [lines, pixels, channels]: [usize; 3],
+        levels: &mut [Level],
+        pitch: usize,
+    ) {
+        let values: &[T] = bytemuck::cast_slice(window.data);
+        let [_, _, down, across] = window.steps.map(|bytes| bytes / size_of::<T>());
         vectorized(
             self.problem.cpu,
             #[inline(always)]
-            || {
-                if channels.len() == 1 {
-                    return levels.iter_mut().zip(rows).for_each(|(most, &value)| *most = level(value).max(*most));
-                }
-                for (most, row) in levels.iter_mut().zip(rows.chunks_exact(channels.len())) {
-                    *most = highest_among(row).max(*most);
+            move || {
+                for line in 0..lines {
+                    let values = &values[line * down..];
+                    let levels = &mut levels[line * pitch..][..pixels];
+                    if channels == 1 && across == 1 {
+                        levels.iter_mut().zip(values).for_each(|(most, &value)| *most = level(value).max(*most));
+                        continue;
+                    }
+                    for (pixel, most) in levels.iter_mut().enumerate() {
+                        *most = highest_among(&values[pixel * across..][..channels]).max(*most);
+                    }
                 }
             },
         )

@@ -15,25 +15,21 @@ impl<R, F: FnOnce() -> R> Routine for Vectorized<F> {
     }
 }
 
-/// The closure must be `#[inline(always)]`.
+/// The closure must be `#[inline(always)]`. It should be `move` too, or each store could change what it has borrowed.
 #[inline(always)]
 pub fn vectorized<R>(cpu: Cpu, loops: impl FnOnce() -> R) -> R {
     cpu.with_words::<f32>().run(Vectorized(loops))
 }
 
-/// The values that slide together.
-const CHUNK: usize = 64;
+/// The values that slide together. As many zeros must follow the last.
+pub const SLACK: usize = 32;
 
-/// Joins each value with the one that lies `distance` after it.
+/// Joins each of the first `count` values with the one that lies `distance` after it.
 #[inline(always)]
-pub fn slide<T: Copy>(values: &mut [T], distance: usize, join: impl Fn(T, T) -> T) {
-    let count = values.len().saturating_sub(distance);
-    for first in (0..count - count % CHUNK).step_by(CHUNK) {
-        let later: [T; CHUNK] = *values[first + distance..].first_chunk().expect("it lies inside");
-        values[first..][..CHUNK].iter_mut().zip(later).for_each(|(value, later)| *value = join(*value, later));
-    }
-    for index in count - count % CHUNK..count {
-        values[index] = join(values[index], values[index + distance]);
+pub fn slide<T: Copy>(values: &mut [T], count: usize, distance: usize, join: impl Fn(T, T) -> T) {
+    for first in (0..count.saturating_sub(distance)).step_by(SLACK) {
+        let later: [T; SLACK] = *values[first + distance..].first_chunk().expect("the slack follows");
+        values[first..][..SLACK].iter_mut().zip(later).for_each(|(value, later)| *value = join(*value, later));
     }
 }
 

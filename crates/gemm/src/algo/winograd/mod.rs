@@ -179,7 +179,7 @@ impl Candidate for TileSize {
         let error = norms.map(|norms| self.error(&tiles, norms).max(LEAST_ERROR));
         // A tile's products, against those of one output by plain sums.
         let spared = (tiles.positions() * tiles.tiling.pieces()) as f64 / part.problem.taps() as f64;
-        let costs = PassCosts { spared, further: None, may_be_wide: false };
+        let costs = PassCosts { spared, further: None, may_be_wide: false, stretch: 0.0, waste: 0.0 };
         let guarded = |error: f64| Guarded { tiling: tiles.tiling, error, costs, has_filters_in_lanes: true };
         let guard = error.map(|error| Guard::new(part, guarded(error))).transpose()?;
         let scaling = scaling(part, &tiles)?.expect("the weights had no objection");
