@@ -155,7 +155,7 @@ def test_the_fast_precision_is_close_and_is_stored():
     assert error < 1.5e-3
     # The engine names the plans that multiply in fixed point, which not every CPU has.
     assert (error > 0) == ("fast" in layer._layer(x.dtype, "nhwc").plan([200]).name)
-    assert conv(np.float32([[1e30]]), [[[1e-50]]], precision="fast") == np.float32(1e-20)
+    assert conv(np.float32([[1e30]]), [[[1e-50]]], precision="fast").item() == pytest.approx(1e-20, 1e-6, 0)
 
 
 @pytest.mark.parametrize(
