@@ -16,7 +16,8 @@ const CYCLES_PER_THREAD: f64 = 10_000.0;
 /// Scratch memory for runs, and the threads that they use. It grows on demand, and one serves any number of plans, one
 /// run at a time.
 ///
-/// Once it has grown, a run from inside a rayon pool allocates nothing, except on [`Isa::Portable`](crate::Isa).
+/// Once it has grown, a run from inside a rayon pool allocates nothing, except on [`Isa::Portable`](crate::Isa). An FFT also
+/// transforms its weights once more when it first meets data that spans many orders of magnitude.
 #[derive(Default)]
 pub struct Workspace {
     seats: Vec<Seat>,
