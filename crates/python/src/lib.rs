@@ -8,6 +8,7 @@ mod layer;
 mod network;
 mod options;
 mod plan;
+mod shared_pool;
 mod signals;
 mod tensors;
 mod threads;

@@ -4,18 +4,21 @@ use std::cell::Cell;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::{env, hint, io, thread};
 
-use conv_gemm::{Cancel, Workspace};
+use conv_gemm::Workspace;
 use pyo3::exceptions::{PyMemoryError, PyValueError};
 use pyo3::prelude::*;
 use rayon::{ThreadBuilder, ThreadPool, ThreadPoolBuilder};
 
-use crate::signals::{PATIENCE, Signals};
+use crate::shared_pool::SharedPool;
+use crate::signals::Signals;
 use crate::torch_pool::TorchPool;
 
 /// Fewer cycles take less time than waking the pool does.
 const WORK_FOR_A_POOL: usize = 150_000;
 /// A thread keeps no larger workspace for its next call.
 const MOST_KEPT_BYTES: usize = 1 << 30;
+/// Even on the hardest data, a call of fewer cycles ends before Ctrl-C would be seen.
+const BRIEF_WORK: usize = 5_000_000;
 const MAX_THREADS: usize = 1024;
 /// Far more than a thread needs to start. glibc takes a block of this size from the system, never from its own heap.
 const ROOM_FOR_A_THREAD: usize = 32 << 20;
@@ -24,7 +27,7 @@ struct State {
     /// 0 until it is set or first needed.
     threads: usize,
     /// With the process that started it.
-    pool: Option<(u32, Arc<ThreadPool>)>,
+    pool: Option<(u32, Arc<SharedPool>)>,
 }
 
 /// Only a holder of the GIL locks it, so a fork never finds it locked.
@@ -87,32 +90,25 @@ pub fn get_num_threads(py: Python<'_>) -> usize {
     state(py).threads
 }
 
-/// Does `work` in a pool. The calling thread has no task meanwhile, so it looks at the flag from time to time.
-fn watch<R: Send>(pool: &ThreadPool, cancel: &Cancel, work: impl FnOnce() -> R + Send) -> R {
-    let (sender, receiver) = mpsc::sync_channel(1);
-    let outcome = pool.in_place_scope(|scope| {
-        scope.spawn(move |_| _ = sender.send(work()));
-        loop {
-            match receiver.recv_timeout(PATIENCE) {
-                Err(mpsc::RecvTimeoutError::Timeout) => _ = cancel.is_cancelled(),
-                outcome => return outcome,
-            }
-        }
-    });
-    outcome.expect("the scope has passed a panic on")
-}
-
 /// What a call runs on.
 pub enum Threads {
     Alone,
-    Own(Arc<ThreadPool>),
+    Own(Arc<SharedPool>),
+    /// The package's own pool if it is free, for work of about a millisecond at most.
+    Brief(Arc<SharedPool>),
     Torch(TorchPool),
 }
 
 impl Threads {
     /// For a call of about so many cycles.
     pub fn for_work(py: Python<'_>, work: usize) -> PyResult<Threads> {
-        if work >= WORK_FOR_A_POOL && state(py).threads > 1 { Threads::pool(py) } else { Ok(Threads::Alone) }
+        if work < WORK_FOR_A_POOL || state(py).threads == 1 {
+            return Ok(Threads::Alone);
+        }
+        Ok(match Threads::pool(py)? {
+            Threads::Own(pool) if work < BRIEF_WORK => Threads::Brief(pool),
+            threads => threads,
+        })
     }
 
     /// The pool, even if it has only one thread.
@@ -121,7 +117,7 @@ impl Threads {
         if state.pool.is_none() {
             let pool = start_pool(state.threads)
                 .map_err(|error| PyMemoryError::new_err(format!("cannot start {} threads: {error}", state.threads)))?;
-            state.pool = Some((std::process::id(), Arc::new(pool)));
+            state.pool = Some((std::process::id(), Arc::new(SharedPool::new(pool))));
         }
         Ok(state.pool.as_ref().map_or(Threads::Alone, |(_, pool)| Threads::Own(pool.clone())))
     }
@@ -136,8 +132,11 @@ impl Threads {
         thread_local! {
             static WORKSPACES: [Cell<Option<Workspace>>; 3] = Default::default();
         }
+        // A brief call does not wait for another thread's.
+        let brief_turn = if let Threads::Brief(pool) = self { pool.try_take() } else { None };
         let (slot, new): (usize, &dyn Fn() -> Workspace) = match self {
-            Threads::Alone => (0, &Workspace::single_threaded),
+            Threads::Brief(_) if brief_turn.is_some() => (1, &Workspace::new),
+            Threads::Alone | Threads::Brief(_) => (0, &Workspace::single_threaded),
             Threads::Own(_) => (1, &Workspace::new),
             Threads::Torch(pool) => (2, &|| Workspace::on(Arc::new(*pool))),
         };
@@ -145,9 +144,10 @@ impl Threads {
         let mut workspace = WORKSPACES.with(|slots| slots[slot].take()).unwrap_or_else(new);
         let signals = Signals::of_this_thread();
         workspace.set_cancel(signals.cancel.clone());
-        let outcome = py.detach(|| match self {
-            Threads::Own(pool) => watch(pool, &signals.cancel, || work(&mut workspace)),
-            Threads::Alone | Threads::Torch(_) => work(&mut workspace),
+        let outcome = py.detach(|| match (self, brief_turn) {
+            (_, Some(turn)) => turn.run_briefly(|| work(&mut workspace)),
+            (Threads::Own(pool), _) => pool.take(&signals.cancel)?.run(&signals.cancel, || work(&mut workspace)),
+            _ => work(&mut workspace),
         });
         WORKSPACES
             .with(|slots| slots[slot].set(Some(workspace).filter(|workspace| workspace.bytes() <= MOST_KEPT_BYTES)));

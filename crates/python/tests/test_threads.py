@@ -116,6 +116,22 @@ def test_no_thread_goes_on_after_ctrl_c(threads):
     assert not out.all()
 
 
+def test_ctrl_c_ends_a_call_that_waits_behind_another_threads():
+    data, kernel, out = np.ones(400_000, np.float32), np.ones(200_001), np.zeros(400_000, np.float32)
+    wanted, is_waiting = output_bytes(), threading.Event()
+    layer = conv_gemm.Conv(kernel[None, None], padding="same", strict=True)
+    other = threading.Thread(target=layer, args=[data[None]], kwargs={"out": out[None]})
+    other.start()
+    while not out.any():
+        time.sleep(0.001)
+    assert output_bytes() == wanted
+    with interrupted_when(is_waiting.is_set):
+        is_waiting.set()
+        layer(data[None])
+    assert not out.all()
+    other.join()
+
+
 def test_a_signal_handler_may_call_the_package():
     conv_gemm.set_num_threads(1)
     out, results = np.zeros(3_000_000, np.float32), []
