@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -84,10 +85,9 @@ def interrupted_when(condition, handler=signal.default_int_handler):
 
     # A process that was started in the background ignores the signal.
     signal.signal(signal.SIGINT, handler)
-    interrupter = threading.Thread(target=interrupt, daemon=True)
-    interrupter.start()
+    threading.Thread(target=interrupt, daemon=True).start()
     with pytest.raises(KeyboardInterrupt):
-        yield interrupter
+        yield
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
@@ -108,11 +108,12 @@ def test_no_thread_goes_on_after_ctrl_c(threads):
     # The outputs of one task would take seconds, and there are dozens.
     data, kernel, out = np.ones(6_000_000), np.ones(5_800_001), np.zeros(200_000)
     layer = conv_gemm.Conv(kernel[None, None], strict=True)
-    before = set(threading.enumerate())
     start = time.process_time()
-    with interrupted_when(lambda: time.process_time() > start + 0.5) as interrupter:
+    with (
+        interrupted_when(lambda: time.process_time() > start + 0.5),
+        mock.patch.object(threading.Thread, "start", side_effect=AssertionError("the call started a thread")),
+    ):
         layer(data[None], out=out[None])
-    assert set(threading.enumerate()) <= before | {interrupter}
     assert not out.all()
 
 
