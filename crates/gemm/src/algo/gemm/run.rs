@@ -3,12 +3,12 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use conv_pack::Result;
 use conv_pack::cpu::MAX_LANES;
+use conv_pack::{Layout, Result};
 
 use super::blocking::Blocking;
 use super::cost;
-use super::operand::Addresses;
+use super::operand::{Access, Addresses};
 use super::pack::{GemmWeights, uses_matrixmultiply};
 use super::strips::{Segmenter, Strips};
 use super::zero_points::Seed;
@@ -125,17 +125,32 @@ impl Gemm {
     }
 
     fn run_task(&self, task: &Task<'_>, reader: &mut Reader<'_>, buffers: &mut Buffers<'_>) {
-        let output = task.output();
+        let all = task.columns();
         let finishes_tiles = !uses_matrixmultiply(&self.problem) && !self.is_long();
-        match output.area().filter(|area| area.takes_tiles() && finishes_tiles) {
-            Some(area) => area.filled_by(&mut |area| self.run_block(task, Some(area), reader, buffers)),
-            None => {
-                self.run_block(task, None, reader, buffers);
-                if !self.is_left(task) {
-                    output.finish_rows(buffers.sums, buffers.pitch);
+        let together = if finishes_tiles { self.columns_together() } else { self.problem.filters };
+        for part in all.start / together..all.end.div_ceil(together) {
+            let columns = all.start.max(part * together)..all.end.min((part + 1) * together);
+            let output = task.output().columns(columns.start - all.start..columns.end - all.start);
+            match output.area().filter(|area| area.takes_tiles() && finishes_tiles) {
+                Some(area) => area.filled_by(&mut |area| self.run_block(task, &columns, Some(area), reader, buffers)),
+                None => {
+                    self.run_block(task, &columns, None, reader, buffers);
+                    if !self.is_left(task) {
+                        output.finish_rows(buffers.sums, buffers.pitch);
+                    }
                 }
             }
         }
+    }
+
+    /// The columns that are multiplied together. Joined phases that are whole panels go one by one over the same copy of the
+    /// input, since the kernel can then store their tiles itself, while it multiplies the next.
+    fn columns_together(&self) -> usize {
+        let Gemm { problem, weights, blocking } = self;
+        let are_panels = !problem.phases_last && problem.phase_filters().is_multiple_of(weights.matrices.width());
+        let shares_copy = blocking.operand.access != Access::Im2col;
+        let go_apart = are_panels && shares_copy && problem.layout == Layout::Nhwc && problem.input_pixels() > 1;
+        if go_apart { problem.phase_filters() } else { problem.filters }
     }
 
     /// The blocks of the depth, without those that meet only padding in all rows of a box. The first and the last stay,
@@ -158,11 +173,17 @@ impl Gemm {
     }
 
     /// MCB rows and NCB columns, KCB words of the depth at a time. Without an area, the results stay in the sums.
-    fn run_block(&self, task: &Task<'_>, area: Option<&Area<'_>>, reader: &mut Reader<'_>, buffers: &mut Buffers<'_>) {
+    fn run_block(
+        &self,
+        task: &Task<'_>,
+        columns: &Range<usize>,
+        area: Option<&Area<'_>>,
+        reader: &mut Reader<'_>,
+        buffers: &mut Buffers<'_>,
+    ) {
         let Gemm { problem, weights, blocking } = self;
         let block = task.block();
         let group = task.group();
-        let columns = task.columns();
         let words = weights.matrices.depth;
         let pitch = buffers.pitch;
         let input_zero = self.input_type().value_of(reader.tensor.conversion.padding());
@@ -178,7 +199,7 @@ impl Gemm {
                 true => NextPanels { matrix: group, column: columns.end, depth: 0..blocking.depth },
                 false => NextPanels { matrix: group, column: columns.start, depth: depth.end..depth.end + depth.len() },
             };
-            let panels = weights.matrices.view(group, &columns, next);
+            let panels = weights.matrices.view(group, columns, next);
             if uses_matrixmultiply(problem) {
                 let rows = (input, addresses.row_steps[3] / problem.cpu.word_bytes);
                 matrixmultiply(rows, block.pixels(), depth, &panels, (buffers.sums, pitch));
