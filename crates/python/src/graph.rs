@@ -57,6 +57,10 @@ impl Weights {
             _ => return Err(PyValueError::new_err("the weights and the bias have different types")),
         }))
     }
+
+    fn output_size(&self, input_size: Vec<usize>) -> PyResult<Vec<usize>> {
+        self.0.output_size(&input_size).map_err(exception)
+    }
 }
 
 #[derive(FromPyObject)]
@@ -104,7 +108,7 @@ impl<'py> Node<'py> {
     }
 
     fn layer(&self) -> PyResult<conv_net::Layer> {
-        Ok(self.options.get_item(0)?.cast::<Weights>()?.get().0.clone())
+        Ok(self.options.get_item(0)?.getattr("weights")?.cast::<Weights>()?.get().0.clone())
     }
 
     fn window(&self) -> PyResult<Window> {

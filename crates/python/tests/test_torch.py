@@ -154,16 +154,22 @@ def test_the_report_names_the_line_that_keeps_a_module_in_python():
     assert f"runs part by part, since it branches on values, or takes them out of PyTorch, at {place}" in repr(fast)
 
 
-@pytest.mark.parametrize("asks_sizes", [False, True])
-def test_python_runs_once_for_each_size_that_it_asks_about_and_pytorch_only_for_the_first(asks_sizes):
-    fast = optimize(Net(lambda m, x: m.b(m.a(x).relu_()).sin() * (x.shape[-1] if asks_sizes else 1)))
-    inputs = [torch.randn(2, 8, 6, width) for width in (6, 7, 6, 8, 7)]
-    # An empty batch stands in for the work when PyTorch is asked for a shape.
-    work = [[in_pytorch(fast, x, f"aten::{name}") for name in ("convolution", "sin")] for x in inputs[1:]]
-    with torch.autograd.profiler.profile(record_shapes=True) as profile, torch.no_grad():
-        fast(torch.randn(2, 8, 6, 9))
-    batches = [event.input_shapes[0][0] for event in profile.function_events if event.name == "aten::_convolution"]
-    assert batches == [0, 0] * asks_sizes and work[-1] == [0, 1]
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda m, x: m.b(m.a(x).relu_()).sin(),
+        lambda m, x: m.b(m.a(x).relu_()).sin() * x.shape[-1],
+        lambda m, x: m.b(F.pad(m.a(x), (0, x.shape[-1] % 3))[..., : x.shape[-1] - 1] / x.shape[-1]),
+        lambda m, x: m.linear(F.interpolate(m.a(x), (3, x.shape[-1] + 1)).flatten(2).transpose(1, 2)),
+        lambda m, x: F.conv2d(m.a(x), m.b.weight * x.shape[-1]) + torch.arange(x.shape[-1] - 2),
+    ],
+)
+def test_pytorch_convolves_only_for_the_first_size(forward):
+    fast = optimize(model := Net(forward))
+    assert in_pytorch(fast, torch.randn(2, 8, 6, 6))
+    for width in 7, 6, 8, 11, 7:
+        assert not in_pytorch(fast, x := torch.randn(2, 8, 6, width))
+        assert_agree(fast, model, x)
 
 
 WRITES = {

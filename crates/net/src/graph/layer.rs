@@ -105,7 +105,11 @@ impl Layer {
         }
     }
 
-    pub(crate) fn output_size(&self, input_size: &[usize]) -> Result<Vec<usize>> {
+    /// The spatial size of its output as a convolution.
+    ///
+    /// # Errors
+    /// Those of [`Conv::output_size`].
+    pub fn output_size(&self, input_size: &[usize]) -> Result<Vec<usize>> {
         match self.floats() {
             Floats::Single(conv) => conv.output_size(input_size),
             Floats::Double(conv) => conv.output_size(input_size),

@@ -103,7 +103,7 @@ macro_rules! for_each_block {
         for_each_block!(@ channels, done, false, 1, $first, $width, $body);
     }};
     (@ $channels:ident, $done:ident, $may_overlap:expr, $len:literal, $first:ident, $width:ident, $body:expr) => {
-        while $done + $len <= $channels || ($may_overlap && $done < $channels && $len <= $channels) {
+        while $channels - $done >= $len || ($may_overlap && $done < $channels && $len <= $channels) {
             const $width: usize = $len;
             let $first = $done.min($channels - $len);
             $body;

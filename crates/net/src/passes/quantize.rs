@@ -1,6 +1,7 @@
 //! Puts the layers that a calibration has chosen into int8, and keeps the tensors between them in bytes where it can.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 
 use conv_gemm::Result;
 use conv_pack::{Format, ensure};
@@ -52,7 +53,7 @@ pub fn quantize(program: &mut Program, graph: &Nodes, calibration: &Calibration)
         }
         let operand = step.operands[0];
         if is_int8(&step) && !is_bytes[operand] {
-            if !converted.contains_key(&operand) {
+            if let Entry::Vacant(entry) = converted.entry(operand) {
                 let scales = scales::alone(needs[operand].as_ref().expect("a calibrated layer reads it"))?;
                 let bytes = program.add_value(Value {
                     format: Format::U8,
@@ -60,7 +61,7 @@ pub fn quantize(program: &mut Program, graph: &Nodes, calibration: &Calibration)
                     ..program.values[operand].clone()
                 });
                 program.steps.push(Step::copy(operand, bytes));
-                converted.insert(operand, bytes);
+                entry.insert(bytes);
             }
             step.operands[0] = converted[&operand];
         }

@@ -30,6 +30,7 @@ class TorchPool:
 
 class Weights:
     def __init__(self, name: str, weight: NDArray[Any], bias: NDArray[Any], geometry: Any) -> None: ...
+    def output_size(self, input_size: Sequence[int]) -> list[int]: ...
 
 class Network:
     def __init__(

@@ -1,5 +1,6 @@
 """Gathers the calls of a record into steps: stretches for the engine, and the calls of PyTorch between them."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
@@ -36,6 +37,7 @@ class Node(NamedTuple):
     operands: list[int]
     options: tuple[Any, ...]
     name: str
+    place: int
 
 
 def is_channels_last(value: Value, axes: tuple[int, ...]) -> bool:
@@ -70,10 +72,6 @@ class Draft:
         # The model's tensors whose values have gone into the record.
         self.origins: set[str] = set()
 
-    def ask_sizes(self) -> None:
-        """The record holds for the sizes of these inputs only."""
-        self.asks_sizes = True
-
     def close(self) -> None:
         if self._open:
             self.steps += [self._open, *self._open.views]
@@ -84,13 +82,16 @@ class Draft:
 
     def leave(self, call: Call) -> None:
         """Adds a call of PyTorch. Unless it reads the open stretch or changes a tensor, it runs before that."""
+        call.reader, call.nodes = None, []
         if any(memory.varies for memory in call.written) or any(map(self.handle, call.operands)):
             self.close()
         self.steps.append(call)
 
     def read(self, call: Call, reader: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """What a reader makes of a call. Nodes that it has added before it gives up are never read."""
-        self._call = call
+        self._call, call.reader = call, reader
+        # Constants that are computed may follow the sizes.
+        call.follows_sizes = any(not (value.memory.varies or value.memory.is_state) for value in call.operands)
         self.origins.update(name for value in call.operands for name in value.memory.origins)
         try:
             return reader(self, *args, **kwargs)
@@ -100,6 +101,7 @@ class Draft:
     def take(self, call: Call, handles: list[Handle], is_view: bool) -> None:
         """Adds a call that has been read."""
         assert self._open
+        call.stretch = self._open
         (self._open.viewed if is_view else self._open.results).update(zip(call.results, handles, strict=True))
         if is_view:
             self._open.views.append(call)
@@ -109,10 +111,19 @@ class Draft:
     def add(self, operator: str, operands: Handle | list[Handle], *options: Any) -> Handle:
         assert self._open
         handles = [operands] if isinstance(operands, Handle) else operands
-        node = Node(operator, [handle.node for handle in handles], options, self._call.modules[-1] or "forward")
-        self._call.nodes.append(node)
+        name, place = self._call.modules[-1] or "forward", len(self._open.nodes)
+        node = self._keep(Node(operator, [handle.node for handle in handles], options, name, place))
+        return Handle(node.place, handles[0].axes if handles else ())
+
+    def _keep(self, node: Node) -> Node:
+        assert self._open
+        self._call.nodes += [node] if node.operands else []
         self._open.nodes.append(node)
-        return Handle(len(self._open.nodes) - 1, handles[0].axes if handles else ())
+        return node
+
+    def ask_sizes(self) -> None:
+        """The nodes of this call hold for the sizes of these inputs only."""
+        self.asks_sizes = self._call.follows_sizes = True
 
     def varies(self, operand: Any) -> bool:
         return isinstance(operand, Tensor) and self._value_of(operand).memory.varies
@@ -199,3 +210,30 @@ class Draft:
             if not stretch.handle(value) and (value, axes) not in stretch.inputs:
                 stretch.inputs[value, axes] = self.add("input", [], is_channels_last(value, axes))._replace(axes=axes)
         return [stretch.handle(value) or stretch.inputs[value, axes] for value in values]
+
+
+class Rereading(Draft):
+    """Reads calls of a finished draft again. They must give the same nodes, but for their options."""
+
+    def __init__(self, value_of: Callable[[Tensor], Value], layers: Layers) -> None:
+        super().__init__(value_of, layers)
+        self.changed: dict[Stretch, dict[int, Node]] = {}
+
+    def reread(self, call: Call, /, *args: Any, **kwargs: Any) -> None:
+        assert call.reader
+        self._open, self._expected = call.stretch, call.nodes[::-1]
+        self.read(dataclasses.replace(call), call.reader, *args, **kwargs)
+        if self._expected:
+            raise Left("it has fewer nodes")
+
+    def _keep(self, node: Node) -> Node:
+        old = self._expected.pop()
+        if (node.operator, node.operands) != (old.operator, old.operands) or not self._open:
+            raise Left("it has other nodes")
+        is_same = [
+            a is b or (type(a) is not Layer and np.array_equal(a, b))
+            for a, b in zip(node.options, old.options, strict=True)
+        ]
+        if not all(is_same):
+            self.changed.setdefault(self._open, {})[old.place] = old._replace(options=node.options)
+        return old

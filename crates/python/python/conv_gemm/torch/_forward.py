@@ -12,10 +12,10 @@ from torch.overrides import TorchFunctionMode, handle_torch_function
 from torch.utils import _pytree as pytree
 
 from ._operators import CONVOLUTIONS
-from ._recorder import name_of
 from ._records import Records, kind_of
 from ._replay import THREAD, Settings
 from ._values import Lost, mapped, tensors_in
+from ._watcher import name_of
 from ._weights import Frozen
 
 # So many weights of one kind are remembered for a module that keeps its Python.
@@ -68,21 +68,21 @@ class Forward:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() and not _is_exporting():
             return torch.compiler.disable(self._run)(*args, **kwargs)
-        recorder = THREAD.recorder
+        watcher = THREAD.watcher
         settings = self._settings
-        if recorder and recorder.settings is not settings and (settings.calibration or settings.precision != "full"):
-            recorder.lose("a part has been optimized with options of its own", is_located=False)
-        if recorder and not recorder.loss:
-            outer = recorder.modules
-            recorder.modules += (self._name,)
+        if watcher and watcher.settings is not settings and (settings.calibration or settings.precision != "full"):
+            watcher.loss = watcher.loss or "a part has been optimized with options of its own"
+        if watcher and not watcher.loss:
+            outer = watcher.modules
+            watcher.modules += (self._name,)
             try:
                 return (
                     self._aside(self._original, args, kwargs)
-                    if self._is_opaque and not recorder.is_busy
+                    if self._is_opaque and not watcher.is_busy
                     else self._original(*args, **kwargs)
                 )
             finally:
-                recorder.modules = outer
+                watcher.modules = outer
         if not (self._convolves or self._is_opaque):
             return self._original(*args, **kwargs)
         return self._aside(self._run, args, kwargs) if THREAD.is_intercepting else self._run(*args, **kwargs)

@@ -1,6 +1,8 @@
 """The records of one module, each for a kind of arguments and, if it asked for any, for their sizes."""
 
 import collections
+import contextlib
+import inspect
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,11 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from ._follower import Follower, Strayed
 from ._old_ranges import adopt
-from ._recorder import Abandoned, Recorder
+from ._recorder import Recorder
 from ._replay import THREAD, Misfit, Replay, Settings
 from ._state import State
-from ._values import Lost, arrangement
+from ._values import Lost, Value, arrangement, mapped
+from ._watcher import Watcher
 from ._weights import Watch
 
 # A module that meets more kinds of arguments, or that changes in more calls in a row, keeps running its own Python.
@@ -44,31 +48,35 @@ def kind_of(value: Any, tensors: list[Tensor]) -> Any:
 
 class Record(NamedTuple):
     replay: Replay
-    # The module's result, flattened, with `Tensor` in the place of each tensor.
+    # The module's result, flattened, with a `Value` in the place of each tensor.
     leaves: list[Any]
     structure: Any
     left: list[str]
 
     def run(self, inputs: list[Tensor]) -> Any:
         outputs = iter(self.replay(inputs))
-        return pytree.tree_unflatten(
-            [next(outputs) if leaf is Tensor else leaf for leaf in self.leaves], self.structure
-        )
+        leaves = [next(outputs) if isinstance(leaf, Value) else leaf for leaf in self.leaves]
+        return pytree.tree_unflatten(leaves, self.structure)
 
 
 @dataclass
 class _Kind:
     # By the sizes of the inputs, or under `None` for all sizes.
     records: dict[Any, Record] = field(default_factory=dict)
+    # The latest recording that other sizes can follow.
+    template: tuple[Recorder, Record] | None = None
     # Why no record holds, once that is known.
     loss: str | None = None
+
+
+def _outputs(leaves: list[Any]) -> list[Value]:
+    return [leaf for leaf in leaves if isinstance(leaf, Value)]
 
 
 class Records:
     def __init__(self, module: nn.Module, name: str, settings: Settings) -> None:
         self._module, self._name, self._settings = module, name, settings
         self._kinds: dict[Any, _Kind] = {}
-        self._outcomes: dict[Any, Any] = {}
         self._state: State | None = None
         self._watched: set[str] = set()
         self._watch = Watch(())
@@ -118,74 +126,91 @@ class Records:
             raise Lost(kind.loss)
         sizes = tuple([(x.shape, x.stride()) for x in inputs])
         if record := kind.records.get(sizes) or kind.records.get(None):
-            try:
+            with contextlib.suppress(Misfit):
                 result = record.run(inputs)
                 self.latest, self._changes = record, 0
                 return result
-            except Misfit:
-                pass
-        with self._lock:
-            for is_hollow in (True, False) if kind.records else (False,):
-                recorder = Recorder(state, self._settings, inputs, self._outcomes, is_hollow)
-                try:
-                    result = self._record(recorder, forward, state, arguments, key[0])
-                    break
-                except (Abandoned, Exception):
-                    if not is_hollow:
-                        raise
-                    state.own.restore(), state.outside.restore(), recorder.undo()  # type: ignore[func-returns-value]
-            if recorder.loss:
-                self.latest, kind.loss = recorder.loss, None if recorder.may_pass else recorder.loss
-                self._changes += recorder.may_pass
-                self.is_exposed = True
-                return result
-            record = self._keep(recorder, state, *pytree.tree_flatten(result))
-            recorder.undo()
-            is_general = not (recorder.draft.asks_sizes or recorder.originals or None in kind.records)
-            kind.records = dict([*kind.records.items(), (None if is_general else sizes, record)][-_KEPT_SIZES:])
-            # The replay gives the first call the bits of all later ones. It also tells the networks the record's sizes.
-            try:
-                result = record.run(inputs)
-            except Misfit as reason:
-                kind.loss = str(reason)
-                raise Lost(kind.loss) from None
+        if not record and (record := kind.template and self._follow(*kind.template, forward, state, inputs)):
+            with contextlib.suppress(Misfit):
+                return self._run_first(kind, sizes, record, inputs)
+        recorder = Recorder(state, self._settings, inputs)
+        result = self._watched_call(recorder, lambda: recorder.watch(forward))
+        if not (record := self._conclude(recorder, state, result, kind_of(arguments, []) == key[0])):
+            self.latest, kind.loss = recorder.loss, None if recorder.may_pass else recorder.loss
+            self._changes += recorder.may_pass
+            self.is_exposed = True
+            return result
+        # A replay gives the first call the bits of all later ones.
+        for index, original in recorder.originals.items():
+            inputs[index].copy_(original)
+        is_general = not (recorder.draft.asks_sizes or recorder.originals or None in kind.records)
+        try:
+            result = self._run_first(kind, None if is_general else sizes, record, inputs)
+        except Misfit as reason:
+            kind.loss = str(reason)
+            raise Lost(kind.loss) from None
+        kind.template = (recorder, record) if recorder.can_be_followed and not is_general else kind.template
+        return result
+
+    def _run_first(self, kind: _Kind, sizes: Any, record: Record, inputs: list[Tensor]) -> Any:
+        result = record.run(inputs)
+        kind.records = dict([*kind.records.items(), (sizes, record)][-_KEPT_SIZES:])
         self.latest = record
         return result
 
-    def _record(self, recorder: Recorder, forward: Callable[[], Any], state: State, arguments: Any, kind: Any) -> Any:
-        outer, THREAD.recorder = THREAD.recorder, recorder
-        recorder.modules = (self._name,)
+    def _watched_call(self, watcher: Watcher, forward: Callable[[], Any]) -> Any:
+        outer, THREAD.watcher, watcher.modules = THREAD.watcher, watcher, (self._name,)
         try:
-            result = recorder.watch(forward)
+            return forward()
         finally:
-            THREAD.recorder = outer
-        try:
-            leaves = pytree.tree_leaves(result)
-            if odd := [leaf for leaf in leaves if not isinstance(leaf, (Tensor, *_PLAIN_VALUES))]:
-                raise Lost(f"it returns a {type(odd[0]).__name__}")
-            kept = {
-                value.memory
-                for value in recorder.inputs + [recorder.value_of(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
-            }
-            if kind_of(arguments, []) != kind:
-                raise Lost("it changes its arguments")
-            if not (state.own_holds() and state.outside.holds()):
-                recorder.lose("it changes its own state", may_pass=True, is_located=False)
-            if any(value.memory not in kept for value in recorder.survivors()):
-                recorder.lose("it keeps a tensor outside itself", may_pass=True, is_located=False)
-        except Lost as reason:
-            recorder.lose(str(reason), is_located=False)
-        return result
+            THREAD.watcher = outer
 
-    def _keep(self, recorder: Recorder, state: State, leaves: list[Any], structure: Any) -> Record:
-        if not self._watched.issuperset(recorder.draft.origins):
-            self._watched |= recorder.draft.origins
-            self._watch = Watch(state.tensors[name] for name in self._watched)
-        outputs = [recorder.value_of(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
-        self.is_exposed |= any(value.memory.is_state for value in outputs)
-        if self._settings.old_ranges:
-            adopt(self._settings, recorder.calls)
-        replay = Replay(recorder.draft, recorder.inputs, recorder.state, outputs, self._settings)
-        return Record(
-            replay, [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves], structure, recorder.left
-        )
+    def _follow(
+        self, recorder: Recorder, record: Record, forward: Callable[[], Any], state: State, inputs: list[Tensor]
+    ) -> Record | None:
+        tensors = recorder.state | dict(zip(recorder.inputs, inputs, strict=True))
+        follower = Follower(recorder.calls, tensors, self._settings)
+        with contextlib.suppress(Strayed, Exception):
+            with follower:
+                leaves, structure = pytree.tree_flatten(self._watched_call(follower, forward))
+            leaves = mapped(leaves, Tensor, follower.value_of)
+            is_same = not follower.remaining and _outputs(leaves) == _outputs(record.leaves)
+            if is_same and state.own_holds() and state.outside.holds():
+                replay = record.replay.with_changes(follower.changed, follower.draft.changed)
+                return Record(replay, leaves, structure, record.left)
+        # The call is about to be made in earnest.
+        state.own.restore()
+        state.outside.restore()
+        return None
+
+    def _conclude(self, recorder: Recorder, state: State, result: Any, has_same_arguments: bool) -> Record | None:
+        """The record of a call that has ended, unless a replay would lose something."""
+        try:
+            leaves, structure = pytree.tree_flatten(result)
+            leaves = mapped(leaves, Tensor, recorder.value_of)
+            if odd := [leaf for leaf in leaves if not isinstance(leaf, (Value, *_PLAIN_VALUES))]:
+                raise Lost(f"it returns a {type(odd[0]).__name__}")
+            if not has_same_arguments:
+                raise Lost("it changes its arguments")
+            kept = {value.memory for value in recorder.inputs + _outputs(leaves)}
+            alive = (value for tensor, value in recorder.values.values() if tensor() is not None)
+            leaks = any(value.memory.varies and value.memory not in kept for value in alive)
+            if not recorder.loss and (leaks or not state.own_holds() or not state.outside.holds()):
+                recorder.may_pass = True
+                raise Lost("it changes its own state, or keeps a tensor")
+        except Lost as reason:
+            code = getattr(inspect.unwrap(self._module.forward), "__code__", None)
+            recorder.loss = (
+                recorder.loss or f"{reason}{f', in {code.co_filename}:{code.co_firstlineno}' if code else ''}"
+            )
+        if recorder.loss:
+            return None
+        with self._lock:
+            if not self._watched.issuperset(recorder.draft.origins):
+                self._watched |= recorder.draft.origins
+                self._watch = Watch(state.tensors[name] for name in self._watched)
+            if self._settings.old_ranges:
+                adopt(self._settings, recorder.calls)
+        self.is_exposed |= any(value.memory.is_state for value in _outputs(leaves))
+        replay = Replay(recorder.draft, recorder.inputs, recorder.state, _outputs(leaves), self._settings)
+        return Record(replay, leaves, structure, recorder.left)

@@ -1,5 +1,6 @@
 """Runs a record: its stretches as networks of the engine, and its other calls in PyTorch."""
 
+import copy
 import ctypes
 import threading
 import warnings
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import _engine
-from ._draft import Draft, Stretch, is_channels_last
+from ._draft import Draft, Node, Stretch, is_channels_last
 from ._values import Call, Order, Value, arrangement, dense_strides, order_of
 from ._weights import Layer, Layers
 
@@ -34,7 +35,7 @@ POOL = _torch_pool()
 class _Thread(threading.local):
     """What a thread is in the middle of."""
 
-    recorder: Any = None
+    watcher: Any = None
     is_intercepting = False
     # `None` outside a call. Within one, whether a network has found its input unlike the calibration.
     is_unfamiliar: bool | None = None
@@ -84,16 +85,18 @@ class _Network:
         self._outputs = [_Port.of(value, *handle) for value, handle in stretch.results.items() if value in needed]
         self.operands = [port.value for port in self._inputs]
         self.results = [port.value for port in self._outputs]
-        nodes = [
-            node._replace(options=(node.options[0].weights,)) if node.operator in ("conv", "linear") else node
-            for node in stretch.nodes
-        ]
-        precision = "fast" if torch.is_autocast_enabled("cpu") else settings.precision
-        self._in_floats = _engine.Network(nodes, self._outputs, stretch.in_f64, precision, POOL)
+        self._precision = "fast" if torch.is_autocast_enabled("cpu") else settings.precision
+        self._unit_axes: bytes | None = None
+        self.stretch = stretch
+        self.build({})
+
+    def build(self, changed: dict[int, Node]) -> "_Network":
+        nodes = [changed.get(node.place, node) for node in self.stretch.nodes]
+        self._in_floats = _engine.Network(nodes, self._outputs, self.stretch.in_f64, self._precision, POOL)
         self._calibrated: tuple[Any, _engine.Network] = None, self._in_floats
         # The shapes for the network and those of its outputs, by the shapes and strides of the inputs.
         self._shapes: dict[Any, tuple[list[list[int]], list[Any]]] = {}
-        self._unit_axes: bytes | None = None
+        return self
 
     def engine(self) -> _engine.Network:
         calibration = self._settings.calibration
@@ -166,7 +169,6 @@ class Replay:
     ) -> None:
         draft.close()
         self._inputs, self._outputs = inputs, outputs
-        views = {view for step in draft.steps if isinstance(step, Stretch) for view in step.views}
         # Each step, with the values that no later one reads. They are found from the last to the first.
         self._steps: list[tuple[Call | _Network, list[Value]]] = []
         needed = set(outputs)
@@ -181,17 +183,28 @@ class Replay:
                 self.layers += [node.options[0] for node in step.nodes if node.operator in ("conv", "linear")]
             else:
                 # A call on the inputs runs in any case: it may change them, or raise an error.
-                is_kept = step not in views and any(value.memory.varies for value in step.operands)
+                is_kept = step.varies and not step.reader
                 if not (is_kept or not needed.isdisjoint(step.results) or not memories.isdisjoint(step.written)):
                     continue
                 runner = step
-                runner.nodes = []
             self._steps.insert(
                 0, (runner, [value for value in {*runner.operands, *runner.results} if value not in needed])
             )
             needed.update(runner.operands)
             memories.update(value.memory for value in runner.operands)
         self._state = {value: tensor for value, tensor in state.items() if value in needed}
+
+    def with_changes(self, calls: dict[Call, Call], nodes: dict[Stretch, dict[int, Node]]) -> "Replay":
+        """The same with other options for some calls and nodes."""
+
+        def changed(step: Call | _Network) -> Call | _Network:
+            if isinstance(step, Call):
+                return calls.get(step, step)
+            return copy.copy(step).build(nodes[step.stretch]) if step.stretch in nodes else step
+
+        twin = copy.copy(self)
+        twin._steps = [(changed(step), finished) for step, finished in self._steps]
+        return twin
 
     def __call__(self, inputs: list[Tensor]) -> list[Tensor]:
         tensors = self._state.copy()

@@ -10,6 +10,7 @@ from torch import Tensor
 
 # A tensor's axes, from the outermost in memory.
 Order: TypeAlias = tuple[int, ...]
+_SCALARS = {bool, int, float, str, type(None)}
 
 
 class Lost(Exception):
@@ -39,21 +40,19 @@ def arrangement(shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
 
 def mapped(value: Any, kind: type, function: Callable[[Any], Any]) -> Any:
     """Arguments or results, with a function applied to each item of one kind."""
-    if isinstance(value, kind):
-        return function(value)
-    if type(value) in (tuple, list):
-        return type(value)([mapped(item, kind, function) for item in value])
+    if type(value) is tuple or type(value) is list:
+        return type(value)([item if type(item) in _SCALARS else mapped(item, kind, function) for item in value])
     if type(value) is dict:
-        return {key: mapped(item, kind, function) for key, item in value.items()}
+        return {key: item if type(item) in _SCALARS else mapped(item, kind, function) for key, item in value.items()}
     if type(value) is slice:
         return slice(*mapped((value.start, value.stop, value.step), kind, function))
-    return value
+    return function(value) if isinstance(value, kind) else value
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    return [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, tuple | list) else []
+    if isinstance(value, tuple | list):
+        return [tensor for item in value if type(item) not in _SCALARS for tensor in tensors_in(item)]
+    return [value] if isinstance(value, Tensor) else []
 
 
 @dataclass(eq=False)
@@ -91,8 +90,15 @@ class Call:
     modules: tuple[str, ...]
     results: list[Value] = field(default_factory=list)
     written: list[Memory] = field(default_factory=list)
-    # What the engine does for it, if anything.
+    # If the engine does it: what has read it, into which nodes of which stretch, and whether they follow the sizes.
+    reader: Callable[..., Any] | None = None
     nodes: list[Any] = field(default_factory=list)
+    stretch: Any = None
+    follows_sizes: bool = False
+
+    @property
+    def varies(self) -> bool:
+        return any(value.memory.varies for value in self.operands)
 
     def run(self, tensors: dict[Value, Tensor]) -> None:
         args, kwargs = mapped(self.arguments, Value, tensors.__getitem__)

@@ -1,0 +1,66 @@
+"""What the recorder and the follower share: both see each function of PyTorch that a module's Python calls."""
+
+import weakref
+from typing import Any
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ._operators import CONVOLUTIONS
+from ._replay import Settings
+from ._values import Lost, Value
+
+# Questions whose answers follow from the kind of a module's arguments, and those that follow from their sizes.
+_ABOUT_KIND = {"dim", "ndim", "ndimension", "dtype", "device", "layout", "type", "element_size", "itemsize"}
+_ABOUT_KIND |= {"result_type", "requires_grad", "grad_fn", "grad", "get_device", "__hash__", "_set_grad_enabled"}
+ABOUT_SIZES = {"shape", "size", "numel", "nelement", "__len__", "stride", "storage_offset", "nbytes", "dim_order"}
+ABOUT_SIZES |= {"is_contiguous", "is_same_size"}
+
+
+def name_of(function: Any) -> str:
+    name = getattr(function, "__name__", "")
+    return str(function.__self__.__name__ if name == "__get__" else name)
+
+
+def is_about_kind(name: str) -> bool:
+    return name in _ABOUT_KIND or (name.startswith("is_") and name not in ("is_nonzero", "is_set_to", *ABOUT_SIZES))
+
+
+class Watcher(TorchFunctionMode):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self.settings = settings
+        self.values: dict[int, tuple[weakref.ref[Tensor], Value]] = {}
+        # The modules that are running, from the outermost.
+        self.modules: tuple[str, ...] = ()
+        # Whether it is inside a function of PyTorch.
+        self.is_busy = False
+        # Why no record can hold. From then on it only passes the calls on.
+        self.loss: str | None = None
+
+    def bind(self, tensor: Tensor, value: Value) -> Value:
+        self.values[id(tensor)] = weakref.ref(tensor), value
+        return value
+
+    def value_of(self, tensor: Tensor) -> Value:
+        known = self.values.get(id(tensor))
+        if known and known[0]() is tensor:
+            return known[1]
+        raise Lost("it uses a tensor that neither its arguments nor its weights give")
+
+    def see(self, function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = name_of(func), kwargs or {}
+        self.is_busy = True
+        try:
+            # Weights that take the type of an input are still constants.
+            if name in ("to", "type_as") and len(args) == 2 and isinstance(args[1], Tensor):
+                return self.see(Tensor.to, "to", (args[0], args[1].device, args[1].dtype), kwargs)
+            if name in CONVOLUTIONS and args and args[0].ndim == int(name[-2]) + 1:
+                batch = self.see(Tensor.unsqueeze, "unsqueeze", (args[0], 0), {})
+                return self.see(Tensor.squeeze, "squeeze", (self.see(func, name, (batch, *args[1:]), kwargs), 0), {})
+            return self.see(func, name, args, kwargs)
+        finally:
+            self.is_busy = False
