@@ -87,6 +87,29 @@ fn check_layer<X: Element, Y: Element>(kind: &str, conv: &Conv<X, Y>, workspace:
     }
 }
 
+/// A network with each kind of operator, in floats and in int8. Its tensors are in the workspace, so it faults in no page either.
+fn check_network(workspace: &mut Workspace) {
+    use conv_net::{Activation, Graph, Input, Interpolation, Network, Tolerance, Window};
+
+    let conv = |channels: usize| Conv::new(&vec![0.01_f32; 16 * channels * 9], &[16, channels, 3, 3]).padding(1);
+    let graph = Graph::new();
+    let x = graph.input(Layout::Nchw).conv(conv(4)).relu();
+    let y = x.max_pool(Window::new(2)).conv(conv(16)).group_norm(4, 1e-5).activation(Activation::Elu(0.3));
+    let y = (y * y.global_avg_pool()).layer_norm(1e-5).resize_by(&[2.0], Interpolation::Linear);
+    graph.output((graph.concat(&[x, y]).conv(conv(32)) + x).pixel_shuffle(2), Layout::Nchw);
+    let network: Network = graph.build().unwrap();
+    let shape = [1, 4, 64, 64];
+    let input = vec![1.0; 4 * 64 * 64];
+    let small = network.calibrate(&[&[Input::new(&input, &shape)]], &Tolerance::new(f64::INFINITY), workspace).unwrap();
+    for network in [network, small].iter().filter(|_| Isa::best() != Isa::Portable) {
+        let mut output = vec![0.0; 4 * 128 * 128];
+        let mut run =
+            || _ = network.plan(&[&shape]).unwrap().run_into(&[&input], &mut [&mut output], workspace).unwrap();
+        run();
+        assert_eq!(allocated_by(run), 0, "a second run allocated:\n{network}");
+    }
+}
+
 #[test]
 fn only_first_runs_and_first_plans_allocate() {
     let pool = rayon::ThreadPoolBuilder::new().num_threads(2).build().unwrap();
@@ -101,6 +124,7 @@ fn only_first_runs_and_first_plans_allocate() {
         let patches = Conv::new(&vec![1.0_f32; 700 * 700], &[1, 1, 700, 700]).transposed().stride(700);
         let bytes = allocated_by(|| drop(patches.plan(&[2, 2]).unwrap()));
         assert!(bytes < 100 * 700 * 700, "{bytes} bytes to plan a layer of many phases");
+        check_network(&mut workspace);
         let fft = Conv::new(&vec![0.5_f32; 64 * 64 * 7 * 7], &[64, 64, 7, 7]).padding(1).algorithm(Algorithm::Fft);
         check_layer("fft", &fft, &mut workspace);
         let depthwise = Conv::new(&vec![0.5_f32; 64 * 21 * 21], &[64, 1, 21, 21]).groups(64).algorithm(Algorithm::Fft);

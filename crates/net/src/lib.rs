@@ -37,3 +37,8 @@ pub use graph::options::{BatchNorm, Interpolation, Window};
 pub use int8::calibration::Calibration;
 pub use int8::deviation::Deviation;
 pub use int8::observations::{Observations, Sample, Tolerance};
+
+/// The manual's Rust snippets, as doctests.
+#[cfg(doctest)]
+#[doc = include_str!("../docs/networks.md")]
+struct Manual;

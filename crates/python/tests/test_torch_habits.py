@@ -125,6 +125,8 @@ TRAPS = {
     "a scale that is no flag": lambda m, x: F.elu_(m.a(x), 1.0, 2.0),
     "a rounded quotient": lambda m, x: torch.div(m.a(x) * 0 + 7, 2, rounding_mode="floor"),
     "a mask's count": lambda m, x: m.a(x) * len(x[x > 0]),
+    "a count of places": lambda m, x: m.a(x) * torch.where(x > 0)[0].shape[0],
+    "NumPy's noise": lambda m, x: m.a(x) + np.random.rand(),
     "masked values": lambda m, x: m.a(x)[x > 0],
     "a constant result": lambda m, x: (m.a(x), torch.ones(3), m.gain),
     "a loop over the batch": lambda m, x: sum(m.a(image[None]) for image in x),
@@ -169,7 +171,13 @@ TRAPS = {
 
 
 @pytest.mark.parametrize("trap", TRAPS)
-def test_a_forward_pass_keeps_its_meaning_and_its_layers_still_move(trap):
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_forward_pass_keeps_its_meaning_and_its_layers_still_move(trap, mode):
+    with mode():
+        check_trap(trap)
+
+
+def check_trap(trap):
     model, x = Net(TRAPS[trap]), torch.randn(2, 8, 10, 10)
     fast = optimize(model)
     for images in (x, -x, x.contiguous(memory_format=LAST), -x, x, x, x):

@@ -6,6 +6,7 @@ import random
 import warnings
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils._pytree import tree_flatten
@@ -59,6 +60,7 @@ def assert_agree(fast, model, x, share=1e-4, **options):
     outcomes = []
     for module in (fast, model):
         torch.manual_seed(2)
+        np.random.seed(2)
         with torch.no_grad():
             outcomes.append(
                 tree_flatten(

@@ -1,4 +1,4 @@
-//! Checks that conv-gemm's floors use only those below them, and that only the CPUs' files name an instruction set.
+//! Checks that the floors of conv-gemm and conv-net use only those below them, and that only the CPUs' files name an instruction set.
 
 mod scan;
 #[cfg(test)]
@@ -11,23 +11,27 @@ use proc_macro2::TokenStream;
 use walkdir::WalkDir;
 use xshell::Shell;
 
-/// The folders of conv-gemm, from the top down.
+/// The folders of conv-gemm and of conv-net, from the top down.
 const FLOORS: [&str; 6] = ["api", "planner", "algo", "exec", "layer", "kernel"];
+const NET_FLOORS: [&str; 6] = ["api", "plan", "passes", "int8", "ops", "graph"];
 const INSTRUCTION_SETS: [&str; 5] = ["avx2", "avx512", "vnni", "neon", "portable"];
 
 /// The code of each file of a crate, by its path under `src`.
 type Sources = BTreeMap<String, TokenStream>;
 
 pub fn run(shell: &Shell) -> Result<()> {
-    let gemm = read_sources(shell, "crates/gemm/src")?;
     let mut pack = read_sources(shell, "crates/pack/src")?;
     pack.retain(|file, _| !file.starts_with("cpu/"));
-
-    let gemm_faults = [floor_faults(&gemm), mutual_imports(&gemm), named_instruction_sets(&gemm)].concat();
-    let mut faults: Vec<_> = gemm_faults.iter().map(|fault| format!("conv-gemm: {fault}")).collect();
-    faults.extend(named_instruction_sets(&pack).iter().map(|fault| format!("conv-pack: {fault}")));
+    let mut faults: Vec<_> = named_instruction_sets(&pack).iter().map(|fault| format!("conv-pack: {fault}")).collect();
+    let mut files = pack.len();
+    for (name, floors) in [("gemm", &FLOORS), ("net", &NET_FLOORS)] {
+        let sources = read_sources(shell, &format!("crates/{name}/src"))?;
+        let own = [floor_faults(&sources, floors), mutual_imports(&sources), named_instruction_sets(&sources)].concat();
+        faults.extend(own.iter().map(|fault| format!("conv-{name}: {fault}")));
+        files += sources.len();
+    }
     ensure!(faults.is_empty(), "the structure has faults:\n{}", faults.join("\n"));
-    println!("The structure of {} files is in order.", gemm.len() + pack.len());
+    println!("The structure of {files} files is in order.");
     Ok(())
 }
 
@@ -62,14 +66,15 @@ fn imports(sources: &Sources) -> BTreeSet<(&str, &str)> {
 }
 
 /// How far down a file lies, with `lib.rs` above all floors.
-fn depth(file: &str) -> Option<usize> {
+fn depth(file: &str, floors: &[&str]) -> Option<usize> {
     match module_of(file).first() {
-        Some(folder) => FLOORS.iter().position(|floor| floor == folder).map(|index| index + 1),
+        Some(folder) => floors.iter().position(|floor| floor == folder).map(|index| index + 1),
         None => Some(0),
     }
 }
 
-fn floor_faults(sources: &Sources) -> Vec<String> {
+fn floor_faults(sources: &Sources, floors: &[&str]) -> Vec<String> {
+    let depth = |file: &str| depth(file, floors);
     let strays = sources.keys().filter(|file| depth(file).is_none()).map(|file| format!("{file} is on no floor"));
     let goes_up = |(from, to): &(&str, &str)| depth(from).zip(depth(to)).is_some_and(|(from, to)| to < from);
     let upward = imports(sources).into_iter().filter(goes_up);

@@ -47,7 +47,7 @@ fn a_floor_names_only_itself_and_those_below() {
         "exec/team.rs names lib.rs, which is above it",
         "kernel/mod.rs names exec/task.rs, which is above it",
     ];
-    assert_eq!(floor_faults(&tree), faults);
+    assert_eq!(floor_faults(&tree, &FLOORS), faults);
 }
 
 #[test]

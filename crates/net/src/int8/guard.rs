@@ -51,7 +51,7 @@ fn widened(extremes: [f32; 2], values: &[f32]) -> [f32; 2] {
         || {
             let mut lows = [extremes[0]; 32];
             let mut highs = [extremes[1]; 32];
-            for_each_block!(values.len(), true, |first, WIDTH| {
+            for_each_block!(values.len(), [32], true, |first, WIDTH| {
                 for (lane, &value) in block::<f32, WIDTH>(values, first).iter().enumerate() {
                     let value = if value < f32::INFINITY { value } else { f32::INFINITY };
                     lows[lane] = if value < lows[lane] { value } else { lows[lane] };

@@ -110,19 +110,24 @@ impl<R: Real> Map<R> {
             let tile = Tile { image, pixels: start..end, is_new_image };
             let bytes = tile.pixels.len() * output.pitch * output.format.bytes();
             let target = rest.split_off_mut(..bytes).expect("the tile lies in the stretch");
+            let len = tile.pixels.len() * output.channels;
+            let first = self.dense_operand(0, operands[0], &tile, len);
             if computes_in_output {
                 let values = cast_slice_mut(target);
-                if !self.is_in_place {
+                if first.is_none() && !self.is_in_place {
                     self.load_operand(0, operands[0], &tile, values);
                 }
-                self.run_stages(operands, &tile, values, rooms);
+                self.run_stages(operands, &tile, Values { unread: first, values }, rooms);
+            } else if let Some(first) = first.filter(|_| self.stages.is_empty()) {
+                store(output, first, target);
             } else {
-                let values = &mut own_tile[..tile.pixels.len() * output.channels];
-                match self.is_in_place {
-                    true => load(output, target, 0, values),
-                    false => self.load_operand(0, operands[0], &tile, values),
+                let values = &mut own_tile[..len];
+                if self.is_in_place {
+                    load(output, target, 0, values);
+                } else if first.is_none() {
+                    self.load_operand(0, operands[0], &tile, values);
                 }
-                self.run_stages(operands, &tile, values, rooms);
+                self.run_stages(operands, &tile, Values { unread: first, values }, rooms);
                 store(output, values, target);
             }
             start = end;
@@ -149,6 +154,14 @@ impl<R: Real> Map<R> {
         }
     }
 
+    /// The `len` elements that an operand has for a tile, if they can be read where they lie.
+    fn dense_operand<'a>(&self, operand: usize, storage: &'a [u8], tile: &Tile, len: usize) -> Option<&'a [R]> {
+        let view = &self.operands[operand];
+        let is_whole = view.channels == self.output.channels && view.pixels == self.output.pixels;
+        let is_readable = is_whole && view.is_dense() && view.format.bytes() == size_of::<R>() && !storage.is_empty();
+        is_readable.then(|| &cast_slice(storage)[tile.pixels.start * view.channels..][..len])
+    }
+
     /// What an operand has for the `len` elements of a tile, or a pattern of it. `room` keeps a pattern for the next
     /// tile.
     fn operand<'a>(&self, operand: usize, storage: &'a [u8], tile: &Tile, len: usize, room: &'a mut [R]) -> &'a [R] {
@@ -160,8 +173,8 @@ impl<R: Real> Map<R> {
             }
             return pattern;
         }
-        if view.is_dense() && view.channels == self.output.channels && view.format.bytes() == size_of::<R>() {
-            return &cast_slice(storage)[tile.pixels.start * view.channels..][..len];
+        if let Some(dense) = self.dense_operand(operand, storage, tile, len) {
+            return dense;
         }
         self.load_operand(operand, storage, tile, &mut room[..len]);
         &room[..len]
@@ -172,28 +185,29 @@ impl<R: Real> Map<R> {
         self.tile_len().max(2 * self.pattern_len)
     }
 
-    fn run_stages(&self, operands: &[&[u8]], tile: &Tile, values: &mut [R], rooms: &mut [R]) {
+    fn run_stages(&self, operands: &[&[u8]], tile: &Tile, mut values: Values<'_, R>, rooms: &mut [R]) {
+        let len = values.values.len();
         let room_of = |operand: usize| (operand - 1) * self.room_len()..operand * self.room_len();
         let channels = self.output.channels;
         for stage in &self.stages {
             match *stage {
                 Planned::Affine { ref scale, ref shift } => {
-                    update(values, [scale, shift], |x, [scale, shift]| x * scale + shift)
+                    values.update([scale, shift], |x, [scale, shift]| x * scale + shift)
                 }
-                Planned::Activation(activation, value) => R::activate(values, activation, value),
+                Planned::Activation(activation, value) => R::activate(values.read(), activation, value),
                 Planned::Slopes(ref slopes) => {
-                    update(values, [slopes], |x, [slope]| if x < R::zero() { x * slope } else { x })
+                    values.update([slopes], |x, [slope]| if x < R::zero() { x * slope } else { x })
                 }
-                Planned::Clamp { low, high } => update(values, [], move |x, []| clamped(x, low, high)),
+                Planned::Clamp { low, high } => values.update([], move |x, []| clamped(x, low, high)),
                 Planned::Add(index) => {
-                    let other = self.operand(index, operands[index], tile, values.len(), &mut rooms[room_of(index)]);
-                    update(values, [other], |x, [other]| x + other)
+                    let other = self.operand(index, operands[index], tile, len, &mut rooms[room_of(index)]);
+                    values.update([other], |x, [other]| x + other)
                 }
                 Planned::Multiply(index) => {
-                    let other = self.operand(index, operands[index], tile, values.len(), &mut rooms[room_of(index)]);
-                    update(values, [other], |x, [other]| x * other)
+                    let other = self.operand(index, operands[index], tile, len, &mut rooms[room_of(index)]);
+                    values.update([other], |x, [other]| x * other)
                 }
-                Planned::LayerNorm(epsilon) => normalize_pixels(values, channels, epsilon),
+                Planned::LayerNorm(epsilon) => normalize_pixels(values.read(), channels, epsilon),
                 Planned::Normalize { operand, ref scale, ref shift } => {
                     let (means, factors) = rooms[room_of(operand)].split_at_mut(self.pattern_len);
                     if tile.is_new_image {
@@ -203,10 +217,11 @@ impl<R: Real> Map<R> {
                             factors[index] = factor * scale[index];
                         }
                     }
-                    update(values, [means, factors, shift], |x, [mean, factor, shift]| (x - mean) * factor + shift)
+                    values.update([means, factors, shift], |x, [mean, factor, shift]| (x - mean) * factor + shift)
                 }
             }
         }
+        values.read();
     }
 }
 
@@ -222,20 +237,42 @@ impl<R: Real> Operator for Map<R> {
     }
 }
 
-/// Replaces each value by a function of it and of its numbers in some patterns. The first pattern tells their length.
-fn update<R: Real, const N: usize>(values: &mut [R], patterns: [&[R]; N], function: impl Fn(R, [R; N]) -> R) {
-    let period = patterns.first().map_or(values.len(), |pattern| pattern.len());
-    vectorized(
-        #[inline(always)]
-        move || {
-            for values in values.chunks_mut(period) {
-                let patterns: [&[R]; N] = std::array::from_fn(|pattern| &patterns[pattern][..values.len()]);
-                for (index, value) in values.iter_mut().enumerate() {
-                    *value = function(*value, std::array::from_fn(|pattern| patterns[pattern][index]));
+/// A tile on its way through the stages.
+struct Values<'a, R> {
+    /// The first operand, until a stage has read it. That spares a copy.
+    unread: Option<&'a [R]>,
+    values: &'a mut [R],
+}
+
+impl<R: Real> Values<'_, R> {
+    fn read(&mut self) -> &mut [R] {
+        if let Some(unread) = self.unread.take() {
+            self.values.copy_from_slice(unread);
+        }
+        self.values
+    }
+
+    /// Replaces each value by a function of it and of its numbers in some patterns. The first pattern tells their length.
+    fn update<const N: usize>(&mut self, patterns: [&[R]; N], function: impl Fn(R, [R; N]) -> R) {
+        let period = patterns.first().map_or(self.values.len(), |pattern| pattern.len());
+        let unread = self.unread.take();
+        let values = &mut *self.values;
+        vectorized(
+            #[inline(always)]
+            move || {
+                for (index, values) in values.chunks_mut(period).enumerate() {
+                    let len = values.len();
+                    let patterns: [&[R]; N] = std::array::from_fn(|pattern| &patterns[pattern][..len]);
+                    let result =
+                        |value, at: usize| function(value, std::array::from_fn(|pattern| patterns[pattern][at]));
+                    match unread.map(|unread| &unread[index * period..][..len]) {
+                        Some(unread) => (0..len).for_each(|at| values[at] = result(unread[at], at)),
+                        None => (0..len).for_each(|at| values[at] = result(values[at], at)),
+                    }
                 }
-            }
-        },
-    )
+            },
+        )
+    }
 }
 
 /// Brings each pixel to a mean of 0 and a variance of 1.

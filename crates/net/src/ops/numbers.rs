@@ -92,13 +92,13 @@ pub fn vectorized<T>(body: impl FnOnce() -> T) -> T {
 }
 
 /// Evaluates `$body` for blocks that cover `0..$channels`, with `$first` as a block's first channel and the constant
-/// `$width` as its length. An array of that length stays in registers. The last block may overlap the one before it,
-/// unless `$may_overlap` is false.
+/// `$width` as its length. An array of that length stays in registers. The blocks have the listed widths, from the widest, and
+/// then single channels. If `$may_overlap`, the last block of 8 goes back over the one before it instead.
 macro_rules! for_each_block {
-    ($channels:expr, $may_overlap:expr, |$first:ident, $width:ident| $body:expr) => {{
+    ($channels:expr, [$($wide:literal),*], $may_overlap:expr, |$first:ident, $width:ident| $body:expr) => {{
         let channels: usize = $channels;
         let mut done = 0;
-        for_each_block!(@ channels, done, false, 32, $first, $width, $body);
+        $(for_each_block!(@ channels, done, false, $wide, $first, $width, $body);)*
         for_each_block!(@ channels, done, $may_overlap, 8, $first, $width, $body);
         for_each_block!(@ channels, done, false, 1, $first, $width, $body);
     }};

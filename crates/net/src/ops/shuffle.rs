@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use bytemuck::cast_slice_mut;
 use conv_gemm::{Result, Stretch, Workspace};
 
-use super::numbers::Real;
+use super::numbers::{Real, vectorized};
 use super::view::{Operator, Storages, View};
 
 /// Each element is moved on its own.
@@ -30,6 +30,7 @@ impl<R: Real> Shuffle<R> {
         Shuffle { input, output, size, block, real: PhantomData }
     }
 
+    #[inline(always)]
     fn run_task(&self, input: &[R], stretch: Stretch<'_>) {
         let [_, height, width] = self.size;
         let [block_depth, block_height, block_width] = self.block;
@@ -48,9 +49,12 @@ impl<R: Real> Shuffle<R> {
             let mut within_block = x % block_width;
             let count = width * block_width - x;
             for pixel in pixels.by_ref().take(count) {
-                let channels = &input[source + first_channel + within_block..];
-                for (channel, value) in pixel[self.output.first..][..self.output.channels].iter_mut().enumerate() {
-                    *value = channels[channel * block_len];
+                let blocks = &input[source..][..self.input.channels];
+                let values = &mut pixel[self.output.first..][..self.output.channels];
+                match block_len {
+                    // With a constant length, the commonest block is done in vectors.
+                    4 => pick(blocks, 4, first_channel + within_block, values),
+                    _ => pick(blocks, block_len, first_channel + within_block, values),
                 }
                 within_block += 1;
                 if within_block == block_width {
@@ -63,10 +67,22 @@ impl<R: Real> Shuffle<R> {
     }
 }
 
+/// Copies one element of each block.
+#[inline(always)]
+fn pick<R: Copy>(blocks: &[R], block_len: usize, place: usize, values: &mut [R]) {
+    assert!(place < block_len);
+    values.iter_mut().zip(blocks.chunks_exact(block_len)).for_each(|(value, block)| *value = block[place]);
+}
+
 impl<R: Real> Operator for Shuffle<R> {
     fn run(&self, storages: Storages<'_>, workspace: &mut Workspace) -> Result<()> {
         let input = self.input.elements(storages.operands[0]);
         let work = self.output.by_pixels(self.output.len() as f64 * CYCLES_PER_MOVE);
-        workspace.spread(storages.output, work, &|stretch| self.run_task(input, stretch))
+        workspace.spread(storages.output, work, &|stretch| {
+            vectorized(
+                #[inline(always)]
+                || self.run_task(input, stretch),
+            )
+        })
     }
 }

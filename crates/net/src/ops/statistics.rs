@@ -51,6 +51,39 @@ impl<R: Real> Band<'_, R> {
     }
 }
 
+/// A few neighbouring pixels.
+struct Strip<'a, T> {
+    elements: &'a [T],
+    pitch: usize,
+    pixels: usize,
+}
+
+impl<T> Strip<'_, T> {
+    /// For a block of channels: the sums of the differences from `origins`, and of their squares.
+    #[inline(always)]
+    fn sums<R: Real, const N: usize>(&self, first: usize, origins: &[R; N]) -> [[R; N]; 2]
+    where
+        T: Stored<R>,
+    {
+        let mut sums = [R::zero(); N];
+        let mut squares = [R::zero(); N];
+        for pixel in 0..self.pixels {
+            let values: &[T; N] = block(self.elements, pixel * self.pitch + first);
+            for lane in 0..N {
+                let difference = values[lane].widen() - origins[lane];
+                sums[lane] += difference;
+                squares[lane] += difference * difference;
+            }
+        }
+        [sums, squares]
+    }
+}
+
+#[inline(always)]
+fn add<R: Real, const N: usize>(totals: &mut [R], terms: [R; N]) {
+    totals[..N].iter_mut().zip(terms).for_each(|(total, term)| *total += term);
+}
+
 impl<T: Stored<R>, R: Real> Statistics<T, R> {
     pub fn new(norm: Option<GroupNorm>, input: View) -> Self {
         let band_pixels = (BAND_LEN / input.channels).clamp(BAND_PIXELS[0], BAND_PIXELS[1]);
@@ -84,23 +117,19 @@ impl<T: Stored<R>, R: Real> Statistics<T, R> {
         }
         let pixels = self.pixels_in(band);
         for start in (0..pixels).step_by(PIXELS_IN_REGISTERS) {
-            for_each_block!(channels, false, |first, WIDTH| {
-                let origins: [R; WIDTH] = if WITH_SQUARES { *block(origins, first) } else { [R::zero(); WIDTH] };
-                let mut own_sums = [R::zero(); WIDTH];
-                let mut own_squares = [R::zero(); WIDTH];
-                for pixel in start..pixels.min(start + PIXELS_IN_REGISTERS) {
-                    let values: &[T; WIDTH] = block(elements, pixel * pitch + first);
-                    for lane in 0..WIDTH {
-                        let difference = values[lane].widen() - origins[lane];
-                        own_sums[lane] += difference;
-                        own_squares[lane] += difference * difference;
-                    }
-                }
-                sums[first..][..WIDTH].iter_mut().zip(own_sums).for_each(|(sum, own)| *sum += own);
-                if WITH_SQUARES {
-                    squares[first..][..WIDTH].iter_mut().zip(own_squares).for_each(|(sum, own)| *sum += own);
-                }
-            });
+            let strip =
+                Strip { elements: &elements[start * pitch..], pitch, pixels: PIXELS_IN_REGISTERS.min(pixels - start) };
+            if WITH_SQUARES {
+                for_each_block!(channels, [32], false, |first, WIDTH| {
+                    let [own_sums, own_squares] = strip.sums::<R, WIDTH>(first, block(origins, first));
+                    add(&mut sums[first..], own_sums);
+                    add(&mut squares[first..], own_squares);
+                });
+            } else {
+                for_each_block!(channels, [64, 32], false, |first, WIDTH| {
+                    add(&mut sums[first..], strip.sums::<R, WIDTH>(first, &[R::zero(); WIDTH])[0]);
+                });
+            }
         }
     }
 

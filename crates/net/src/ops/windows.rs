@@ -15,6 +15,8 @@ const CYCLES_PER_TAP: f64 = 4.0;
 #[derive(Clone, Copy)]
 enum Combination {
     Maximum,
+    /// A sum whose taps have one weight.
+    Mean,
     Sum,
     Copy,
 }
@@ -71,7 +73,8 @@ impl<T: Stored<R>, R: Real> Windows<T, R> {
             Spatial::Pad(_) | Spatial::Resize(_, Interpolation::Nearest | Interpolation::NearestExact) => {
                 Combination::Copy
             }
-            _ => Combination::Sum,
+            Spatial::Resize(..) => Combination::Sum,
+            Spatial::AveragePool(_) | Spatial::AdaptiveAveragePool(_) => Combination::Mean,
         };
         let value = if let Spatial::Pad(pad) = spatial { pad.value } else { 0.0 };
         let taps: f64 =
@@ -135,20 +138,24 @@ impl<T: Stored<R>, R: Real> Windows<T, R> {
     }
 
     #[inline(always)]
-    fn sum<const N: usize>(&self, window: &Window<'_, T>, first: usize) -> [T; N] {
+    fn sum<const N: usize, const IS_MEAN: bool>(&self, window: &Window<'_, T>, first: usize) -> [T; N] {
         let zero = if size_of::<T>() == 1 { self.zero } else { R::zero() };
-        let mut sums = [zero; N];
+        let mut sums = [R::zero(); N];
         window.for_each_tap::<N>(
             first,
             #[inline(always)]
             |values, weight| {
                 for (sum, &value) in sums.iter_mut().zip(values) {
-                    *sum += (value.widen() - zero) * R::nearest(weight);
+                    let term = value.widen() - zero;
+                    *sum += if IS_MEAN { term } else { term * R::nearest(weight) };
                 }
             },
         );
+        let share = R::nearest(if IS_MEAN { window.taps.iter().map(|taps| taps.weights[0]).product() } else { 1.0 });
         let mut results = [T::LEAST; N];
-        results.iter_mut().zip(sums).for_each(|(result, sum)| *result = T::narrow(sum));
+        results.iter_mut().zip(sums).for_each(|(result, sum)| {
+            *result = T::narrow(if size_of::<T>() == 1 { sum * share + zero } else { sum * share })
+        });
         results
     }
 
@@ -169,7 +176,7 @@ impl<T: Stored<R>, R: Real> Windows<T, R> {
                             stretch,
                             #[inline(always)]
                             |$window, pixel| {
-                                for_each_block!(pixel.len(), true, |$first, $width| {
+                                for_each_block!(pixel.len(), [64, 32], true, |$first, $width| {
                                     pixel[$first..][..$width].copy_from_slice(&$values)
                                 })
                             },
@@ -180,7 +187,8 @@ impl<T: Stored<R>, R: Real> Windows<T, R> {
         }
         match self.combination {
             Combination::Maximum => each_block!(|window, first, WIDTH| Self::maximum::<WIDTH>(window, first)),
-            Combination::Sum => each_block!(|window, first, WIDTH| self.sum::<WIDTH>(window, first)),
+            Combination::Mean => each_block!(|window, first, WIDTH| self.sum::<WIDTH, true>(window, first)),
+            Combination::Sum => each_block!(|window, first, WIDTH| self.sum::<WIDTH, false>(window, first)),
             Combination::Copy => each_block!(|window, first, WIDTH| self.copy::<WIDTH>(window, first)),
         }
     }

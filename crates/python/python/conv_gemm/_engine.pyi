@@ -41,6 +41,9 @@ class Network:
     def run(
         self, shapes: Sequence[Sequence[int]], addresses: tuple[list[int], list[int]], observations: Observations | None
     ) -> int: ...
+    def profile(
+        self, shapes: Sequence[Sequence[int]], addresses: tuple[list[int], list[int]]
+    ) -> list[tuple[str, float]]: ...
 
 class Calibration:
     error: float | None

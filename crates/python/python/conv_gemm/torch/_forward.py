@@ -8,20 +8,18 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode, handle_torch_function
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from ._operators import CONVOLUTIONS
 from ._records import Records, kind_of
 from ._replay import THREAD, Settings
 from ._values import Lost, mapped, tensors_in
-from ._watcher import name_of
+from ._watcher import aside, name_of
 from ._weights import Frozen
 
 # So many weights of one kind are remembered for a module that keeps its Python.
 _MOST_WEIGHTS = 64
-# Passing this to `handle_torch_function` gives the innermost mode a function of ours to call, with the mode itself off.
-_ANY_TENSOR = (torch.empty(0, device="cpu"),)
 
 # Not every release of PyTorch has both.
 _is_tracing = getattr(torch.jit, "is_tracing", bool)
@@ -73,23 +71,12 @@ class Forward:
         if watcher and watcher.settings is not settings and (settings.calibration or settings.precision != "full"):
             watcher.loss = watcher.loss or "a part has been optimized with options of its own"
         if watcher and not watcher.loss:
-            outer = watcher.modules
-            watcher.modules += (self._name,)
-            try:
-                return (
-                    self._aside(self._original, args, kwargs)
-                    if self._is_opaque and not watcher.is_busy
-                    else self._original(*args, **kwargs)
-                )
-            finally:
-                watcher.modules = outer
+            is_one_call = self._is_opaque and not watcher.is_busy
+            forward = functools.partial(aside, self._original) if is_one_call else self._original
+            return watcher.run_module(self._name, forward, args, kwargs)
         if not (self._convolves or self._is_opaque):
             return self._original(*args, **kwargs)
-        return self._aside(self._run, args, kwargs) if THREAD.is_intercepting else self._run(*args, **kwargs)
-
-    @staticmethod
-    def _aside(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        return handle_torch_function(function, _ANY_TENSOR, *args, **kwargs)
+        return aside(self._run, *args, **kwargs) if THREAD.is_intercepting else self._run(*args, **kwargs)
 
     def _run(self, /, *args: Any, **kwargs: Any) -> Any:
         if _is_tracing() or _is_exporting():

@@ -5,11 +5,14 @@ about values means that no record can hold.
 """
 
 import contextlib
+import os
+import random
 import sys
 import traceback
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -18,7 +21,7 @@ from ._draft import Draft, Left
 from ._operators import CONVOLUTIONS, READERS
 from ._replay import Settings
 from ._state import State, is_library
-from ._values import Call, Lost, Memory, Value, mapped, tensors_in
+from ._values import Call, Lost, Memory, Part, Value, mapped, tensors_in
 from ._views import VIEWS
 from ._watcher import ABOUT_SIZES, Watcher, is_about_kind
 
@@ -26,6 +29,7 @@ from ._watcher import ABOUT_SIZES, Watcher, is_about_kind
 _CONVERSIONS = {"to", "type", "float", "double", "half", "bfloat16", "cpu"}
 # The modules of the functions that `READERS` means. Methods have none.
 _HOMES = {None, "torch", "torch._tensor", "torch._C._nn", "torch.nn.functional"}
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 def _storage(tensor: Tensor) -> Any:
@@ -45,8 +49,18 @@ class _Operators(TorchDispatchMode):
         return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._note(func, args, kwargs or {})
-        return func(*args, **kwargs or {})
+        kwargs = kwargs or {}
+        # In inference mode an operator that is made of others arrives whole, and only its parts have their tags.
+        if func.has_kernel_for_dispatch_key(_COMPOSITE):
+            with self:
+                return func._op_dk(_COMPOSITE, *args, **kwargs)
+        self._note(func, args, kwargs)
+        return func(*args, **kwargs)
+
+
+def _random_state() -> Any:
+    numpys: Any = np.random.get_state()
+    return torch.get_rng_state().tolist(), random.getstate(), numpys[1].tobytes(), numpys[2]
 
 
 class Recorder(Watcher):
@@ -59,6 +73,9 @@ class Recorder(Watcher):
         self._has_shapes_from_values = False
         self.draft = Draft(self.value_of, settings.layers)
         self.calls: list[Call] = []
+        # The parts that asked for no size, by their first call and their name.
+        self.parts: dict[tuple[int, str], Part] = {}
+        self._size_questions = 0
         # The lines of the report for what stays in PyTorch.
         self.left: list[str] = []
         # Whether the next call might do better, as after a cache has been filled.
@@ -74,16 +91,19 @@ class Recorder(Watcher):
 
     def watch(self, forward: Callable[[], Any]) -> Any:
         # A profiler of the user's own keeps its place.
-        profiler = sys.getprofile()
-        with self, _Operators(self._note_operator):
-            try:
+        profiler, random_state = sys.getprofile(), _random_state()
+        try:
+            with self, _Operators(self._note_operator):
                 if not profiler:
                     sys.setprofile(self._note_native_call)
                 return forward()
-            finally:
-                self._inputs = []
-                if not profiler:
-                    sys.setprofile(None)
+        finally:
+            if not profiler:
+                sys.setprofile(None)
+            self._inputs = []
+            if not self.loss and random_state != _random_state():
+                # Another thread may have drawn them.
+                self.loss, self.may_pass = "it draws random numbers", True
 
     def lose(self, reason: str, may_pass: bool = False) -> None:
         """Gives up, and names the line of the model's code that is running."""
@@ -94,6 +114,21 @@ class Recorder(Watcher):
                     self.loss += f", at {frame.f_code.co_filename}:{line}"
                     break
 
+    def run_module(self, name: str, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        start, questions = len(self.calls), self._size_questions
+        arguments = [self.values.get(id(it)) if isinstance(it, Tensor) else None for it in args]
+        result = super().run_module(name, forward, args, kwargs)
+        if (
+            all(arguments)
+            and not kwargs
+            and questions == self._size_questions
+            and isinstance(result, Tensor)
+            and id(result) in self.values
+        ):
+            operands = [known[1] for known in arguments if known]
+            self.parts[start, name] = Part(operands, self.calls[start:], self.values[id(result)][1])
+        return result
+
     def _new(self, tensor: Tensor, memory: Memory, is_private: bool = False) -> Value:
         is_strided = tensor.layout == torch.strided and not tensor.is_nested
         shape, strides = (tensor.shape, tensor.stride()) if is_strided else (torch.Size(), ())
@@ -102,19 +137,18 @@ class Recorder(Watcher):
     def _note_native_call(self, frame: Any, event: str, function: Any) -> None:
         """A function in C that is not PyTorch's may do anything."""
         if event == "c_call" and not self.is_busy:
-            is_random = type(getattr(function, "__self__", None)).__name__ in ("Random", "RandomState")
             # Callbacks of the garbage collector read the clock too.
             is_clock = function.__module__ == "time" and frame.f_code.co_filename in self._files
-            if is_clock or is_random or function is print or not is_library(function.__module__):
+            if is_clock or function in (print, os.urandom) or not is_library(function.__module__):
                 self.lose(f"it calls {function.__qualname__}", may_pass=True)
 
     def _note_operator(self, operator: Any, args: Any, kwargs: Any) -> None:
         call, tags = self._call, operator.tags
         if not call:
             return None if self.is_busy else self.lose("it runs code that cannot be watched, such as TorchScript")
-        # Attention is tagged as random even if its dropout is 0.
-        is_plain_attention = "attention" in operator.__name__ and not any(type(it) is float and it for it in args[3:5])
-        if torch.Tag.nondeterministic_seeded in tags and not is_plain_attention:
+        # Attention is tagged as random even if it draws nothing, so the default generator is watched itself.
+        is_elsewhere = kwargs.get("generator") or not all(tensor.is_cpu for tensor in tensors_in(args))
+        if torch.Tag.nondeterministic_seeded in tags and (is_elsewhere or "attention" not in operator.__name__):
             self.lose("it draws random numbers")
         follows_values = torch.Tag.dynamic_output_shape in tags or torch.Tag.data_dependent_output in tags
         if operator.__name__ == "index.Tensor":
@@ -196,6 +230,7 @@ class Recorder(Watcher):
             if self._has_shapes_from_values:
                 raise Lost("it asks for a size that may follow from values")
             self.draft.asks_sizes = True
+            self._size_questions += 1
         if call.name in ABOUT_SIZES:
             return
         self.calls.append(call)

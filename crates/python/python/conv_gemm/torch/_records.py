@@ -168,13 +168,12 @@ class Records:
     def _follow(
         self, recorder: Recorder, record: Record, forward: Callable[[], Any], state: State, inputs: list[Tensor]
     ) -> Record | None:
-        tensors = recorder.state | dict(zip(recorder.inputs, inputs, strict=True))
-        follower = Follower(recorder.calls, tensors, self._settings)
+        follower = Follower(recorder, inputs)
         with contextlib.suppress(Strayed, Exception):
             with follower:
                 leaves, structure = pytree.tree_flatten(self._watched_call(follower, forward))
             leaves = mapped(leaves, Tensor, follower.value_of)
-            is_same = not follower.remaining and _outputs(leaves) == _outputs(record.leaves)
+            is_same = follower.done == len(recorder.calls) and _outputs(leaves) == _outputs(record.leaves)
             if is_same and state.own_holds() and state.outside.holds():
                 replay = record.replay.with_changes(follower.changed, follower.draft.changed)
                 return Record(replay, leaves, structure, record.left)

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -103,3 +103,11 @@ class Call:
     def run(self, tensors: dict[Value, Tensor]) -> None:
         args, kwargs = mapped(self.arguments, Value, tensors.__getitem__)
         tensors.update(zip(self.results, tensors_in(self.function(*args, **kwargs)), strict=True))
+
+
+class Part(NamedTuple):
+    """One call of a module that takes only tensors, and gives one."""
+
+    operands: list[Value]
+    calls: list[Call]
+    result: Value

@@ -1,10 +1,12 @@
 """What the recorder and the follower share: both see each function of PyTorch that a module's Python calls."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from ._operators import CONVOLUTIONS
 from ._replay import Settings
@@ -15,6 +17,7 @@ _ABOUT_KIND = {"dim", "ndim", "ndimension", "dtype", "device", "layout", "type",
 _ABOUT_KIND |= {"result_type", "requires_grad", "grad_fn", "grad", "get_device", "__hash__", "_set_grad_enabled"}
 ABOUT_SIZES = {"shape", "size", "numel", "nelement", "__len__", "stride", "storage_offset", "nbytes", "dim_order"}
 ABOUT_SIZES |= {"is_contiguous", "is_same_size"}
+_ANY_TENSOR = (torch.empty(0, device="cpu"),)
 
 
 def name_of(function: Any) -> str:
@@ -24,6 +27,11 @@ def name_of(function: Any) -> str:
 
 def is_about_kind(name: str) -> bool:
     return name in _ABOUT_KIND or (name.startswith("is_") and name not in ("is_nonzero", "is_set_to", *ABOUT_SIZES))
+
+
+def aside(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Gives the innermost mode a function to call, which it does with itself switched off."""
+    return handle_torch_function(function, _ANY_TENSOR, *args, **kwargs)
 
 
 class Watcher(TorchFunctionMode):
@@ -47,6 +55,14 @@ class Watcher(TorchFunctionMode):
         if known and known[0]() is tensor:
             return known[1]
         raise Lost("it uses a tensor that neither its arguments nor its weights give")
+
+    def run_module(self, name: str, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        outer = self.modules
+        self.modules += (name,)
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            self.modules = outer
 
     def see(self, function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
