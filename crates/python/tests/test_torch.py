@@ -122,7 +122,7 @@ def test_what_cannot_be_done_says_so():
         (ValueError, "not finite", lambda: optimize(classifier(), calibration=[x / 0])),
         (RuntimeError, "no gradient", lambda: fast(x.clone().requires_grad_()).sum().backward()),
         (RuntimeError, "3 channels", lambda: fast(x[:, :2])),
-        (RuntimeError, "original model", lambda: torch.export.export(fast, (x,))),
+        (RuntimeError, "original model", lambda: torch.export.export(fast, (x,), strict=False)),
     ]:
         with pytest.raises(kind, match=words), quietly():
             call()

@@ -29,6 +29,18 @@ impl<X: Element, Y: Element> Conv<X, Y> {
         self.layer.after_padding(pads, mode).map(Conv::of)
     }
 
+    /// The transposed layer that gives what this one does after each input pixel has been repeated so many times along each
+    /// axis, as in a nearest resize. It takes fewer products. `None` unless this is a dense layer of floats, without stride or
+    /// dilation, and with pads of zeros that are shorter than its filter.
+    pub fn after_repeating(&self, times: &[usize]) -> Option<Self> {
+        self.layer.after_repeating(times).map(Conv::of)
+    }
+
+    /// Whether [`after_repeating`](Self::after_repeating) gives a layer. This does not read the weights.
+    pub fn can_repeat(&self) -> bool {
+        self.layer.transposed_pads().is_some()
+    }
+
     /// The layer of floats that multiplies each input channel by a factor first.
     ///
     /// # Errors

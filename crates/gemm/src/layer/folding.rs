@@ -1,10 +1,11 @@
-//! Folds a pad, or a factor for each channel, into a layer.
+//! Folds a pad, a nearest resize or a factor for each channel, into a layer.
 
 use std::sync::Arc;
 
 use conv_pack::cpu::Real;
-use conv_pack::{Error, Padding, PaddingMode, Result, ensure, zeros};
+use conv_pack::{Error, Layout, Padding, PaddingMode, Result, checked_product, ensure, zeros};
 
+use super::algorithm::Algorithm;
 use super::description::Layer;
 use super::outline::{Link, Outline};
 use super::stage::Bias;
@@ -26,6 +27,45 @@ impl Layer {
         let are_both_zeros = mode == PaddingMode::Zeros && self.padding_mode == PaddingMode::Zeros;
         let has_own_pads = sums != pads;
         (are_both_zeros || !has_own_pads).then(|| Layer { padding: sums.into(), padding_mode: mode, ..self.clone() })
+    }
+
+    /// The pads of the transposed layer that has the same outputs with the filter flipped, if this layer is plain enough.
+    pub fn transposed_pads(&self) -> Option<Vec<usize>> {
+        let axes = self.outline().ok()?.axes;
+        let is_one = |numbers: &conv_pack::PerAxis| numbers.resolve("", axes).is_ok_and(|all| all == vec![1; axes]);
+        let is_dense = self.groups == 1 && !self.transposed && is_one(&self.stride) && is_one(&self.dilation);
+        let is_floats = matches!(self.weights, Some(Weights::Floats(_) | Weights::Doubles(_)));
+        let is_usual = self.weight_layout == Layout::Nchw && self.padding_mode == PaddingMode::Zeros;
+        // An algorithm that was asked for may not do a transposed layer, and a strict one adds no weights up.
+        let is_free = self.algorithm == Algorithm::Auto && !self.strict;
+        if !(is_dense && is_floats && is_usual && is_free) {
+            return None;
+        }
+        let pad = |index: usize| {
+            let reach = self.shape[2 + index % axes] - 1;
+            reach.checked_sub(self.padding.resolve(index % axes, axes, reach).ok()?[index / axes])
+        };
+        (0..2 * axes).map(pad).collect()
+    }
+
+    pub fn after_repeating(&self, times: &[usize]) -> Option<Layer> {
+        let pads = self.transposed_pads().filter(|pads| pads.len() == 2 * times.len() && !times.contains(&0))?;
+        let mut shape = vec![self.shape[1], self.shape[0]];
+        shape.extend(self.shape[2..].iter().zip(times).map(|(size, times)| size.saturating_add(times - 1)));
+        let weights = match self.weights.as_ref()? {
+            Weights::Floats(weights) => repeated(weights, &self.shape, &shape).map(Weights::Floats),
+            Weights::Doubles(weights) => repeated(weights, &self.shape, &shape).map(Weights::Doubles),
+            _ => return None,
+        };
+        // Weights that could not be allocated are an error when the layer is planned.
+        Some(Layer {
+            weights: weights.ok(),
+            shape,
+            stride: times.into(),
+            padding: pads.into(),
+            transposed: true,
+            ..self.clone()
+        })
     }
 
     pub fn after_scaling(&self, factors: &[f64]) -> Result<Layer> {
@@ -69,6 +109,26 @@ impl Layer {
         };
         Ok(Layer { weights: Some(weights), ..self.clone() })
     }
+}
+
+/// The weights of a transposed layer, of the shape `wider`, in which each tap of the flipped filter covers a box of taps.
+fn repeated<T: Real>(weights: &[T], shape: &[usize], wider: &[usize]) -> Result<Arc<Vec<T>>> {
+    let mut result = zeros::<T>(checked_product("a weight tensor", wider)?)?;
+    // Each tap of the old filter with each tap that it covers in the new one, as their numbers.
+    let mut pairs = vec![[0, 0]];
+    for (&size, &wide) in shape[2..].iter().zip(&wider[2..]) {
+        let along = (0..size).flat_map(|tap| (0..=wide - size).map(move |offset| [tap, size - 1 - tap + offset]));
+        let extended =
+            |[old, new]: [usize; 2]| along.clone().map(move |[tap, covered]| [old * size + tap, new * wide + covered]);
+        pairs = pairs.into_iter().flat_map(extended).collect();
+    }
+    let [filters, channels] = [shape[0], shape[1]];
+    let wide_taps = result.len() / (filters * channels);
+    for (index, filter) in weights.chunks(weights.len() / (filters * channels)).enumerate() {
+        let target = &mut result[(index % channels * filters + index / channels) * wide_taps..][..wide_taps];
+        pairs.iter().for_each(|&[old, new]| target[new] += filter[old]);
+    }
+    Ok(Arc::new(result))
 }
 
 fn scaled<T: Real>(weights: &[T], outline: &Outline, factor: impl Fn(&Link) -> f64) -> Result<Arc<Vec<T>>> {

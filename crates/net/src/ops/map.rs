@@ -10,7 +10,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use conv_gemm::{Activation, Result, Stretch, Workspace, bf16, f16};
 use conv_pack::Format;
 
-use super::numbers::{Real, Stored, clamped, vectorized};
+use super::numbers::{Real, Stored, block, clamped, for_each_block, vectorized};
 use super::view::{CYCLES_PER_ELEMENT, Operator, Storages, View};
 use crate::graph::node::{Affine, Clamp, Curve, per_channel};
 
@@ -261,14 +261,15 @@ impl<R: Real> Values<'_, R> {
             #[inline(always)]
             move || {
                 for (index, values) in values.chunks_mut(period).enumerate() {
-                    let len = values.len();
-                    let patterns: [&[R]; N] = std::array::from_fn(|pattern| &patterns[pattern][..len]);
-                    let result =
-                        |value, at: usize| function(value, std::array::from_fn(|pattern| patterns[pattern][at]));
-                    match unread.map(|unread| &unread[index * period..][..len]) {
-                        Some(unread) => (0..len).for_each(|at| values[at] = result(unread[at], at)),
-                        None => (0..len).for_each(|at| values[at] = result(values[at], at)),
-                    }
+                    let unread = unread.map(|unread| &unread[index * period..]);
+                    for_each_block!(values.len(), [32], false, |first, WIDTH| {
+                        let mut results: [R; WIDTH] = *block(unread.unwrap_or(values), first);
+                        let blocks: [&[R; WIDTH]; N] = std::array::from_fn(|pattern| block(patterns[pattern], first));
+                        for (lane, result) in results.iter_mut().enumerate() {
+                            *result = function(*result, std::array::from_fn(|pattern| blocks[pattern][lane]));
+                        }
+                        values[first..][..WIDTH].copy_from_slice(&results);
+                    });
                 }
             },
         )
@@ -348,7 +349,10 @@ fn convert<'a, A: Copy + 'a, B: 'a>(lines: impl Iterator<Item = (&'a [A], &'a mu
         #[inline(always)]
         move || {
             for (from, to) in lines {
-                to.iter_mut().zip(from).for_each(|(to, &from)| *to = function(from));
+                for_each_block!(from.len().min(to.len()), [32], true, |first, WIDTH| {
+                    let block: [A; WIDTH] = *block(from, first);
+                    to[first..][..WIDTH].iter_mut().zip(block).for_each(|(to, from)| *to = function(from));
+                });
             }
         },
     )

@@ -167,7 +167,7 @@ impl<T: Stored<R>, R: Real> Windows<T, R> {
 
     fn run_task(&self, input: &[T], stretch: Stretch<'_>) {
         macro_rules! each_block {
-            (|$window:ident, $first:ident, $width:ident| $values:expr) => {
+            ($wide:tt, |$window:ident, $first:ident, $width:ident| $values:expr) => {
                 vectorized(
                     #[inline(always)]
                     || {
@@ -176,7 +176,7 @@ impl<T: Stored<R>, R: Real> Windows<T, R> {
                             stretch,
                             #[inline(always)]
                             |$window, pixel| {
-                                for_each_block!(pixel.len(), [64, 32], true, |$first, $width| {
+                                for_each_block!(pixel.len(), $wide, true, |$first, $width| {
                                     pixel[$first..][..$width].copy_from_slice(&$values)
                                 })
                             },
@@ -186,10 +186,10 @@ impl<T: Stored<R>, R: Real> Windows<T, R> {
             };
         }
         match self.combination {
-            Combination::Maximum => each_block!(|window, first, WIDTH| Self::maximum::<WIDTH>(window, first)),
-            Combination::Mean => each_block!(|window, first, WIDTH| self.sum::<WIDTH, true>(window, first)),
-            Combination::Sum => each_block!(|window, first, WIDTH| self.sum::<WIDTH, false>(window, first)),
-            Combination::Copy => each_block!(|window, first, WIDTH| self.copy::<WIDTH>(window, first)),
+            Combination::Maximum => each_block!([32], |window, first, WIDTH| Self::maximum::<WIDTH>(window, first)),
+            Combination::Mean => each_block!([64, 32], |window, first, WIDTH| self.sum::<WIDTH, true>(window, first)),
+            Combination::Sum => each_block!([32], |window, first, WIDTH| self.sum::<WIDTH, false>(window, first)),
+            Combination::Copy => each_block!([64, 32], |window, first, WIDTH| self.copy::<WIDTH>(window, first)),
         }
     }
 }

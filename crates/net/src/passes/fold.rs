@@ -1,7 +1,7 @@
 //! What is folded into a layer, and the engine's layer that does all of it.
 //!
 //! ```text
-//! pad -> layer -> affine map -> residual -> curve -> clamp -> residual, if it comes last
+//! pad or nearest resize -> layer -> affine map -> residual -> curve -> clamp -> residual, if it comes last
 //! ```
 
 use conv_gemm::{Activation, Conv, Element, Layout, PaddingMode, Precision, Quantization, Result};
@@ -46,6 +46,14 @@ pub enum Residual {
     Last,
 }
 
+/// What a layer does to its input first.
+#[derive(Clone, Debug, PartialEq)]
+enum Before {
+    Pad(Vec<usize>, PaddingMode),
+    /// Each pixel is repeated so many times along each axis.
+    Repeat(Vec<usize>),
+}
+
 /// The types of a layer in int8.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Int8 {
@@ -61,7 +69,7 @@ pub struct Int8 {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Form {
     pub is_linear: bool,
-    pad: Option<(Vec<usize>, PaddingMode)>,
+    before: Option<Before>,
     pub affine: Option<Affine>,
     pub residual: Option<Residual>,
     pub curve: Option<Curve>,
@@ -77,7 +85,7 @@ impl Default for Form {
         let layout = Layout::Nhwc;
         Form {
             is_linear: false,
-            pad: None,
+            before: None,
             affine: None,
             residual: None,
             curve: None,
@@ -110,7 +118,19 @@ impl Form {
             Floats::Single(conv) => conv.after_padding(&amounts, pad.mode).is_some(),
             Floats::Double(conv) => conv.after_padding(&amounts, pad.mode).is_some(),
         };
-        (fits && pad.value == 0.0).then(|| Form { pad: Some((amounts, pad.mode)), ..Form::default() })
+        (fits && pad.value == 0.0).then(|| Form { before: Some(Before::Pad(amounts, pad.mode)), ..Form::default() })
+    }
+
+    /// The form of a layer that repeats each pixel first, if it can and would gain. At these factors a nearest resize picks
+    /// its pixels without rounding.
+    pub fn after_repeating(layer: &Layer, times: &[f64]) -> Option<Form> {
+        let fits = match layer.floats() {
+            Floats::Single(conv) => conv.can_repeat(),
+            Floats::Double(conv) => conv.can_repeat(),
+        };
+        let is_exact = times.iter().all(|times| [1.0, 2.0, 4.0].contains(times));
+        let times = per_channel(times, layer.outline().ok()?.axes).map(|times| times as usize).collect();
+        (fits && is_exact).then(|| Form { before: Some(Before::Repeat(times)), ..Form::default() })
     }
 
     /// Folds in an operator on the layer's result, if the engine has it at this point, and tells whether it did.
@@ -181,8 +201,11 @@ impl Form {
     }
 
     fn with_folded_weights<X: Element>(&self, conv: &Conv<X>) -> Result<Conv<X>> {
-        let padded = self.pad.as_ref().and_then(|(amounts, mode)| conv.after_padding(amounts, *mode));
-        let conv = padded.unwrap_or_else(|| conv.clone()).layout(self.layout);
+        let extended = self.before.as_ref().and_then(|before| match before {
+            Before::Pad(amounts, mode) => conv.after_padding(amounts, *mode),
+            Before::Repeat(times) => conv.after_repeating(times),
+        });
+        let conv = extended.unwrap_or_else(|| conv.clone()).layout(self.layout);
         let Some(Affine { scale, shift }) = &self.affine else { return Ok(conv) };
         let channels = conv.outline()?.output_channels;
         conv.then_scaling(&Vec::from_iter(per_channel(scale, channels)), &Vec::from_iter(per_channel(shift, channels)))

@@ -4,6 +4,7 @@
 use super::fold::Form;
 use super::program::{Step, Work};
 use crate::graph::node::{Affine, Nodes, Op, Spatial};
+use crate::graph::options::{Interpolation, NewSize};
 use crate::graph::shapes::Shape;
 use crate::ops::map::Stage;
 use crate::ops::view::MAX_OPERANDS;
@@ -67,7 +68,7 @@ impl Fusion<'_> {
     fn join(&mut self, index: usize) -> Option<Step> {
         let node = &self.graph.nodes[index];
         if let Op::Conv(layer) = node.op {
-            return self.join_pad(layer, node.operands[0]);
+            return self.join_before(layer, node.operands[0]);
         }
         // The later operand is still in the cache.
         let mut operands = node.operands.clone();
@@ -92,10 +93,22 @@ impl Fusion<'_> {
         None
     }
 
-    /// The step of a pad, turned into that of the layer after it.
-    fn join_pad(&mut self, layer: usize, operand: usize) -> Option<Step> {
-        let Op::Spatial(Spatial::Pad(pad)) = &self.graph.nodes[operand].op else { return None };
-        let form = Form::after_pad(&self.graph.layers[layer], pad).filter(|_| self.readers[operand] == 1)?;
+    /// The step of a pad or of a nearest resize, turned into that of the layer after it.
+    fn join_before(&mut self, layer: usize, operand: usize) -> Option<Step> {
+        let before = &self.graph.nodes[operand];
+        let weights = &self.graph.layers[layer];
+        let form = match &before.op {
+            _ if self.readers[operand] != 1 => None,
+            Op::Spatial(Spatial::Pad(pad)) => Form::after_pad(weights, pad),
+            Op::Spatial(Spatial::Resize(size, Interpolation::Nearest | Interpolation::NearestExact)) => match size {
+                NewSize::Factors(factors) => Form::after_repeating(weights, factors),
+                NewSize::Fixed(_) => {
+                    let sizes = self.shapes?[operand].size.iter().zip(&self.shapes?[before.operands[0]].size);
+                    Form::after_repeating(weights, &Vec::from_iter(sizes.map(|(&new, &old)| new as f64 / old as f64)))
+                }
+            },
+            _ => None,
+        }?;
         Some(Step { work: Work::Layer(layer, Box::new(form)), ..self.steps[operand].take()? })
     }
 

@@ -68,6 +68,22 @@ fn printing_shows_what_is_fused() {
 }
 
 #[test]
+fn a_nearest_resize_becomes_part_of_the_layer_after_it() {
+    let values = noise(2 * 5 * 6 * 3, 1);
+    let layers = [
+        conv(3, 4),
+        conv(3, 4).padding([0, 2, 1, 0]),
+        Conv::new(&noise(24, 2), &[4, 3, 2, 1]).padding(conv_gemm::Padding::SameLower),
+    ];
+    for (layer, size) in layers.iter().flat_map(|layer| [[10, 12], [20, 6]].map(|size| (layer, size))) {
+        let fused = network(|_, x| x.resize_to(size, Interpolation::Nearest).conv(layer.clone())).unwrap();
+        assert_eq!(passes(&fused, &values, &[2, 5, 6, 3]), 1);
+        let [got, wanted] = [&fused, &fused.unfused()].map(|network| run(network, &values, &[2, 5, 6, 3]));
+        assert!(got.len() == wanted.len() && got.iter().zip(wanted).all(|(got, wanted)| (got - wanted).abs() < 1e-5));
+    }
+}
+
+#[test]
 fn a_long_chain_shares_its_buffers() {
     let layer = Layer::from(conv(8, 8));
     let chain = network(|_, x| (0..50).fold(x, |x, _| (x.conv(&layer).relu().conv(&layer) + x).relu())).unwrap();

@@ -81,11 +81,11 @@ class Optimized(nn.Module):
     _settings: Settings
 
     def __init__(self, model: nn.Module, settings: Settings) -> None:
-        vars(self).update(vars(nn.Module()), training=False, _model=model, _settings=settings)
+        vars(self).update(vars(nn.Module()), training=False, _model=model, _call=model.__call__, _settings=settings)
         self._convert()
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._model(*args, **kwargs)
+        return self._call(*args, **kwargs)
 
     def _convert(self) -> None:
         """Gives each module a forward pass that knows its name. The outermost that can be recorded runs."""

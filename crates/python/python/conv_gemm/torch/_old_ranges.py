@@ -19,18 +19,7 @@ _MOST_ERROR = 0.08
 _SPELLINGS = {"div": "truediv", "div_": "truediv_", "__rsub__": "sub", "__rdiv__": "truediv", "__getitem__": "getitem"}
 # No result of these lies outside the range of the operand. Sizes took up names of the first, so its counts are not
 # known.
-_WITHIN_RANGE = (
-    "__getitem__",
-    "view",
-    "reshape",
-    "flatten",
-    "permute",
-    "transpose",
-    "contiguous",
-    "chunk",
-    "split",
-    "pad",
-)
+_WITHIN_RANGE = "__getitem__ view reshape flatten permute transpose contiguous chunk split pad".split()
 
 
 def adopt(settings: Settings, calls: list[Call]) -> None:

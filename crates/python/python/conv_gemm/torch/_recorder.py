@@ -51,7 +51,7 @@ class _Operators(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         # In inference mode an operator that is made of others arrives whole, and only its parts have their tags.
-        if func.has_kernel_for_dispatch_key(_COMPOSITE):
+        if func.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE):
             with self:
                 return func._op_dk(_COMPOSITE, *args, **kwargs)
         self._note(func, args, kwargs)
@@ -166,7 +166,8 @@ class Recorder(Watcher):
         return [value.memory for value, operand in self._operands.items() if _storage(operand) is _storage(tensor)]
 
     def _note_write(self, call: Call, tensor: Tensor) -> None:
-        call.written += self._memories_under(tensor)
+        # An instance norm may write its statistics back unchanged. Its reader knows when it changes them.
+        call.written += [memory for memory in self._memories_under(tensor) if memory.varies or not call.nodes]
         if any(memory.is_state for memory in call.written):
             self.lose("it changes a tensor of its own", may_pass=True)
         for index, input in enumerate(self._inputs):
@@ -214,6 +215,7 @@ class Recorder(Watcher):
         try:
             return self.draft.read(call, READERS[name], *args, **kwargs)
         except Left as reason:
+            call.nodes = []
             if name in CONVOLUTIONS or name.endswith(("norm", "linear", "interpolate")) or "pool" in name:
                 self.left.append(f"{call.modules[-1] or 'forward'}: {name} stays in PyTorch: {reason}")
             return None

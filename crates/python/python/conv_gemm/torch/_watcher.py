@@ -74,6 +74,9 @@ class Watcher(TorchFunctionMode):
             # Weights that take the type of an input are still constants.
             if name in ("to", "type_as") and len(args) == 2 and isinstance(args[1], Tensor):
                 return self.see(Tensor.to, "to", (args[0], args[1].device, args[1].dtype), kwargs)
+            # PyTorch 2.4 cannot give the `data` of an inference tensor while its operators are watched.
+            if name == "data":
+                return self.see(Tensor.detach, "detach", args, kwargs)
             if name in CONVOLUTIONS and args and args[0].ndim == int(name[-2]) + 1:
                 batch = self.see(Tensor.unsqueeze, "unsqueeze", (args[0], 0), {})
                 return self.see(Tensor.squeeze, "squeeze", (self.see(func, name, (batch, *args[1:]), kwargs), 0), {})
