@@ -51,7 +51,7 @@ impl<R: Real> Band<'_, R> {
     }
 }
 
-/// A few neighbouring pixels.
+/// A few pixels of a band.
 struct Strip<'a, T> {
     elements: &'a [T],
     pitch: usize,
@@ -116,9 +116,14 @@ impl<T: Stored<R>, R: Real> Statistics<T, R> {
             origins.iter_mut().zip(elements).for_each(|(origin, element)| *origin = element.widen());
         }
         let pixels = self.pixels_in(band);
-        for start in (0..pixels).step_by(PIXELS_IN_REGISTERS) {
-            let strip =
-                Strip { elements: &elements[start * pitch..], pitch, pixels: PIXELS_IN_REGISTERS.min(pixels - start) };
+        // A strip's pixels lie apart, so that several streams keep the memory busy.
+        let strips = pixels.div_ceil(PIXELS_IN_REGISTERS);
+        for start in 0..strips {
+            let strip = Strip {
+                elements: &elements[start * pitch..],
+                pitch: strips * pitch,
+                pixels: (pixels - start).div_ceil(strips),
+            };
             if WITH_SQUARES {
                 for_each_block!(channels, [32], false, |first, WIDTH| {
                     let [own_sums, own_squares] = strip.sums::<R, WIDTH>(first, block(origins, first));

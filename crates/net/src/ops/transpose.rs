@@ -109,6 +109,16 @@ impl<R: Real> Routine for Columns<'_, R> {
     fn run<S: Simd<Real = R>>(mut self, simd: S) {
         let rows = self.rows;
         let columns = self.output.len() / rows;
+        if rows == 3 {
+            // The planes of a colour image, which the compiler can weave in vectors.
+            let [red, green, blue] = [0, 1, 2].map(|row| &self.input[row * self.pitch..][..columns]);
+            for (pixel, ((&red, &green), &blue)) in
+                self.output.as_chunks_mut().0.iter_mut().zip(red.iter().zip(green).zip(blue))
+            {
+                *pixel = [red, green, blue];
+            }
+            return;
+        }
         if rows < S::LANES || columns < S::LANES {
             // A part of about this many elements stays in the first cache.
             const PART_LEN: usize = 2048;

@@ -38,7 +38,7 @@ pub fn convert(program: &mut Program, graph: &Nodes, format: Format) {
 
     for (index, output) in graph.outputs.iter().enumerate() {
         let mut value = program.outputs[index];
-        let has_own_memory = |step: &Step| step.result == value && !matches!(step.work, Work::Slice(_) | Work::Concat);
+        let has_own_memory = |step: &Step| step.result == value && !matches!(step.work, Work::Slice(_));
         // No step reads the caller's outputs.
         let mut is_private = readers[value] == 1 && program.steps.iter().any(has_own_memory);
         if is_planar(&program.values[value].shape, output.layout) {

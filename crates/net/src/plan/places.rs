@@ -131,7 +131,12 @@ fn parts(program: &Program, concat: &Step, mut place: Place) -> Vec<(usize, Plac
 
 /// For each value, a place in a later concatenation that it could have as it is.
 fn wishes(program: &Program) -> Vec<Option<Place>> {
-    let fits = |value: usize, place: Place| as_part(program, value, place).scales == program.values[value].scales;
+    let readers = program.reader_counts();
+    let fits = |value: usize, place: Place| {
+        // No step reads the caller's outputs.
+        let is_readable = readers[value] == 1 || !program.outputs.contains(&place.storage);
+        is_readable && as_part(program, value, place).scales == program.values[value].scales
+    };
     let mut wishes: Vec<Option<Place>> = vec![None; program.values.len()];
     for step in program.steps.iter().rev().filter(|step| matches!(step.work, Work::Concat)) {
         let has_all_parts =
