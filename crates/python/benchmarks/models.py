@@ -30,6 +30,8 @@ MODELS = {
     "ConvNeXt-T": "convnext_tiny.fb_in1k",
     "VGG-16": "vgg16.tv_in1k",
 }
+# The table for int8 has the first so many of them.
+INT8_MODELS = 4
 CALIBRATION_IMAGES = 32
 
 Side = Callable[[Tensor], Any]
@@ -142,7 +144,8 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     is_int8 = arguments.table == "int8"
-    for row, title in enumerate(title for title in MODELS if arguments.only in title):
+    titles = list(MODELS)[: INT8_MODELS if is_int8 else None]
+    for row, title in enumerate(title for title in titles if arguments.only in title):
         model = timm.create_model(MODELS[title], pretrained=True).eval()
         with tempfile.TemporaryDirectory() as folder:
             sides = (int8_sides if is_int8 else speed_sides)(model, exported(model, folder))

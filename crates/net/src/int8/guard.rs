@@ -1,7 +1,7 @@
 //! Tells whether a tensor is like those of the calibration.
 
 use super::calibration::Ranges;
-use crate::ops::numbers::{block, for_each_block, vectorized};
+use crate::ops::numbers::vectorized;
 use crate::ops::view::View;
 
 /// A value may lie this share of the calibrated range outside it, and is then clipped.
@@ -44,21 +44,21 @@ impl Guard {
     }
 }
 
-/// The least and the greatest of two extremes and some values. A NaN makes the greatest infinite.
+/// The least and the greatest of two extremes and some values. A NaN lies beyond the infinity of its sign.
 fn widened(extremes: [f32; 2], values: &[f32]) -> [f32; 2] {
-    vectorized(
+    // As integers, floats are in order once all but the sign of the negative ones is flipped. Flipping again undoes it.
+    let flipped = |bits: i32| bits ^ ((bits >> 31) & i32::MAX);
+    let [mut low, mut high] = extremes.map(|extreme| flipped(extreme.to_bits().cast_signed()));
+    [low, high] = vectorized(
         #[inline(always)]
-        || {
-            let mut lows = [extremes[0]; 32];
-            let mut highs = [extremes[1]; 32];
-            for_each_block!(values.len(), [32], true, |first, WIDTH| {
-                for (lane, &value) in block::<f32, WIDTH>(values, first).iter().enumerate() {
-                    let value = if value < f32::INFINITY { value } else { f32::INFINITY };
-                    lows[lane] = if value < lows[lane] { value } else { lows[lane] };
-                    highs[lane] = if value > highs[lane] { value } else { highs[lane] };
-                }
-            });
-            [lows.into_iter().fold(0.0, f32::min), highs.into_iter().fold(0.0, f32::max)]
+        move || {
+            for value in values {
+                let rank = flipped(value.to_bits().cast_signed());
+                low = low.min(rank);
+                high = high.max(rank);
+            }
+            [low, high]
         },
-    )
+    );
+    [low, high].map(|rank| f32::from_bits(flipped(rank).cast_unsigned()))
 }

@@ -111,7 +111,7 @@ macro_rules! for_each_block {
         }
     };
 }
-pub(crate) use for_each_block;
+pub(super) use for_each_block;
 
 /// The block of `N` elements from `first` on.
 #[inline(always)]
