@@ -346,13 +346,6 @@ impl<X: Byte, Y: Element> Conv<X, Y> {
 }
 
 impl<X: Byte> Conv<X, X> {
-    /// Multiplies each output channel by a factor after the [activation](Self::activation) and before the clamp, so that each
-    /// can fill the range of the bytes. Without an activation, scale the weights instead.
-    pub fn channel_factors<T: Copy + Into<f64>>(self, factors: &[T]) -> Self {
-        let factors = factors.iter().map(|&factor| factor.into()).collect();
-        self.with_stage(|stage| stage.factors = Some(factors))
-    }
-
     /// The scale and zero point of the residual, once the output is [requantized](Conv::requantize). Default those of the output.
     pub fn residual_quantization(self, residual: Quantization) -> Self {
         self.with_stage(|stage| stage.residual = Some(residual))

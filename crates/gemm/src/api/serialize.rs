@@ -37,7 +37,6 @@ enum Extra {
     DoubleParameter(u64),
     Slopes(Vec<u64>),
     Precision(Precision),
-    ChannelFactors(Vec<u64>),
 }
 
 impl Head {
@@ -51,7 +50,6 @@ impl Head {
             layer.stage.double_parameter.map(|value| Extra::DoubleParameter(value.to_bits())),
             layer.stage.slopes.as_ref().map(|slopes| Extra::Slopes(bytemuck::cast_slice(slopes).to_vec())),
             (layer.precision != Precision::Full).then_some(Extra::Precision(layer.precision)),
-            layer.stage.factors.as_ref().map(|factors| Extra::ChannelFactors(bytemuck::cast_slice(factors).to_vec())),
         ];
         match (output, extras.into_iter().flatten().collect::<Vec<_>>()) {
             (_, extras) if !extras.is_empty() => Head::With(output, extras),
@@ -85,7 +83,6 @@ impl Head {
                         Extra::DoubleParameter(bits) => layer.stage.double_parameter = Some(f64::from_bits(bits)),
                         Extra::Slopes(bits) => layer.stage.slopes = Some(bytemuck::cast_slice(&bits).to_vec()),
                         Extra::Precision(precision) => layer.precision = precision,
-                        Extra::ChannelFactors(bits) => layer.stage.factors = Some(bytemuck::cast_slice(&bits).to_vec()),
                     }
                 }
                 output

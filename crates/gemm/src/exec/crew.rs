@@ -17,6 +17,8 @@ use super::pool::Pool;
 const SPINS: usize = 1000;
 /// A helper leaves if the leader offers no job for this long. The leader may be waiting for the helper's own thread.
 const PATIENCE: Duration = Duration::from_millis(50);
+/// So may a job that uses the pool itself. A helper that is done with its part waits this long for the rest.
+const PATIENCE_IN_A_JOB: Duration = Duration::from_secs(10);
 const NO_LEADER: usize = usize::MAX;
 
 // The states of a post.
@@ -84,7 +86,8 @@ impl Crew {
     fn help(&self, index: usize) {
         let Some(post) = self.posts.get(index) else { return };
         let mut turns = 0;
-        let mut idle_since = None;
+        // The patience that it has been waiting with, and since when.
+        let mut waiting: Option<(Duration, Instant)> = None;
         while !self.is_dismissed.load(Relaxed) {
             if post.take() {
                 // SAFETY: `run` stored the job before it offered it, and does not return until the post is idle again.
@@ -94,16 +97,21 @@ impl Crew {
                 turns = 0;
             }
             pause(&mut turns);
-            if turns < SPINS || self.has_job.load(Relaxed) {
-                idle_since = None;
-            } else if idle_since.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
+            let patience = if self.has_job.load(Relaxed) { PATIENCE_IN_A_JOB } else { PATIENCE };
+            if turns < SPINS {
+                waiting = None;
+                continue;
+            }
+            let (_, since) = *waiting
+                .insert(waiting.filter(|&(own, _)| own == patience).unwrap_or_else(|| (patience, Instant::now())));
+            if since.elapsed() > patience {
                 return;
             }
         }
     }
 }
 
-/// Only one workspace has a crew, so its runs never overlap, and its jobs never panic.
+/// Only workspaces run jobs on a crew, and their jobs never panic.
 impl Pool for Crew {
     fn threads(&self) -> usize {
         self.posts.len()
@@ -111,7 +119,10 @@ impl Pool for Crew {
 
     fn run(&self, count: usize, job: Job<'_>) {
         let posts = &self.posts[..count];
-        self.has_job.store(true, Relaxed);
+        // A workspace that was moved out of its series still has the crew, so two runs may meet here.
+        if self.has_job.swap(true, Acquire) {
+            return (0..count).for_each(job);
+        }
         for post in &posts[1..] {
             post.job.store((&raw const job).cast_mut().cast(), Relaxed);
             post.state.store(OFFERED, Release);
@@ -127,7 +138,7 @@ impl Pool for Crew {
                 pause(&mut turns);
             }
         }
-        self.has_job.store(false, Relaxed);
+        self.has_job.store(false, Release);
     }
 }
 

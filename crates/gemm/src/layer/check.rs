@@ -159,7 +159,7 @@ impl Layer {
             axes: kernel_size.len(),
             taps: kernel_size.iter().product(),
             is_transposed: self.transposed,
-            has_activation: stage.activation.is_some() || stage.slopes.is_some() || stage.factors.is_some(),
+            has_activation: stage.activation.is_some() || stage.slopes.is_some(),
             has_clamp: clamp != [f64::NEG_INFINITY, f64::INFINITY],
             takes_residual_last: stage.residual_last,
             is_strict: self.strict,

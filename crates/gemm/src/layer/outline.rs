@@ -20,7 +20,7 @@ pub struct Outline {
     pub taps: usize,
     /// Whether it is a transposed convolution.
     pub is_transposed: bool,
-    /// Whether it has an activation, slopes or channel factors.
+    /// Whether it has an activation or slopes.
     pub has_activation: bool,
     /// Whether it has a clamp, as a ReLU is.
     pub has_clamp: bool,

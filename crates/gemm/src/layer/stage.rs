@@ -41,9 +41,6 @@ pub struct OutputStage {
     /// In place of the activation.
     #[cfg_attr(feature = "serde", serde(skip))]
     pub slopes: Option<Vec<f64>>,
-    /// After the activation.
-    #[cfg_attr(feature = "serde", serde(skip))]
-    pub factors: Option<Vec<f64>>,
 }
 
 /// JSON has no infinities, and writes an open bound as `null`.
@@ -78,7 +75,6 @@ impl Default for OutputStage {
             double_clamp: None,
             double_parameter: None,
             slopes: None,
-            factors: None,
         }
     }
 }
@@ -91,14 +87,13 @@ fn set_real(table: &mut [u8], channel: usize, value: f64, finishing: Finishing) 
     if finishing == Finishing::F64 { set(table, channel, value) } else { set(table, channel, value as f32) }
 }
 
-/// The table of a layer's slopes or factors, which `what` names.
-fn slope_table(what: &str, slopes: &[f64], channels: usize, finishing: Finishing) -> Result<Vec<u8>> {
+fn slope_table(slopes: &[f64], channels: usize, finishing: Finishing) -> Result<Vec<u8>> {
     let count = slopes.len();
-    ensure!([1, channels].contains(&count), "{count} {what}s: give 1, or {channels} for the output channels");
-    ensure!(finishing != Finishing::I32, "{what}s need real values, not i32 sums: give the layer its scales");
+    ensure!([1, channels].contains(&count), "{count} slopes: give 1, or {channels} for the output channels");
+    ensure!(finishing != Finishing::I32, "slopes need real values, not i32 sums: give the layer its scales");
     let mut table = zeros((channels + MAX_LANES) * finishing.word_bytes())?;
     for (channel, &slope) in slopes.iter().cycle().take(channels).enumerate() {
-        ensure!((slope as f32).is_finite(), "the {what} {slope} of output channel {channel} must be finite in f32");
+        ensure!((slope as f32).is_finite(), "the slope {slope} of output channel {channel} must be finite in f32");
         set_real(&mut table, channel, slope, finishing);
     }
     Ok(table)
@@ -151,11 +146,7 @@ impl OutputStage {
             stages: self.stages(finishing, limits)?,
             bias: zeros(table_bytes)?,
             scale: zeros(if integer { table_bytes } else { 0 })?,
-            slopes: match (&self.factors, &self.slopes) {
-                (Some(factors), _) => slope_table("factor", factors, channels, finishing)?,
-                (None, Some(slopes)) => slope_table("slope", slopes, channels, finishing)?,
-                (None, None) => Vec::new(),
-            },
+            slopes: self.slopes.as_ref().map_or(Ok(Vec::new()), |slopes| slope_table(slopes, channels, finishing))?,
         };
         if integer {
             input.check("the input", input_format)?;
@@ -186,11 +177,6 @@ impl OutputStage {
                 "the activation {activation} needs real values, not i32 sums: give the layer its scales"
             );
         }
-        let has_factors = self.factors.is_some();
-        ensure!(
-            !has_factors || self.activation.is_some(),
-            "channel factors need an activation: scale the weights instead"
-        );
         let parameter = self.double_parameter.map(Scalar::new).or(self.activation.map(Activation::value));
         let unit = (finishing == Finishing::Requantize).then_some(self.output.scale);
         let before_residual = match unit {
@@ -203,7 +189,7 @@ impl OutputStage {
             }
         };
         let (parameter, has_slopes) = (parameter.unwrap_or_default(), self.slopes.is_some());
-        Ok(Stages { activation: self.activation, parameter, has_slopes, has_factors, unit, before_residual })
+        Ok(Stages { activation: self.activation, parameter, has_slopes, unit, before_residual })
     }
 
     fn fill_integer_terms(

@@ -155,8 +155,9 @@ impl Form {
         true
     }
 
-    /// Whether scaling the curve's input scales its output alike, so that a factor can go into the weights.
-    fn is_homogeneous(&self) -> bool {
+    /// Whether scaling the curve's input scales its output alike, so that a factor can go into the weights. Only such a layer
+    /// gives bytes.
+    pub fn is_homogeneous(&self) -> bool {
         matches!(self.curve, None | Some(Curve::Slopes(_) | Curve::Named(Activation::LeakyRelu(_), _)))
     }
 
@@ -164,7 +165,6 @@ impl Form {
     /// the residual.
     pub fn can_give(&self, layer: &Layer, scales: &Scales) -> bool {
         let is_plain = layer.outline().is_ok_and(|own| !own.has_activation && !own.has_clamp);
-        let curves_residual = self.residual == Some(Residual::BeforeCurve) && !self.is_homogeneous();
         let is_free = |bound: f64, last_byte: f64| {
             let reach = f64::from(scales.largest_step()) * (last_byte - f64::from(scales.zero_point));
             // The bytes end where the clamp would, or before it.
@@ -174,7 +174,7 @@ impl Form {
         let clamp_fits = self
             .clamp
             .is_none_or(|Clamp { low, high }| low <= 0.0 && high >= 0.0 && is_free(low, 0.0) && is_free(high, 255.0));
-        scales.is_uniform() || (is_plain && !curves_residual && clamp_fits)
+        scales.is_uniform() || (is_plain && clamp_fits)
     }
 
     pub fn engine(&self, layer: &Layer) -> Result<Engine> {
@@ -224,7 +224,7 @@ impl Form {
     }
 
     /// The engine has one scale for a tensor: the largest step. Each channel's own step is a factor on that, which goes
-    /// into the weights where it can.
+    /// into the weights.
     fn in_int8(&self, mut conv: Conv<f32>, int8: &Int8) -> Result<Engine> {
         let input = Quantization::new(int8.input.largest_step(), int8.input.zero_point.into());
         let input_factors: Vec<f64> = int8.input.steps.iter().map(|step| f64::from(step / input.scale)).collect();
@@ -237,14 +237,9 @@ impl Form {
 
         let unit = output.largest_step();
         let factors: Vec<f64> = output.steps.iter().map(|step| f64::from(unit / step)).collect();
-        if self.is_homogeneous() {
-            conv = conv.then_scaling(&factors, &vec![0.0; factors.len()])?;
-        }
+        conv = conv.then_scaling(&factors, &vec![0.0; factors.len()])?;
         let conv = conv.quantized(input, &means)?.requantize(Quantization::new(unit, output.zero_point.into()));
         let mut conv = self.with_finish(conv);
-        if !self.is_homogeneous() && !output.is_uniform() {
-            conv = conv.channel_factors(&factors);
-        }
         if let Some(residual) = &int8.residual {
             conv = conv.residual_quantization(Quantization::new(residual.largest_step(), residual.zero_point.into()));
         }

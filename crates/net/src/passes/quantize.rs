@@ -108,7 +108,7 @@ fn choose_bytes(
     for step in &program.steps {
         let has_range = needs[step.result].is_some();
         let could_be = match &step.work {
-            Work::Layer(..) => is_int8(step) && has_range,
+            Work::Layer(_, form) => is_int8(step) && has_range && form.is_homogeneous(),
             Work::Map(_) | Work::Concat => has_range,
             Work::Spatial(Spatial::Pad(pad)) => pad.value == 0.0,
             Work::Spatial(_) => true,

@@ -12,13 +12,11 @@ use conv_pack::Format;
 
 use super::fold::{Form, Scales};
 use super::program::{Program, Step, Work};
-use crate::graph::node::{Clamp, Curve, Nodes, Spatial, per_channel};
+use crate::graph::node::{Affine, Clamp, Curve, Nodes, Spatial};
 use crate::int8::calibration::{Calibrated, Ranges};
 
 /// No channel's range or gain is taken as less than this share of the largest.
 const LEAST_SHARE: f32 = 1e-4;
-/// A curve's range is looked for at this many points.
-const CURVE_POINTS: usize = 32;
 
 /// What the readers of a tensor need of one channel.
 #[derive(Clone, Copy, Debug, Default)]
@@ -140,6 +138,7 @@ pub fn needs(program: &Program, graph: &Nodes, layers: &[Option<&Calibrated>]) -
             && let Some(output) = layers[*layer].and_then(|layer| layer.output.as_ref())
             && all[step.result].is_none()
             && form.residual.is_none()
+            && form.is_homogeneous()
         {
             all[step.result] = Some(after_form(Needs::of(output, program.values[step.result].shape.channels), form));
         }
@@ -147,35 +146,24 @@ pub fn needs(program: &Program, graph: &Nodes, layers: &[Option<&Calibrated>]) -
     all
 }
 
-/// The ranges of a layer's outputs, after what is folded into it.
+/// The ranges of a layer's outputs, after what is folded into it. Its curve is straight on either side of 0.
 fn after_form(mut needs: Needs, form: &Form) -> Needs {
-    let count = needs.channels.len();
-    let [scales, shifts] =
-        form.affine.as_ref().map_or([&[1.0][..], &[0.0]], |affine| [&affine.scale[..], &affine.shift[..]]);
-    let Clamp { low, high } = form.clamp.unwrap_or(Clamp { low: f64::NEG_INFINITY, high: f64::INFINITY });
-    let numbers = per_channel(scales, count).zip(per_channel(shifts, count));
-    for (index, (channel, (scale, shift))) in needs.channels.iter_mut().zip(numbers).enumerate() {
-        let step = (channel.high - channel.low) / (CURVE_POINTS - 1) as f32;
-        let mut points: [f32; CURVE_POINTS] =
-            std::array::from_fn(|point| (channel.low + step * point as f32) * scale as f32 + shift as f32);
-        match &form.curve {
-            Some(Curve::Named(activation, _)) => {
-                // The dips of SiLU and its like lie about here, and are narrow beside a wide range.
-                let ends = [points[0], points[CURVE_POINTS - 1]];
-                for (point, dip) in points[1..].iter_mut().zip([-1.5_f32, -1.25, -0.75]) {
-                    *point = dip.max(ends[0].min(ends[1])).min(ends[0].max(ends[1]));
-                }
-                activation.apply(&mut points)
-            }
-            Some(Curve::Slopes(slopes)) => {
-                let slope = slopes[index % slopes.len()] as f32;
-                points.iter_mut().for_each(|point| *point = point.max(0.0) + slope * point.min(0.0));
-            }
-            None => (),
-        }
-        let clamped = points.map(|point| point.clamp(low as f32, high as f32));
-        channel.low = clamped.into_iter().fold(0.0, f32::min);
-        channel.high = clamped.into_iter().fold(0.0, f32::max);
+    let identity = Affine::identity();
+    let affine = form.affine.as_ref().unwrap_or(&identity);
+    let clamp = form.clamp.unwrap_or(Clamp { low: f64::NEG_INFINITY, high: f64::INFINITY });
+    for (index, channel) in needs.channels.iter_mut().enumerate() {
+        let own = |numbers: &[f64]| numbers[index % numbers.len()];
+        let slope = match &form.curve {
+            Some(Curve::Named(_, slope)) => *slope,
+            Some(Curve::Slopes(slopes)) => own(slopes),
+            None => 1.0,
+        };
+        let [first, second] = [channel.low, channel.high].map(|end| {
+            let end = f64::from(end) * own(&affine.scale) + own(&affine.shift);
+            (end.max(0.0) + slope * end.min(0.0)).clamp(clamp.low, clamp.high) as f32
+        });
+        channel.low = first.min(second).min(0.0);
+        channel.high = first.max(second).max(0.0);
     }
     needs
 }

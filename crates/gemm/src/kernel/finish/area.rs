@@ -106,10 +106,7 @@ impl<'a> Area<'a> {
         check(output.bytes(), strides);
         let scales = if epilogue.finishing.is_integer() { epilogue.scale.len() } else { usize::MAX };
         assert!(cpu.word_bytes == epilogue.finishing.word_bytes());
-        assert!(
-            !(epilogue.stages.has_slopes || epilogue.stages.has_factors)
-                || epilogue.slopes.len() == epilogue.bias.len()
-        );
+        assert!(!epilogue.stages.has_slopes || epilogue.slopes.len() == epilogue.bias.len());
         assert!((epilogue.bias.len().min(scales) / cpu.word_bytes).saturating_sub(MAX_LANES) >= channels);
 
         let output = match output {

@@ -87,8 +87,7 @@ impl<F: Finish> Routine for Loops<'_, F> {
             let (rows, first) = (values.len(), CursorMut::from(&mut *values).cast());
             // SAFETY: each vector is a row.
             simd.run(unsafe { InPlace::<F::Real>::new(first, [rows, S::LANES], S::LANES, stages) });
-        }
-        if stages.has_slopes || stages.has_factors {
+        } else if stages.has_slopes {
             simd.run(Sloped::<F::Real>(self.0, bytemuck::cast_slice_mut(values)));
         }
         Self::end(simd, batch, sink.residual.filter(|_| is_late), values);
@@ -163,7 +162,7 @@ impl<F: Finish> Loops<'_, F> {
     }
 }
 
-/// A batch that keeps the contract of [`Batch::finish`] and has slopes or factors, and its values so far.
+/// A batch that keeps the contract of [`Batch::finish`] and has slopes, and its values as [`Loops`] has begun them.
 struct Sloped<'a, T>(&'a Batch<'a>, &'a mut [T]);
 
 impl<T: Real> Routine for Sloped<'_, T> {
@@ -175,7 +174,6 @@ impl<T: Real> Routine for Sloped<'_, T> {
     fn run<S: Simd<Real = T>>(self, simd: S) {
         let Sloped(batch, values) = self;
         let slopes = batch.sink.slopes.cast::<T>();
-        let are_factors = batch.sink.stages.is_some_and(|stages| stages.has_factors);
         let first_channel = match batch.elements {
             Elements::Sums(channel) => Some(channel).filter(|_| !batch.sink.is_swapped),
             Elements::Values { are_channels, .. } => are_channels.then_some(0),
@@ -190,10 +188,7 @@ impl<T: Real> Routine for Sloped<'_, T> {
                         None => simd.splat(slopes.skip(number).read()),
                     }
                 };
-                *value = match are_factors {
-                    true => simd.mul(*value, slope),
-                    false => simd.add(simd.mul(simd.min(simd.zero(), *value), slope), simd.max(simd.zero(), *value)),
-                };
+                *value = simd.add(simd.mul(simd.min(simd.zero(), *value), slope), simd.max(simd.zero(), *value));
             }
         }
     }

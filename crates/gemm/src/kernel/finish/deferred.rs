@@ -25,7 +25,7 @@ impl<'a> Deferred<'a> {
     /// For these axes of a sink, unless its activation cannot wait, or its outputs lie apart.
     #[inline]
     pub(super) fn of(sink: &Sink<'a>, axes: impl FnOnce() -> [(usize, usize); 5]) -> Option<Deferred<'a>> {
-        let stages = sink.stages.filter(|stages| stages.activation.is_some() && !stages.has_factors)?;
+        let stages = sink.stages.filter(|stages| stages.activation.is_some())?;
         let is_last = !sink.limits.clamps() && (stages.before_residual.is_none() || sink.residual.is_none());
         let keeps_words = matches!(sink.finishing, Finishing::F32 | Finishing::F64 | Finishing::Dequantize);
         let axes = (is_last && keeps_words).then(|| joined(axes())).filter(|axes| axes[0].1 == 1)?;

@@ -14,7 +14,7 @@ pub struct Epilogue {
     pub bias: Vec<u8>,
     /// Likewise in f32, for integer sums only.
     pub scale: Vec<u8>,
-    /// Like the bias, if the stages have slopes or factors.
+    /// Like the bias, if the stages have slopes.
     pub slopes: Vec<u8>,
 }
 
@@ -72,8 +72,6 @@ pub struct Stages {
     pub parameter: Scalar,
     /// Whether each channel has a slope below 0, in place of an activation.
     pub has_slopes: bool,
-    /// Whether each channel has a factor after the activation. The factors then take the place of the slopes.
-    pub has_factors: bool,
     /// The real value of a step of a requantized output.
     pub unit: Option<f32>,
     /// If the residual comes last: the limits of a run that has one.
