@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import dataclasses
 import multiprocessing
 import subprocess
 import sys
@@ -236,6 +237,59 @@ def test_attributes_classes_and_global_variables_may_change(monkeypatch):
             monkeypatch.setattr(holder, name, 3.0)
         assert_agree(fast, model, x)
     assert "1 layer in 1 call" in repr(fast)
+
+
+@pytest.mark.parametrize("least_width", [0, 6])
+def test_a_module_may_replace_what_its_arguments_hold(least_width):
+    def forward(m, batch):
+        y = m.a(batch["x"])
+        if y.shape[-1] > least_width:
+            batch["x"] = y
+        return m.b(batch["x"]) + y
+
+    fast = optimize(model := Net(forward))
+    for width in 5, 5, 8, 8, 9:
+        x = torch.randn(1, 8, 4, width)
+        mine, theirs = {"x": x}, {"x": x}
+        with torch.no_grad():
+            torch.testing.assert_close((fast(mine), mine), (model(theirs), theirs))
+
+
+@dataclasses.dataclass(slots=True)
+class Gain:
+    value: float
+
+
+def test_slots_and_iterators_are_state_too():
+    fast, x = optimize(model := Net(lambda m, x: m.a(x) * m.state.value)), torch.randn(1, 8, 4, 4)
+    model.state, fast.state = Gain(1), Gain(1)
+    for model.state.value in 1, 1, 2:
+        fast.state.value = model.state.value
+        assert_agree(fast, model, x)
+    model = Net(lambda m, x: m.a(x) * next(m.state))
+    model.state = iter([1, 2, 3])
+    fast = optimize(model)
+    for _ in range(3):
+        assert_agree(fast, model, x)
+
+
+def test_the_result_can_be_wrapped_hooked_and_put_back_into_eval():
+    fast, x = optimize(model := Net(lambda m, x: m.norm(m.a(x)))), torch.randn(1, 8, 4, 4)
+    fast.norm.train()
+    assert_agree(fast.eval(), model, x)
+    fast.register_forward_hook(lambda module, inputs, y: 2 * y)
+    assert torch.equal(copy.deepcopy(fast)(x), wanted := fast(x))
+    inner = fast.forward
+    fast.forward = lambda x: -inner(x)
+    assert torch.equal(fast(x), -wanted)
+
+
+def test_weights_may_be_viewed_anew():
+    fast, x = optimize(model := Net(lambda m, x: m.a(x))), torch.randn(1, 8, 4, 4)
+    fast(x)
+    for module in fast, model:
+        module.a.weight.data = module.a.weight.data.transpose(0, 1)
+    assert_agree(fast, model, x)
 
 
 def test_what_a_module_prints_is_printed_each_time(capsys):

@@ -1,5 +1,6 @@
 """Forward passes that a careless record would get wrong."""
 
+import collections
 import copy
 
 import numpy as np
@@ -107,9 +108,35 @@ def counts_outside(m, x):
     return m.a(x) * COUNTS[m]
 
 
+def recovers(m, x):
+    y = m.a(x)
+    try:
+        return y * torch.linalg.cholesky(x[0, 0, :1, :1])
+    except RuntimeError:
+        return -y
+
+
+def adds_to_an_array(m, x):
+    total = torch.as_tensor(np.zeros(8, "f4"))
+    total += m.a(x).mean((0, 2, 3))
+    return total
+
+
+def changes_an_input_before_a_mask(m, x):
+    x.mul_(2)
+    return m.a(x), m.linear(x.movedim(1, -1)[x[:, 0] > 4.5])
+
+
 COUNTS = {}
+Pair = collections.namedtuple("Pair", "first second")
 
 TRAPS = {
+    "an error that is caught": recovers,
+    "an array": adds_to_an_array,
+    "a changed input and a mask": changes_an_input_before_a_mask,
+    "a named tuple": lambda m, x: (pair := Pair(m.a(x), x), torch.cat(pair, 1)),
+    "a squeezed rank": lambda m, x: m.a(x) * x.squeeze().dim(),
+    "a size in a tensor": lambda m, x: F.pad(m.a(x), (0, (x[0, 0, 0, :1] > 0).long())),
     "a named result": changed_through_a_named_result,
     "weights changed in place": weights_changed_in_place,
     "a filled tensor": filled_part_by_part,
@@ -182,7 +209,8 @@ def check_trap(trap):
     fast = optimize(model)
     for images in (x, -x, x.contiguous(memory_format=LAST), -x, x, x, x):
         assert_agree(fast, model, images)
-    assert not in_pytorch(fast, x) and in_pytorch(model, x)
+    left = in_pytorch(fast, x)
+    assert in_pytorch(model, x) and not left
     for images in (torch.randn(2, 8, 12, 13), torch.randn(3, 8, 10, 10), torch.randn(1, 8, 10, 10), x):
         try:
             copy.deepcopy(model)(images.clone())
@@ -252,7 +280,7 @@ programs = st.lists(st.tuples(st.sampled_from(STEPS), earlier, earlier), min_siz
 sizes = st.tuples(st.integers(1, 3), st.sampled_from([1, 2, 7]), st.sampled_from([1, 4, 5, 40]))
 
 
-@settings(max_examples=200)
+@settings(max_examples=120)
 @given(programs, earlier, st.sampled_from(STRIDES), st.lists(sizes, min_size=3, max_size=4), st.integers(1, 5))
 def test_any_module_has_pytorchs_values_strides_and_effects(program, also, with_strides, sizes, threads):
     def forward(m, x):

@@ -227,7 +227,7 @@ class Rereading(Draft):
             raise Left("it has fewer nodes")
 
     def _keep(self, node: Node) -> Node:
-        old = self._expected.pop()
+        old: Node = self._expected.pop()
         if (node.operator, node.operands) != (old.operator, old.operands) or not self._open:
             raise Left("it has other nodes")
         is_same = [

@@ -34,7 +34,11 @@ def _shape(call: Call, shapes: dict[Value, Any]) -> Any:
     shape = shapes[call.operands[0]]
     if node.operator == "conv":
         return shape[0], like.shape[1], *node.options[0].weights.output_size(shape[2:])
-    return (shape[0], *like.shape[1:]) if node.operator == "global_avg_pool" else None
+    return (
+        [1 if like.shape[axis] == 1 else size for axis, size in enumerate(shape)]
+        if node.operator == "global_avg_pool"
+        else None
+    )
 
 
 def _empty(like: Value, shape: Any) -> Tensor:

@@ -154,7 +154,7 @@ class Optimized(nn.Module):
         return value
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self) or (name.startswith("_") and not hasattr(self._model, name)):
+        if name in vars(self) or name == "forward" or (name.startswith("_") and not hasattr(self._model, name)):
             vars(self)[name] = value
         else:
             setattr(self._expose(), name, value)
@@ -170,6 +170,8 @@ class Optimized(nn.Module):
 
     def train(self, mode: bool = True) -> "Optimized":
         """It stays in ``eval`` mode, so that it can be a fixed part of a model that is trained."""
+        if any(module.training for module in self._model.modules()):
+            self._expose().eval()
         return self
 
     def _apply(self, *args: Any, **kwargs: Any) -> "Optimized":
@@ -188,14 +190,21 @@ class Optimized(nn.Module):
         }
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self._stored_settings(), "model": storable_copy(self._model)}
+        return {**self._stored_settings(), "model": storable_copy(self._model), "hooks": self._hooks()}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Optimized":
-        return Optimized(deep_copy(self._model, memo), _settings(self._stored_settings()))
+        twin = Optimized(deep_copy(self._model, memo), _settings(self._stored_settings()))
+        vars(twin).update(self._hooks())
+        return twin
+
+    def _hooks(self) -> dict[str, Any]:
+        """The hooks on this module itself."""
+        return {name: hooks.copy() for name, hooks in vars(self).items() if name.startswith("_forward_")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Tensors from a file cannot share their memory with a watch on it, and their copies can.
         Optimized.__init__(self, on_a_new_thread(frozen_copy, state["model"]), _settings(state))
+        vars(self).update(state.get("hooks", {}))
 
     def __prepare_scriptable__(self) -> None:
         raise RuntimeError("TorchScript cannot hold this engine's layers: script the original model")

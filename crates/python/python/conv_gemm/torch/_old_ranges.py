@@ -36,9 +36,9 @@ def adopt(settings: Settings, calls: list[Call]) -> None:
     for call in calls:
         module = next((module for module in call.modules if module in by_module), "?")
         if module == "?" and any(node.operator == "conv" for node in call.nodes):
-            caller, _, number = f".{call.modules[-1]}".partition(".call ")
+            caller, _, count = f".{call.modules[-1]}".partition(".call ")
             own_calls[caller] += 1
-            module = f"{caller[1:]} {number or own_calls[caller]}"
+            module = f"{caller[1:]} {count or own_calls[caller]}"
         if module in by_module and any(value.memory.varies for value in call.operands):
             traced[module].append(call)
     ranges = [layer for module, own in traced.items() for layer in _layers_in_int8(own, by_module[module])]

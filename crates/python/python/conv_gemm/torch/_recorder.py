@@ -21,7 +21,7 @@ from ._draft import Draft, Left
 from ._operators import CONVOLUTIONS, READERS
 from ._replay import Settings
 from ._state import State, is_library
-from ._values import Call, Lost, Memory, Part, Value, mapped, tensors_in
+from ._values import Call, Lost, Memory, Part, Value, autocast, mapped, tensors_in
 from ._views import VIEWS
 from ._watcher import ABOUT_SIZES, Watcher, is_about_kind
 
@@ -66,11 +66,11 @@ def _random_state() -> Any:
 class Recorder(Watcher):
     def __init__(self, state: State, settings: Settings, inputs: list[Tensor]) -> None:
         super().__init__(settings)
-        self._files, self._inputs, self._autocast = state.outside.files, inputs, torch.is_autocast_enabled("cpu")
+        self._files, self._inputs, self._autocast = state.outside.files, inputs, autocast()
         # The call that is running, with its tensors.
         self._call: Call | None = None
         self._operands: dict[Value, Tensor] = {}
-        self._has_shapes_from_values = False
+        self.has_shapes_from_values = False
         self.draft = Draft(self.value_of, settings.layers)
         self.calls: list[Call] = []
         # The parts that asked for no size, by their first call and their name.
@@ -114,6 +114,11 @@ class Recorder(Watcher):
                     self.loss += f", at {frame.f_code.co_filename}:{line}"
                     break
 
+    def undo(self, inputs: list[Tensor]) -> None:
+        """Gives the inputs their values back."""
+        for index, original in self.originals.items():
+            inputs[index].copy_(original)
+
     def run_module(self, name: str, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         start, questions = len(self.calls), self._size_questions
         arguments = [self.values.get(id(it)) if isinstance(it, Tensor) else None for it in args]
@@ -156,7 +161,7 @@ class Recorder(Watcher):
         if call.varies and (follows_values or operator.namespace != "aten"):
             memories = [self._memories_under(tensor) for tensor in tensors_in(args)]
             if not all(found and not found[0].varies for found in memories):
-                self._has_shapes_from_values, self.can_be_followed = True, False
+                self.has_shapes_from_values, self.can_be_followed = True, False
         for index, parameter in enumerate(operator._schema.arguments if operator._schema.is_mutable else ()):
             if parameter.alias_info and parameter.alias_info.is_write:
                 for tensor in tensors_in(args[index] if index < len(args) else kwargs.get(parameter.name)):
@@ -175,19 +180,32 @@ class Recorder(Watcher):
                 self.originals[index], self.can_be_followed = input.clone(), False
 
     def see(self, function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        def operand(tensor: Tensor) -> Value:
+        def operand(tensor: Any) -> Any:
+            if isinstance(tensor, np.ndarray):
+                return tensor.copy()
             self._operands[value := self.value_of(tensor)] = tensor
             return value
 
         call, self._operands = None, {}
         with self._or_lose():
-            if self.loss or name == "__set__" or torch.is_autocast_enabled("cpu") != self._autocast:
+            if self.loss or name == "__set__" or autocast() != self._autocast:
                 raise Lost("it switches autocast, or sets an attribute of a tensor")
-            call = Call(function, name, mapped((args, kwargs), Tensor, operand), list(self._operands), self.modules)
+            call = Call(
+                function,
+                name,
+                mapped((args, kwargs), (Tensor, np.ndarray), operand),
+                list(self._operands),
+                self.modules,
+            )
+            if tensors_in((call.arguments[0], *call.arguments[1].values())):
+                raise Lost("it passes tensors in a container of its own")
             handle = self._read(call, args, kwargs)
         self._call = None if self.loss else call
         try:
             result = function(*args, **kwargs)
+        except Exception:
+            self.lose("it catches an error")
+            raise
         finally:
             self._call = None
         with self._or_lose():
@@ -209,7 +227,7 @@ class Recorder(Watcher):
         in_place = name != call.name or kwargs.get("inplace")
         is_known = name in READERS and getattr(call.function, "__module__", None) in _HOMES
         # A number that varies can be no option of a node.
-        has_number = any(value.memory.varies and not value.shape for value in call.operands)
+        has_number = any(value.memory.varies and len(value.shape) < 2 for value in call.operands)
         if not is_known or not call.varies or has_number or (in_place and not call.operands[0].is_private):
             return None
         try:
@@ -227,9 +245,10 @@ class Recorder(Watcher):
         is_question = not results and not call.written
         if is_question and is_about_kind(call.name):
             return
-        # The number of results may follow a size too.
-        if call.varies and (call.name in ABOUT_SIZES or (results and type(result) in (tuple, list))):
-            if self._has_shapes_from_values:
+        # The number of results may follow a size too, and so may their rank.
+        follows_sizes = (results and type(result) in (tuple, list)) or call.name in ("squeeze", "squeeze_")
+        if call.varies and (call.name in ABOUT_SIZES or follows_sizes):
+            if self.has_shapes_from_values:
                 raise Lost("it asks for a size that may follow from values")
             self.draft.asks_sizes = True
             self._size_questions += 1
@@ -241,7 +260,7 @@ class Recorder(Watcher):
                 raise Lost("it branches on values, or takes them out of PyTorch")
             self.draft.origins.update(name for value in call.operands for name in value.memory.origins)
         # A function that has nothing to do may give its operand back, which the engine's would not.
-        elif handle and (call.written or not self._memories_under(result)):
+        elif handle and isinstance(result, Tensor) and (call.written or not self._memories_under(result)):
             call.results = [self._new(result, (call.written or [Memory(varies=True)])[0], is_private=True)]
             self.draft.take(call, [handle], is_view=False)
             # In 3-D, PyTorch chooses by the size among kernels that differ in the layouts that they keep.

@@ -16,8 +16,8 @@ from ._follower import Follower, Strayed
 from ._old_ranges import adopt
 from ._recorder import Recorder
 from ._replay import THREAD, Misfit, Replay, Settings
-from ._state import State
-from ._values import Lost, Value, arrangement, mapped
+from ._state import Snapshot, State
+from ._values import Lost, Value, arrangement, autocast, mapped
 from ._watcher import Watcher
 from ._weights import Watch
 
@@ -52,6 +52,7 @@ class Record(NamedTuple):
     leaves: list[Any]
     structure: Any
     left: list[str]
+    changes_inputs: bool
 
     def run(self, inputs: list[Tensor]) -> Any:
         outputs = iter(self.replay(inputs))
@@ -113,40 +114,47 @@ class Records:
         if self._changes > _MOST_CHANGES:
             raise Lost(self.latest if isinstance(self.latest, str) else "its state changes between calls")
         state = self._check()
-        if state.hook or nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
-            if state.hook or self._module._modules:
-                raise Lost(state.hook or "all modules have a hook")
+        if state.obstacle or nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
+            if state.obstacle or self._module._modules:
+                raise Lost(state.obstacle or "all modules have a hook")
         inputs: list[Tensor] = []
         modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype()
-        key = kind_of(arguments, inputs), modes, torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+        key = kind_of(arguments, inputs), modes, autocast()
         if key not in self._kinds and len(self._kinds) >= _MOST_KINDS:
             raise Lost("its arguments keep changing")
         kind = self._kinds.get(key) or self._kinds.setdefault(key, _Kind())
         if kind.loss:
             raise Lost(kind.loss)
         sizes = tuple([(x.shape, x.stride()) for x in inputs])
-        if record := kind.records.get(sizes) or kind.records.get(None):
-            with contextlib.suppress(Misfit):
+        record = kind.records.get(sizes) or kind.records.get(None)
+        try:
+            if record:
                 result = record.run(inputs)
                 self.latest, self._changes = record, 0
                 return result
-        if not record and (record := kind.template and self._follow(*kind.template, forward, state, inputs)):
-            with contextlib.suppress(Misfit):
+            if record := kind.template and self._follow(*kind.template, forward, state, arguments, inputs):
                 return self._run_first(kind, sizes, record, inputs)
+        except (Misfit, RuntimeError, ValueError, IndexError):
+            # The model's own Python raises its own error, or recovers. It must not change an input a second time.
+            if record and record.changes_inputs:
+                raise
         recorder = Recorder(state, self._settings, inputs)
+        after: list[Tensor] = []
         result = self._watched_call(recorder, lambda: recorder.watch(forward))
-        if not (record := self._conclude(recorder, state, result, kind_of(arguments, []) == key[0])):
+        with contextlib.suppress(Lost):
+            after = after if kind_of(arguments, after) == key[0] else []
+        if not (record := self._conclude(recorder, state, result, list(map(id, after)) == list(map(id, inputs)))):
             self.latest, kind.loss = recorder.loss, None if recorder.may_pass else recorder.loss
             self._changes += recorder.may_pass
             self.is_exposed = True
             return result
-        # A replay gives the first call the bits of all later ones.
-        for index, original in recorder.originals.items():
-            inputs[index].copy_(original)
         is_general = not (recorder.draft.asks_sizes or recorder.originals or None in kind.records)
         try:
+            # A replay gives the first call the bits of all later ones.
+            recorder.undo(inputs)
             result = self._run_first(kind, None if is_general else sizes, record, inputs)
         except Misfit as reason:
+            recorder.undo(inputs)
             kind.loss = str(reason)
             raise Lost(kind.loss) from None
         kind.template = (recorder, record) if recorder.can_be_followed and not is_general else kind.template
@@ -166,20 +174,35 @@ class Records:
             THREAD.watcher = outer
 
     def _follow(
-        self, recorder: Recorder, record: Record, forward: Callable[[], Any], state: State, inputs: list[Tensor]
+        self,
+        recorder: Recorder,
+        record: Record,
+        forward: Callable[[], Any],
+        state: State,
+        arguments: Any,
+        inputs: list[Tensor],
     ) -> Record | None:
-        follower = Follower(recorder, inputs)
+        follower, given, after = Follower(recorder, inputs), Snapshot(), list[Tensor]()
+        given.add(arguments)
+        given.take()
         with contextlib.suppress(Strayed, Exception):
             with follower:
                 leaves, structure = pytree.tree_flatten(self._watched_call(follower, forward))
             leaves = mapped(leaves, Tensor, follower.value_of)
             is_same = follower.done == len(recorder.calls) and _outputs(leaves) == _outputs(record.leaves)
-            if is_same and state.own_holds() and state.outside.holds():
+            kind_of(arguments, after)
+            if (
+                is_same
+                and list(map(id, after)) == list(map(id, inputs))
+                and given.holds()
+                and state.own_holds()
+                and state.outside.holds()
+            ):
                 replay = record.replay.with_changes(follower.changed, follower.draft.changed)
-                return Record(replay, leaves, structure, record.left)
+                return record._replace(replay=replay, leaves=leaves, structure=structure)
         # The call is about to be made in earnest.
-        state.own.restore()
-        state.outside.restore()
+        for snapshot in state.own, state.outside, given:
+            snapshot.restore()
         return None
 
     def _conclude(self, recorder: Recorder, state: State, result: Any, has_same_arguments: bool) -> Record | None:
@@ -191,6 +214,8 @@ class Records:
                 raise Lost(f"it returns a {type(odd[0]).__name__}")
             if not has_same_arguments:
                 raise Lost("it changes its arguments")
+            if recorder.originals and recorder.has_shapes_from_values:
+                raise Lost("it changes an input, and has shapes that follow from values")
             kept = {value.memory for value in recorder.inputs + _outputs(leaves)}
             alive = (value for tensor, value in recorder.values.values() if tensor() is not None)
             leaks = any(value.memory.varies and value.memory not in kept for value in alive)
@@ -211,5 +236,9 @@ class Records:
             if self._settings.old_ranges:
                 adopt(self._settings, recorder.calls)
         self.is_exposed |= any(value.memory.is_state for value in _outputs(leaves))
-        replay = Replay(recorder.draft, recorder.inputs, recorder.state, _outputs(leaves), self._settings)
-        return Record(replay, leaves, structure, recorder.left)
+        try:
+            replay = Replay(recorder.draft, recorder.inputs, recorder.state, _outputs(leaves), self._settings)
+        except ValueError as error:
+            recorder.loss = f"the engine refuses {error}"
+            return None
+        return Record(replay, leaves, structure, recorder.left, bool(recorder.originals))

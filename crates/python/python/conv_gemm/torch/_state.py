@@ -56,6 +56,8 @@ class Snapshot:
         self.files: set[str] = set()
         self._arrays: list[Any] = []
         self._names: list[tuple[Any, str]] = []
+        self.has_iterator = False
+        self._slots: list[tuple[Any, str]] = []
         self._cells: list[types.CellType] = []
         self._seen: set[int] = set()
 
@@ -90,7 +92,12 @@ class Snapshot:
             self.containers += value._forward_hooks, value._forward_pre_hooks
             return [vars(value).get("_model", vars(value)) if type(value).__name__ == "Optimized" else vars(value)]
         elif not isinstance(value, types.ModuleType) and type(value).__module__.partition(".")[0] != "conv_gemm":
-            return [vars(value)] if hasattr(value, "__dict__") else []
+            self.has_iterator |= isinstance(value, Iterator)
+            kinds = [kind for kind in type(value).__mro__ if not is_library(kind.__module__)]
+            members = [member for kind in kinds for member in vars(kind).values()]
+            slots = [(value, it.__name__) for it in members if isinstance(it, types.MemberDescriptorType)]
+            self._slots += slots
+            return [getattr(value, "__dict__", None), *(getattr(*slot, None) for slot in slots)]
         return []
 
     def add_code(self, own: "Snapshot") -> None:
@@ -144,6 +151,7 @@ class Snapshot:
             [space.get(name) for space, name in self._names],
             list(map(in_cell, self._cells)),
             list(map(_contents, self._arrays)),
+            [getattr(*slot, None) for slot in self._slots],
         ]
 
     def take(self) -> "Snapshot":
@@ -187,7 +195,8 @@ class State:
         names = {
             id(tensor): f"{prefix}.({index})" for index, tensor in enumerate(self.own.tensors + self.outside.tensors)
         }
-        self.hook: str | None = None
+        # What rules a record out, whatever the call.
+        self.obstacle = "it holds an iterator" if self.own.has_iterator else None
         self._computed: list[tuple[nn.Module, str]] = []
         for path, part in reversed(list(module.named_modules(prefix=prefix))):
             attributes = vars(part) | part._buffers | part._parameters
@@ -196,7 +205,7 @@ class State:
             )
             for hook in (*part._forward_pre_hooks.values(), *part._forward_hooks.values()):
                 if not isinstance(hook, WEIGHT_HOOKS) and part is not module:
-                    self.hook = f"{path} has the hook {_described(hook)}"
+                    self.obstacle = f"{path} has the hook {_described(hook)}"
                 elif isinstance(hook, WEIGHT_HOOKS):
                     self._computed.append((part, getattr(hook, "name", None) or vars(hook)["_tensor_name"]))
         self.tensors = {names[id(tensor)]: tensor for tensor in self.own.tensors + self.outside.tensors}

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -38,7 +39,11 @@ def arrangement(shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
     return order, tuple(min(size, 2) for size in shape), tuple(map(bool, strides)), tuple(has_gaps)
 
 
-def mapped(value: Any, kind: type, function: Callable[[Any], Any]) -> Any:
+def autocast() -> torch.dtype | None:
+    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+
+
+def mapped(value: Any, kind: Any, function: Callable[[Any], Any]) -> Any:
     """Arguments or results, with a function applied to each item of one kind."""
     if type(value) is tuple or type(value) is list:
         return type(value)([item if type(item) in _SCALARS else mapped(item, kind, function) for item in value])
@@ -101,7 +106,10 @@ class Call:
         return any(value.memory.varies for value in self.operands)
 
     def run(self, tensors: dict[Value, Tensor]) -> None:
-        args, kwargs = mapped(self.arguments, Value, tensors.__getitem__)
+        # A tensor may come to share the memory of an array.
+        args, kwargs = mapped(
+            self.arguments, (Value, np.ndarray), lambda it: tensors[it] if type(it) is Value else it.copy()
+        )
         tensors.update(zip(self.results, tensors_in(self.function(*args, **kwargs)), strict=True))
 
 

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +17,15 @@ _MOST_VARIANTS = 64
 _address = getattr(Tensor, "const_data_ptr", None) or torch._C._data_address  # type: ignore[attr-defined]
 
 
+def _place(tensor: Tensor) -> Any:
+    return _address(tensor), tensor.shape, tensor.stride(), tensor.storage_offset()
+
+
+def _is_pytorchs(tensor: Tensor) -> bool:
+    """Memory that is shared with NumPy or with other processes can be written without PyTorch's knowledge."""
+    return tensor.untyped_storage().resizable() and not tensor.untyped_storage().is_shared()
+
+
 class Frozen:
     """The values that a tensor had.
 
@@ -25,23 +34,15 @@ class Frozen:
     """
 
     def __init__(self, tensor: Tensor) -> None:
-        # Memory that is shared with NumPy or with other processes can be written without PyTorch's knowledge.
-        storage = tensor.untyped_storage()
-        is_pytorchs = storage.resizable() and not storage.is_shared()
-        self.copy = torch._lazy_clone(tensor.detach()) if is_pytorchs else tensor.detach().clone()
+        self.copy = torch._lazy_clone(tensor.detach()) if _is_pytorchs(tensor) else tensor.detach().clone()
 
     def matches(self, tensor: Tensor) -> bool:
         copy = self.copy
-        if (tensor.shape, tensor.stride(), tensor.dtype, tensor.device) != (
-            copy.shape,
-            copy.stride(),
-            copy.dtype,
-            copy.device,
-        ):
+        if (tensor.shape, tensor.dtype, tensor.device) != (copy.shape, copy.dtype, copy.device):
             return False
         # A NaN is unequal to itself, and is no change.
         return (
-            _address(tensor) == _address(copy)
+            _place(tensor) == _place(copy)
             or torch.equal(tensor, copy)
             or bool(copy.isnan().any() and torch.allclose(tensor, copy, 0, 0, True))
         )
@@ -52,24 +53,19 @@ class Watch:
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         self._tensors = [tensor for tensor in tensors if tensor.is_cpu and tensor.layout == torch.strided]
-        self._freeze()
-
-    def _freeze(self) -> None:
-        self._frozen = [Frozen(tensor) for tensor in self._tensors]
-        self._addresses = [_address(frozen.copy) for frozen in self._frozen]
+        self._frozen = list(map(Frozen, self._tensors))
+        self._places = [_place(frozen.copy) for frozen in self._frozen]
 
     def holds(self) -> bool:
-        if list(map(_address, self._tensors)) == self._addresses:
+        if list(map(_place, self._tensors)) == self._places:
             return True
         if not all(map(Frozen.matches, self._frozen, self._tensors)):
             return False
-        self._frozen = [
-            old
-            if _address(old.copy) == _address(tensor) or not tensor.untyped_storage().resizable()
-            else Frozen(tensor)
-            for old, tensor in zip(self._frozen, self._tensors, strict=True)
-        ]
-        self._addresses = [_address(frozen.copy) for frozen in self._frozen]
+        # Something has only looked at a tensor. Sharing its memory again makes the next test quick.
+        for index, tensor in enumerate(self._tensors):
+            if _place(tensor) != self._places[index] and _is_pytorchs(tensor):
+                self._frozen[index] = Frozen(tensor)
+                self._places[index] = _place(self._frozen[index].copy)
         return True
 
 
