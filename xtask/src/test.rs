@@ -11,7 +11,7 @@ use crate::{arm, asm, candle, emulation, mpi, oldest_rust, optimized, python, st
 // The same packages, features and kinds of target in each step, so that each reuses what the last one built.
 pub const WITHOUT_MPI: [&str; 2] = ["--workspace", "--features=conv-net/serde,conv-gemm/plain-vnni"];
 /// The optimised build runs all random cases, and much faster.
-const CASES_PERCENT: &str = "40";
+const CASES_PERCENT: &str = "20";
 
 pub fn run(shell: &Shell, install_deps: bool) -> Result<()> {
     let dependencies = Dependencies::new(shell, install_deps);

@@ -11,7 +11,7 @@ pub enum Word {
     Shorts,
     /// Bytes by i8. This is exact only where the CPU's products do not saturate, or the weights rule that out.
     Bytes,
-    /// Floats as i16 on both sides, in [packets](super::scaled) that end with their scale. The sums are f32.
+    /// Floats as i16 on both sides, in packets that end with their scale. The sums are f32.
     Scaled,
 }
 

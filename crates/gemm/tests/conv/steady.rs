@@ -53,7 +53,9 @@ fn a_faint_window_leaves_the_rest_of_its_tile_to_winograd() {
 
 #[test]
 fn steep_data_takes_a_pass_for_each_ten_orders_of_magnitude() {
-    let plan = signal_filter(2000, 16_000, "fft 16384 phases");
+    // Prices decide when plain sums take over from the passes. Those of a reproducible layer are the same on every CPU.
+    let weights = uniform(1, 2000);
+    let plan = Conv::new(&weights, &[1, 1, 2000]).reproducible().plan_variant(&[16_000], "fft 16384 phases").unwrap();
     let further = steps(&plan, &falling(16_000, 16_000, 32.0)) - steps(&plan, &uniform(2, 16_000));
     // The first such run also transforms the weights in f64.
     let again = steps(&plan, &falling(16_000, 16_000, 32.0)) - steps(&plan, &uniform(2, 16_000));
