@@ -81,6 +81,7 @@ fn the_files_of_the_cpus_and_of_tests_are_exempt() {
     shell.change_dir(folder.path());
     shell.write_file("crates/pack/src/cpu/avx2.rs", "struct Avx2;").unwrap();
     shell.write_file("crates/gemm/src/kernel/tests.rs", "use crate::Avx2;").unwrap();
+    shell.create_dir("crates/net/src").unwrap();
     run(&shell).unwrap();
     shell.write_file("crates/pack/src/copy.rs", "use crate::cpu::Avx2;").unwrap();
     assert!(run(&shell).unwrap_err().to_string().ends_with("conv-pack: copy.rs names an instruction set: Avx2"));

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use conv_gemm::{Algorithm, Conv, Layout, PaddingMode, Plan, Workspace, bf16};
+use conv_gemm::{Algorithm, Conv, Isa, Layout, PaddingMode, Plan, Workspace, bf16};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 
@@ -53,9 +53,10 @@ fn a_faint_window_leaves_the_rest_of_its_tile_to_winograd() {
 
 #[test]
 fn steep_data_takes_a_pass_for_each_ten_orders_of_magnitude() {
-    // Prices decide when plain sums take over from the passes. Those of a reproducible layer are the same on every CPU.
+    // Prices decide when plain sums take over from the passes. The portable ones are the same on every CPU.
     let weights = uniform(1, 2000);
-    let plan = Conv::new(&weights, &[1, 1, 2000]).reproducible().plan_variant(&[16_000], "fft 16384 phases").unwrap();
+    let plan =
+        Conv::new(&weights, &[1, 1, 2000]).isa(Isa::Portable).plan_variant(&[16_000], "fft 16384 phases").unwrap();
     let further = steps(&plan, &falling(16_000, 16_000, 32.0)) - steps(&plan, &uniform(2, 16_000));
     // The first such run also transforms the weights in f64.
     let again = steps(&plan, &falling(16_000, 16_000, 32.0)) - steps(&plan, &uniform(2, 16_000));
