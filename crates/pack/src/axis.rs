@@ -9,9 +9,9 @@ use std::ops::Range;
 pub struct Span {
     /// The first position, which is negative in the padding before the input.
     pub first: isize,
-    /// How many there are.
+    /// The number of positions.
     pub count: usize,
-    /// From one to the next.
+    /// The distance from one position to the next.
     pub step: usize,
 }
 
@@ -55,9 +55,9 @@ pub struct Axis {
     pub output: usize,
     /// The taps of the filter.
     pub kernel: usize,
-    /// From one output's inputs to the next one's.
+    /// The distance from one output's inputs to the next one's.
     pub stride: usize,
-    /// From one tap to the next.
+    /// The distance from one tap to the next.
     pub dilation: usize,
     /// The padding before the input. It is negative when the first inputs are never read.
     pub pad: isize,
@@ -102,7 +102,8 @@ impl Axis {
     /// The greatest common divisor of the stride and the dilation.
     #[inline]
     pub fn common_step(&self) -> usize {
-        let (mut a, mut b) = (self.stride, self.dilation);
+        let mut a = self.stride;
+        let mut b = self.dilation;
         while b > 1 {
             (a, b) = (b, a % b);
         }
@@ -115,6 +116,7 @@ impl Axis {
         let step = if self.kernel == 1 { self.stride.max(1) } else { self.common_step() };
         let first = self.position(outputs.start, 0);
         let length = self.position(outputs.end.wrapping_sub(1), self.kernel.wrapping_sub(1)).abs_diff(first);
-        Span { first, count: if step == 1 { length } else { length / step }.saturating_add(1), step }
+        let steps = if step == 1 { length } else { length / step };
+        Span { first, count: steps.saturating_add(1), step }
     }
 }

@@ -44,7 +44,7 @@ impl<'a, T: Element> Block<'a, T> {
         self.row_stride
     }
 
-    /// All from the first element of the first row to the last element of the last.
+    /// The block's memory, from the first element of the first row to the last element of the last.
     pub fn as_slice(&self) -> &'a [T] {
         self.data
     }

@@ -9,7 +9,7 @@ use crate::{Error, Result};
 #[repr(C, align(64))]
 struct Line([u8; LINE]);
 
-/// `len` zeros.
+/// Allocates `len` zeros.
 pub fn zeros<T: Zeroable>(len: usize) -> Result<Vec<T>> {
     bytemuck::try_zeroed_vec(len).map_err(|()| no_memory::<T>(len))
 }
@@ -18,7 +18,7 @@ fn no_memory<T>(len: usize) -> Error {
     Error::TooLarge(format!("cannot allocate {} bytes of memory", len as u128 * size_of::<T>() as u128))
 }
 
-/// Transformed weights and tiles are read in more streams than the TLB has entries for small pages.
+/// Huge pages help because transformed weights and tiles are read in more streams than the TLB has entries.
 #[cfg(target_os = "linux")]
 #[allow(unsafe_code)]
 fn ask_for_huge_pages<T>(memory: &mut [T]) {
@@ -32,14 +32,15 @@ fn ask_for_huge_pages<T>(memory: &mut [T]) {
     }
 }
 
-/// Whole cache lines, aligned.
+/// Memory in whole, aligned cache lines.
 #[derive(Clone, Default)]
 pub struct Buffer(Vec<Line>);
 
 impl Buffer {
     /// Room for at least `len` elements, all zero.
     pub fn zeros<T>(len: usize) -> Result<Buffer> {
-        let (count, mut lines) = (len.div_ceil(LINE / size_of::<T>()), Vec::new());
+        let count = len.div_ceil(LINE / size_of::<T>());
+        let mut lines = Vec::new();
         lines.try_reserve_exact(count).map_err(|_| no_memory::<T>(len))?;
         #[cfg(target_os = "linux")]
         ask_for_huge_pages(lines.spare_capacity_mut());
@@ -52,12 +53,12 @@ impl Buffer {
         self.0.len() * LINE
     }
 
-    /// All of it, as elements of any type.
+    /// The whole buffer, as elements of any type.
     pub fn as_slice<T: Pod>(&self) -> &[T] {
         bytemuck::cast_slice(&self.0)
     }
 
-    /// All of it, as elements of any type.
+    /// The whole buffer, as elements of any type.
     pub fn as_mut_slice<T: Pod>(&mut self) -> &mut [T] {
         bytemuck::cast_slice_mut(&mut self.0)
     }

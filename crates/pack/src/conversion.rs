@@ -1,5 +1,7 @@
 //! What a tensor's elements are, and what they become in a copy.
 
+const SIGN_BIT: u8 = 0x80;
+
 /// `u8` or `i8` with a zero point, seen as `u8`. Flipping the top bit of an `i8` adds 128, and its zero point moves too.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Bytes {
@@ -8,16 +10,16 @@ pub struct Bytes {
 }
 
 impl Bytes {
-    /// Only the low byte of the zero point counts.
+    /// Describes `i8` if `signed`, and else `u8`. Only the low byte of the zero point counts.
     pub const fn new(signed: bool, zero_point: i32) -> Bytes {
-        let flip = (signed as u8) << 7;
+        let flip = if signed { SIGN_BIT } else { 0 };
         Bytes { flip, zero: zero_point as u8 ^ flip }
     }
 
-    /// The same bytes seen as `i8`, for which it is a `u8` that has to be flipped.
+    /// Sees the bytes as `i8` instead. A stored `u8` is then flipped, and a stored `i8` is not.
     #[doc(hidden)]
     pub const fn as_signed(self) -> Bytes {
-        Bytes { flip: self.flip ^ 0x80, zero: self.zero ^ 0x80 }
+        Bytes { flip: self.flip ^ SIGN_BIT, zero: self.zero ^ SIGN_BIT }
     }
 
     /// The bit to flip: 0x80 for `i8`, and else 0.

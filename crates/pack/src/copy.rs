@@ -15,15 +15,17 @@ pub struct PixelRun {
     pub channels: usize,
     pub pixel_stride: usize,
     pub channel_stride: usize,
-    /// Operands from one row to the next.
+    /// The operands from one row to the next.
     pub pitch: usize,
 }
 
 impl PixelRun {
-    /// Converts the run from the start of `from` into the start of `to`. `None` if it is empty, or leaves either.
+    /// Converts the run from the start of `from` into the start of `to`. Gives `None` if the run is empty, or leaves
+    /// either slice.
     #[inline]
     pub fn copy(self, cpu: Cpu, conversion: Conversion, from: &[u8], to: &mut [u8]) -> Option<()> {
-        let (last_pixel, last_channel) = (self.count.checked_sub(1)?, self.channels.checked_sub(1)?);
+        let last_pixel = self.count.checked_sub(1)?;
+        let last_channel = self.channels.checked_sub(1)?;
         let last_read =
             last_pixel.checked_mul(self.pixel_stride)?.checked_add(last_channel.checked_mul(self.channel_stride)?)?;
         let last_written = last_pixel.checked_mul(self.pitch)?.checked_add(last_channel)?;
@@ -89,6 +91,7 @@ impl<C: Convert> Routine for CopyPixels<'_, C> {
 }
 
 impl<'a, C: Convert> CopyPixels<'a, C> {
+    /// The operands in a word.
     const PER_WORD: usize = size_of::<C::Word>() / size_of::<C::To>();
 
     #[inline(always)]
@@ -101,11 +104,11 @@ impl<'a, C: Convert> CopyPixels<'a, C> {
         convert: C,
         run: PixelRun,
         from: &'a [u8],
-        read: usize,
+        last_read: usize,
         to: &'a mut [u8],
-        written: usize,
+        last_written: usize,
     ) -> Option<Self> {
-        let fits = read < from.len() / size_of::<C::From>() && written < to.len() / size_of::<C::To>();
+        let fits = last_read < from.len() / size_of::<C::From>() && last_written < to.len() / size_of::<C::To>();
         fits.then(|| CopyPixels { convert, from: Cursor::from(from).cast(), to: CursorMut::from(to).cast(), run })
     }
 
@@ -128,11 +131,12 @@ impl<'a, C: Convert> CopyPixels<'a, C> {
     /// Gives each pixel of a colour image four operands, of which the last stays as it is.
     #[inline(always)]
     fn byte_triples<S: Simd>(self, simd: S) {
-        // The word that each pixel starts in, and the bit.
+        // Each pixel starts in one of the loaded `words`, at one of its `bits`.
         let words = simd.load(&std::array::from_fn::<_, MAX_LANES, _>(|lane| 3 * lane as u32 / 4));
         let bits = simd.load(&std::array::from_fn::<_, MAX_LANES, _>(|lane| 3 * lane as u32 % 4 * 8));
-        let own = [[0xff_ffff; 2], [u32::MAX, 0xffff]][usize::from(Self::PER_WORD == 2)];
-        let own = simd.load(&std::array::from_fn::<_, MAX_LANES, _>(|lane| own[lane % 2]));
+        // The mask covers three operands of every four, as bytes or as i16.
+        let mask_pair = [[0xff_ffff; 2], [u32::MAX, 0xffff]][usize::from(Self::PER_WORD == 2)];
+        let mask = simd.load(&std::array::from_fn::<_, MAX_LANES, _>(|lane| mask_pair[lane % 2]));
         let one = simd.splat_i32(1);
         let mut done = 0;
         while 3 * done + 4 * S::LANES <= 3 * self.run.count {
@@ -143,14 +147,16 @@ impl<'a, C: Convert> CopyPixels<'a, C> {
                 let next = simd.shift_left(simd.permute(bytes, simd.add_i32(words, one)), one);
                 let triples = simd.or(low, simd.shift_left(next, simd.sub_i32(simd.splat_i32(31), bits)));
                 let to = self.to.skip(4 * done);
-                let (old, new) = (to.load(simd), self.convert.dense(simd, triples));
-                to.write(simd.xor(old, simd.and(simd.xor(old, new), own)));
+                let old = to.load(simd);
+                let new = self.convert.dense(simd, triples);
+                to.write(simd.xor(old, simd.and(simd.xor(old, new), mask)));
             }
             done += S::LANES * Self::PER_WORD / 4;
         }
         self.one_by_one(simd, done, 0..3)
     }
 
+    /// Copies one channel whose pixels lie two elements apart.
     #[inline(always)]
     fn every_other<S: Simd>(self, simd: S) {
         let count = self.run.count;
@@ -163,10 +169,10 @@ impl<'a, C: Convert> CopyPixels<'a, C> {
         }
     }
 
-    /// One channel of a colour image, or one phase of a stride.
+    /// Copies one channel whose pixels lie `STRIDE` elements apart, as in a colour image or one phase of a stride.
     #[inline(always)]
     fn every_nth<S: Simd, const STRIDE: usize>(self, simd: S) {
-        // Where the element of each lane lies, and a mask for each load that tells whether it lies there.
+        // `places` tells where each lane's element lies. The mask of each load selects the lanes that it supplies.
         let place = |half: usize| half / C::Word::HALVES * STRIDE;
         let places = simd.load(&std::array::from_fn::<_, MAX_LANES, _>(|half| place(half) as u32));
         let masks: [[i32; MAX_LANES]; STRIDE] =
@@ -178,8 +184,8 @@ impl<'a, C: Convert> CopyPixels<'a, C> {
             unsafe {
                 for (load, mask) in masks.iter().enumerate() {
                     let loaded = self.from.skip(STRIDE * done + load * S::LANES).load_first(simd, S::LANES);
-                    words = simd
-                        .or(words, simd.and(simd.permute(self.convert.spread(simd, loaded), places), simd.load(mask)));
+                    let placed = simd.permute(self.convert.spread(simd, loaded), places);
+                    words = simd.or(words, simd.and(placed, simd.load(mask)));
                 }
                 self.to.skip(done).write(words);
             }
@@ -188,14 +194,17 @@ impl<'a, C: Convert> CopyPixels<'a, C> {
         self.one_by_one(simd, done, 0..1)
     }
 
+    /// Copies pixels whose channels lie side by side, a vector of channels at a time.
     #[inline(always)]
     fn along_channels<S: Simd>(self, simd: S) {
-        let (run, step) = (self.run, S::LANES * Self::PER_WORD);
+        let run = self.run;
+        let step = S::LANES * Self::PER_WORD;
         for pixel in 0..run.count {
-            let (from, to) = (self.from.skip(pixel * run.pixel_stride), self.to.skip(pixel * run.pitch));
-            macro_rules! piece {
+            let from = self.from.skip(pixel * run.pixel_stride);
+            let to = self.to.skip(pixel * run.pitch);
+            macro_rules! copy_channels {
                 ($first:expr, $count:expr) => {
-                    // SAFETY: every piece ends at or before the last channel.
+                    // SAFETY: every copy ends at or before the last channel.
                     unsafe {
                         let operands = self.convert.dense(simd, from.skip($first).load_first(simd, $count));
                         to.skip($first).store_first(simd, $count, operands)
@@ -203,23 +212,24 @@ impl<'a, C: Convert> CopyPixels<'a, C> {
                 };
             }
             if run.channels < step {
-                piece!(0, run.channels);
+                copy_channels!(0, run.channels);
                 continue;
             }
             let mut channel = 0;
             while channel + step < run.channels {
-                piece!(channel, step);
+                copy_channels!(channel, step);
                 channel += step;
             }
-            piece!(run.channels - step, step);
+            copy_channels!(run.channels - step, step);
         }
     }
 
-    /// Goes square by square.
+    /// Transposes planes into rows of channels, one square of vectors at a time.
     #[inline(always)]
     fn transposed<S: Simd, const STRIDE: usize>(self, simd: S) {
         let step = S::LANES * Self::PER_WORD;
-        let (channels, pixels) = (step.min(self.run.channels), S::LANES.min(self.run.count));
+        let channels = step.min(self.run.channels);
+        let pixels = S::LANES.min(self.run.count);
         for channel in overlapping(self.run.channels, channels) {
             for pixel in overlapping(self.run.count, pixels) {
                 // SAFETY: the square lies within the run.
@@ -236,6 +246,8 @@ impl<'a, C: Convert> CopyPixels<'a, C> {
         }
     }
 
+    /// Transposes one square, which starts at `channel` and `pixel`.
+    ///
     /// # Safety
     /// The channels and pixels are the run's, and fill at most a vector each.
     #[inline(always)]
@@ -272,7 +284,8 @@ impl<'a, C: Convert> CopyPixels<'a, C> {
     /// The first and the last of them are the run's, and `count` is from 1 to the number of lanes.
     #[inline(always)]
     unsafe fn load_strided<S: Simd, const STRIDE: usize>(self, simd: S, at: usize, count: usize) -> S::Vector {
-        let (from, length) = (self.from.step(at), (count - 1) * STRIDE + 1);
+        let from = self.from.step(at);
+        let length = (count - 1) * STRIDE + 1;
         // SAFETY: no load goes past `length` elements.
         unsafe {
             let first = self.convert.spread(simd, from.load_first(simd, length.min(S::LANES)));
@@ -286,7 +299,7 @@ impl<'a, C: Convert> CopyPixels<'a, C> {
     }
 }
 
-/// The starts of pieces of `size` that cover `0..len`. The last overlaps its neighbour rather than being ragged.
+/// The starts of chunks of `size` that cover `0..len`. The last overlaps its neighbour rather than being ragged.
 #[inline(always)]
 fn overlapping(len: usize, size: usize) -> impl Iterator<Item = usize> {
     (0..len).step_by(size).map(move |start| start.min(len - size))

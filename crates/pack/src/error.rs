@@ -53,7 +53,7 @@ pub fn checked_extent(what: std::fmt::Arguments<'_>, extent: u128) -> Result<usi
         .ok_or_else(|| Error::TooLarge(format!("{what} is too large: the limit along an axis is {MAX_EXTENT}")))
 }
 
-/// The most elements in a tensor. It leaves room to count its bytes, padded to whole vectors, without further checks.
+/// The most elements in a tensor. The limit leaves room to count its bytes, padded to whole vectors, without further checks.
 const MAX_ELEMENTS: usize = isize::MAX as usize >> 7;
 
 /// The elements of a tensor of this shape.

@@ -3,8 +3,8 @@ use crate::{Layout, Padding, PerAxis, Result, checked_extent, checked_product, e
 
 /// The shape of a convolution's input side, checked: sizes, strides, dilations, pads, groups and layout.
 ///
-/// It defines the virtual matrix of each group. Rows are output pixels in row-major order, image after image. Columns
-/// are the filter's taps in row-major order, and within each tap the group's channels.
+/// A geometry defines the virtual matrix of each group. Rows are output pixels in row-major order, image after image.
+/// Columns are the filter's taps in row-major order, and within each tap the group's channels.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Geometry {
     /// Depth, height and width. With fewer axes, the first are unused.
@@ -112,17 +112,17 @@ impl GeometryBuilder {
         Self { dilation: dilation.into(), ..self }
     }
 
-    /// Default none.
+    /// The padding around the image. Default none.
     pub fn padding(self, padding: impl Into<Padding>) -> Self {
         Self { padding: padding.into(), ..self }
     }
 
-    /// Into how many groups the channels fall. Default 1.
+    /// The number of groups that the channels fall into. Default 1.
     pub fn groups(self, groups: usize) -> Self {
         Self { groups, ..self }
     }
 
-    /// Default [`Layout::Nchw`].
+    /// The order of the input's axes. Default [`Layout::Nchw`].
     pub fn layout(self, layout: Layout) -> Self {
         Self { layout, ..self }
     }
@@ -149,7 +149,8 @@ impl GeometryBuilder {
                 "the filter reaches over {reach} positions on axis {index} (kernel {kernel}, dilation {dilation}), \
                  but the input has {input} and its pads {before} and {after}"
             );
-            (axis.output, axis.pad) = ((padded - reach) / stride + 1, before as isize);
+            axis.output = (padded - reach) / stride + 1;
+            axis.pad = before as isize;
         }
         let geometry = Geometry { axes, rank, channels: self.channels, groups: self.groups, layout: self.layout };
         checked_product("an output channel", &geometry.output_size())?;
@@ -167,7 +168,8 @@ impl GeometryBuilder {
             "the image size {input_size:?} and the filter {kernel_size:?} differ in axes"
         );
         ensure!(*groups > 0 && channels % groups == 0, "{groups} groups do not divide {channels} input channels");
-        let (strides, dilations) = (self.stride.resolve("stride", rank)?, self.dilation.resolve("dilation", rank)?);
+        let strides = self.stride.resolve("stride", rank)?;
+        let dilations = self.dilation.resolve("dilation", rank)?;
         let sizes =
             [("image size", input_size), ("filter size", kernel_size), ("stride", &strides), ("dilation", &dilations)];
         for (what, values) in sizes {
@@ -180,7 +182,9 @@ impl GeometryBuilder {
 
         let mut axes = [Axis::identity(1); 3];
         for (index, axis) in axes[3 - rank..].iter_mut().enumerate() {
-            let (kernel, stride, dilation) = (kernel_size[index], strides[index], dilations[index]);
+            let kernel = kernel_size[index];
+            let stride = strides[index];
+            let dilation = dilations[index];
             checked_extent(
                 format_args!("kernel {kernel} with dilation {dilation}"),
                 kernel as u128 * dilation as u128,

@@ -10,13 +10,13 @@ use crate::{Axis, Block, BlockSize, Element, Geometry, Isa, Result, checked_prod
 
 /// An input type of [`Im2col::new`]. For `f64` there is [`Im2col::from_f64`], so that a number without a type is `f32`.
 pub trait Packable: Source<Operand = Self::Packed> {
-    /// What its blocks hold: `f32` for `f32`, `f16` and `bf16`, and `u8` for `u8`.
+    /// The type of the packed elements: `f32` for `f32`, `f16` and `bf16`, and `u8` for `u8`.
     type Packed: Element;
 }
 
 /// Any input type of [`Im2col`]: a [`Packable`] one, or `f64`.
 pub trait Source: Element {
-    /// What its blocks hold.
+    /// The type of the packed elements.
     type Operand: Element;
     #[doc(hidden)]
     const CONVERSION: Conversion;
@@ -54,8 +54,9 @@ packable! {
 pub struct Im2col<'a, T> {
     input: Input<'a, T>,
     buffer: Buffer,
-    /// The packer's own row offsets, and the block that they reach to.
+    /// The packer's own row offsets.
     offsets: Vec<i32>,
+    /// The last block that was added to the row offsets.
     summed: Option<Place>,
     wants_offsets: bool,
 }
@@ -69,6 +70,7 @@ struct Input<'a, T> {
     tensor: Tensor<'a>,
 }
 
+/// Where a block lies in the virtual matrix of a group.
 #[derive(Clone, Debug)]
 struct Place {
     group: usize,
@@ -90,7 +92,7 @@ impl<'a> Im2col<'a, f64> {
     /// [`new`](Im2col::new) for `f64`, which its blocks hold too.
     ///
     /// # Errors
-    /// Those of `new`.
+    /// The slice is not a whole number of images, or the block size is 0 or too large.
     pub fn from_f64(geometry: &Geometry, images: &'a [f64], block_size: BlockSize) -> Result<Self> {
         Self::of(geometry, images, block_size)
     }
@@ -98,11 +100,12 @@ impl<'a> Im2col<'a, f64> {
 
 impl<'a, T: Source> Im2col<'a, T> {
     fn of(geometry: &Geometry, images: &'a [T], block_size: BlockSize) -> Result<Self> {
-        let (len, image) = (images.len(), geometry.input_len());
-        ensure!(len % image == 0, "{len} input elements are not a whole number of images of {image}");
+        let len = images.len();
+        let image_len = geometry.input_len();
+        ensure!(len.is_multiple_of(image_len), "{len} input elements are not a whole number of images of {image_len}");
         ensure!(checked_product("a block", &[block_size.rows, block_size.depth])? > 0, "{block_size:?} is empty");
-        let rows = checked_product("a column of the virtual matrix", &[len / image, geometry.rows_per_image()])?;
-        let strides = Strides::dense(geometry.layout(), geometry.channels(), image / geometry.channels());
+        let rows = checked_product("a column of the virtual matrix", &[len / image_len, geometry.rows_per_image()])?;
+        let strides = Strides::dense(geometry.layout(), geometry.channels(), image_len / geometry.channels());
         let size = Axis::flattened(geometry.axes()).map(|axis| axis.input);
         let tensor = Tensor::new(bytemuck::cast_slice(images), T::CONVERSION, strides, size);
         let input = Input { geometry: geometry.clone(), images, rows, block_size, tensor };
@@ -146,10 +149,12 @@ impl<'a, T: Source> Im2col<'a, T> {
     /// starts at column 0 nor continues the block before it; or the buffer cannot be allocated.
     pub fn pack(&mut self, group: usize, rows: Range<usize>, columns: Range<usize>) -> Result<Block<'_, T::Operand>> {
         let place = self.input.check(group, rows, columns)?;
-        let (count, len) = (place.rows.len(), self.buffer_len());
+        let count = place.rows.len();
+        let buffer_len = self.buffer_len();
         if self.wants_offsets {
-            let continues =
-                |last: &Place| (last.group, &last.rows, last.columns.end) == (group, &place.rows, place.columns.start);
+            let continues = |last: &Place| {
+                last.group == group && last.rows == place.rows && last.columns.end == place.columns.start
+            };
             ensure!(
                 place.columns.start == 0 || self.summed.as_ref().is_some_and(continues),
                 "row offsets add up from column 0, but columns {:?} do not continue the block packed before",
@@ -163,7 +168,7 @@ impl<'a, T: Source> Im2col<'a, T> {
             Some(view) => view,
             None => {
                 if self.buffer.bytes() == 0 {
-                    self.buffer = Buffer::zeros::<T::Operand>(len)?;
+                    self.buffer = Buffer::zeros::<T::Operand>(buffer_len)?;
                 }
                 self.input.copy(&place, self.buffer.as_mut_slice())?
             }
@@ -211,7 +216,7 @@ impl Im2col<'_, u8> {
     /// 0 overwrites them instead.
     ///
     /// # Errors
-    /// Those of `pack_into`, or there are fewer row offsets than rows.
+    /// `pack_into` would refuse the block or the buffer, or there are fewer row offsets than rows.
     pub fn pack_with_offsets_into<'b>(
         &self,
         group: usize,
@@ -249,10 +254,14 @@ impl<'a, T: Source> Input<'a, T> {
         Ok(Place { group, rows, columns })
     }
 
+    /// The block as a view of the input, if it needs no copying.
     fn view(&self, place: &Place) -> Option<Block<'a, T::Operand>> {
-        let (rows, depth, strides) = (place.rows.len(), place.columns.len(), self.tensor.strides);
-        let as_it_lies = self.geometry.is_pointwise() && strides.channel == 1 && self.tensor.conversion.is_identity();
-        (as_it_lies && Self::padded(depth) == depth).then(|| {
+        let rows = place.rows.len();
+        let depth = place.columns.len();
+        let strides = self.tensor.strides;
+        let is_packed_already =
+            self.geometry.is_pointwise() && strides.channel == 1 && self.tensor.conversion.is_identity();
+        (is_packed_already && Self::padded(depth) == depth).then(|| {
             let start = strides.at(0, place.rows.start, place.group * self.geometry.depth() + place.columns.start);
             let data = bytemuck::cast_slice(&self.images[start..][..(rows - 1) * strides.pixel + depth]);
             Block { data, rows, depth, row_stride: strides.pixel, row_offsets: None }
@@ -260,7 +269,8 @@ impl<'a, T: Source> Input<'a, T> {
     }
 
     fn copy<'b>(&self, place: &Place, buffer: &'b mut [T::Operand]) -> Result<Block<'b, T::Operand>> {
-        let (rows, depth) = (place.rows.len(), Self::padded(place.columns.len()));
+        let rows = place.rows.len();
+        let depth = Self::padded(place.columns.len());
         ensure!(buffer.len() >= rows * depth, "a buffer of {} is too short for {rows} rows of {depth}", buffer.len());
         let data = &mut buffer[..rows * depth];
         data.chunks_exact_mut(depth).for_each(|row| bytemuck::fill_zeroes(&mut row[place.columns.len()..]));

@@ -55,13 +55,13 @@ impl FromStr for PaddingMode {
 /// How a larger image is made of a stored one, whose pixels its margins repeat.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Margins {
-    /// Not [`Zeros`].
+    /// How the margins repeat the image. The mode is never [`Zeros`].
     pub mode: PaddingMode,
     /// Where the stored image starts in the larger one.
     pub before: [usize; 3],
-    /// Its size.
+    /// The size of the stored image.
     pub stored: [usize; 3],
-    /// The signals that take turns along the width. Each has margins of its own.
+    /// The number of signals that take turns along the width. Each has margins of its own.
     pub interleaved: usize,
 }
 
@@ -71,13 +71,15 @@ impl Margins {
     pub fn source(&self, axis: usize, position: usize) -> usize {
         let at = position.wrapping_sub(self.before[axis]) as isize;
         let size = self.stored[axis] as isize;
-        if axis < 2 || self.interleaved == 1 || (0..size).contains(&at) {
+        let is_interleaved = axis >= 2 && self.interleaved != 1;
+        if !is_interleaved || (0..size).contains(&at) {
             return self.shown(at, size);
         }
         let signals = self.interleaved as isize;
         self.shown(at.div_euclid(signals), size / signals) * self.interleaved + at.rem_euclid(signals) as usize
     }
 
+    /// The position in `0..size` that the mode shows at `at`, which may lie on either side.
     #[inline]
     fn shown(&self, at: isize, size: isize) -> usize {
         // Most pads are narrower than the image, and need no division.

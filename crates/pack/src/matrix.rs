@@ -8,6 +8,7 @@ pub struct Matrix<'a, T> {
     pub(crate) data: &'a [T],
     pub(crate) rows: usize,
     pub(crate) columns: usize,
+    /// The elements from one row to the next, and from one column to the next.
     pub(crate) strides: [usize; 2],
 }
 

@@ -69,9 +69,10 @@ pub enum Padding {
     /// One number for all sides, one for both sides of each axis, or all beginnings and then all ends, such as
     /// `[top, left, bottom, right]`. Numbers, arrays and slices convert to this.
     Explicit(Vec<usize>),
-    /// As much as makes the output the input's size over the stride, rounded up. An odd one goes to the end.
+    /// As much padding as makes the output the input's size over the stride, rounded up. Of an odd total, the larger
+    /// half goes to the end.
     SameUpper,
-    /// The same, with the odd one at the beginning.
+    /// As much padding as [`SameUpper`](Self::SameUpper), with the larger half at the beginning.
     SameLower,
 }
 

@@ -23,10 +23,10 @@ impl PanelShape {
 
 /// Matrices of the same size, such as one for each group, in the order that a microkernel reads them.
 ///
-/// Each is cut into *panels* of NR columns, and a panel is stored row after row. The last panel is only as many vectors
-/// wide as it needs, and filled up with zeros. Types under 32 bits are interleaved: a row of a panel holds, for each
-/// column, as many consecutive rows of the matrix as fill 32 bits, and the depth is rounded up to that with zeros. The
-/// first panel starts on a cache line.
+/// Each matrix is cut into *panels* of NR columns, and a panel is stored row after row. The last panel is only as many
+/// vectors wide as it needs, and filled up with zeros. Types under 32 bits are interleaved: a row of a panel holds, for
+/// each column, as many consecutive rows of the matrix as fill 32 bits, and the depth is rounded up to that with zeros.
+/// The first panel starts on a cache line.
 ///
 /// ```text
 /// a matrix of 3 rows       panel 0: 2 vectors of 2 lanes      panel 1: 1 vector
@@ -52,9 +52,9 @@ impl<T: Element> Panels<T> {
     /// # Errors
     /// The shape has no columns, or there is not enough memory.
     pub fn from_matrix(matrix: Matrix<'_, T>, shape: PanelShape) -> Result<Self> {
-        let (data, [down, across]) = (matrix.data, matrix.strides);
+        let [row_stride, column_stride] = matrix.strides;
         Self::from_rows(1, matrix.rows, matrix.columns, shape, |_, row| {
-            move |column| data[row * down + column * across]
+            move |column| matrix.data[row * row_stride + column * column_stride]
         })
     }
 
@@ -65,13 +65,16 @@ impl<T: Element> Panels<T> {
     /// The weights are not a whole number of filters for each group, the shape has no columns, or there is not enough
     /// memory.
     pub fn from_weights(geometry: &Geometry, weights: &[T], layout: Layout, shape: PanelShape) -> Result<Self> {
-        let (groups, depth, taps) = (geometry.groups(), geometry.depth(), geometry.taps());
+        let groups = geometry.groups();
+        let depth = geometry.depth();
+        let taps = geometry.taps();
         ensure!(
             !weights.is_empty() && weights.len().is_multiple_of(groups * depth),
             "{} weights are not a whole number of filters of {depth} for each of {groups} groups",
             weights.len()
         );
-        let (filters, channels) = (weights.len() / groups / depth, depth / taps);
+        let filters = weights.len() / groups / depth;
+        let channels = depth / taps;
         Self::from_rows(groups, depth, filters, shape, |group, row| {
             let at = if layout == Layout::Nhwc { row } else { row % channels * taps + row / channels };
             move |filter| weights[(group * filters + filter) * depth + at]
@@ -80,6 +83,7 @@ impl<T: Element> Panels<T> {
 }
 
 impl<T: Pod> Panels<T> {
+    /// The rows of a matrix that share a row of a panel: as many as fill 32 bits.
     const INTERLEAVE: usize = 4_usize.div_ceil(size_of::<T>());
 
     /// Matrices of zeros.
@@ -104,7 +108,8 @@ impl<T: Pod> Panels<T> {
         let mut panels = Self::zeros(matrices, depth, columns, shape)?;
         for matrix in 0..matrices {
             for first in (0..columns).step_by(shape.width()) {
-                let (start, width) = (panels.offset(matrix, first), panels.width_at(first));
+                let start = panels.offset(matrix, first);
+                let width = panels.width_at(first);
                 let panel = &mut panels.buffer.as_mut_slice::<T>()[start..];
                 for row in 0..depth {
                     let slots =

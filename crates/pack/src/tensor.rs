@@ -13,11 +13,11 @@ use crate::options::Layout;
 /// Where a tensor's elements lie, counted in elements. Pixels are numbered in row-major order within their image.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Strides {
-    /// From one image to the next.
+    /// The elements from one image to the next.
     pub image: usize,
-    /// From one pixel to the next.
+    /// The elements from one pixel to the next.
     pub pixel: usize,
-    /// From one channel to the next.
+    /// The elements from one channel to the next.
     pub channel: usize,
 }
 
@@ -32,7 +32,7 @@ impl Strides {
         }
     }
 
-    /// The index of an element. It wraps.
+    /// The index of an element, in wrapping arithmetic.
     #[inline(always)]
     pub fn at(&self, image: usize, pixel: usize, channel: usize) -> usize {
         let within = pixel.wrapping_mul(self.pixel).wrapping_add(channel.wrapping_mul(self.channel));
@@ -62,6 +62,7 @@ impl Rows<'_> {
         Some(Rows { data: self.data.get_mut(row.checked_mul(self.pitch)?.checked_add(bytes)?..)?, pitch: self.pitch })
     }
 
+    /// Copies the first `bytes` of row `from` into row `to`.
     #[inline]
     fn repeat(&mut self, from: usize, to: usize, bytes: usize) -> Option<()> {
         self.skip(from.max(to), bytes)?;
@@ -69,10 +70,13 @@ impl Rows<'_> {
         Some(())
     }
 
+    /// Sets the first `bytes` of some rows to `value`.
     #[inline]
     fn fill(&mut self, rows: Range<usize>, bytes: usize, value: u8) -> Option<()> {
-        let (count, bytes) =
-            if bytes == self.pitch { (rows.len().min(1), bytes.checked_mul(rows.len())?) } else { (rows.len(), bytes) };
+        // Rows without gaps are filled as one long row.
+        let is_contiguous = bytes == self.pitch;
+        let count = if is_contiguous { rows.len().min(1) } else { rows.len() };
+        let bytes = if is_contiguous { bytes.checked_mul(rows.len())? } else { bytes };
         for row in rows.take(count) {
             self.skip(row, 0)?.data.get_mut(..bytes)?.fill(value);
         }
@@ -103,9 +107,9 @@ impl Rows<'_> {
 pub struct Tensor<'a> {
     /// The elements.
     pub data: &'a [u8],
-    /// Their type, and what they become.
+    /// The type of the elements, and what a copy converts them to.
     pub conversion: Conversion,
-    /// Where they lie.
+    /// Where the elements lie.
     pub strides: Strides,
     /// The depth, height and width of an image.
     pub size: [usize; 3],
@@ -130,21 +134,21 @@ impl<'a> Tensor<'a> {
         Tensor { data, conversion, strides, size, margins: None, cpu }
     }
 
-    /// The same view, whose size includes these margins. Only copies may then be made of it.
+    /// Declares that the view's size includes these margins. The view then serves only for making copies.
     #[doc(hidden)]
     #[inline]
     pub fn with_margins(self, margins: Option<Margins>) -> Tensor<'a> {
         Tensor { margins, ..self }
     }
 
-    /// The stored image alone.
+    /// A view of the stored image alone.
     #[doc(hidden)]
     #[inline]
     pub fn without_margins(self) -> Tensor<'a> {
         Tensor { size: self.margins.map_or(self.size, |margins| margins.stored), margins: None, ..self }
     }
 
-    /// The same view with another instruction set.
+    /// Makes the view copy with another instruction set.
     ///
     /// # Errors
     /// The CPU lacks it.
@@ -156,7 +160,7 @@ impl<'a> Tensor<'a> {
         self.cpu
     }
 
-    /// All from one element on, if the slice has it.
+    /// The bytes from one element to the end of the slice, if the slice has that element.
     #[inline]
     pub fn from(&self, image: usize, pixel: usize, channel: usize) -> Option<&'a [u8]> {
         self.data.get(self.strides.at(image, pixel, channel).checked_mul(self.conversion.stored_bytes())?..)
@@ -165,7 +169,9 @@ impl<'a> Tensor<'a> {
     /// The number of the first pixel in the line at a depth and height, unless it lies in the padding.
     #[inline]
     pub fn line_start(&self, [depth, height]: [isize; 2]) -> Option<usize> {
-        let (depth, height) = (depth as usize, height as usize);
+        // A negative position wraps, and is then larger than any size.
+        let depth = depth as usize;
+        let height = height as usize;
         let line = depth.wrapping_mul(self.size[1]).wrapping_add(height);
         (depth < self.size[0] && height < self.size[1]).then_some(line.wrapping_mul(self.size[2]))
     }
@@ -188,18 +194,18 @@ impl<'a> Tensor<'a> {
     fn line(&self, image: usize, line: [isize; 2], span: Span, channels: &Range<usize>, mut to: Rows) -> Option<()> {
         let start = self.line_start(line);
         let inside = start.map_or(0..0, |_| span.inside(self.size[2]));
-        let operand = self.conversion.operand_bytes();
+        let operand_bytes = self.conversion.operand_bytes();
         if inside.len() < span.count {
-            let bytes = channels.len().checked_mul(operand)?;
+            let bytes = channels.len().checked_mul(operand_bytes)?;
             to.fill(0..inside.start, bytes, self.conversion.padding())?;
             to.fill(inside.end..span.count, bytes, self.conversion.padding())?;
         }
         let Some(start) = start.filter(|_| !inside.is_empty()) else { return Some(()) };
-        let (span, to) =
-            (Span { first: span.at(inside.start), count: inside.len(), ..span }, to.skip(inside.start, 0)?);
+        let span = Span { first: span.at(inside.start), count: inside.len(), ..span };
+        let to = to.skip(inside.start, 0)?;
         match &self.margins {
             None => self.pixels(image, start, span, channels, to),
-            Some(margins) => self.line_with_margins(margins, (image, line), span, channels, to),
+            Some(margins) => self.line_with_margins(margins, image, line, span, channels, to),
         }
     }
 
@@ -213,19 +219,16 @@ impl<'a> Tensor<'a> {
             channel_stride: self.strides.channel,
             pitch: to.pitch >> self.conversion.operand_bytes().trailing_zeros(),
         };
-        run.copy(
-            self.cpu,
-            self.conversion,
-            self.from(image, start.wrapping_add_signed(span.first), channels.start)?,
-            to.data,
-        )
+        let from = self.from(image, start.wrapping_add_signed(span.first), channels.start)?;
+        run.copy(self.cpu, self.conversion, from, to.data)
     }
 
     #[inline(never)]
     fn line_with_margins(
         &self,
         margins: &Margins,
-        (image, [z, y]): (usize, [isize; 2]),
+        image: usize,
+        [z, y]: [isize; 2],
         span: Span,
         channels: &Range<usize>,
         mut to: Rows,
@@ -233,7 +236,8 @@ impl<'a> Tensor<'a> {
         let [_, height, width] = margins.stored;
         let start = (margins.source(0, z as usize) * height + margins.source(1, y as usize)) * width;
         let shifted = Span { first: span.first - margins.before[2] as isize, ..span };
-        let (inside, stored) = (shifted.inside(width), shifted.clipped(width));
+        let inside = shifted.inside(width);
+        let stored = shifted.clipped(width);
         if !inside.is_empty() {
             self.pixels(image, start, stored, channels, to.skip(inside.start, 0)?)?;
         }
@@ -241,10 +245,9 @@ impl<'a> Tensor<'a> {
         for row in (0..inside.start).chain(inside.end..span.count) {
             let source = Span { first: margins.source(2, span.at(row) as usize) as isize, count: 1, step: 1 };
             // A row that is there already needs no converting or gathering.
-            match usize::try_from(source.first - stored.first)
-                .ok()
-                .filter(|&index| span.step == 1 && index < stored.count)
-            {
+            let index = usize::try_from(source.first - stored.first).ok();
+            let already_copied = index.filter(|&index| span.step == 1 && index < stored.count);
+            match already_copied {
                 Some(index) => to.repeat(inside.start + index, row, bytes)?,
                 None => self.pixels(image, start, source, channels, to.skip(row, 0)?)?,
             }
@@ -255,30 +258,35 @@ impl<'a> Tensor<'a> {
     /// Copies some lines of one channel at a depth, a row for each, in which the pixels lie side by side.
     #[doc(hidden)]
     pub fn copy_plane(&self, [image, channel]: [usize; 2], depth: isize, spans: [Span; 2], to: Rows) -> Result<()> {
-        self.plane([image, channel], depth, spans, to).ok_or_else(|| outside(&(channel..channel + 1), image))
+        self.plane(image, channel, depth, spans, to).ok_or_else(|| outside(&(channel..channel + 1), image))
     }
 
-    fn plane(&self, [image, channel]: [usize; 2], depth: isize, [ys, xs]: [Span; 2], mut to: Rows) -> Option<()> {
-        let (operand, [_, height, width]) = (self.conversion.operand_bytes(), self.size);
-        let (lines, pixels) = (ys.inside(height), xs.inside(width));
+    fn plane(&self, image: usize, channel: usize, depth: isize, [ys, xs]: [Span; 2], mut to: Rows) -> Option<()> {
+        let operand_bytes = self.conversion.operand_bytes();
+        let [_, height, width] = self.size;
+        let lines = ys.inside(height);
+        let pixels = xs.inside(width);
         let start = self.line_start([depth, ys.at(lines.start)]).filter(|_| !lines.is_empty() && !pixels.is_empty());
-        let Some(start) = start.filter(|_| xs.step == 1 && self.strides.pixel == 1 && self.margins.is_none()) else {
+        let lines_are_contiguous = xs.step == 1 && self.strides.pixel == 1 && self.margins.is_none();
+        let Some(start) = start.filter(|_| lines_are_contiguous) else {
             return (0..ys.count).try_for_each(|line| {
-                let to = Rows { pitch: operand, ..to.skip(line, 0)? };
+                let to = Rows { pitch: operand_bytes, ..to.skip(line, 0)? };
                 self.line(image, [depth, ys.at(line)], xs, &(channel..channel + 1), to)
             });
         };
-        let (bytes, padding) = (xs.count.checked_mul(operand)?, self.conversion.padding());
+        let bytes = xs.count.checked_mul(operand_bytes)?;
+        let padding = self.conversion.padding();
         to.fill(0..lines.start, bytes, padding)?;
         to.fill(lines.end..ys.count, bytes, padding)?;
         for side in [0..pixels.start, pixels.end..xs.count].into_iter().filter(|side| !side.is_empty()) {
-            to.skip(0, side.start * operand)?.fill(lines.clone(), side.len() * operand, padding)?;
+            to.skip(0, side.start * operand_bytes)?.fill(lines.clone(), side.len() * operand_bytes, padding)?;
         }
-        // With the lines as pixels and their pixels as channels, it is a single copy.
-        let (pixel_stride, pitch) = (ys.step.min(height).wrapping_mul(width), to.pitch >> operand.trailing_zeros());
+        // With the lines as pixels and their pixels as channels, the rest is a single copy.
+        let pixel_stride = ys.step.min(height).wrapping_mul(width);
+        let pitch = to.pitch >> operand_bytes.trailing_zeros();
         let run = PixelRun { count: lines.len(), channels: pixels.len(), pixel_stride, channel_stride: 1, pitch };
         let from = self.from(image, start.wrapping_add_signed(xs.at(pixels.start)), channel)?;
-        run.copy(self.cpu, self.conversion, from, to.skip(lines.start, pixels.start * operand)?.data)
+        run.copy(self.cpu, self.conversion, from, to.skip(lines.start, pixels.start * operand_bytes)?.data)
     }
 
     /// Copies a box of one image, a row for each pixel in row-major order.
@@ -297,10 +305,12 @@ impl<'a> Tensor<'a> {
         if widths == Span::all(width) && heights.step == 1 && self.margins.is_none() {
             tensor.size = [depth, 1, height.checked_mul(width)?];
             let first = heights.first.checked_mul(width as isize)?;
-            (heights, widths) = (Span::all(1), Span { first, count: heights.count.checked_mul(width)?, step: 1 });
+            widths = Span { first, count: heights.count.checked_mul(width)?, step: 1 };
+            heights = Span::all(1);
         }
+        let planes = if widths.count == 0 { 0 } else { depths.count };
         let mut row = 0_usize;
-        for plane in 0..if widths.count == 0 { 0 } else { depths.count } {
+        for plane in 0..planes {
             for line in 0..heights.count {
                 tensor.line(image, [depths.at(plane), heights.at(line)], widths, channels, to.skip(row, 0)?)?;
                 row = row.checked_add(widths.count)?;
@@ -341,22 +351,24 @@ impl<'a> Tensor<'a> {
             let (plane, y) = divide(line, height.output)?;
             let (image, z) = divide(plane, depth.output)?;
             let count = (rows.end - row).min(width.output - x);
-            let (mut column, (mut tap, mut channel)) = (columns.start, divide(columns.start, tap_width)?);
+            let mut column = columns.start;
+            let (mut tap, mut channel) = divide(columns.start, tap_width)?;
             while column < columns.end {
                 let taken = (tap_width - channel).min(columns.end - column);
                 let (tap_line, tap_x) = divide(tap, width.kernel)?;
                 let (tap_z, tap_y) = divide(tap_line, height.kernel)?;
                 let span = Span { first: width.position(x, tap_x), count, step: width.stride };
                 let first = channels.start.checked_add(channel)?;
-                let own = first..channels.end.min(first.saturating_add(taken));
-                if !own.is_empty() {
-                    let to = to.skip(
-                        row - rows.start,
-                        (column - columns.start).checked_mul(self.conversion.operand_bytes())?,
-                    )?;
-                    self.line(image, [depth.position(z, tap_z), height.position(y, tap_y)], span, &own, to)?;
+                let copied_channels = first..channels.end.min(first.saturating_add(taken));
+                if !copied_channels.is_empty() {
+                    let skipped_bytes = (column - columns.start).checked_mul(self.conversion.operand_bytes())?;
+                    let to = to.skip(row - rows.start, skipped_bytes)?;
+                    let line = [depth.position(z, tap_z), height.position(y, tap_y)];
+                    self.line(image, line, span, &copied_channels, to)?;
                 }
-                (column, tap, channel) = (column + taken, tap + 1, 0);
+                column += taken;
+                tap += 1;
+                channel = 0;
             }
             row += count;
         }

@@ -21,7 +21,7 @@ pub const PAIRS: u8 = 0;
 pub const VNNI: u8 = 1;
 pub const IMITATED_VNNI: u8 = 2;
 
-/// Estimates: an integer product is one instruction.
+/// These prices are estimates, from the fact that an integer product is one instruction.
 const VNNI_PRICES: Counts =
     Counts { short_multiplies: 0.6, scaled_multiplies: 0.62, byte_multiplies: 0.6, ..prices::AVX2 };
 

@@ -49,16 +49,20 @@ fn opaque(mut indices: __m512i) -> __m512i {
     indices
 }
 
-/// One store of words that lie a step apart: the word for each lane, the lanes that get one, and how many they are.
+/// One store of words that lie a step apart.
 struct Spread {
+    /// The word that each lane gets.
     sources: [u32; MAX_LANES],
+    /// The lanes that get a word.
     mask: u16,
+    /// The number of words that are stored.
     words: usize,
 }
 
-/// For the steps from 1 on.
+/// The spread for each step, from 1 on.
 static SPREADS: [Spread; MAX_SCATTER_STEP] = {
-    let (mut spreads, mut step) = ([const { Spread { sources: [0; MAX_LANES], mask: 0, words: 0 } }; _], 1);
+    let mut spreads = [const { Spread { sources: [0; MAX_LANES], mask: 0, words: 0 } }; _];
+    let mut step = 1;
     while step <= MAX_SCATTER_STEP {
         let spread = &mut spreads[step - 1];
         while spread.words * step < MAX_LANES {
@@ -142,7 +146,9 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
 
     #[inline(always)]
     fn store_part<T>(self, to: &mut [MaybeUninit<u8>], most: usize, vector: __m512) {
-        let (start, bytes, mask) = (to.as_mut_ptr(), bytemuck::must_cast(vector), first_bits(to.len()));
+        let start = to.as_mut_ptr();
+        let bytes = bytemuck::must_cast(vector);
+        let mask = first_bits(to.len());
         // SAFETY: no mask has more than the slice, and the rest is not touched.
         unsafe {
             // A mask of bytes slows a store down even if it is full. A narrow store crosses fewer cache lines.
@@ -166,7 +172,8 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
             let spread = self.permute(vector, self.add_i32(self.load(sources), self.splat_i32(done as i32)));
             // SAFETY: the mask has only the caller's words, and the others are not touched.
             unsafe { _mm512_mask_storeu_ps(to.cast(), mask & first_bits((count - done) * step) as u16, spread) };
-            (done, to) = (done + words, to.wrapping_add(4 * words * step));
+            done += words;
+            to = to.wrapping_add(4 * words * step);
         }
         true
     }
@@ -242,11 +249,11 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         };
     }
 
-    /// Two vectors share their loads.
+    /// Loads the lines whole, so that the calls for two vectors share their loads.
     #[inline(always)]
     fn zip_bytes(self, [a, b, c]: [&[u8]; 3], vector: usize) -> __m512 {
-        let (is_single, loaded) =
-            (a.len() == Self::LANES, [self.load_bytes(a), self.load_bytes(b), self.load_bytes(c)]);
+        let is_single = a.len() == Self::LANES;
+        let loaded = [self.load_bytes(a), self.load_bytes(b), self.load_bytes(c)];
         let [a, b, c]: [__m512i; 3] = bytemuck::must_cast(loaded);
         // SAFETY: the token proves that the CPU has AVX-512.
         unsafe {

@@ -30,6 +30,8 @@ pub fn prefetch<const NEAR: bool>(address: *const u8) {
 
 /// The size of one core's second-level cache, kept within the range that block sizes were chosen for.
 pub fn level2_cache_bytes() -> usize {
+    const LEAST_KIB: usize = 256;
+    const MOST_KIB: usize = 2048;
     static KIB: std::sync::LazyLock<usize> = std::sync::LazyLock::new(|| {
         #[cfg(target_arch = "x86_64")]
         #[allow(unused_unsafe, reason = "newer compilers call cpuid safe")]
@@ -39,10 +41,10 @@ pub fn level2_cache_bytes() -> usize {
         #[cfg(not(target_arch = "x86_64"))]
         if cfg!(target_vendor = "apple") { 2048 } else { 512 }
     });
-    (*KIB).clamp(256, 2048) << 10
+    (*KIB).clamp(LEAST_KIB, MOST_KIB) << 10
 }
 
-/// The same address, which the compiler knows nothing about. Unlike `black_box`, this leaves it in its register.
+/// Hides from the compiler where an address comes from. Unlike `black_box`, this leaves it in its register.
 #[inline(always)]
 pub(super) fn hidden<T>(#[allow(unused_mut)] mut address: *mut T) -> *mut T {
     #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]

@@ -101,8 +101,9 @@ impl Convert for BytesToI16 {
 
     #[inline(always)]
     fn dense<S: Simd>(self, simd: S, raw: S::Vector) -> S::Vector {
-        let zeros = simd.splat_i32(i32::from(self.0.zero()) * 0x1_0001);
-        simd.sub_i16(simd.widen_u8_to_u16(self.0.dense(simd, raw)), zeros)
+        const IN_BOTH_HALVES: i32 = 0x1_0001;
+        let zero_points = simd.splat_i32(i32::from(self.0.zero()) * IN_BOTH_HALVES);
+        simd.sub_i16(simd.widen_u8_to_u16(self.0.dense(simd, raw)), zero_points)
     }
 }
 
@@ -140,7 +141,7 @@ impl Convert for BytesToF64 {
 
     #[inline(always)]
     fn spread<S: Simd>(self, simd: S, raw: S::Vector) -> S::Vector {
-        // The low bits of this number count ones.
+        // The lowest bit of 2^52 is worth 1, so setting its low bits to a byte adds that byte.
         const BASE: f64 = (1_u64 << 52) as f64;
         let wide = simd.widen_u8(simd.widen_u8_to_u16(self.0.dense(simd, raw)));
         simd.sub(simd.or(wide, simd.constant(BASE)), simd.constant(BASE + f64::from(self.0.zero())))

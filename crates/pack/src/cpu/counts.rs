@@ -29,11 +29,11 @@ macro_rules! counts {
 counts! {
     /// Multiplications of vectors of f32, with those that a tile wastes or waits for.
     multiplies,
-    /// The same for vectors of i16.
+    /// Multiplications of vectors of i16.
     short_multiplies,
-    /// The same for vectors of floats that are scaled to i16.
+    /// Multiplications of vectors of floats that are scaled to i16.
     scaled_multiplies,
-    /// The same for vectors of bytes.
+    /// Multiplications of vectors of bytes.
     byte_multiplies,
     /// Steps in which a tile of the product multiplies nothing, for each vector of its sums.
     idle_steps,
@@ -69,7 +69,7 @@ counts! {
     vectors_copied,
     /// Vectors of floats that are scaled to i16.
     vectors_scaled,
-    /// Packets of them whose scale is found.
+    /// Packets of floats whose scale is found.
     packets,
     /// Vectors of pixels that are copied into panels.
     panel_vectors,
@@ -89,7 +89,7 @@ counts! {
     far_vectors,
     /// Complex vectors through an FFT, times its levels of butterflies and passes.
     fft_steps,
-    /// Those of them that have left the first-level cache.
+    /// The `fft_steps` whose vectors have left the first-level cache.
     far_fft_steps,
     /// Calls of one pass of an FFT.
     fft_calls,

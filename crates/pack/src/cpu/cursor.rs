@@ -17,8 +17,16 @@ use super::simd::Simd;
 pub struct Cursor<'a, T, const WRITABLE: bool = false> {
     at: *mut T,
     #[cfg(debug_assertions)]
-    slice: (usize, usize),
+    slice: Addresses,
     lifetime: PhantomData<&'a [T]>,
+}
+
+/// Where a slice starts and ends.
+#[cfg(debug_assertions)]
+#[derive(Clone, Copy, Debug)]
+struct Addresses {
+    start: usize,
+    end: usize,
 }
 
 /// A [`Cursor`] that may write. It can be copied, but never leaves its thread.
@@ -47,7 +55,7 @@ impl<'a, T: Pod> From<&'a mut [T]> for CursorMut<'a, T> {
 }
 
 impl<'a, T: Pod> CursorMut<'a, T> {
-    /// At the start of memory that may never have been written. Until it is, nothing may be read there.
+    /// A cursor at the start of memory that may never have been written. Until it is, nothing may be read there.
     #[inline(always)]
     pub fn fresh(slice: &'a mut [MaybeUninit<T>]) -> Self {
         Cursor::at_start(std::ptr::from_mut(slice) as *mut [T])
@@ -60,7 +68,7 @@ impl<'a, T: Pod, const WRITABLE: bool> Cursor<'a, T, WRITABLE> {
         Cursor {
             at: slice.cast(),
             #[cfg(debug_assertions)]
-            slice: (slice.addr(), slice.addr() + slice.len() * size_of::<T>()),
+            slice: Addresses { start: slice.addr(), end: slice.addr() + slice.len() * size_of::<T>() },
             lifetime: PhantomData,
         }
     }
@@ -75,7 +83,7 @@ impl<'a, T: Pod, const WRITABLE: bool> Cursor<'a, T, WRITABLE> {
         }
     }
 
-    /// Moves on by `count` elements. It wraps, so a negative count moves back.
+    /// Moves on by `count` elements. The address wraps, so a negative count moves back.
     #[inline(always)]
     pub fn skip(self, count: usize) -> Self {
         self.moved(self.at.wrapping_add(count))
@@ -109,7 +117,7 @@ impl<'a, T: Pod, const WRITABLE: bool> Cursor<'a, T, WRITABLE> {
         prefetch::<false>(self.at.cast());
     }
 
-    /// The same for a line that is about to be loaded, and so belongs in the first level.
+    /// Asks for the line to be brought to the first-level cache, because it is about to be loaded.
     #[inline(always)]
     pub fn prefetch_near(self) {
         prefetch::<true>(self.at.cast());
@@ -118,7 +126,7 @@ impl<'a, T: Pod, const WRITABLE: bool> Cursor<'a, T, WRITABLE> {
     #[inline(always)]
     fn checked(self, _bytes: usize) -> *mut u8 {
         #[cfg(debug_assertions)]
-        if self.at.addr() < self.slice.0 || self.at.addr().saturating_add(_bytes) > self.slice.1 {
+        if self.at.addr() < self.slice.start || self.at.addr().saturating_add(_bytes) > self.slice.end {
             outside();
         }
         self.at.cast()
@@ -135,7 +143,7 @@ impl<'a, T: Pod, const WRITABLE: bool> Cursor<'a, T, WRITABLE> {
     /// As [`Simd::load_bytes`], for `count` elements.
     ///
     /// # Safety
-    /// They lie in the slice.
+    /// The `count` elements lie in the slice.
     #[inline(always)]
     pub unsafe fn load_first<S: Simd>(self, simd: S, count: usize) -> S::Vector {
         let bytes = count * size_of::<T>();
@@ -146,7 +154,7 @@ impl<'a, T: Pod, const WRITABLE: bool> Cursor<'a, T, WRITABLE> {
     /// As [`Simd::load_part`], for `count` words.
     ///
     /// # Safety
-    /// They lie in the slice.
+    /// The `count` elements lie in the slice.
     #[inline(always)]
     pub unsafe fn load_part<S: Simd>(self, simd: S, count: usize) -> S::Vector {
         let bytes = count * size_of::<T>();
@@ -157,7 +165,7 @@ impl<'a, T: Pod, const WRITABLE: bool> Cursor<'a, T, WRITABLE> {
     /// Loads up to a vector of elements that lie `step` apart.
     ///
     /// # Safety
-    /// They lie in the slice.
+    /// The `count` elements lie in the slice.
     #[inline(always)]
     pub unsafe fn load_spaced<S: Simd>(self, simd: S, step: usize, count: usize) -> S::Vector {
         // SAFETY: passed on from the caller.
@@ -200,7 +208,7 @@ impl<T: Pod> CursorMut<'_, T> {
     /// As [`Simd::store_bytes`], for `count` elements.
     ///
     /// # Safety
-    /// They lie in the slice.
+    /// The `count` elements lie in the slice.
     #[inline(always)]
     pub unsafe fn store_first<S: Simd>(self, simd: S, count: usize, vector: S::Vector) {
         let bytes = count * size_of::<T>();
@@ -211,7 +219,7 @@ impl<T: Pod> CursorMut<'_, T> {
     /// As [`Simd::store_part`], for `count` elements, of which there are at most a constant `most`.
     ///
     /// # Safety
-    /// They lie in the slice.
+    /// The `count` elements lie in the slice.
     #[inline(always)]
     pub unsafe fn store_part<S: Simd>(self, simd: S, count: usize, most: usize, vector: S::Vector) {
         let bytes = count * size_of::<T>();
@@ -223,7 +231,7 @@ impl<T: Pod> CursorMut<'_, T> {
     /// Stores up to a vector of elements that lie `step` apart.
     ///
     /// # Safety
-    /// They lie in the slice.
+    /// The `count` elements lie in the slice.
     #[inline(always)]
     pub unsafe fn store_spaced<S: Simd>(self, simd: S, step: usize, count: usize, vector: S::Vector) {
         // SAFETY: passed on from the caller.
@@ -233,7 +241,7 @@ impl<T: Pod> CursorMut<'_, T> {
                 (1, false) => self.store_first(simd, count, vector),
                 _ if size_of::<T>() == 4
                     && simd.scatter(self.checked(4 * (count - 1) * step + 4), step, count, vector) => {}
-                // Unrolled, which is worth its code for the phases of a transposed layer.
+                // This loop is unrolled, which is worth its code for the phases of a transposed layer.
                 (_, true) if const { size_of::<T>() == 4 && !S::CPU.masks_lanes && !S::CPU.is_compact } => {
                     let mut to = self;
                     for &value in bytemuck::cast_slice::<_, T>(&[vector]) {
@@ -256,6 +264,6 @@ impl<T: Pod> CursorMut<'_, T> {
 #[cold]
 #[inline(never)]
 extern "C" fn outside() -> ! {
-    // This cannot unwind, which spares each of a kernel's accesses a landing pad.
+    // An `extern "C"` function cannot unwind, which spares each of a kernel's accesses a landing pad.
     panic!("a kernel left its slice");
 }

@@ -7,8 +7,9 @@ use super::counts::Counts;
 pub struct Descriptor {
     /// Whether this process may use the instructions.
     pub detect: fn() -> bool,
-    /// The words of a vector, and the size of each: 8 bytes for a layer in f64, and else 4.
+    /// The words in a vector.
     pub lanes: usize,
+    /// The size of a word: 8 bytes for a layer in f64, and else 4.
     pub word_bytes: usize,
     /// The vector registers that a kernel can count on.
     pub registers: usize,
@@ -26,7 +27,7 @@ pub struct Descriptor {
     /// Whether [part of a vector](super::simd::Simd::store_part) is loaded and stored as fast as a whole one.
     pub masks_lanes: bool,
     pub byte_products: ByteProducts,
-    /// Whether a product of i16 takes clearly less time than two of f32. Only then has the fast precision kernels.
+    /// Whether a product of i16 takes clearly less time than two of f32. The fast precision has kernels only then.
     pub has_quick_shorts: bool,
     /// Whether plain float products go to `matrixmultiply`, which has kernels for CPUs that have none here.
     pub prefers_matrixmultiply: bool,
@@ -37,7 +38,7 @@ pub struct Descriptor {
 }
 
 impl Descriptor {
-    /// The same CPU with f64 in its lanes. It has fewer shapes of tile, each of which costs build time.
+    /// Describes the CPU with f64 in its lanes. Doubles get fewer shapes of tile, since each costs build time.
     pub const fn for_doubles(self) -> Descriptor {
         let [one_vector, two_vectors, ..] = self.tile_rows;
         Descriptor {

@@ -2,12 +2,12 @@
 
 use bytemuck::{Pod, Zeroable};
 
-/// Aligned as real vectors are, so that it can be seen as f64 too.
+/// A vector of `4 * N` lanes, aligned as real vectors are so that it can be seen as f64 too.
 #[derive(Clone, Copy, Zeroable)]
 #[repr(C, align(16))]
 pub struct Lanes<const N: usize>(pub [[f32; 4]; N]);
 
-// SAFETY: it is floats alone, whose size is a multiple of its alignment.
+// SAFETY: the type holds floats alone, and its size is a multiple of its alignment.
 unsafe impl<const N: usize> Pod for Lanes<N> {}
 
 /// Implements operations on vectors that are read as arrays of `$from`, by the value of element `$at` of the result.

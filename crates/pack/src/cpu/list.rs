@@ -8,7 +8,7 @@ use super::real::Real;
 use super::simd::{Native, Routine, Simd};
 use crate::error::{Error, Result};
 
-/// An instruction set. They compare by preference, as in [`ALL`](Self::ALL). A CPU need not have all that are below its
+/// An instruction set. Sets compare by preference, as in [`ALL`](Self::ALL). A CPU need not have all that are below its
 /// best: only [`is_available`](Self::is_available) tells.
 // Stored layers number the variants, so new ones go to the end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -27,7 +27,7 @@ pub enum Isa {
     AvxVnni,
     /// The vectors of every 64-bit Arm CPU.
     Neon,
-    /// Those with the 8-bit dot product `sdot`.
+    /// NEON with the 8-bit dot product `sdot`.
     NeonDot,
     /// For tests: the kernels of AVX-512 VNNI on any x86-64 CPU.
     #[cfg(feature = "plain-vnni")]
@@ -44,7 +44,7 @@ pub enum Isa {
 enum Role {
     Fastest,
     Reproducible,
-    /// It has the [`MODEL`]'s descriptor, and runs nothing.
+    /// The CPU has the [`MODEL`]'s descriptor, and runs nothing.
     Model,
 }
 
@@ -150,7 +150,7 @@ impl Cpu {
         Cpu::fastest(Isa::best())
     }
 
-    /// The same CPU with this type in its lanes.
+    /// This CPU with `T` in its lanes.
     #[inline(always)]
     pub fn with_words<T: Real>(self) -> Cpu {
         Cpu { has_doubles: T::IS_DOUBLE, ..self }
@@ -161,7 +161,7 @@ impl Cpu {
         self.has_doubles
     }
 
-    /// Panics unless its lanes hold this type. Slices that were checked for its lanes would be too short for others.
+    /// Panics unless the CPU's lanes hold `T`. Slices that were checked for its lanes would be too short for others.
     #[inline(always)]
     pub fn assert_words<T: Real>(self) {
         assert!(self.has_doubles == T::IS_DOUBLE, "the lanes hold another type");
@@ -171,17 +171,17 @@ impl Cpu {
         self.isa
     }
 
-    /// The same CPU for a layer whose floats have the same bits everywhere.
+    /// This CPU as it runs a layer whose floats have the same bits everywhere.
     pub fn reproducible(self) -> Cpu {
         Cpu { role: Role::Reproducible, ..self }
     }
 
-    /// The CPU by whose descriptor all is decided that changes bits: this one, or for reproducible layers the model.
+    /// The CPU whose descriptor makes every choice that can change bits: this one, or for reproducible layers the model.
     pub fn deciding(self) -> Cpu {
         if self.role == Role::Fastest { self } else { Cpu { role: Role::Model, ..self } }
     }
 
-    /// The fewest lanes among the CPUs that have to follow its decisions.
+    /// The fewest lanes among the CPUs that have to follow the [deciding](Self::deciding) CPU's choices.
     pub fn fewest_lanes(self) -> usize {
         if self.role == Role::Fastest { self.lanes } else { FEWEST_BYTES / self.word_bytes }
     }

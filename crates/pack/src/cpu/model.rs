@@ -3,7 +3,7 @@
 use super::descriptor::{ByteProducts, Descriptor};
 use super::prices;
 
-/// No CPU has more lanes, so a buffer that fits here fits everywhere.
+/// The model's descriptor. No CPU has more lanes, so a buffer that fits here fits everywhere.
 pub const MODEL: Descriptor = Descriptor {
     detect: || false,
     lanes: 16,
@@ -22,5 +22,5 @@ pub const MODEL: Descriptor = Descriptor {
     prices: prices::AVX512_VNNI,
 };
 
-/// No CPU has shorter vectors.
+/// The bytes in the shortest vector that any CPU has.
 pub const FEWEST_BYTES: usize = 16;

@@ -16,7 +16,7 @@ use super::simd::{MAX_LANES, Native, Routine, Sealed, Simd};
 #[derive(Clone, Copy)]
 pub struct Neon<const DOT: bool>(());
 
-/// Estimates, for two pipes.
+/// These prices are estimates for a core with two vector pipes.
 const PRICES: Counts = Counts { multiplies: 0.55, short_multiplies: 1.1, byte_multiplies: 0.55, ..prices::AVX2 };
 
 entry_point!(Enter, has_neon, Neon::<false>(()), "neon");
@@ -49,7 +49,7 @@ products! {
         ALL_LANES => "sdot {sum:v}.4s, {b:v}.16b, {a:v}.16b",
         _ => "sdot {sum:v}.4s, {b:v}.16b, {a:v}.4b[{lane}]",
     }
-    // For operands that are `unzipped`. Only the first sixteen registers can lend an i16.
+    // The operands must be `unzipped`. Only the first sixteen registers can lend an i16.
     "neon" fn smlal(vreg_low16) {
         ALL_LANES => "smlal {sum:v}.4s, {b:v}.4h, {a:v}.4h\nsmlal2 {sum:v}.4s, {b:v}.8h, {a:v}.8h",
         _ => "smlal {sum:v}.4s, {b:v}.4h, {a:v}.h[{lane}]\nsmlal2 {sum:v}.4s, {b:v}.8h, {a:v}.h[{odd}]",
@@ -227,10 +227,12 @@ impl<const DOT: bool> Simd for Neon<DOT> {
         let [a, b, c, d, ..] = *rows;
         // SAFETY: the token proves that the CPU has NEON.
         unsafe {
-            let (ac_low, ac_high, bd_low, bd_high) =
-                (vzip1q_f32(a, c), vzip2q_f32(a, c), vzip1q_f32(b, d), vzip2q_f32(b, d));
-            (rows[0], rows[1]) = (vzip1q_f32(ac_low, bd_low), vzip2q_f32(ac_low, bd_low));
-            (rows[2], rows[3]) = (vzip1q_f32(ac_high, bd_high), vzip2q_f32(ac_high, bd_high));
+            let (ac_low, ac_high) = (vzip1q_f32(a, c), vzip2q_f32(a, c));
+            let (bd_low, bd_high) = (vzip1q_f32(b, d), vzip2q_f32(b, d));
+            rows[0] = vzip1q_f32(ac_low, bd_low);
+            rows[1] = vzip2q_f32(ac_low, bd_low);
+            rows[2] = vzip1q_f32(ac_high, bd_high);
+            rows[3] = vzip2q_f32(ac_high, bd_high);
         }
     }
 }

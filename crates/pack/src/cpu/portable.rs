@@ -38,8 +38,8 @@ impl Native for Portable {
     lanewise_native!(inline, fused false);
 }
 
-/// The same for reproducible layers. Without an instruction for it, each fused multiply-add is a call, so these
-/// vectors are built quickly rather than made fast.
+/// The portable vectors of reproducible layers. Without an instruction for it, each fused multiply-add is a call, so
+/// these vectors are built quickly rather than made fast.
 #[derive(Clone, Copy)]
 pub struct Fused;
 

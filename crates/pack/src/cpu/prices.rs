@@ -2,7 +2,7 @@
 
 use super::counts::Counts;
 
-/// Each is a geometric mean of fits on two cores: seven parts Zen 3, and one part Emerald Rapids. Those of
+/// Each price is a geometric mean of fits on two cores: seven parts Zen 3, and one part Emerald Rapids. The prices of
 /// scaled words are from Zen 3 alone.
 pub const AVX2: Counts = Counts {
     multiplies: 0.6,
@@ -42,7 +42,8 @@ pub const AVX2: Counts = Counts {
     lane_vectors: 0.898,
 };
 
-/// Fitted on two cores of Skylake. What waits for memory varies most between fits, and has a price from the upper end.
+/// The prices were fitted on two cores of Skylake. Work that waits for memory varies most between fits, and has a price
+/// from the upper end.
 #[cfg(target_arch = "x86_64")]
 pub const AVX512: Counts = Counts {
     multiplies: 0.6,
@@ -82,7 +83,7 @@ pub const AVX512: Counts = Counts {
     lane_vectors: 1.09,
 };
 
-/// Both makers have it, so each price is the geometric mean of fits on Emerald Rapids and on Zen 5.
+/// Intel and AMD both have VNNI, so each price is the geometric mean of fits on Emerald Rapids and on Zen 5.
 /// The products of i16 are set by hand, near that of bytes: each is one instruction. Scaling is estimated from AVX2.
 pub const AVX512_VNNI: Counts = Counts {
     multiplies: 0.6,

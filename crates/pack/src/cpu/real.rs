@@ -10,16 +10,16 @@ use super::simd::{Native, Simd};
 
 /// `f32` or `f64`. One of them is a *word*, which fills a lane of a vector. Integer layers have the words of `f32`.
 pub trait Real: Pod + Send + Sync + Debug + Default + PartialOrd + AddAssign + Into<f64> {
-    /// The 32-bit pieces of a word.
+    /// The size of a word in units of 32 bits: 1 for `f32`, and 2 for `f64`.
     const HALVES: usize = size_of::<Self>() / 4;
     const IS_DOUBLE: bool = Self::HALVES == 2;
 
-    /// An instruction set's vectors, with this in their lanes.
+    /// An instruction set's vectors, with this type in their lanes.
     type Vectors<S: Native>: Simd<Real = Self, Vector = S::Vector>;
 
     fn vectors<S: Native>(simd: S) -> Self::Vectors<S>;
 
-    /// The nearest value.
+    /// Rounds `value` to this type.
     fn nearest(value: f64) -> Self;
 
     fn of(scalar: Scalar) -> Self;

@@ -1,4 +1,4 @@
-//! Loads and stores of up to 16 bytes, in pieces.
+//! Loads and stores of up to 16 bytes, made of narrower ones.
 //!
 //! Masked loads would be shorter, but AMD leaves open whether their unused lanes fault. Its masked stores are slower.
 
@@ -6,14 +6,14 @@ use std::mem::MaybeUninit;
 
 use bytemuck::Pod;
 
-/// Reads two pieces that may overlap.
+/// Reads up to 16 bytes with two loads, one from each end, which may overlap.
 #[inline(always)]
 pub fn read_short(from: &[u8]) -> u128 {
     macro_rules! both_ends {
-        ($($piece:ty),*) => {$(
+        ($($integer:ty),*) => {$(
             if let (Some(&first), Some(&last)) = (from.first_chunk(), from.last_chunk()) {
-                let shift = 8 * (from.len() - size_of::<$piece>());
-                return u128::from(<$piece>::from_le_bytes(first)) | u128::from(<$piece>::from_le_bytes(last)) << shift;
+                let shift = 8 * (from.len() - size_of::<$integer>());
+                return u128::from(<$integer>::from_le_bytes(first)) | u128::from(<$integer>::from_le_bytes(last)) << shift;
             }
         )*};
     }
@@ -21,7 +21,7 @@ pub fn read_short(from: &[u8]) -> u128 {
     0
 }
 
-/// Writes what follows the last whole 16 bytes of `to`, a piece for each bit of its length.
+/// Writes what follows the last whole 16 bytes of `to`, with a store for each set bit of its length.
 #[inline(always)]
 pub fn write_short(to: &mut [MaybeUninit<u8>], [mut bytes, upper]: [u64; 2]) {
     let len = to.len();
@@ -33,13 +33,13 @@ pub fn write_short(to: &mut [MaybeUninit<u8>], [mut bytes, upper]: [u64; 2]) {
     }
 }
 
-/// The first 16 bytes, or all and then zeros.
+/// Loads the first 16 bytes of `from`. A shorter slice is filled up with zeros.
 #[inline(always)]
 pub fn load_sixteen<V: Pod>(from: &[u8]) -> V {
     if from.len() >= 16 { bytemuck::pod_read_unaligned(&from[..16]) } else { bytemuck::must_cast(read_short(from)) }
 }
 
-/// As many of 16 bytes as there is room for.
+/// Stores as many of the vector's 16 bytes as `to` has room for.
 #[inline(always)]
 pub fn store_sixteen<V: Pod>(to: &mut [MaybeUninit<u8>], vector: V) {
     match to.first_chunk_mut::<16>() {

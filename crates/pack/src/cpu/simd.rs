@@ -1,9 +1,9 @@
 //! The vector operations that all packers and kernels are written in.
 //!
-//! A vector is a row of lanes, each of which holds a [`Real`]. Operations on integers read it in 32-bit pieces. A body is a
-//! [`Routine`], and reaches full speed only through [`Simd::run`], which compiles it with the instruction set switched
-//! on. Whatever it calls must be `#[inline(always)]`: in a closure or function that is not inlined, each intrinsic
-//! silently becomes a call.
+//! A vector is a row of lanes, each of which holds a [`Real`]. Operations on integers read it as lanes of 32 bits.
+//! A kernel's body is a [`Routine`], and reaches full speed only through [`Simd::run`], which compiles it with the
+//! instruction set switched on. Whatever it calls must be `#[inline(always)]`: in a closure or function that is not
+//! inlined, each intrinsic silently becomes a call.
 
 use std::mem::MaybeUninit;
 
@@ -20,12 +20,12 @@ pub const MAX_LANES: usize = 16;
 /// The longest step at which a CPU with masks [scatters](Simd::scatter) whole vectors.
 pub const MAX_SCATTER_STEP: usize = 8;
 
-/// A piece of work with one generic body for all instruction sets.
+/// A computation with one generic body for all instruction sets.
 pub trait Routine {
-    /// What its lanes hold.
+    /// The type in the lanes of the routine's vectors.
     type Real: Real;
     type Output;
-    /// Whether it calls [`Simd::mul_add`]. If not, reproducible layers share its code with all others.
+    /// Whether the routine calls [`Simd::mul_add`]. If not, reproducible layers share its code with all others.
     const ADDS_PRODUCTS: bool = true;
 
     /// Does the work. Implementations are `#[inline(always)]`.
@@ -34,7 +34,7 @@ pub trait Routine {
 
 macro_rules! by_lane {
     ($($name:ident: $whole:ident),*) => {$(
-        /// The same product with one lane of `a` in the place of all. The lane is a constant once this is inlined.
+        /// Adds to `sum` the product of `b` and one lane of `a`, broadcast. The lane is a constant once this is inlined.
         #[inline(always)]
         fn $name(self, a: Self::Vector, lane: usize, b: Self::Vector, sum: Self::Vector) -> Self::Vector {
             self.$whole(self.permute(a, self.splat_i32(lane as i32)), b, sum)
@@ -68,11 +68,11 @@ pub trait Simd: Copy + Sealed + 'static {
     fn div(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// `a * b + c`, rounded once where the CPU has an instruction for that.
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
-    /// `c - a * b`, likewise.
+    /// `c - a * b`, rounded as [`mul_add`](Self::mul_add) rounds.
     fn neg_mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
-    /// `b` unless `a` is greater, and so where either is NaN.
+    /// `a` where it is greater, and else `b`. Where either is NaN, the result is `b`.
     fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
-    /// `b` unless `a` is less.
+    /// `a` where it is less, and else `b`.
     fn min(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// All ones where `a` is less, and zeros elsewhere, also where either is NaN.
     fn less(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
@@ -102,7 +102,7 @@ pub trait Simd: Copy + Sealed + 'static {
     fn dot_bytes(self, a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector;
 
     fn i32_to_f32(self, a: Self::Vector) -> Self::Vector;
-    /// Takes ties to even. A value below the range gives `i32::MIN`; one above it is not allowed.
+    /// Rounds to the nearest integer, and ties to even. A value below the range gives `i32::MIN`; one above it is not allowed.
     fn round_to_i32(self, a: Self::Vector) -> Self::Vector;
     // Widening reads the start of a vector, and narrowing fills it. Integers are zero-extended and truncated.
     fn widen_u8(self, a: Self::Vector) -> Self::Vector;
@@ -145,7 +145,8 @@ pub trait Simd: Copy + Sealed + 'static {
         self.load_bytes(from)
     }
 
-    /// [`store_bytes`](Self::store_bytes) in the same way, for whole elements. They take at most a constant `_most` bytes.
+    /// [`store_bytes`](Self::store_bytes) for whole elements, without a branch on the length where the CPU has masks.
+    /// The elements take at most `_most` bytes, which is a constant.
     #[inline(always)]
     fn store_part<T>(self, to: &mut [MaybeUninit<u8>], _most: usize, vector: Self::Vector) {
         self.store_bytes(to, vector)
@@ -154,7 +155,7 @@ pub trait Simd: Copy + Sealed + 'static {
     /// Stores the first `count` words `step` words apart, if the CPU has a faster way than one by one. Tells whether it has.
     ///
     /// # Safety
-    /// Each of those words may be written, and `count` is from 1 to the number of lanes.
+    /// Each of the `count` words may be written, and `count` is from 1 to the number of lanes.
     #[inline(always)]
     unsafe fn scatter(self, _to: *mut u8, _step: usize, _count: usize, _vector: Self::Vector) -> bool {
         false
@@ -167,7 +168,7 @@ pub trait Simd: Copy + Sealed + 'static {
         self.splat_i32(0)
     }
 
-    /// The nearest value in each lane.
+    /// Broadcasts `value`, rounded to the type in the lanes.
     #[inline(always)]
     fn constant(self, value: f64) -> Self::Vector {
         self.splat(Real::nearest(value))
@@ -181,10 +182,11 @@ pub trait Simd: Copy + Sealed + 'static {
     /// Shifts the lowest bits of each lane to where its exponent lies.
     #[inline(always)]
     fn into_exponent(self, a: Self::Vector) -> Self::Vector {
-        self.shift_left(a, self.splat_i32(23))
+        self.shift_left(a, self.splat_i32(f32::MANTISSA_DIGITS as i32 - 1))
     }
 
-    /// The same vector, computed here and no later. The compiler would put work off until its inputs fill the registers.
+    /// Makes the compiler compute `vector` here and no later. It would otherwise put the work off until the inputs fill
+    /// the registers.
     #[inline(always)]
     fn settled(self, vector: Self::Vector) -> Self::Vector {
         vector
@@ -205,7 +207,7 @@ pub trait Simd: Copy + Sealed + 'static {
     }
 
     /// Gives each lane a byte of each line as its three low bytes. The fourth is undefined. The lines have a byte for each
-    /// lane of one vector or of two, and this makes one of those.
+    /// lane of one vector or of two, and `vector` says which of them to make.
     #[inline(always)]
     fn zip_bytes(self, lines: [&[u8]; 3], vector: usize) -> Self::Vector {
         let mut words = [self.zero(); 3];
@@ -216,10 +218,11 @@ pub trait Simd: Copy + Sealed + 'static {
         self.or(words[0], self.shift_left(high, self.splat_i32(8)))
     }
 
-    /// The wrapping sum of the bytes in some slices. It is for [base](Native::Base) vectors, which multiply u8 by i8.
+    /// The wrapping sum of the bytes in some slices. Call this on [base](Native::Base) vectors, which multiply u8 by i8.
     #[inline(always)]
     fn sum_bytes<'a>(self, slices: impl Iterator<Item = &'a [u8]>, signed: bool) -> i32 {
-        let (mut sums, ones) = (self.zero(), self.splat_i32(0x0101_0101));
+        let mut sums = self.zero();
+        let ones = self.splat_i32(0x0101_0101);
         for slice in slices {
             for bytes in slice.chunks(4 * Self::LANES) {
                 let bytes = self.load_bytes(bytes);
@@ -232,9 +235,9 @@ pub trait Simd: Copy + Sealed + 'static {
 
 /// An instruction set. Its own vectors hold f32, and these operations make [those of f64](Real::Vectors) from them.
 pub trait Native: Simd<Real = f32> {
-    /// The same without any extension for integer products. All other code is compiled for this alone.
+    /// The instruction set without any extension for integer products. All other code is compiled for this alone.
     type Base: Native;
-    /// The same with the fastest [`mul_add`](Simd::mul_add), for code that never calls it.
+    /// The instruction set with the fastest [`mul_add`](Simd::mul_add), for code that never calls it.
     type Unfused: Native;
 
     /// # Safety
@@ -255,7 +258,7 @@ pub trait Native: Simd<Real = f32> {
     fn even_then_odd_f64(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// The first halves of `a` and `b`, lane by lane in turn.
     fn zip_low_f64(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
-    /// The second halves, likewise.
+    /// The second halves of `a` and `b`, lane by lane in turn.
     fn zip_high_f64(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
 
     #[inline(always)]
