@@ -13,14 +13,16 @@ pub struct DiagonalSums {
     pub taps: usize,
     /// The words of a tap. They are rounded up to vectors, whose spare lanes get any value.
     pub filters: usize,
-    /// The words from pixel to pixel in the products, and in the sums.
-    pub pitches: [usize; 2],
+    /// The words from pixel to pixel in the products.
+    pub product_pitch: usize,
+    /// The words from pixel to pixel in the sums.
+    pub sum_pitch: usize,
 }
 
 impl DiagonalSums {
     /// Of floats, only the bits count that are set in the `masks`, which lie as one pixel's products do.
     pub fn add(&self, products: &[u8], masks: Option<&[u8]>, sums: &mut [u8]) {
-        let DiagonalSums { cpu, pixels, taps, filters, pitches: [product_pitch, sum_pitch], .. } = *self;
+        let DiagonalSums { cpu, pixels, taps, filters, product_pitch, sum_pitch, .. } = *self;
         let (width, diagonal) = (filters.next_multiple_of(cpu.lanes), product_pitch.saturating_add(filters));
         assert_holds(whole_words(products, cpu.word_bytes), [pixels, taps], [product_pitch, diagonal], width);
         assert_holds(whole_words(sums, cpu.word_bytes), [pixels], [sum_pitch], width);
@@ -47,7 +49,7 @@ impl<T: Real, const INTEGER: bool> Routine for Add<'_, T, INTEGER> {
 
     #[inline(always)]
     fn run<S: Simd<Real = T>>(self, simd: S) {
-        let DiagonalSums { pixels, taps, filters, pitches: [product_pitch, sum_pitch], .. } = *self.0;
+        let DiagonalSums { pixels, taps, filters, product_pitch, sum_pitch, .. } = *self.0;
         for first in (0..filters).step_by(S::LANES) {
             for pixel in 0..pixels {
                 let (mut from, to) =

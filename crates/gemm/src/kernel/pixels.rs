@@ -28,6 +28,13 @@ struct Visit {
     weights: [Option<usize>; SLOTS],
 }
 
+/// Where a row of the filter starts in the plane and in the weights, in words.
+#[derive(Clone, Copy, Debug)]
+pub struct FilterRow {
+    pub plane: usize,
+    pub weights: usize,
+}
+
 /// Where a filter's taps lie in a plane.
 #[derive(Debug)]
 pub struct Stencil {
@@ -67,21 +74,23 @@ pub struct PlaneSums<'a> {
 }
 
 impl Stencil {
-    /// For a plane in which the lines of outputs are `pitch` words apart. Each row of the filter is given by where it
-    /// starts in the plane and in the weights, and its taps lie at the offsets `columns` from there.
-    pub fn new(filters: usize, rows: &[[usize; 2]], columns: Vec<usize>, pitch: usize, filter_pitch: usize) -> Stencil {
+    /// A stencil for a plane in which the lines of outputs are `pitch` words apart. The taps of each row of the filter
+    /// lie at the offsets `columns` from the row's start.
+    pub fn new(filters: usize, rows: &[FilterRow], columns: Vec<usize>, pitch: usize, filter_pitch: usize) -> Stencil {
         assert!(SLOTS.is_multiple_of(filters));
         // Taps that lie side by side can be visited in parts, so that lines which overlap share what they can.
         let dense = columns.iter().copied().eq(0..columns.len());
-        let starts =
-            || rows.iter().flat_map(|row| (0..SLOTS).map(move |slot| (row[0] + slot / filters * pitch, row[1], slot)));
-        let cuts: BTreeSet<usize> = starts().flat_map(|(start, ..)| [start, start + columns.len()]).collect();
+        let slot_rows = || rows.iter().flat_map(|row| (0..SLOTS).map(move |slot| (row, slot)));
+        let start_of = |row: &FilterRow, slot: usize| row.plane + slot / filters * pitch;
+        let starts = slot_rows().map(|(row, slot)| start_of(row, slot));
+        let cuts: BTreeSet<usize> = starts.flat_map(|start| [start, start + columns.len()]).collect();
         let mut visits = BTreeMap::new();
-        for (start, weights, slot) in starts() {
+        for (row, slot) in slot_rows() {
+            let start = start_of(row, slot);
             let (mut plane, end) = (start, start + columns.len());
             for &cut in cuts.range(if dense { start + 1..=end } else { end..=end }) {
                 let visit = visits.entry(plane).or_insert(Visit { plane, taps: cut - plane, weights: [None; SLOTS] });
-                visit.weights[slot] = Some(slot % filters * filter_pitch + weights + plane - start);
+                visit.weights[slot] = Some(slot % filters * filter_pitch + row.weights + plane - start);
                 plane = cut;
             }
         }

@@ -82,7 +82,8 @@ fn an_area_cannot_be_widened() {
 #[test]
 fn a_stencil_checks_its_plane_weights_and_sums() {
     let width = Cpu::best().lanes;
-    let stencil = Stencil::new(4, &[[0, 0], [width + 2, 3]], vec![0, 1, 2], width + 2, 6);
+    let rows = [FilterRow { plane: 0, weights: 0 }, FilterRow { plane: width + 2, weights: 3 }];
+    let stencil = Stencil::new(4, &rows, vec![0, 1, 2], width + 2, 6);
     needs_exactly([2 * (width + 2), 4 * 6, 4 * width], |[plane, weights, sums]| {
         let block = PlaneSums {
             sums: bytes(sums),
@@ -119,7 +120,8 @@ fn a_product_of_lanes_checks_its_slots_and_weights() {
 #[test]
 fn diagonal_sums_check_their_products_masks_and_sums() {
     let (cpu, lanes) = (Cpu::best(), Cpu::best().lanes);
-    let diagonals = DiagonalSums { cpu, is_integer: false, pixels: 4, taps: 3, filters: 2, pitches: [6, lanes] };
+    let diagonals =
+        DiagonalSums { cpu, is_integer: false, pixels: 4, taps: 3, filters: 2, product_pitch: 6, sum_pitch: lanes };
     needs_exactly([5 * 6 + 4 + lanes, 4 + lanes, 4 * lanes], |[products, masks, sums]| {
         diagonals.add(bytes(products), Some(bytes(masks)), bytes(sums))
     });

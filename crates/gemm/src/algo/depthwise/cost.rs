@@ -22,7 +22,7 @@ const IN_A_PAIR: f64 = 0.75;
 pub fn counts(problem: &Problem) -> Counts {
     let lanes = Lanes::of(problem.cpu, groups(problem, Word::Bytes)).expect(NARROW);
     let ([planes, height, width], [deep, down, across]) = (problem.output_size(), &problem.axes);
-    let loads = Slide::of_line(across).0.iter().map(|slide| slide.inputs() + slide.taps).sum::<usize>() as f64;
+    let loads = Slide::of_line(across).iter().map(|slide| slide.inputs() + slide.taps).sum::<usize>() as f64;
     let words = lanes.words as f64;
     let spare_registers = !problem.is_integer() || problem.cpu.byte_products.suit_all_weights();
     let reloads_floats = !problem.is_integer() && lanes.fetch() == PERMUTED && problem.cpu.registers <= 16;

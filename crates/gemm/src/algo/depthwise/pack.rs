@@ -58,7 +58,7 @@ impl LaneWeights {
         let len = checked_product("the weights", &[lanes.vectors, rows, lanes.lanes])?;
         let mut buffer = Buffer::zeros::<u8>(len * problem.cpu.word_bytes)?;
         let first_column = |vector: usize| {
-            vector * lanes.columns - if lanes.is_plain() { lanes.plain_load(vector * lanes.lanes).1 } else { 0 }
+            vector * lanes.columns - if lanes.is_plain() { lanes.plain_load(vector * lanes.lanes).shift } else { 0 }
         };
         let own_lanes =
             |vector: usize| (first_column(vector)..problem.groups * problem.filters).take(lanes.columns).enumerate();

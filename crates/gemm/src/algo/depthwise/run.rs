@@ -12,7 +12,7 @@ use crate::exec::output_box::{OutputBox, largest_box};
 use crate::exec::schedule::Runner;
 use crate::exec::scratch::{Scratch, spread_pitch};
 use crate::exec::split::{Columns, Cuts, Split};
-use crate::kernel::depthwise::{Image, Lanes, PIXELS, Slider, Table, Target, stack, stack_bytes, within};
+use crate::kernel::depthwise::{Image, Lanes, PIXELS, Slider, Table, TableSize, Target, stack, stack_bytes, within};
 use crate::kernel::word::{InputType, Word};
 use crate::layer::check::Part;
 use crate::layer::problem::{PIECE_TERMS, Problem};
@@ -120,7 +120,8 @@ impl Depthwise {
 
     /// The table of a tile; a pixel of padding, the window and the stacks; and the sums.
     fn buffers<'a>(&self, scratch: &mut Scratch<'a>) -> (Table<'a>, [&'a mut [u8]; 3], &'a mut [u8]) {
-        let (lanes, (slides, inputs)) = (self.slider.lanes(), self.slider.table_size());
+        let lanes = self.slider.lanes();
+        let TableSize { slides, inputs } = self.slider.table_size();
         let table = Table { slides: scratch.take(slides), inputs: scratch.take(inputs), skips: false };
         let [window, stacks] = copy_bytes(&self.problem, lanes, self.extent, self.vectors);
         let copies = [pitches(lanes, self.vectors)[0], window, stacks].map(|bytes| scratch.take(bytes));

@@ -201,8 +201,8 @@ impl Gemm {
             };
             let panels = weights.matrices.view(group, columns, next);
             if uses_matrixmultiply(problem) {
-                let rows = (input, addresses.row_steps[3] / problem.cpu.word_bytes);
-                matrixmultiply(rows, block.pixels(), depth, &panels, (buffers.sums, pitch));
+                let input_pitch = addresses.row_steps[3] / problem.cpu.word_bytes;
+                matrixmultiply(input, input_pitch, block.pixels(), depth, &panels, buffers.sums, pitch);
                 continue;
             }
             if start == 0 {

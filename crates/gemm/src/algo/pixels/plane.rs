@@ -8,7 +8,7 @@
 use conv_pack::{Axis, Rows, Span, Tensor};
 
 use crate::exec::input::COPY_FITS;
-use crate::kernel::pixels::Stencil;
+use crate::kernel::pixels::{FilterRow, Stencil};
 
 /// One axis of the plane. Output `o` of a block reads tap `t` at index `o + offsets[t]`.
 #[derive(Debug)]
@@ -76,8 +76,9 @@ impl Plane {
     /// Where the first `taps` of a piece lie, in the plane and in the weights of a whole piece.
     pub fn stencil(&self, (filters, fold): (usize, Option<usize>), taps: [usize; 3], piece: [usize; 3]) -> Stencil {
         let [deep, down, across] = &self.0;
-        let row = |z: usize, y: usize| {
-            [(deep.offsets[z] * down.len + down.offsets[y]) * across.len, (z * piece[1] + y) * piece[2]]
+        let row = |z: usize, y: usize| FilterRow {
+            plane: (deep.offsets[z] * down.len + down.offsets[y]) * across.len,
+            weights: (z * piece[1] + y) * piece[2],
         };
         let rows: Vec<_> = (0..taps[0] * taps[1]).map(|line| row(line / taps[1], line % taps[1])).collect();
         let columns = across.offsets[..taps[2]].to_vec();

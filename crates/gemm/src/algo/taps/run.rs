@@ -91,7 +91,8 @@ impl Diagonals {
             pixels: width,
             taps: across_taps,
             filters: problem.filters,
-            pitches: [blocking.product_pitch, blocking.sum_pitch],
+            product_pitch: blocking.product_pitch,
+            sum_pitch: blocking.sum_pitch,
         };
 
         let [planes, lines, pixels] = [0, 1, 2].map(|axis| problem.axes[axis].window(&block.along[axis]));

@@ -78,18 +78,23 @@ impl Slide {
     pub const MAX_TAPS: usize = 4;
     pub const MAX_INPUTS: usize = PIXELS + Slide::MAX_TAPS - 1;
 
-    /// The slides of a line of the filter, and the step from one tap of a slide to the next.
-    pub fn of_line(axis: &Axis) -> (Vec<Slide>, usize) {
+    /// The step from one tap of a slide to the next.
+    pub fn tap_step(axis: &Axis) -> usize {
         // Taps share their inputs if a whole number of them makes a stride.
         let period = if axis.stride.is_multiple_of(axis.dilation) { axis.stride / axis.dilation } else { axis.kernel };
-        let period = period.min(axis.kernel);
+        period.min(axis.kernel)
+    }
+
+    /// The slides of a line of the filter.
+    pub fn of_line(axis: &Axis) -> Vec<Slide> {
+        let period = Slide::tap_step(axis);
         let of_phase = |phase: usize| {
             let taps = (axis.kernel - phase).div_ceil(period);
             let count = taps.div_ceil(Slide::MAX_TAPS);
             let parts = (0..count).map(move |index| part(taps, count, index));
             parts.map(move |part| Slide { first: phase + part.start * period, taps: part.len() })
         };
-        ((0..period).flat_map(of_phase).collect(), period)
+        (0..period).flat_map(of_phase).collect()
     }
 
     /// The pixels that a tile reads for it.

@@ -59,6 +59,15 @@ pub struct Lanes {
     pub indices: [u32; MAX_LANES],
 }
 
+/// Where in a pixel a vector is loaded from.
+#[derive(Clone, Copy)]
+pub struct Load {
+    /// The first word that is loaded.
+    pub start: usize,
+    /// The words from `start` to the vector's own first word.
+    pub shift: usize,
+}
+
 impl Lanes {
     /// `None` if a group is wider than a vector.
     pub fn of(cpu: Cpu, Groups { count, channels, filters, axes, word, half }: Groups) -> Option<Lanes> {
@@ -98,20 +107,19 @@ impl Lanes {
         })
     }
 
-    /// The word of a pixel that a vector is loaded from, and how many words later its own begin. Loads stay within the
-    /// pixel, and on a multiple of their length if they can.
+    /// Where a vector is loaded from. Loads stay within the pixel, and on a multiple of their length if they can.
     #[inline(always)]
-    pub(super) fn load(&self, vector: usize) -> (usize, usize) {
+    pub(super) fn load(&self, vector: usize) -> Load {
         let first = vector * self.span;
         let within = first & (self.lanes - 1);
         let start = if within + self.span <= self.lanes { first - within } else { first };
         let start = start.min(self.all_words.saturating_sub(self.lanes));
-        (start, first - start)
+        Load { start, shift: first - start }
     }
 
     /// The words of a pixel that some vectors load.
     pub fn loaded(&self, vectors: &Range<usize>) -> Range<usize> {
-        self.load(vectors.start).0..self.load(vectors.end - 1).0 + self.lanes
+        self.load(vectors.start).start..self.load(vectors.end - 1).start + self.lanes
     }
 
     /// A bound on that for any `count` vectors.
@@ -140,8 +148,8 @@ impl Lanes {
 
     /// [`load`](Self::load) for plain lanes, given the vector's first word. Its weights are packed where they are loaded.
     #[inline(always)]
-    pub fn plain_load(&self, first: usize) -> (usize, usize) {
+    pub fn plain_load(&self, first: usize) -> Load {
         let start = first.min(self.last_load);
-        (start, first - start)
+        Load { start, shift: first - start }
     }
 }

@@ -21,5 +21,5 @@ mod tile;
 
 pub use image::{Image, PIXELS, Slide, Table, within};
 pub use lanes::{Groups, Lanes, PERMUTED, takes_pairs};
-pub use slider::{BAND, Slider, Target};
+pub use slider::{BAND, Slider, TableSize, Target};
 pub use stack::{stack, stack_bytes};

@@ -42,6 +42,12 @@ pub struct Target<'a> {
     pub pitch: usize,
 }
 
+/// The slides and the inputs that a [`Table`] needs room for.
+pub struct TableSize {
+    pub slides: usize,
+    pub inputs: usize,
+}
+
 struct Lookup<'a>(&'a Lanes);
 
 impl Visitor for Lookup<'_> {
@@ -82,7 +88,8 @@ impl Slider {
         let lanes = Lanes::of(cpu, groups)?;
         let [depth, height, width] = groups.axes.map(|axis| axis.kernel);
         let filter = [depth, if lanes.copies_stacks() { height.div_ceil(lanes.stacked) } else { height }, width];
-        let (slides, tap_step) = Slide::of_line(&groups.axes[2]);
+        let slides = Slide::of_line(&groups.axes[2]);
+        let tap_step = Slide::tap_step(&groups.axes[2]);
         let line_inputs = slides.iter().map(Slide::inputs).sum();
         let piece = piece_terms.map_or(usize::MAX, |terms| (terms / (Slide::MAX_TAPS * lanes.words)).max(1));
         Some(Slider { cpu, kernel: cpu.visit(Lookup(&lanes)), lanes, filter, slides, tap_step, line_inputs, piece })
@@ -92,10 +99,9 @@ impl Slider {
         &self.lanes
     }
 
-    /// The slides and the inputs that a [`Table`] needs room for.
-    pub fn table_size(&self) -> (usize, usize) {
+    pub fn table_size(&self) -> TableSize {
         let lines = self.filter[0] * self.filter[1];
-        (lines * self.slides.len(), lines * self.line_inputs + Slide::MAX_INPUTS)
+        TableSize { slides: lines * self.slides.len(), inputs: lines * self.line_inputs + Slide::MAX_INPUTS }
     }
 
     /// Convolves an image for some vectors, whose weights are `[vector][row][lane]` from the first of them on.

@@ -14,7 +14,7 @@ use conv_pack::cpu::{Cpu, Cursor, CursorMut, Routine, Simd};
 use conv_pack::{Axis, Span};
 
 use super::image::{Image, within};
-use super::lanes::Lanes;
+use super::lanes::{Lanes, Load};
 use crate::kernel::bounds::assert_holds;
 
 /// The memory that [`stack`] needs for a block of this height and width, with pixels `pitch` bytes apart.
@@ -51,7 +51,7 @@ pub fn stack<'a>(
         word.copy_from_slice(&if lanes.stacked == 4 { [zero; 4] } else { [zero, 0, zero, 0] });
     }
     for (index, vector) in vectors.clone().enumerate() {
-        let (start, shift) = lanes.load(vector);
+        let Load { start, shift } = lanes.load(vector);
         let from = start.wrapping_sub(loaded.start);
         assert!(from.saturating_add(cpu.lanes) <= loaded.len());
         let to = CursorMut::from(&mut *data).skip(4 * cpu.lanes * index);

@@ -7,7 +7,7 @@ use conv_pack::cpu::convert::{Convert, FromBf16, FromF16};
 use conv_pack::cpu::{Cursor, CursorMut, Native, Routine, Simd};
 
 use super::image::{PIXELS, Slide};
-use super::lanes::{Lanes, PERMUTED, PLAIN, takes_pairs};
+use super::lanes::{Lanes, Load, PERMUTED, PLAIN, takes_pairs};
 use crate::kernel::bounds::offset;
 use crate::kernel::finish::{Sink, Spaced, TilePixels, TilePlace, TileSums};
 use crate::kernel::word::Multiply;
@@ -171,8 +171,8 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool, con
         let vector = call.vectors.start + index;
         let words = if LOAD == PLAIN { 1 } else { lanes.words };
         let width = if LOAD == PLAIN && (VECTORS > 1 || !M::INTEGER) { S::LANES } else { lanes.columns };
-        let (start, shift) = match LOAD {
-            _ if VECTORS > 1 => (vector * S::LANES, 0),
+        let Load { start, shift } = match LOAD {
+            _ if VECTORS > 1 => Load { start: vector * S::LANES, shift: 0 },
             PLAIN => lanes.plain_load(vector * S::LANES),
             _ => lanes.load(vector),
         };

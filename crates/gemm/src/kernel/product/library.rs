@@ -11,11 +11,13 @@ pub const MATRIXMULTIPLY_PANELS: PanelShape = PanelShape { lanes: 4, vectors: 64
 /// Multiplies rows that hold some of the depth by that part of the panels, into rows of sums. It adds to the sums,
 /// unless the depth starts at 0.
 pub fn matrixmultiply(
-    (input, input_pitch): (&[u8], usize),
+    input: &[u8],
+    input_pitch: usize,
     rows: usize,
     depth: std::ops::Range<usize>,
     panels: &PanelView<'_>,
-    (sums, pitch): (&mut [u8], usize),
+    sums: &mut [u8],
+    pitch: usize,
 ) {
     let PanelShape { lanes, vectors } = MATRIXMULTIPLY_PANELS;
     let word_bytes = panels.kernels.word_bytes();
