@@ -5,8 +5,9 @@ use conv_pack::cpu::{Cpu, Cursor, CursorMut, Real, Routine, Simd};
 use super::bounds::assert_holds;
 use super::coming::Coming;
 
-/// The vectors of a tile, and of the narrower ones that may end a line.
+/// The vectors of a full tile.
 const VECTORS: usize = 8;
+/// The vectors of the narrower tiles that may end a line.
 pub const LEAST_VECTORS: usize = 2;
 
 /// `to[y][x] = sum of weights[t] * from[y][x + t * step]`, added up in the order of the taps.
@@ -14,11 +15,12 @@ pub const LEAST_VECTORS: usize = 2;
 pub struct AxisFilter<'a, T> {
     pub cpu: Cpu,
     pub weights: &'a [T],
-    /// The words from tap to tap, and from line to line on both sides.
+    /// The words from tap to tap.
     pub step: usize,
+    /// The words from line to line, in both the input and the output.
     pub pitch: usize,
     pub lines: usize,
-    /// It is rounded up to [`LEAST_VECTORS`] vectors.
+    /// The outputs of a line, which the kernel rounds up to [`LEAST_VECTORS`] vectors.
     pub width: usize,
     /// Each tile fetches its own place in these lines.
     pub coming: Option<Coming<'a>>,
@@ -33,6 +35,7 @@ impl<T: Real> AxisFilter<'_, T> {
     }
 }
 
+/// A filter whose slices have been checked.
 struct Checked<'a, T> {
     filter: AxisFilter<'a, T>,
     from: Cursor<'a, T>,
@@ -63,7 +66,7 @@ impl<T: Real> Checked<'_, T> {
     /// Going down a narrow strip, each line finds nearly all its inputs in the first-level cache.
     ///
     /// # Safety
-    /// So many vectors from this pixel on lie within the width.
+    /// `COUNT` vectors from pixel `x` on lie within the width.
     #[inline(always)]
     unsafe fn strip<S: Simd<Real = T>, const COUNT: usize>(&self, simd: S, x: usize) {
         for y in 0..self.filter.lines {
@@ -76,7 +79,7 @@ impl<T: Real> Checked<'_, T> {
     }
 
     /// # Safety
-    /// So many vectors from this word on lie within a line.
+    /// `COUNT` vectors from word `first` on lie within a line.
     #[inline(always)]
     unsafe fn tile<S: Simd<Real = T>, const COUNT: usize>(&self, simd: S, first: usize) {
         let mut sums = [simd.zero(); COUNT];

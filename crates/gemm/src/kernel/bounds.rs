@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use bytemuck::Pod;
 
-/// The [`zeros`] are at least this many words.
+/// The [`zeros`] hold at least this many words.
 pub const ZERO_WORDS: usize = 2048;
 
 /// What is read in place of padding, and of a bias that is not wanted.
@@ -26,12 +26,13 @@ pub fn part(len: usize, parts: usize, index: usize) -> Range<usize> {
     if parts == 1 {
         return 0..len;
     }
-    let (size, longer) = (len / parts, len % parts);
+    let size = len / parts;
+    let longer = len % parts;
     let start = index * size + index.min(longer);
     start..start + size + usize::from(index < longer)
 }
 
-/// The offset of a place in a box. It wraps, because a place in the padding may lie anywhere.
+/// The offset of a place in a box. The arithmetic wraps, because a place in the padding may lie anywhere.
 #[inline(always)]
 pub fn offset<const N: usize>(place: [usize; N], steps: [usize; N]) -> usize {
     (0..N).fold(0, |sum, axis| place[axis].wrapping_mul(steps[axis]).wrapping_add(sum))

@@ -15,12 +15,12 @@ impl<'a> Coming<'a> {
         Coming { start: start.into(), pitch }
     }
 
-    /// The same without its first lines.
+    /// Leaves out the first `lines` lines.
     pub fn below<T: Real>(self, lines: usize) -> Coming<'a> {
         Coming { start: self.start.skip(lines.wrapping_mul(self.pitch).wrapping_mul(size_of::<T>())), ..self }
     }
 
-    /// Asks for a box of lines and words, whose size should be constant.
+    /// Prefetches a box from word `x` of line `y` on. Its size should be constant.
     #[inline(always)]
     pub(super) fn fetch<T: Real>(self, [y, x]: [usize; 2], [lines, words]: [usize; 2]) {
         let mut line = self.start.cast::<T>().skip(y.wrapping_mul(self.pitch)).skip(x);

@@ -11,7 +11,7 @@ pub struct DiagonalSums {
     pub is_integer: bool,
     pub pixels: usize,
     pub taps: usize,
-    /// The words of a tap. They are rounded up to vectors, whose spare lanes get any value.
+    /// The words of a tap, which the kernel rounds up to vectors, whose spare lanes get any value.
     pub filters: usize,
     /// The words from pixel to pixel in the products.
     pub product_pitch: usize,
@@ -20,27 +20,40 @@ pub struct DiagonalSums {
 }
 
 impl DiagonalSums {
-    /// Of floats, only the bits count that are set in the `masks`, which lie as one pixel's products do.
+    /// Adds the products into the sums. A product of floats keeps only the bits that are set in `masks`, which are laid
+    /// out as one pixel's products are.
     pub fn add(&self, products: &[u8], masks: Option<&[u8]>, sums: &mut [u8]) {
         let DiagonalSums { cpu, pixels, taps, filters, product_pitch, sum_pitch, .. } = *self;
-        let (width, diagonal) = (filters.next_multiple_of(cpu.lanes), product_pitch.saturating_add(filters));
+        let width = filters.next_multiple_of(cpu.lanes);
+        let diagonal = product_pitch.saturating_add(filters);
         assert_holds(whole_words(products, cpu.word_bytes), [pixels, taps], [product_pitch, diagonal], width);
         assert_holds(whole_words(sums, cpu.word_bytes), [pixels], [sum_pitch], width);
         if let Some(masks) = masks {
             assert_holds(whole_words(masks, cpu.word_bytes), [taps], [filters], width);
         }
-        let (products, masks, sums) = (Cursor::from(products), masks.map(Cursor::from), CursorMut::from(sums));
         match cpu.has_doubles() {
-            true => cpu.run(Add::<f64, false>(self, products.cast(), masks.map(Cursor::cast), sums.cast())),
-            false if self.is_integer => {
-                cpu.run(Add::<f32, true>(self, products.cast(), masks.map(Cursor::cast), sums.cast()))
-            }
-            false => cpu.run(Add::<f32, false>(self, products.cast(), masks.map(Cursor::cast), sums.cast())),
+            true => cpu.run(Add::<f64, false>::new(self, products, masks, sums)),
+            false if self.is_integer => cpu.run(Add::<f32, true>::new(self, products, masks, sums)),
+            false => cpu.run(Add::<f32, false>::new(self, products, masks, sums)),
         }
     }
 }
 
-struct Add<'a, T, const INTEGER: bool>(&'a DiagonalSums, Cursor<'a, T>, Option<Cursor<'a, T>>, CursorMut<'a, T>);
+/// The arguments of [`DiagonalSums::add`], checked.
+struct Add<'a, T, const INTEGER: bool> {
+    shape: &'a DiagonalSums,
+    products: Cursor<'a, T>,
+    masks: Option<Cursor<'a, T>>,
+    sums: CursorMut<'a, T>,
+}
+
+impl<'a, T: Real, const INTEGER: bool> Add<'a, T, INTEGER> {
+    #[inline(always)]
+    fn new(shape: &'a DiagonalSums, products: &'a [u8], masks: Option<&'a [u8]>, sums: &'a mut [u8]) -> Self {
+        let masks = masks.map(|masks| Cursor::from(masks).cast());
+        Add { shape, products: Cursor::from(products).cast(), masks, sums: CursorMut::from(sums).cast() }
+    }
+}
 
 impl<T: Real, const INTEGER: bool> Routine for Add<'_, T, INTEGER> {
     type Real = T;
@@ -49,17 +62,17 @@ impl<T: Real, const INTEGER: bool> Routine for Add<'_, T, INTEGER> {
 
     #[inline(always)]
     fn run<S: Simd<Real = T>>(self, simd: S) {
-        let DiagonalSums { pixels, taps, filters, product_pitch, sum_pitch, .. } = *self.0;
+        let DiagonalSums { pixels, taps, filters, product_pitch, sum_pitch, .. } = *self.shape;
         for first in (0..filters).step_by(S::LANES) {
             for pixel in 0..pixels {
-                let (mut from, to) =
-                    (self.1.skip(pixel * product_pitch + first), self.3.skip(pixel * sum_pitch + first));
+                let mut from = self.products.skip(pixel * product_pitch + first);
+                let to = self.sums.skip(pixel * sum_pitch + first);
                 // SAFETY: the slices were checked for every pixel, tap and vector.
                 unsafe {
                     let mut sum = to.load(simd);
                     for tap in 0..taps {
                         let product = from.load(simd);
-                        sum = match self.2 {
+                        sum = match self.masks {
                             _ if INTEGER => simd.add_i32(sum, product),
                             Some(masks) => {
                                 simd.add(sum, simd.and(product, masks.skip(tap * filters + first).load(simd)))

@@ -12,7 +12,9 @@ pub type Level = u16;
 pub struct Scale {
     /// The levels from one power of two to the next.
     pub octave: Level,
+    /// The level of 1.
     pub one: Level,
+    /// The level of infinity.
     pub infinite: Level,
     /// With inputs and weights within this many octaves of 1, no transform leaves the range of the type on the way.
     pub safe_octaves: Level,
@@ -20,8 +22,13 @@ pub struct Scale {
 
 impl Scale {
     pub const fn of(doubles: bool) -> Scale {
-        let octave = if doubles { 1 << 4 } else { 1 << 7 };
-        Scale { octave, one: 0x4000 - octave, infinite: 0x8000 - octave, safe_octaves: if doubles { 480 } else { 60 } }
+        let exponent_bits = if doubles { 11 } else { 8 };
+        // The sign takes one bit of a level, and the fraction has what the exponent leaves.
+        let octave = 1 << (Level::BITS - 1 - exponent_bits);
+        let exponent_bias = (1 << (exponent_bits - 1)) - 1;
+        let infinite_exponent = (1 << exponent_bits) - 1;
+        let safe_octaves = if doubles { 480 } else { 60 };
+        Scale { octave, one: exponent_bias * octave, infinite: infinite_exponent * octave, safe_octaves }
     }
 
     pub fn is_safe(&self, level: Level) -> bool {
@@ -69,6 +76,7 @@ pub fn at_level<T: Real>(level: Level) -> T {
     value[0]
 }
 
+/// All bits but the sign.
 const MAGNITUDE: u32 = u32::MAX >> 1;
 
 /// Takes more values into a running maximum, which starts as zeros. Its lanes have at least the values' levels.

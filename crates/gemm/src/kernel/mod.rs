@@ -6,7 +6,7 @@
 #![allow(missing_docs, reason = "only the tests see these items")]
 #![allow(clippy::needless_range_loop, reason = "constant loops over constant indices keep the vectors in registers")]
 
-/// A loop over a tile. The compiler gives up unrolling a long one, and the sums then leave the registers.
+/// Unrolls a loop over a tile. The compiler would give up on a long one, and the sums would then leave the registers.
 macro_rules! unrolled {
     ($index:ident in 0..$count:expr, $body:block) => {
         const { assert!($count <= 11) };

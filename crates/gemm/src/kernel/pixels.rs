@@ -43,8 +43,9 @@ pub struct Stencil {
     visits: Vec<Visit>,
     columns: Vec<usize>,
     pitch: usize,
-    /// The weights from one filter to the next, and how many from its first the visits of a tile span.
+    /// The weights from one filter to the next.
     filter_pitch: usize,
+    /// The weights that the visits of a tile span, from the tile's first.
     weight_reach: usize,
     /// The furthest word of the plane that the first output of a tile's first line makes it read.
     reach: usize,
@@ -53,11 +54,11 @@ pub struct Stencil {
 /// How products join the sums.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Adding {
-    /// They replace them.
+    /// The products replace the sums.
     Afresh,
-    /// One by one.
+    /// The products are added to the sums one by one.
     Onwards,
-    /// They are added up from zero first.
+    /// The products are added up from zero, and their total is added to the sums.
     Apart,
 }
 
@@ -69,7 +70,8 @@ pub struct PlaneSums<'a> {
     pub filters: usize,
     pub lines: usize,
     pub width: usize,
-    /// As many lines and pixels of the input and the output. Each tile of a single filter fetches its share.
+    /// Input and output to prefetch, of as many lines and pixels as the block. Each tile of a single filter fetches its
+    /// share.
     pub coming: Option<[Coming<'a>; 2]>,
 }
 
@@ -87,7 +89,8 @@ impl Stencil {
         let mut visits = BTreeMap::new();
         for (row, slot) in slot_rows() {
             let start = start_of(row, slot);
-            let (mut plane, end) = (start, start + columns.len());
+            let mut plane = start;
+            let end = start + columns.len();
             for &cut in cuts.range(if dense { start + 1..=end } else { end..=end }) {
                 let visit = visits.entry(plane).or_insert(Visit { plane, taps: cut - plane, weights: [None; SLOTS] });
                 visit.weights[slot] = Some(slot % filters * filter_pitch + row.weights + plane - start);
@@ -97,13 +100,13 @@ impl Stencil {
         let visits: Vec<Visit> = visits.into_values().collect();
         let furthest = |visit: &Visit| visit.plane.saturating_add(*columns[..visit.taps].iter().max().unwrap_or(&0));
         let weights_end = |visit: &Visit| visit.weights.iter().flatten().max().unwrap_or(&0).saturating_add(visit.taps);
-        let (reach, weight_reach) = (visits.iter().map(furthest).max(), visits.iter().map(weights_end).max());
-        let [reach, weight_reach] = [reach, weight_reach].map(Option::unwrap_or_default);
+        let reach = visits.iter().map(furthest).max().unwrap_or(0);
+        let weight_reach = visits.iter().map(weights_end).max().unwrap_or(0);
         Stencil { filters, visits, columns, pitch, filter_pitch, weight_reach, reach }
     }
 
-    /// Multiplies a plane by weights of `[filter][tap]`. Filters, lines and
-    /// pixels are rounded up to whole tiles and vectors, in the plane and the weights too.
+    /// Multiplies a plane by weights of `[filter][tap]`. Filters, lines and pixels are rounded up to whole tiles and
+    /// vectors, in the plane and the weights too.
     pub fn multiply(&self, cpu: Cpu, plane: &[u8], weights: &[u8], block: PlaneSums<'_>, adding: Adding) {
         match cpu.has_doubles() {
             true => self.multiply_words::<f64>(cpu, plane, weights, block, adding),
@@ -113,7 +116,8 @@ impl Stencil {
 
     fn multiply_words<T: Real>(&self, cpu: Cpu, plane: &[u8], weights: &[u8], block: PlaneSums<'_>, adding: Adding) {
         let tile_lines = SLOTS / self.filters;
-        let (filters, lines) = (block.filters.next_multiple_of(self.filters), block.lines.next_multiple_of(tile_lines));
+        let filters = block.filters.next_multiple_of(self.filters);
+        let lines = block.lines.next_multiple_of(tile_lines);
         let width = block.width.next_multiple_of(cpu.lanes);
         assert!(width > 0);
         assert_holds(
@@ -178,12 +182,13 @@ impl<T: Real> Routine for Sweep<'_, T> {
     fn run<S: Simd<Real = T>>(self, simd: S) {
         let vectors = self.width / S::LANES;
         let tiles = vectors.div_ceil(S::CPU.pixel_vectors);
-        let (narrow, wider) = (vectors / tiles, vectors % tiles);
+        let least_width = vectors / tiles;
+        let wider_tiles = vectors % tiles;
         for y in (0..self.lines).step_by(SLOTS / self.stencil.filters) {
             for filter in (0..self.filters).step_by(self.stencil.filters) {
                 let mut done = 0;
                 for tile in 0..tiles {
-                    let width = narrow + usize::from(tile < wider);
+                    let width = least_width + usize::from(tile < wider_tiles);
                     let x = done * S::LANES;
                     if let Some(both) = &self.coming {
                         for coming in both {
@@ -225,10 +230,11 @@ impl<T: Real> Sweep<'_, T> {
                     }
                 }
             }
-            let (plane, weights) =
-                (self.plane.step(y * stencil.pitch + x), self.weights.step(filter * stencil.filter_pitch));
+            let plane = self.plane.step(y * stencil.pitch + x);
+            let weights = self.weights.step(filter * stencil.filter_pitch);
             for visit in &stencil.visits {
-                let (line, columns) = (plane.skip(visit.plane), stencil.columns.get_unchecked(..visit.taps));
+                let line = plane.skip(visit.plane);
+                let columns = stencil.columns.get_unchecked(..visit.taps);
                 macro_rules! taps {
                     ($($rows:tt)*) => { Self::taps(simd, line, columns, weights, [$($rows)*], &mut sums) };
                 }
@@ -259,7 +265,7 @@ impl<T: Real> Sweep<'_, T> {
         }
     }
 
-    /// One line of the plane. A slot without a row is left out, not multiplied by zero, which would spread a NaN.
+    /// Multiplies one line of the plane. A slot without a row is left out, since a product with zero would spread a NaN.
     ///
     /// # Safety
     /// The line and the rows are those of one of a tile's visits.

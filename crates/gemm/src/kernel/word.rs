@@ -5,7 +5,7 @@ use conv_pack::cpu::{ByteProducts, Descriptor, Real, Simd};
 /// What a word holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Word {
-    /// One of the type in the CPU's lanes.
+    /// One float, of the type in the CPU's lanes.
     Float,
     /// i16 on both sides, which is exact everywhere.
     Shorts,
@@ -50,7 +50,7 @@ impl Word {
         matches!(self, Word::Shorts | Word::Bytes)
     }
 
-    /// Whether a CPU has kernels for it.
+    /// Whether a CPU has kernels for this kind of word.
     pub const fn is_offered(self, cpu: &Descriptor) -> bool {
         match self {
             Word::Bytes => !matches!(cpu.byte_products, ByteProducts::Slow),
@@ -90,7 +90,7 @@ pub trait Multiply {
 
     fn multiply_add<S: Simd>(simd: S, input: S::Vector, weights: S::Vector, sum: S::Vector) -> S::Vector;
 
-    /// The same with one lane of `inputs` in the place of all.
+    /// [`multiply_add`](Self::multiply_add) with one lane of `inputs`, broadcast.
     fn multiply_add_by<S: Simd>(
         simd: S,
         inputs: S::Vector,

@@ -10,10 +10,10 @@ use bytemuck::Pod;
 #[inline(always)]
 pub fn read_short(from: &[u8]) -> u128 {
     macro_rules! both_ends {
-        ($($integer:ty),*) => {$(
+        ($($int:ty),*) => {$(
             if let (Some(&first), Some(&last)) = (from.first_chunk(), from.last_chunk()) {
-                let shift = 8 * (from.len() - size_of::<$integer>());
-                return u128::from(<$integer>::from_le_bytes(first)) | u128::from(<$integer>::from_le_bytes(last)) << shift;
+                let shift = 8 * (from.len() - size_of::<$int>());
+                return u128::from(<$int>::from_le_bytes(first)) | u128::from(<$int>::from_le_bytes(last)) << shift;
             }
         )*};
     }

@@ -12,13 +12,13 @@ pub const PIXELS: usize = 8;
 #[derive(Clone, Copy)]
 pub struct Image<'a> {
     pub axes: [Axis; 3],
-    /// With these, the data is the stored image, and the axes count from the start of the larger one.
+    /// With margins, the data is the stored image, and the axes count from the start of the larger one.
     pub margins: Option<&'a Margins>,
-    /// Starts with the first word that the block loads of the first pixel.
+    /// The pixels, from the first word that the block loads of the first pixel.
     pub data: &'a [u8],
     /// The bytes from pixel to pixel along each axis.
     pub steps: [usize; 3],
-    /// The same words of a pixel of padding.
+    /// A pixel of padding, from the same word on as `data`.
     pub padding: &'a [u8],
 }
 
@@ -46,9 +46,12 @@ impl Image<'_> {
     /// Where a line starts in `data`, unless it is padding.
     #[inline(always)]
     pub(super) fn line(&self, depth: isize, height: isize) -> Option<usize> {
-        let (depth, height) = (depth as usize, height as usize);
-        let (z, y) =
-            self.margins.map_or((depth, height), |margins| (margins.source(0, depth), margins.source(1, height)));
+        let depth = depth as usize;
+        let height = height as usize;
+        let (z, y) = match self.margins {
+            Some(margins) => (margins.source(0, depth), margins.source(1, height)),
+            None => (depth, height),
+        };
         let start = z.wrapping_mul(self.steps[0]).wrapping_add(y.wrapping_mul(self.steps[1]));
         (depth < self.axes[0].input && height < self.axes[1].input).then_some(start)
     }
@@ -97,7 +100,7 @@ impl Slide {
         (0..period).flat_map(of_phase).collect()
     }
 
-    /// The pixels that a tile reads for it.
+    /// The pixels that a tile reads for this slide.
     #[inline(always)]
     pub fn inputs(&self) -> usize {
         PIXELS + self.taps - 1
@@ -112,14 +115,26 @@ pub struct Table<'a> {
     pub skips: bool,
 }
 
+/// What a [`Table`] lists for one tile.
+pub(super) struct Listed {
+    pub slides: usize,
+    pub inputs: usize,
+    /// Whether any slide lies in a line of padding.
+    pub has_padded_lines: bool,
+}
+
 impl Table<'_> {
-    /// Lists the tile at an output of the image, given the slides of one line of the filter. Tells how many slides
-    /// and inputs there are, and whether any lies in a line of padding.
+    /// Lists the tile at an output of the image, given the slides of one line of the filter.
     #[inline]
-    pub(super) fn fill(&mut self, image: &Image<'_>, slides: &[Slide], [z, y, x]: [usize; 3]) -> (usize, usize, bool) {
-        let ([deep, down, _], across) = (image.axes, image.stored(2));
-        let (data, padding) = (image.data.as_ptr().expose_provenance(), image.padding.as_ptr().expose_provenance());
-        let (pitch, mut count, mut filled, mut padded_lines) = (image.steps[2], 0, 0, false);
+    pub(super) fn fill(&mut self, image: &Image<'_>, slides: &[Slide], [z, y, x]: [usize; 3]) -> Listed {
+        let [deep, down, _] = image.axes;
+        let across = image.stored(2);
+        let data = image.data.as_ptr().expose_provenance();
+        let padding = image.padding.as_ptr().expose_provenance();
+        let pitch = image.steps[2];
+        let mut count = 0;
+        let mut filled = 0;
+        let mut has_padded_lines = false;
         for depth_tap in 0..deep.kernel {
             for height_tap in 0..down.kernel {
                 let (line, width) = match image.line(deep.position(z, depth_tap), down.position(y, height_tap)) {
@@ -127,7 +142,7 @@ impl Table<'_> {
                     None if self.skips => continue,
                     None => (padding, 0),
                 };
-                padded_lines |= width == 0;
+                has_padded_lines |= width == 0;
                 for slide in slides {
                     let first = (depth_tap * down.kernel + height_tap) * across.kernel + slide.first;
                     self.slides[count] = Slide { first, ..*slide };
@@ -147,10 +162,11 @@ impl Table<'_> {
                                 line + margins.source(2, first.wrapping_add(index.wrapping_mul(across.stride))) * pitch;
                         }
                     }
-                    (count, filled) = (count + 1, filled + slide.inputs());
+                    count += 1;
+                    filled += slide.inputs();
                 }
             }
         }
-        (count, filled, padded_lines)
+        Listed { slides: count, inputs: filled, has_padded_lines }
     }
 }

@@ -12,6 +12,12 @@ pub const PLAIN: u8 = 0;
 pub const PERMUTED: u8 = 1;
 pub const BROADCAST: u8 = 2;
 
+/// The height of a filter whose lines the kernel can zip into words as it loads them.
+pub const ZIPPED_LINES: usize = 3;
+
+/// Stacking pays only if the filter is more than this many times as tall as its stride.
+const STACKING_RATIO: usize = 3;
+
 /// Whether a tile of plain lanes may have two vectors, which share the work of finding their pixels.
 pub const fn takes_pairs(cpu: &Descriptor) -> bool {
     cpu.registers >= 32
@@ -21,11 +27,12 @@ pub const fn takes_pairs(cpu: &Descriptor) -> bool {
 #[derive(Clone, Copy, Debug)]
 pub struct Groups {
     pub count: usize,
-    /// The input and output channels of one group.
+    /// The input channels of one group.
     pub channels: usize,
+    /// The output channels of one group.
     pub filters: usize,
     pub axes: [Axis; 3],
-    /// The narrowest operands that its weights fit.
+    /// The narrowest operands that the layer's weights fit.
     pub word: Word,
     /// The type of an input in half precision whose channels come last.
     pub half: Option<Format>,
@@ -36,19 +43,23 @@ pub struct Groups {
 pub struct Lanes {
     pub lanes: usize,
     pub word: Word,
-    /// The channels that a lane multiplies at once, and the bytes that they are stored in.
+    /// The channels that a lane multiplies at once.
     pub word_channels: usize,
+    /// The bytes that a word's channels are stored in.
     pub word_bytes: usize,
     /// The type of the input, if the kernel widens it from half precision where it lies.
     pub half: Option<Format>,
-    /// The lines of the image that are stacked in a word, and whether the kernel does that and not a copy.
+    /// The lines of the image that are stacked in a word.
     pub stacked: usize,
+    /// Whether the kernel stacks the lines itself, so that no copy has to.
     pub zipped: bool,
-    /// The input words of one group, and those of all.
+    /// The input words of one group.
     pub words: usize,
+    /// The input words of all groups.
     pub all_words: usize,
-    /// The input words and the output channels of one vector.
+    /// The input words of one vector.
     span: usize,
+    /// The output channels of one vector.
     pub columns: usize,
     pub vectors: usize,
     /// The rows of one vector's weights: one for each tap and word of a group, and one for the sums of its integers.
@@ -69,21 +80,25 @@ pub struct Load {
 }
 
 impl Lanes {
-    /// `None` if a group is wider than a vector.
+    /// Lays the groups out in lanes. Gives `None` if a group is wider than a vector.
     pub fn of(cpu: Cpu, Groups { count, channels, filters, axes, word, half }: Groups) -> Option<Lanes> {
         let widens = word == Word::Bytes && !cpu.byte_products.suit_all_weights();
-        let most = if widens { Word::Shorts } else { word }.operands();
-        let word_channels = most.min(1 << channels.trailing_zeros());
+        let most_operands = if widens { Word::Shorts } else { word }.operands();
+        let word_channels = most_operands.min(1 << channels.trailing_zeros());
         let [deep, down, across] = axes;
         let flat = channels == 1 && deep.kernel == 1;
-        // With fewer lines than this for each that an output moves on, stacking costs what it saves.
-        let tall = flat && down.dilation == 1 && down.kernel > 3 * down.stride;
+        let tall = flat && down.dilation == 1 && down.kernel > STACKING_RATIO * down.stride;
         // Zipping and permuting together take more than 16 registers.
-        let zipped = flat && down.kernel == 3 && most == 4 && (filters == 1 || cpu.registers > 16);
-        let stacked = if tall || zipped { most } else { 1 };
+        let has_registers_to_zip = filters == 1 || cpu.registers > 16;
+        let zipped = flat && down.kernel == ZIPPED_LINES && most_operands == 4 && has_registers_to_zip;
+        let stacked = if tall || zipped { most_operands } else { 1 };
         let words = channels / word_channels;
-        let together = Some(cpu.lanes / words.max(filters)).filter(|_| words.max(filters) <= cpu.fewest_lanes())?;
-        let half = half.filter(|_| (channels, filters) == (1, 1) && count >= cpu.lanes && !cpu.is_compact);
+        let group_lanes = words.max(filters);
+        if group_lanes > cpu.fewest_lanes() {
+            return None;
+        }
+        let groups_per_vector = cpu.lanes / group_lanes;
+        let half = half.filter(|_| channels == 1 && filters == 1 && count >= cpu.lanes && !cpu.is_compact);
         let float_bytes = half.map_or(cpu.word_bytes, |format| format.bytes());
         Some(Lanes {
             lanes: cpu.lanes,
@@ -95,9 +110,9 @@ impl Lanes {
             zipped,
             words,
             all_words: count.checked_mul(words)?,
-            span: together * words,
-            columns: together * filters,
-            vectors: count.div_ceil(together),
+            span: groups_per_vector * words,
+            columns: groups_per_vector * filters,
+            vectors: count.div_ceil(groups_per_vector),
             rows: [deep.kernel, down.kernel.div_ceil(stacked), across.kernel]
                 .into_iter()
                 .try_fold(words, usize::checked_mul)?
@@ -122,7 +137,7 @@ impl Lanes {
         self.load(vectors.start).start..self.load(vectors.end - 1).start + self.lanes
     }
 
-    /// A bound on that for any `count` vectors.
+    /// A bound on the words of a pixel that any `count` vectors load.
     pub fn most_loaded(&self, count: usize) -> usize {
         (count - 1) * self.span + self.lanes + if self.span == self.lanes { 0 } else { self.lanes }
     }
@@ -131,7 +146,7 @@ impl Lanes {
         self.stacked > 1 && !self.zipped
     }
 
-    /// [`PLAIN`], [`PERMUTED`] or [`BROADCAST`]. Only 32 bits are broadcast from memory.
+    /// How each lane gets its word: [`PLAIN`], [`PERMUTED`] or [`BROADCAST`]. Only 32 bits are broadcast from memory.
     pub fn fetch(&self) -> u8 {
         match self.is_plain() {
             true => PLAIN,

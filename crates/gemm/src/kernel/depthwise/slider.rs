@@ -6,7 +6,8 @@ use conv_pack::cpu::{Cpu, Cursor, CursorMut, Native, Visitor};
 use conv_pack::{Axis, Format};
 
 use super::image::{Image, PIXELS, Slide, Table};
-use super::lanes::{BROADCAST, Groups, Lanes, PERMUTED, PLAIN};
+use super::lanes::{BROADCAST, Groups, Lanes, PERMUTED, PLAIN, ZIPPED_LINES};
+use super::stack::STACK_BYTES;
 use super::tile::{SlideCall, SlidingTile};
 use crate::kernel::bounds::{assert_holds, dense_steps, offset, whole_words};
 use crate::kernel::finish::{Area, Sums};
@@ -23,14 +24,16 @@ pub struct Slider {
     cpu: Cpu,
     lanes: Lanes,
     kernel: Kernel,
-    /// The taps along each axis of the image that it is given, in which lines may be stacked.
+    /// The taps along each axis of the image that the kernel is given, in which lines may be stacked.
     filter: [usize; 3],
-    /// Those of the filter's first line, and the step between the taps of each.
+    /// The slides of the filter's first line.
     slides: Vec<Slide>,
+    /// The step from one tap of a slide to the next.
     tap_step: usize,
+    /// The inputs that a tile reads for one line of the filter.
     line_inputs: usize,
-    /// The slides in a piece of a sum.
-    piece: usize,
+    /// The most slides in one partial sum.
+    slides_per_sum: usize,
 }
 
 /// Where a block's results go.
@@ -83,16 +86,25 @@ impl Visitor for Lookup<'_> {
 }
 
 impl Slider {
-    /// `None` if a group is wider than a vector. Sums of floats are added up in pieces of at most `piece_terms`.
-    pub fn new(cpu: Cpu, groups: Groups, piece_terms: Option<usize>) -> Option<Slider> {
+    /// Gives `None` if a group is wider than a vector. Floats are added up in partial sums of at most `most_terms` terms.
+    pub fn new(cpu: Cpu, groups: Groups, most_terms: Option<usize>) -> Option<Slider> {
         let lanes = Lanes::of(cpu, groups)?;
         let [depth, height, width] = groups.axes.map(|axis| axis.kernel);
         let filter = [depth, if lanes.copies_stacks() { height.div_ceil(lanes.stacked) } else { height }, width];
         let slides = Slide::of_line(&groups.axes[2]);
         let tap_step = Slide::tap_step(&groups.axes[2]);
         let line_inputs = slides.iter().map(Slide::inputs).sum();
-        let piece = piece_terms.map_or(usize::MAX, |terms| (terms / (Slide::MAX_TAPS * lanes.words)).max(1));
-        Some(Slider { cpu, kernel: cpu.visit(Lookup(&lanes)), lanes, filter, slides, tap_step, line_inputs, piece })
+        let slides_per_sum = most_terms.map_or(usize::MAX, |terms| (terms / (Slide::MAX_TAPS * lanes.words)).max(1));
+        Some(Slider {
+            cpu,
+            kernel: cpu.visit(Lookup(&lanes)),
+            lanes,
+            filter,
+            slides,
+            tap_step,
+            line_inputs,
+            slides_per_sum,
+        })
     }
 
     pub fn lanes(&self) -> &Lanes {
@@ -124,10 +136,11 @@ impl Slider {
             [lanes.rows.saturating_mul(lanes.lanes), lanes.lanes],
             lanes.lanes,
         );
-        let (words, word_bytes) = match lanes.copies_stacks() {
-            true => (vectors.start * lanes.lanes..vectors.end * lanes.lanes, 4),
-            false => (lanes.loaded(&vectors), lanes.word_bytes),
+        let words = match lanes.copies_stacks() {
+            true => vectors.start * lanes.lanes..vectors.end * lanes.lanes,
+            false => lanes.loaded(&vectors),
         };
+        let word_bytes = if lanes.copies_stacks() { STACK_BYTES } else { lanes.word_bytes };
         image.assert_holds(words.len().saturating_mul(word_bytes));
         assert!(area.extent() == [1, deep.output, down.output, across.output]);
         let before_last = (vectors.len() - 1) * lanes.columns;
@@ -145,7 +158,8 @@ impl Slider {
         }
 
         let inside = |axis: &Axis| axis.outputs_reached(0).start..axis.outputs_reached(axis.kernel - 1).end;
-        let (inner_lines, inside) = (inside(&down), inside(&across));
+        let inner_lines = inside(&down);
+        let inner_columns = inside(&across);
         // Lines that meet no padding above or below share a table.
         let band_from = |y: usize| y..if inner_lines.contains(&y) { inner_lines.end.min(y + BAND) } else { y + 1 };
         let bands =
@@ -156,23 +170,25 @@ impl Slider {
             assert!(band.len() == 1 || ends.iter().all(|&end| (end as usize) < down.input));
             let mut x = 0;
             while x < across.output {
-                let (slides, input_count, padded_lines) = table.fill(image, &self.slides, [z, band.start, x]);
-                // So do the tiles of a line that meet none at all.
-                let tiles =
-                    if padded_lines || x < inside.start { 1 } else { (inside.end.saturating_sub(x) / PIXELS).max(1) };
+                let listed = table.fill(image, &self.slides, [z, band.start, x]);
+                // The tiles of a line that meet no padding at all share a table too.
+                let starts_in_padding = listed.has_padded_lines || x < inner_columns.start;
+                let tiles = if starts_in_padding { 1 } else { (inner_columns.end.saturating_sub(x) / PIXELS).max(1) };
+                let slides = if lanes.zipped { listed.slides / ZIPPED_LINES } else { listed.slides };
                 assert!(tiles == 1 || self.stays_inside(&across, x, tiles));
                 let call = SlideCall {
                     lanes,
                     weights: Cursor::from(weights),
                     first_word: words.start,
                     vectors: vectors.clone(),
-                    slides: &table.slides[..if lanes.zipped { slides / 3 } else { slides }],
-                    piece: self.piece,
+                    slides: &table.slides[..slides],
+                    slides_per_sum: self.slides_per_sum,
                     tap_step: self.tap_step,
                     inputs: CursorMut::from(&mut *table.inputs),
-                    input_count,
+                    input_count: listed.inputs,
                     line_inputs: self.line_inputs,
-                    memory: [image.data, image.padding],
+                    image: image.data,
+                    padding: image.padding,
                     lines: band.len(),
                     tiles,
                     line_bytes: down.stride.wrapping_mul(image.steps[1]),
@@ -183,7 +199,8 @@ impl Slider {
                     channels: area.channels(),
                     sums,
                     first: offset([0, z, band.start, x], steps),
-                    steps: [steps[2], steps[3]],
+                    line_step: steps[2],
+                    output_step: steps[3],
                 };
                 // SAFETY: the kernel is the one for these lanes on a detected CPU, the table points at pixels of the
                 // image or at its padding, and all else was checked above.

@@ -17,6 +17,9 @@ use super::image::{Image, within};
 use super::lanes::{Lanes, Load};
 use crate::kernel::bounds::assert_holds;
 
+/// The size of the word in which a lane's lines are stacked.
+pub const STACK_BYTES: usize = 4;
+
 /// The memory that [`stack`] needs for a block of this height and width, with pixels `pitch` bytes apart.
 pub fn stack_bytes(axes: &[Axis; 3], height: usize, width: usize, pitch: usize) -> usize {
     let columns = axes[2].window(&(0..width)).count.min(axes[2].input);
@@ -41,12 +44,12 @@ pub fn stack<'a>(
     let steps = [0, columns.count.wrapping_mul(pitch), pitch];
     let loaded = lanes.loaded(vectors);
     image.assert_holds(loaded.len());
-    assert!(
-        columns.count == 0
-            || (columns.first as usize).saturating_add((columns.count - 1).saturating_mul(columns.step)) < across.input
-    );
-    assert_holds(data.len(), [1, lines.count, columns.count], steps, 4 * cpu.lanes * vectors.len());
-    for word in padding.chunks_exact_mut(4) {
+    if columns.count > 0 {
+        let last_column = (columns.first as usize).saturating_add((columns.count - 1).saturating_mul(columns.step));
+        assert!(last_column < across.input);
+    }
+    assert_holds(data.len(), [1, lines.count, columns.count], steps, STACK_BYTES * cpu.lanes * vectors.len());
+    for word in padding.chunks_exact_mut(STACK_BYTES) {
         let zero = image.padding[0];
         word.copy_from_slice(&if lanes.stacked == 4 { [zero; 4] } else { [zero, 0, zero, 0] });
     }
@@ -54,7 +57,7 @@ pub fn stack<'a>(
         let Load { start, shift } = lanes.load(vector);
         let from = start.wrapping_sub(loaded.start);
         assert!(from.saturating_add(cpu.lanes) <= loaded.len());
-        let to = CursorMut::from(&mut *data).skip(4 * cpu.lanes * index);
+        let to = CursorMut::from(&mut *data).skip(STACK_BYTES * cpu.lanes * index);
         cpu.run(StackVector { image, lanes, lines, columns, from, shift, to, steps });
     }
     // A stack ends on the filter's last line.
@@ -102,7 +105,8 @@ impl Routine for StackVector<'_> {
                 }
                 None => (Cursor::from(image.padding), 0),
             };
-            let (above, to) = (self.to.skip(line.saturating_sub(1) * line_bytes), self.to.skip(line * line_bytes));
+            let above = self.to.skip(line.saturating_sub(1) * line_bytes);
+            let to = self.to.skip(line * line_bytes);
             for column in 0..columns.count {
                 // SAFETY: the pixel that is read lies in the image or is the padding, and the others lie in the copy.
                 unsafe {

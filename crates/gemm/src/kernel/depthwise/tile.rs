@@ -7,7 +7,7 @@ use conv_pack::cpu::convert::{Convert, FromBf16, FromF16};
 use conv_pack::cpu::{Cursor, CursorMut, Native, Routine, Simd};
 
 use super::image::{PIXELS, Slide};
-use super::lanes::{Lanes, Load, PERMUTED, PLAIN, takes_pairs};
+use super::lanes::{Lanes, Load, PERMUTED, PLAIN, ZIPPED_LINES, takes_pairs};
 use crate::kernel::bounds::offset;
 use crate::kernel::finish::{Sink, Spaced, TilePixels, TilePlace, TileSums};
 use crate::kernel::word::Multiply;
@@ -21,43 +21,47 @@ pub struct SlideCall<'a> {
     pub first_word: usize,
     pub vectors: Range<usize>,
     pub slides: &'a [Slide],
-    /// The slides that are added up from zero, before their sum joins that of the earlier ones. Only for floats.
-    pub piece: usize,
-    /// From one tap of a slide to the next.
+    /// The most slides in one partial sum, which starts from zero and is then added to the earlier ones. Only for floats.
+    pub slides_per_sum: usize,
+    /// The step from one tap of a slide to the next.
     pub tap_step: usize,
-    /// The addresses of the first tile's pixels, slide after slide, and how many there are.
+    /// The `input_count` addresses of the first tile's pixels, slide after slide.
     pub inputs: CursorMut<'a, usize>,
     pub input_count: usize,
     /// The inputs for one line of the filter. A zipping kernel gets the slides of the first, and the inputs of all three.
     pub line_inputs: usize,
-    /// The image and its pixel of padding.
-    pub memory: [&'a [u8]; 2],
+    /// The call's memory, which the inputs point into: the image, and its pixel of padding.
+    pub image: &'a [u8],
+    pub padding: &'a [u8],
     pub lines: usize,
     pub tiles: usize,
-    /// From each input that is not padding to the next line's, and from each to the next tile's.
+    /// The distance from each input that is not padding to the next line's.
     pub line_bytes: usize,
+    /// The distance from each input to the next tile's.
     pub tile_bytes: usize,
     /// How many outputs of each tile are kept.
     pub outputs: usize,
-    /// Takes the results, unless they go to `sums`, and has so many channels.
+    /// The sink that takes the results. Without one they go to `sums`.
     pub sink: Option<&'a Sink<'a>>,
+    /// The output channels of all the vectors.
     pub channels: usize,
     /// Whether an output may be stored twice.
     pub may_overlap: bool,
     pub sums: CursorMut<'a, u8>,
     /// The first output and the steps to the next line and output, in pixels of the sink or in words of the sums.
     pub first: usize,
-    pub steps: [usize; 2],
+    pub line_step: usize,
+    pub output_step: usize,
 }
 
 impl SlideCall<'_> {
     /// Makes the table that of the next line.
     ///
     /// # Safety
-    /// It has `input_count` addresses.
+    /// The table has `input_count` addresses.
     #[inline(always)]
     unsafe fn move_down(&self) {
-        let padding = self.memory[1].as_ptr().addr();
+        let padding = self.padding.as_ptr().addr();
         for index in 0..self.input_count {
             // SAFETY: passed on from the caller.
             unsafe {
@@ -69,7 +73,7 @@ impl SlideCall<'_> {
 }
 
 /// A call that keeps the contract of [`kernel`](Self::kernel). A word is stored in `WORD_BYTES`, and with `ZIPS` it is
-/// made of three lines. A float of two bytes is f16, or with `BF16` that.
+/// made of three lines. A float of two bytes is f16, or bf16 if `BF16` is set.
 pub struct SlidingTile<
     'a,
     M,
@@ -83,12 +87,14 @@ pub struct SlidingTile<
 #[derive(Clone)]
 struct Operands<'a, T> {
     inputs: Cursor<'a, usize>,
-    /// The bytes from each input to the vector, and the words of the vector's first group there.
+    /// The bytes from each input to the vector.
     offset: usize,
+    /// The words of the first group in the loaded vector.
     words: Range<usize>,
     weights: Cursor<'a, T>,
-    /// From the weights of one tap to the next, and from those of one vector to the next.
+    /// The words from the weights of one tap to the next tap's.
     tap_pitch: usize,
+    /// The words from the weights of one vector to the next vector's.
     vector_pitch: usize,
 }
 
@@ -100,24 +106,22 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool, con
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        // Copies, which the compiler knows that no store can change.
+        // The compiler knows that no store can change these local copies.
         let call = &self.0.clone();
         let lanes = &{ *self.0.lanes };
         let whole = (call.channels / S::LANES).min(call.vectors.len());
-        let paired = if const { Self::has_pairs::<S>() } && lanes.columns == S::LANES && call.slides.len() <= call.piece
-        {
-            whole & !1
-        } else {
-            0
-        };
+        let makes_pairs =
+            const { Self::has_pairs::<S>() } && lanes.columns == S::LANES && call.slides.len() <= call.slides_per_sum;
+        let paired = if makes_pairs { whole & !1 } else { 0 };
         for line in 0..call.lines {
             if line > 0 {
                 // SAFETY: this is the call's table.
                 unsafe { call.move_down() };
             }
             for tile in 0..call.tiles {
-                let first = offset([1, line, tile * PIXELS], [call.first, call.steps[0], call.steps[1]]);
-                let (pixels, bytes) = (Spaced { first, step: call.steps[1] }, tile.wrapping_mul(call.tile_bytes));
+                let first = offset([1, line, tile * PIXELS], [call.first, call.line_step, call.output_step]);
+                let pixels = Spaced { first, step: call.output_step };
+                let bytes = tile.wrapping_mul(call.tile_bytes);
                 // SAFETY: the vectors and the tile are the call's, and those in pairs are whole.
                 unsafe {
                     let mut done = 0;
@@ -158,7 +162,7 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool, con
     /// One tile, whose inputs lie `bytes` after those in the table, for the call's vectors from `index` on.
     ///
     /// # Safety
-    /// The tile and the vectors are the call's. Several vectors are plain and whole, and their sums are one piece.
+    /// The tile and the vectors are the call's. Several vectors are plain and whole, and they need no partial sums.
     #[inline(always)]
     unsafe fn tile<S: Simd, const VECTORS: usize>(
         simd: S,
@@ -193,7 +197,7 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool, con
         // SAFETY: passed on from the caller.
         unsafe {
             if const { M::INTEGER } {
-                let input_zero = simd.splat_i32(M::WORD.input_type(&S::CPU).value_of(call.memory[1][0]));
+                let input_zero = simd.splat_i32(M::WORD.input_type(&S::CPU).value_of(call.padding[0]));
                 if let Some(sink) = call.sink {
                     sums[0] = sink.integer_start(simd, channel, columns);
                 }
@@ -208,12 +212,12 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool, con
                 }
                 sums = [sums[0]; PIXELS];
             }
-            if const { !M::INTEGER && VECTORS == 1 } && call.slides.len() > call.piece {
-                for piece in call.slides.chunks(call.piece) {
+            if const { !M::INTEGER && VECTORS == 1 } && call.slides.len() > call.slides_per_sum {
+                for slides in call.slides.chunks(call.slides_per_sum) {
                     // The hint keeps the earlier sums in memory, where they take no registers.
                     let mut earlier = std::mem::replace(&mut sums, [[simd.zero(); VECTORS]; PIXELS]);
                     let earlier = std::hint::black_box(&mut earlier);
-                    operands.inputs = Self::slides(simd, call, piece, operands.clone(), &mut sums);
+                    operands.inputs = Self::slides(simd, call, slides, operands.clone(), &mut sums);
                     for pixel in 0..PIXELS {
                         sums[pixel][0] = simd.add(earlier[pixel][0], sums[pixel][0]);
                     }
@@ -292,6 +296,8 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool, con
         first.inputs
     }
 
+    /// Adds the products of one slide to a tile's sums.
+    ///
     /// # Safety
     /// The operands are those of one of the call's slides, which has `TAPS` taps.
     #[inline(always)]
@@ -322,7 +328,10 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool, con
                         let input = match LOAD {
                             PLAIN => Self::load::<S, VECTORS>(simd, call, input, offset, vector),
                             PERMUTED => simd.permute(Self::load::<S, VECTORS>(simd, call, input, offset, vector), indices),
-                            _ => simd.splat(Cursor::from(Self::bytes(call, input, offset + WORD_BYTES * word, WORD_BYTES)).cast().read()),
+                            _ => {
+                                let bytes = Self::bytes(call, input, offset + WORD_BYTES * word, WORD_BYTES);
+                                simd.splat(Cursor::from(bytes).cast().read())
+                            }
                         };
                         for tap in 0..TAPS {
                             if tap <= index && index - tap < PIXELS {
@@ -343,7 +352,8 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool, con
     /// A word for each lane of one of the tile's vectors.
     ///
     /// # Safety
-    /// That of [`bytes`](Self::bytes) for all their words, and with `ZIPS` for the same input of the next two lines.
+    /// The contract of [`bytes`](Self::bytes) holds for the words of all the tile's vectors, and with `ZIPS` for the
+    /// same input of the next two lines.
     #[inline(always)]
     unsafe fn load<S: Simd, const VECTORS: usize>(
         simd: S,
@@ -352,8 +362,9 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool, con
         offset: usize,
         vector: usize,
     ) -> S::Vector {
-        let (mut lines, len) = ([&[][..]; 3], WORD_BYTES * S::LANES);
-        for line in 0..if ZIPS { 3 } else { 1 } {
+        let mut lines = [&[][..]; ZIPPED_LINES];
+        let len = WORD_BYTES * S::LANES;
+        for line in 0..if ZIPS { ZIPPED_LINES } else { 1 } {
             // SAFETY: passed on from the caller.
             lines[line] = unsafe { Self::bytes(call, input.skip(line * call.line_inputs), offset, VECTORS * len) };
         }
@@ -376,13 +387,15 @@ impl<M: Multiply, const WORD_BYTES: usize, const LOAD: u8, const ZIPS: bool, con
         // SAFETY: passed on from the caller.
         unsafe {
             let start = std::ptr::with_exposed_provenance::<u8>(input.read()).wrapping_add(offset);
-            debug_assert!(lies_in(&call.memory, start, len));
+            debug_assert!(lies_in(call, start, len));
             &*std::ptr::slice_from_raw_parts(start, len)
         }
     }
 }
 
+/// Whether `len` bytes from `start` on lie in the call's memory.
 #[inline(never)]
-fn lies_in(memory: &[&[u8]; 2], start: *const u8, len: usize) -> bool {
-    memory.iter().any(|slice| start.addr().wrapping_sub(slice.as_ptr().addr()).saturating_add(len) <= slice.len())
+fn lies_in(call: &SlideCall<'_>, start: *const u8, len: usize) -> bool {
+    let holds = |slice: &[u8]| start.addr().wrapping_sub(slice.as_ptr().addr()).saturating_add(len) <= slice.len();
+    holds(call.image) || holds(call.padding)
 }

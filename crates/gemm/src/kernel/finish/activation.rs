@@ -5,8 +5,9 @@ use conv_pack::{Error, Result, ensure};
 
 /// A function that a layer applies to each output, with the meaning that it has in PyTorch.
 ///
-/// Of a value `v` it errs by at most `1e-6 * max(1, |v|)`, or in f64 by 2^-29 times that, and it keeps a NaN. For ReLU and its bounded forms, see
-/// [`Conv::clamp`](crate::Conv::clamp), and for a slope in each channel [`Conv::prelu`](crate::Conv::prelu). It parses from and displays as `NAME[:VALUE]`:
+/// At a value `v` an activation errs by at most `1e-6 * max(1, |v|)`, or in f64 by 2^-29 times that, and it keeps a
+/// NaN. For ReLU and its bounded forms, see [`Conv::clamp`](crate::Conv::clamp), and for a slope in each channel
+/// [`Conv::prelu`](crate::Conv::prelu). An activation parses from and displays as `NAME[:VALUE]`:
 ///
 /// ```
 /// use conv_gemm::Activation;
@@ -71,12 +72,12 @@ impl Activation {
         }
     }
 
-    /// Its slope or alpha as a layer in `f64` takes it, or 0 if it has none.
+    /// The activation's slope or alpha as a layer in `f64` takes it, or 0 if it has none.
     pub fn value_f64(self) -> f64 {
         self.value().double
     }
 
-    /// Its slope or alpha, or 0. An f64 layer takes it as the decimal number that it was written as, such as 0.01.
+    /// The slope or alpha, or 0. An f64 layer takes it as the decimal number that it was written as, such as 0.01.
     pub(crate) fn value(mut self) -> Scalar {
         let single = self.parameter().map_or(0.0, |value| *value);
         Scalar { single, double: as_written(single) }

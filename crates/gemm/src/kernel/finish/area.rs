@@ -7,7 +7,7 @@ use bytemuck::Pod;
 use conv_pack::cpu::{Cpu, Cursor, CursorMut, MAX_LANES, Real};
 use conv_pack::{Span, Strides};
 
-use super::deferred::Deferred;
+use super::deferred::{Deferred, Dimension};
 use super::lines::Lines;
 use super::numbers::{Epilogue, Finishing};
 use super::sink::Sink;
@@ -18,7 +18,7 @@ use crate::kernel::coming::Coming;
 #[derive(Debug)]
 pub enum OutputBytes<'a> {
     Written(&'a mut [u8]),
-    /// It may never have been written, and so cannot be its own residual.
+    /// Memory that may never have been written, and so cannot be its own residual.
     Fresh(&'a mut [MaybeUninit<u8>]),
 }
 
@@ -30,7 +30,7 @@ impl<'a> OutputBytes<'a> {
         }
     }
 
-    /// All from a byte on.
+    /// The memory from byte `first` on.
     pub fn from(self, first: usize) -> OutputBytes<'a> {
         match self {
             OutputBytes::Written(bytes) => OutputBytes::Written(&mut bytes[first..]),
@@ -56,7 +56,7 @@ pub struct Sums<'a> {
     pub steps: [usize; 4],
     /// The words from channel to channel.
     pub channel_step: usize,
-    /// Whether they are f32 even if the layer's sums are integers.
+    /// Whether the words are f32 even if the layer's sums are integers.
     pub floats: bool,
 }
 
@@ -70,13 +70,13 @@ impl<'a> Sums<'a> {
 
 /// A box of an output's pixels and a range of their channels, with the epilogue that leads there.
 ///
-/// It can be narrowed but never widened, and it cannot leave its thread. Whatever is written through it lies inside.
+/// An area can be narrowed but never widened, and cannot leave its thread. Whatever is written through it lies inside.
 #[derive(Clone, Copy, Debug)]
 pub struct Area<'a> {
     sink: Sink<'a>,
     /// Images, depth, height and width.
     extent: [usize; 4],
-    /// The pixels from one place to the next along each of those.
+    /// The pixels from one place to the next along each axis of the extent.
     steps: [usize; 4],
     channels: usize,
 }
@@ -95,10 +95,10 @@ impl<'a> Area<'a> {
         let check = |bytes: usize, Strides { image, pixel, channel }: Strides| {
             let len = bytes >> epilogue.finishing.output_bytes().trailing_zeros();
             assert_holds(len, [extent[0], pixels, channels], [image, pixel, channel], 1);
-            let (distinct, least_image) = match channel {
-                1 => (pixel >= channels, pixels.saturating_mul(pixel)),
-                _ => (pixel == 1 && channel >= pixels, channels.saturating_mul(channel)),
-            };
+            let channels_last = channel == 1;
+            let distinct = if channels_last { pixel >= channels } else { pixel == 1 && channel >= pixels };
+            let least_image =
+                if channels_last { pixels.saturating_mul(pixel) } else { channels.saturating_mul(channel) };
             // Kernels count channels-last pixels on across images.
             let images_follow = extent[0] == 1 || image == least_image || (channel > 1 && image > least_image);
             assert!(distinct && images_follow, "the strides are those of neither layout");
@@ -114,12 +114,13 @@ impl<'a> Area<'a> {
             OutputBytes::Fresh(_) if matches!(residual, Residual::Output) => panic!("fresh memory cannot be read"),
             OutputBytes::Fresh(bytes) => CursorMut::fresh(bytes),
         };
-        let (residual, residual_strides) = match residual {
-            Residual::None => (None, strides),
-            Residual::Output => (Some(output.read_only()), strides),
-            Residual::Other((other, strides)) => {
-                check(other.len(), strides);
-                (Some(Cursor::from(other)), strides)
+        let residual_strides = if let Residual::Other((_, own)) = residual { own } else { strides };
+        let residual = match residual {
+            Residual::None => None,
+            Residual::Output => Some(output.read_only()),
+            Residual::Other((other, _)) => {
+                check(other.len(), residual_strides);
+                Some(Cursor::from(other))
             }
         };
         let before_residual = epilogue.stages.before_residual.as_ref().filter(|_| residual.is_some());
@@ -172,8 +173,8 @@ impl<'a> Area<'a> {
         area
     }
 
-    /// A single line of floats with its channels as pixels, and its pixels as channels, which have no bias. It only
-    /// takes tiles.
+    /// Views a single line of floats with its channels as pixels, and its pixels as channels, which have no bias. The
+    /// view takes only tiles.
     pub fn swapped(&self) -> Area<'a> {
         let [1, 1, 1, width] = self.extent else { panic!("only a single line can be swapped") };
         assert!(self.steps[3] == 1 && width + MAX_LANES <= ZERO_WORDS && !self.sink.finishing.is_integer());
@@ -186,7 +187,7 @@ impl<'a> Area<'a> {
         Area { sink, extent: [1, 1, 1, self.channels], steps: [0, 0, 0, 1], channels: width }
     }
 
-    /// The lines of its first channel and plane, if they are words side by side.
+    /// The lines of the area's first channel and plane, if they are words side by side.
     pub fn coming(&self) -> Option<Coming<'a>> {
         let is_dense = matches!(self.sink.finishing, Finishing::F32 | Finishing::F64)
             && self.sink.strides.pixel == 1
@@ -201,7 +202,7 @@ impl<'a> Area<'a> {
         unsafe { self.sink.bias.cast().skip(channel).read() }
     }
 
-    /// Whether kernels can finish their tiles straight into it, which they can if the channels lie side by side.
+    /// Whether kernels can finish their tiles straight into the area, which they can if the channels lie side by side.
     pub fn takes_tiles(&self) -> bool {
         self.sink.strides.channel == 1 && self.sink.residual_strides.channel == 1
     }
@@ -215,12 +216,16 @@ impl<'a> Area<'a> {
 
     /// Lets `fill` store each output of the area once. If the activation can wait, it gets an area without one.
     ///
-    /// That every output is written is all that this floor takes on trust, here and for fresh memory.
+    /// The kernels take only one thing on trust, here and for fresh memory: that every output is written.
     #[inline]
     pub fn filled_by(&self, fill: &mut dyn FnMut(&Area<'a>)) {
         let Strides { image, pixel, channel } = self.sink.strides;
-        let along = |axis: usize| (self.extent[axis], self.steps[axis].wrapping_mul(pixel));
-        let axes = || [(self.extent[0], image), along(1), along(2), along(3), (self.channels, channel)];
+        let along = |axis: usize| Dimension { count: self.extent[axis], step: self.steps[axis].wrapping_mul(pixel) };
+        let axes = || {
+            let images = Dimension { count: self.extent[0], step: image };
+            let channels = Dimension { count: self.channels, step: channel };
+            [images, along(1), along(2), along(3), channels]
+        };
         let Some(deferred) = Deferred::of(&self.sink, axes) else { return fill(self) };
         fill(&Area { sink: Sink { stages: None, ..self.sink }, ..*self });
         // SAFETY: the box is this area, which has just been filled.
@@ -241,7 +246,9 @@ impl<'a> Area<'a> {
         let [_, _, down, across] = self.steps;
         let cpu = &*self.sink.cpu;
         assert!(!self.sink.is_swapped);
-        let [planes, channels] = if channel_step == 1 { [1, self.channels] } else { [self.channels, 1] };
+        // Channels that lie apart in the sums are finished one plane at a time.
+        let planes = if channel_step == 1 { 1 } else { self.channels };
+        let channels = if channel_step == 1 { self.channels } else { 1 };
         let reach = (planes - 1).saturating_mul(channel_step).saturating_add(channels.next_multiple_of(cpu.lanes));
         assert_holds(whole_words(words, cpu.word_bytes), self.extent, sum_steps, reach);
         // Lines that follow each other on both sides are one long line.

@@ -18,11 +18,12 @@ pub const BATCH_VECTORS: usize = 64;
 #[derive(Clone, Copy)]
 pub struct Batch<'a> {
     pub sink: &'a Sink<'a>,
-    /// Line after line, `pitch` words apart.
+    /// The lines' values, with `pitch` words from line to line.
     pub values: Cursor<'a, u8>,
     pub pitch: usize,
-    /// The number of each line in the output, and the step from one number to the next.
+    /// The number of each line in the output.
     pub lines: &'a [usize],
+    /// The step from one line's number to the next.
     pub line_step: Place,
     pub len: usize,
     pub elements: Elements,
@@ -30,7 +31,7 @@ pub struct Batch<'a> {
 
 #[derive(Clone, Copy)]
 pub enum Elements {
-    /// The sums of channels that lie side by side, from this one on.
+    /// The sums of channels that lie side by side, from the given channel on.
     Sums(usize),
     /// Values that have their bias already, and the step from one to the next in the output. Either they or the lines
     /// are the channels, from the sink's first on. Only for a sink with stages.
@@ -71,7 +72,7 @@ impl<F: Finish> Routine for Loops<'_, F> {
 
     #[inline(always)]
     fn run<S: Simd<Real = F::Real>>(self, simd: S) {
-        // Copies, which the compiler knows that no store can change.
+        // The compiler knows that no store can change these local copies.
         let limits = &{ *self.0.sink.limits };
         let sink = &Sink { limits, ..*self.0.sink };
         let batch = &Batch { sink, ..*self.0 };
@@ -84,11 +85,12 @@ impl<F: Finish> Routine for Loops<'_, F> {
         // SAFETY: beginning has written each of the batch's vectors.
         let values = unsafe { &mut *(std::ptr::from_mut(room) as *mut [S::Vector]) };
         if stages.activation.is_some() {
-            let (rows, first) = (values.len(), CursorMut::from(&mut *values).cast());
+            let rows = values.len();
+            let first = CursorMut::from(&mut *values).cast();
             // SAFETY: each vector is a row.
-            simd.run(unsafe { InPlace::<F::Real>::new(first, [rows, S::LANES], S::LANES, stages) });
+            simd.run(unsafe { InPlace::<F::Real>::new(first, rows, S::LANES, S::LANES, stages) });
         } else if stages.has_slopes {
-            simd.run(Sloped::<F::Real>(self.0, bytemuck::cast_slice_mut(values)));
+            simd.run(Sloped::<F::Real> { batch: self.0, values: bytemuck::cast_slice_mut(values) });
         }
         Self::end(simd, batch, sink.residual.filter(|_| is_late), values);
     }
@@ -162,8 +164,12 @@ impl<F: Finish> Loops<'_, F> {
     }
 }
 
-/// A batch that keeps the contract of [`Batch::finish`] and has slopes, and its values as [`Loops`] has begun them.
-struct Sloped<'a, T>(&'a Batch<'a>, &'a mut [T]);
+/// Applies a slope for each channel to a batch that keeps the contract of [`Batch::finish`].
+struct Sloped<'a, T> {
+    batch: &'a Batch<'a>,
+    /// The batch's values, as [`Loops`] has begun them.
+    values: &'a mut [T],
+}
 
 impl<T: Real> Routine for Sloped<'_, T> {
     type Real = T;
@@ -172,7 +178,7 @@ impl<T: Real> Routine for Sloped<'_, T> {
 
     #[inline(always)]
     fn run<S: Simd<Real = T>>(self, simd: S) {
-        let Sloped(batch, values) = self;
+        let Sloped { batch, values } = self;
         let slopes = batch.sink.slopes.cast::<T>();
         let first_channel = match batch.elements {
             Elements::Sums(channel) => Some(channel).filter(|_| !batch.sink.is_swapped),

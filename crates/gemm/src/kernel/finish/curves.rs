@@ -12,7 +12,16 @@ use super::activation::Activation;
 use super::numbers::Stages;
 
 /// The vectors that go through a curve together. One alone would wait for its own long chain of results.
-const TOGETHER: usize = 4;
+pub const TOGETHER: usize = 4;
+
+// Where arguments are cut off, in both precisions.
+const LEAST_GATE_EXPONENT: f64 = -100.0;
+const ELU_START: f64 = -40.0;
+const SIGMOID_START: f64 = -87.0;
+const SILU_START: f64 = -50.0;
+const GELU_TANH_START: f64 = -8.0;
+const MISH_START: f64 = -50.0;
+const MISH_END: f64 = 20.0;
 
 /// What the curves need to be right to the precision of one type. Polynomials start with the highest power.
 struct Precision {
@@ -20,10 +29,11 @@ struct Precision {
     exp2: &'static [f64],
     /// `(1 + log2(the normal distribution's tail beyond a)) / a`, fitted for the least error of GELU.
     tail: &'static [f64],
-    /// Adding this leaves the nearest integer, as an exponent of the type, in the low bits.
+    /// Adding this number leaves the nearest integer, as an exponent of the type, in the low bits.
     rounder: f64,
-    /// The magnitudes from which on these two are flat.
+    /// The magnitude from which on tanh is flat.
     tanh_end: f64,
+    /// The magnitude from which on GELU is as flat, or as straight, as ReLU.
     gelu_end: f64,
 }
 
@@ -55,17 +65,21 @@ const DOUBLE: Precision = Precision {
     gelu_end: 8.5,
 };
 
+/// The vectors that go through a curve together, with arithmetic on all of them.
 #[derive(Clone, Copy)]
-struct Values<S: Simd>(S, [S::Vector; TOGETHER]);
+struct Values<S: Simd> {
+    simd: S,
+    vectors: [S::Vector; TOGETHER],
+}
 
 /// Evaluates an operation of [`Simd`] for each of the vectors.
 macro_rules! each {
     ($operation:ident($first:expr $(, $other:expr)*)) => {{
-        let Values(simd, mut vectors) = $first;
+        let Values { simd, mut vectors } = $first;
         for index in 0..TOGETHER {
-            vectors[index] = simd.$operation(vectors[index] $(, $other.1[index])*);
+            vectors[index] = simd.$operation(vectors[index] $(, $other.vectors[index])*);
         }
-        Values(simd, vectors)
+        Values { simd, vectors }
     }};
 }
 
@@ -103,7 +117,7 @@ impl<S: Simd> Values<S> {
 
     #[inline(always)]
     fn scalar(self, value: Scalar) -> Self {
-        Values(self.0, [self.0.scalar(value); TOGETHER])
+        Values { simd: self.simd, vectors: [self.simd.scalar(value); TOGETHER] }
     }
 
     #[inline(always)]
@@ -111,7 +125,7 @@ impl<S: Simd> Values<S> {
         each!(fused_mul_add(self, factor, term))
     }
 
-    /// A NaN stays.
+    /// Raises the values to `bound`. A NaN stays.
     #[inline(always)]
     fn at_least(self, bound: f64) -> Self {
         each!(max(self.constant(bound), self))
@@ -158,7 +172,7 @@ impl<S: Simd> Values<S> {
     /// `self / (1 + 2^exponent)`.
     #[inline(always)]
     fn gated(self, exponent: Self) -> Self {
-        let (power, factor) = exponent.at_least(-100.0).exp2();
+        let (power, factor) = exponent.at_least(LEAST_GATE_EXPONENT).exp2();
         self / power.mul_add(factor, self.constant(1.0))
     }
 }
@@ -167,21 +181,22 @@ impl<S: Simd> Values<S> {
 fn activate<S: Simd>(simd: S, mut rows: InPlace<'_, S::Real>) {
     let Stages { activation: Some(activation), parameter, unit, .. } = *rows.stages else { return };
     let Precision { tail, tanh_end, gelu_end, .. } = Values::<S>::PRECISION;
-    // The factors that make values real, and that turn them back.
-    let [unit, steps] = [unit.unwrap_or(1.0), unit.unwrap_or(1.0).recip()].map(Scalar::from);
+    // A requantized output counts in steps of `unit`, and the curves take real values.
+    let to_real = Scalar::from(unit.unwrap_or(1.0));
+    let to_steps = Scalar::from(unit.unwrap_or(1.0).recip());
     macro_rules! for_all {
         (|$v:ident| $curve:expr) => {
             while let Some(places) = rows.next_vectors(S::LANES) {
-                let mut loaded = Values(simd, [simd.zero(); TOGETHER]);
+                let mut loaded = Values { simd, vectors: [simd.zero(); TOGETHER] };
                 // SAFETY: these are whole vectors of the rows.
                 unsafe {
                     for index in 0..TOGETHER {
-                        loaded.1[index] = places[index].load(simd);
+                        loaded.vectors[index] = places[index].load(simd);
                     }
-                    let $v = loaded * loaded.scalar(unit);
-                    let results = $curve * loaded.scalar(steps);
+                    let $v = loaded * loaded.scalar(to_real);
+                    let results = $curve * loaded.scalar(to_steps);
                     for index in 0..TOGETHER {
-                        places[index].write(results.1[index]);
+                        places[index].write(results.vectors[index]);
                     }
                 }
             }
@@ -190,16 +205,16 @@ fn activate<S: Simd>(simd: S, mut rows: InPlace<'_, S::Real>) {
     match activation {
         Activation::LeakyRelu(_) => for_all!(|v| v.at_most(0.0).mul_add(v.scalar(parameter), v.at_least(0.0))),
         Activation::Elu(_) => for_all!(|v| {
-            let below = (v.at_most(0.0).at_least(-40.0) * LOG2_E).exp2_less_one();
+            let below = (v.at_most(0.0).at_least(ELU_START) * LOG2_E).exp2_less_one();
             below.mul_add(v.scalar(parameter), v.at_least(0.0))
         }),
-        Activation::Sigmoid => for_all!(|v| v.constant(1.0).gated(v.at_least(-87.0) * -LOG2_E)),
+        Activation::Sigmoid => for_all!(|v| v.constant(1.0).gated(v.at_least(SIGMOID_START) * -LOG2_E)),
         Activation::Tanh => for_all!(|v| {
             let rise = (v.at_least(-tanh_end).at_most(tanh_end) * (2.0 * LOG2_E)).exp2_less_one();
             rise / (rise + 2.0)
         }),
         Activation::Silu => for_all!(|v| {
-            let v = v.at_least(-50.0);
+            let v = v.at_least(SILU_START);
             v.gated(v * -LOG2_E)
         }),
         Activation::HardSwish => for_all!(|v| {
@@ -216,13 +231,13 @@ fn activate<S: Simd>(simd: S, mut rows: InPlace<'_, S::Real>) {
         Activation::GeluTanh => for_all!(|v| {
             // Twice the root of 2 / pi, for powers of 2.
             const SLOPE: f64 = -SQRT_2 * FRAC_2_SQRT_PI * LOG2_E;
-            let v = v.at_least(-8.0);
+            let v = v.at_least(GELU_TANH_START);
             v.gated((v * v).mul_add(v.constant(0.044715 * SLOPE), v.constant(SLOPE)) * v)
         }),
         Activation::HardSigmoid => for_all!(|v| (v.at_least(-3.0) + 3.0).at_most(6.0) * (1.0 / 6.0)),
         Activation::Mish => for_all!(|v| {
-            let v = v.at_least(-50.0);
-            let (power, factor) = (v.at_most(20.0) * LOG2_E).exp2();
+            let v = v.at_least(MISH_START);
+            let (power, factor) = (v.at_most(MISH_END) * LOG2_E).exp2();
             let growth = power * factor;
             // The tangent of `ln(1 + growth)` is `rise / (rise + 2)`.
             let rise = growth * (growth + 2.0);
@@ -247,7 +262,7 @@ impl<'a, T: Real> InPlace<'a, T> {
     /// The rows, of `len` words and `pitch` words apart, have values and may be written. Each is one or more whole vectors
     /// of the CPU that it runs on.
     #[inline(always)]
-    pub unsafe fn new(first: CursorMut<'a, T>, [rows, len]: [usize; 2], pitch: usize, stages: &'a Stages) -> Self {
+    pub unsafe fn new(first: CursorMut<'a, T>, rows: usize, len: usize, pitch: usize, stages: &'a Stages) -> Self {
         InPlace { first, rows, len, pitch, done: 0, stages }
     }
 
@@ -263,7 +278,8 @@ impl<'a, T: Real> InPlace<'a, T> {
         self.done += lanes;
         if self.done == self.len {
             self.first = self.first.skip(TOGETHER * self.pitch);
-            (self.rows, self.done) = (self.rows.saturating_sub(TOGETHER), 0);
+            self.rows = self.rows.saturating_sub(TOGETHER);
+            self.done = 0;
         }
         Some(places)
     }

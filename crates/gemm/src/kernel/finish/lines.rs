@@ -17,7 +17,7 @@ pub struct Lines<'a> {
     pub sink: &'a Sink<'a>,
     /// Images, planes, lines and pixels.
     pub extent: [usize; 4],
-    /// The pixels from one to the next of each of those.
+    /// The pixels from one place to the next along each axis of the extent.
     pub steps: [usize; 4],
     pub channels: usize,
     /// A row for each pixel, with the channels side by side.
@@ -51,7 +51,7 @@ impl Lines<'_> {
     /// Finishes the first line batch by batch. Sums that are not in the output's order go through `room` first.
     ///
     /// # Safety
-    /// That of [`finish`](Self::finish).
+    /// The contract of [`finish`](Self::finish) holds.
     unsafe fn in_stages(self, room: &mut Option<[f32; BATCH_VECTORS * MAX_LANES]>) {
         const NUMBERS: [usize; BATCH_VECTORS] = {
             let mut numbers = [0; BATCH_VECTORS];
@@ -67,12 +67,13 @@ impl Lines<'_> {
         let lanes = sink.cpu.lanes;
         let pixel = sink.place(0, self.steps[3], 0);
         let channel = sink.place(0, 0, 1);
-        let channels_last = self.channels > 1 && (channel.output, channel.residual) == (1, 1);
-        let [most_pixels, most_channels] = match channels_last {
-            true => [BATCH_VECTORS / self.channels.div_ceil(lanes).min(BATCH_VECTORS), BATCH_VECTORS * lanes],
-            false => [BATCH_VECTORS / self.channels.min(lanes) * lanes, lanes],
+        let channels_last = self.channels > 1 && channel.output == 1 && channel.residual == 1;
+        let most_channels = if channels_last { BATCH_VECTORS * lanes } else { lanes };
+        let most_pixels = match channels_last {
+            true => BATCH_VECTORS / self.channels.div_ceil(lanes).min(BATCH_VECTORS),
+            false => BATCH_VECTORS / self.channels.min(lanes) * lanes,
         };
-        // The kind that leaves a word with its bias in the room.
+        // This kind of finishing leaves a word with its bias in the room.
         let finishing = match sink.finishing {
             Finishing::Requantize => Finishing::Dequantize,
             Finishing::F16 | Finishing::Bf16 => Finishing::F32,
@@ -82,11 +83,13 @@ impl Lines<'_> {
             let channels = most_channels.min(self.channels - first);
             for x in (0..width).step_by(most_pixels) {
                 let pixels = most_pixels.min(width - x);
-                let [count, len] = if channels_last { [pixels, channels] } else { [channels, pixels] };
+                let count = if channels_last { pixels } else { channels };
+                let len = if channels_last { channels } else { pixels };
                 let own = &sink.moved_to(sink.place(0, x * self.steps[3], 0));
                 let lines = &NUMBERS[..count];
                 let sums = self.sums.skip((x * self.sum_steps[3] + first) * sink.cpu.word_bytes);
-                if channels_last && !(self.float_sums && sink.finishing.is_integer()) {
+                let needs_rounding = self.float_sums && sink.finishing.is_integer();
+                if channels_last && !needs_rounding {
                     let pitch = self.sum_steps[3];
                     let elements = Elements::Sums(first);
                     // SAFETY: these are sums of the line.
@@ -98,7 +101,8 @@ impl Lines<'_> {
                 let pitch = len.next_multiple_of(lanes);
                 let strides = Strides { image: 0, pixel: pitch, channel: 1 };
                 let strides = if channels_last { strides } else { strides.swapped() };
-                let [line_step, step] = if channels_last { [pixel, channel] } else { [channel, pixel] };
+                let line_step = if channels_last { pixel } else { channel };
+                let step = if channels_last { channel } else { pixel };
                 let room = room.get_or_insert_with(|| [0.0; _]);
                 let early = Sink {
                     output: CursorMut::from(&mut room[..]).cast(),
@@ -135,7 +139,7 @@ impl<F: Finish> Routine for FinishLines<'_, F> {
     fn run<S: Simd>(self, simd: S) {
         let Lines { extent: [images, depth, height, count], steps: [_, deep, down, step], channels, sum_steps, .. } =
             self.0;
-        // Copies, which the compiler knows that no store can change.
+        // The compiler knows that no store can change these local copies.
         let limits = &{ *self.0.sink.limits };
         let sink = Sink { limits, ..*self.0.sink };
         let channels_last = sink.strides.channel == 1 && sink.residual_strides.channel == 1;
@@ -162,9 +166,9 @@ impl<F: Finish> Routine for FinishLines<'_, F> {
     }
 }
 
-/// One of the lines. It keeps the contract of [`FinishLines`].
+/// One line of pixels, which keeps the contract of [`FinishLines`].
 struct Line<'a, F: Finish> {
-    /// From the line's first pixel on.
+    /// The sink, from the line's first pixel on.
     sink: Sink<'a>,
     step: usize,
     count: usize,
@@ -210,6 +214,7 @@ impl<F: Finish> Line<'_, F> {
         }
     }
 
+    /// Finishes a line whose channels lie side by side, a vector of channels at a time.
     #[inline(always)]
     fn along_channels<S: Simd>(&self, simd: S) {
         for index in 0..self.count {
@@ -227,7 +232,7 @@ impl<F: Finish> Line<'_, F> {
         }
     }
 
-    /// The same for one channel of the pixels from `index` on, which need not lie side by side.
+    /// Finishes one channel of the pixels from `index` on, which need not lie side by side.
     ///
     /// # Safety
     /// The first pixel and the channel are the line's.
@@ -249,6 +254,7 @@ impl<F: Finish> Line<'_, F> {
         }
     }
 
+    /// Finishes a line of one channel, a vector of pixels at a time.
     #[inline(always)]
     fn along_pixels<S: Simd>(&self, simd: S) {
         let start = self.place(0, 0);
@@ -303,7 +309,8 @@ impl<F: Finish> Line<'_, F> {
     /// Turns rows of channels into planes, square by square.
     #[inline(always)]
     fn transposed<S: Simd>(&self, simd: S) {
-        let (strides, mut square) = (self.sink.strides, [simd.zero(); MAX_LANES]);
+        let strides = self.sink.strides;
+        let mut square = [simd.zero(); MAX_LANES];
         let is_plain = self.step * strides.pixel == 1 && self.sink.residual.is_none();
         for first in (0..self.channels).step_by(S::LANES) {
             let channels = S::LANES.min(self.channels - first);
@@ -312,7 +319,8 @@ impl<F: Finish> Line<'_, F> {
             for index in (0..self.count).step_by(S::LANES) {
                 // SAFETY: only the line's pixels and channels are read and written.
                 unsafe {
-                    let (mut sums, left) = (self.sums.step(index * self.pitch + first), self.count - index);
+                    let mut sums = self.sums.step(index * self.pitch + first);
+                    let left = self.count - index;
                     for row in 0..S::LANES {
                         square[row] = self.as_sums(simd, sums.load(simd));
                         sums = sums.step(if row + 1 < left { self.pitch } else { 0 });

@@ -12,9 +12,9 @@ pub struct Epilogue {
     pub stages: Stages,
     /// The bytes of a word of the sums' type for each channel, and a whole vector after the last.
     pub bias: Vec<u8>,
-    /// Likewise in f32, for integer sums only.
+    /// The bytes of an f32 for each channel, laid out as the bias is. Only integer sums have a scale.
     pub scale: Vec<u8>,
-    /// Like the bias, if the stages have slopes.
+    /// Each channel's slope, laid out as the bias is, if the stages have slopes.
     pub slopes: Vec<u8>,
 }
 
@@ -39,17 +39,18 @@ pub struct Limits {
     /// The clamp of an i32 output.
     pub integers: [i32; 2],
     pub zero_point: i32,
-    /// For bytes: `low` as two i16, and the byte that stands for it four times.
+    /// For an output of bytes: `low` as an i16, twice.
     pub floor: i32,
+    /// For an output of bytes: the byte that stands for `low`, four times.
     pub base: i32,
-    /// For bytes: the least and the greatest, less the zero point.
+    /// For an output of bytes: the least and the greatest byte, less the zero point.
     pub range: [f32; 2],
     pub residual: Bytes,
     pub residual_scale: f32,
 }
 
 impl Limits {
-    /// Those that clamp nothing. They are of no use for bytes.
+    /// Limits that clamp nothing. They are of no use for bytes.
     pub fn open() -> Limits {
         Limits::clamping([f64::NEG_INFINITY, f64::INFINITY])
     }

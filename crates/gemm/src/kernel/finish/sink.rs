@@ -18,13 +18,13 @@ pub struct Sink<'a> {
     pub residual_strides: Strides,
     pub finishing: Finishing,
     pub limits: &'a Limits,
-    /// If it has any for this run.
+    /// The epilogue's stages, if it has any in this run.
     pub stages: Option<&'a Stages>,
-    /// Words, from those of its first channel on.
+    /// The bias, the scale and the slopes are tables of a word for each channel, from the sink's first on.
     pub bias: Cursor<'a, u8>,
     pub scale: Cursor<'a, u8>,
     pub slopes: Cursor<'a, u8>,
-    /// Whether its pixels are the layer's channels, to which the slopes belong.
+    /// Whether the sink's pixels are the layer's channels, to which the slopes belong.
     pub is_swapped: bool,
 }
 
@@ -44,7 +44,7 @@ impl Sink<'_> {
         }
     }
 
-    /// The same sink from an element on. Its tables stay.
+    /// Moves the sink's start to an element. The tables stay where they are.
     #[inline(always)]
     pub(super) fn moved<F: Finish>(mut self, to: Place) -> Self {
         self.output = self.output.step(to.output * size_of::<F::Output>());
@@ -60,7 +60,7 @@ impl Sink<'_> {
         with_finish!(self.finishing, F => self.moved::<F>(to))
     }
 
-    /// The same sink with its tables from a channel on.
+    /// Moves the start of the sink's tables to a channel.
     #[inline]
     pub fn with_terms_from(self, channel: usize) -> Self {
         let bytes = channel * self.cpu.word_bytes;
@@ -86,7 +86,7 @@ impl Sink<'_> {
         }
     }
 
-    /// Finishes the first `count` lanes of `sum`, or all, into consecutive elements. It leaves out the stages.
+    /// Finishes the first `count` lanes of `sum`, or all, into consecutive elements, without the stages.
     ///
     /// # Safety
     /// The elements are the sink's own, and `F` its kind.
@@ -134,7 +134,7 @@ impl Sink<'_> {
 /// Up to a vector of a residual's elements that lie `step` apart, if there is a residual.
 ///
 /// # Safety
-/// It has those elements, of the output type of `F`.
+/// The residual has those elements, of the output type of `F`.
 #[inline(always)]
 #[allow(clippy::manual_map, reason = "a closure might not be inlined")]
 pub(super) unsafe fn load_residual<S: Simd, F: Finish>(

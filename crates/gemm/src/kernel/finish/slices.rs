@@ -30,9 +30,9 @@ fn activate<T: Real>(activation: Activation, parameter: Scalar, values: &mut [T]
     let stages = Stages { activation: Some(activation), parameter, ..Stages::default() };
     let lanes = cpu.lanes;
     let whole_vectors = |values: &mut [T]| {
-        let rows = [values.len() / lanes, lanes];
+        let rows = values.len() / lanes;
         // SAFETY: each row is one vector of the slice.
-        cpu.run(unsafe { InPlace::new(CursorMut::from(values), rows, lanes, &stages) })
+        cpu.run(unsafe { InPlace::new(CursorMut::from(values), rows, lanes, lanes, &stages) })
     };
     whole_vectors(values);
     let rest = values.chunks_exact_mut(lanes).into_remainder();

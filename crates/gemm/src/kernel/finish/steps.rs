@@ -23,7 +23,7 @@ pub trait Finish {
     type Output: Pod;
     const INTEGER: bool = false;
 
-    /// All before the activation. A value without `terms` has them already, and a residual is as it was loaded.
+    /// The steps before the activation. A value without `terms` has them already, and a residual is as it was loaded.
     #[inline(always)]
     fn begin<S: Simd>(
         simd: S,
@@ -41,7 +41,7 @@ pub trait Finish {
         value
     }
 
-    /// All after the activation. The outputs lie side by side at the start of the result.
+    /// The steps after the activation. The outputs lie side by side at the start of the result.
     #[inline(always)]
     fn end<S: Simd>(simd: S, limits: &Limits, value: S::Vector, late_residual: Option<S::Vector>) -> S::Vector {
         let mut value = Self::clamped(simd, limits, value);
@@ -51,7 +51,7 @@ pub trait Finish {
         Self::narrowed(simd, limits, value)
     }
 
-    /// Both, for an epilogue without stages.
+    /// All steps of an epilogue without stages.
     #[inline(always)]
     fn whole<S: Simd>(
         simd: S,
@@ -78,7 +78,7 @@ pub trait Finish {
         simd.add(value, residual)
     }
 
-    /// A NaN stays, because it is the second operand of `max` and `min`.
+    /// Applies the clamp. A NaN stays, because it is the second operand of `max` and `min`.
     #[inline(always)]
     fn clamped<S: Simd>(simd: S, limits: &Limits, value: S::Vector) -> S::Vector {
         simd.min(simd.scalar(limits.high), simd.max(simd.scalar(limits.low), value))
@@ -150,9 +150,9 @@ finishes! { |simd, limits, value|
             simd.min_i32(simd.splat_i32(limits.integers[1]), simd.max_i32(simd.splat_i32(limits.integers[0]), value));
     }
     Dequantize: integer true => f32 {}
-    /// Serves i8 too: the clamp keeps the value in the type's range, and the low byte is the same either way. No
-    /// multiplication is fused with an addition, so that every instruction set rounds alike. A NaN becomes the lower
-    /// bound.
+    /// Requantizes to u8, or to i8: the clamp keeps the value in the type's range, and the low byte is the same either
+    /// way. No multiplication is fused with an addition, so that every instruction set rounds alike. A NaN becomes the
+    /// lower bound.
     Requantize: integer true => u8 {
         fn with_residual(residual) = {
             let steps = BytesToF32(limits.residual).spread(simd, residual);

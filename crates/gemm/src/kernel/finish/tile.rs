@@ -83,7 +83,8 @@ impl Sink<'_> {
     /// The epilogue of floats that keep their type, one step for the whole tile at a time.
     ///
     /// # Safety
-    /// That of [`store_tile`](Self::store_tile), and the output is `S::Real`. The last vector is whole unless the CPU has masks.
+    /// The contract of [`store_tile`](Self::store_tile) holds, and the output is `S::Real`. The last vector is whole
+    /// unless the CPU has masks.
     #[inline(always)]
     pub unsafe fn store_floats<S: Simd, const ROWS: usize, const VECTORS: usize>(
         self,
@@ -138,8 +139,10 @@ impl Sink<'_> {
         self.stages.is_none() && self.finishing == if bf16 { Finishing::Bf16 } else { Finishing::F16 }
     }
 
+    /// Finishes a tile into f16, or with `BF16` into bf16.
+    ///
     /// # Safety
-    /// That of [`store_tile`](Self::store_tile), and the sink [takes](Self::takes_halves) these halves.
+    /// The contract of [`store_tile`](Self::store_tile) holds, and the sink [takes](Self::takes_halves) that type.
     #[inline(always)]
     pub unsafe fn store_halves<S: Simd, const BF16: bool, const ROWS: usize, const VECTORS: usize>(
         self,
@@ -151,7 +154,8 @@ impl Sink<'_> {
         // Only this copy is indexed at run time, which leaves the sums in registers.
         let spilled = sums;
         for vector in 0..VECTORS {
-            let (channel, count) = (at.channel + vector * S::LANES, at.columns - vector * S::LANES);
+            let channel = at.channel + vector * S::LANES;
+            let count = at.columns - vector * S::LANES;
             // SAFETY: these are the tile's pixels and channels.
             unsafe {
                 let terms = sink.terms::<S, F16>(simd, channel);
@@ -169,7 +173,8 @@ impl Sink<'_> {
     /// Requantizes vectors four at a time, from as many rows as that takes.
     ///
     /// # Safety
-    /// That of [`store_tile`](Self::store_tile), and the output is bytes. The last vector is whole unless the CPU has masks.
+    /// The contract of [`store_tile`](Self::store_tile) holds, and the output is bytes. The last vector is whole unless
+    /// the CPU has masks.
     #[inline(always)]
     unsafe fn store_bytes<S: Simd, const ROWS: usize, const VECTORS: usize>(
         self,
@@ -178,7 +183,8 @@ impl Sink<'_> {
         at: TilePlace<impl TilePixels<ROWS>>,
     ) {
         let limits = *self.limits;
-        let [mut scales, mut four] = [[simd.zero(); 4]; 2];
+        let mut scales = [simd.zero(); 4];
+        let mut four = [simd.zero(); 4];
         let mut bytes = simd.zero();
         for index in 0..4 {
             // SAFETY: each vector starts with one of the sink's channels.
@@ -186,22 +192,23 @@ impl Sink<'_> {
                 unsafe { self.scale.cast::<f32>().skip(at.channel + index % VECTORS * S::LANES).load(simd) };
         }
         let mut last = self.output.skip(at.channel);
-        let together = 4 / VECTORS;
+        let rows_at_once = 4 / VECTORS;
         unrolled!(row in 0..ROWS, {
-            let own = if row.is_multiple_of(together) {
+            let row_bytes = if row.is_multiple_of(rows_at_once) {
                 for index in 0..4 {
-                    four[index] = sums[(row + index / VECTORS % together).min(ROWS - 1)][index % VECTORS];
+                    four[index] = sums[(row + index / VECTORS % rows_at_once).min(ROWS - 1)][index % VECTORS];
                 }
                 bytes = requantize_four(simd, &limits, four, scales);
                 bytes
             } else {
-                let first = simd.splat_i32((row % together * VECTORS * S::LANES / 4) as i32);
+                let first = simd.splat_i32((row % rows_at_once * VECTORS * S::LANES / 4) as i32);
                 simd.permute(bytes, simd.add_i32(simd.load(&[0_u32, 1, 2, 3, 4, 5, 6, 7]), first))
             };
             if row < at.rows {
                 let start = at.pixels.row(row, &mut last, self.strides.pixel);
+                let columns = stored_columns::<S, VECTORS>(at.columns);
                 // SAFETY: these are the tile's channels in one of its pixels.
-                unsafe { start.store_part(simd, stored_columns::<S, VECTORS>(at.columns), VECTORS * S::LANES, own) };
+                unsafe { start.store_part(simd, columns, VECTORS * S::LANES, row_bytes) };
             }
         });
     }

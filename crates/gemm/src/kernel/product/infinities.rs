@@ -67,13 +67,14 @@ fn mark_conflicts<S: Simd>(simd: S, panels: &PanelView<'_>, depth: usize, signs:
     for (panel, sums) in words.chunks(width * panels.depth).zip(sums.chunks_mut(width)) {
         let stored = sums.len();
         for (vector, sums) in sums.chunks_exact_mut(S::LANES).enumerate() {
-            let [mut not_positive, mut not_negative] = [simd.zero(); 2];
+            let mut not_positive = simd.zero();
+            let mut not_negative = simd.zero();
             for &pair in &listed[..count] {
                 let pair = usize::from(pair);
                 let signs = simd.splat_i32(signs[pair] as i32);
                 let weights = simd.load(&panel[(depth + pair) * stored + vector * S::LANES..][..S::LANES]);
                 let products = simd.mul_i16(signs, weights);
-                // This is -1 for an infinity, and 0 for a channel without one.
+                // `minus_one` is -1 for an infinity, and 0 for a channel without one.
                 let minus_one = simd.sub_i16(simd.zero(), simd.mul_i16(signs, signs));
                 not_positive = simd.or(not_positive, simd.add_i16(minus_one, products));
                 not_negative = simd.or(not_negative, simd.sub_i16(minus_one, products));

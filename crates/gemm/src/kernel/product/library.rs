@@ -8,8 +8,8 @@ use crate::kernel::bounds::{assert_holds, whole_words};
 /// `matrixmultiply` packs for itself, and takes a panel as a plain row-major matrix.
 pub const MATRIXMULTIPLY_PANELS: PanelShape = PanelShape { lanes: 4, vectors: 64 };
 
-/// Multiplies rows that hold some of the depth by that part of the panels, into rows of sums. It adds to the sums,
-/// unless the depth starts at 0.
+/// Multiplies rows that hold some of the depth by that part of the panels, into rows of sums. The products are added to
+/// the sums, unless the depth starts at 0.
 pub fn matrixmultiply(
     input: &[u8],
     input_pitch: usize,
@@ -29,7 +29,9 @@ pub fn matrixmultiply(
         assert_holds(whole_words(weights, word_bytes), [depth.len()], [width], width);
         assert_holds(whole_words(sums, word_bytes), [rows], [pitch], width);
         assert!(width <= pitch, "rows of sums overlap");
-        let (a, b, c) = (input.as_ptr(), weights.as_ptr(), sums.as_mut_ptr());
+        let a = input.as_ptr();
+        let b = weights.as_ptr();
+        let c = sums.as_mut_ptr();
         let [lda, ldb, ldc] = [input_pitch, width, pitch].map(|words| words as isize);
         assert!([a, b, c].iter().all(|start| start.addr().is_multiple_of(word_bytes)));
         macro_rules! multiply {

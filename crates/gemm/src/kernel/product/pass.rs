@@ -18,7 +18,7 @@ pub enum Start<'a> {
     Sums,
     /// Zero, and what the block of sums holds is added at the end. Only for floats.
     Apart,
-    /// The same row for all. Only for integers.
+    /// One row, which every row of sums starts from. Only for integers.
     Row(&'a [f32]),
 }
 
@@ -33,7 +33,7 @@ pub struct Pass<'a> {
     pub origin: usize,
     pub panels: PanelView<'a>,
     pub start: Start<'a>,
-    /// Takes the results through the epilogue. Without it they go to the block of sums.
+    /// The area that takes the results through the epilogue. Without one they go to the block of sums.
     pub output: Option<&'a Area<'a>>,
 }
 
@@ -70,11 +70,12 @@ impl<'a> Pass<'a> {
         });
 
         let sums = CursorMut::from(sums);
-        let (initial, initial_pitch) = match self.start {
-            Start::Zero | Start::Apart => (None, 0),
-            Start::Sums => (Some(sums.read_only()), pitch),
-            Start::Row(row) => (Some(Cursor::from(&bytemuck::cast_slice(row)[..padded * word_bytes])), 0),
+        let initial = match self.start {
+            Start::Zero | Start::Apart => None,
+            Start::Sums => Some(sums.read_only()),
+            Start::Row(row) => Some(Cursor::from(&bytemuck::cast_slice(row)[..padded * word_bytes])),
         };
+        let initial_pitch = if matches!(self.start, Start::Sums) { pitch } else { 0 };
         // The tiles share the fetching, so that it never comes as a burst.
         let width = vectors * lanes;
         let per_turn =
@@ -102,7 +103,8 @@ impl<'a> Pass<'a> {
         for (columns, vectors) in [(0..middle, vectors), (middle..columns, last_vectors)] {
             for (rows, height, first_tile) in [(tall, bounds.height + 1, 0), (short, bounds.height, bounds.taller)] {
                 if !columns.is_empty() && !rows.is_empty() {
-                    (call.rows, call.columns) = (rows, columns.clone());
+                    call.rows = rows;
+                    call.columns = columns.clone();
                     call.prefetch.ahead =
                         self.panels.ahead.wrapping_mul(word_bytes).wrapping_add(first_tile * per_tile);
                     // SAFETY: the table belongs to a detected CPU, the kernel has the shape of these tiles and panels,
@@ -113,6 +115,7 @@ impl<'a> Pass<'a> {
         }
     }
 
+    /// Panics unless the segment lies within the panels, and within the input in each row that reads it.
     #[inline]
     fn check(&self, strip: Strip<'_>, segment: &Segment) {
         let words = segment.words as usize;
@@ -123,9 +126,8 @@ impl<'a> Pass<'a> {
             let start = self.origin.wrapping_add(segment.input).wrapping_add(lowest);
             start.saturating_add(spread).saturating_add(self.panels.kernels.word_bytes() * words) <= self.input.len()
         };
-        if holds(bounds.lowest_input, bounds.highest_input - bounds.lowest_input)
-            || segment.padded_rows == Segment::ALL_ROWS
-        {
+        let holds_all_rows = holds(bounds.lowest_input, bounds.highest_input - bounds.lowest_input);
+        if holds_all_rows || segment.padded_rows == Segment::ALL_ROWS {
             return;
         }
         // The rows that read zeros may point anywhere. Their bits are by tile, so only a single tile can be excused.

@@ -11,19 +11,19 @@ use crate::kernel::bounds::{dense_steps, offset};
 pub struct Row {
     /// Bytes from the origin of the input, wrapping.
     pub input: usize,
-    /// The pixel that it is finished into, counted from the area's first.
+    /// The pixel that the row is finished into, counted from the area's first.
     pub pixel: usize,
-    /// Its row in the block of sums.
+    /// The row's index in the block of sums.
     pub slot: usize,
 }
 
-/// A stretch of the depth that lies in one piece in every row.
+/// A stretch of the depth that is contiguous in every row.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct Segment {
     /// Bytes from the row's address, wrapping.
     pub input: usize,
-    /// The first row of the panels that it meets.
+    /// The first row of the panels that the segment meets.
     pub depth: usize,
     pub words: u32,
     /// A bit for each row of a tile that reads zeros instead.
@@ -46,17 +46,21 @@ impl Segment {
         &room[..count]
     }
 
-    /// Adds it to the first `count` segments of a list.
+    /// Appends this segment to the first `count` segments of a list.
     #[inline]
     pub fn append_to(self, list: &mut [Segment], count: &mut usize, word_bytes: usize) {
         let follows = |last: &Segment| {
             let words = last.words as usize;
-            (last.input.wrapping_add(word_bytes * words), last.depth + words, last.padded_rows)
-                == (self.input, self.depth, self.padded_rows)
+            last.input.wrapping_add(word_bytes * words) == self.input
+                && last.depth + words == self.depth
+                && last.padded_rows == self.padded_rows
         };
         match list[..*count].last_mut() {
             Some(last) if follows(last) => last.words += self.words,
-            _ => (list[*count], *count) = (self, *count + 1),
+            _ => {
+                list[*count] = self;
+                *count += 1;
+            }
         }
     }
 }
@@ -70,7 +74,7 @@ pub struct StripBounds {
     pub(super) lowest_input: usize,
     pub(super) highest_input: usize,
     pub(super) tiles: usize,
-    /// The height of its tiles, of which the first `taller` have one row more.
+    /// The height of the strip's tiles, of which the first `taller` have one row more.
     pub(super) height: usize,
     pub(super) taller: usize,
 }
@@ -85,7 +89,7 @@ pub struct RowTable<'a> {
     extent: [usize; 4],
     steps: [usize; 4],
     slots: usize,
-    /// Bounds on the inputs of the rows that are in no strip yet.
+    /// A lower and an upper bound on the inputs of the rows that are in no strip yet.
     uncut_inputs: [usize; 2],
 }
 
@@ -101,14 +105,26 @@ pub struct Strip<'a> {
 impl<'a> RowTable<'a> {
     /// An empty table in this memory, for tiles of at most `tile_rows` rows.
     pub fn new(rows: &'a mut [Row], strips: &'a mut [StripBounds], tile_rows: usize) -> RowTable<'a> {
-        let (extent, steps, uncut_inputs) = ([0; 4], [0; 4], NO_INPUTS);
-        RowTable { rows, strips, row_count: 0, strip_count: 0, tile_rows, extent, steps, slots: 0, uncut_inputs }
+        RowTable {
+            rows,
+            strips,
+            row_count: 0,
+            strip_count: 0,
+            tile_rows,
+            extent: [0; 4],
+            steps: [0; 4],
+            slots: 0,
+            uncut_inputs: NO_INPUTS,
+        }
     }
 
     /// Starts again for a box of this extent, whose pixels lie these steps apart in the output.
     pub fn clear(&mut self, extent: [usize; 4], steps: [usize; 4]) {
-        (self.row_count, self.strip_count, self.uncut_inputs) = (0, 0, NO_INPUTS);
-        (self.extent, self.steps) = (extent, steps);
+        self.row_count = 0;
+        self.strip_count = 0;
+        self.uncut_inputs = NO_INPUTS;
+        self.extent = extent;
+        self.steps = steps;
         self.slots = extent.into_iter().fold(1, usize::saturating_mul);
     }
 
@@ -139,9 +155,10 @@ impl<'a> RowTable<'a> {
         if start + count == self.row_count {
             self.uncut_inputs = NO_INPUTS;
         }
-        // Even heights, as in 16 = 6 + 5 + 5: a short last tile would wait on its own sums.
+        // The heights are even, as in 16 = 6 + 5 + 5, because a short last tile would wait on its own sums.
         let tiles = count.div_ceil(self.tile_rows);
-        let (height, taller) = (count / tiles, count % tiles);
+        let height = count / tiles;
+        let taller = count % tiles;
         self.strips[self.strip_count] =
             StripBounds { start, end: start + count, lowest_input, highest_input, tiles, height, taller };
         self.strip_count += 1;
@@ -162,7 +179,7 @@ impl<'a> Strip<'a> {
         &self.table.strips[self.index]
     }
 
-    /// Its places among all the rows of the table.
+    /// The strip's places among all the rows of the table.
     #[inline]
     pub fn range(&self) -> Range<usize> {
         self.bounds().start..self.bounds().end
@@ -173,13 +190,13 @@ impl<'a> Strip<'a> {
         &self.table.rows[self.range()]
     }
 
-    /// A bound on the slots of its rows.
+    /// A bound on the slots of the strip's rows.
     #[inline]
     pub(super) fn slots(&self) -> usize {
         self.table.slots
     }
 
-    /// Whether its pixels were numbered for a area of this extent and these steps.
+    /// Whether the strip's pixels were numbered for an area of this extent and these steps.
     #[inline]
     pub(super) fn lies_in(&self, extent: [usize; 4], steps: [usize; 4]) -> bool {
         self.table.extent == extent && self.table.steps == steps

@@ -7,7 +7,7 @@ use super::shapes::{MAX_VECTORS, TileShapes};
 use super::tile::{ProductCall, Tile};
 use crate::kernel::word::{Bytes, Doubles, Floats, Multiply, Scaled, Shorts, Word};
 
-/// The tallest tile. Each row takes an address register.
+/// The rows of the tallest tile. Each row takes an address register.
 const MAX_ROWS: usize = 8;
 
 type Kernel = unsafe fn(&ProductCall<'_>);

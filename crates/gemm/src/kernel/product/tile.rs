@@ -13,16 +13,18 @@ use crate::kernel::word::{Multiply, Word};
 /// Words of depth in one turn of the inner loop.
 pub const UNROLL: usize = 4;
 
-/// Panels outgrow the first-level cache, and Intel's cores do not fetch them in time by themselves. In bytes.
+/// How many bytes ahead a panel is prefetched. Panels outgrow the first-level cache, and Intel's cores do not fetch
+/// them in time by themselves.
 const WEIGHTS_AHEAD: usize = 12 * LINE;
 
 /// Which weights to fetch for the next pass, in bytes.
 #[derive(Clone, Copy)]
 pub struct Prefetch {
-    /// From the start of each panel to what the first tile fetches, wrapping.
+    /// The distance from the start of each panel to what the first tile fetches, wrapping.
     pub ahead: usize,
+    /// The bytes that each tile fetches.
     pub per_tile: usize,
-    /// For each [`UNROLL`] words of depth.
+    /// The bytes that a tile fetches for each [`UNROLL`] words of depth.
     pub per_turn: usize,
 }
 
@@ -31,10 +33,11 @@ pub struct ProductCall<'a> {
     pub input: Cursor<'a, u8>,
     pub rows: &'a [Row],
     pub segments: &'a [Segment],
-    /// The panel of column 0, and the rows of each panel.
+    /// The panel of column 0.
     pub weights: Cursor<'a, u8>,
+    /// The rows of each panel.
     pub depth: usize,
-    /// The words of a packet, if they are scaled. There is then at least one.
+    /// The words of a packet, which are at least 1 if the words are scaled.
     pub packet_words: usize,
     pub prefetch: Prefetch,
     /// What the sums start from, if not from zero.
@@ -44,7 +47,7 @@ pub struct ProductCall<'a> {
     pub pitch: usize,
     /// Whether `sums` are added to the results.
     pub adds_sums: bool,
-    /// Takes the results instead of `sums`.
+    /// The sink that takes the results instead of `sums`.
     pub sink: Option<&'a Sink<'a>>,
     pub columns: Range<usize>,
 }
@@ -101,6 +104,8 @@ impl<M: Multiply, const ROWS: usize, const VECTORS: usize> Tile<'_, M, ROWS, VEC
         const { VECTORS == 1 && matches!(M::WORD, Word::Float) && S::CPU.broadcasts_operands }
     }
 
+    /// The sums that a tile starts from.
+    ///
     /// # Safety
     /// The rows are the call's, and the columns one of its panels.
     #[inline(always)]
@@ -132,6 +137,8 @@ impl<M: Multiply, const ROWS: usize, const VECTORS: usize> Tile<'_, M, ROWS, VEC
         sums
     }
 
+    /// Adds a tile's products over all segments to its sums.
+    ///
     /// # Safety
     /// The rows and the panel are the call's.
     #[inline(always)]
@@ -195,7 +202,7 @@ impl<M: Multiply, const ROWS: usize, const VECTORS: usize> Tile<'_, M, ROWS, VEC
         let call = self.0;
         let width = VECTORS * S::LANES;
         while word + UNROLL <= end {
-            // Enough for two tiles to cover all the coming weights. Eight tiles need only a quarter each.
+            // With `lines` each, two tiles cover all the coming weights. Eight tiles need only `few` each.
             let lines = const { (UNROLL * VECTORS * size_of::<S::Vector>()).div_ceil(2 * LINE) };
             let few = const { (UNROLL * VECTORS * size_of::<S::Vector>()).div_ceil(8 * LINE) };
             for line in 0..lines {
@@ -236,7 +243,7 @@ impl<M: Multiply, const ROWS: usize, const VECTORS: usize> Tile<'_, M, ROWS, VEC
     /// Adds the exact sums of a packet, times the scales of their rows and columns, to floats.
     ///
     /// # Safety
-    /// That of [`step`](Self::step), for the packet's last word.
+    /// The contract of [`step`](Self::step) holds for the packet's last word.
     #[inline(always)]
     unsafe fn add_scaled<S: Simd>(
         simd: S,
@@ -259,6 +266,8 @@ impl<M: Multiply, const ROWS: usize, const VECTORS: usize> Tile<'_, M, ROWS, VEC
         }
     }
 
+    /// Adds the products of one word of each input with one row of a panel.
+    ///
     /// # Safety
     /// Every input has the word, and `weights` is a row of a panel.
     #[inline(always)]
@@ -287,10 +296,10 @@ impl<M: Multiply, const ROWS: usize, const VECTORS: usize> Tile<'_, M, ROWS, VEC
         }
     }
 
-    /// [`UNROLL`] steps with one load from each input.
+    /// Takes [`UNROLL`] steps with one load from each input.
     ///
     /// # Safety
-    /// That of [`step`](Self::step) for each of them.
+    /// The contract of [`step`](Self::step) holds for each step.
     #[inline(always)]
     unsafe fn steps_by_lane<S: Simd>(
         simd: S,
@@ -319,6 +328,8 @@ impl<M: Multiply, const ROWS: usize, const VECTORS: usize> Tile<'_, M, ROWS, VEC
         }
     }
 
+    /// Hands a tile's sums to the sink, or else writes them to the block of sums.
+    ///
     /// # Safety
     /// The rows are the call's, and the columns one of its panels.
     #[inline(always)]

@@ -5,7 +5,7 @@ use std::ops::Range;
 /// The most channels in a packet. Errors grow with its root, and the work of the scales with its inverse.
 pub const MAX_CHANNELS: usize = 256;
 
-/// Packets of equal size. The last one is filled up with zeros.
+/// A pixel's channels as packets of equal size. The last one is filled up with zeros.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Packets {
     channels: usize,
@@ -14,7 +14,7 @@ pub struct Packets {
 }
 
 impl Packets {
-    /// As few as possible, of at most `most` channels each, which is a multiple of 8.
+    /// Makes as few packets as possible, of at most `most` channels each. `most` is a multiple of 8.
     pub fn new(channels: usize, most: usize) -> Packets {
         assert!(channels > 0 && most <= MAX_CHANNELS && most.is_multiple_of(8));
         let count = channels.div_ceil(most);

@@ -9,7 +9,7 @@ use crate::kernel::bounds::assert_holds;
 /// Below this norm, squares may have vanished.
 const LEAST_NORM: f32 = 1e-15;
 
-/// A sum with this has no fraction, and its low 16 bits are the other term as an i16.
+/// Adding this number rounds a value to an integer, and leaves that as an i16 in the low 16 bits of the sum.
 const WHOLE: f32 = (3 << 22) as f32;
 
 /// The rows that share each load of the factors.
@@ -18,7 +18,7 @@ const TOGETHER: usize = 4;
 /// Rows of channels on their way into packets. The steps from row to row are in words.
 pub struct RowScaling<'a> {
     pub packets: Packets,
-    /// What each channel is multiplied by first. None is above 1.
+    /// What each channel is multiplied by first. No factor is above 1.
     pub factors: &'a [f32],
     pub rows: usize,
     pub from: &'a [f32],
@@ -72,7 +72,7 @@ impl Routine for Checked<'_> {
     }
 }
 
-/// The same packet of up to [`MAX_LANES`] rows, whose norms share their transposition, root and division.
+/// One packet from each of up to [`MAX_LANES`] rows, whose norms share their transposition, root and division.
 ///
 /// Each method's safety contract is that these packets lie in their slices.
 #[derive(Clone, Copy)]
@@ -88,13 +88,14 @@ struct Batch<'a> {
 }
 
 /// Evaluates `$body` for each vector of a batch's pairs, with the numbers of channels in its low and its high halves.
-/// They are constants in all but the last turns.
+/// Both numbers are constants in all but the last turns.
 macro_rules! for_each_vector {
     ($batch:ident, $lanes:expr, |$pair:ident, $lows:ident, $highs:ident| $body:block) => {
         let with_both_channels = $batch.channels.saturating_sub($batch.pairs);
         let mut $pair = 0;
         while $pair + $lanes <= with_both_channels {
-            let [$lows, $highs] = [$lanes; 2];
+            let $lows = $lanes;
+            let $highs = $lanes;
             $body
             $pair += $lanes;
         }
@@ -108,7 +109,7 @@ macro_rules! for_each_vector {
 }
 
 impl Batch<'_> {
-    /// Tells whether it met an infinity.
+    /// Scales and rounds the batch, and tells whether it met an infinity.
     #[inline(always)]
     unsafe fn copy<S: Simd<Real = f32>>(self, simd: S) -> bool {
         let mut squares = [simd.zero(); MAX_LANES];
@@ -128,7 +129,8 @@ impl Batch<'_> {
             }
             simd.store(&mut norms[first..][..S::LANES], total);
         }
-        let [mut scales, mut inverses] = [[0.0_f32; MAX_LANES]; 2];
+        let mut scales = [0.0_f32; MAX_LANES];
+        let mut inverses = [0.0_f32; MAX_LANES];
         let mut out_of_range = 0_u32;
         for row in 0..MAX_LANES {
             norms[row] = norms[row].sqrt();
@@ -189,8 +191,9 @@ impl Batch<'_> {
         let mut sums = [simd.zero(); TOGETHER];
         for_each_vector!(self, S::LANES, |pair, lows, highs| {
             // SAFETY: these are channels of the packets.
-            let [low, high] =
-                unsafe { [self.load(simd, rows, pair, lows), self.load(simd, rows, self.pairs + pair, highs)] };
+            let low = unsafe { self.load(simd, rows, pair, lows) };
+            // SAFETY: these are channels of the packets.
+            let high = unsafe { self.load(simd, rows, self.pairs + pair, highs) };
             for index in 0..TOGETHER {
                 sums[index] = simd.mul_add(high[index], high[index], simd.mul_add(low[index], low[index], sums[index]));
             }
@@ -218,8 +221,9 @@ impl Batch<'_> {
         }
         for_each_vector!(self, S::LANES, |pair, lows, highs| {
             // SAFETY: these are channels of the packets.
-            let [low, high] =
-                unsafe { [self.load(simd, rows, pair, lows), self.load(simd, rows, self.pairs + pair, highs)] };
+            let low = unsafe { self.load(simd, rows, pair, lows) };
+            // SAFETY: these are channels of the packets.
+            let high = unsafe { self.load(simd, rows, self.pairs + pair, highs) };
             for index in 0..TOGETHER {
                 let low = simd.and(simd.mul_add(low[index], factors[index], whole), simd.splat_i32(0xffff));
                 let high = simd.shift_left(simd.mul_add(high[index], factors[index], whole), simd.splat_i32(16));
@@ -243,8 +247,9 @@ impl Batch<'_> {
         let input = |channel: usize| unsafe { self.from.skip(row * self.from_step + channel).read() };
         let mut words = [0_u32; MAX_CHANNELS / 2 + 1];
         let mut is_infinite = false;
-        // Zeros are common, and need no more than this.
-        if (0..self.channels).fold(0, |bits, channel| bits | input(channel).to_bits()) << 1 != 0 {
+        // A packet of zeros is common, and needs no rounding. The shift drops the signs.
+        let has_nonzero = (0..self.channels).fold(0, |bits, channel| bits | input(channel).to_bits()) << 1 != 0;
+        if has_nonzero {
             is_infinite = (0..self.channels).fold(false, |any, channel| any | input(channel).is_infinite());
             let values = &mut [0.0; MAX_CHANNELS][..self.channels];
             for (channel, value) in values.iter_mut().enumerate() {

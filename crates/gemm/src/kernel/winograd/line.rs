@@ -23,13 +23,15 @@ fn weighted<S: Simd, T: Number, const N: usize>(
     sum
 }
 
+/// Transforms a line of inputs.
 #[inline(always)]
 pub fn forward<S: Simd, T: Number, const N: usize>(simd: S, inputs: &[S::Vector; N]) -> [S::Vector; N] {
     if N == 1 {
         return *inputs;
     }
     let points = const { Points::of(N, T::EXACT).pairs };
-    let (pairs, polynomials) = (points.len(), const { Points::of(N, T::EXACT).polynomials() });
+    let pairs = points.len();
+    let polynomials = const { Points::of(N, T::EXACT).polynomials() };
     let mut outputs = [weighted::<S, T, N>(simd, inputs, 0, polynomials[pairs], pairs); N];
     for pair in 0..pairs {
         let even = weighted::<S, T, N>(simd, inputs, 2, polynomials[pair], pairs - 1);
@@ -41,7 +43,8 @@ pub fn forward<S: Simd, T: Number, const N: usize>(simd: S, inputs: &[S::Vector;
     outputs
 }
 
-/// The first `count` results are the outputs. They are at most `MOST`, and just so many if that is `N - 2`.
+/// Transforms products back. The first `count` results are the outputs. `count` is at most `MOST`, and equals it if
+/// `MOST` is `N - 2`.
 #[inline(always)]
 pub fn inverse<S: Simd, T: Number, const N: usize, const MOST: usize>(
     simd: S,
@@ -54,18 +57,22 @@ pub fn inverse<S: Simd, T: Number, const N: usize, const MOST: usize>(
         return *products;
     }
     let Points { pairs, gains, .. } = const { Points::of(N, T::EXACT) };
-    let fixed = MOST + 2 == N;
+    let has_fixed_count = MOST + 2 == N;
     let at_infinity = T::times(simd, gains[N / 2], products[N - 1]);
     let mut outputs = [T::times(simd, gains[0], products[0]); N];
     for output in 1..MOST {
         let is_last = simd.splat_i32(IS_LAST[(8 - count % 8 + output) % 16]);
-        outputs[output] = if fixed { at_infinity } else { simd.and(at_infinity, is_last) };
+        outputs[output] = if has_fixed_count { at_infinity } else { simd.and(at_infinity, is_last) };
     }
     for pair in 0..pairs.len() {
-        let (plus, minus) = (products[2 * pair + 1], products[2 * pair + 2]);
-        let (halves, mut power) = ([T::add(simd, plus, minus), T::sub(simd, plus, minus)], gains[pair + 1]);
+        let plus = products[2 * pair + 1];
+        let minus = products[2 * pair + 2];
+        let halves = [T::add(simd, plus, minus), T::sub(simd, plus, minus)];
+        let mut power = gains[pair + 1];
         for output in 0..MOST {
-            outputs[output] = match fixed && pair == 0 && output > 0 && output + 1 < MOST {
+            // Only the first output has a term from 0, and only the last one from infinity.
+            let is_first_term = has_fixed_count && pair == 0 && output > 0 && output + 1 < MOST;
+            outputs[output] = match is_first_term {
                 true => T::times(simd, power, halves[output % 2]),
                 false => T::add_scaled(simd, outputs[output], power, halves[output % 2]),
             };

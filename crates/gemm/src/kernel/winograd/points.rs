@@ -20,26 +20,27 @@ pub struct Points {
 
 impl Points {
     pub const fn of(size: usize, exact: bool) -> Points {
-        let (pairs, gains, multiple): (&[f32], &[f32], u32) = match (size, exact) {
-            (1, _) => (&[], &[1.0; 2], 1),
-            (4, false) => (&[1.0], &[1.0; 3], 1),
-            // These err two to four times less than the usual 1 and 2.
-            (6, false) => (&[0.625, 1.5], &[1.0; 4], 1),
-            (8, false) => (&[0.5, 1.0, 2.0], &[1.0; 5], 1),
-            (4, true) => (&[1.0], &[1.0; 3], 2),
-            (6, true) => (&[1.0, 2.0], &[1.0, 4.0, 1.0, 8.0], 24),
+        match (size, exact) {
+            (1, _) => Points { pairs: &[], gains: &[1.0; 2], multiple: 1 },
+            (4, false) => Points { pairs: &[1.0], gains: &[1.0; 3], multiple: 1 },
+            // These points err two to four times less than the usual 1 and 2.
+            (6, false) => Points { pairs: &[0.625, 1.5], gains: &[1.0; 4], multiple: 1 },
+            (8, false) => Points { pairs: &[0.5, 1.0, 2.0], gains: &[1.0; 5], multiple: 1 },
+            (4, true) => Points { pairs: &[1.0], gains: &[1.0; 3], multiple: 2 },
+            (6, true) => Points { pairs: &[1.0, 2.0], gains: &[1.0, 4.0, 1.0, 8.0], multiple: 24 },
             _ => panic!("no such tile"),
-        };
-        Points { pairs, gains, multiple }
+        }
     }
 
     /// Row `j` has the coefficients in `y` of the product of `y - p^2` over all pairs but `j`. All are exact in f32.
     pub const fn polynomials(self) -> [[f32; 4]; 4] {
-        let (mut rows, mut row) = ([[1.0, 0.0, 0.0, 0.0]; 4], 0);
+        let mut rows = [[1.0, 0.0, 0.0, 0.0]; 4];
+        let mut row = 0;
         while row < 4 {
             let mut pair = 0;
             while pair < self.pairs.len() {
-                let ([a, b, c, d], square) = (rows[row], self.pairs[pair] * self.pairs[pair]);
+                let [a, b, c, d] = rows[row];
+                let square = self.pairs[pair] * self.pairs[pair];
                 if pair != row {
                     rows[row] = [-square * a, a - square * b, b - square * c, c - square * d];
                 }
@@ -50,6 +51,7 @@ impl Points {
         rows
     }
 
+    /// All interpolation points but infinity.
     fn finite(self) -> impl Iterator<Item = f64> + Clone {
         std::iter::once(0.0).chain(self.pairs.iter().flat_map(|&point| [f64::from(point), f64::from(-point)]))
     }
@@ -71,7 +73,8 @@ impl Points {
 
     /// For each position, the sum of some function of the factors of its inputs.
     fn input_factors(self, function: fn(f64) -> f64) -> impl Iterator<Item = f64> {
-        let (rows, count) = (self.polynomials(), self.pairs.len());
+        let rows = self.polynomials();
+        let count = self.pairs.len();
         let sum = move |row: usize, scale: f32| -> f64 {
             rows[row].iter().map(|&factor| function((scale * factor).into())).sum()
         };
@@ -93,7 +96,8 @@ impl Points {
 
     /// How many times larger independent rounding errors of the products come out, at the worst output and tap.
     pub fn error_gain(self, taps: usize) -> f64 {
-        let (basis, inputs) = (self.basis(taps), self.input_factors(|factor| factor * factor).collect::<Vec<_>>());
+        let basis = self.basis(taps);
+        let inputs = self.input_factors(|factor| factor * factor).collect::<Vec<_>>();
         let mut reach: Vec<f64> = self.finite().map(|_| 1.0).collect();
         let mut worst: f64 = 0.0;
         for later_outputs in (0..=basis.len() - taps).rev() {
@@ -122,7 +126,7 @@ impl Division {
         Division { factor: (multiple >> shift).wrapping_pow((1 << 30) - 1) as i32, shift }
     }
 
-    /// The outputs are exact while their magnitude stays below this.
+    /// The outputs are exact while their magnitude stays below this bound.
     pub fn exact_below(self) -> i64 {
         1 << (31 - self.shift)
     }
