@@ -30,18 +30,19 @@ const MAX_OCTAVES: u16 = 60;
 const LEAST_FACTOR: f64 = 1e-9;
 /// Factors are lowered by up to this share, each by another. Equal channels would otherwise all round the same way.
 const DITHER: f64 = 0.1;
+/// The fractions of this number's multiples spread the channels evenly over the dither.
 const GOLDEN_RATIO: f64 = 0.618_033_988_749_895;
 
-/// For each kind of word that is worth a candidate, whether it is scaled.
+/// The values of `is_scaled` that are worth a candidate: `false`, and `true` too where the fast precision may gain.
 pub fn scalings(problem: &Problem) -> impl Iterator<Item = bool> + use<> {
     std::iter::once(false).chain((problem.may_scale && problem.channels >= LEAST_CHANNELS).then_some(true))
 }
 
 #[derive(Debug)]
 pub struct Balance {
-    /// One for each channel of each group, from 0 to 1.
+    /// A factor for each channel of each group, from 0 to 1.
     pub factors: Vec<f32>,
-    /// Their inverses, and 0 for a channel without weights.
+    /// The inverse of each factor, and 0 for a channel without weights.
     inverses: Vec<f64>,
     /// The largest Euclidean norm of a divided filter, over the sum of that filter's own magnitudes.
     pub euclidean: f64,
@@ -90,11 +91,14 @@ impl Balance {
         let groups = self.factors.chunks(problem.channels);
         let largest_scales: Vec<f64> =
             groups.flat_map(|factors| packets.each().map(|own| Balance::norm(&factors[own]) / ROW_NORM)).collect();
-        let [mut divided, mut rounded] = [[0.0; MAX_CHANNELS]; 2];
-        let [mut worst, mut euclidean] = [0.0_f64; 2];
+        let mut divided = [0.0; MAX_CHANNELS];
+        let mut rounded = [0.0; MAX_CHANNELS];
+        let mut worst = 0.0_f64;
+        let mut euclidean = 0.0_f64;
         filters.visit(|number, weights| {
             let group = number / problem.filters;
-            let [mut error, mut squares] = [0.0; 2];
+            let mut error = 0.0;
+            let mut squares = 0.0;
             for (channels, input_scale) in packets.each().zip(&largest_scales[group * packets.count()..]) {
                 let first = group * problem.channels + channels.start;
                 let divided = &mut divided[..channels.len()];

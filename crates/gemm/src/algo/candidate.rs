@@ -14,23 +14,25 @@ use crate::layer::problem::Problem;
 pub trait Candidate: Display {
     fn algorithm(&self) -> Algorithm;
 
-    /// Whether it can do a problem of this shape. This is asked first.
+    /// Whether the candidate can do a problem of this shape. This is asked first.
     fn check(&self, problem: &Problem) -> Result<(), Refusal>;
 
     /// The work of one core for a batch.
     fn counts(&self, problem: &Problem, batch: usize) -> Counts;
 
-    /// Part of that work, if it is much quicker to count. The planner asks no more of a candidate that loses by this alone.
+    /// A lower bound on the work, if one is much quicker to count. The planner asks no more of a candidate that loses
+    /// by this alone.
     fn least_counts(&self, _: &Problem, _batch: usize) -> Counts {
         Counts::default()
     }
 
-    /// The share of its time that it must save to be taken, if its packing is not one of the few that serve all sizes.
+    /// The share of its time that the candidate must save to be taken, if its packing is not one of the few that serve
+    /// all sizes.
     fn handicap(&self, _: &Problem) -> f64 {
         0.0
     }
 
-    /// Whether it multiplies scaled words.
+    /// Whether the candidate multiplies scaled words.
     fn is_scaled(&self) -> bool {
         false
     }
@@ -40,7 +42,7 @@ pub trait Candidate: Display {
         None
     }
 
-    /// How large those may get where the usual limit is too small.
+    /// How large the transformed weights may get where the usual limit is too small.
     fn allowed_bytes(&self, _: &Problem) -> f64 {
         0.0
     }
@@ -50,7 +52,7 @@ pub trait Candidate: Display {
         matches!(self.algorithm(), Algorithm::Gemm | Algorithm::Direct)
     }
 
-    /// Why these weights rule it out, if they do. This is asked last, since it has to read them.
+    /// Why these weights rule the candidate out, if they do. This is asked last, since it has to read them.
     fn objection(&self, _: &Part<'_>) -> Result<Option<Refusal>> {
         Ok(None)
     }

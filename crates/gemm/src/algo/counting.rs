@@ -25,6 +25,14 @@ const STAGED_SCALING: f64 = 1.3;
 /// What a line costs when a whole plane is copied at once, against one that is copied alone.
 pub const IN_A_PLANE: f64 = 0.2;
 
+/// Up to this many planes are woven into pixels one element at a time, and more are transposed in vectors.
+const FEW_PLANES: usize = 3;
+
+/// Gathering an input whose neighbours are not needed takes as long as moving this many elements.
+const GATHERING_MOVES: f64 = 2.0;
+/// Storing a single output through the epilogue takes as long as moving this many elements.
+pub const LONE_STORE_MOVES: f64 = 2.0;
+
 /// With fewer rows than this, the product waits for its weights.
 const BUSY_ROWS: f64 = 3.3;
 
@@ -47,7 +55,7 @@ pub fn multiplies(word: Word, count: f64) -> Counts {
     }
 }
 
-/// Turning the channels of one pixel into packets.
+/// The work of turning the channels of one pixel into packets.
 pub fn scaling(problem: &Problem, packets: Packets) -> Counts {
     // Without masks, part of a vector at the end takes as long as finding the scale.
     let is_ragged =
@@ -57,10 +65,24 @@ pub fn scaling(problem: &Problem, packets: Packets) -> Counts {
     Counts { vectors_scaled, packets: 1.0 + f64::from(is_ragged), ..Counts::default() }.times(packets.count() as f64)
 }
 
-/// One row of a product with `columns` columns, in a block of `rows` rows: `words` of depth, and `idle` steps.
-pub fn product_row(problem: &Problem, word: Word, [rows, words, idle]: [f64; 3], columns: usize) -> Counts {
-    let step = TileShapes::of(&problem.cpu, word).multiplies(columns) * (BUSY_ROWS / rows).max(1.0);
-    Counts { idle_steps: step * idle, ..multiplies(word, step * words) }
+/// One row of a product's left operand, with what decides its cost.
+pub struct ProductRow {
+    pub word: Word,
+    /// The rows that are multiplied together with this one, itself included.
+    pub block_rows: f64,
+    /// The depth in words.
+    pub words: f64,
+    /// The steps without a multiplication, such as those that start and finish a tile.
+    pub idle_steps: f64,
+    pub columns: usize,
+}
+
+impl ProductRow {
+    pub fn counts(self, problem: &Problem) -> Counts {
+        let waiting = (BUSY_ROWS / self.block_rows).max(1.0);
+        let step = TileShapes::of(&problem.cpu, self.word).multiplies(self.columns) * waiting;
+        Counts { idle_steps: step * self.idle_steps, ..multiplies(self.word, step * self.words) }
+    }
 }
 
 /// The size of `per_filter` words for each filter, packed into panels.
@@ -71,11 +93,14 @@ pub fn panel_bytes(problem: &Problem, per_filter: f64) -> f64 {
         * problem.filters.next_multiple_of(problem.cpu.lanes) as f64
 }
 
-/// Reading the weights once for each block. They first arrive cold, as they do in a network.
+/// The work of reading the weights once for each block. They first arrive cold, as they do in a network.
 pub fn weight_reads(bytes: f64, blocks: f64) -> Counts {
     let again = (blocks - 1.0).max(0.0) * bytes;
-    let (cold, cached) = if bytes <= CACHED_BYTES { (0.0, again) } else { (again, 0.0) };
-    Counts { cold_bytes: bytes + cold, cached_bytes: cached, ..Counts::default() }
+    if bytes <= CACHED_BYTES {
+        Counts { cold_bytes: bytes, cached_bytes: again, ..Counts::default() }
+    } else {
+        Counts { cold_bytes: bytes + again, ..Counts::default() }
+    }
 }
 
 /// The share of a buffer of this size that has left the second-level cache when it is needed again.
@@ -88,22 +113,40 @@ pub fn pixels_read(problem: &Problem) -> f64 {
     (problem.input_pixels() as f64).min(problem.output_pixels() as f64 * problem.taps() as f64)
 }
 
+/// The elements from one pixel to the next, in a tensor with so many channels in a group.
+pub fn pixel_pitch(problem: &Problem, channels: usize) -> usize {
+    if problem.layout == Layout::Nchw { 1 } else { problem.groups * channels }
+}
+
+/// The work of copying so many elements in whole vectors.
+pub fn copied_in_vectors(problem: &Problem, elements: f64) -> Counts {
+    Counts { vectors_copied: elements / problem.cpu.lanes as f64, ..Counts::default() }
+}
+
+/// The work of moving so many elements one by one.
+pub fn moved_singly(elements: f64) -> Counts {
+    Counts { elements_moved: elements, ..Counts::default() }
+}
+
 /// What storing an output is worth against moving one element, if the outputs lie `step` apart.
 pub fn scattering(problem: &Problem, step: usize) -> f64 {
     let in_vectors = problem.cpu.masks_lanes && problem.input == Format::F32 && step <= MAX_SCATTER_STEP;
     if in_vectors { (step + 2) as f64 / problem.cpu.lanes as f64 } else { 1.0 }
 }
 
-/// Getting each input of one image into a row of its group's channels `times` over, and each output out of such a row.
-/// With `gathered`, the pixels that are copied together do not lie side by side.
+/// The work of copying each input of one image into a row of its group's channels `times` over, and each output out of
+/// such a row. With `gathered`, the pixels that are copied together do not lie side by side.
 pub fn copies(problem: &Problem, times: f64, gathered: bool) -> Counts {
-    let (lanes, channels) = (problem.cpu.lanes as f64, problem.channels as f64);
-    let (input_vectors, output_vectors) = (vectors(problem, problem.channels), vectors(problem, problem.filters));
-    let (mut input, mut output) = (Counts::default(), Counts::default());
+    let lanes = problem.cpu.lanes as f64;
+    let channels = problem.channels as f64;
+    let input_vectors = vectors(problem, problem.channels);
+    let output_vectors = vectors(problem, problem.filters);
+    let mut input = Counts::default();
+    let mut output = Counts::default();
     if problem.layout == Layout::Nchw {
         match problem.channels {
-            _ if gathered => input.elements_moved = 2.0 * channels,
-            ..=3 => input.elements_moved = channels,
+            _ if gathered => input.elements_moved = GATHERING_MOVES * channels,
+            ..=FEW_PLANES => input.elements_moved = channels,
             _ => input.inputs_transposed = input_vectors * lanes,
         }
         output.outputs_transposed = if problem.groups * problem.filters > 1 { output_vectors * lanes } else { 0.0 };
@@ -111,7 +154,8 @@ pub fn copies(problem: &Problem, times: f64, gathered: bool) -> Counts {
             output.elements_moved = problem.filters as f64 * scattering(problem, step);
         }
     } else if problem.input.bytes() < problem.cpu.word_bytes {
-        (input.vectors_copied, output.vectors_copied) = (input_vectors, output_vectors);
+        input.vectors_copied = input_vectors;
+        output.vectors_copied = output_vectors;
     }
     if problem.phases() > 1 && problem.input_pixels() > 1 {
         output.vectors_copied += problem.phases() as f64 * vectors(problem, problem.phase_filters());

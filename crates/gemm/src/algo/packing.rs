@@ -9,9 +9,8 @@ use super::balance::Balance;
 use crate::kernel::product::{Kernels, PackedWeights};
 use crate::kernel::scaled::{MAX_CHANNELS, Packets, Rounding};
 use crate::kernel::word::Word;
-use crate::layer::check::Part;
-
 use crate::layer::cancel::Cancel;
+use crate::layer::check::Part;
 
 /// Fewer packed weights than this are not worth starting a thread.
 const WEIGHTS_PER_THREAD: usize = 1 << 17;
@@ -23,16 +22,16 @@ pub fn fit_bytes(weights: &[f64]) -> bool {
     weights.iter().fold(true, |all, weight| all & (-128.0..=127.0).contains(weight))
 }
 
-/// The same panel of each of a group's matrices, to be filled. They start as zeros.
+/// The panels at one place in all the matrices of a group, which are to be filled. They start as zeros.
 pub struct PanelJob<'a, T> {
     pub group: usize,
-    /// The filter in its first column, and its stored columns.
+    /// The filter in a panel's first column, and the columns that a panel stores.
     pub first: usize,
     pub width: usize,
     pub panels: Vec<&'a mut [T]>,
 }
 
-/// So many `matrices` for each group, with a column for each filter and `depth` rows.
+/// Packs so many `matrices` for each group, with a column for each filter and `depth` rows.
 pub fn pack_panels<T: Pod + Send>(
     Part { problem, filters }: &Part<'_>,
     shape: PanelShape,
@@ -42,7 +41,8 @@ pub fn pack_panels<T: Pod + Send>(
 ) -> Result<Panels<T>> {
     let mut all = Panels::<T>::zeros(problem.groups * matrices, depth, problem.filters, shape)?;
     let matrix_len = all.offset(1, 0);
-    let size = [problem.groups * problem.filters.div_ceil(shape.width()), all.as_slice().len()];
+    let job_count = problem.groups * problem.filters.div_ceil(shape.width());
+    let most_threads = job_count.min(all.as_slice().len() / WEIGHTS_PER_THREAD);
     let jobs = all.as_mut_slice().chunks_mut(matrices * matrix_len).enumerate().flat_map(|(group, own)| {
         let mut own: Vec<_> = own.chunks_mut(matrix_len).map(|all| all.chunks_mut(depth * shape.width())).collect();
         (0..problem.filters).step_by(shape.width()).map(move |first| {
@@ -50,7 +50,7 @@ pub fn pack_panels<T: Pod + Send>(
             PanelJob { group, first, width: panels[0].len() / depth, panels }
         })
     });
-    share_out(jobs, size, filters.cancel, fill);
+    share_out(jobs, most_threads, filters.cancel, fill);
     Ok(all)
 }
 
@@ -99,16 +99,11 @@ impl ScaledMatrices<'_> {
     }
 }
 
-/// Does each of `count` jobs, which pack so many weights in all, on threads of its own. A rayon pool would run the
-/// caller's other tasks meanwhile, and one of them may wait for a lock that the caller holds around planning.
-pub fn share_out<T>(
-    jobs: impl Iterator<Item = T> + Send,
-    [count, weights]: [usize; 2],
-    cancel: &Cancel,
-    work: impl Fn(T) + Sync,
-) {
+/// Does the jobs on threads that it starts itself. A rayon pool would run the caller's other tasks meanwhile, and one
+/// of them may wait for a lock that the caller holds around planning.
+fn share_out<T>(jobs: impl Iterator<Item = T> + Send, most_threads: usize, cancel: &Cancel, work: impl Fn(T) + Sync) {
     let jobs = Mutex::new(jobs);
-    on_threads(count.min(weights / WEIGHTS_PER_THREAD), &|| {
+    on_threads(most_threads, &|| {
         std::iter::from_fn(|| jobs.lock().ok()?.next()).take_while(|_| !cancel.is_cancelled()).for_each(&work)
     })
 }

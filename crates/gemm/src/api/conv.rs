@@ -2,7 +2,6 @@ use conv_pack::{Element, Isa, Layout, Padding, PaddingMode, PerAxis, Result};
 
 use super::kept::Kept;
 use super::plan::Plan;
-use super::ready::Ready;
 use crate::exec::workspace::Workspace;
 use crate::kernel::finish::Activation;
 use crate::layer::algorithm::Algorithm;
@@ -122,7 +121,9 @@ impl<X: Element, Y: Element> Conv<X, Y> {
     /// has to [dequantize](Conv::dequantize) or [requantize](Conv::requantize).
     pub fn activation(self, activation: Activation) -> Self {
         self.with_stage(|stage| {
-            (stage.activation, stage.double_parameter, stage.slopes) = (Some(activation), None, None)
+            stage.activation = Some(activation);
+            stage.double_parameter = None;
+            stage.slopes = None;
         })
     }
 
@@ -130,7 +131,11 @@ impl<X: Element, Y: Element> Conv<X, Y> {
     /// all, or one for each output channel.
     pub fn prelu<T: Copy + Into<f64>>(self, slopes: &[T]) -> Self {
         let slopes = slopes.iter().map(|&slope| slope.into()).collect();
-        self.with_stage(|stage| (stage.activation, stage.double_parameter, stage.slopes) = (None, None, Some(slopes)))
+        self.with_stage(|stage| {
+            stage.activation = None;
+            stage.double_parameter = None;
+            stage.slopes = Some(slopes);
+        })
     }
 
     /// Adds a run's residual after the activation and the clamp instead of before them, as in `x + silu(conv(x))`.
@@ -141,7 +146,10 @@ impl<X: Element, Y: Element> Conv<X, Y> {
     /// Keeps the output from `low` to `high`, after the bias, the residual and the activation. The bounds are real
     /// values, except that they apply to an `i32` output as it is. A NaN stays a NaN.
     pub fn clamp(self, low: f32, high: f32) -> Self {
-        self.with_stage(|stage| (stage.clamp, stage.double_clamp) = ([low, high], None))
+        self.with_stage(|stage| {
+            stage.clamp = [low, high];
+            stage.double_clamp = None;
+        })
     }
 
     /// Clamps from 0 to infinity.
@@ -204,7 +212,7 @@ impl<X: Element, Y: Element> Conv<X, Y> {
         if let Some(plan) = self.find_plan(input_size) {
             return Ok(plan);
         }
-        let plan = Plan::new(Ready::new(&self.layer, self.planning(cancel), [X::FORMAT, Y::FORMAT], input_size, None)?);
+        let plan = Plan::new(&self.layer, self.planning(cancel), input_size, None)?;
         self.kept.keep(plan.clone());
         Ok(plan)
     }
@@ -215,7 +223,7 @@ impl<X: Element, Y: Element> Conv<X, Y> {
 
     /// Convolves any number of whole images of this spatial size, and gives the output with its shape.
     ///
-    /// It takes the [plan](Self::plan) for that size. Any number of threads may call this at once.
+    /// The run takes the [plan](Self::plan) for that size. Any number of threads may call this at once.
     ///
     /// ```
     /// use conv_gemm::{Conv, Workspace};
@@ -236,7 +244,7 @@ impl<X: Element, Y: Element> Conv<X, Y> {
     /// Another name for [`plan`](Self::plan).
     ///
     /// # Errors
-    /// Those of `plan`.
+    /// Those of [`plan`](Self::plan).
     pub fn kept_plan(&self, input_size: &[usize]) -> Result<Plan<X, Y>> {
         self.plan(input_size)
     }
@@ -252,10 +260,10 @@ impl<X: Element, Y: Element> Conv<X, Y> {
         planner::names(&self.layer, &self.layer.check(self.planning(&NEVER), X::FORMAT, input_size)?)
     }
 
-    /// The plan with one of those names.
+    /// The plan with one of the names that [`variants`](Self::variants) gives.
     #[doc(hidden)]
     pub fn plan_variant(&self, input_size: &[usize], name: &str) -> Result<Plan<X, Y>> {
-        Ready::new(&self.layer, self.planning(&NEVER), [X::FORMAT, Y::FORMAT], input_size, Some(name)).map(Plan::new)
+        Plan::new(&self.layer, self.planning(&NEVER), input_size, Some(name))
     }
 }
 

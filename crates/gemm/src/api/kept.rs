@@ -1,6 +1,6 @@
 //! What a layer keeps from one planning to the next: its recent packings, and the plans of its recent sizes.
 //!
-//! This is the only policy of its kind. [`Packings`](crate::layer::packings::Packings) finds a packing for as long as
+//! No other code decides what is kept. [`Packings`](crate::layer::packings::Packings) finds a packing for as long as
 //! anything holds it, and the adapters hold none.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -22,9 +22,10 @@ const SPARE_BYTES: usize = 256 << 10;
 struct Packing {
     name: String,
     bytes: usize,
-    /// What keeps it alive, or `None` if it had to make room.
+    /// The schedule that keeps the packing alive, or `None` if the packing had to make room.
     holder: Option<Arc<Schedule>>,
-    /// Whether it was needed again after it had made room. It then takes turns with others, and stays whatever its size.
+    /// Whether the packing was needed again after it had made room. It then takes turns with others, and stays whatever
+    /// its size.
     has_returned: bool,
 }
 

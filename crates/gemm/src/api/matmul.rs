@@ -3,14 +3,13 @@
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use conv_pack::{Axis, Bytes, Element, Format, Isa, Layout, Matrix, MatrixMut, Result, Strides, ensure};
+use conv_pack::{Axis, Bytes, Element, Isa, Layout, Matrix, MatrixMut, Result, Strides, ensure};
 
 use crate::algo::gemm::Gemm;
 use crate::exec::input::Input;
 use crate::exec::schedule::{Runner, Tensors, run_one};
 use crate::exec::workspace::Workspace;
-use crate::kernel::finish::Epilogue;
-use crate::kernel::finish::{OutputBytes, Residual};
+use crate::kernel::finish::{Epilogue, OutputBytes, Residual};
 use crate::layer::cancel::NEVER;
 use crate::layer::description::Layer;
 use crate::layer::element::{Byte, Float, Weight};
@@ -19,6 +18,7 @@ use crate::layer::packings::Packings;
 use crate::layer::precision::Precision;
 use crate::layer::problem::{Placement, Problem};
 use crate::layer::quantization::Quantization;
+use crate::layer::stage::Formats;
 use crate::layer::weights::Weights;
 
 /// The rows of A that the kind of word is chosen for. It cannot follow the real ones, which must change no bit.
@@ -75,15 +75,21 @@ impl<X: Element, Y: Element> PackedMatrix<X, Y> {
         isa: Isa,
         precision: Precision,
     ) -> Result<Self> {
-        let (depth, columns, [down, across]) = (b.rows(), b.columns(), b.strides());
+        let depth = b.rows();
+        let columns = b.columns();
+        let [down, across] = b.strides();
         ensure!(depth > 0 && columns > 0, "B is {depth} x {columns}: it needs a row and a column");
-        // Copied in the order that it lies in. Row-major, that is the order of a transposed layer's weights.
-        let ([outer, inner], step) = if across == 1 { ([depth, columns], down) } else { ([columns, depth], across) };
+        // B is copied in the order that it lies in. Row-major, that is the order of a transposed layer's weights.
+        let is_row_major = across == 1;
+        let [outer, inner] = if is_row_major { [depth, columns] } else { [columns, depth] };
+        let step = if is_row_major { down } else { across };
         let lines = (0..outer).map(|line| &b.as_slice()[line * step..][..inner]);
         let mut layer = Layer::new(Weights::copy(outer * inner, lines), &[outer, inner, 1]);
-        (layer.transposed, layer.isa, layer.weight_zero_points) = (across == 1, Some(isa), b_zero_points.to_vec());
+        layer.transposed = is_row_major;
+        layer.isa = Some(isa);
+        layer.weight_zero_points = b_zero_points.to_vec();
         layer.precision = precision;
-        let shared = Shared::new(&layer, [X::FORMAT, Y::FORMAT], a_zero_point)?;
+        let shared = Shared::new(&layer, Formats::of::<X, Y>(), a_zero_point)?;
         Ok(PackedMatrix { shared: Arc::new(shared), types: PhantomData })
     }
 
@@ -104,9 +110,11 @@ impl<X: Element, Y: Element> PackedMatrix<X, Y> {
     }
 
     fn product(&self, a: Matrix<'_, X>, c: MatrixMut<'_, Y>, add: bool, workspace: &mut Workspace) -> Result<()> {
-        let (rows, depth, columns) = (a.rows(), self.rows(), self.columns());
+        let rows = a.rows();
+        let depth = self.rows();
+        let columns = self.columns();
         ensure!(
-            (a.columns(), c.rows(), c.columns()) == (depth, rows, columns),
+            a.columns() == depth && c.rows() == rows && c.columns() == columns,
             "A of {rows} x {} times B of {depth} x {columns} does not give C of {} x {}",
             a.columns(),
             c.rows(),
@@ -200,7 +208,7 @@ impl PackedMatrix<u8, i32> {
         Self::with_zero_points_and_isa(b, a_zero_point, b_zero_points, Isa::best())
     }
 
-    /// The same for one instruction set.
+    /// [`with_zero_points`](Self::with_zero_points) for one instruction set.
     ///
     /// # Errors
     /// Those of [`with_zero_points`](Self::with_zero_points), or the CPU lacks it.
@@ -215,13 +223,14 @@ impl PackedMatrix<u8, i32> {
 }
 
 impl Shared {
-    fn new(layer: &Layer, formats: [Format; 2], a_zero_point: i32) -> Result<Shared> {
+    fn new(layer: &Layer, formats: Formats, a_zero_point: i32) -> Result<Shared> {
         let packings = Packings::default();
-        let checked = layer.check(Planning { packings: &packings, cancel: &NEVER }, formats[0], &[1])?;
-        let (part, input) = (&checked.lowerings[0][0], Quantization::new(1.0, a_zero_point));
+        let checked = layer.check(Planning { packings: &packings, cancel: &NEVER }, formats.input, &[1])?;
+        let part = &checked.lowerings[0][0];
+        let input = Quantization::new(1.0, a_zero_point);
         let epilogue = layer.stage.epilogue(formats, part.problem.filters, input, &checked.magnitudes()?)?;
         let wants_scaled = Gemm::gains_from_scaling(&with_rows(&part.problem, EXPECTED_ROWS, Layout::Nhwc));
-        Ok(Shared { gemm: Gemm::new(part, wants_scaled)?, epilogue, input: input.bytes(formats[0]) })
+        Ok(Shared { gemm: Gemm::new(part, wants_scaled)?, epilogue, input: input.bytes(formats.input) })
     }
 
     fn run(&self, rows: usize, tensors: Tensors<'_>, workspace: &mut Workspace) -> Result<()> {

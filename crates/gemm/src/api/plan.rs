@@ -8,12 +8,15 @@ use super::ready::{Numbers, Ready};
 use super::run::Run;
 use crate::exec::workspace::Workspace;
 use crate::layer::algorithm::Algorithm;
+use crate::layer::description::Layer;
 use crate::layer::element::Byte;
+use crate::layer::filters::Planning;
 use crate::layer::quantization::Quantization;
+use crate::layer::stage::Formats;
 
 /// A layer made ready for one image size. It is immutable, cheap to clone, and may run on many threads at once.
 ///
-/// It shares the packed weights with its [`Conv`](crate::Conv). A plan that reads the originals, as the guard of a
+/// A plan shares the packed weights with its [`Conv`](crate::Conv). A plan that reads the originals, as the guard of a
 /// transform may, shares those too. An image gives the same bits whatever the threads, the batch and its place in the batch.
 #[derive(Clone, Debug)]
 pub struct Plan<X = f32, Y = X> {
@@ -23,8 +26,10 @@ pub struct Plan<X = f32, Y = X> {
 }
 
 impl<X: Element, Y: Element> Plan<X, Y> {
-    pub(super) fn new((ready, numbers): (Ready, Numbers)) -> Self {
-        Plan { ready: Arc::new(ready), numbers: Arc::new(numbers), types: PhantomData }
+    /// Checks, chooses and packs. With a `name`, only that variant is chosen.
+    pub(super) fn new(layer: &Layer, planning: Planning<'_>, input_size: &[usize], name: Option<&str>) -> Result<Self> {
+        let (ready, numbers) = Ready::new(layer, planning, Formats::of::<X, Y>(), input_size, name)?;
+        Ok(Plan { ready: Arc::new(ready), numbers: Arc::new(numbers), types: PhantomData })
     }
 
     pub(super) fn with_ready(&self, ready: Ready) -> Self {
@@ -44,7 +49,7 @@ impl<X: Element, Y: Element> Plan<X, Y> {
         self.run_with(Run::new(images, output), workspace)
     }
 
-    /// The same with a residual, or with tensors that are part of wider ones.
+    /// [`run_into`](Self::run_into) with a residual, or with tensors that are part of wider ones.
     ///
     /// # Errors
     /// Those of [`run_into`](Self::run_into), or a range of channels is wrong.
@@ -126,8 +131,8 @@ impl<X: Element, Y: Element> Plan<X, Y> {
 }
 
 impl<X: Byte, Y: Element> Plan<X, Y> {
-    /// The same plan for another scale and zero point of the input. Nothing is packed again, so this suits dynamic
-    /// quantization.
+    /// A copy of this plan for another scale and zero point of the input. Nothing is packed again, so this suits
+    /// dynamic quantization.
     ///
     /// # Errors
     /// The scale or zero point is not valid, or with them the sums could pass 32 bits.

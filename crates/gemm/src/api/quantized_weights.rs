@@ -7,9 +7,9 @@ use crate::layer::rounding::weight_scale;
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct QuantizedWeights {
-    /// From -127 to 127, in the order of the originals.
+    /// The weights, from -127 to 127, in the order of the originals.
     pub values: Vec<i8>,
-    /// For [`Conv::weight_scales`](crate::Conv::weight_scales).
+    /// The scales for [`Conv::weight_scales`](crate::Conv::weight_scales).
     pub scales: Vec<f32>,
 }
 
@@ -22,7 +22,8 @@ impl QuantizedWeights {
         Self::with_finest_scales(weights, filters, |_| 0.0)
     }
 
-    /// The same for a layer with a `bias` for each output channel, and inputs of `input_scale` or coarser.
+    /// [`per_channel`](Self::per_channel) for a layer with a `bias` for each output channel, and inputs of
+    /// `input_scale` or coarser.
     ///
     /// Folding batch norm often leaves a filter that is all but zero beside an ordinary bias. On that filter's own fine
     /// scale the bias would not fit the 32-bit sums, so this gives it a coarser one.

@@ -4,31 +4,30 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use conv_pack::cpu::Counts;
-use conv_pack::{Bytes, Format, Isa, Layout, Result, Strides, checked_product, ensure};
+use conv_pack::{Bytes, Isa, Layout, Result, Strides, checked_product, ensure};
 
 use super::run::{Channels, RunBytes};
 use crate::exec::gaps::Gaps;
 use crate::exec::input::Input;
 use crate::exec::schedule::{Schedule, Tensors};
 use crate::exec::workspace::Workspace;
-use crate::kernel::finish::Epilogue;
-use crate::kernel::finish::Residual;
+use crate::kernel::finish::{Epilogue, Residual};
 use crate::layer::algorithm::Algorithm;
 use crate::layer::check::ImageShape;
 use crate::layer::description::Layer;
 use crate::layer::filters::{Magnitudes, Planning};
 use crate::layer::quantization::Quantization;
-use crate::layer::stage::OutputStage;
+use crate::layer::stage::{Formats, OutputStage};
 use crate::planner;
 
-/// All that does not depend on the input's quantization.
+/// The part of a plan that does not depend on the input's quantization.
 #[derive(Clone, Debug)]
 pub struct Ready {
-    formats: [Format; 2],
+    formats: Formats,
     pub layout: Layout,
     pub input: ImageShape,
     pub output: ImageShape,
-    /// For a slab: the pixels of the input and of the output that lie before it.
+    /// The pixels of the input and of the output that lie before the region, if one is computed in place.
     skipped_input: usize,
     skipped_output: usize,
     pub isa: Isa,
@@ -40,11 +39,18 @@ pub struct Ready {
     magnitudes: Vec<Arc<Magnitudes>>,
 }
 
-/// All that does.
+/// The part of a plan that depends on the input's quantization.
 #[derive(Debug)]
 pub struct Numbers {
     epilogue: Epilogue,
     input: Bytes,
+}
+
+/// The plan for a box of the output.
+pub struct Cropped {
+    pub ready: Ready,
+    /// The box of the input that it reads.
+    pub inputs: Vec<Range<usize>>,
 }
 
 impl Ready {
@@ -52,11 +58,11 @@ impl Ready {
     pub fn new(
         layer: &Layer,
         planning: Planning<'_>,
-        formats: [Format; 2],
+        formats: Formats,
         input_size: &[usize],
         name: Option<&str>,
     ) -> Result<(Ready, Numbers)> {
-        let checked = layer.check(planning, formats[0], input_size)?;
+        let checked = layer.check(planning, formats.input, input_size)?;
         let magnitudes = checked.magnitudes()?;
         let epilogue = layer.stage.epilogue(formats, checked.output.channels, layer.input, &magnitudes)?;
         let choice = planner::choose(layer, &checked, name)?;
@@ -79,16 +85,16 @@ impl Ready {
             stage: layer.stage.clone(),
             magnitudes,
         };
-        Ok((ready, Numbers { epilogue, input: layer.input.bytes(formats[0]) }))
+        Ok((ready, Numbers { epilogue, input: layer.input.bytes(formats.input) }))
     }
 
     pub fn numbers(&self, input: Quantization) -> Result<Numbers> {
         let epilogue = self.stage.epilogue(self.formats, self.output.channels, input, &self.magnitudes)?;
-        Ok(Numbers { epilogue, input: input.bytes(self.formats[0]) })
+        Ok(Numbers { epilogue, input: input.bytes(self.formats.input) })
     }
 
-    /// The same for a box of the output, and the box of the input that it reads. The tensors keep their shapes.
-    fn cropped(&self, outputs: &[Range<usize>], may_wrap: bool) -> Result<(Ready, Vec<Range<usize>>)> {
+    /// The plan for a box of the output. The tensors keep their shapes.
+    fn cropped(&self, outputs: &[Range<usize>], may_wrap: bool) -> Result<Cropped> {
         let size = &self.output.size;
         let fits = |(range, size): (&Range<usize>, &usize)| !range.is_empty() && range.end <= *size;
         ensure!(
@@ -98,22 +104,23 @@ impl Ready {
         let unused = 3 - size.len();
         let outputs = std::array::from_fn(|axis| axis.checked_sub(unused).map_or(0..1, |axis| outputs[axis].clone()));
         let (schedule, inputs) = self.schedule.cropped(&outputs, may_wrap);
-        Ok((Ready { schedule: Arc::new(schedule), ..self.clone() }, inputs[unused..].to_vec()))
+        let ready = Ready { schedule: Arc::new(schedule), ..self.clone() };
+        Ok(Cropped { ready, inputs: inputs[unused..].to_vec() })
     }
 
-    /// For tensors that hold just a box of the output, and the box of the input that comes with it.
-    pub fn region(&self, outputs: &[Range<usize>]) -> Result<(Ready, Vec<Range<usize>>)> {
-        let (mut ready, inputs) = self.cropped(outputs, true)?;
+    /// The plan for tensors that hold just a box of the output, and the box of the input that comes with it.
+    pub fn region(&self, outputs: &[Range<usize>]) -> Result<Cropped> {
+        let Cropped { mut ready, inputs } = self.cropped(outputs, true)?;
         ready.input.size = inputs.iter().map(Range::len).collect();
         ready.output.size = outputs.iter().map(Range::len).collect();
-        Ok((ready, inputs))
+        Ok(Cropped { ready, inputs })
     }
 
-    /// For some positions along the first axis of one image, within its whole tensors.
-    pub fn slab(&self, slab: Range<usize>) -> Result<Ready> {
+    /// The plan for some positions along the first axis of one image, within its whole tensors.
+    pub fn region_in_place(&self, positions: Range<usize>) -> Result<Ready> {
         let mut outputs: Vec<_> = self.output.size.iter().map(|&size| 0..size).collect();
-        outputs[0] = slab;
-        let (mut ready, inputs) = self.cropped(&outputs, false)?;
+        outputs[0] = positions;
+        let Cropped { mut ready, inputs } = self.cropped(&outputs, false)?;
         ready.skipped_input = inputs[0].start * (self.input.pixels() / self.input.size[0]);
         ready.skipped_output = outputs[0].start * (self.output.pixels() / self.output.size[0]);
         Ok(ready)
@@ -121,7 +128,8 @@ impl Ready {
 
     /// The images in an input of `len` elements.
     pub fn batch(&self, len: usize, channels: usize) -> Result<usize> {
-        let (size, image) = (&self.input.size, channels * self.input.pixels());
+        let size = &self.input.size;
+        let image = channels * self.input.pixels();
         ensure!(
             len.is_multiple_of(image),
             "the input has {len} elements, not a whole number of images of {image} ({channels} channels of {size:?})"
@@ -131,7 +139,8 @@ impl Ready {
 
     /// Runs on tensors whose elements have been cast to bytes.
     pub fn run(&self, numbers: &Numbers, run: RunBytes<'_>, workspace: &mut Workspace) -> Result<()> {
-        let [input_bytes, output_bytes] = self.formats.map(|format| format.bytes());
+        let input_bytes = self.formats.input.bytes();
+        let output_bytes = self.formats.output.bytes();
         let from = check_channels(run.input_channels, "input", &self.input)?;
         let to = check_channels(run.output_channels, "output", &self.output)?;
         let batch = self.batch(run.input.len() / input_bytes, from.total)?;
@@ -166,8 +175,8 @@ impl Ready {
 }
 
 fn check_channels(channels: Option<Channels>, what: &str, shape: &ImageShape) -> Result<Channels> {
-    let (Channels { first, total }, own) =
-        (channels.unwrap_or(Channels { first: 0, total: shape.channels }), shape.channels);
+    let Channels { first, total } = channels.unwrap_or(Channels { first: 0, total: shape.channels });
+    let own = shape.channels;
     ensure!(own <= total && first <= total - own, "{own} {what} channels from {first} on do not fit in {total}");
     checked_product("an image", &[total, shape.pixels()])?;
     Ok(Channels { first, total })

@@ -3,6 +3,7 @@ use std::ops::Range;
 use conv_pack::{Element, Result, ensure};
 
 use super::plan::Plan;
+use super::ready::Cropped;
 use super::run::Run;
 use crate::exec::workspace::Workspace;
 
@@ -56,8 +57,8 @@ impl<X: Element, Y: Element> Plan<X, Y> {
     /// # Errors
     /// There is not one range for each axis, or one is empty or leaves the output.
     pub fn region(&self, output: &[Range<usize>]) -> Result<Region<X, Y>> {
-        let (ready, input) = self.ready.region(output)?;
-        Ok(Region { input, output: output.to_vec(), plan: self.with_ready(ready) })
+        let Cropped { ready, inputs } = self.ready.region(output)?;
+        Ok(Region { input: inputs, output: output.to_vec(), plan: self.with_ready(ready) })
     }
 
     /// For each spatial axis of the output, the step whose multiples are the cheap places to cut. Any other cut is right
@@ -73,12 +74,13 @@ impl<X: Element, Y: Element> Plan<X, Y> {
     /// Those of [`region`](Self::region) and [`run_with`](Self::run_with), or the input is not one image.
     pub fn run_slab(&self, slab: Range<usize>, run: Run<'_, X, Y>, workspace: &mut Workspace) -> Result<()> {
         let channels = run.input_channels.map_or(self.ready.input.channels, |channels| channels.total);
-        let (len, pixels) = (run.input.len(), self.ready.input.pixels());
+        let len = run.input.len();
+        let pixels = self.ready.input.pixels();
         ensure!(
             channels.checked_mul(pixels) == Some(len),
             "the input has {len} elements, but a slab needs one image: {channels} channels of {:?}",
             self.input_size()
         );
-        self.with_ready(self.ready.slab(slab)?).run_with(run, workspace)
+        self.with_ready(self.ready.region_in_place(slab)?).run_with(run, workspace)
     }
 }

@@ -25,7 +25,7 @@ enum Head {
     With(Format, Vec<Extra>),
 }
 
-/// One such option. New ones go to the end.
+/// An option that version 1 of the format lacks. New ones go to the end.
 #[derive(Serialize, Deserialize)]
 enum Extra {
     Reproducible,
@@ -63,7 +63,7 @@ impl Head {
         }
     }
 
-    /// Sets its options, and tells the output's type.
+    /// Gives a layer the stored options, and tells the output's type.
     fn apply(self, layer: &mut Layer) -> Format {
         match self {
             Head::F32 => Format::F32,
@@ -131,7 +131,10 @@ impl<X: Element, Y: Element> Conv<X, Y> {
     pub fn isa_among(self, shared: &[Isa], own: &[Isa]) -> Self {
         let offered = if self.layer.reproducible { own } else { shared };
         let allowed = offered.iter().copied().filter(|&isa| self.layer.isa.is_none_or(|highest| isa <= highest));
-        allowed.max().into_iter().fold(self, Conv::isa)
+        match allowed.max() {
+            Some(isa) => self.isa(isa),
+            None => self,
+        }
     }
 }
 

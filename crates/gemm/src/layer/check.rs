@@ -48,7 +48,7 @@ pub struct Checked<'a> {
 }
 
 impl Checked<'_> {
-    /// What bounds the sums, if they are integers.
+    /// The sums of each part's weights, which bound the outputs of an integer layer. A layer of floats has none.
     pub fn magnitudes(&self) -> Result<Vec<Arc<Magnitudes>>> {
         let parts = self.lowerings[0].iter().filter(|_| self.whole.is_integer());
         parts.map(|part| part.filters.magnitudes()).collect()
@@ -60,12 +60,13 @@ impl Layer {
         let shape = &self.shape;
         let groups = self.groups;
         let cpu = self.isa.unwrap_or_else(Isa::best).require()?;
-        // Integers are exact, and so the same everywhere as it is.
+        // Integer sums are exact, so they are reproducible on any instruction set.
         let cpu = if self.reproducible && input.bytes() > 1 { cpu.reproducible() } else { cpu };
         let cpu = if input == Format::F64 { cpu.with_words::<f64>() } else { cpu };
         let weights = self.checked_weights()?;
         self.outline()?;
-        let (inner, kernel_size) = self.filter_shape();
+        let inner = self.inner_channels();
+        let kernel_size = self.kernel_size();
         ensure!(self.expected_batch > 0, "an expected batch of 0: it must be at least 1");
         self.check_precision(input)?;
         let outer = shape[0] / groups;
@@ -103,9 +104,16 @@ impl Layer {
         let whole = if self.transposed { whole } else { whole.padded_with(mode).absorbing() };
         let kernel = whole.lowered().kernel();
         let taps = whole.taps();
-        let (inner_step, tap) = if self.weight_layout == Layout::Nhwc { (1, inner) } else { (taps, 1) };
-        let [filter, channel] = if self.transposed { [inner_step, inner * taps] } else { [inner * taps, inner_step] };
-        let order = Order { group: outer * inner * taps, filter, channel, tap, kernel };
+        let are_channels_last = self.weight_layout == Layout::Nhwc;
+        let outer_step = inner * taps;
+        let inner_step = if are_channels_last { 1 } else { taps };
+        let order = Order {
+            group: outer * outer_step,
+            filter: if self.transposed { inner_step } else { outer_step },
+            channel: if self.transposed { outer_step } else { inner_step },
+            tap: if are_channels_last { inner } else { 1 },
+            kernel,
+        };
         let part = |problem: Problem, taps: [Taps; 3]| {
             let problem = problem.lowered();
             Ok(Part {
@@ -134,13 +142,14 @@ impl Layer {
         Ok(())
     }
 
-    /// The channels of one group that a row of the weights has, and the filter's size. The shape has been checked.
-    fn filter_shape(&self) -> (usize, &[usize]) {
-        let shape = &self.shape;
-        match self.weight_layout {
-            Layout::Nhwc => (shape[shape.len() - 1], &shape[1..shape.len() - 1]),
-            _ => (shape[1], &shape[2..]),
-        }
+    /// The channels of one group that a row of the weights has. The weights' shape must have been checked.
+    fn inner_channels(&self) -> usize {
+        if self.weight_layout == Layout::Nhwc { self.shape[self.shape.len() - 1] } else { self.shape[1] }
+    }
+
+    /// The filter's size along each spatial axis. The weights' shape must have been checked.
+    fn kernel_size(&self) -> &[usize] {
+        if self.weight_layout == Layout::Nhwc { &self.shape[1..self.shape.len() - 1] } else { &self.shape[2..] }
     }
 
     pub fn outline(&self) -> Result<Outline> {
@@ -149,7 +158,8 @@ impl Layer {
         let rows = self.shape[0];
         let side = if self.transposed { "input" } else { "output" };
         ensure!(groups > 0 && rows.is_multiple_of(groups), "{groups} groups do not divide {rows} {side} channels");
-        let (inner, kernel_size) = self.filter_shape();
+        let inner = self.inner_channels();
+        let kernel_size = self.kernel_size();
         let stage = &self.stage;
         let clamp = stage.double_clamp.unwrap_or(stage.clamp.map(f64::from));
         Ok(Outline {
@@ -169,7 +179,7 @@ impl Layer {
 
     pub fn output_size(&self, input_size: &[usize]) -> Result<Vec<usize>> {
         let outline = self.outline()?;
-        let axes = self.checked_axes(outline.input_channels, input_size, self.filter_shape().1)?;
+        let axes = self.checked_axes(outline.input_channels, input_size, self.kernel_size())?;
         Ok(axes[3 - outline.axes..].iter().map(|axis| axis.output).collect())
     }
 

@@ -19,7 +19,7 @@ pub struct InputCrop {
     before: usize,
 }
 
-/// The smallest range that holds them all.
+/// The smallest range that holds all the given ranges.
 pub fn hull<T: Ord>(ranges: impl Iterator<Item = Range<T>>) -> Option<Range<T>> {
     ranges.reduce(|all, one| all.start.min(one.start)..all.end.max(one.end))
 }
@@ -33,14 +33,16 @@ impl InputCrop {
         }
     }
 
-    /// What shows the positions that are `read`. It is never empty, even if they all lie in zero padding.
+    /// The crop that holds the positions that are `read`. It is never empty, even if they all lie in zero padding.
     pub fn new(problem: &Problem, axis: usize, read: Range<isize>, may_wrap: bool) -> InputCrop {
         let size = problem.axes[axis].input as isize;
         let start = read.start.clamp(0, size - 1);
         let seen = start as usize..read.end.clamp(start + 1, size) as usize;
         let Some(margins) = problem.margins else { return InputCrop { stored: seen.clone(), seen, before: 0 } };
-        let (before, stored) = (margins.before[axis] as isize, margins.stored[axis] as isize);
-        let (first, end) = (seen.start as isize - before, seen.end as isize - before);
+        let before = margins.before[axis] as isize;
+        let stored = margins.stored[axis] as isize;
+        let first = seen.start as isize - before;
+        let end = seen.end as isize - before;
         if margins.mode == PaddingMode::Circular {
             let first = first.rem_euclid(stored) as usize;
             let room = if may_wrap { stored as usize } else { stored as usize - first };
@@ -73,7 +75,9 @@ impl Problem {
     /// The problem of some `own` outputs alone, which reads only `inputs` and writes only the box of `outputs`.
     pub fn cropped(&self, outputs: &[Range<usize>; 3], own: &[Range<usize>; 3], inputs: &[InputCrop; 3]) -> Problem {
         let axes = std::array::from_fn(|index| {
-            let (axis, own, seen) = (self.axes[index], &own[index], &inputs[index].seen);
+            let axis = self.axes[index];
+            let own = &own[index];
+            let seen = &inputs[index].seen;
             Axis {
                 input: seen.len(),
                 output: own.len(),
@@ -93,7 +97,7 @@ impl Problem {
 }
 
 impl Placement {
-    /// That of the own outputs from `first` on, within a range of the layer's.
+    /// The placement of the own outputs from `first` on, within a range of the layer's.
     fn cropped(self, outputs: &Range<usize>, first: usize) -> Placement {
         let first = self.first + (first * self.step) as isize - outputs.start as isize;
         Placement { first, size: outputs.len(), ..self }

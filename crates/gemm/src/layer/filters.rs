@@ -6,7 +6,7 @@ use std::sync::Arc;
 use conv_pack::{Result, zeros};
 
 use super::cancel::Cancel;
-use super::originals::{Order, Originals, Taps, WeightBlock};
+use super::originals::{FilterChannel, Order, Originals, Taps, WeightBlock};
 use super::packings::{Keeping, Packings, Selection};
 use super::problem::Problem;
 use super::weights::Weights;
@@ -32,18 +32,20 @@ pub struct Filters<'a> {
 #[derive(Debug)]
 pub struct Magnitudes {
     pub sums: Vec<[f64; 2]>,
-    /// The columns of a group, how many phases they are, and the problem's [steps](Problem::column_steps).
+    /// The columns of a group, and how many phases they fall into.
     columns: usize,
     phases: usize,
-    steps: [usize; 2],
+    /// The columns from one phase to the next, and from one filter to the next.
+    phase_step: usize,
+    filter_step: usize,
 }
 
 impl Magnitudes {
-    /// Those of each phase of an output channel.
+    /// The two sums for each phase of an output channel.
     pub fn of_channel(&self, channel: usize) -> impl Iterator<Item = [f64; 2]> {
         let filters = self.columns / self.phases;
-        let first = channel / filters * self.columns + channel % filters * self.steps[1];
-        self.sums[first..].iter().step_by(self.steps[0]).take(self.phases).copied()
+        let first = channel / filters * self.columns + channel % filters * self.filter_step;
+        self.sums[first..].iter().step_by(self.phase_step).take(self.phases).copied()
     }
 }
 
@@ -67,17 +69,17 @@ impl<'a> Filters<'a> {
         self.originals.get(group, filter, channel, self.taps[tap])
     }
 
-    /// Every filter, as its group and its place in the group.
-    pub fn each(&self) -> impl Iterator<Item = (usize, usize)> + use<> {
+    /// The first channel of every filter.
+    pub fn each(&self) -> impl Iterator<Item = FilterChannel> + use<> {
         let Problem { groups, filters, .. } = self.problem;
-        (0..groups).flat_map(move |group| (0..filters).map(move |filter| (group, filter)))
+        (0..groups).flat_map(move |group| (0..filters).map(move |filter| FilterChannel::first(group, filter)))
     }
 
     /// Shows `visit` each filter's number among all, and its weights, channel after channel.
     pub fn visit(&self, mut visit: impl FnMut(usize, &[f64])) -> Result<()> {
         let mut weights = zeros(self.problem.channels * self.taps.len())?;
-        for (number, (group, filter)) in self.each().enumerate() {
-            self.originals.copy_taps([group, filter, 0], &mut weights);
+        for (number, filter) in self.each().enumerate() {
+            self.originals.copy_taps(filter, &mut weights);
             visit(number, &weights);
         }
         Ok(())
@@ -99,22 +101,24 @@ impl<'a> Filters<'a> {
         self.remembered(|| {
             let mut sums = zeros(self.problem.groups * self.problem.filters)?;
             self.visit(|number, weights| {
-                let [signed, magnitude] = [total(weights, |weight| weight), total(weights, f64::abs)];
+                let signed = total(weights, |weight| weight);
+                let magnitude = total(weights, f64::abs);
                 sums[number] = [(magnitude + signed) / 2.0, (magnitude - signed) / 2.0];
             })?;
             let problem = &self.problem;
-            Ok(Magnitudes { sums, columns: problem.filters, phases: problem.phases(), steps: problem.column_steps() })
+            let [phase_step, filter_step] = problem.column_steps();
+            Ok(Magnitudes { sums, columns: problem.filters, phases: problem.phases(), phase_step, filter_step })
         })
     }
 
     /// What `pack` makes of these weights, unless a plan has it for this type and variant. It must depend on no image size.
     pub fn packed<T: Any + Send + Sync>(&self, variant: &[usize], pack: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
-        self.packings.get_or_pack((self.selection(), variant), Keeping::WhileInUse, || self.unless_cancelled(pack))
+        self.packings.get_or_pack(self.selection(), variant, Keeping::WhileInUse, || self.unless_cancelled(pack))
     }
 
-    /// The same for something small, which the layer keeps.
+    /// What `find` makes of these weights. It is found once and kept as long as the layer, so it should be small.
     pub fn remembered<T: Any + Send + Sync>(&self, find: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
-        self.packings.get_or_pack((self.selection(), &[]), Keeping::Always, || self.unless_cancelled(find))
+        self.packings.get_or_pack(self.selection(), &[], Keeping::Always, || self.unless_cancelled(find))
     }
 
     fn unless_cancelled<T>(&self, make: impl FnOnce() -> Result<T>) -> Result<T> {
@@ -136,7 +140,9 @@ impl<'a> Filters<'a> {
 /// The sum of a term for each weight. Several sums side by side do not wait for each other.
 #[inline]
 pub fn total(weights: &[f64], term: impl Fn(f64) -> f64) -> f64 {
-    let (chunks, rest) = weights.as_chunks::<8>();
-    let sums = chunks.iter().fold([0.0; 8], |sums, chunk| std::array::from_fn(|lane| sums[lane] + term(chunk[lane])));
+    const LANES: usize = 8;
+    let (chunks, rest) = weights.as_chunks::<LANES>();
+    let sums =
+        chunks.iter().fold([0.0; LANES], |sums, chunk| std::array::from_fn(|lane| sums[lane] + term(chunk[lane])));
     sums.into_iter().chain(rest.iter().map(|&weight| term(weight))).sum()
 }

@@ -122,7 +122,8 @@ fn repeated<T: Real>(weights: &[T], shape: &[usize], wider: &[usize]) -> Result<
             |[old, new]: [usize; 2]| along.clone().map(move |[tap, covered]| [old * size + tap, new * wide + covered]);
         pairs = pairs.into_iter().flat_map(extended).collect();
     }
-    let [filters, channels] = [shape[0], shape[1]];
+    let filters = shape[0];
+    let channels = shape[1];
     let wide_taps = result.len() / (filters * channels);
     for (index, filter) in weights.chunks(weights.len() / (filters * channels)).enumerate() {
         let target = &mut result[(index % channels * filters + index / channels) * wide_taps..][..wide_taps];

@@ -41,12 +41,13 @@ impl Order {
         ((z * self.kernel[1] + y) * self.kernel[2] + x) * self.tap
     }
 
-    /// Those of all its places, in row-major order.
+    /// The offsets of all places in a box of taps, in row-major order.
     pub fn offsets(&self, taps: [Taps; 3]) -> Result<Vec<usize>> {
         let [depth, height, width] = taps.map(|taps| taps.count);
         let mut offsets = zeros(depth * height * width)?;
         for (line, offsets) in offsets.chunks_mut(width).enumerate() {
-            let (z, y) = (line / height, line % height);
+            let z = line / height;
+            let y = line % height;
             offsets.iter_mut().enumerate().for_each(|(x, offset)| *offset = self.offset(&taps, [z, y, x]));
         }
         Ok(offsets)
@@ -63,7 +64,22 @@ pub struct WeightBlock {
     pub per_word: usize,
 }
 
-/// It shares the weights with the layer, and keeps them alive.
+/// One input channel of one filter. Both are numbered within their group.
+#[derive(Clone, Copy)]
+pub struct FilterChannel {
+    pub group: usize,
+    pub filter: usize,
+    pub channel: usize,
+}
+
+impl FilterChannel {
+    /// The first channel of a filter.
+    pub fn first(group: usize, filter: usize) -> FilterChannel {
+        FilterChannel { group, filter, channel: 0 }
+    }
+}
+
+/// The weights of one problem, unpacked. They are shared with the layer, and outlive it if need be.
 #[derive(Debug)]
 pub struct Originals {
     weights: Weights,
@@ -140,7 +156,7 @@ impl Originals {
     /// The weight of the tap at this offset, less its zero point.
     #[inline]
     pub fn get(&self, group: usize, filter: usize, channel: usize, offset: usize) -> f64 {
-        let at = self.start(group, filter, channel) + offset;
+        let at = self.start(FilterChannel { group, filter, channel }) + offset;
         match &self.weights {
             Weights::Doubles(values) => values[at],
             Weights::Floats(values) => values[at].into(),
@@ -151,21 +167,21 @@ impl Originals {
 
     /// Copies some of a line of a filter, from the tap at this place on.
     #[inline]
-    pub fn copy_line<T: Real>(&self, [group, filter, channel]: [usize; 3], first: [usize; 3], to: &mut [T]) {
-        let start = self.start(group, filter, channel) + self.order.offset(&self.taps, first);
-        self.copy_spaced((group, filter), start, self.taps[2].step.wrapping_mul(self.order.tap as isize), to);
+    pub fn copy_line<T: Real>(&self, from: FilterChannel, first: [usize; 3], to: &mut [T]) {
+        let start = self.start(from) + self.order.offset(&self.taps, first);
+        self.copy_spaced(from, start, self.taps[2].step.wrapping_mul(self.order.tap as isize), to);
     }
 
     /// Copies the taps of one channel of a filter, or of as many channels as `to` has room for.
-    pub fn copy_taps(&self, [group, filter, first]: [usize; 3], to: &mut [f64]) {
+    pub fn copy_taps(&self, from: FilterChannel, to: &mut [f64]) {
         let [depth, height, width] = self.taps.map(|taps| taps.count);
         let is_dense = self.order.tap == 1 && self.order.kernel == [depth, height, width] && self.taps[2].step == 1;
         if is_dense && self.order.channel == depth * height * width {
-            return self.copy_spaced((group, filter), self.start(group, filter, first), 1, to);
+            return self.copy_spaced(from, self.start(from), 1, to);
         }
-        for (channel, taps) in (first..).zip(to.chunks_mut(depth * height * width)) {
+        for (channel, taps) in (from.channel..).zip(to.chunks_mut(depth * height * width)) {
             for (line, to) in taps.chunks_mut(width).enumerate() {
-                self.copy_line([group, filter, channel], [line / height, line % height, 0], to);
+                self.copy_line(FilterChannel { channel, ..from }, [line / height, line % height, 0], to);
             }
         }
     }
@@ -181,10 +197,15 @@ impl Originals {
     ) {
         macro_rules! copy {
             ($values:expr) => {{
-                let (values, step, within) = (&$values[..], self.order.channel, block.per_word - 1);
+                let values = &$values[..];
+                let step = self.order.channel;
+                // The bits of a channel's number that tell its place in a word.
+                let within = block.per_word - 1;
                 for (column, filter) in block.filters.clone().enumerate() {
-                    let from = &values[self.start(block.group, filter, block.channels.start) + offset..];
-                    let (to, zero) = (&mut to[column * block.per_word..], self.zero_point(block.group, filter));
+                    let first = FilterChannel { group: block.group, filter, channel: block.channels.start };
+                    let from = &values[self.start(first) + offset..];
+                    let to = &mut to[column * block.per_word..];
+                    let zero = self.zero_point(block.group, filter);
                     for channel in 0..block.channels.len() {
                         let weight = f64::from(from[channel * step]) - f64::from(zero);
                         to[(channel & !within) * block.width + (channel & within)] = convert(filter, weight);
@@ -201,19 +222,20 @@ impl Originals {
     }
 
     #[inline]
-    fn start(&self, group: usize, filter: usize, channel: usize) -> usize {
+    fn start(&self, FilterChannel { group, filter, channel }: FilterChannel) -> usize {
         group * self.order.group + self.starts[filter] + channel * self.order.channel
     }
 
+    /// Copies weights that lie `step` apart from `start` on, less the zero point of the filter that they belong to.
     #[inline]
-    fn copy_spaced<T: Real>(&self, (group, filter): (usize, usize), start: usize, step: isize, to: &mut [T]) {
+    fn copy_spaced<T: Real>(&self, owner: FilterChannel, start: usize, step: isize, to: &mut [T]) {
         fn copy<W: Copy, T>(from: &[W], start: usize, step: isize, to: &mut [T], convert: impl Fn(W) -> T) {
             match step {
                 1 => to.iter_mut().zip(&from[start..]).for_each(|(to, &weight)| *to = convert(weight)),
                 _ => (0..).zip(to).for_each(|(index, to)| *to = convert(from[start.wrapping_add_signed(index * step)])),
             }
         }
-        let zero = self.zero_point(group, filter);
+        let zero = self.zero_point(owner.group, owner.filter);
         let whole = |value: i32| T::nearest((value - zero).into());
         match &self.weights {
             Weights::Doubles(values) => copy(values, start, step, to, T::nearest),

@@ -18,15 +18,15 @@ pub struct Outline {
     pub axes: usize,
     /// The positions in a filter.
     pub taps: usize,
-    /// Whether it is a transposed convolution.
+    /// Whether the layer is a transposed convolution.
     pub is_transposed: bool,
-    /// Whether it has an activation or slopes.
+    /// Whether the layer has an activation or slopes.
     pub has_activation: bool,
-    /// Whether it has a clamp, as a ReLU is.
+    /// Whether the layer has a clamp, as a ReLU is.
     pub has_clamp: bool,
     /// Whether a run's residual is added after the activation and the clamp.
     pub takes_residual_last: bool,
-    /// Whether it allows only plain sums.
+    /// Whether the layer allows only plain sums.
     pub is_strict: bool,
     pub(super) weight_layout: Layout,
 }

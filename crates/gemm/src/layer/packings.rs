@@ -17,18 +17,25 @@ pub struct Selection {
 
 type Anything = dyn Any + Send + Sync;
 
-/// How long something stays.
+/// How long a packing is kept.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Keeping {
-    /// As long as the layer. It is for what is small, but takes a pass over the weights.
+    /// As long as the layer lives. This is for what is small, but takes a pass over the weights.
     Always,
     WhileInUse,
 }
 
+/// What tells the packings of a layer apart.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+struct Key {
+    type_id: TypeId,
+    part: Selection,
+    variant: Vec<usize>,
+}
+
 #[derive(Clone, Debug, Default)]
 struct Store {
-    /// By their type, by the part of the layer that they are for, and by their variant.
-    table: HashMap<(TypeId, Selection, Vec<usize>), Weak<Anything>>,
+    table: HashMap<Key, Weak<Anything>>,
     lasting: Vec<Arc<Anything>>,
 }
 
@@ -43,11 +50,12 @@ impl Packings {
     /// The packing of this type, part and variant, made by `pack` unless it is there already.
     pub fn get_or_pack<T: Any + Send + Sync>(
         &self,
-        (part, variant): (Selection, &[usize]),
+        part: Selection,
+        variant: &[usize],
         keeping: Keeping,
         pack: impl FnOnce() -> Result<T>,
     ) -> Result<Arc<T>> {
-        let key = (TypeId::of::<T>(), part, variant.to_vec());
+        let key = Key { type_id: TypeId::of::<T>(), part, variant: variant.to_vec() };
         if let Some(packing) = self.store().table.get(&key).and_then(|packing| packing.upgrade()?.downcast().ok()) {
             return Ok(packing);
         }
@@ -57,14 +65,16 @@ impl Packings {
         Ok(packing)
     }
 
-    fn insert(&self, key: (TypeId, Selection, Vec<usize>), packing: Arc<Anything>, keeping: Keeping) {
+    fn insert(&self, key: Key, packing: Arc<Anything>, keeping: Keeping) {
         let mut store = self.store();
         // Sweeping only when the table is full keeps the many parts of a transposed layer from taking quadratic time.
         if store.table.len() == store.table.capacity() {
             store.table.retain(|_, packing| packing.strong_count() > 0);
         }
         store.table.insert(key, Arc::downgrade(&packing));
-        store.lasting.extend((keeping == Keeping::Always).then_some(packing));
+        if keeping == Keeping::Always {
+            store.lasting.push(packing);
+        }
     }
 }
 

@@ -19,8 +19,10 @@ use super::problem::{Placement, Problem};
 
 /// More convolutions than this take longer to plan than to run.
 const MANY_PARTS: usize = 64;
-/// A bound on the memory that a plan needs for each, besides its weights.
+/// A bound on the memory that a plan needs for each convolution, besides its weights.
 const PART_BYTES: usize = 4096;
+/// Phases are not joined if that computes more than this many times the outputs along some axis.
+const MAX_WASTE: usize = 16;
 
 /// Gives the axes of a transposed layer their pad and output size.
 pub fn complete(mut axes: [Axis; 3], rank: usize, padding: &Padding, output_padding: &PerAxis) -> Result<[Axis; 3]> {
@@ -41,7 +43,8 @@ pub fn complete(mut axes: [Axis; 3], rank: usize, padding: &Padding, output_padd
             before.saturating_add(after) < whole,
             "pads {before} and {after} on axis {index} leave nothing of the {whole} outputs"
         );
-        (axis.output, axis.pad) = (whole - before - after, before as isize);
+        axis.output = whole - before - after;
+        axis.pad = before as isize;
         if input == 1 {
             // A single input has no stride. With one that is wide enough, each tap is a phase, and no product is wasted.
             axis.stride = whole.next_multiple_of(dilation);
@@ -66,7 +69,8 @@ struct Run {
 impl Run {
     /// `None` if the padding cuts all its outputs off.
     fn new(whole: &Axis, phases: Range<usize>) -> Option<Run> {
-        let (period, stride) = (period(whole), whole.stride as isize);
+        let period = period(whole);
+        let stride = whole.stride as isize;
         let count = (whole.kernel - phases.start).div_ceil(period);
         // Where a phase puts what the first input gives with its first tap.
         let origin = |phase: usize| (phase * whole.dilation) as isize - whole.pad;
@@ -90,7 +94,7 @@ impl Run {
         })
     }
 
-    /// The same without the first and last phases that the padding cuts off.
+    /// The run of some phases, without the first and last ones that the padding cuts off.
     fn trimmed(whole: &Axis, phases: Range<usize>) -> Option<Run> {
         let mut live = phases.filter(|&phase| Run::new(whole, phase..phase + 1).is_some());
         let first = live.next()?;
@@ -128,10 +132,13 @@ impl Phases {
 
     /// The divisions that are worth a look. The first is never ragged.
     pub fn choices(axes: &[Axis; 3]) -> Vec<Phases> {
-        let (apart, joined, ragged) = (Phases::apart(axes), Phases::joined(axes), Phases::ragged(axes));
+        let apart = Phases::apart(axes);
+        let joined = Phases::joined(axes);
+        let ragged = Phases::ragged(axes);
         // Joined phases also compute what the padding cuts off, which a wide dilation can make nearly all.
         let longest = |runs: &Vec<Run>| runs.iter().map(|run| run.axis.output).max().unwrap_or(0);
-        let wasteful = |phases: &Phases| (0..3).any(|axis| longest(&phases.0[axis]) > 16 * longest(&apart.0[axis]));
+        let wasteful =
+            |phases: &Phases| (0..3).any(|axis| longest(&phases.0[axis]) > MAX_WASTE * longest(&apart.0[axis]));
         let ragged = (ragged.len() < joined.len() && !wasteful(&ragged)).then_some(ragged);
         let mut choices = match apart.len() {
             parts if wasteful(&joined) || parts <= joined.len() => vec![apart],
@@ -148,7 +155,7 @@ impl Phases {
 
     /// The ordinary convolutions of a layer, and the taps of the first phase of each.
     pub fn parts(&self, whole: &Problem) -> Result<impl Iterator<Item = (Problem, [Taps; 3])>> {
-        // Their many small allocations could only abort.
+        // The parts' many small allocations would abort if they failed, so one large allocation is tried first.
         if Vec::<[u8; PART_BYTES]>::new().try_reserve_exact(self.len()).is_err() {
             return Err(Error::TooLarge(format!("cannot allocate memory for {} phases of the stride", self.len())));
         }

@@ -7,7 +7,7 @@ use conv_pack::{Error, Result};
 #[non_exhaustive]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub enum Precision {
-    /// Those of `f32`, or of `f64` in a layer of that type.
+    /// All the digits of `f32`, or of `f64` in a layer of that type.
     #[default]
     Full,
     /// Products may be made in 16-bit fixed point, where that is quicker. It needs no calibration.

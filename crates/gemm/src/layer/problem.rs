@@ -7,12 +7,14 @@ use crate::kernel::word::InputType;
 
 /// The most terms that a [long sum](Problem::has_long_sums) adds one by one.
 pub const PIECE_TERMS: usize = 512;
+/// A filter with more taps than this is large enough to have [long sums](Problem::has_long_sums).
+const MANY_TAPS: usize = 64;
 
 /// An ordinary convolution of one image, checked.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Problem {
     pub axes: [Axis; 3],
-    /// With these, the axes are those of an input that includes its padding, and has no other.
+    /// With margins, the axes are those of an input that includes its padding, and has no other.
     pub margins: Option<Margins>,
     pub placement: [Placement; 3],
     pub groups: usize,
@@ -46,7 +48,7 @@ pub struct Placement {
 }
 
 impl Placement {
-    /// That of a layer which is not transposed.
+    /// The placement of a layer that is not transposed.
     pub fn dense(axes: &[Axis; 3]) -> [Placement; 3] {
         axes.map(|axis| Placement { first: 0, step: 1, phases: 1, phase_step: 1, size: axis.output, short: 0 })
     }
@@ -60,11 +62,11 @@ impl Placement {
 }
 
 impl Problem {
-    /// The same problem with this in its padding, if it reads any.
+    /// This problem with its padding filled according to `mode`, if it reads any padding.
     pub fn padded_with(self, mode: PaddingMode) -> Problem {
         let end = |axis: &Axis| axis.position(axis.output - 1, axis.kernel - 1) + 1;
-        if mode == PaddingMode::Zeros || self.axes.iter().all(|axis| axis.pad == 0 && end(axis) <= axis.input as isize)
-        {
+        let stays_inside = |axis: &Axis| axis.pad == 0 && end(axis) <= axis.input as isize;
+        if mode == PaddingMode::Zeros || self.axes.iter().all(stays_inside) {
             return self;
         }
         let margins = Margins {
@@ -77,7 +79,7 @@ impl Problem {
         Problem { axes, margins: Some(margins), ..self }
     }
 
-    /// The problem by which all is decided that changes bits.
+    /// This problem on the model of a CPU that decides every choice which could change the output's bits.
     pub fn for_deciding(&self) -> Problem {
         Problem { cpu: self.cpu.deciding(), ..*self }
     }
@@ -107,7 +109,9 @@ impl Problem {
     /// Whether each pair of columns is the two phases of a filter that take turns along a line of the output.
     pub fn has_woven_phases(&self) -> bool {
         let Placement { step, phases, phase_step, .. } = self.placement[2];
-        [step, phases, phase_step] == [2, 2, 1] && self.column_steps()[0] == 1
+        let take_turns = step == 2 && phases == 2 && phase_step == 1;
+        let [columns_between_phases, _] = self.column_steps();
+        take_turns && columns_between_phases == 1
     }
 
     /// Whether some columns lack a tap.
@@ -116,10 +120,12 @@ impl Problem {
     }
 
     pub fn has_tap(&self, column: usize, mut tap: usize) -> bool {
-        let mut phase = column / self.column_steps()[0] % self.phases();
+        let [phase_step, _] = self.column_steps();
+        let mut phase = column / phase_step % self.phases();
         self.placement.iter().zip(self.kernel()).rev().all(|(along, taps)| {
             let is_there = !tap.is_multiple_of(taps) || phase % along.phases < along.phases - along.short;
-            (tap, phase) = (tap / taps, phase / along.phases);
+            tap /= taps;
+            phase /= along.phases;
             is_there
         })
     }
@@ -140,10 +146,10 @@ impl Problem {
         self.input.bytes() == 1
     }
 
-    /// Whether plain sums go piece by piece. Under a large filter the terms are often alike, and then every addition
-    /// rounds the same way.
+    /// Whether each output is added up from partial sums. Under a large filter the terms are often alike, and in a
+    /// single running sum every addition would then round the same way.
     pub fn has_long_sums(&self) -> bool {
-        !self.is_integer() && self.taps() > 64 && self.taps() * self.channels > PIECE_TERMS
+        !self.is_integer() && self.taps() > MANY_TAPS && self.taps() * self.channels > PIECE_TERMS
     }
 
     /// Whether its outputs are all of the layer's.
@@ -158,7 +164,7 @@ impl Problem {
         self.margins.is_none() && self.is_stored_as(wanted, channels)
     }
 
-    /// The same for a kernel that finds its own way through the margins.
+    /// [`lies_as`](Self::lies_as) for a kernel that finds its own way through the margins.
     pub fn is_stored_as(&self, wanted: InputType, channels: usize) -> bool {
         let stored = matches!(
             (wanted, self.input),
@@ -181,7 +187,7 @@ impl Problem {
         self.axes.iter().all(Axis::is_identity) && self.is_dense() && self.margins.is_none()
     }
 
-    /// The same problem, as one long line if it is point-wise.
+    /// This problem as one long line of pixels if it is point-wise, and otherwise unchanged.
     pub fn flattened(self) -> Problem {
         let axes = Axis::flattened(&self.axes);
         if self.is_point_wise() { Problem { axes, placement: Placement::dense(&axes), ..self } } else { self }

@@ -53,7 +53,8 @@ impl Quantization {
     /// A bound is not finite, or they are in the wrong order.
     pub fn from_range<T: Byte>(min: f32, max: f32) -> Result<Quantization> {
         ensure!(min.is_finite() && max.is_finite() && min <= max, "the range {min} to {max} is empty or not finite");
-        let (min, max) = (f64::from(min.min(0.0)), f64::from(max.max(0.0)));
+        let min = f64::from(min.min(0.0));
+        let max = f64::from(max.max(0.0));
         let scale = usable_scale((max - min) / 255.0);
         let zero = (-min / f64::from(scale)).round_ties_even().min(255.0) as i32;
         Ok(Quantization::new(scale, byte_range(T::FORMAT).start() + zero))
@@ -107,6 +108,7 @@ impl Quantization {
         let range = byte_range(format);
         let [min, max] = [range.start(), range.end()].map(|bound| (bound - self.zero_point) as f32);
         let [low, high] = clamp.map(|bound| (bound / self.scale).clamp(min, max).round_ties_even());
+        // The lower bound is repeated to fill a word: in both halves without the zero point, and in all bytes with it.
         let floor = (low as i32 & 0xffff).wrapping_mul(0x1_0001);
         let base = i32::from_le_bytes([(low as i32 + self.zero_point) as u8; 4]);
         Limits {
@@ -119,7 +121,7 @@ impl Quantization {
     }
 }
 
-/// All zeros can have any scale, but not 0.
+/// A scale as a normal f32. Values that are all zero would give a scale of 0, and get 1 instead.
 pub(crate) fn usable_scale(scale: f64) -> f32 {
     if scale == 0.0 { 1.0 } else { (scale as f32).max(f32::MIN_POSITIVE) }
 }

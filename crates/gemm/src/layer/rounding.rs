@@ -11,9 +11,12 @@ use super::quantization::{Quantization, check_scale, usable_scale};
 use super::stage::Bias;
 use super::weights::Weights;
 
+/// A scale keeps a filter's sums within this, which is half the range of i32.
+const SUM_LIMIT: f64 = (1 << 30) as f64;
+
 /// The scale of one filter's 8-bit weights. `reach` is what its sums must have room for, in steps of the input.
 pub fn weight_scale(largest_weight: f32, reach: f64) -> f32 {
-    usable_scale((f64::from(largest_weight) / 127.0).max(reach / f64::from(1 << 30)))
+    usable_scale((f64::from(largest_weight) / 127.0).max(reach / SUM_LIMIT))
 }
 
 impl Layer {

@@ -17,7 +17,7 @@ use super::problem::{Placement, Problem};
 const MAX_INTERLEAVED: usize = 16;
 
 impl Problem {
-    /// The same problem, with the axes marked that are worth absorbing. It is not part of a transposed layer.
+    /// This problem with the axes marked that are worth absorbing. It must not be part of a transposed layer.
     pub fn absorbing(self) -> Problem {
         let Some(first) = self.axes.iter().position(|axis| axis.kernel > 1) else { return self };
         let last = self.axes.iter().rposition(|axis| axis.kernel > 1).unwrap_or(first);
@@ -33,7 +33,9 @@ impl Problem {
             && self.axes[last].stride == 1
             && (last + 1..3).all(is_identity);
         let is_absorbed = |index: usize| {
-            index > first && is_identity(index) && (self.axes[index].input == 1 || index > last && interleaves)
+            let has_one_position = self.axes[index].input == 1;
+            let holds_signals = index > last && interleaves;
+            index > first && is_identity(index) && (has_one_position || holds_signals)
         };
         Problem { absorbed: [0, 1, 2].map(is_absorbed), ..self }
     }

@@ -3,12 +3,11 @@
 use std::sync::Arc;
 
 use conv_pack::cpu::{MAX_LANES, Scalar};
-use conv_pack::{Format, Result, ensure, zeros};
+use conv_pack::{Element, Format, Result, ensure, zeros};
 
 use super::filters::Magnitudes;
 use super::quantization::{Quantization, check_scale};
-use crate::kernel::finish::Activation;
-use crate::kernel::finish::{Epilogue, Finishing, Limits, Stages, as_written};
+use crate::kernel::finish::{Activation, Epilogue, Finishing, Limits, Stages, as_written};
 
 #[derive(Clone, Debug)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
@@ -17,6 +16,19 @@ pub enum Bias {
     Integer(Vec<i32>),
     /// The bits of f64, which no format rounds.
     Double(Vec<u64>),
+}
+
+/// The element types of a layer's tensors.
+#[derive(Clone, Copy, Debug)]
+pub struct Formats {
+    pub input: Format,
+    pub output: Format,
+}
+
+impl Formats {
+    pub fn of<X: Element, Y: Element>() -> Formats {
+        Formats { input: X::FORMAT, output: Y::FORMAT }
+    }
 }
 
 /// What the user asked to be done to the sums.
@@ -33,12 +45,13 @@ pub struct OutputStage {
     pub activation: Option<Activation>,
     #[cfg_attr(feature = "serde", serde(skip))]
     pub residual_last: bool,
-    /// For f64: what replaces the clamp, and the value of the activation.
+    /// In a layer of f64, the bounds that replace `clamp`.
     #[cfg_attr(feature = "serde", serde(skip))]
     pub double_clamp: Option<[f64; 2]>,
+    /// In a layer of f64, the slope or alpha of the activation.
     #[cfg_attr(feature = "serde", serde(skip))]
     pub double_parameter: Option<f64>,
-    /// In place of the activation.
+    /// The slopes of a PReLU, which take the place of the activation.
     #[cfg_attr(feature = "serde", serde(skip))]
     pub slopes: Option<Vec<f64>>,
 }
@@ -104,7 +117,7 @@ impl OutputStage {
     /// integer layer.
     pub fn epilogue(
         &self,
-        [input_format, output_format]: [Format; 2],
+        formats: Formats,
         channels: usize,
         input: Quantization,
         magnitudes: &[Arc<Magnitudes>],
@@ -120,8 +133,8 @@ impl OutputStage {
         };
         ensure!(given == channels, "the bias has {given} values, but there are {channels} output channels");
 
-        let integer = input_format.bytes() == 1;
-        let finishing = match output_format {
+        let integer = formats.input.bytes() == 1;
+        let finishing = match formats.output {
             Format::F32 if integer => Finishing::Dequantize,
             Format::F64 => Finishing::F64,
             Format::F32 => Finishing::F32,
@@ -131,7 +144,7 @@ impl OutputStage {
             Format::U8 | Format::I8 => Finishing::Requantize,
         };
         let limits = match finishing {
-            Finishing::Requantize => self.requantizing_limits(output_format, self.clamp)?,
+            Finishing::Requantize => self.requantizing_limits(formats.output, self.clamp)?,
             Finishing::I32 => {
                 ensure!(low.ceil() <= high.floor(), "the clamp from {low} to {high} holds no integer");
                 Limits::clamping(self.clamp.map(f64::from))
@@ -149,8 +162,8 @@ impl OutputStage {
             slopes: self.slopes.as_ref().map_or(Ok(Vec::new()), |slopes| slope_table(slopes, channels, finishing))?,
         };
         if integer {
-            input.check("the input", input_format)?;
-            self.fill_integer_terms(&mut epilogue, input.scale, input.bytes(input_format).zero(), magnitudes)?;
+            input.check("the input", formats.input)?;
+            self.fill_integer_terms(&mut epilogue, input.scale, input.bytes(formats.input).zero(), magnitudes)?;
             return Ok(epilogue);
         }
         for channel in 0..channels {
@@ -188,8 +201,13 @@ impl OutputStage {
                 Some(Limits { low, high, ..limits })
             }
         };
-        let (parameter, has_slopes) = (parameter.unwrap_or_default(), self.slopes.is_some());
-        Ok(Stages { activation: self.activation, parameter, has_slopes, unit, before_residual })
+        Ok(Stages {
+            activation: self.activation,
+            parameter: parameter.unwrap_or_default(),
+            has_slopes: self.slopes.is_some(),
+            unit,
+            before_residual,
+        })
     }
 
     fn fill_integer_terms(
@@ -199,9 +217,12 @@ impl OutputStage {
         input_zero: u8,
         magnitudes: &[Arc<Magnitudes>],
     ) -> Result<()> {
-        let (count, channels) = (self.weight_scales.len(), epilogue.bias.len() / size_of::<i32>() - MAX_LANES);
+        let count = self.weight_scales.len();
+        let channels = epilogue.bias.len() / size_of::<i32>() - MAX_LANES;
         ensure!([1, channels].contains(&count), "{count} weight scales: give 1, or {channels} for the output channels");
-        let (below, above) = (f64::from(input_zero), f64::from(255 - input_zero));
+        // How far an input can lie from its zero point, on either side.
+        let below = f64::from(input_zero);
+        let above = f64::from(255 - input_zero);
         for (channel, &weight_scale) in self.weight_scales.iter().cycle().take(channels).enumerate() {
             check_scale("the weight", weight_scale)?;
             let unit = input_scale * weight_scale;
@@ -217,7 +238,8 @@ impl OutputStage {
                 Some(Bias::Double(_)) | None => 0.0,
             };
             for [up, down] in magnitudes.iter().flat_map(|part| part.of_channel(channel)).chain([[0.0; 2]]) {
-                let (least, most) = (bias - below * up - above * down, bias + above * up + below * down);
+                let least = bias - below * up - above * down;
+                let most = bias + above * up + below * down;
                 ensure!(
                     least >= i32::MIN.into() && most <= i32::MAX.into(),
                     "the sums of output channel {channel} could overflow 32 bits: \
@@ -231,7 +253,8 @@ impl OutputStage {
     }
 
     fn requantizing_limits(&self, format: Format, clamp: [f32; 2]) -> Result<Limits> {
-        let (output, residual) = (self.output, self.residual.unwrap_or(self.output));
+        let output = self.output;
+        let residual = self.residual.unwrap_or(self.output);
         output.check("the output", format)?;
         residual.check("the residual", format)?;
         let residual_scale = residual.scale / output.scale;

@@ -31,11 +31,12 @@ const APART_HANDICAP: f64 = 0.1;
 pub struct Choice<'a> {
     pub candidate: Box<dyn Candidate>,
     pub parts: &'a [Part<'a>],
-    /// For the expected batch.
+    /// The work for the expected batch, and the cycles that it takes.
     pub counts: Counts,
     pub cycles: f64,
-    /// The cycles with the handicap, by which it is ranked.
+    /// The cycles with the handicap, by which the choice is ranked.
     score: f64,
+    /// The candidate's place among all, which breaks ties.
     place: usize,
 }
 
@@ -49,13 +50,14 @@ impl Choice<'_> {
         format!("{}{phases}", self.candidate)
     }
 
-    /// Why the weights rule it out, if they do.
+    /// Why the weights rule this choice out, if they do.
     fn objection(&self) -> Result<Option<Refusal>> {
         self.parts.iter().find_map(|part| self.candidate.objection(part).transpose()).transpose()
     }
 }
 
-/// Tells the size of its transformed weights, which is 0 for a candidate without a transform.
+/// Checks a candidate against the layer's shape and options, and gives the bytes of its transformed weights. Without a
+/// transform, that is 0.
 fn check(layer: &Layer, candidate: &dyn Candidate, problems: &[Problem]) -> Result<f64, Refusal> {
     problems.iter().try_for_each(|problem| candidate.check(problem))?;
     Refusal::Strict.unless(!layer.strict || candidate.is_plain())?;
@@ -75,7 +77,7 @@ fn score(cycles: f64, handicap: f64, bytes: f64) -> f64 {
 struct Waiting {
     candidate: Box<dyn Candidate>,
     lowering: usize,
-    /// Its place among all candidates, which breaks ties.
+    /// The candidate's place among all, which breaks ties.
     place: usize,
     handicap: f64,
     least_score: f64,
@@ -88,7 +90,7 @@ struct Waiting {
 struct Ranking<'a, 'b> {
     layer: &'b Layer,
     checked: &'a Checked<'a>,
-    /// The problems of each lowering, as they are decided by.
+    /// The problems of each lowering, on the [CPU that decides](Problem::for_deciding).
     problems: Vec<Vec<Problem>>,
     /// Both lists end with the cheapest.
     waiting: Vec<Waiting>,

@@ -17,15 +17,20 @@ const PERMUTED_LOADS: f64 = 2.5;
 const ZIPPED_LINES: f64 = 1.5;
 /// The share of its own work that a vector has in a pair.
 const IN_A_PAIR: f64 = 0.75;
+/// A CPU with at most this many vector registers cannot keep permuted floats in them.
+const FEW_REGISTERS: usize = 16;
+/// At most this many vectors share the work of one table of addresses.
+const VECTORS_PER_TABLE: usize = 32;
 
-/// For one image.
+/// The work for one image.
 pub fn counts(problem: &Problem) -> Counts {
     let lanes = Lanes::of(problem.cpu, groups(problem, Word::Bytes)).expect(NARROW);
-    let ([planes, height, width], [deep, down, across]) = (problem.output_size(), &problem.axes);
+    let [planes, height, width] = problem.output_size();
+    let [deep, down, across] = &problem.axes;
     let loads = Slide::of_line(across).iter().map(|slide| slide.inputs() + slide.taps).sum::<usize>() as f64;
     let words = lanes.words as f64;
     let spare_registers = !problem.is_integer() || problem.cpu.byte_products.suit_all_weights();
-    let reloads_floats = !problem.is_integer() && lanes.fetch() == PERMUTED && problem.cpu.registers <= 16;
+    let reloads_floats = !problem.is_integer() && lanes.fetch() == PERMUTED && problem.cpu.registers <= FEW_REGISTERS;
     let sliding_loads = match spare_registers {
         _ if reloads_floats => loads * words * PERMUTED_LOADS,
         true => loads * (1.0 + RELOADED * (words - 1.0)),
@@ -37,7 +42,7 @@ pub fn counts(problem: &Problem) -> Counts {
     let tables = (down.kernel as f64 / height as f64 + 1.0 / BAND as f64).min(1.0);
     let line = Counts {
         sliding_loads: share * sliding_loads,
-        sliding_addresses: tables * loads / lanes.vectors.min(32) as f64
+        sliding_addresses: tables * loads / lanes.vectors.min(VECTORS_PER_TABLE) as f64
             * (2.0 * PIXELS as f64 / width as f64).min(1.0),
         ..multiplies(lanes.word, words * (PIXELS * across.kernel) as f64)
     };
@@ -49,7 +54,12 @@ pub fn counts(problem: &Problem) -> Counts {
     let vectors_copied = if lanes.copies_stacks() { PIXELS as f64 } else { 0.0 };
     let tile = Counts { vectors_copied, ..line.times(lines) };
     let tiles = planes as f64 * height as f64 * width.div_ceil(PIXELS) as f64 * lanes.vectors as f64;
-    let [channels, filters] = [problem.channels, problem.filters].map(|count| count * problem.groups);
-    Counts { tasks: planes as f64, ..tile.times(tiles) }
-        + copies(&Problem { groups: 1, channels, filters, ..*problem }, f64::from(!in_place(problem, &lanes)), false)
+    let as_one_group = Problem {
+        groups: 1,
+        channels: problem.channels * problem.groups,
+        filters: problem.filters * problem.groups,
+        ..*problem
+    };
+    let input_copies = f64::from(!in_place(problem, &lanes));
+    Counts { tasks: planes as f64, ..tile.times(tiles) } + copies(&as_one_group, input_copies, false)
 }

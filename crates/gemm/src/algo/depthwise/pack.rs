@@ -13,6 +13,7 @@ use crate::algo::packing::fit_bytes;
 use crate::kernel::depthwise::{Groups, Lanes};
 use crate::kernel::word::Word;
 use crate::layer::check::Part;
+use crate::layer::originals::FilterChannel;
 use crate::layer::problem::Problem;
 
 pub const NARROW: &str = "the candidate has checked that the groups are narrow";
@@ -34,10 +35,19 @@ pub fn groups(problem: &Problem, integers: Word) -> Groups {
 #[derive(Debug)]
 pub struct LaneWeights {
     pub words: Buffer,
-    /// The narrowest integers that they fit.
+    /// The narrowest integers that the weights fit.
     pub integers: Word,
     /// Whether leaving out a tap is the same as multiplying it by zero.
     pub finite: bool,
+}
+
+/// Where one weight of a filter lies in that filter's lane.
+#[derive(Clone, Copy, bytemuck::Zeroable)]
+struct Place {
+    /// The words from the lane's first word.
+    word: usize,
+    /// The bit of that word at which an integer starts.
+    bit: usize,
 }
 
 impl LaneWeights {
@@ -52,9 +62,12 @@ impl LaneWeights {
         }
         let integers = if are_bytes { Word::Bytes } else { Word::Shorts };
         let lanes = Lanes::of(problem.cpu, groups(problem, integers)).expect(NARROW);
-        let ([_, height, width], Lanes { stacked, rows, .. }) = (problem.kernel(), lanes);
+        let [_, height, width] = problem.kernel();
+        let Lanes { stacked, rows, .. } = lanes;
         // Stacks end on the filter's last line.
-        let (above, bits) = (height.next_multiple_of(stacked) - height, 32 / lanes.word_channels.max(stacked).max(2));
+        let above = height.next_multiple_of(stacked) - height;
+        // An integer weight takes a half or a quarter of a word.
+        let bits = u32::BITS as usize / lanes.word_channels.max(stacked).max(2);
         let len = checked_product("the weights", &[lanes.vectors, rows, lanes.lanes])?;
         let mut buffer = Buffer::zeros::<u8>(len * problem.cpu.word_bytes)?;
         let first_column = |vector: usize| {
@@ -62,29 +75,33 @@ impl LaneWeights {
         };
         let own_lanes =
             |vector: usize| (first_column(vector)..problem.groups * problem.filters).take(lanes.columns).enumerate();
-        // For each weight of a filter: its word from the lane's first, and the bit there at which an integer starts.
-        let mut places = zeros::<[usize; 2]>(problem.channels * problem.taps())?;
+        let mut places = zeros::<Place>(problem.channels * problem.taps())?;
         for (index, place) in places.iter_mut().enumerate() {
-            let (channel, tap) = (index / problem.taps(), index % problem.taps());
+            let channel = index / problem.taps();
+            let tap = index % problem.taps();
             let line = tap / width + above;
             let row = (line / stacked * width + tap % width) * lanes.words + channel / lanes.word_channels;
-            *place = [row * lanes.lanes, (channel % lanes.word_channels + stacked - 1 - line % stacked) * bits];
+            let place_in_word = channel % lanes.word_channels + stacked - 1 - line % stacked;
+            *place = Place { word: row * lanes.lanes, bit: place_in_word * bits };
         }
         let mut weights = zeros(places.len())?;
         for (vector, (lane, column)) in
             (0..lanes.vectors).flat_map(|vector| own_lanes(vector).map(move |own| (vector, own)))
         {
-            filters.originals.copy_taps([column / problem.filters, column % problem.filters, 0], &mut weights);
-            let (first, placed) = (vector * rows * lanes.lanes + lane, places.iter().zip(&weights));
+            let filter = FilterChannel::first(column / problem.filters, column % problem.filters);
+            filters.originals.copy_taps(filter, &mut weights);
+            let first = vector * rows * lanes.lanes + lane;
+            let placed = places.iter().zip(&weights);
             if problem.cpu.has_doubles() {
                 let words = &mut buffer.as_mut_slice()[first..];
-                placed.for_each(|(&[word, _], &weight)| words[word] = weight);
+                placed.for_each(|(place, &weight)| words[place.word] = weight);
             } else if !problem.is_integer() {
                 let words = &mut buffer.as_mut_slice()[first..];
-                placed.for_each(|(&[word, _], &weight)| words[word] = weight as f32);
+                placed.for_each(|(place, &weight)| words[place.word] = weight as f32);
             } else {
-                let (words, sum) = (&mut buffer.as_mut_slice::<u32>()[first..], (rows - 1) * lanes.lanes);
-                for (&[word, bit], &weight) in placed {
+                let words = &mut buffer.as_mut_slice::<u32>()[first..];
+                let sum = (rows - 1) * lanes.lanes;
+                for (&Place { word, bit }, &weight) in placed {
                     words[word] |= (weight as i32 as u32 & ((1 << bits) - 1)) << bit;
                     words[sum] = words[sum].wrapping_add_signed(weight as i32);
                 }

@@ -21,9 +21,11 @@ use crate::layer::problem::{PIECE_TERMS, Problem};
 const COPY_BYTES: usize = 1 << 20;
 /// Rows of weights in a task, which stay in the second-level cache. Long stretches of each pixel are read fastest.
 const WEIGHT_ROWS: usize = 4096;
-/// The vectors of a task that copies its input, and the tiles of all vectors of any task.
-const COPIED_VECTORS: usize = 8;
+/// The most tiles of a task, over all its vectors.
 const TILES: usize = 1024;
+/// The most vectors of a task that copies its input, and of one that reads it in place.
+const COPIED_VECTORS: usize = 8;
+const UNCOPIED_VECTORS: usize = TILES / 4;
 
 #[derive(Debug)]
 pub struct Depthwise {
@@ -33,6 +35,16 @@ pub struct Depthwise {
     /// The largest block, with its width in tiles, and the most vectors of a task.
     extent: [usize; 4],
     vectors: usize,
+}
+
+struct Buffers<'a> {
+    /// The addresses of one tile's inputs.
+    table: Table<'a>,
+    /// One pixel of padding.
+    padding: &'a mut [u8],
+    window: &'a mut [u8],
+    stacks: &'a mut [u8],
+    sums: &'a mut [u8],
 }
 
 /// The kernel reads integers as the bytes that they are, and widens them itself.
@@ -51,23 +63,32 @@ fn in_pixels([images, depth, height, tiles]: [usize; 4]) -> [usize; 4] {
     [images, depth, height, tiles * PIXELS]
 }
 
-/// The bytes from pixel to pixel in a window, and in stacks.
-fn pitches(lanes: &Lanes, vectors: usize) -> [usize; 2] {
-    [lanes.most_loaded(vectors) * lanes.word_bytes, 4 * lanes.lanes * vectors].map(spread_pitch)
+/// The bytes from pixel to pixel in a window.
+fn window_pitch(lanes: &Lanes, vectors: usize) -> usize {
+    spread_pitch(lanes.most_loaded(vectors) * lanes.word_bytes)
 }
 
-/// The window of a block, and its stacks.
-fn copy_bytes(problem: &Problem, lanes: &Lanes, extent: [usize; 4], vectors: usize) -> [usize; 2] {
-    let (extent, [window_pitch, stack_pitch]) = (in_pixels(extent), pitches(lanes, vectors));
-    let pixels = if in_place(problem, lanes) { 0 } else { problem.window_pixels(extent) };
-    let stacks = if lanes.copies_stacks() { stack_bytes(&problem.axes, extent[2], extent[3], stack_pitch) } else { 0 };
-    [pixels.saturating_mul(window_pitch), stacks]
+/// The bytes from pixel to pixel in stacks.
+fn stack_pitch(lanes: &Lanes, vectors: usize) -> usize {
+    spread_pitch(size_of::<u32>() * lanes.lanes * vectors)
+}
+
+/// The memory for the window of a block whose width is given in tiles.
+fn window_bytes(problem: &Problem, lanes: &Lanes, extent: [usize; 4], vectors: usize) -> usize {
+    let pixels = if in_place(problem, lanes) { 0 } else { problem.window_pixels(in_pixels(extent)) };
+    pixels.saturating_mul(window_pitch(lanes, vectors))
+}
+
+/// The memory for the stacks of a block whose width is given in tiles.
+fn stacks_bytes(problem: &Problem, lanes: &Lanes, extent: [usize; 4], vectors: usize) -> usize {
+    let [_, _, height, width] = in_pixels(extent);
+    if lanes.copies_stacks() { stack_bytes(&problem.axes, height, width, stack_pitch(lanes, vectors)) } else { 0 }
 }
 
 /// Whether the copies of a block, whose width is given in tiles, stay within their bound.
 pub fn fits(problem: &Problem, lanes: &Lanes, extent: [usize; 4], vectors: usize) -> bool {
-    let [window, stacks] = copy_bytes(problem, lanes, extent, vectors);
-    window.saturating_add(stacks) <= COPY_BYTES
+    let window = window_bytes(problem, lanes, extent, vectors);
+    window.saturating_add(stacks_bytes(problem, lanes, extent, vectors)) <= COPY_BYTES
 }
 
 impl Depthwise {
@@ -77,12 +98,14 @@ impl Depthwise {
 
     fn with_weights(problem: &Problem, weights: Arc<LaneWeights>) -> Depthwise {
         let problem = problem.flattened();
-        let piece_terms = problem.has_long_sums().then_some(PIECE_TERMS);
-        let slider = Slider::new(problem.cpu, groups(&problem, weights.integers), piece_terms).expect(NARROW);
-        let (lanes, [_, height, width]) = (slider.lanes(), problem.output_size());
+        let partial_sum_terms = problem.has_long_sums().then_some(PIECE_TERMS);
+        let slider = Slider::new(problem.cpu, groups(&problem, weights.integers), partial_sum_terms).expect(NARROW);
+        let lanes = slider.lanes();
+        let [_, height, width] = problem.output_size();
         let copies = !in_place(&problem, lanes) || lanes.copies_stacks();
-        let most =
-            (WEIGHT_ROWS / lanes.rows).clamp(1, if copies { COPIED_VECTORS } else { TILES / 4 }).min(lanes.vectors);
+        let most = (WEIGHT_ROWS / lanes.rows)
+            .clamp(1, if copies { COPIED_VECTORS } else { UNCOPIED_VECTORS })
+            .min(lanes.vectors);
         let vectors = (1..=most).rev().find(|&vectors| fits(&problem, lanes, [1; 4], vectors)).unwrap_or(1);
         let extent = largest_box([1, 1, height, width.div_ceil(PIXELS)], [0, 0, 1, 4], |extent| {
             extent[2].saturating_mul(extent[3] * vectors) <= TILES && fits(&problem, lanes, extent, vectors)
@@ -91,9 +114,11 @@ impl Depthwise {
     }
 
     /// How many of a block's lines need no copy. If a pixel is shorter than a vector, a load goes on into the next ones.
-    /// That does no harm, except at the end of the input.
+    /// Such a load does no harm, except at the end of the input.
     fn lines_in_place(&self, tensor: &Tensor<'_>, block: &OutputBox) -> usize {
-        let (problem, lanes, height) = (&self.problem, self.slider.lanes(), block.along[1].len());
+        let problem = &self.problem;
+        let lanes = self.slider.lanes();
+        let height = block.along[1].len();
         if in_place(problem, lanes) {
             return height;
         }
@@ -118,20 +143,19 @@ impl Depthwise {
         spread_pitch((words * word_bytes).next_multiple_of(LINE)) / word_bytes
     }
 
-    /// The table of a tile; a pixel of padding, the window and the stacks; and the sums.
-    fn buffers<'a>(&self, scratch: &mut Scratch<'a>) -> (Table<'a>, [&'a mut [u8]; 3], &'a mut [u8]) {
+    fn buffers<'a>(&self, scratch: &mut Scratch<'a>) -> Buffers<'a> {
+        let Depthwise { ref problem, extent, vectors, .. } = *self;
         let lanes = self.slider.lanes();
         let TableSize { slides, inputs } = self.slider.table_size();
         let table = Table { slides: scratch.take(slides), inputs: scratch.take(inputs), skips: false };
-        let [window, stacks] = copy_bytes(&self.problem, lanes, self.extent, self.vectors);
-        let copies = [pitches(lanes, self.vectors)[0], window, stacks].map(|bytes| scratch.take(bytes));
-        (
+        let pixels: usize = in_pixels(extent).iter().product();
+        Buffers {
             table,
-            copies,
-            scratch.take(
-                in_pixels(self.extent).iter().product::<usize>() * self.sums_pitch() * self.problem.cpu.word_bytes,
-            ),
-        )
+            padding: scratch.take(window_pitch(lanes, vectors)),
+            window: scratch.take(window_bytes(problem, lanes, extent, vectors)),
+            stacks: scratch.take(stacks_bytes(problem, lanes, extent, vectors)),
+            sums: scratch.take(pixels * self.sums_pitch() * problem.cpu.word_bytes),
+        }
     }
 }
 
@@ -167,12 +191,15 @@ impl Runner for Depthwise {
     }
 
     fn run(&self, input: &Input<'_>, scratch: &mut Scratch<'_>, tasks: &mut dyn Iterator<Item = Task<'_>>) {
-        let (problem, lanes) = (&self.problem, self.slider.lanes());
-        let (mut table, [padding, window, stacks], sums) = self.buffers(scratch);
+        let problem = &self.problem;
+        let lanes = self.slider.lanes();
+        let Buffers { mut table, padding, window, stacks, sums } = self.buffers(scratch);
         let tensor = input.tensor(problem, stored_type(problem, lanes));
         let margins = problem.margins.as_ref().filter(|_| in_place(problem, lanes));
         let mut reader = Reader::new(if margins.is_some() { tensor.without_margins() } else { tensor }, window);
-        let (zero, [window_pitch, stack_pitch]) = (tensor.conversion.padding(), pitches(lanes, self.vectors));
+        let window_pitch = window_pitch(lanes, self.vectors);
+        let stack_pitch = stack_pitch(lanes, self.vectors);
+        let zero = tensor.conversion.padding();
         padding.fill(zero);
         table.skips = self.weights.finite && zero == 0 && !lanes.zipped;
         for task in tasks {
@@ -182,7 +209,8 @@ impl Runner for Depthwise {
             let channels = words.start * lanes.word_channels..words.end.min(lanes.all_words) * lanes.word_channels;
             let weights =
                 &self.weights.words.as_slice()[vectors.start * lanes.rows * lanes.lanes * problem.cpu.word_bytes..];
-            let (uncopied, height) = (self.lines_in_place(&tensor, task.block()), task.block().along[1].len());
+            let uncopied = self.lines_in_place(&tensor, task.block());
+            let height = task.block().along[1].len();
             for (lines, pitch) in [(0..uncopied, None), (uncopied..height, Some(window_pitch))] {
                 if lines.is_empty() {
                     continue;

@@ -6,7 +6,8 @@ use conv_pack::cpu::{Counts, LINE};
 use super::sizes::Grid;
 use super::tiles::{InLanes, Tiles};
 use crate::algo::counting::{
-    IN_A_PLANE, TILE_STEPS, copies, far_share, pixels_read, product_row, vectors, weight_reads,
+    IN_A_PLANE, LONE_STORE_MOVES, ProductRow, TILE_STEPS, copies, far_share, pixel_pitch, pixels_read, vectors,
+    weight_reads,
 };
 use crate::algo::guard::PassCosts;
 use crate::kernel::fft::radices;
@@ -21,9 +22,9 @@ const NEAR_BYTES: f64 = 64e3;
 /// vector takes some more, whatever its width.
 const MIXING_STEPS: f64 = 5.0;
 const MIXED_VECTOR_STEPS: f64 = 28.0;
-/// Of a block's lines of this size, half are as far away as other programs push them. A byte there costs the same at any
-/// width of the vectors: as much as moving this many elements.
+/// Of a block's lines of this size, half have been pushed out of the last cache by the time they are read.
 const DISTANT_BLOCK_BYTES: f64 = 12e6;
+/// Fetching one byte of those lines takes as long as moving this many elements, at any width of the vectors.
 const DISTANT_MOVES: f64 = 0.75;
 /// In an image of this size, half of a tile's lines wait for memory, each as long as starting this many takes.
 const DISTANT_IMAGE_BYTES: f64 = 6e6;
@@ -39,16 +40,50 @@ const SPARED_SHARE: f64 = 0.6;
 const FURTHER_PASS: f64 = 1.1;
 /// With pixels in the lanes, plain sums compute about this many outputs around a stretch of those that are wanted.
 const WASTED_PIXELS: f64 = 48.0;
+/// The words of a *bunch* of lines, which one call transforms together: as many f32 as fit the first-level cache.
+const BUNCH_WORDS: f64 = 4096.0;
+/// The words of the columns that one call transforms together: a third of a bunch, since each takes three in the cache.
+const COLUMN_CALL_WORDS: f64 = 1365.0;
+/// Up to this many channels of a pixel are copied one by one.
+const FEW_CHANNELS: usize = 4;
+/// The real numbers in a complex one.
+const COMPLEX: f64 = 2.0;
 
-/// For each complex vector of a transform whose points take `bytes`.
-fn steps(sizes: &[usize], bytes: usize) -> (Counts, f64) {
-    let levels = |radix: usize| [0.0, 0.0, 1.0, 1.6, 2.0, 2.8, 2.6, 0.0, 3.0][radix] + PASS_LEVELS;
-    let radices = sizes.iter().flat_map(|&size| radices(size));
-    let (fft_steps, bytes) = (radices.clone().map(levels).sum::<f64>(), bytes as f64);
-    let far_fft_steps = fft_steps * bytes * bytes / (bytes * bytes + NEAR_BYTES * NEAR_BYTES);
-    (Counts { fft_steps, far_fft_steps, ..Counts::default() }, radices.count() as f64)
+/// The levels of radix-2 butterflies that the arithmetic of a pass is worth: about the logarithm of its radix.
+fn butterfly_levels(radix: usize) -> f64 {
+    match radix {
+        2 => 1.0,
+        3 => 1.6,
+        4 => 2.0,
+        5 => 2.8,
+        6 => 2.6,
+        8 => 3.0,
+        _ => unreachable!("no pass has radix {radix}"),
+    }
 }
 
+/// The cost of a transform along some axes.
+struct Transform {
+    /// The work for each complex vector.
+    per_vector: Counts,
+    passes: f64,
+}
+
+impl Transform {
+    /// A transform with these sizes, whose points take `bytes`.
+    fn new(sizes: &[usize], bytes: usize) -> Transform {
+        let radices = sizes.iter().flat_map(|&size| radices(size));
+        let fft_steps: f64 = radices.clone().map(|radix| butterfly_levels(radix) + PASS_LEVELS).sum();
+        let bytes = bytes as f64;
+        let far_fft_steps = fft_steps * bytes * bytes / (bytes * bytes + NEAR_BYTES * NEAR_BYTES);
+        Transform {
+            per_vector: Counts { fft_steps, far_fft_steps, ..Counts::default() },
+            passes: radices.count() as f64,
+        }
+    }
+}
+
+/// The share of so many words that waits for memory, if it is a half at `half_bytes`.
 fn distant_share(problem: &Problem, words: usize, half_bytes: f64) -> f64 {
     let bytes = problem.cpu.word_bytes as f64 * words as f64;
     bytes * bytes / (bytes * bytes + half_bytes * half_bytes)
@@ -56,33 +91,36 @@ fn distant_share(problem: &Problem, words: usize, half_bytes: f64) -> f64 {
 
 /// Whether the pixels of a channel lie side by side, in a tensor with so many in a group.
 fn is_planar(problem: &Problem, channels: usize) -> bool {
-    problem.layout == Layout::Nchw || problem.groups * channels == 1
+    pixel_pitch(problem, channels) == 1
 }
 
 /// The moves that an image's outputs take if pixels lie in the lanes, but not side by side in the output.
 fn scattered_outputs(problem: &Problem) -> f64 {
     let are_scattered = !is_planar(problem, problem.filters) || problem.placement[2].step > 1;
-    2.0 * f64::from(are_scattered) * problem.groups as f64 * (problem.filters * problem.output_pixels()) as f64
+    LONE_STORE_MOVES
+        * f64::from(are_scattered)
+        * problem.groups as f64
+        * (problem.filters * problem.output_pixels()) as f64
 }
 
 pub fn counts(tiles: &Tiles, batch: usize) -> Counts {
-    let (problem @ Problem { groups, channels, filters, .. }, [deep, down, across]) =
-        (&tiles.problem, tiles.tiling.along());
+    let problem @ Problem { groups, channels, filters, .. } = &tiles.problem;
+    let [deep, down, across] = tiles.tiling.along();
     let [depth, height, _] = tiles.tiling.points();
     let frequencies = tiles.frequencies() as f64;
-    let [pieces, rounds, lines] =
-        [tiles.tiling.pieces(), tiles.rounds().len(), tiles.lines()].map(|count| count as f64);
+    let pieces = tiles.tiling.pieces() as f64;
+    let rounds = tiles.rounds().len() as f64;
+    let lines = tiles.lines() as f64;
     let count = batch as f64 * tiles.tiling.used() as f64;
     let units = (count / tiles.unit_tiles() as f64).ceil();
     let block = units.min(tiles.block_units as f64);
-    // What a unit does for each group, or bundle of groups.
-    let (sets, column_words) = match tiles.in_lanes {
-        InLanes::Groups => (groups.div_ceil(tiles.width), tiles.width),
-        _ => (*groups, filters * tiles.filter_words()),
-    };
+    // A unit does its work once for each *set*: a group, or a bundle of groups.
+    let has_groups_in_lanes = tiles.in_lanes == InLanes::Groups;
+    let sets = if has_groups_in_lanes { groups.div_ceil(tiles.width) } else { *groups };
+    let column_words = if has_groups_in_lanes { tiles.width } else { filters * tiles.filter_words() };
     let inputs = pieces * column_words.div_ceil(tiles.output_words) as f64;
-    let [input_vectors, output_vectors] =
-        [inputs * vectors(problem, tiles.input_words), rounds * vectors(problem, column_words)];
+    let input_vectors = inputs * vectors(problem, tiles.input_words);
+    let output_vectors = rounds * vectors(problem, column_words);
     let input_bundles = inputs * tiles.input_words.div_ceil(tiles.width) as f64;
     let output_bundles = rounds * column_words.div_ceil(tiles.width) as f64;
 
@@ -94,55 +132,49 @@ pub fn counts(tiles: &Tiles, batch: usize) -> Counts {
         .iter()
         .product::<f64>();
     let is_signal = tiles.lines() == 1;
-    let (line, line_passes) = steps(
-        &[tiles.line_frequencies() / if is_signal { tiles.column } else { 1 }],
-        problem.cpu.word_bytes * tiles.line,
-    );
-    let (column, column_passes) = steps(
-        &if is_signal { [1, tiles.column] } else { [depth, height] },
-        2 * problem.cpu.word_bytes * tiles.column * tiles.width,
-    );
+    let line_points = tiles.line_frequencies() / if is_signal { tiles.column } else { 1 };
+    let line = Transform::new(&[line_points], problem.cpu.word_bytes * tiles.line);
+    let column_points = if is_signal { [1, tiles.column] } else { [depth, height] };
+    let column = Transform::new(&column_points, 2 * problem.cpu.word_bytes * tiles.column * tiles.width);
     let all_vectors = frequencies * (input_vectors + output_vectors);
-    let transforms =
-        line.times(frequencies * (filled * input_vectors + kept * output_vectors)) + column.times(all_vectors);
-    let bunches = (lines * tiles.line as f64 / 4096.0).clamp(depth as f64, lines);
-    let column_calls = tiles.columns() as f64 * (column_passes + 1.0)
-        / (1365.0 / (tiles.column * tiles.width) as f64).clamp(1.0, block);
+    let transforms = line.per_vector.times(frequencies * (filled * input_vectors + kept * output_vectors))
+        + column.per_vector.times(all_vectors);
+    let bunches = (lines * tiles.line as f64 / BUNCH_WORDS).clamp(depth as f64, lines);
+    let units_per_call = (COLUMN_CALL_WORDS / (tiles.column * tiles.width) as f64).clamp(1.0, block);
+    let column_calls = tiles.columns() as f64 * (column.passes + 1.0) / units_per_call;
+    let buffers = tiles.buffers(block as usize);
+    let far_shares: f64 = buffers.map(|words| far_share((problem.cpu.word_bytes * words) as f64)).iter().sum();
     let mut unit = Counts {
-        fft_calls: (input_bundles + output_bundles) * (bunches * (line_passes + 1.0) + column_calls),
-        far_vectors: 2.0
-            * all_vectors
-            * tiles
-                .buffers(block as usize)
-                .map(|words| far_share((problem.cpu.word_bytes * words) as f64))
-                .iter()
-                .sum::<f64>(),
+        fft_calls: (input_bundles + output_bundles) * (bunches * (line.passes + 1.0) + column_calls),
+        far_vectors: COMPLEX * all_vectors * far_shares,
         tile_runs: (input_bundles + output_bundles) * tiles.unit_tiles() as f64,
         lines_copied: input_bundles * filled * lines * tiles.unit_tiles() as f64,
         lines_finished: output_bundles / rounds * bunches * tiles.unit_tiles() as f64,
         ..transforms
     };
 
-    let reads = inputs * (tiles.tiling.used() as f64 * filled * 2.0 * frequencies) / pixels_read(problem);
+    let reads = inputs * (tiles.tiling.used() as f64 * filled * COMPLEX * frequencies) / pixels_read(problem);
     let gathered = across.step * across.axis.stride > 1;
     let mut moves = Counts::default();
     match tiles.in_lanes {
         InLanes::Channels => {
-            let row = product_row(
-                problem,
-                Word::Float,
-                [2.0 * block, 2.0 * pieces * *channels as f64, TILE_STEPS * rounds],
-                *filters,
-            );
-            unit = unit + Counts { calls: rounds * frequencies / block, ..row.times(2.0 * frequencies) };
+            let row = ProductRow {
+                word: Word::Float,
+                block_rows: COMPLEX * block,
+                words: COMPLEX * pieces * *channels as f64,
+                idle_steps: TILE_STEPS * rounds,
+                columns: *filters,
+            };
+            let products = row.counts(problem).times(COMPLEX * frequencies);
+            unit = unit + Counts { calls: rounds * frequencies / block, ..products };
             // A bundle of few channels still takes a whole line of the cache.
             let touched = input_vectors.max(input_bundles * vectors(problem, LINE / problem.cpu.word_bytes));
-            let distant = distant_share(problem, tiles.buffers(block as usize)[0], DISTANT_BLOCK_BYTES);
+            let [line_words, ..] = buffers;
+            let distant = distant_share(problem, line_words, DISTANT_BLOCK_BYTES);
             let bytes = frequencies * (touched + output_vectors) * (problem.cpu.lanes * problem.cpu.word_bytes) as f64;
             unit.elements_moved += DISTANT_MOVES * distant * bytes;
             moves = copies(problem, reads, gathered);
-            if problem.layout == Layout::Nhwc && *channels <= 4 {
-                // So few channels are copied one by one.
+            if problem.layout == Layout::Nhwc && *channels <= FEW_CHANNELS {
                 moves.elements_moved += reads * pixels_read(problem) * (groups * channels) as f64;
             }
         }
@@ -152,7 +184,7 @@ pub fn counts(tiles: &Tiles, batch: usize) -> Counts {
         }
         InLanes::Tiles | InLanes::Phases => {
             let products = frequencies * pieces * (channels * filters) as f64 * vectors(problem, tiles.width);
-            let moved = 2.0 * frequencies * (filled * input_vectors + kept * *filters as f64);
+            let moved = COMPLEX * frequencies * (filled * input_vectors + kept * *filters as f64);
             match tiles.mixes_lanes() {
                 true => unit.multiplies = products * (MIXING_STEPS * tiles.width as f64 + MIXED_VECTOR_STEPS),
                 false => unit.lane_products = products,
@@ -183,8 +215,15 @@ pub fn pass_costs(tiles: &Tiles, may_be_wide: bool) -> PassCosts {
     let terms = problem.taps() as f64 * problem.channels as f64;
     let filters = problem.filters as f64;
     let has_filters_in_lanes = tiles.in_lanes == InLanes::Channels;
+    let row = ProductRow {
+        word: Word::Float,
+        block_rows: f64::INFINITY,
+        words: terms,
+        idle_steps: TILE_STEPS,
+        columns: problem.filters,
+    };
     let output = match has_filters_in_lanes {
-        true => product_row(problem, Word::Float, [f64::INFINITY, terms, TILE_STEPS], problem.filters),
+        true => row.counts(problem),
         false => Counts { multiplies: terms * filters / problem.cpu.lanes as f64, ..Counts::default() },
     };
     let output = output.cycles(prices);
@@ -200,12 +239,14 @@ pub fn pass_costs(tiles: &Tiles, may_be_wide: bool) -> PassCosts {
 /// The work that no tile of this size can do without. It takes far less time to count than all the work.
 pub fn least_counts(problem: &Problem, in_lanes: InLanes, grid: Grid, batch: usize) -> Counts {
     let Grid { points, pieces, tiles } = grid;
-    let [groups, channels, filters] = [problem.groups, problem.channels, problem.filters].map(|count| count as f64);
+    let groups = problem.groups as f64;
+    let channels = problem.channels as f64;
+    let filters = problem.filters as f64;
     let lanes = problem.cpu.lanes as f64;
-    let frequencies = groups * batch as f64 * tiles * points / 2.0;
+    let frequencies = groups * batch as f64 * tiles * points / COMPLEX;
     let mut least = Counts::default();
     let transformed = if in_lanes == InLanes::Channels {
-        least.multiplies = 4.0 * frequencies * pieces * channels * vectors(problem, problem.filters);
+        least.multiplies = COMPLEX * COMPLEX * frequencies * pieces * channels * vectors(problem, problem.filters);
         pieces * vectors(problem, problem.channels) + vectors(problem, problem.filters)
     } else {
         least.lane_products = frequencies * pieces * channels * filters / lanes;
@@ -215,7 +256,7 @@ pub fn least_counts(problem: &Problem, in_lanes: InLanes, grid: Grid, batch: usi
         least.elements_moved = batch as f64 * scattered_outputs(problem);
     }
     let phases = if in_lanes == InLanes::Phases { lanes } else { 1.0 };
-    let levels = ((points / 2.0 / phases) as u64).max(1).ilog2();
+    let levels = ((points / COMPLEX / phases) as u64).max(1).ilog2();
     least.fft_steps = frequencies * transformed * STEPS_PER_LEVEL * f64::from(levels);
     least.cold_bytes = problem.cpu.word_bytes as f64 * groups * points * pieces * channels * filters;
     least

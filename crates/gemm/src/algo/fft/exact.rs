@@ -34,6 +34,7 @@ pub fn largest_error(tiles: &Tiles, magnitudes: &Magnitudes) -> f64 {
     let sources = tiles.round_pieces * tiles.problem.channels;
     // With the scaling of the weights, and the adding of the rounds.
     let terms = 2 * sources + tiles.width + 1 + tiles.rounds().len();
+    // There are three transforms: of the tile, of the weights, and back.
     let roundoffs = 3.0 * PASS_ERROR * passes as f64 + 2.0 * terms as f64;
     let weights = magnitudes.sums.iter().map(|[up, down]| up + down).fold(0.0, f64::max);
     roundoffs * f64::EPSILON / 2.0 * 255.0 * (points.iter().product::<usize>() as f64).sqrt() * weights

@@ -31,7 +31,7 @@ pub struct Addresses {
 }
 
 impl Addresses {
-    /// In memory that holds the positions of `spans`, these steps apart.
+    /// The addresses in memory that holds the positions of `spans`, these steps apart.
     fn in_window(problem: &Problem, block: &OutputBox, spans: [Span; 3], steps: [usize; 4]) -> Addresses {
         let mut addresses = Addresses { origin: 0, row_steps: steps, tap_steps: [0; 3] };
         for (index, (axis, span)) in problem.axes.iter().zip(spans).enumerate() {
@@ -83,7 +83,8 @@ impl LeftOperand {
         (words, depth): (&Range<usize>, usize),
     ) -> (Window<'a>, Addresses) {
         if self.access != Access::Im2col {
-            let (spans, pitch) = (block.window(&problem.axes), spread_pitch(self.tap_bytes));
+            let spans = block.window(&problem.axes);
+            let pitch = spread_pitch(self.tap_bytes);
             let window =
                 reader.read(block.images.clone(), spans, channels, (self.access == Access::Window).then_some(pitch));
             return (window, Addresses::in_window(problem, block, spans, window.steps));

@@ -22,6 +22,8 @@ use crate::layer::problem::Problem;
 
 /// The taps of so many channels stay in the cache, in the originals and in a panel.
 const COPIED_CHANNELS: usize = 32;
+/// Two weights whose sum is at most this still fit 16 bits when both are multiplied by 255.
+const MAX_PAIR_SUM: f64 = 128.0;
 
 /// A matrix for each group.
 #[derive(Debug)]
@@ -32,9 +34,10 @@ pub struct GemmWeights {
     pub tap_words: usize,
     /// Whether leaving out a tap in the padding is the same as multiplying it by zero.
     pub finite: bool,
-    /// For bytes. Other words have lost their zero points by the time they are multiplied.
+    /// The zero points, if the words are bytes. Other words have lost their zero points by the time they are
+    /// multiplied.
     pub zero_points: Option<ZeroPoints>,
-    /// For scaled words.
+    /// The channels' factors, if the words are scaled.
     pub balance: Option<Arc<Balance>>,
 }
 
@@ -68,7 +71,7 @@ impl GemmWeights {
         })
     }
 
-    /// Whether a long sum has to be added up piece by piece. Packets are such pieces already.
+    /// Whether a long sum has to be cut into partial sums. Each packet of scaled words is a partial sum already.
     pub fn adds_pieces(&self, problem: &Problem) -> bool {
         problem.has_long_sums() && self.word != Word::Scaled
     }
@@ -86,15 +89,17 @@ impl GemmWeights {
     }
 
     fn integers(part @ Part { problem, filters }: &Part<'_>) -> Result<GemmWeights> {
-        let (products, taps) = (problem.cpu.byte_products, problem.taps());
+        let products = problem.cpu.byte_products;
+        let taps = problem.taps();
         let mut takes_bytes = products.suit_all_weights() || products == ByteProducts::SaturatingPairs;
         // What each filter's bytes keep of their zero point: nothing if the differences fit i8.
         let mut kept: Vec<i32> = zeros(problem.groups * problem.filters)?;
         filters.visit(|number, weights| {
             let zero = filters.originals.signed_zero_point(number / problem.filters, number % problem.filters);
             kept[number] = if zero == 0 || fit_bytes(weights) { 0 } else { zero };
-            // 255 times the pair must fit 16 bits, and so must 255 times either alone, which always holds.
-            let is_safe = |(first, second): (&f64, &f64)| (first + second + f64::from(2 * kept[number])).abs() <= 128.0;
+            // A single weight never saturates, so only the sum of a pair has to be checked.
+            let is_safe =
+                |(first, second): (&f64, &f64)| (first + second + f64::from(2 * kept[number])).abs() <= MAX_PAIR_SUM;
             let are_safe = |pair: &[f64]| pair.iter().zip(&pair[taps..]).all(is_safe);
             takes_bytes = takes_bytes && (products.suit_all_weights() || weights.chunks_exact(2 * taps).all(are_safe));
         })?;

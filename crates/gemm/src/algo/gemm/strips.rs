@@ -28,7 +28,7 @@ pub type Zone = [[usize; 2]; 3];
 #[derive(Clone, Copy, PartialEq)]
 struct Shape {
     extent: [usize; 4],
-    /// Where it starts along each axis in which it meets the padding.
+    /// Where the block starts along each axis in which it meets the padding.
     starts: [Option<usize>; 3],
     pixel_steps: [usize; 4],
 }
@@ -36,7 +36,7 @@ struct Shape {
 /// The rows of one block, zone by zone. Their addresses and pixels count from those of the block's first row.
 pub struct Strips<'a> {
     table: RowTable<'a>,
-    /// By row: that of the first row of each large zone, and that of every row of the small ones.
+    /// The zone of each row. Of a large zone, only the first row has its entry filled in.
     zones: &'a mut [Zone],
     /// The rows of the large zones, which come first.
     large_rows: usize,
@@ -44,8 +44,15 @@ pub struct Strips<'a> {
     shape: Option<Shape>,
 }
 
-/// Splits `outputs` into runs that have the same taps inside the input, and gives each with those taps.
-fn runs(axis: &Axis, mut outputs: Range<usize>) -> impl Iterator<Item = (Range<usize>, [usize; 2])> {
+/// Neighbouring outputs along one axis that have the same taps inside the input.
+struct Run {
+    outputs: Range<usize>,
+    /// The start and the end of those taps.
+    taps: [usize; 2],
+}
+
+/// Splits `outputs` into runs.
+fn runs(axis: &Axis, mut outputs: Range<usize>) -> impl Iterator<Item = Run> {
     std::iter::from_fn(move || {
         let start = outputs.next()?;
         let taps = axis.taps(start);
@@ -53,7 +60,7 @@ fn runs(axis: &Axis, mut outputs: Range<usize>) -> impl Iterator<Item = (Range<u
             true => axis.outputs_reached(axis.kernel - 1).end.min(outputs.end),
             false => outputs.clone().find(|&output| axis.taps(output) != taps).unwrap_or(outputs.end),
         };
-        Some((start..outputs.start, [taps.start, taps.end]))
+        Some(Run { outputs: start..outputs.start, taps: [taps.start, taps.end] })
     })
 }
 
@@ -66,7 +73,8 @@ impl<'a> Strips<'a> {
     /// Lists the rows of a block whose outputs lie `pixel_steps` apart, unless the last one had the same.
     pub fn arrange(&mut self, axes: &[Axis; 3], block: &OutputBox, addresses: &Addresses, pixel_steps: [usize; 4]) {
         let start = |index: usize| {
-            let (outputs, axis) = (&block.along[index], &axes[index]);
+            let outputs = &block.along[index];
+            let axis = &axes[index];
             let reach = axis.position(outputs.end - 1, axis.kernel - 1);
             (axis.position(outputs.start, 0) < 0 || reach >= axis.input as isize).then_some(outputs.start)
         };
@@ -85,9 +93,9 @@ impl<'a> Strips<'a> {
 
     fn push_zones(&mut self, axes: &[Axis; 3], block: &OutputBox, addresses: &Addresses, large: bool) {
         let [depths, heights, widths] = &block.along;
-        for (zs, z_taps) in runs(&axes[0], depths.clone()) {
-            for (ys, y_taps) in runs(&axes[1], heights.clone()) {
-                for (xs, x_taps) in runs(&axes[2], widths.clone()) {
+        for Run { outputs: zs, taps: z_taps } in runs(&axes[0], depths.clone()) {
+            for Run { outputs: ys, taps: y_taps } in runs(&axes[1], heights.clone()) {
+                for Run { outputs: xs, taps: x_taps } in runs(&axes[2], widths.clone()) {
                     let rows = block.images.len() * zs.len() * ys.len() * xs.len();
                     if (2 * rows > self.tile_rows) != large {
                         continue;
@@ -134,7 +142,7 @@ pub struct Segmenter<'a> {
     pub word_bytes: usize,
     /// Whether a tap that is padding for every row is left out.
     pub skips: bool,
-    /// As many as there are words in a range.
+    /// Room for as many segments as there are words in a range.
     pub segments: &'a mut [Segment],
 }
 
@@ -154,19 +162,21 @@ impl Segmenter<'_> {
             true => 0..self.kernel.iter().product(),
             false => words.start / self.tap_words..words.end.div_ceil(self.tap_words),
         };
-        // Taps that lie side by side, and that no row lacks, are one piece.
+        // Taps that lie side by side, and that no row lacks, are one segment.
         let [first_shared, end_shared] = match addresses.tap_steps[2] == self.word_bytes * self.tap_words {
             true => zones.iter().fold([0, width], |[first, end], zone| [first.max(zone[2][0]), end.min(zone[2][1])]),
             false => [0; 2],
         };
-        // So are those at either end of a line that every row lacks.
+        // The taps at either end of a line that every row lacks are skipped in one step.
         let [first_used, end_used] =
             zones.iter().fold([width, 0], |[first, end], zone| [first.min(zone[2][0]), end.max(zone[2][1])]);
-        let (mut tap, mut count) = (taps.start, 0_usize);
+        let mut tap = taps.start;
+        let mut count = 0_usize;
         let [mut z, mut y, mut x] =
             if tap == 0 { [0; 3] } else { [tap / width / height, tap / width % height, tap % width] };
         let mut padded_line = outside(0, z) | outside(1, y);
         while tap < taps.end {
+            // The taps that are taken in one step, and a bit for each row that lacks them.
             let (together, padded_rows) = match (first_shared..end_shared).contains(&x) {
                 _ if self.skips && (padded_line == every_row || x >= end_used) => (width - x, every_row),
                 _ if self.skips && x < first_used => (first_used - x, every_row),
@@ -175,7 +185,8 @@ impl Segmenter<'_> {
             };
             if padded_rows != every_row || !self.skips {
                 let start = tap * self.tap_words;
-                let (depth, end) = (start.max(words.start), words.end.min(start + together * self.tap_words));
+                let depth = start.max(words.start);
+                let end = words.end.min(start + together * self.tap_words);
                 let input = offset([z, y, x], addresses.tap_steps).wrapping_add(self.word_bytes * (depth - start));
                 Segment { input, depth, words: (end - depth) as u32, padded_rows }.append_to(
                     self.segments,
@@ -183,7 +194,8 @@ impl Segmenter<'_> {
                     self.word_bytes,
                 );
             }
-            (tap, x) = (tap + together, x + together);
+            tap += together;
+            x += together;
             if x == width {
                 [z, y, x] = if y + 1 == height { [z + 1, 0, 0] } else { [z, y + 1, 0] };
                 padded_line = outside(0, z) | outside(1, y);

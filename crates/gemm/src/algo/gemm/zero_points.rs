@@ -22,7 +22,8 @@ pub struct ZeroPoints {
 
 impl ZeroPoints {
     pub fn new(Part { problem, filters }: &Part<'_>, weight_zero_points: &[i32]) -> Result<ZeroPoints> {
-        let (taps, pitch) = (problem.taps(), weight_zero_points.len() + MAX_LANES);
+        let taps = problem.taps();
+        let pitch = weight_zero_points.len() + MAX_LANES;
         let mut column_sums: Vec<i32> = zeros((taps + 1) * pitch)?;
         filters.visit(|column, weights| {
             for tap in 0..taps {
@@ -37,7 +38,7 @@ impl ZeroPoints {
     }
 
     pub fn bytes(&self) -> usize {
-        4 * (self.weights.len() + self.column_sums.len())
+        size_of::<i32>() * (self.weights.len() + self.column_sums.len())
     }
 
     /// Whether a block of the depth has anything to correct.
@@ -48,7 +49,8 @@ impl ZeroPoints {
     /// Writes `-zx sum (w - zw)` over a zone's taps, for whole vectors of channels from `first` on.
     #[inline(always)]
     fn input_term<S: Simd>(&self, simd: S, input_zero: i32, zone: &Zone, first: usize, to: &mut [f32]) {
-        let ([depth, height, width], [zs, ys, xs]) = (self.kernel, zone.map(|[start, end]| start..end));
+        let [depth, height, width] = self.kernel;
+        let [zs, ys, xs] = zone.map(|[start, end]| start..end);
         let all_taps = *zone == self.kernel.map(|size| [0, size]);
         for (index, to) in to.chunks_exact_mut(S::LANES).enumerate() {
             let sums = &self.column_sums[first + index * S::LANES..];
@@ -97,8 +99,10 @@ impl<'b> Routine for Seed<'_, 'b> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) -> Start<'b> {
         let Seed { zero_points, pass, first, zones, segments, .. } = self;
-        let (pitch, columns) = (self.shared.len(), pass.panels.columns.next_multiple_of(S::LANES));
-        let (first_block, shared) = (matches!(pass.start, Start::Zero), &mut self.shared[..columns]);
+        let pitch = self.shared.len();
+        let columns = pass.panels.columns.next_multiple_of(S::LANES);
+        let first_block = matches!(pass.start, Start::Zero);
+        let shared = &mut self.shared[..columns];
         for (index, row) in self.rows.iter().enumerate() {
             if first_block && let Some(zone) = zones.get(index) {
                 zero_points.input_term(simd, self.input_zero, zone, first, shared);
@@ -114,8 +118,9 @@ impl<'b> Routine for Seed<'_, 'b> {
                 let bit = if zones.len() == 1 { 1 } else { 1 << index };
                 let inside = segments.iter().filter(|segment| segment.padded_rows & bit == 0);
                 let start = pass.origin.wrapping_add(row.input);
-                let bytes = inside
-                    .map(|segment| &pass.input[start.wrapping_add(segment.input)..][..4 * segment.words as usize]);
+                let bytes = inside.map(|segment| {
+                    &pass.input[start.wrapping_add(segment.input)..][..size_of::<u32>() * segment.words as usize]
+                });
                 let row_sum = simd.splat_i32(simd.sum_bytes(bytes, self.signed));
                 for (sums, zeros) in
                     sums.chunks_exact_mut(S::LANES).zip(zero_points.weights[first..].chunks_exact(S::LANES))

@@ -17,20 +17,23 @@ use crate::exec::output::Output;
 use crate::exec::tiling::{TileRun, Tiling};
 use crate::kernel::finish::Sums;
 use crate::layer::cancel::Cancel;
-use crate::layer::originals::Originals;
+use crate::layer::originals::{FilterChannel, Originals};
 use crate::layer::problem::Problem;
 
 /// The signs among an output's infinite products. A weight of zero gives both, which is a NaN.
 const POSITIVE: u8 = 1;
 const NEGATIVE: u8 = 2;
+const BOTH: u8 = POSITIVE | NEGATIVE;
 
-/// The runs that are listed at a time, and the taps of a line whose signs are.
+/// The most runs that are listed at a time, and the most taps of a line whose signs are listed at a time.
 const LISTED_RUNS: usize = 512;
 const LISTED_TAPS: usize = 2048;
-/// What these take, in products of plain sums: starting to scan a line, scanning an input, starting on a run for a line
-/// of taps, and leaving the sign of one tap.
+/// The inputs that are tested for an infinity without a branch between them.
+const CHUNK: usize = 16;
+/// The products of plain sums that take as long as starting to scan a line, and as scanning one input.
 const LINE_COST: f64 = 2000.0;
 const INPUT_COST: f64 = 5.0;
+/// The products of plain sums that take as long as starting on a run for a line of taps, and as leaving one sign.
 const RUN_COST: f64 = 500.0;
 const SIGN_COST: f64 = 0.5;
 
@@ -91,7 +94,7 @@ impl Infinities<'_> {
                 for (y, first) in ys.flat_map(|y| xs.clone().step_by(SCANNED - MAX_LANES).map(move |x| (y, x))) {
                     let own = first..xs.end.min(first + SCANNED - MAX_LANES);
                     let signs = &signs[(z * height + y) * width..][own.clone()];
-                    values.iter_mut().zip(signs).for_each(|(value, &sign)| *value = value_of[usize::from(sign & 3)]);
+                    values.iter_mut().zip(signs).for_each(|(value, &sign)| *value = value_of[usize::from(sign & BOTH)]);
                     output.along(0, z..z + 1).along(1, y..y + 1).along(2, own).finish(Sums::new(values, [0, 0, 0, 1]));
                 }
             });
@@ -131,18 +134,19 @@ impl Infinities<'_> {
         signs.fill(0);
         let mut runs = [Run::zeroed(); LISTED_RUNS];
         for (piece, channel) in self.sources() {
+            let weights = FilterChannel { group: self.group, filter, channel };
             let mut count = 0;
             self.scan(piece, channel, values, &mut |run| {
                 if count == LISTED_RUNS {
                     if !cancel.is_cancelled() {
-                        self.leave_signs(&runs, piece, [filter, channel], signs);
+                        self.leave_signs(&runs, piece, weights, signs);
                     }
                     count = 0;
                 }
                 runs[count] = run;
                 count += 1;
             });
-            self.leave_signs(&runs[..count], piece, [filter, channel], signs);
+            self.leave_signs(&runs[..count], piece, weights, signs);
         }
     }
 
@@ -163,12 +167,10 @@ impl Infinities<'_> {
                 let mut x = 0;
                 while x < span.count {
                     let rest = &values[x..span.count];
-                    // Whole chunks are tested without a branch.
-                    if rest
-                        .first_chunk::<16>()
-                        .is_some_and(|chunk| !chunk.iter().fold(false, |any, it| any | is_infinite(it)))
-                    {
-                        x += 16;
+                    let is_clear =
+                        |chunk: &[T; CHUNK]| !chunk.iter().fold(false, |any, value| any | is_infinite(value));
+                    if rest.first_chunk().is_some_and(is_clear) {
+                        x += CHUNK;
                         continue;
                     }
                     let Some(skipped) = rest.iter().position(is_infinite) else { break };
@@ -182,12 +184,13 @@ impl Infinities<'_> {
     }
 
     /// Adds the signs of the products of some runs with a filter's channel to those of the tile's outputs.
-    fn leave_signs(&self, runs: &[Run], piece: [usize; 3], [filter, channel]: [usize; 2], signs: &mut [u8]) {
+    fn leave_signs(&self, runs: &[Run], piece: [usize; 3], weights: FilterChannel, signs: &mut [u8]) {
         if runs.is_empty() {
             return;
         }
         let [deep, down, across] = [0, 1, 2].map(|axis| self.tiling.along()[axis].taps(piece[axis]));
-        // For positive and for negative inputs. The last tap reaches the first output, so they are listed backwards.
+        // The signs of the taps' products with a positive input, and with a negative one. The last tap reaches the
+        // first output, so the taps are listed backwards.
         let mut listed = [[0_u8; LISTED_TAPS]; 2];
         let mut spread = [0_u8; LISTED_TAPS + SCANNED + SLACK];
         for (at_z, z) in deep.enumerate() {
@@ -197,10 +200,11 @@ impl Infinities<'_> {
                     let count = LISTED_TAPS.min(across.len() - at_x);
                     for (index, x) in (0..count).rev().zip(&mut taps) {
                         let mut weight = [0.0_f64];
-                        self.originals.copy_line([self.group, filter, channel], [z, y, x], &mut weight);
-                        let [up, down] = [weight[0] >= 0.0, weight[0] <= 0.0].map(u8::from);
-                        listed[0][index] = up * POSITIVE + down * NEGATIVE;
-                        listed[1][index] = up * NEGATIVE + down * POSITIVE;
+                        self.originals.copy_line(weights, [z, y, x], &mut weight);
+                        let may_be_positive = u8::from(weight[0] >= 0.0);
+                        let may_be_negative = u8::from(weight[0] <= 0.0);
+                        listed[0][index] = may_be_positive * POSITIVE + may_be_negative * NEGATIVE;
+                        listed[1][index] = may_be_positive * NEGATIVE + may_be_negative * POSITIVE;
                     }
                     let last_tap = [at_z, at_y, at_x + count - 1];
                     vectorized(
@@ -217,7 +221,7 @@ impl Infinities<'_> {
         }
     }
 
-    /// The same for one run and part of one line of taps, which ends at this place in the piece.
+    /// Adds the signs of one run's products with part of a line of taps, which ends at `last_tap` of the piece.
     #[inline(always)]
     fn leave_line(&self, run: &Run, last_tap: [usize; 3], listed: &[u8], spread: &mut [u8], signs: &mut [u8]) {
         let [depth, height, width] = self.tile.outputs.map(|span| span.count);

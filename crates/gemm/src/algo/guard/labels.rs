@@ -13,15 +13,23 @@ use crate::kernel::levels::{Level, Scale, at_level};
 /// The most passes after the first. With each, the inputs span at least four octaves less.
 pub(super) const MAX_PASSES: usize = 64;
 
-/// An output's label is the number of its pass, or one of these: its window holds only zeros, a NaN or an infinity, or it
-/// gets plain sums. The first two are patched into the first pass.
+// An output's label is the number of its pass, or one of the following four.
+
+/// The label of an output whose window holds only zeros. It is patched into the first pass.
 pub(super) const ZERO: u8 = 0x80;
+/// The label of an output whose window holds a NaN. It is patched into the first pass.
 pub(super) const GAP: u8 = 0xc0;
+/// The label of an output whose window holds an infinity.
 pub(super) const INFINITE: u8 = 0x7e;
+/// The label of an output that gets plain sums.
 pub(super) const PLAIN: u8 = 0x7f;
 
 /// A box that is computed whole has at least this share of plain outputs, unless it is very small.
 const DENSE_SHARE: f64 = 0.75;
+/// The labels that are counted in one byte: a whole number of vectors, and fewer than 256.
+const COUNTED_LABELS: usize = 192;
+/// The labels that are tested without a branch between them.
+const CHUNK: usize = 16;
 
 /// The pass that an output is finished in.
 #[inline(always)]
@@ -29,18 +37,18 @@ fn pass_of(label: u8) -> u8 {
     if label >= ZERO { 0 } else { label }
 }
 
-/// All zeros is that of a tile which needed no survey.
+/// Which passes and labels a tile needs. A tile that needed no survey has a verdict of all zeros.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Verdict {
     /// The passes after the first, and the highest level that each lets in.
     pub passes: Level,
     pub(super) tops: [Level; MAX_PASSES],
-    /// All that follows is 0 or 1. First, whether each of those passes is in f64 though the layer is in f32.
+    /// Whether each further pass is in f64 though the layer is in f32. This flag and all below are 0 or 1.
     pub(super) are_wide: [u8; MAX_PASSES],
     /// Whether the first pass serves no output, apart from the patches.
     pub(super) skips_first: Level,
-    /// Whether any output has such a label.
+    /// Whether any output is labelled as a patch, as infinite, and as plain.
     pub(super) has_patches: Level,
     pub(super) has_infinite: Level,
     pub(super) has_plain: Level,
@@ -68,7 +76,7 @@ impl Verdict {
         self.passes == 0 && !self.has_plain() && !self.has_infinite()
     }
 
-    /// For a pass after the first.
+    /// Whether a pass after the first is in f64 though the layer is in f32.
     pub fn is_wide(&self, pass: usize) -> bool {
         self.are_wide[..self.passes.into()].get(pass - 1) == Some(&1)
     }
@@ -104,7 +112,7 @@ pub struct Labels<'a> {
 }
 
 impl<'a> Labels<'a> {
-    /// Those of a single tile, which lie in row-major order.
+    /// The labels of a single tile, which lie in row-major order.
     pub fn of(tile: &TileRun, labels: &'a [u8]) -> Labels<'a> {
         let extent = tile.outputs.map(|span| span.count);
         Labels { labels, steps: dense_steps(extent, 1), extent }
@@ -125,7 +133,7 @@ impl<'a> Labels<'a> {
         let lines = (0..depth).flat_map(|z| (0..height).map(move |y| self.line(z, y, &(0..width))));
         // Counts of one byte fill the vectors as the labels do.
         let in_chunk = |chunk: &[u8]| chunk.iter().fold(0_u8, |count, &other| count + u8::from(other == label));
-        lines.flat_map(|line| line.chunks(192)).map(|chunk| usize::from(in_chunk(chunk))).sum()
+        lines.flat_map(|line| line.chunks(COUNTED_LABELS)).map(|chunk| usize::from(in_chunk(chunk))).sum()
     }
 
     /// Copies some columns of the sums of a line's plain outputs into rows that lie `pitch` words apart.
@@ -194,7 +202,8 @@ impl<'a> Labels<'a> {
         }
         let longer = usize::from(units[1] > units[0]);
         let middle = hull[longer + 1].start + units[longer] / 2 * least[longer];
-        let [mut first, mut second] = [hull.clone(), hull];
+        let mut first = hull.clone();
+        let mut second = hull;
         first[longer + 1].end = middle;
         second[longer + 1].start = middle;
         self.cover(first, least, visit);
@@ -231,15 +240,15 @@ impl<'a> Labels<'a> {
 /// How many labels at the start meet a condition. Whole chunks are tested without a branch.
 #[inline(always)]
 fn leading(labels: &[u8], condition: impl Fn(u8) -> bool) -> usize {
-    let holds = |chunk: &&[u8; 16]| chunk.iter().fold(true, |all, &label| all & condition(label));
-    let whole = 16 * labels.as_chunks().0.iter().take_while(holds).count();
+    let holds = |chunk: &&[u8; CHUNK]| chunk.iter().fold(true, |all, &label| all & condition(label));
+    let whole = CHUNK * labels.as_chunks().0.iter().take_while(holds).count();
     whole + labels[whole..].iter().take_while(|&&label| condition(label)).count()
 }
 
-/// The same at the end.
+/// How many labels at the end meet a condition.
 #[inline(always)]
 fn trailing(labels: &[u8], condition: impl Fn(u8) -> bool) -> usize {
-    let holds = |chunk: &&[u8; 16]| chunk.iter().fold(true, |all, &label| all & condition(label));
-    let whole = 16 * labels.as_rchunks().1.iter().rev().take_while(holds).count();
+    let holds = |chunk: &&[u8; CHUNK]| chunk.iter().fold(true, |all, &label| all & condition(label));
+    let whole = CHUNK * labels.as_rchunks().1.iter().rev().take_while(holds).count();
     whole + labels[..labels.len() - whole].iter().rev().take_while(|&&label| condition(label)).count()
 }

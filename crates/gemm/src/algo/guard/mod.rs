@@ -55,10 +55,10 @@ const COARSENESS: f64 = 1.25;
 /// What a transform tells its guard.
 pub struct Guarded {
     pub tiling: Tiling,
-    /// The most that it errs by, over `max|x| * sum|w|`.
+    /// The most that the transform errs by, over `max|x| * sum|w|`.
     pub error: f64,
     pub costs: PassCosts,
-    /// Whether its lanes hold filters. Those of plain sums then do too.
+    /// Whether the transform's lanes hold filters. The lanes of plain sums then do too.
     pub has_filters_in_lanes: bool,
 }
 
@@ -144,7 +144,8 @@ impl Guard {
         }
     }
 
-    /// The level at which a tile's largest input would let no window pass that has less than `need`.
+    /// The level that a tile's largest input must count as, so that no window whose inputs are all below `need` is
+    /// loud.
     pub fn level_that_demands(&self, need: f32) -> Level {
         if need == 0.0 { 0 } else { level(need).saturating_add(self.passes.ratio) }
     }

@@ -45,7 +45,7 @@ pub struct Passes {
 /// The windows whose levels lie in a range.
 #[derive(Clone, Copy)]
 pub struct Among {
-    /// The end of that range.
+    /// The end of the range of levels.
     end: Level,
     pub count: usize,
     stretches: usize,
@@ -70,22 +70,24 @@ impl Passes {
         let mut highest = windows[0].wrapping_sub(end);
         // Counts of 16 bits fill the vectors as the levels do.
         for (earlier, windows) in windows.chunks(u16::MAX.into()).zip(windows[1..].chunks(u16::MAX.into())) {
-            let [count, stretches, top] = vectorized(
+            let chunk = vectorized(
                 self.cpu,
                 #[inline(always)]
                 move || {
-                    let [mut count, mut stretches, mut top] = [0_u16; 3];
+                    let mut count = 0_u16;
+                    let mut stretches = 0_u16;
+                    let mut top = 0_u16;
                     for (&earlier, &window) in earlier.iter().zip(windows) {
                         count += u16::from(is_among(window));
                         stretches += u16::from(is_among(window) & !is_among(earlier));
                         top = top.max(window.wrapping_sub(end));
                     }
-                    [count, stretches, top]
+                    Among { end, count: count.into(), stretches: stretches.into(), top }
                 },
             );
-            among.count += usize::from(count);
-            among.stretches += usize::from(stretches);
-            highest = highest.max(top);
+            among.count += chunk.count;
+            among.stretches += chunk.stretches;
+            highest = highest.max(chunk.top);
         }
         Among { top: highest.wrapping_add(end), ..among }
     }
@@ -177,7 +179,8 @@ impl Passes {
             verdict.has_patches = (finite.count + spoiled.count < windows.len()).into();
         }
         // Plain sums are right for any window, and for a whole tile they have no stretches.
-        if cost + if verdict.skips_first() { 0.0 } else { self.costs.spared } > windows.len() as f64 {
+        let first_pass_cost = if verdict.skips_first() { 0.0 } else { self.costs.spared };
+        if cost + first_pass_cost > windows.len() as f64 {
             labels.fill(PLAIN);
             return Verdict { skips_first: 1, has_plain: 1, ..Verdict::zeroed() };
         }

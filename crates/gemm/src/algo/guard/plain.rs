@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::labels::{Labels, PLAIN, Verdict};
 use super::product::{MAX_BOXES, PlainBox, PlainJob, PlainProduct, ProductBuffers};
 use super::{Guard, GuardBuffers, PlainBuffers, PlainSums, Subject};
-use crate::algo::pixels::{BLOCK_FILTERS, PixelBuffers, Pixels};
+use crate::algo::pixels::{BLOCK_FILTERS, Block, PixelBuffers, Pixels};
 use crate::exec::output::Output;
 use crate::exec::output_box::parts;
 use crate::kernel::bounds::offset;
@@ -85,7 +85,8 @@ impl Guard {
         }
     }
 
-    /// Pixels in the lanes cannot skip outputs. So it computes boxes that are mostly plain, and drops what else they hold.
+    /// Pixels in the lanes cannot skip outputs. So this computes boxes that are mostly plain, and drops what else they
+    /// hold.
     fn sum_by_pixels(
         &self,
         pixels: &Pixels,
@@ -104,7 +105,8 @@ impl Guard {
                     let own = first..filters.end.min(first + BLOCK_FILTERS);
                     let output = output.columns(own.start - filters.start..own.end - filters.start);
                     let count = own.len();
-                    if !pixels.add_up(tensor, (tile.image, start), (group, own), &output, buffers, cancel) {
+                    let block = Block { image: tile.image, start, group, filters: own };
+                    if !pixels.add_up(tensor, block, &output, buffers, cancel) {
                         return;
                     }
                     for filter in 0..count {

@@ -17,6 +17,8 @@ const TOGETHER: usize = 8;
 /// A survey reads this many pixels while a search reads one, but setting it up takes as long as a search of so many.
 const SURVEY_GAIN: usize = 8;
 const LEAST_BUDGET: usize = 64;
+/// The highest 16 bits of a float, without its sign.
+const MAGNITUDE_BITS: u16 = 0x7fff;
 
 /// One axis of the outputs, and of the stored input.
 struct Line<'a> {
@@ -33,11 +35,11 @@ struct Line<'a> {
 struct Probe<'a> {
     lines: [Line<'a>; 3],
     margins: Option<&'a Margins>,
-    /// From the highest 16 bits of the group's first element on.
+    /// The input, from the highest 16 bits of the group's first element on.
     data: &'a [u8],
     channels: usize,
     channel_step: usize,
-    /// What those bits are at least in a loud input, without the sign.
+    /// The least that the highest 16 bits of a loud input can be, without the sign.
     least: u16,
     /// The pixels that searches may still read. After that many, a survey is quicker.
     budget: usize,
@@ -69,7 +71,7 @@ impl Guard {
         let mut probe = Probe {
             lines: [line(0), line(1), line(2)],
             margins: self.problem.margins.as_ref(),
-            data: &data[bytes - 2..],
+            data: &data[bytes - size_of::<u16>()..],
             channels: self.problem.channels,
             channel_step: stored.strides.channel * bytes,
             least: if self.problem.input == Format::F16 {
@@ -116,7 +118,7 @@ impl Probe<'_> {
     fn is_loud(&self, pixel: usize) -> bool {
         let magnitude = |channel: usize| {
             let bits = self.data[pixel + channel * self.channel_step..].first_chunk().copied().unwrap_or_default();
-            u16::from_le_bytes(bits) & 0x7fff
+            u16::from_le_bytes(bits) & MAGNITUDE_BITS
         };
         let mut first = 0;
         while first + TOGETHER <= self.channels {
@@ -136,9 +138,8 @@ impl Probe<'_> {
                 let line = plane.zip(self.offset(1, &ys, self.lines[1].first_shared(&ys))).map(|(z, y)| z + y);
                 for xs in self.lines[2].chunks() {
                     let pixel = line.zip(self.offset(2, &xs, self.lines[2].first_shared(&xs)));
-                    if !pixel.is_some_and(|(line, x)| self.is_loud(line + x))
-                        && !self.covers([zs.clone(), ys.clone(), xs])
-                    {
+                    let is_first_try_loud = pixel.is_some_and(|(line, x)| self.is_loud(line + x));
+                    if !is_first_try_loud && !self.covers([zs.clone(), ys.clone(), xs]) {
                         return false;
                     }
                 }
@@ -147,6 +148,7 @@ impl Probe<'_> {
         true
     }
 
+    /// Whether each window of a chunk holds a loud input. Gives `false` too once the budget is spent.
     #[inline(never)]
     fn covers(&mut self, chunk: [Range<usize>; 3]) -> bool {
         let [deep, down, across] = [0, 1, 2].map(|index| {

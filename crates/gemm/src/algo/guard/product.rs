@@ -29,6 +29,9 @@ const SUM_BYTES: usize = 192 << 10;
 /// The most points of a box, and the most bytes of each that are copied at a time.
 const MAX_POINTS: usize = 512;
 const PIXEL_BYTES: usize = 256;
+/// The most outputs and taps along each side of a box with one, two and three axes. They keep it within its points.
+const MAX_SIDE_OUTPUTS: [usize; 3] = [64, 8, 4];
+const MAX_SIDE_TAPS: [usize; 3] = [128, 15, 5];
 /// The columns that are multiplied at a time, as far as they are whole panels.
 const COLUMNS: usize = 64;
 /// The most terms that are added one by one, unless the sums are [long](Problem::has_long_sums).
@@ -68,19 +71,17 @@ pub struct PlainJob<'a> {
     pub cancel: &'a Cancel,
 }
 
-/// Those of the transform if they are small, and else smaller ones that lie in the same sheets.
+/// The sides of a box: the transform's own if its tiles are small, and else smaller ones that lie in the same sheets.
 fn sides(transform: &Tiling) -> [Side; 3] {
     if transform.points().iter().product::<usize>() <= MAX_POINTS {
         return transform.sides();
     }
-    let (outputs, most_taps) = match transform.points().iter().filter(|&&points| points > 1).count() {
-        1 => (64, 128),
-        2 => (8, 15),
-        _ => (4, 5),
-    };
+    let axes = transform.points().iter().filter(|&&points| points > 1).count();
+    let most_outputs = MAX_SIDE_OUTPUTS[axes - 1];
+    let most_taps = MAX_SIDE_TAPS[axes - 1];
     transform.sides().map(|side| {
         let taps = side.taps.div_ceil(side.taps.div_ceil(most_taps));
-        Side::new(side.outputs.min(outputs) + taps - 1, taps)
+        Side::new(side.outputs.min(most_outputs) + taps - 1, taps)
     })
 }
 
@@ -155,8 +156,8 @@ impl PlainProduct {
         table.cut(table.row_count());
     }
 
-    /// Computes the plain outputs of a batch, each box of which has some. `windows` has [`WINDOW_BYTES`]. It tells
-    /// whether it got to the end.
+    /// Computes the plain outputs of a batch, each box of which has some. `windows` has [`WINDOW_BYTES`]. Gives
+    /// `false` if the run was cancelled first.
     pub fn multiply(
         &self,
         job: &PlainJob<'_>,

@@ -33,25 +33,28 @@ impl Guard {
         let windows = &mut windows[..depth * height * width];
         let steps = dense_steps(self.tiling.points(), 1);
         let infinite = self.passes.scale.infinite;
-        let [mut loudest, mut loudest_finite] = [0; 2];
+        let mut loudest = 0;
+        let mut loudest_finite = 0;
         windows.fill(0);
         for piece in (0..self.tiling.pieces()).map(|number| self.tiling.piece(number)) {
             // 1. The level of each pixel, over its channels.
             self.measure(tensor, tile.image, self.tiling.inputs(tile, piece), group, points, scanned);
-            let [points, windows] = [&mut **points, &mut *windows];
+            let points = &mut **points;
+            let windows = &mut *windows;
             let taps = [0, 1, 2].map(|axis| self.tiling.along()[axis].taps(piece[axis]).len());
             let [all, finite] = vectorized(
                 self.problem.cpu,
                 #[inline(always)]
                 move || {
                     // Less the level of infinity, the finite ones wrap around to the top. The slack has some.
-                    let [mut all, mut finite] = [0; 2];
+                    let mut all = 0;
+                    let mut finite = 0;
                     for &level in &*points {
                         all = level.max(all);
                         finite = level.wrapping_sub(infinite).max(finite);
                     }
-                    // 2. The largest under the piece's taps. What wraps into the next line is no output's, or is padding,
-                    // as in the transform itself.
+                    // 2. The largest level under the piece's taps. What wraps into the next line is no output's, or is
+                    // padding, as in the transform itself.
                     let count = points.len() - SLACK;
                     for axis in 0..3 {
                         for distance in doublings(taps[axis]) {
@@ -109,11 +112,11 @@ impl Guard {
                 let channels = together.min(all.end - channel);
                 let pitch = (!in_place).then_some(channels * self.problem.cpu.word_bytes);
                 let window = reader.read(image..image + 1, read, channel..channel + channels, pitch);
-                let extent = [read[1].count, read[2].count, channels];
+                let extent = [read[1].count, read[2].count];
                 let levels = &mut points[offset(first, steps)..];
                 match self.problem.cpu.has_doubles() {
-                    true => self.take_in::<f64>(window, extent, levels, steps[1]),
-                    false => self.take_in::<f32>(window, extent, levels, steps[1]),
+                    true => self.take_in::<f64>(window, extent, channels, levels, steps[1]),
+                    false => self.take_in::<f32>(window, extent, channels, levels, steps[1]),
                 }
             }
         }
@@ -123,7 +126,8 @@ impl Guard {
     fn take_in<T: Real>(
         &self,
         window: Window<'_>,
-        [lines, pixels, channels]: [usize; 3],
+        [lines, pixels]: [usize; 2],
+        channels: usize,
         levels: &mut [Level],
         pitch: usize,
     ) {

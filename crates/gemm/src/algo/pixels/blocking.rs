@@ -12,6 +12,15 @@ pub const BLOCK_FILTERS: usize = 16;
 /// The most lines and pixels of a block.
 const LINES: usize = 32;
 const PIXELS: usize = 192;
+/// The width of a piece leaves room for this many lines of the filter.
+const PIECE_LINES: usize = 24;
+/// The filters of a group are *short* if they have at most this many weights for a channel, and this many lines.
+const SHORT_WEIGHTS: usize = 49;
+const SHORT_LINES: usize = 7;
+/// The filters that a tile may have.
+const TILE_FILTERS: [usize; 3] = [4, 2, 1];
+/// Each filter of a tile makes its slots quicker by about one part in this many.
+const SHARING_PARTS: u128 = 32;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Blocking {
@@ -28,7 +37,7 @@ pub struct Blocking {
 pub fn piece_of([depth, height, width]: [usize; 3]) -> [usize; 3] {
     // Tall pieces fill the lines of a tile best, and whole lines of the filter have the longest loops.
     let even = |taps: usize, most: usize| taps.div_ceil(taps.div_ceil(most.max(1)));
-    let across = even(width, PIECE_TERMS / height.min(24));
+    let across = even(width, PIECE_TERMS / height.min(PIECE_LINES));
     let down = even(height, PIECE_TERMS / across);
     [even(depth, PIECE_TERMS / (down * across)), down, across]
 }
@@ -46,41 +55,52 @@ impl Blocking {
         let lanes = problem.cpu.lanes;
         let stretch = problem.cpu.pixel_vectors * lanes;
         let fold = (lines == 1 && height == 1 && pixels > stretch).then_some(stretch);
-        // As many filters as waste the fewest slots.
+        // A tile gets as many filters as waste the fewest slots.
         let tile_lines = fold.map_or(lines, |fold| pixels.div_ceil(fold));
         let slots = |filters: usize| {
             problem.filters.next_multiple_of(filters) as u128 * tile_lines.next_multiple_of(SLOTS / filters) as u128
         };
-        let tile_filters =
-            [4, 2, 1].into_iter().min_by_key(|&filters| 32 * slots(filters) / (32 + filters as u128)).unwrap_or(1);
+        let cost = |&filters: &usize| SHARING_PARTS * slots(filters) / (SHARING_PARTS + filters as u128);
+        let tile_filters = TILE_FILTERS.into_iter().min_by_key(cost).unwrap_or(1);
 
         let piece = piece_of(problem.kernel());
-        let (unit, largest) = match fold {
-            Some(fold) => ([1, SLOTS * fold], [1, LINES * PIXELS / problem.filters.min(4)]),
-            // Short filters wait for memory, which delivers long lines fastest.
-            None if problem.taps() * problem.filters <= 49 && height <= 7 => {
-                ([SLOTS / tile_filters, lanes], [LINES / 2, 4 * PIXELS])
-            }
-            None => ([SLOTS / tile_filters, lanes], [LINES, PIXELS]),
+        let unit @ [unit_lines, unit_pixels] = match fold {
+            Some(fold) => [1, SLOTS * fold],
+            None => [SLOTS / tile_filters, lanes],
         };
-        // Those are for f32, and wider words get as many bytes.
-        let largest = [largest[0], largest[1] * size_of::<f32>() / problem.cpu.word_bytes];
-        let [lines, pixels] = [0, 1].map(|axis| [lines, pixels][axis].min(largest[axis]).next_multiple_of(unit[axis]));
+        let is_short = problem.taps() * problem.filters <= SHORT_WEIGHTS && height <= SHORT_LINES;
+        let [most_lines, most_floats] = match fold {
+            Some(_) => [1, LINES * PIXELS / problem.filters.min(4)],
+            // Short filters wait for memory, which delivers long lines fastest.
+            None if is_short => [LINES / 2, 4 * PIXELS],
+            None => [LINES, PIXELS],
+        };
+        // A line of wider words gets as many bytes as one of f32.
+        let most_pixels = most_floats * size_of::<f32>() / problem.cpu.word_bytes;
+        let lines = lines.min(most_lines).next_multiple_of(unit_lines);
+        let pixels = pixels.min(most_pixels).next_multiple_of(unit_pixels);
         Blocking { tile_filters, fold, piece, extent: [1, 1, lines, pixels], unit }
     }
 
-    /// The same with blocks whose plane has at most `words`, as far as possible, and that plane.
-    pub fn fitted(self, axes: &[Axis; 3], words: usize) -> (Blocking, Plane) {
-        let axes = [0, 1, 2].map(|axis| Axis { kernel: self.piece[axis], ..axes[axis] });
-        let scaled = |[_, _, lines, pixels]: [usize; 4]| [1, 1, lines * self.unit[0], pixels * self.unit[1]];
-        let in_units = [1, 1, self.extent[2] / self.unit[0], self.extent[3] / self.unit[1]];
-        let extent = scaled(largest_box(in_units, [1; 4], |extent| Plane::new(&axes, scaled(extent)).words() <= words));
-        (Blocking { extent, ..self }, Plane::new(&axes, extent))
+    /// Shrinks the blocks until their plane has at most `words`, as far as possible.
+    pub fn fitted(self, axes: &[Axis; 3], words: usize) -> Blocking {
+        let [unit_lines, unit_pixels] = self.unit;
+        let of_units = |[_, _, lines, pixels]: [usize; 4]| Blocking {
+            extent: [1, 1, lines * unit_lines, pixels * unit_pixels],
+            ..self
+        };
+        let in_units = [1, 1, self.extent[2] / unit_lines, self.extent[3] / unit_pixels];
+        of_units(largest_box(in_units, [1; 4], |units| of_units(units).plane(axes).words() <= words))
+    }
+
+    /// The plane that holds the inputs of one piece under the largest block.
+    pub fn plane(&self, axes: &[Axis; 3]) -> Plane {
+        Plane::new(&[0, 1, 2].map(|axis| Axis { kernel: self.piece[axis], ..axes[axis] }), self.extent)
     }
 
     /// The outputs along each axis that whole tiles compute for so many lines and pixels.
     #[inline]
-    pub fn rounded(&self, [lines, pixels]: [usize; 2]) -> [usize; 3] {
+    pub fn rounded(&self, lines: usize, pixels: usize) -> [usize; 3] {
         [1, lines.next_multiple_of(self.unit[0]), pixels.next_multiple_of(self.unit[1])]
     }
 }

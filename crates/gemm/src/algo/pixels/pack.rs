@@ -13,7 +13,7 @@ use conv_pack::cpu::Real;
 
 use super::blocking::piece_of;
 use crate::layer::check::Part;
-use crate::layer::originals::Originals;
+use crate::layer::originals::{FilterChannel, Originals};
 
 #[derive(Clone, Debug)]
 pub struct PieceWeights {
@@ -40,20 +40,22 @@ impl PieceWeights {
         self.originals.weight_size()
     }
 
-    /// Fills `to` with the piece that starts at a tap.
+    /// Fills `to` with the piece that starts at the tap `first`, for one channel of some filters.
     pub fn gather<T: Real>(
         &self,
-        (group, filters): (usize, &Range<usize>),
+        group: usize,
+        filters: &Range<usize>,
         channel: usize,
         first: [usize; 3],
         to: &mut [T],
     ) {
         let [depth, height, width] = [0, 1, 2].map(|axis| self.piece[axis].min(self.kernel[axis] - first[axis]));
         for (index, filter) in filters.clone().enumerate() {
+            let from = FilterChannel { group, filter, channel };
             for z in 0..depth {
                 for y in 0..height {
                     let line = &mut to[((index * self.piece[0] + z) * self.piece[1] + y) * self.piece[2]..][..width];
-                    self.originals.copy_line([group, filter, channel], [first[0] + z, first[1] + y, first[2]], line);
+                    self.originals.copy_line(from, [first[0] + z, first[1] + y, first[2]], line);
                 }
             }
         }

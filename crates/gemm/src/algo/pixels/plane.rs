@@ -24,7 +24,7 @@ pub struct Unstrided {
 #[derive(Debug)]
 struct Stretch {
     first_tap: usize,
-    /// How many more there are than outputs.
+    /// How many more positions the stretch has than there are outputs.
     beyond: usize,
 }
 
@@ -32,8 +32,10 @@ impl Unstrided {
     /// Taps share a stretch if they are a whole number of strides apart, and near enough to overlap. They lie in the
     /// same order either way, which is the order that they are added in.
     fn new(axis: &Axis, outputs: usize) -> Unstrided {
-        let (period, shift) = (axis.stride / axis.common_step(), axis.dilation / axis.common_step());
-        let (period, together) = (period.min(axis.kernel), if shift <= outputs { axis.kernel } else { 1 });
+        // Every `period`th tap lies a whole number of strides further on, and that number is `shift`.
+        let period = (axis.stride / axis.common_step()).min(axis.kernel);
+        let shift = axis.dilation / axis.common_step();
+        let together = if shift <= outputs { axis.kernel } else { 1 };
         let mut unstrided = Unstrided {
             stretches: Vec::new(),
             offsets: vec![0; axis.kernel],
@@ -64,7 +66,7 @@ impl Unstrided {
 pub struct Plane(pub [Unstrided; 3]);
 
 impl Plane {
-    /// For blocks of at most this extent.
+    /// The plane for blocks of at most this extent.
     pub fn new(axes: &[Axis; 3], extent: [usize; 4]) -> Plane {
         Plane([0, 1, 2].map(|axis| Unstrided::new(&axes[axis], extent[axis + 1])))
     }
@@ -74,7 +76,7 @@ impl Plane {
     }
 
     /// Where the first `taps` of a piece lie, in the plane and in the weights of a whole piece.
-    pub fn stencil(&self, (filters, fold): (usize, Option<usize>), taps: [usize; 3], piece: [usize; 3]) -> Stencil {
+    pub fn stencil(&self, tile_filters: usize, fold: Option<usize>, taps: [usize; 3], piece: [usize; 3]) -> Stencil {
         let [deep, down, across] = &self.0;
         let row = |z: usize, y: usize| FilterRow {
             plane: (deep.offsets[z] * down.len + down.offsets[y]) * across.len,
@@ -82,14 +84,15 @@ impl Plane {
         };
         let rows: Vec<_> = (0..taps[0] * taps[1]).map(|line| row(line / taps[1], line % taps[1])).collect();
         let columns = across.offsets[..taps[2]].to_vec();
-        Stencil::new(filters, &rows, columns, fold.unwrap_or(across.len), piece.iter().product())
+        Stencil::new(tile_filters, &rows, columns, fold.unwrap_or(across.len), piece.iter().product())
     }
 
     /// Copies one channel of an image for `counts` outputs, whose first tap lies at `first`.
     pub fn copy(
         &self,
         tensor: &Tensor<'_>,
-        (image, channel): (usize, usize),
+        image: usize,
+        channel: usize,
         first: [isize; 3],
         counts: [usize; 3],
         to: &mut [u8],

@@ -24,8 +24,9 @@ use crate::layer::cancel::Cancel;
 use crate::layer::check::Part;
 use crate::layer::problem::Problem;
 
-/// The most bytes in a plane unless one tile needs more, and the same beside a transform's own scratch.
+/// The most bytes in a plane, unless one tile needs more.
 const PLANE_BYTES: usize = 1 << 19;
+/// The most bytes in a plane that lies beside a transform's own scratch.
 const SMALL_PLANE_BYTES: usize = 1 << 17;
 
 #[derive(Clone, Debug)]
@@ -34,8 +35,17 @@ pub struct Pixels {
     weights: PieceWeights,
     blocking: Blocking,
     plane: Arc<Plane>,
-    /// For a whole piece, and for the last along some axes: the index has a bit for each axis.
+    /// The stencil for each shape of a piece. The index has a bit for each axis along which the piece is cut short.
     stencils: Arc<[Option<Stencil>; 8]>,
+}
+
+/// Where a block of outputs starts, and which filters it has.
+pub struct Block {
+    pub image: usize,
+    /// The position of the first output.
+    pub start: [usize; 3],
+    pub group: usize,
+    pub filters: Range<usize>,
 }
 
 pub struct PixelBuffers<'a> {
@@ -51,7 +61,7 @@ impl Pixels {
         Ok(Pixels::within(&part.problem, PieceWeights::of(part)?, part.problem.axes, PLANE_BYTES))
     }
 
-    /// For the tiles of a transform, whose outputs lie a step apart.
+    /// Plain sums for the tiles of a transform, whose outputs lie a step apart.
     pub fn for_tiles(problem: &Problem, weights: PieceWeights, tiling: &Tiling) -> Pixels {
         let axes = [0, 1, 2].map(|index| {
             let Along { axis, side, step, .. } = tiling.along()[index];
@@ -62,19 +72,19 @@ impl Pixels {
     }
 
     fn within(problem: &Problem, weights: PieceWeights, axes: [Axis; 3], plane_bytes: usize) -> Pixels {
-        let (blocking, plane) =
-            Blocking::new(&Problem { axes, ..*problem }).fitted(&axes, plane_bytes / problem.cpu.word_bytes);
+        let blocking = Blocking::new(&Problem { axes, ..*problem }).fitted(&axes, plane_bytes / problem.cpu.word_bytes);
+        let plane = blocking.plane(&axes);
         let stencils = std::array::from_fn(|last| {
             let taps = [0, 1, 2].map(|axis| match last >> axis & 1 {
                 0 => blocking.piece[axis],
                 _ => axes[axis].kernel % blocking.piece[axis],
             });
-            (!taps.contains(&0)).then(|| plane.stencil((blocking.tile_filters, blocking.fold), taps, blocking.piece))
+            (!taps.contains(&0)).then(|| plane.stencil(blocking.tile_filters, blocking.fold, taps, blocking.piece))
         });
         Pixels { problem: *problem, weights, blocking, plane: Arc::new(plane), stencils: Arc::new(stencils) }
     }
 
-    /// The same blocks for a cropped problem, unless it has fewer interleaved signals.
+    /// These blocks for a cropped problem. If that has fewer interleaved signals, only the weights still serve.
     pub fn with_problem(&self, problem: &Problem) -> Result<Pixels, PieceWeights> {
         match problem.axes[2].dilation == self.problem.axes[2].dilation {
             true => Ok(Pixels { problem: *problem, ..self.clone() }),
@@ -93,15 +103,22 @@ impl Pixels {
         if self.blocking.fold.is_some() { [1, SLOTS * stretch] } else { [SLOTS, stretch] }
     }
 
-    /// The words from filter to filter and from line to line in the sums.
-    fn pitches(&self) -> [usize; 2] {
+    /// The words from one filter's sums to the next filter's.
+    fn filter_pitch(&self) -> usize {
         let [_, _, height, width] = self.extent();
-        [odd_lines(height * width), self.blocking.fold.unwrap_or(width)]
+        odd_lines(height * width)
+    }
+
+    /// The words from line to line in the sums.
+    fn line_pitch(&self) -> usize {
+        let [.., width] = self.extent();
+        self.blocking.fold.unwrap_or(width)
     }
 
     /// The sums of one filter of the last block.
     pub fn sums<'a>(&self, filter: usize, buffers: &'a PixelBuffers<'_>) -> Sums<'a> {
-        let [filter_pitch, line_pitch] = self.pitches();
+        let filter_pitch = self.filter_pitch();
+        let line_pitch = self.line_pitch();
         let words = &buffers.sums[filter * filter_pitch * self.problem.cpu.word_bytes..];
         Sums { floats: true, ..Sums::new(words, [0, 0, line_pitch, 1]) }
     }
@@ -110,28 +127,32 @@ impl Pixels {
     pub fn buffers<'a>(&self, scratch: &mut Scratch<'a>) -> PixelBuffers<'a> {
         let [_, _, height, width] = self.extent();
         let filters = BLOCK_FILTERS.min(self.problem.filters.next_multiple_of(self.blocking.tile_filters));
-        let words =
-            [self.plane.words(), filters * self.weights.taps(), filters * odd_lines(height * width) + MAX_LANES];
-        let [plane, weights, sums] = words.map(|words| scratch.take(words * self.problem.cpu.word_bytes));
-        let woven = if weaves(&self.problem) { 2 * height * width + MAX_LANES } else { 0 };
-        PixelBuffers { plane, weights, sums, woven: scratch.take(woven * self.problem.cpu.word_bytes) }
+        let woven_words = if weaves(&self.problem) { 2 * height * width + MAX_LANES } else { 0 };
+        let mut take = |words: usize| scratch.take(words * self.problem.cpu.word_bytes);
+        PixelBuffers {
+            plane: take(self.plane.words()),
+            weights: take(filters * self.weights.taps()),
+            sums: take(filters * self.filter_pitch() + MAX_LANES),
+            woven: take(woven_words),
+        }
     }
 
-    /// Computes the sums of one block, which starts at this output of an image, for some filters of a group. It tells whether
-    /// it got to the end.
+    /// Computes the sums of one block, which has the extent of `output`. Gives `false` if the run was cancelled first.
     pub fn add_up(
         &self,
         tensor: &Tensor<'_>,
-        (image, start): (usize, [usize; 3]),
-        (group, filters): (usize, Range<usize>),
+        Block { image, start, group, filters }: Block,
         output: &Output<'_>,
         PixelBuffers { plane, weights, sums, .. }: &mut PixelBuffers<'_>,
         cancel: &Cancel,
     ) -> bool {
-        let (Pixels { problem, blocking, .. }, [_, _, height, width]) = (self, output.extent());
-        let [filter_pitch, line_pitch] = self.pitches();
-        let counts = blocking.rounded([height, width]);
-        let (lines, pixels) = blocking.fold.map_or((height, width), |fold| (width.div_ceil(fold), fold));
+        let Pixels { problem, blocking, .. } = self;
+        let [_, _, height, width] = output.extent();
+        let filter_pitch = self.filter_pitch();
+        let line_pitch = self.line_pitch();
+        let counts = blocking.rounded(height, width);
+        let lines = blocking.fold.map_or(height, |fold| width.div_ceil(fold));
+        let pixels = blocking.fold.unwrap_or(width);
         let [zs, ys, xs] = [0, 1, 2].map(|axis| self.pieces(axis, start[axis], output.extent()[axis + 1]));
         let mut adding = Adding::Afresh;
         let mut coming = coming(problem, tensor, (image, start), group, output).filter(|_| blocking.fold.is_none());
@@ -145,7 +166,7 @@ impl Pixels {
                         return false;
                     }
                     let first = [0, 1, 2].map(|axis| problem.axes[axis].position(start[axis], taps[axis]));
-                    self.plane.copy(tensor, (image, group * problem.channels + channel), first, counts, plane);
+                    self.plane.copy(tensor, image, group * problem.channels + channel, first, counts, plane);
                     let is_last = |axis: usize| taps[axis] + blocking.piece[axis] > problem.axes[axis].kernel;
                     let stencil = &self.stencils[(0..3).map(|axis| usize::from(is_last(axis)) << axis).sum::<usize>()];
                     let coming = coming.take();
@@ -160,13 +181,15 @@ impl Pixels {
                     };
                     match problem.cpu.has_doubles() {
                         true => self.weights.gather::<f64>(
-                            (group, &filters),
+                            group,
+                            &filters,
                             channel,
                             taps,
                             bytemuck::cast_slice_mut(weights),
                         ),
                         false => self.weights.gather::<f32>(
-                            (group, &filters),
+                            group,
+                            &filters,
                             channel,
                             taps,
                             bytemuck::cast_slice_mut(weights),
@@ -207,7 +230,8 @@ impl Pixels {
         pair: Output<'_>,
         PixelBuffers { sums, woven, .. }: &mut PixelBuffers<'_>,
     ) {
-        let [filter_pitch, line_pitch] = self.pitches();
+        let filter_pitch = self.filter_pitch();
+        let line_pitch = self.line_pitch();
         let [_, _, height, width] = pair.extent();
         let sums: &[T] = bytemuck::cast_slice(sums);
         let woven: &mut [T] = bytemuck::cast_slice_mut(woven);
@@ -221,7 +245,8 @@ impl Pixels {
     /// The first tap of each piece along an axis, without those that only meet padding from `count` outputs.
     #[inline]
     fn pieces(&self, index: usize, first: usize, count: usize) -> std::iter::StepBy<Range<usize>> {
-        let (axis, piece) = (&self.problem.axes[index], self.blocking.piece[index]);
+        let axis = &self.problem.axes[index];
+        let piece = self.blocking.piece[index];
         if piece == axis.kernel || !self.weights.may_skip {
             return (0..axis.kernel).step_by(piece);
         }
@@ -260,11 +285,17 @@ impl Runner for Pixels {
     }
 
     fn run(&self, input: &Input<'_>, scratch: &mut Scratch<'_>, tasks: &mut dyn Iterator<Item = Task<'_>>) {
-        let (tensor, mut buffers) = (input.tensor(&self.problem, InputType::Float), self.buffers(scratch));
+        let tensor = input.tensor(&self.problem, InputType::Float);
+        let mut buffers = self.buffers(scratch);
         for task in tasks {
-            let start = (task.block().images.start, task.block().along.each_ref().map(|outputs| outputs.start));
+            let block = Block {
+                image: task.block().images.start,
+                start: task.block().along.each_ref().map(|outputs| outputs.start),
+                group: task.group(),
+                filters: task.columns(),
+            };
             let output = task.output();
-            if self.add_up(&tensor, start, (task.group(), task.columns()), &output, &mut buffers, task.cancel()) {
+            if self.add_up(&tensor, block, &output, &mut buffers, task.cancel()) {
                 self.finish(output, &mut buffers);
             }
         }

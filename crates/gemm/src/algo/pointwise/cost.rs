@@ -2,7 +2,8 @@
 
 use conv_pack::cpu::Counts;
 
-use crate::algo::counting::{TILE_STEPS, product_row, vectors};
+use super::run::MAX_PIXELS;
+use crate::algo::counting::{ProductRow, TILE_STEPS, vectors};
 use crate::kernel::word::Word;
 use crate::layer::problem::Problem;
 
@@ -10,12 +11,19 @@ use crate::layer::problem::Problem;
 const SLOW_DEPTH: f64 = 4000.0;
 
 pub fn counts(problem: &Problem, batch: usize) -> Counts {
-    let [groups, channels, filters] = [problem.groups, problem.channels, problem.filters].map(|count| count as f64);
-    let idle = TILE_STEPS + channels * channels / SLOW_DEPTH;
-    let products =
-        product_row(problem, Word::Float, [filters, channels + 1.0, idle], problem.output_pixels()).times(filters);
+    let groups = problem.groups as f64;
+    let channels = problem.channels as f64;
+    let filters = problem.filters as f64;
+    let row = ProductRow {
+        word: Word::Float,
+        block_rows: filters,
+        words: channels + 1.0,
+        idle_steps: TILE_STEPS + channels * channels / SLOW_DEPTH,
+        columns: problem.output_pixels(),
+    };
+    let products = row.counts(problem).times(filters);
     let group = Counts {
-        tasks: (problem.output_pixels() as f64 / 512.0).ceil(),
+        tasks: (problem.output_pixels() as f64 / MAX_PIXELS as f64).ceil(),
         panel_vectors: vectors(problem, problem.output_pixels()) * channels,
         ..products
     };

@@ -19,7 +19,7 @@ use crate::layer::problem::Problem;
 
 /// The words of input in a block, unless one panel has more, and the most pixels.
 const INPUT_WORDS: usize = 32 << 10;
-const MAX_PIXELS: usize = 512;
+pub const MAX_PIXELS: usize = 512;
 /// The most weights and filters of a task.
 const WEIGHT_WORDS: usize = 64 << 10;
 const MAX_FILTERS: usize = 256;
@@ -35,10 +35,21 @@ pub struct Pointwise<T> {
     filters: usize,
 }
 
+struct Buffers<'a, T> {
+    /// The list of a task's filters.
+    table: RowTable<'a>,
+    weights: &'a mut [T],
+    /// The task's input.
+    panels: &'a mut [T],
+    /// A row of sums, which the product asks for but never needs.
+    sums: &'a mut [T],
+}
+
 impl<T: Real> Pointwise<T> {
     pub fn new(part: &Part<'_>) -> Result<Self> {
         let problem = part.problem.flattened();
-        let (kernels, depth) = (Kernels::of(problem.cpu, Word::Float), problem.channels + 1);
+        let kernels = Kernels::of(problem.cpu, Word::Float);
+        let depth = problem.channels + 1;
         let shape = kernels.shape(problem.output_pixels());
         let pixels = ((INPUT_WORDS / depth).min(MAX_PIXELS) / shape.width()).max(1) * shape.width();
         let filters = (WEIGHT_WORDS / depth).min(MAX_FILTERS).min(problem.filters);
@@ -50,16 +61,20 @@ impl<T: Real> Pointwise<T> {
         spread_pitch(size_of::<T>() * (self.problem.channels + 1)) / size_of::<T>()
     }
 
-    /// The list of a task's filters, their weights, its input, and a row of sums that the product never needs.
-    fn buffers<'a>(&self, scratch: &mut Scratch<'a>) -> (RowTable<'a>, [&'a mut [T]; 3]) {
+    fn buffers<'a>(&self, scratch: &mut Scratch<'a>) -> Buffers<'a, T> {
         let table = RowTable::new(scratch.take(self.filters), scratch.take(1), self.kernels.rows(self.shape.vectors));
-        let words = [self.filters * self.pitch(), (self.problem.channels + 1) * self.pixels, self.pixels];
-        (table, words.map(|words| scratch.take(words)))
+        Buffers {
+            table,
+            weights: scratch.take(self.filters * self.pitch()),
+            panels: scratch.take((self.problem.channels + 1) * self.pixels),
+            sums: scratch.take(self.pixels),
+        }
     }
 
     /// Copies some pixels of a group into panels, each with a row of ones at the end.
     fn copy_input(&self, swapped: &Tensor<'_>, image: usize, group: usize, pixels: &Range<usize>, to: &mut [T]) {
-        let (channels, width) = (self.problem.channels, self.shape.width());
+        let channels = self.problem.channels;
+        let width = self.shape.width();
         let span = Span { first: (group * channels) as isize, count: channels, step: 1 };
         for (first, panel) in pixels.clone().step_by(width).zip(to.chunks_mut((channels + 1) * width)) {
             let pixels = first..pixels.end.min(first + width);
@@ -97,10 +112,13 @@ impl<T: Real> Runner for Pointwise<T> {
 
     fn run(&self, input: &Input<'_>, scratch: &mut Scratch<'_>, tasks: &mut dyn Iterator<Item = Task<'_>>) {
         let Problem { groups, channels, .. } = self.problem;
-        let (mut table, [weights, panels, sums]) = self.buffers(scratch);
+        let Buffers { mut table, weights, panels, sums } = self.buffers(scratch);
         let mut swapped = input.tensor(&self.problem, InputType::Float);
-        (swapped.strides, swapped.size) = (swapped.strides.swapped(), [1, 1, groups * channels]);
-        let (mut held_weights, mut held_input) = (None, None);
+        swapped.strides = swapped.strides.swapped();
+        swapped.size = [1, 1, groups * channels];
+        // What the buffers still hold from the task before.
+        let mut held_weights = None;
+        let mut held_input = None;
         for task in tasks {
             let image = task.block().images.start;
             let pixels = &task.block().along[2];

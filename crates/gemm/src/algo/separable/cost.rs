@@ -1,16 +1,20 @@
 //! The work of the passes.
 
-use conv_pack::Layout;
 use conv_pack::cpu::Counts;
 
 use super::run::Blocking;
-use crate::algo::counting::{IN_A_PLANE, TILE_STEPS, scattering};
+use crate::algo::counting::{
+    IN_A_PLANE, LONE_STORE_MOVES, TILE_STEPS, copied_in_vectors, moved_singly, pixel_pitch, scattering,
+};
 use crate::layer::problem::Problem;
 
 /// Each multiplication has a load of its own, and takes as long as this many that have none.
 const LOADING: f64 = 2.0;
+/// Inputs that lie at most this many elements apart are gathered at this share of the cost of moving each alone.
+const NEAR_STEP: usize = 4;
+const NEAR_SHARE: f64 = 0.5;
 
-/// For one image.
+/// The work for one image.
 pub fn counts(problem: &Problem) -> Counts {
     let extent = Blocking::new(problem).extent;
     let size = problem.output_size();
@@ -25,16 +29,17 @@ pub fn counts(problem: &Problem) -> Counts {
     };
     let passes = pass(0, read_lines, read_pixels) + pass(1, lines, read_pixels) + pass(2, lines, pixels);
 
-    // The elements from pixel to pixel in a tensor with so many channels in a group.
-    let pitch = |channels: usize| if problem.layout == Layout::Nchw { 1 } else { problem.groups * channels };
     let moved = |step: usize, count: usize, singly: f64| match step {
-        1 => Counts { vectors_copied: count as f64 / problem.cpu.lanes as f64, ..Counts::default() },
-        _ => Counts { elements_moved: singly * count as f64, ..Counts::default() },
+        1 => copied_in_vectors(problem, count as f64),
+        _ => moved_singly(singly * count as f64),
     };
-    let calls = if pitch(1) == 1 && problem.margins.is_none() { IN_A_PLANE } else { 1.0 };
-    let copy = Counts { lines_copied: calls, ..moved(pitch(1), read_pixels, if pitch(1) <= 4 { 0.5 } else { 1.0 }) };
-    let step = pitch(problem.filters).saturating_mul(problem.placement[2].step);
-    let store = Counts { lines_finished: 1.0, ..moved(step, pixels, 2.0 * scattering(problem, step)) };
+    let input_step = pixel_pitch(problem, 1);
+    let calls = if input_step == 1 && problem.margins.is_none() { IN_A_PLANE } else { 1.0 };
+    let gathering = if input_step <= NEAR_STEP { NEAR_SHARE } else { 1.0 };
+    let copy = Counts { lines_copied: calls, ..moved(input_step, read_pixels, gathering) };
+    let output_step = pixel_pitch(problem, problem.filters).saturating_mul(problem.placement[2].step);
+    let storing = LONE_STORE_MOVES * scattering(problem, output_step);
+    let store = Counts { lines_finished: 1.0, ..moved(output_step, pixels, storing) };
     let filter =
         passes + store.times((planes * lines) as f64) + Counts { tile_runs: planes as f64, ..Counts::default() };
     let block = filter + copy.times((read_planes * read_lines) as f64);

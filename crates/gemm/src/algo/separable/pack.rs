@@ -10,6 +10,8 @@ use crate::layer::check::Part;
 
 /// The largest weight of the last pass, which magnifies what the earlier ones have lost to underflow.
 const MAX_GAIN: f64 = (1 << 24) as f64;
+/// The next power of two above this still fits a `u64`.
+const MAX_MAGNITUDE: f64 = 1e18;
 
 /// `[filter][depth, height, width]`, unless some filter is no outer product.
 #[derive(Debug)]
@@ -20,8 +22,8 @@ impl<T: Real> Factors<T> {
         filters.remembered(|| {
             let mut weights = zeros(problem.taps())?;
             let mut all = Vec::new();
-            for (group, filter) in filters.each() {
-                filters.originals.copy_taps([group, filter, 0], &mut weights);
+            for filter in filters.each() {
+                filters.originals.copy_taps(filter, &mut weights);
                 let Some(lines) = factored(&weights, problem.kernel(), T::IS_DOUBLE) else {
                     return Ok(Factors(None));
                 };
@@ -58,13 +60,14 @@ fn factored(weights: &[f64], kernel: [usize; 3], doubles: bool) -> Option<[Vec<f
         };
         // A power of two keeps the sums of the early passes from outgrowing their inputs, and changes no digit.
         let magnitude = lines[axis].iter().map(|weight| (weight / unit).abs()).sum::<f64>();
-        let unit = unit * (magnitude.ceil().min(1e18) as u64).next_power_of_two() as f64;
+        let unit = unit * (magnitude.ceil().min(MAX_MAGNITUDE) as u64).next_power_of_two() as f64;
         lines[axis].iter_mut().for_each(|weight| *weight = rounded(*weight / unit));
         at_pivot *= weights[pivot] / unit;
     }
     lines[last].iter_mut().for_each(|weight| *weight = rounded(*weight / at_pivot));
 
-    // This is less than half of what plain sums may err by. Each weight was rounded, and so were those of the lines.
+    // The tolerance is less than half of what plain sums may err by. Each weight was rounded, and so were those of the
+    // lines.
     let tolerance = if is_whole { 0.0 } else { (2.0 + (weights.len() as f64).sqrt()) * roundoff };
     let [deep, down, across] = &lines;
     let products = deep.iter().flat_map(|z| down.iter().flat_map(move |y| across.iter().map(move |x| z * y * x)));

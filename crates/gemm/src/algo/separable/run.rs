@@ -60,14 +60,20 @@ impl Blocking {
         odd_lines(Self::window(problem, self.extent)[2].next_multiple_of(Self::unit(problem)))
     }
 
-    /// The lines of the window, of a plane of sums, and of a band after each of its passes.
-    fn lines(&self, problem: &Problem) -> [usize; 4] {
+    /// The lines of a block's window, over all its planes.
+    fn window_lines(&self, problem: &Problem) -> usize {
         let [planes, lines, _] = Self::window(problem, self.extent);
-        [planes.saturating_mul(lines), if problem.axes[0].kernel > 1 { lines } else { 0 }, BAND, BAND]
+        planes.saturating_mul(lines)
+    }
+
+    /// The lines of one plane of sums along the depth, if the filter has a depth.
+    fn plane_lines(&self, problem: &Problem) -> usize {
+        let [_, lines, _] = Self::window(problem, self.extent);
+        if problem.axes[0].kernel > 1 { lines } else { 0 }
     }
 
     pub fn is_bounded(&self, problem: &Problem) -> bool {
-        let lines = self.lines(problem).into_iter().fold(0, usize::saturating_add);
+        let lines = self.window_lines(problem).saturating_add(self.plane_lines(problem)).saturating_add(2 * BAND);
         lines.saturating_mul(self.pitch(problem)) <= WINDOW_BYTES / problem.cpu.word_bytes
     }
 }
@@ -77,6 +83,15 @@ pub struct Separable<T> {
     problem: Problem,
     factors: Arc<Factors<T>>,
     blocking: Blocking,
+}
+
+struct Buffers<'a, T> {
+    window: &'a mut [T],
+    /// One plane after the pass along the depth.
+    plane: &'a mut [T],
+    /// One band after the pass along the height, and after the pass along the width.
+    columns: &'a mut [T],
+    band: &'a mut [T],
 }
 
 impl<T: Real> Separable<T> {
@@ -89,13 +104,19 @@ impl<T: Real> Separable<T> {
     }
 
     /// Finishing reads up to a vector past the last sum.
-    fn buffers<'a>(&self, scratch: &mut Scratch<'a>) -> [&'a mut [T]; 4] {
-        self.blocking
-            .lines(&self.problem)
-            .map(|lines| scratch.take(lines * self.blocking.pitch(&self.problem) + MAX_LANES))
+    fn buffers<'a>(&self, scratch: &mut Scratch<'a>) -> Buffers<'a, T> {
+        let Separable { problem, blocking, .. } = self;
+        let mut take = |lines: usize| scratch.take(lines * blocking.pitch(problem) + MAX_LANES);
+        Buffers {
+            window: take(blocking.window_lines(problem)),
+            plane: take(blocking.plane_lines(problem)),
+            columns: take(BAND),
+            band: take(BAND),
+        }
     }
 
-    fn run_task(&self, task: &Task<'_>, tensor: &Tensor<'_>, [window, plane, columns, band]: &mut [&mut [T]; 4]) {
+    fn run_task(&self, task: &Task<'_>, tensor: &Tensor<'_>, buffers: &mut Buffers<'_, T>) {
+        let Buffers { window, plane, columns, band } = buffers;
         let Problem { axes, cpu, .. } = &self.problem;
         let block = task.block();
         let [_, depth, height, width] = block.extent();
@@ -103,7 +124,7 @@ impl<T: Real> Separable<T> {
         let read = Blocking::window(&self.problem, block.extent());
         let steps = [read[1] * pitch, pitch, 1];
 
-        // 1.
+        // 1. Copy the window.
         let [zs, ys, xs] = [0, 1, 2].map(|axis| Span {
             first: axes[axis].position(block.along[axis].start, 0),
             count: read[axis],
@@ -128,13 +149,13 @@ impl<T: Real> Separable<T> {
             coming: None,
         };
         for z in 0..depth {
-            // 2.
+            // 2. Filter along the depth.
             let lines = pass(along(0, read[1], read[2]), &window[z * steps[0]..], plane);
             let output = task.output().along(0, z..z + 1);
             let start = [block.along[0].start + z, block.along[1].start, block.along[2].start];
             let ahead = coming(&self.problem, tensor, (block.images.start, start), task.group(), &output);
             for y in (0..height).step_by(BAND) {
-                // 3.
+                // 3. Filter a band along the height and the width.
                 let count = BAND.min(height - y);
                 let [next_input, own_output] = [0, 1].map(|side| ahead.map(|both| both[side].below::<T>(y)));
                 let down = AxisFilter { coming: own_output, ..along(1, count, read[2]) };

@@ -5,19 +5,19 @@ use conv_pack::cpu::Counts;
 
 use super::pack::word;
 use super::run::Blocking;
-use crate::algo::counting::{TILE_STEPS, copies, pixels_read, product_row, taps_inside, vectors};
+use crate::algo::counting::{ProductRow, TILE_STEPS, copies, pixels_read, taps_inside, vectors};
 use crate::layer::problem::Problem;
 
 /// Adding a vector of products takes as long as this many multiplications, and so does loading and storing its sum.
 const ADDING_STEPS: f64 = 3.0;
 
-/// For one image.
+/// The work for one image.
 pub fn counts(problem: &Problem) -> Counts {
     let Blocking { extent, rows, .. } = Blocking::new(problem);
     let [deep, down, across] = &problem.axes;
     let mut blocks = [0, 1, 2].map(|axis| problem.axes[axis].output.div_ceil(extent[axis + 1]) as f64);
     if let Some(first) = problem.axes.iter().position(|axis| axis.output > 1).filter(|_| blocks == [1.0; 3]) {
-        // Threads will cut it, and repeat the products at the cut.
+        // Threads will cut a single block in two, and repeat the products at the cut.
         blocks[first] = 2.0;
     }
     // The positions that the blocks read along each axis. Whole lines of padding are left out.
@@ -26,11 +26,18 @@ pub fn counts(problem: &Problem) -> Counts {
         let whole = (axis.output + axis.kernel - 1).min(if index < 2 { axis.input } else { usize::MAX });
         whole as f64 + (blocks[index] - 1.0) * (axis.kernel - 1) as f64
     });
-    let (inputs, copied_lines) = (planes * lines * pixels, planes * lines * blocks[2]);
+    let inputs = planes * lines * pixels;
+    let copied_lines = planes * lines * blocks[2];
     let passes = (inputs / rows as f64).max(planes * blocks[1] * blocks[2]);
     let words = problem.channels.div_ceil(word(problem).operands());
     let columns = problem.taps() * problem.filters;
-    let products = product_row(problem, word(problem), [inputs / passes, words as f64, TILE_STEPS], columns);
+    let row = ProductRow {
+        word: word(problem),
+        block_rows: inputs / passes,
+        words: words as f64,
+        idle_steps: TILE_STEPS,
+        columns,
+    };
 
     let added_lines = taps_inside(deep) * taps_inside(down) * deep.output as f64 * down.output as f64;
     let added = added_lines * across.output as f64 * (across.kernel + 1) as f64 * vectors(problem, problem.filters);
@@ -44,5 +51,6 @@ pub fn counts(problem: &Problem) -> Counts {
         tasks: blocks.iter().product(),
         ..Counts::default()
     };
-    (products.times(inputs) + rest).times(problem.groups as f64) + copies(problem, inputs / pixels_read(problem), false)
+    (row.counts(problem).times(inputs) + rest).times(problem.groups as f64)
+        + copies(problem, inputs / pixels_read(problem), false)
 }

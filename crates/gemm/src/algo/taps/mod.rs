@@ -28,7 +28,7 @@ use crate::layer::problem::{PIECE_TERMS, Problem};
 const MAX_CHANNELS: usize = 2048;
 const MAX_COLUMNS: usize = PIECE_TERMS;
 const MAX_WIDTH_TAPS: usize = 32;
-/// More fill their vectors well enough by themselves.
+/// More filters than this fill their vectors well enough by themselves.
 const MAX_FILTERS: usize = 20;
 
 struct TapsInLanes;

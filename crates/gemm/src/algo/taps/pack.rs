@@ -45,7 +45,8 @@ fn matrices<T: Pod>(Part { problem, filters }: &Part<'_>, narrow: fn(f64) -> T) 
     let shape = Kernels::of(problem.cpu, word(problem)).shape(columns);
     let panels = Panels::from_rows(problem.groups, problem.channels, columns, shape, |group, channel| {
         move |column| {
-            let (filter, tap) = (column % problem.filters, column / problem.filters);
+            let filter = column % problem.filters;
+            let tap = column / problem.filters;
             let is_gap = is_ragged && !problem.has_tap(filter, tap);
             narrow(if is_gap { 0.0 } else { filters.get(group, filter, channel, tap) })
         }

@@ -27,15 +27,17 @@ pub struct Blocking {
     pub extent: [usize; 4],
     /// The most pixels of a pass.
     pub rows: usize,
-    /// The bytes from pixel to pixel in the copy, and the words in the products and in the sums.
+    /// The bytes from pixel to pixel in the copy of the input.
     input_pitch: usize,
+    /// The words from pixel to pixel in the products and in the sums.
     product_pitch: usize,
     sum_pitch: usize,
 }
 
 impl Blocking {
     pub fn new(problem: &Problem) -> Blocking {
-        let (lanes, word_bytes) = (problem.cpu.lanes, problem.cpu.word_bytes);
+        let lanes = problem.cpu.lanes;
+        let word_bytes = problem.cpu.word_bytes;
         let input_pitch = spread_pitch(problem.channels.div_ceil(word(problem).operands()) * word_bytes);
         let product_bytes = spread_pitch((problem.taps() * problem.filters).next_multiple_of(lanes) * word_bytes);
         let sum_pitch = problem.filters.next_multiple_of(lanes);
@@ -72,15 +74,20 @@ impl Diagonals {
     fn buffers<'a>(&self, scratch: &mut Scratch<'a>) -> Buffers<'a> {
         let Blocking { extent, rows, input_pitch, product_pitch, sum_pitch } = self.blocking;
         let table = RowTable::new(scratch.take(rows), scratch.take(1), self.weights.matrices.tile_rows);
-        // Both are read up to a vector past their end.
-        let [products, sums] = [rows * product_pitch, extent.iter().product::<usize>() * sum_pitch]
-            .map(|words| scratch.take((words + MAX_LANES) * self.problem.cpu.word_bytes));
-        Buffers { table, inputs: scratch.take(rows * input_pitch), products, sums }
+        // The products and the sums are read up to a vector past their end.
+        let with_slack = |words: usize| (words + MAX_LANES) * self.problem.cpu.word_bytes;
+        Buffers {
+            table,
+            products: scratch.take(with_slack(rows * product_pitch)),
+            sums: scratch.take(with_slack(extent.iter().product::<usize>() * sum_pitch)),
+            inputs: scratch.take(rows * input_pitch),
+        }
     }
 
     fn run_task(&self, task: &Task<'_>, tensor: &Tensor<'_>, buffers: &mut Buffers<'_>) {
         let Diagonals { problem, weights, blocking } = self;
-        let (block, word_bytes) = (task.block(), problem.cpu.word_bytes);
+        let block = task.block();
+        let word_bytes = problem.cpu.word_bytes;
         let [_, depth, height, width] = block.extent();
         let [deep_taps, down_taps, across_taps] = problem.kernel();
         let line_bytes = width * blocking.sum_pitch * word_bytes;
@@ -96,10 +103,12 @@ impl Diagonals {
         };
 
         let [planes, lines, pixels] = [0, 1, 2].map(|axis| problem.axes[axis].window(&block.along[axis]));
-        let [zs, ys] = [(planes, 0), (lines, 1)].map(|(span, axis)| match weights.finite {
+        let needed = |span: Span, axis: usize| match weights.finite {
             true => span.inside(problem.axes[axis].input),
             false => 0..span.count,
-        });
+        };
+        let zs = needed(planes, 0);
+        let ys = needed(lines, 1);
         let together = blocking.rows / pixels.count;
         // The taps that take a position of the window into the block.
         let taps = |at: usize, outputs: usize, taps: usize| (at + 1).saturating_sub(outputs)..taps.min(at + 1);
@@ -127,8 +136,11 @@ impl Diagonals {
     /// Fills the products with those of a box of the input.
     fn multiply(&self, task: &Task<'_>, tensor: &Tensor<'_>, spans: [Span; 3], buffers: &mut Buffers<'_>) {
         let Buffers { table, inputs, products, .. } = buffers;
-        let (problem, matrices, pitch) = (&self.problem, &self.weights.matrices, self.blocking.input_pitch);
-        let (group, rows) = (task.group(), spans[1].count * spans[2].count);
+        let problem = &self.problem;
+        let matrices = &self.weights.matrices;
+        let pitch = self.blocking.input_pitch;
+        let group = task.group();
+        let rows = spans[1].count * spans[2].count;
         let channels = group * problem.channels..(group + 1) * problem.channels;
         tensor.copy_window(task.block().images.start, spans, channels, Rows { data: inputs, pitch }).expect(COPY_FITS);
         if table.row_count() != rows {

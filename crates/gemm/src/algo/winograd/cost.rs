@@ -5,13 +5,18 @@ use conv_pack::cpu::Counts;
 use super::tiles::{Tiles, products_along};
 use crate::algo::accuracy::{SHORT_SUM, Summing};
 use crate::algo::counting::{
-    PACKET_STEPS, TILE_STEPS, copies, far_share, product_row, scaling, taps_inside, vectors, weight_reads,
+    PACKET_STEPS, ProductRow, TILE_STEPS, copies, far_share, scaling, taps_inside, vectors, weight_reads,
 };
 use crate::exec::tiling::Along;
 
+/// Short sums count this many times their passes, so that whole sums win where both have as many.
+const SHORT_SUM_PENALTY: f64 = 1.01;
+
 pub fn counts(tiles: &Tiles, summing: Summing, batch: usize) -> Counts {
-    let (problem, [deep, down, across]) = (&tiles.problem, tiles.tiling.along());
-    let ([depth, height, width], positions) = (tiles.tiling.points(), tiles.positions() as f64);
+    let problem = &tiles.problem;
+    let [deep, down, across] = tiles.tiling.along();
+    let [depth, height, width] = tiles.tiling.points();
+    let positions = tiles.positions() as f64;
     let count = batch as f64 * tiles.tiling.used() as f64;
     let blocks = (count / tiles.block_tiles as f64).max(1.0);
     // Without a transform in depth, the planes of padding are left out.
@@ -19,13 +24,14 @@ pub fn counts(tiles: &Tiles, summing: Summing, batch: usize) -> Counts {
     let pieces = deep_pieces * tiles.pieces as f64;
     let passes = match summing {
         Summing::Whole => deep_pieces * tiles.blocks().count() as f64,
-        Summing::Short => 1.01 * pieces * tiles.pixel_words.div_ceil(SHORT_SUM) as f64,
+        Summing::Short => SHORT_SUM_PENALTY * pieces * tiles.pixel_words.div_ceil(SHORT_SUM) as f64,
     };
     let live = (products_along(down) * products_along(across)) as f64 / (height * width * tiles.pieces) as f64;
     let words = live * pieces * tiles.pixel_words as f64;
     let packets = tiles.packets.map_or(0.0, |packets| words / packets.words() as f64);
     let idle_steps = TILE_STEPS * passes + PACKET_STEPS * packets;
-    let products = product_row(problem, tiles.word, [count, words, idle_steps], problem.filters);
+    let products =
+        ProductRow { word: tiles.word, block_rows: count, words, idle_steps, columns: problem.filters }.counts(problem);
 
     let column_blocks = problem.filters.div_ceil(tiles.block_columns) as f64;
     let repeats = if tiles.block_words * tiles.pieces == tiles.depth() { 1.0 } else { column_blocks };

@@ -23,7 +23,7 @@ use crate::layer::originals::WeightBlock;
 /// The weights of a tap that are transformed together, unless a row of a panel has more.
 const TOGETHER: usize = 256;
 
-/// Those of them that stay in registers.
+/// The weights that stay in registers while they are transformed.
 type Bunch = [f64; 16];
 
 #[derive(Debug)]
@@ -72,20 +72,24 @@ fn transformed<T: Pod + Send>(
     Ok(PackedWeights::new(problem.cpu, tiles.word, panels))
 }
 
-/// What fills the same panel of every position.
+/// A function that transforms some filters, and fills their panel in the matrix of every position.
 fn filler<T>(
     Part { problem, filters }: &Part<'_>,
     tiles: Tiles,
     narrow: impl Fn(f64) -> T + Sync,
 ) -> impl Fn(PanelJob<'_, T>) + Sync {
-    let (positions, per_word, tiling) = (tiles.positions(), tiles.word.operands(), tiles.tiling);
+    let positions = tiles.positions();
+    let per_word = tiles.word.operands();
+    let tiling = tiles.tiling;
     let bases = tiling.along().map(|along| Points::of(along.side.points, problem.is_integer()).basis(along.side.taps));
-    let ([planes, height, width], [_, lines, columns]) = (tiling.along().map(|along| along.side.taps), tiling.points());
+    let [planes, height, width] = tiling.along().map(|along| along.side.taps);
+    let [_, lines, columns] = tiling.points();
     move |PanelJob { group, first, width: stored, mut panels }| {
         let row_len = stored * per_word;
         let rows = (TOGETHER / row_len).clamp(1, tiles.block_words);
         let bunches = (rows * row_len).div_ceil(size_of::<Bunch>() / size_of::<f64>());
-        let [mut values, mut spare] = [(); 2].map(|()| vec![Bunch::default(); positions * bunches]);
+        let mut values = vec![Bunch::default(); positions * bunches];
+        let mut spare = values.clone();
         for piece in 0..tiling.pieces() {
             let taps: Vec<_> = tiling.taps(piece).map(|([z, y, x], tap)| ((z * height + y) * width + x, tap)).collect();
             for (block, word) in
@@ -99,9 +103,13 @@ fn filler<T>(
                 for &(place, tap) in &taps {
                     filters.copy_tap(&weights, tap, values[place * bunches..].as_flattened_mut(), |_, weight| weight);
                 }
-                let passes = [(2, planes * height, 1), (1, planes, columns), (0, 1, lines * columns)];
-                for (axis, outer, inner) in passes.into_iter().filter(|pass| bases[pass.0].len() > 1) {
-                    let (basis, inner) = (&bases[axis][..], inner * bunches);
+                // An axis has taps until it is transformed, and points after that. The width goes first.
+                let outer_sizes = [1, planes, planes * height];
+                let inner_sizes = [lines * columns, columns, 1];
+                for axis in (0..3).rev().filter(|&axis| bases[axis].len() > 1) {
+                    let basis = &bases[axis][..];
+                    let outer = outer_sizes[axis];
+                    let inner = inner_sizes[axis] * bunches;
                     let from = &values[..outer * basis[0].len() * inner];
                     problem.cpu.with_words::<f64>().run(AlongAxis { basis, from, inner, to: &mut spare });
                     std::mem::swap(&mut values, &mut spare);
@@ -109,7 +117,9 @@ fn filler<T>(
                 let row = tiles.depth_of(piece / tiles.pieces, &block) + piece % tiles.pieces * block.len();
                 let start = (row + word - block.start) * row_len;
                 for (position, values) in values.chunks(bunches).enumerate() {
-                    let (plane, y, x) = (position / (lines * columns), position / columns % lines, position % columns);
+                    let plane = position / (lines * columns);
+                    let y = position / columns % lines;
+                    let x = position % columns;
                     let to = &mut panels[(plane * columns + x) * lines + y][start..][..words.len() * row_len];
                     to.iter_mut().zip(values.as_flattened()).for_each(|(word, &value)| *word = narrow(value));
                 }
