@@ -12,7 +12,7 @@ use crate::int8::observations::{Observations, Sample, Tolerance};
 const FEW_IMAGES: usize = 4;
 
 impl<T: Number> Network<T> {
-    /// The same network with as many layers in int8 as the tolerance allows. It still takes and gives floats.
+    /// A copy of this network with as many layers in int8 as the tolerance allows. It still takes and gives floats.
     ///
     /// Each batch lists the network's inputs. A few dozen real images are enough, and noise is of no use. The network
     /// is run in floats and in int8, and layers go back to floats until its outputs hold the tolerance.
@@ -27,19 +27,19 @@ impl<T: Number> Network<T> {
         workspace: &mut Workspace,
     ) -> Result<Self> {
         let in_floats = self.with(|core| core.calibration = None);
-        let right = batches.iter().map(|inputs| in_floats.run(inputs, workspace)).collect::<Result<Vec<_>>>()?;
-        let observations = in_floats.unfused().observations(batches, &right, workspace)?;
+        let reference = batches.iter().map(|inputs| in_floats.run(inputs, workspace)).collect::<Result<Vec<_>>>()?;
+        let observations = in_floats.unfused().observations(batches, &reference, workspace)?;
 
-        // The network before keeps alive what the next one would pack again.
+        // The network that was measured last keeps alive what the next one would pack again.
         let mut latest = in_floats.clone();
         let calibration = observations.choose(tolerance, |calibration: &Calibration, sample| {
             let network = self.with_calibration(calibration)?;
             let mut deviation = Deviation::new();
             let mut images = 0;
-            for (inputs, right) in batches.iter().zip(&right) {
+            for (inputs, reference) in batches.iter().zip(&reference) {
                 for (index, output) in network.run(inputs, workspace)?.iter().enumerate() {
                     let layout = self.core.graph.outputs[index].layout;
-                    deviation.add(index, &output.values, &right[index].values, &output.shape, layout)?;
+                    deviation.add(index, &output.values, &reference[index].values, &output.shape, layout)?;
                 }
                 images += inputs[0].shape[0];
                 if sample == Sample::Few && images >= FEW_IMAGES {
@@ -52,7 +52,7 @@ impl<T: Number> Network<T> {
         self.with_calibration(&calibration)
     }
 
-    /// `like` has outputs of the right lengths for each batch.
+    /// `like` has outputs of the reference lengths for each batch.
     fn observations(
         &self,
         batches: &[&[Input<'_, T>]],

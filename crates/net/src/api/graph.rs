@@ -215,8 +215,8 @@ impl<'g> Tensor<'g> {
         self.then("flatten", Op::Flatten)
     }
 
-    /// The same pixels in the same order, in another spatial size. That turns an image into tokens, or a vector into an
-    /// image of one pixel, and back. Nothing is copied.
+    /// Gives the pixels another spatial size, and keeps their order. That turns an image into tokens, or a vector into
+    /// an image of one pixel, and back. Nothing is copied.
     pub fn reshape_pixels(self, size: &[usize]) -> Self {
         self.then("reshape", Op::Reshape(size.to_vec()))
     }

@@ -9,18 +9,23 @@ use crate::graph::node::Nodes;
 use crate::int8::calibration::Calibration;
 use crate::plan::schedule::{Schedule, Settings};
 
-/// Each holds its layers' packed weights. The layers themselves keep plans for more sizes, from which a schedule is
-/// soon made.
+/// The most schedules that are kept for each purpose. Each holds its layers' packed weights. The layers themselves keep
+/// plans for more sizes, from which a schedule is soon made.
 const MOST_KEPT: usize = 4;
 
 /// Which of a network's schedules for a shape is meant.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
     Usual,
-    /// For inputs that are unlike the calibration.
+    /// The schedule for inputs that are unlike the calibration.
     InFloats,
-    /// For calibrating: in floats, with each layer's own output in memory.
+    /// The schedule for calibrating: in floats, with each layer's own output in memory.
     Observed,
+}
+
+struct Kept {
+    purpose: Purpose,
+    schedule: Arc<Schedule>,
 }
 
 pub struct Core {
@@ -29,8 +34,8 @@ pub struct Core {
     pub fuses: bool,
     pub precision: Precision,
     pub calibration: Option<Calibration>,
-    /// From the one that was used longest ago.
-    kept: Mutex<Vec<(Purpose, Arc<Schedule>)>>,
+    /// The list starts with the schedule that was used longest ago.
+    kept: Mutex<Vec<Kept>>,
 }
 
 /// A clone is about to get other settings, so it keeps no schedule.
@@ -53,15 +58,15 @@ impl Core {
         })
     }
 
-    fn kept(&self) -> MutexGuard<'_, Vec<(Purpose, Arc<Schedule>)>> {
+    fn kept(&self) -> MutexGuard<'_, Vec<Kept>> {
         self.kept.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn find(&self, purpose: Purpose, shapes: &[&[usize]]) -> Option<Arc<Schedule>> {
         let mut kept = self.kept();
-        let index = kept.iter().rposition(|(own, schedule)| *own == purpose && schedule.input_shapes == shapes)?;
+        let index = kept.iter().rposition(|kept| kept.purpose == purpose && kept.schedule.input_shapes == shapes)?;
         kept[index..].rotate_left(1);
-        kept.last().map(|(_, schedule)| schedule.clone())
+        kept.last().map(|kept| kept.schedule.clone())
     }
 
     pub fn schedule(&self, purpose: Purpose, shapes: &[&[usize]], cancel: &Cancel) -> Result<Arc<Schedule>> {
@@ -74,12 +79,12 @@ impl Core {
             precision: self.precision,
             calibration: self.calibration.as_ref().filter(|_| purpose == Purpose::Usual),
         };
-        // The lock is not held meanwhile.
+        // The lock is not held while planning.
         let schedule = Arc::new(Schedule::new(&self.graph, settings, shapes, cancel)?);
         let mut kept = self.kept();
-        kept.push((purpose, schedule.clone()));
-        if kept.iter().filter(|(own, _)| *own == purpose).count() > MOST_KEPT {
-            let oldest = kept.iter().position(|(own, _)| *own == purpose).expect("one was just added");
+        kept.push(Kept { purpose, schedule: schedule.clone() });
+        if kept.iter().filter(|kept| kept.purpose == purpose).count() > MOST_KEPT {
+            let oldest = kept.iter().position(|kept| kept.purpose == purpose).expect("one was just added");
             kept.remove(oldest);
         }
         Ok(schedule)

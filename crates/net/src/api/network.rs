@@ -14,8 +14,8 @@ use crate::passes::fuse;
 /// A whole network, for tensors of type `T` and inputs of any batch and size. [`Graph::build`](crate::Graph::build)
 /// makes one.
 ///
-/// It is cheap to clone, and may run on many threads at once. An image gives the same bits whatever the threads, the
-/// batch and its place in the batch. Printing it shows what is fused.
+/// A network is cheap to clone, and may run on many threads at once. An image gives the same bits whatever the threads,
+/// the batch and its place in the batch. Printing it shows what is fused.
 #[derive(Clone)]
 pub struct Network<T = f32> {
     pub(super) core: Arc<Core>,
@@ -58,20 +58,20 @@ impl<T: Number> Network<T> {
         Network { core: Arc::new(core), element: PhantomData }
     }
 
-    /// The same network with each operator as a pass of its own, to see what fusing gains or changes.
+    /// A copy of this network with each operator as a pass of its own, to see what fusing gains or changes.
     #[must_use]
     pub fn unfused(&self) -> Self {
         self.with(|core| core.fuses = false)
     }
 
-    /// The same network with [`Precision::Fast`] allowed in all its layers of floats that are not strict, or with each
-    /// layer's own precision again. A network in f64 is not changed.
+    /// A copy of this network with [`Precision::Fast`] allowed in all its layers of floats that are not strict, or with
+    /// each layer's own precision again. A network in f64 is not changed.
     #[must_use]
     pub fn precision(&self, precision: Precision) -> Self {
         self.with(|core| core.precision = precision)
     }
 
-    /// The same network with the layers that a calibration has chosen in int8.
+    /// A copy of this network with the layers that a calibration has chosen in int8.
     ///
     /// # Errors
     /// The network is in f64.
@@ -80,7 +80,7 @@ impl<T: Number> Network<T> {
         Ok(self.with(|core| core.calibration = Some(calibration.clone())))
     }
 
-    /// The calibration that it runs under, if it has one.
+    /// The calibration that the network runs under, if it has one.
     pub fn calibration(&self) -> Option<&Calibration> {
         self.core.calibration.as_ref()
     }
@@ -128,10 +128,12 @@ impl Core {
     pub fn describe(&self, nodes: &[usize]) -> String {
         let graph = &self.graph;
         let Some(&first) = nodes.first() else { return "a conversion, a copy, or the sums of a norm".to_owned() };
-        let with_layer = nodes.iter().find_map(|&node| Some((node, graph.nodes[node].op.layer()?)));
+        let layer_node = graph.layer_node(nodes);
         let titles: Vec<&str> = nodes.iter().map(|&node| &graph.nodes[node].title[..]).collect();
-        let mut line = format!("{}: {}", graph.name(with_layer.map_or(first, |(node, _)| node)), titles.join(" + "));
-        if let (Some((_, layer)), Some(calibration)) = (with_layer, &self.calibration) {
+        let mut line = format!("{}: {}", graph.name(layer_node.unwrap_or(first)), titles.join(" + "));
+        if let Some(layer) = layer_node.and_then(|node| graph.nodes[node].op.layer())
+            && let Some(calibration) = &self.calibration
+        {
             line += ", ";
             calibration.describe(&graph.layer_name(layer), &mut line).expect("a string takes all");
         }

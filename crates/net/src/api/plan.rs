@@ -8,7 +8,7 @@ use conv_gemm::{Element, Result, Workspace, bf16, f16};
 use conv_pack::{Format, ensure};
 
 use super::kept::{Core, Purpose};
-use crate::int8::observations::Observations;
+use crate::int8::observations::{Observations, Seen};
 use crate::plan::schedule::{Borrower, Ending, Schedule, Tensors};
 
 /// A type of a network's inputs and outputs: `f32`, `f64`, `f16` or `bf16`. Between those of half precision, all is
@@ -42,11 +42,11 @@ pub struct Report {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct StepTime {
-    /// Its line in the printed network.
+    /// The pass's line in the printed network.
     pub description: String,
-    /// Whether it is a convolution or a linear layer.
+    /// Whether the pass is a convolution or a linear layer.
     pub is_layer: bool,
-    /// How long it took.
+    /// How long the pass took.
     pub time: Duration,
 }
 
@@ -54,7 +54,7 @@ pub struct StepTime {
 struct Slices<'a, 'o, T> {
     inputs: &'a [&'a [T]],
     outputs: &'a mut [&'o mut [T]],
-    /// The tensors are divided into so many equal parts, of which this one is lent.
+    /// The tensors are divided into `parts` equal parts, and the one with the number `part` is lent.
     parts: usize,
     part: usize,
 }
@@ -104,10 +104,9 @@ impl<T: Number> Plan<T> {
         let mut report = Report::default();
         for image in 0..batch {
             let tensors = &mut Slices { inputs, outputs, parts: batch, part: image };
-            if self.other_schedule(Purpose::Usual, 1, workspace)?.run(tensors, workspace, &mut |_, _, _| ())?
-                == Ending::Unfamiliar
-            {
-                self.other_schedule(Purpose::InFloats, 1, workspace)?.run(tensors, workspace, &mut |_, _, _| ())?;
+            let usual = self.other_schedule(Purpose::Usual, 1, workspace)?;
+            if usual.run(tensors, workspace)? == Ending::Unfamiliar {
+                self.other_schedule(Purpose::InFloats, 1, workspace)?.run(tensors, workspace)?;
                 report.unfamiliar_images += 1;
             }
         }
@@ -125,7 +124,7 @@ impl<T: Number> Plan<T> {
         outputs: &mut [&mut [T]],
         workspace: &mut Workspace,
     ) -> Result<bool> {
-        Ok(self.schedule.run(&mut self.checked(inputs, outputs)?, workspace, &mut |_, _, _| ())? == Ending::Done)
+        Ok(self.schedule.run(&mut self.checked(inputs, outputs)?, workspace)? == Ending::Done)
     }
 
     /// Runs the network, and times each pass.
@@ -140,9 +139,8 @@ impl<T: Number> Plan<T> {
     ) -> Result<Vec<StepTime>> {
         let mut moments = Vec::with_capacity(self.schedule.entries.len() + 1);
         moments.push(Instant::now());
-        let ending = self
-            .schedule
-            .run(&mut self.checked(inputs, outputs)?, workspace, &mut |_, _, _| moments.push(Instant::now()))?;
+        let tensors = &mut self.checked(inputs, outputs)?;
+        let ending = self.schedule.run_watched(tensors, workspace, &mut |_, _, _| moments.push(Instant::now()))?;
         ensure!(ending == Ending::Done, "an image is unlike the calibration");
         let times = self.schedule.entries.iter().zip(moments.windows(2)).map(|(entry, moments)| StepTime {
             description: self.core.describe(&entry.nodes),
@@ -168,16 +166,11 @@ impl<T: Number> Plan<T> {
         let graph = &self.core.graph;
         let schedule = self.other_schedule(Purpose::Observed, self.schedule.input_shapes[0][0], workspace)?;
         let mut outcome = Ok(());
-        schedule.run(tensors, workspace, &mut |entry, input, output| {
+        schedule.run_watched(tensors, workspace, &mut |entry, input, output| {
             if let Some(layer) = entry.layer.filter(|_| outcome.is_ok()) {
-                let add = |outline| {
-                    observations.add(
-                        graph.layer_name(layer),
-                        outline,
-                        (&entry.input_view, input),
-                        (&entry.output_view, output),
-                    )
-                };
+                let input = Seen { view: &entry.input_view, storage: input };
+                let output = Seen { view: &entry.output_view, storage: output };
+                let add = |outline| observations.add(graph.layer_name(layer), outline, input, output);
                 outcome =
                     graph.layers[layer].outline().and_then(add).map_err(|error| graph.blame(entry.nodes[0], error));
             }

@@ -36,7 +36,7 @@ type Anything = dyn Any + Send + Sync;
 struct Shared {
     definition: Definition,
     input_gains: OnceLock<Result<Vec<f32>>>,
-    /// What plans have made of it, for as long as any of them lives.
+    /// What plans have made of the layer, for as long as any of them lives.
     made: Mutex<Vec<Weak<Anything>>>,
 }
 
@@ -105,7 +105,7 @@ impl Layer {
         }
     }
 
-    /// The spatial size of its output as a convolution.
+    /// The spatial size of the layer's output when it is used as a convolution.
     ///
     /// # Errors
     /// Those of [`Conv::output_size`].
@@ -136,7 +136,7 @@ impl Layer {
         if let Some(found) = self.made().iter().filter_map(living).find(|made| fits(made)) {
             return Ok(found);
         }
-        // The lock is not held meanwhile. Two threads do the work twice at worst.
+        // The lock is not held while `make` runs. Two threads do the work twice at worst.
         let new = Arc::new(make()?);
         let mut made = self.made();
         made.retain(|made| made.strong_count() > 0);

@@ -19,7 +19,7 @@ pub struct Affine {
     pub shift: Vec<f64>,
 }
 
-/// A list with one number for all channels or one for each, as one with a number for each.
+/// Gives each channel its number from a list that has one for all channels, or one for each.
 pub fn per_channel(numbers: &[f64], channels: usize) -> impl Iterator<Item = f64> {
     numbers.iter().copied().cycle().take(channels)
 }
@@ -29,7 +29,8 @@ impl Affine {
         Affine { scale: vec![1.0], shift: vec![0.0] }
     }
 
-    /// This and then `next`, as one. `None` if a number would leave the range of f32, where the two might not.
+    /// The map that does this one and then `next`. `None` if a number would leave the range of f32, where the two might
+    /// not.
     pub fn then(&self, next: &Affine) -> Option<Affine> {
         let channels = [&self.scale, &self.shift, &next.scale, &next.shift].map(Vec::len).into_iter().max()?;
         let times_next = |numbers| per_channel(numbers, channels).zip(per_channel(&next.scale, channels));
@@ -109,7 +110,7 @@ pub enum Op {
     Slice(Range<usize>),
     PixelShuffle(usize),
     Flatten,
-    /// The same pixels in another spatial size.
+    /// Gives the pixels another spatial size.
     Reshape(Vec<usize>),
     Spatial(Spatial),
     /// The mean over all pixels, which leaves one.
@@ -120,7 +121,7 @@ pub enum Op {
 }
 
 impl Op {
-    /// Its place among the graph's layers, if it has weights.
+    /// The operator's place among the graph's layers, if it has weights.
     pub fn layer(&self) -> Option<usize> {
         if let Op::Conv(layer) | Op::Linear(layer) = *self { Some(layer) } else { None }
     }
@@ -158,6 +159,11 @@ impl Nodes {
     /// What a layer's calibration is kept under.
     pub fn layer_name(&self, layer: usize) -> String {
         self.layers[layer].name().map_or_else(|| format!("layer {layer}"), str::to_owned)
+    }
+
+    /// The first of some nodes that has weights.
+    pub fn layer_node(&self, nodes: &[usize]) -> Option<usize> {
+        nodes.iter().copied().find(|&node| self.nodes[node].op.layer().is_some())
     }
 
     /// What a node is called in messages and in print.

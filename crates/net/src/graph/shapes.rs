@@ -54,7 +54,7 @@ impl Shape {
         Shape { size, ..*self }
     }
 
-    /// The same with one pixel.
+    /// This shape with a size of 1 along every spatial axis.
     pub fn pooled(&self) -> Shape {
         self.with_size(vec![1; self.size.len()])
     }

@@ -34,9 +34,9 @@ impl Ranges {
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub enum Choice {
     Int8,
-    /// The user wants it in floats.
+    /// The user wants the layer in floats.
     Asked,
-    /// It is in floats because of this error, which it causes as the only layer in int8.
+    /// The layer is in floats because of this error, which it causes as the only layer in int8.
     Harmful(#[cfg_attr(feature = "serde", serde(with = "crate::graph::bits"))] f64),
 }
 
@@ -61,13 +61,13 @@ impl Calibrated {
 
 /// Which layers run in int8, and the ranges of their values.
 ///
-/// It knows layers by their [names](crate::Layer::named), so it serves every network that has them. A layer that it
-/// does not know stays in floats. [`Network::calibrate`](crate::Network::calibrate) makes one.
+/// A calibration knows layers by their [names](crate::Layer::named), so it serves every network that has them. A layer
+/// that it does not know stays in floats. [`Network::calibrate`](crate::Network::calibrate) makes one.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Calibration {
     pub(super) layers: BTreeMap<String, Calibrated>,
-    /// The bits of an f64.
+    /// The measured deviation, as the bits of an f64.
     pub(super) error: Option<u64>,
 }
 

@@ -11,8 +11,14 @@ use conv_pack::ensure;
 /// Each output is judged on its own, over all batches, and one with pixels in each of its channels. The worst counts.
 #[derive(Clone, Debug, Default)]
 pub struct Deviation {
-    /// By the numbers of the output and of the channel.
-    parts: BTreeMap<[usize; 2], Sums>,
+    parts: BTreeMap<Part, Sums>,
+}
+
+/// A channel of an output, which is judged on its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Part {
+    output: usize,
+    channel: usize,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -83,13 +89,13 @@ impl Deviation {
         let pixels = len / channels / shape.first().unwrap_or(&1);
         let channels = if pixels > 1 { channels } else { 1 };
         let mut sums: Vec<Sums> =
-            (0..channels).map(|channel| self.parts.remove(&[output, channel]).unwrap_or_default()).collect();
+            (0..channels).map(|channel| self.parts.remove(&Part { output, channel }).unwrap_or_default()).collect();
         let run = if layout == Layout::Nhwc { 1 } else { pixels };
         for (index, (values, right)) in values.chunks(run).zip(right.chunks(run)).enumerate() {
             let sums = &mut sums[index % channels];
             values.iter().zip(right).for_each(|(&value, &right)| sums.add(value.into(), right.into()));
         }
-        self.parts.extend(sums.into_iter().enumerate().map(|(channel, sums)| ([output, channel], sums)));
+        self.parts.extend(sums.into_iter().enumerate().map(|(channel, sums)| (Part { output, channel }, sums)));
         Ok(())
     }
 

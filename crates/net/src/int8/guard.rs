@@ -39,7 +39,9 @@ impl Guard {
                 extremes = widened(extremes, &line[..line_len]);
             }
             let [low, high] = extremes;
-            low >= self.low && high <= self.high && (high - low >= self.least_span || high == low)
+            let is_in_range = low >= self.low && high <= self.high;
+            let spans_enough = high - low >= self.least_span || high == low;
+            is_in_range && spans_enough
         })
     }
 }
@@ -47,7 +49,7 @@ impl Guard {
 /// The least and the greatest of two extremes and some values. A NaN lies beyond the infinity of its sign.
 fn widened(extremes: [f32; 2], values: &[f32]) -> [f32; 2] {
     // As integers, floats are in order once all but the sign of the negative ones is flipped. Flipping again undoes it.
-    let flipped = |bits: i32| bits ^ ((bits >> 31) & i32::MAX);
+    let flipped = |bits: i32| bits ^ ((bits >> (i32::BITS - 1)) & i32::MAX);
     let [mut low, mut high] = extremes.map(|extreme| flipped(extreme.to_bits().cast_signed()));
     [low, high] = vectorized(
         #[inline(always)]

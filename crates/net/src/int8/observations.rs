@@ -55,7 +55,7 @@ pub enum Sample {
 struct Observed {
     input: Tally,
     output: Tally,
-    /// About how long it has run, in products.
+    /// About how long the layer has run, in products.
     work: f64,
 }
 
@@ -70,7 +70,11 @@ pub struct Observations {
 }
 
 /// A tensor of f32 and its storage.
-pub type Seen<'a> = (&'a View, &'a [u8]);
+#[derive(Clone, Copy)]
+pub struct Seen<'a> {
+    pub view: &'a View,
+    pub storage: &'a [u8],
+}
 
 impl Observations {
     /// Observations of no layer.
@@ -92,12 +96,12 @@ impl Observations {
         let layer = self.layers.entry(name).or_insert_with(new);
         let fits = layer.input.channels == outline.input_channels && layer.output.channels == outline.output_channels;
         ensure!(fits, "another layer of this name has other channels");
-        let is_finite = layer.input.add(input.0, input.1) && layer.output.add(output.0, output.1);
+        let is_finite = layer.input.add(input.view, input.storage) && layer.output.add(output.view, output.storage);
         ensure!(is_finite, "the calibration gives it values that are not finite");
         let weights = outline.input_channels / outline.groups * outline.output_channels * outline.taps;
-        let pixels = if outline.is_transposed { input.0.pixels } else { output.0.pixels };
-        let elements = input.0.len() + output.0.len() + weights;
-        layer.work += weights as f64 * (pixels * input.0.batch) as f64 + PRODUCTS_PER_ELEMENT * elements as f64;
+        let pixels = if outline.is_transposed { input.view.pixels } else { output.view.pixels };
+        let elements = input.view.len() + output.view.len() + weights;
+        layer.work += weights as f64 * (pixels * input.view.batch) as f64 + PRODUCTS_PER_ELEMENT * elements as f64;
         Ok(())
     }
 
@@ -126,8 +130,9 @@ impl Observations {
         };
         let with_choices = |choices: &mut dyn Iterator<Item = (&String, Choice)>| {
             let mut calibration = in_floats.clone();
-            choices
-                .for_each(|(name, choice)| calibration.layers.get_mut(name).expect("it was observed").choice = choice);
+            for (name, choice) in choices {
+                calibration.layers.get_mut(name).expect("it was observed").choice = choice;
+            }
             calibration
         };
 
@@ -145,10 +150,10 @@ impl Observations {
         }
         suspects.sort_by(|a, b| b.harm_per_work.total_cmp(&a.harm_per_work));
         let without_worst = |count: usize| {
-            let choice = |(rank, suspect): (usize, &Suspect<'_>)| {
-                if rank < count { Choice::Harmful(suspect.error) } else { Choice::Int8 }
-            };
-            with_choices(&mut suspects.iter().map(|suspect| suspect.name).zip(suspects.iter().enumerate().map(choice)))
+            let mut choices = suspects.iter().enumerate().map(|(rank, suspect)| {
+                (suspect.name, if rank < count { Choice::Harmful(suspect.error) } else { Choice::Int8 })
+            });
+            with_choices(&mut choices)
         };
 
         // Bisects for the fewest layers in floats that hold the tolerance. With all of them there is no error.

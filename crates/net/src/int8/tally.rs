@@ -59,7 +59,7 @@ impl Patches {
 #[derive(Clone, Debug)]
 pub struct Tally {
     pub channels: usize,
-    /// By the exponent bits of their largest magnitude.
+    /// The patches, by the exponent bits of their largest magnitude.
     octaves: BTreeMap<u32, Patches>,
 }
 

@@ -20,7 +20,7 @@ const TILE_LEN: usize = 2048;
 /// The sums of a layer norm are taken in this many lanes, on every CPU.
 const LANES: usize = 16;
 
-/// One step of a [`Map`]. A number names one of its operands.
+/// One operation of a [`Map`]. A `usize` in it is the number of one of the map's operands.
 #[derive(Clone, Debug)]
 pub enum Stage {
     Affine(Affine),
@@ -30,14 +30,17 @@ pub enum Stage {
     Multiply(usize),
     /// Normalizes the channels of each pixel, with this epsilon.
     LayerNorm(f64),
-    /// `(x - mean) * factor`, and then the affine map. The operand has a pair of those for each image and channel.
-    Normalize(usize, Affine),
+    /// `(x - mean) * factor`, and then the affine map. The operand has a mean and a factor for each image and channel.
+    Normalize {
+        operand: usize,
+        affine: Affine,
+    },
 }
 
 /// A [`Stage`] with its numbers as patterns.
 enum Planned<R> {
     Affine { scale: Vec<R>, shift: Vec<R> },
-    Activation(Activation, f64),
+    Activation { activation: Activation, value: f64 },
     Slopes(Vec<R>),
     Clamp { low: R, high: R },
     Add(usize),
@@ -48,7 +51,7 @@ enum Planned<R> {
 
 pub struct Map<R> {
     stages: Vec<Planned<R>>,
-    /// The first is what enters the stages. Each may have one pixel or one channel in place of the output's.
+    /// The first operand is what enters the stages. Each may have one pixel or one channel in place of the output's.
     operands: Vec<View>,
     output: View,
     /// Whether the first operand lies where the output does.
@@ -60,7 +63,7 @@ pub struct Map<R> {
 /// Some pixels of one image.
 struct Tile {
     image: usize,
-    /// Counted from the start of the batch.
+    /// The pixels, counted from the start of the batch.
     pixels: Range<usize>,
     /// Whether the task's tile before it lay in another image, or there was none.
     is_new_image: bool,
@@ -75,13 +78,13 @@ impl<R: Real> Map<R> {
             Stage::Affine(Affine { ref scale, ref shift }) => {
                 Planned::Affine { scale: pattern(scale), shift: pattern(shift) }
             }
-            Stage::Curve(Curve::Named(activation, value)) => Planned::Activation(activation, value),
+            Stage::Curve(Curve::Named(activation, value)) => Planned::Activation { activation, value },
             Stage::Curve(Curve::Slopes(ref slopes)) => Planned::Slopes(pattern(slopes)),
             Stage::Clamp(Clamp { low, high }) => Planned::Clamp { low: R::nearest(low), high: R::nearest(high) },
             Stage::Add(operand) => Planned::Add(operand),
             Stage::Multiply(operand) => Planned::Multiply(operand),
             Stage::LayerNorm(epsilon) => Planned::LayerNorm(R::nearest(epsilon)),
-            Stage::Normalize(operand, Affine { ref scale, ref shift }) => {
+            Stage::Normalize { operand, affine: Affine { ref scale, ref shift } } => {
                 Planned::Normalize { operand, scale: pattern(scale), shift: pattern(shift) }
             }
         };
@@ -194,7 +197,7 @@ impl<R: Real> Map<R> {
                 Planned::Affine { ref scale, ref shift } => {
                     values.update([scale, shift], |x, [scale, shift]| x * scale + shift)
                 }
-                Planned::Activation(activation, value) => R::activate(values.read(), activation, value),
+                Planned::Activation { activation, value } => R::activate(values.read(), activation, value),
                 Planned::Slopes(ref slopes) => {
                     values.update([slopes], |x, [slope]| if x < R::zero() { x * slope } else { x })
                 }

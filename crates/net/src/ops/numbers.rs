@@ -66,14 +66,15 @@ fn nearest_byte(value: f32) -> u8 {
     (clamped(value, 0.0, 255.0) + ROUNDER).to_bits() as u8
 }
 
-/// A NaN stays.
+/// Keeps a value from `low` to `high`. A NaN stays a NaN.
 #[inline(always)]
 pub fn clamped<R: Real>(value: R, low: R, high: R) -> R {
     let raised = if low > value { low } else { value };
     if high < raised { high } else { raised }
 }
 
-/// Runs `body` as code for the CPU's best instruction set. It, and all that it calls in a loop, is `#[inline(always)]`.
+/// Runs `body` as code for the CPU's best instruction set. The body, and all that it calls in a loop, must be
+/// `#[inline(always)]`.
 #[inline(always)]
 pub fn vectorized<T>(body: impl FnOnce() -> T) -> T {
     struct Body<F>(F);

@@ -8,7 +8,7 @@ use conv_gemm::{Result, Stretch, Workspace};
 use super::numbers::{Real, vectorized};
 use super::view::{Operator, Storages, View};
 
-/// Each element is moved on its own.
+/// The cycles for one element, since each is moved on its own.
 const CYCLES_PER_MOVE: f64 = 1.5;
 
 pub struct Shuffle<R> {

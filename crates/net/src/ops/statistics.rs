@@ -14,14 +14,17 @@ use super::numbers::{Real, Stored, block, for_each_block, vectorized};
 use super::view::{CYCLES_PER_ELEMENT, Operator, Storages, View};
 use crate::graph::node::GroupNorm;
 
-/// A band has about this many elements, within these limits on its pixels.
+/// A band has about this many elements.
 const BAND_LEN: usize = 1 << 15;
-const BAND_PIXELS: [usize; 2] = [64, 512];
+const MIN_BAND_PIXELS: usize = 64;
+const MAX_BAND_PIXELS: usize = 512;
+/// The lists of a [`Band`]: its origins, sums and squares.
+const BAND_LISTS: usize = 3;
 /// The pixels that are summed in registers. So few stay in the first cache until all their channels are done.
 const PIXELS_IN_REGISTERS: usize = 16;
 const CYCLES_PER_MERGE: f64 = 4.0;
 
-/// Without a norm, its output is the mean of each image and channel. With one, it is a pair for each: the mean of the
+/// The operator that gives the mean of each image and channel. For a norm it gives a pair instead: the mean of the
 /// channel's group, and the factor that brings the group's variance to 1. The output fills its storage.
 pub struct Statistics<T, R> {
     norm: Option<GroupNorm>,
@@ -86,7 +89,7 @@ fn add<R: Real, const N: usize>(totals: &mut [R], terms: [R; N]) {
 
 impl<T: Stored<R>, R: Real> Statistics<T, R> {
     pub fn new(norm: Option<GroupNorm>, input: View) -> Self {
-        let band_pixels = (BAND_LEN / input.channels).clamp(BAND_PIXELS[0], BAND_PIXELS[1]);
+        let band_pixels = (BAND_LEN / input.channels).clamp(MIN_BAND_PIXELS, MAX_BAND_PIXELS);
         Statistics { norm, input, band_pixels, types: PhantomData }
     }
 
@@ -95,7 +98,7 @@ impl<T: Stored<R>, R: Real> Statistics<T, R> {
     }
 
     fn band_len(&self) -> usize {
-        3 * self.input.channels
+        BAND_LISTS * self.input.channels
     }
 
     fn pixels_in(&self, band: usize) -> usize {
@@ -196,7 +199,7 @@ impl<T: Stored<R>, R: Real> Operator for Statistics<T, R> {
         })?;
 
         let all: &[R] = cast_slice(storages.spare);
-        let merges = (all.len() / 3) as f64;
+        let merges = (all.len() / BAND_LISTS) as f64;
         let Some(norm) = self.norm else {
             let work = Work::new(channels * size_of::<R>(), merges).scratch_bytes(channels * size_of::<f64>());
             return workspace.spread(storages.output, work, &|stretch| {

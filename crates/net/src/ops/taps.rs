@@ -27,7 +27,7 @@ impl Taps {
 
 pub struct Axis {
     pub input: usize,
-    /// From one tap to the next.
+    /// The input positions from one tap to the next.
     pub step: usize,
     /// The taps of each output position.
     pub outputs: Vec<Taps>,

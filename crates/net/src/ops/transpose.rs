@@ -14,13 +14,15 @@ use super::view::{CYCLES_PER_ELEMENT, Operator, Storages, View};
 const ROWS_TOGETHER: usize = 64;
 /// So many columns of the input fill a cache line.
 const COLUMNS_TOGETHER: usize = 16;
+/// Transposing an element takes as long as reading or writing this many.
+const ACCESSES_PER_ELEMENT: f64 = 3.0;
 
 /// Each image of the input is a matrix, whose columns become the rows of the output. The output fills its storage.
 pub struct Transpose<R> {
     input: View,
     rows: usize,
     columns: usize,
-    /// From one row of the input to the next.
+    /// The elements from one row of the input to the next.
     pitch: usize,
     real: PhantomData<R>,
 }
@@ -40,7 +42,7 @@ impl<R: Real> Operator for Transpose<R> {
         let input = self.input.elements::<R>(storages.operands[0]);
         // Tasks that shared the cache lines of a few columns would each read all of the input.
         let unit_columns = if self.columns.is_multiple_of(COLUMNS_TOGETHER) { COLUMNS_TOGETHER } else { 1 };
-        let cycles = 3.0 * self.input.len() as f64 * CYCLES_PER_ELEMENT;
+        let cycles = ACCESSES_PER_ELEMENT * self.input.len() as f64 * CYCLES_PER_ELEMENT;
         let work = Work::new(unit_columns * self.rows * size_of::<R>(), cycles);
         workspace.spread(storages.output, work, &|stretch| {
             let mut rest: &mut [R] = cast_slice_mut(stretch.output);

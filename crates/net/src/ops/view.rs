@@ -53,7 +53,7 @@ pub struct Storages<'a> {
 }
 
 pub trait Operator: Send + Sync {
-    /// The memory that it needs while it runs, beside each thread's scratch.
+    /// The memory that the operator needs while it runs, beside each thread's scratch.
     fn spare_bytes(&self) -> usize {
         0
     }

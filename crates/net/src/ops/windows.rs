@@ -36,7 +36,7 @@ pub struct Windows<T, R> {
 
 /// The inputs of one output pixel.
 struct Window<'a, T> {
-    /// From the first channel of the first tap on.
+    /// The input, from the first channel of the first tap on.
     elements: &'a [T],
     taps: [&'a Taps; 3],
     /// The elements from one tap to the next, along each axis.
@@ -61,7 +61,7 @@ impl<T> Window<'_, T> {
 }
 
 impl<T: Stored<R>, R: Real> Windows<T, R> {
-    /// `sizes` are those of the input and of the output, and `zero` is the element that stands for 0.
+    /// `sizes` are the spatial sizes of the input and of the output, and `zero` is the element that stands for 0.
     pub fn new(spatial: &Spatial, sizes: [&[usize]; 2], input: View, output: View, zero: f64) -> Result<Self> {
         let [input_size, output_size] = sizes;
         let mut axes = std::array::from_fn(|_| Axis::unused());
@@ -139,7 +139,8 @@ impl<T: Stored<R>, R: Real> Windows<T, R> {
 
     #[inline(always)]
     fn sum<const N: usize, const IS_MEAN: bool>(&self, window: &Window<'_, T>, first: usize) -> [T; N] {
-        let zero = if size_of::<T>() == 1 { self.zero } else { R::zero() };
+        let is_bytes = size_of::<T>() == 1;
+        let zero = if is_bytes { self.zero } else { R::zero() };
         let mut sums = [R::zero(); N];
         window.for_each_tap::<N>(
             first,
@@ -153,9 +154,10 @@ impl<T: Stored<R>, R: Real> Windows<T, R> {
         );
         let share = R::nearest(if IS_MEAN { window.taps.iter().map(|taps| taps.weights[0]).product() } else { 1.0 });
         let mut results = [T::LEAST; N];
-        results.iter_mut().zip(sums).for_each(|(result, sum)| {
-            *result = T::narrow(if size_of::<T>() == 1 { sum * share + zero } else { sum * share })
-        });
+        results
+            .iter_mut()
+            .zip(sums)
+            .for_each(|(result, sum)| *result = T::narrow(if is_bytes { sum * share + zero } else { sum * share }));
         results
     }
 

@@ -20,7 +20,7 @@ pub fn convert(program: &mut Program, graph: &Nodes, format: Format) {
         let mut value = program.inputs[index];
         let Op::Input(layout) = graph.nodes[value].op else { unreachable!("an input is an input node") };
         let is_read = readers[value] > 0;
-        // These steps are found from the last to the first.
+        // The steps that convert an input are found from the last to the first.
         if is_read && is_planar(&program.values[value].shape, layout) {
             let planes = program.add_twin(value);
             imports.push(Step::serving(Work::ToPixels, planes, value));
@@ -61,7 +61,7 @@ pub fn convert(program: &mut Program, graph: &Nodes, format: Format) {
 pub fn keep_planes(program: &mut Program) {
     let [
         Step { work: Work::ToPixels, operands: planes, .. },
-        layer @ Step { work: Work::Layer(..), .. },
+        layer @ Step { work: Work::Layer { .. }, .. },
         Step { work: Work::ToPlanes, operands: turned, result, nodes },
     ] = &program.steps[..]
     else {
@@ -70,7 +70,7 @@ pub fn keep_planes(program: &mut Program) {
     let is_chain = layer.operands == [program.steps[0].result] && *turned == [layer.result] && nodes.is_empty();
     if is_chain && planes.iter().all(|planes| program.inputs.contains(planes)) {
         let mut layer = Step { operands: planes.clone(), result: *result, ..layer.clone() };
-        if let Work::Layer(_, form) = &mut layer.work {
+        if let Work::Layer { form, .. } = &mut layer.work {
             form.layout = Layout::Nchw;
         }
         program.steps = vec![layer];

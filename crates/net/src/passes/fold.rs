@@ -9,6 +9,11 @@ use conv_gemm::{Activation, Conv, Element, Layout, PaddingMode, Precision, Quant
 use crate::graph::layer::{Floats, Layer};
 use crate::graph::node::{Affine, Clamp, Curve, Op, Pad, per_channel};
 
+/// The factors at which a nearest resize picks its pixels without rounding.
+const EXACT_REPEATS: [f64; 3] = [1.0, 2.0, 4.0];
+/// Bytes count as ending at a clamp's bound if they reach at most this many times as far, which allows for rounding.
+const CLAMP_TOLERANCE: f64 = 1.0001;
+
 /// How bytes stand for real values: `real = steps[channel] * (byte - zero_point)`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Scales {
@@ -49,7 +54,10 @@ pub enum Residual {
 /// What a layer does to its input first.
 #[derive(Clone, Debug, PartialEq)]
 enum Before {
-    Pad(Vec<usize>, PaddingMode),
+    Pad {
+        amounts: Vec<usize>,
+        mode: PaddingMode,
+    },
     /// Each pixel is repeated so many times along each axis.
     Repeat(Vec<usize>),
 }
@@ -60,7 +68,8 @@ pub struct Int8 {
     pub input: Scales,
     /// The usual real value of each input channel.
     pub input_means: Vec<f32>,
-    /// `None` for floats. A residual has the type of the output, and steps in proportion to its steps.
+    /// The output's scales, or `None` if it is floats. A residual has the type of the output, and steps in proportion
+    /// to its steps.
     pub output: Option<Scales>,
     pub residual: Option<Scales>,
 }
@@ -82,7 +91,6 @@ pub struct Form {
 
 impl Default for Form {
     fn default() -> Form {
-        let layout = Layout::Nhwc;
         Form {
             is_linear: false,
             before: None,
@@ -90,7 +98,7 @@ impl Default for Form {
             residual: None,
             curve: None,
             clamp: None,
-            layout,
+            layout: Layout::Nhwc,
             is_fast: false,
             int8: None,
         }
@@ -118,17 +126,17 @@ impl Form {
             Floats::Single(conv) => conv.after_padding(&amounts, pad.mode).is_some(),
             Floats::Double(conv) => conv.after_padding(&amounts, pad.mode).is_some(),
         };
-        (fits && pad.value == 0.0).then(|| Form { before: Some(Before::Pad(amounts, pad.mode)), ..Form::default() })
+        (fits && pad.value == 0.0)
+            .then(|| Form { before: Some(Before::Pad { amounts, mode: pad.mode }), ..Form::default() })
     }
 
-    /// The form of a layer that repeats each pixel first, if it can and would gain. At these factors a nearest resize picks
-    /// its pixels without rounding.
+    /// The form of a layer that repeats each pixel first, if it can and would gain.
     pub fn after_repeating(layer: &Layer, times: &[f64]) -> Option<Form> {
         let fits = match layer.floats() {
             Floats::Single(conv) => conv.can_repeat(),
             Floats::Double(conv) => conv.can_repeat(),
         };
-        let is_exact = times.iter().all(|times| [1.0, 2.0, 4.0].contains(times));
+        let is_exact = times.iter().all(|times| EXACT_REPEATS.contains(times));
         let times = per_channel(times, layer.outline().ok()?.axes).map(|times| times as usize).collect();
         (fits && is_exact).then(|| Form { before: Some(Before::Repeat(times)), ..Form::default() })
     }
@@ -168,12 +176,13 @@ impl Form {
         let is_free = |bound: f64, last_byte: f64| {
             let reach = f64::from(scales.largest_step()) * (last_byte - f64::from(scales.zero_point));
             // The bytes end where the clamp would, or before it.
-            let saturates = self.residual != Some(Residual::Last) && (0.0..=1.0001).contains(&(reach / bound));
+            let saturates = self.residual != Some(Residual::Last) && (0.0..=CLAMP_TOLERANCE).contains(&(reach / bound));
             bound == 0.0 || bound.is_infinite() || saturates
         };
-        let clamp_fits = self
-            .clamp
-            .is_none_or(|Clamp { low, high }| low <= 0.0 && high >= 0.0 && is_free(low, 0.0) && is_free(high, 255.0));
+        let clamp_fits = self.clamp.is_none_or(|Clamp { low, high }| {
+            let holds_zero = low <= 0.0 && high >= 0.0;
+            holds_zero && is_free(low, u8::MIN.into()) && is_free(high, u8::MAX.into())
+        });
         scales.is_uniform() || (is_plain && clamp_fits)
     }
 
@@ -202,7 +211,7 @@ impl Form {
 
     fn with_folded_weights<X: Element>(&self, conv: &Conv<X>) -> Result<Conv<X>> {
         let extended = self.before.as_ref().and_then(|before| match before {
-            Before::Pad(amounts, mode) => conv.after_padding(amounts, *mode),
+            Before::Pad { amounts, mode } => conv.after_padding(amounts, *mode),
             Before::Repeat(times) => conv.after_repeating(times),
         });
         let conv = extended.unwrap_or_else(|| conv.clone()).layout(self.layout);

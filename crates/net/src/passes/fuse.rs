@@ -81,7 +81,7 @@ impl Fusion<'_> {
             let other_is_whole = other.is_none_or(|other| self.is_whole(other, index));
             let Some(step) = &mut self.steps[operand] else { continue };
             let is_taken = match &mut step.work {
-                Work::Layer(layer, form) => other_is_whole && form.take(&self.graph.layers[*layer], &node.op),
+                Work::Layer { layer, form } => other_is_whole && form.take(&self.graph.layers[*layer], &node.op),
                 Work::Map(stages) => take_stage(stages, &node.op, step.operands.len()),
                 _ => false,
             };
@@ -109,15 +109,15 @@ impl Fusion<'_> {
             },
             _ => None,
         }?;
-        Some(Step { work: Work::Layer(layer, Box::new(form)), ..self.steps[operand].take()? })
+        Some(Step { work: Work::Layer { layer, form: Box::new(form) }, ..self.steps[operand].take()? })
     }
 
     fn start(&self, index: usize) -> Step {
         let node = &self.graph.nodes[index];
         let mut operands = node.operands.clone();
         let work = match &node.op {
-            Op::Conv(layer) => Work::Layer(*layer, Box::default()),
-            Op::Linear(layer) => Work::Layer(*layer, Box::new(Form::linear())),
+            Op::Conv(layer) => Work::Layer { layer: *layer, form: Box::default() },
+            Op::Linear(layer) => Work::Layer { layer: *layer, form: Box::new(Form::linear()) },
             Op::Concat => Work::Concat,
             Op::Slice(channels) => Work::Slice(channels.start),
             Op::PixelShuffle(factor) => Work::PixelShuffle(*factor),
@@ -126,7 +126,7 @@ impl Fusion<'_> {
             Op::Reshape(_) => Work::Slice(0),
             Op::Spatial(spatial) => Work::Spatial(spatial.clone()),
             Op::Mean => Work::Statistics(None),
-            Op::GroupNorm(_) => Work::Map(vec![Stage::Normalize(1, Affine::identity())]),
+            Op::GroupNorm(_) => Work::Map(vec![Stage::Normalize { operand: 1, affine: Affine::identity() }]),
             op => {
                 // A gate comes second, so that the image can be overwritten.
                 operands.sort_by_key(|&operand| !self.is_whole(operand, index));
@@ -152,12 +152,15 @@ fn stage(op: &Op, operand: usize) -> Option<Stage> {
 
 /// Adds an operator to the stages of a step that has so many operands, and tells whether it could.
 fn take_stage(stages: &mut Vec<Stage>, op: &Op, operands: usize) -> bool {
-    if let (Op::Affine(next), Some(Stage::Affine(last) | Stage::Normalize(_, last))) = (op, stages.last_mut())
+    if let Op::Affine(next) = op
+        && let Some(Stage::Affine(last) | Stage::Normalize { affine: last, .. }) = stages.last_mut()
         && let Some(both) = last.then(next)
     {
         *last = both;
         return true;
     }
     let has_room = operands < MAX_OPERANDS || !matches!(op, Op::Add | Op::Multiply);
-    stage(op, operands).filter(|_| has_room).map(|stage| stages.push(stage)).is_some()
+    let Some(stage) = stage(op, operands).filter(|_| has_room) else { return false };
+    stages.push(stage);
+    true
 }

@@ -11,8 +11,11 @@ use crate::ops::map::Stage;
 #[derive(Clone, Debug)]
 pub enum Work {
     /// A layer of the graph. A second operand is its residual.
-    Layer(usize, Box<Form>),
-    /// Without stages it copies, and converts between the types of its operand and its result.
+    Layer {
+        layer: usize,
+        form: Box<Form>,
+    },
+    /// Element-wise stages. A map without stages copies, and converts from its operand's type to its result's.
     Map(Vec<Stage>),
     /// The numbers that a norm needs or, without one, the mean over the pixels.
     Statistics(Option<GroupNorm>),
@@ -32,7 +35,7 @@ pub struct Step {
     pub work: Work,
     pub operands: Vec<usize>,
     pub result: usize,
-    /// The nodes that it stands for. A step that only serves others has none.
+    /// The nodes that the step stands for. A step that only serves others has none.
     pub nodes: Vec<usize>,
 }
 
@@ -48,7 +51,7 @@ impl Step {
 
     /// The operand that a layer adds to its sums.
     pub fn residual(&self) -> Option<usize> {
-        self.operands.get(1).copied().filter(|_| matches!(self.work, Work::Layer(..)))
+        self.operands.get(1).copied().filter(|_| matches!(self.work, Work::Layer { .. }))
     }
 }
 
@@ -56,9 +59,9 @@ impl Step {
 pub struct Value {
     pub shape: Shape,
     pub format: Format,
-    /// What its bytes stand for, if it is of bytes.
+    /// What the bytes stand for, if the value is of bytes.
     pub scales: Option<Scales>,
-    /// The node that errors about it name.
+    /// The node that an error about this value names.
     pub node: usize,
 }
 

@@ -18,7 +18,7 @@ pub fn quantize(program: &mut Program, graph: &Nodes, calibration: &Calibration)
     let layers: Vec<Option<&Calibrated>> =
         (0..graph.layers.len()).map(|layer| calibration.layer(&graph.layer_name(layer))).collect();
     let is_int8 =
-        |step: &Step| matches!(step.work, Work::Layer(layer, _) if layers[layer].is_some_and(Calibrated::is_int8));
+        |step: &Step| matches!(step.work, Work::Layer { layer, .. } if layers[layer].is_some_and(Calibrated::is_int8));
     if !program.steps.iter().any(is_int8) {
         return Ok(());
     }
@@ -35,7 +35,7 @@ pub fn quantize(program: &mut Program, graph: &Nodes, calibration: &Calibration)
 
     let mut guarded = program.inputs.iter().map(|&input| (input, Guard::FINITE)).collect::<HashMap<_, _>>();
     for step in &program.steps {
-        if let Work::Layer(layer, _) = step.work
+        if let Work::Layer { layer, .. } = step.work
             && let Some(layer) = layers[layer].filter(|_| !follows_a_layer[step.operands[0]])
         {
             guarded.insert(step.operands[0], Guard::around(&layer.input));
@@ -68,7 +68,7 @@ pub fn quantize(program: &mut Program, graph: &Nodes, calibration: &Calibration)
         let scales_of = |value: usize| program.values[value].scales.clone();
         let residual = step.residual().and_then(scales_of);
         match (&mut step.work, scales_of(step.operands[0])) {
-            (Work::Layer(layer, form), Some(input)) => {
+            (Work::Layer { layer, form }, Some(input)) => {
                 let input_means =
                     layers[*layer].expect("only calibrated layers read bytes").input.means(input.steps.len());
                 form.int8 = Some(Int8 { input, input_means, output: scales_of(step.result), residual });
@@ -92,7 +92,7 @@ fn values_after_layers(program: &Program) -> Vec<bool> {
     let mut follows = vec![false; program.values.len()];
     for step in &program.steps {
         follows[step.result] =
-            matches!(step.work, Work::Layer(..)) || step.operands.iter().any(|&operand| follows[operand]);
+            matches!(step.work, Work::Layer { .. }) || step.operands.iter().any(|&operand| follows[operand]);
     }
     follows
 }
@@ -108,7 +108,7 @@ fn choose_bytes(
     for step in &program.steps {
         let has_range = needs[step.result].is_some();
         let could_be = match &step.work {
-            Work::Layer(_, form) => is_int8(step) && has_range && form.is_homogeneous(),
+            Work::Layer { form, .. } => is_int8(step) && has_range && form.is_homogeneous(),
             Work::Map(_) | Work::Concat => has_range,
             Work::Spatial(Spatial::Pad(pad)) => pad.value == 0.0,
             Work::Spatial(_) => true,
@@ -122,14 +122,14 @@ fn choose_bytes(
     loop {
         let before = is_bytes.clone();
         for step in program.steps.iter().rev() {
-            // These must have the type of the result.
+            // The operand of a spatial operator, and the residual of a layer, must have the type of the result.
             let twin = if matches!(step.work, Work::Spatial(_)) { Some(step.operands[0]) } else { step.residual() };
             is_bytes[step.result] &= twin.is_none_or(|twin| is_bytes[twin]);
             for (position, &operand) in step.operands.iter().enumerate() {
                 let gives_bytes = is_bytes[step.result];
                 is_bytes[operand] &= match &step.work {
-                    Work::Layer(..) if position == 0 => is_int8(step),
-                    Work::Layer(..) | Work::Spatial(_) | Work::Concat => gives_bytes,
+                    Work::Layer { .. } if position == 0 => is_int8(step),
+                    Work::Layer { .. } | Work::Spatial(_) | Work::Concat => gives_bytes,
                     Work::Map(stages) => {
                         gives_bytes && position == 0 && !stages.iter().any(|stage| matches!(stage, Stage::LayerNorm(_)))
                     }

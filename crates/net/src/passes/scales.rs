@@ -17,14 +17,22 @@ use crate::int8::calibration::{Calibrated, Ranges};
 
 /// No channel's range or gain is taken as less than this share of the largest.
 const LEAST_SHARE: f32 = 1e-4;
+/// Below this scale, the product of two scales would leave the range of f32.
+const LEAST_SCALE: f32 = 1e-15;
 
 /// What the readers of a tensor need of one channel.
 #[derive(Clone, Copy, Debug, Default)]
 struct Channel {
     low: f32,
     high: f32,
-    /// The sum of its squared gains in the dense layers that read it.
+    /// The sum of the channel's squared gains in the dense layers that read it.
     squared_gain: f32,
+}
+
+impl Channel {
+    fn peak(&self) -> f32 {
+        self.high.max(-self.low)
+    }
 }
 
 /// What the readers of a tensor need.
@@ -57,14 +65,14 @@ impl Needs {
     }
 
     fn peak(&self) -> f32 {
-        self.channels.iter().map(|channel| channel.high.max(-channel.low)).fold(f32::MIN_POSITIVE, f32::max)
+        self.channels.iter().map(Channel::peak).fold(f32::MIN_POSITIVE, f32::max)
     }
 
     fn factors(&self) -> Vec<f32> {
         let peak = self.peak();
         let largest_gain = self.channels.iter().map(|channel| channel.squared_gain.sqrt()).fold(0.0, f32::max);
         let factor = |channel: &Channel| {
-            let range = (channel.high.max(-channel.low) / peak).max(LEAST_SHARE);
+            let range = (channel.peak() / peak).max(LEAST_SHARE);
             match channel.squared_gain.sqrt() / largest_gain {
                 _ if self.is_uniform => 1.0,
                 _ if largest_gain == 0.0 => range,
@@ -80,13 +88,13 @@ impl Needs {
         let low = pairs().map(|(channel, factor)| channel.low / factor).fold(0.0, f32::min);
         let high = pairs().map(|(channel, factor)| channel.high / factor).fold(0.0, f32::max);
         let Quantization { scale, zero_point } = Quantization::from_range::<u8>(low, high)?;
-        // Below this, the product of two scales would leave the range of f32.
-        let steps = factors.iter().map(|factor| factor * scale.max(1e-15)).collect();
+        let steps = factors.iter().map(|factor| factor * scale.max(LEAST_SCALE)).collect();
         Ok(Scales { steps, zero_point: zero_point as u8 })
     }
 
     fn is_held_by(&self, scales: &Scales) -> bool {
         let zero = f32::from(scales.zero_point);
+        // A range may pass the first and the last byte by one step.
         let holds = |(channel, step): (&Channel, &f32)| {
             channel.low >= step * (-1.0 - zero) && channel.high <= step * (256.0 - zero)
         };
@@ -111,7 +119,7 @@ pub fn needs(program: &Program, graph: &Nodes, layers: &[Option<&Calibrated>]) -
             unknown => *unknown = Some(needs),
         };
         match (&step.work, result) {
-            (Work::Layer(layer, _), _) => {
+            (Work::Layer { layer, .. }, _) => {
                 let Some(calibrated) = layers[*layer] else { continue };
                 let layer = &graph.layers[*layer];
                 let mut needs = Needs::of(&calibrated.input, program.values[operand].shape.channels);
@@ -134,7 +142,7 @@ pub fn needs(program: &Program, graph: &Nodes, layers: &[Option<&Calibrated>]) -
         }
     }
     for step in &program.steps {
-        if let Work::Layer(layer, form) = &step.work
+        if let Work::Layer { layer, form } = &step.work
             && let Some(output) = layers[*layer].and_then(|layer| layer.output.as_ref())
             && all[step.result].is_none()
             && form.residual.is_none()
@@ -190,7 +198,7 @@ pub fn assign(program: &mut Program, graph: &Nodes, is_bytes: &[bool], needs: &[
 
     let needs_of = |step: &Step| needs[step.result].as_ref().expect("bytes have a known range");
     let can_give = |step: &Step, scales: &Scales| match &step.work {
-        Work::Layer(layer, form) => form.can_give(&graph.layers[*layer], scales),
+        Work::Layer { layer, form } => form.can_give(&graph.layers[*layer], scales),
         _ => true,
     };
     let mut chosen: Vec<Option<Scales>> = vec![None; program.values.len()];
@@ -237,7 +245,7 @@ pub fn assign(program: &mut Program, graph: &Nodes, is_bytes: &[bool], needs: &[
 
 /// Lets no channel's bytes reach past the clamp of a ReLU6 or its like, so that their own end does the clamping.
 fn end_at_clamp(step: &Step, scales: &mut Scales) {
-    if let Work::Layer(_, form) = &step.work
+    if let Work::Layer { form, .. } = &step.work
         && let Some(Clamp { low: 0.0, high }) = form.clamp
         && scales.zero_point == 0
         && high > 0.0

@@ -8,7 +8,7 @@ use conv_pack::cpu::LINE;
 /// Hands out the lowest room that is free, which was in use most often and so is likeliest to be in a cache.
 #[derive(Default)]
 pub struct Arena {
-    /// By their starts.
+    /// The rooms that are in use, sorted by their starts.
     taken: Vec<Range<usize>>,
     /// The end of all that has ever been taken.
     pub bytes: usize,
@@ -39,7 +39,7 @@ impl Arena {
 
 /// The memory of an arena, without two ranges that are lent out for writing.
 pub struct Readable<'a> {
-    /// What lies before, between and after those, each with its start.
+    /// The memory before, between and after the two ranges, each with its start in the arena.
     parts: [(usize, &'a [u8]); 3],
 }
 

@@ -23,7 +23,7 @@ pub fn operator(
     overwrites: bool,
     cancel: &Cancel,
 ) -> Result<Box<dyn Operator>> {
-    if let Work::Layer(layer, form) = &step.work {
+    if let Work::Layer { layer, form } = &step.work {
         let input = step.operands[0];
         let tensors = Tensors { input: placed.view(input), output: placed.view(step.result), accumulates: overwrites };
         return layers::plan(&graph.layers[*layer], form, &placed.program.values[input].shape.size, tensors, cancel);
@@ -54,7 +54,7 @@ fn between_layers<R: Real>(placed: &Placed, step: &Step, overwrites: bool) -> Re
         (Work::PixelShuffle(factor), _) => Box::new(Shuffle::<R>::new(*factor, sizes[0], input, output)),
         (Work::ToPixels, _) => Box::new(Transpose::<R>::to_pixels(input)),
         (Work::ToPlanes, _) => Box::new(Transpose::<R>::to_planes(input)),
-        (Work::Layer(..) | Work::Concat | Work::Slice(_) | Work::Guard(_), _) => {
+        (Work::Layer { .. } | Work::Concat | Work::Slice(_) | Work::Guard(_), _) => {
             unreachable!("it is no operator between layers")
         }
     })

@@ -61,8 +61,10 @@ impl Placed {
                     if let Some(residual) = step.residual().filter(|&residual| !placed.view(residual).is_dense()) {
                         step.operands[1] = placed.copy_out(residual);
                     }
-                    let can_write_part =
-                        matches!(step.work, Work::Layer(..) | Work::Map(_) | Work::Spatial(_) | Work::PixelShuffle(_));
+                    let can_write_part = matches!(
+                        step.work,
+                        Work::Layer { .. } | Work::Map(_) | Work::Spatial(_) | Work::PixelShuffle(_)
+                    );
                     let reads =
                         |storage| step.operands.iter().any(|&operand| placed.places[operand].storage == storage);
                     let wish = wishes[result]

@@ -44,10 +44,10 @@ pub struct Entry {
     operands: Vec<Home>,
     output: Home,
     spare: Range<usize>,
-    /// The first operand, and the result.
+    /// The views of the first operand and of the result.
     pub input_view: View,
     pub output_view: View,
-    /// The graph's nodes that it stands for, and its layer.
+    /// The graph's nodes that the step stands for, and its layer.
     pub nodes: Vec<usize>,
     pub layer: Option<usize>,
 }
@@ -60,7 +60,7 @@ pub trait Tensors: Send {
 
 pub type Borrower<'b> = dyn for<'a> FnMut(&dyn Fn(usize) -> &'a [u8], &'a mut [u8]) -> Result<()> + 'b;
 
-/// Is shown each entry once it has run, with the storages of its first operand and of its result.
+/// A function that is shown each entry once it has run, with the storages of its first operand and of its result.
 pub type Watcher<'a> = dyn FnMut(&Entry, &[u8], &[u8]) + Send + 'a;
 
 /// How a run ended, if no error ended it.
@@ -92,7 +92,7 @@ impl Schedule {
             quantize::quantize(&mut program, graph, calibration)?;
         }
         for step in &mut program.steps {
-            if let Work::Layer(_, form) = &mut step.work {
+            if let Work::Layer { form, .. } = &mut step.work {
                 form.is_fast = settings.precision == Precision::Fast && form.int8.is_none();
             }
         }
@@ -106,7 +106,11 @@ impl Schedule {
         Ok(Schedule { input_shapes, output_shapes, unit_axes, entries, memory_bytes: arena.bytes })
     }
 
-    pub fn run(
+    pub fn run(&self, tensors: &mut dyn Tensors, workspace: &mut Workspace) -> Result<Ending> {
+        self.run_watched(tensors, workspace, &mut |_, _, _| ())
+    }
+
+    pub fn run_watched(
         &self,
         tensors: &mut dyn Tensors,
         workspace: &mut Workspace,
@@ -176,8 +180,11 @@ fn entries(graph: &Nodes, placed: &Placed, arena: &mut Arena, cancel: &Cancel) -
         let dies_here =
             |&value: &usize| last_uses[storage_of(value)] == index && matches!(home_of(&value), Home::Arena(_));
         let overwritten = overwritable(placed, step).filter(dies_here).filter(|_| homes[storage].is_none());
-        let (action, output) = if let Work::Guard(guard) = step.work {
-            (Action::Guard(guard), Home::Arena(0..0))
+        let action;
+        let output;
+        if let Work::Guard(guard) = step.work {
+            action = Action::Guard(guard);
+            output = Home::Arena(0..0);
         } else {
             if let Some(value) = overwritten {
                 homes[storage] = homes[storage_of(value)].take();
@@ -185,11 +192,11 @@ fn entries(graph: &Nodes, placed: &Placed, arena: &mut Arena, cancel: &Cancel) -
                 let whole = &program.values[storage];
                 homes[storage] = Some(Home::Arena(arena.take(whole.shape.len() * whole.format.bytes())?));
             }
-            let node = step.nodes.iter().copied().find(|&node| graph.nodes[node].op.layer().is_some());
-            let blame = |error| graph.blame(node.unwrap_or(program.values[step.result].node), error);
-            let operator = operator(graph, placed, step, overwritten.is_some(), cancel).map_err(blame)?;
-            (Action::Run(operator), homes[storage].clone().expect("it has just got one"))
-        };
+            let node = graph.layer_node(&step.nodes).unwrap_or(program.values[step.result].node);
+            let operator = operator(graph, placed, step, overwritten.is_some(), cancel);
+            action = Action::Run(operator.map_err(|error| graph.blame(node, error))?);
+            output = homes[storage].clone().expect("it has just got one");
+        }
         let spare = if let Action::Run(operator) = &action { arena.take(operator.spare_bytes())? } else { 0..0 };
         arena.free(&spare);
         for &value in step.operands.iter().chain([&step.result]).filter(|&&value| last_uses[storage_of(value)] == index)
@@ -206,7 +213,7 @@ fn entries(graph: &Nodes, placed: &Placed, arena: &mut Arena, cancel: &Cancel) -
             input_view: placed.view(step.operands[0]),
             output_view: placed.view(step.result),
             nodes: step.nodes.clone(),
-            layer: if let Work::Layer(layer, _) = step.work { Some(layer) } else { None },
+            layer: if let Work::Layer { layer, .. } = step.work { Some(layer) } else { None },
         });
     }
     // An empty batch has been checked and planned like any other, and has nothing to run.
