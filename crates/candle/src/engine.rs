@@ -14,7 +14,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 const TASK_ELEMENTS: usize = 64 << 10;
 
 thread_local! {
-    /// A run takes it out, since rayon may start another run on the same thread meanwhile.
+    /// A run takes the workspace out, since rayon may start another run on the same thread meanwhile.
     static WORKSPACE: Cell<Workspace> = Cell::default();
 }
 
@@ -27,12 +27,30 @@ pub struct Layer<'a> {
     pub stride: usize,
     pub dilation: usize,
     pub groups: usize,
-    /// Only a transposed layer has it.
+    /// `None` unless the layer is transposed.
     pub output_padding: Option<usize>,
 }
 
-/// A `Conv` of the weights' type, and the hashes of the weights and the bias that it was made of.
-type Packed = ([u64; 2], Arc<dyn Any + Send + Sync>);
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Hashes {
+    weight: u64,
+    bias: u64,
+}
+
+#[derive(Clone, Debug)]
+struct Packed {
+    /// A `Conv` of the weights' type.
+    conv: Arc<dyn Any + Send + Sync>,
+    /// The hashes of the tensors that the `Conv` was made of.
+    hashes: Hashes,
+}
+
+/// What the engine does in place of one of candle's activations.
+struct Finish {
+    curve: Option<Fused>,
+    low: f32,
+    high: f32,
+}
 
 /// Starts a `Conv` with all that depends on the type of its sums: the weights, the bias and the activation.
 type Start<T> = fn(&Layer<'_>, Option<Activation>) -> Result<Conv<T>>;
@@ -46,12 +64,12 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// The same options, with nothing packed.
+    /// An engine with these options, and with nothing packed.
     pub fn afresh(&self) -> Engine {
         Engine { packed: Arc::default(), ..*self }
     }
 
-    /// `original` is the same layer on candle's operators.
+    /// Runs a layer on the engine if it can, and otherwise `original`, which is that layer on candle's operators.
     pub fn forward(&self, layer: &Layer<'_>, original: &impl Module, input: &Tensor) -> Result<Tensor> {
         let suits = |tensor: &Tensor| tensor.device().is_cpu() && !tensor.track_op() && tensor.dtype() == input.dtype();
         let ranks_fit = [input, layer.weight].iter().all(|tensor| tensor.rank() == layer.rank + 2);
@@ -79,7 +97,8 @@ impl Engine {
     ) -> Result<Option<Tensor>> {
         let conv = self.conv(layer, start)?;
         let input = input.contiguous()?;
-        let (size, weights) = (&input.dims()[2..], layer.weight.dims());
+        let size = &input.dims()[2..];
+        let weights = layer.weight.dims();
         let channels =
             if layer.output_padding.is_some() { weights[0] } else { weights[1].saturating_mul(layer.groups) };
         if input.dims()[1] != channels {
@@ -107,9 +126,10 @@ impl Engine {
 
     fn conv<T: Element + WithDType>(&self, layer: &Layer<'_>, start: Start<T>) -> Result<Arc<Conv<T>>> {
         let hash = |tensor: Option<&Tensor>| tensor.filter(|_| !self.frozen).map_or(Ok(0), hash::<T>);
-        let hash_both = || Result::Ok([hash(Some(layer.weight))?, hash(layer.bias)?]);
-        let (hashes, packed) = (hash_both()?, || self.packed.lock().unwrap_or_else(PoisonError::into_inner));
-        let current = packed().clone().filter(|(old, _)| *old == hashes).and_then(|(_, conv)| conv.downcast().ok());
+        let hash_both = || Result::Ok(Hashes { weight: hash(Some(layer.weight))?, bias: hash(layer.bias)? });
+        let hashes = hash_both()?;
+        let packed = || self.packed.lock().unwrap_or_else(PoisonError::into_inner);
+        let current = packed().clone().filter(|old| old.hashes == hashes).and_then(|old| old.conv.downcast().ok());
         if let Some(conv) = current {
             return Ok(conv);
         }
@@ -124,7 +144,7 @@ impl Engine {
         let conv = Arc::new(conv);
         // Another thread may have changed the weights while they were copied.
         if hash_both()? == hashes {
-            *packed() = Some((hashes, conv.clone()));
+            *packed() = Some(Packed { conv: conv.clone(), hashes });
         }
         Ok(conv)
     }
@@ -141,21 +161,24 @@ fn clear_nans<T: WithDType>(outputs: &mut [T]) {
 }
 
 fn summed_in_f32<T: Float>(layer: &Layer<'_>, activation: Option<Activation>) -> Result<Conv<T>> {
-    let conv = Conv::new(&values::<f32>(layer.weight)?, layer.weight.dims()).activations::<T>();
-    let bias = layer.bias.map(values).transpose()?;
-    Ok(fuse(bias.as_deref().into_iter().fold(conv, Conv::bias), activation))
+    let mut conv = Conv::new(&values::<f32>(layer.weight)?, layer.weight.dims()).activations::<T>();
+    if let Some(bias) = layer.bias {
+        conv = conv.bias(&values(bias)?);
+    }
+    Ok(fuse(conv, activation))
 }
 
 fn summed_in_f64(layer: &Layer<'_>, activation: Option<Activation>) -> Result<Conv<f64>> {
-    let conv = Conv::from_f64(&values(layer.weight)?, layer.weight.dims());
-    let bias = layer.bias.map(values).transpose()?;
-    let conv = bias.as_deref().into_iter().fold(conv, Conv::bias_f64);
-    Ok(match (activation, activation.and_then(fused)) {
-        (Some(Activation::Elu(value) | Activation::LeakyRelu(value)), Some((Some(curve), _))) => {
-            conv.activation_f64(curve, value)
-        }
-        _ => fuse(conv, activation),
-    })
+    let mut conv = Conv::from_f64(&values(layer.weight)?, layer.weight.dims());
+    if let Some(bias) = layer.bias {
+        conv = conv.bias_f64(&values(bias)?);
+    }
+    if let Some(Activation::Elu(value) | Activation::LeakyRelu(value)) = activation
+        && let Some(Finish { curve: Some(curve), .. }) = activation.and_then(fused)
+    {
+        return Ok(conv.activation_f64(curve, value));
+    }
+    Ok(fuse(conv, activation))
 }
 
 fn values<T: WithDType>(tensor: &Tensor) -> Result<Vec<T>> {
@@ -163,15 +186,19 @@ fn values<T: WithDType>(tensor: &Tensor) -> Result<Vec<T>> {
 }
 
 fn fuse<T: Element>(conv: Conv<T>, activation: Option<Activation>) -> Conv<T> {
-    let Some((curve, [low, high])) = activation.and_then(fused) else { return conv };
-    curve.into_iter().fold(conv.clamp(low, high), Conv::activation)
+    let Some(Finish { curve, low, high }) = activation.and_then(fused) else { return conv };
+    let conv = conv.clamp(low, high);
+    match curve {
+        Some(curve) => conv.activation(curve),
+        None => conv,
+    }
 }
 
 /// The engine's activation and clamp for one of candle's, if it has them.
-fn fused(activation: Activation) -> Option<(Option<Fused>, [f32; 2])> {
+fn fused(activation: Activation) -> Option<Finish> {
     let curve = match activation {
-        Activation::Relu => return Some((None, [0.0, f32::INFINITY])),
-        Activation::Relu6 => return Some((None, [0.0, 6.0])),
+        Activation::Relu => return Some(Finish { curve: None, low: 0.0, high: f32::INFINITY }),
+        Activation::Relu6 => return Some(Finish { curve: None, low: 0.0, high: 6.0 }),
         Activation::Gelu => Fused::Gelu,
         Activation::NewGelu | Activation::GeluPytorchTanh => Fused::GeluTanh,
         Activation::Silu | Activation::Swish => Fused::Silu,
@@ -183,7 +210,7 @@ fn fused(activation: Activation) -> Option<(Option<Fused>, [f32; 2])> {
         Activation::LeakyRelu(slope) => Fused::LeakyRelu(slope as f32),
         _ => return None,
     };
-    Some((Some(curve), [f32::NEG_INFINITY, f32::INFINITY]))
+    Some(Finish { curve: Some(curve), low: f32::NEG_INFINITY, high: f32::INFINITY })
 }
 
 /// Lends the memory from a tensor's first element to its last, under its lock.

@@ -14,8 +14,8 @@
 //! ```
 //!
 //! The engine takes f64, f32, f16 and bf16 tensors on the CPU, and runs in the rayon pool that candle's operators do.
-//! It leaves to candle's own operator a tensor on a GPU, of another type or that needs a gradient, and any layer that
-//! it refuses for another reason than its size.
+//! Candle's own operator gets a tensor on a GPU, of another type or that needs a gradient, and any layer that the
+//! engine refuses for another reason than its size.
 //!
 //! Weights are packed at the first call. A tensor that shares its memory with a variable can change without a sign, so
 //! each call hashes the weights, and packs them again if they differ. [`frozen`](Conv2d::frozen) saves that time.

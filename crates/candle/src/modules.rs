@@ -25,17 +25,17 @@ macro_rules! modules {
                 Self { original: $origin::$name::new(weight, bias, config), engine: Engine::default() }
             }
 
-            /// Its options.
+            /// The layer's options.
             pub fn config(&self) -> &$config {
                 self.original.config()
             }
 
-            /// Its weights.
+            /// The layer's weights.
             pub fn weight(&self) -> &Tensor {
                 self.original.weight()
             }
 
-            /// Its bias.
+            /// The layer's bias.
             pub fn bias(&self) -> Option<&Tensor> {
                 self.original.bias()
             }
@@ -104,7 +104,8 @@ modules! {
     candle_nn::Conv1d, Conv1dConfig, 1 axes, [conv1d, conv1d_no_bias], |config| config.groups, None;
     /// In place of [`candle_nn::Conv2d`].
     candle_nn::Conv2d, Conv2dConfig, 2 axes, [conv2d, conv2d_no_bias], |config| config.groups, None;
-    /// The same over depth, height and width. Where the engine does not run, it is a sum of candle's 2-D convolutions.
+    /// A convolution over depth, height and width. Where the engine does not run, it is a sum of candle's 2-D
+    /// convolutions.
     volume::Conv3d, Conv3dConfig, 3 axes, [conv3d, conv3d_no_bias], |config| config.groups, None;
     /// In place of [`candle_nn::ConvTranspose1d`].
     candle_nn::ConvTranspose1d, ConvTranspose1dConfig, 1 axes, [conv_transpose1d, conv_transpose1d_no_bias],

@@ -50,11 +50,11 @@ impl Conv3d {
 impl Module for Conv3d {
     fn forward(&self, input: &Tensor) -> Result<Tensor> {
         let Conv3dConfig { padding, stride, dilation, groups } = self.config;
-        let ((batch, _, depth, ..), (_, _, taps, height, width)) = (input.dims5()?, self.weight.dims5()?);
+        let (batch, _, depth, ..) = input.dims5()?;
+        let (_, _, taps, height, width) = self.weight.dims5()?;
         let fits = |(taps, size): (usize, &usize)| taps > 0 && (taps - 1) * dilation < size + 2 * padding;
-        if [stride, dilation, groups].contains(&0)
-            || ![taps, height, width].into_iter().zip(&input.dims()[2..]).all(fits)
-        {
+        let has_zero = [stride, dilation, groups].contains(&0);
+        if has_zero || ![taps, height, width].into_iter().zip(&input.dims()[2..]).all(fits) {
             bail!("weights {:?} with {:?} do not fit the input {:?}", self.weight.dims(), self.config, input.dims());
         }
         let planes = (depth + 2 * padding - (taps - 1) * dilation - 1) / stride + 1;
@@ -67,7 +67,10 @@ impl Module for Conv3d {
         };
         let sums = (1..taps).try_fold(of_tap(0)?, |sums, tap| sums + of_tap(tap)?)?;
         let sums = sums.reshape([&[batch, planes], &sums.dims()[1..]].concat())?.transpose(1, 2)?.contiguous()?;
-        self.bias.iter().try_fold(sums, |sums, bias| sums.broadcast_add(&bias.reshape(((), 1, 1, 1))?))
+        match &self.bias {
+            Some(bias) => sums.broadcast_add(&bias.reshape(((), 1, 1, 1))?),
+            None => Ok(sums),
+        }
     }
 }
 

@@ -15,7 +15,7 @@ pub struct Calibration(pub conv_net::Calibration);
 
 #[pymethods]
 impl Calibration {
-    /// The one that [`to_bytes`](Self::to_bytes) stored, or else one that knows no layer.
+    /// The calibration that [`to_bytes`](Self::to_bytes) stored, or else one that knows no layer.
     #[new]
     #[pyo3(signature = (bytes=None))]
     fn new(bytes: Option<&[u8]>) -> PyResult<Self> {
@@ -29,7 +29,7 @@ impl Calibration {
         postcard::to_stdvec(&self.0).map_err(|error| PyValueError::new_err(error.to_string()))
     }
 
-    /// The same with these layers in int8 too, each with the least and the greatest of its input.
+    /// A copy of the calibration with these layers in int8 too, each with the least and the greatest of its input.
     fn with_input_ranges(&self, ranges: Vec<(String, f32, f32)>) -> PyResult<Self> {
         let mut calibration = self.0.clone();
         for (layer, low, high) in ranges {

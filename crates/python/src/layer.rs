@@ -10,12 +10,13 @@ use crate::tensors::Arrays;
 #[pyclass(frozen)]
 pub struct Layer {
     conv: Box<dyn AnyConv>,
+    /// The number of weights.
     weights: usize,
 }
 
 #[pymethods]
 impl Layer {
-    /// `input_type` is NumPy's letter for it. That of uint16 stands for bfloat16, which NumPy lacks.
+    /// `input_type` is NumPy's letter for the type. The letter of uint16 stands for bfloat16, which NumPy lacks.
     #[new]
     fn new(input_type: char, weight: &Bound<'_, PyUntypedArray>, options: Options<'_>) -> PyResult<Self> {
         Ok(Layer { conv: options.layer(input_type, weight)?, weights: weight.len() })

@@ -30,7 +30,7 @@ macro_rules! typed {
 #[pyclass(frozen)]
 pub struct Network {
     network: Typed,
-    /// Without it, the package's own pool serves.
+    /// PyTorch's threads. Without them, the package's own pool serves.
     pool: Option<TorchPool>,
 }
 

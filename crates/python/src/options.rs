@@ -7,6 +7,12 @@ use pyo3::prelude::*;
 use crate::errors::exception;
 use crate::plan::{AnyConv, Number};
 
+// NumPy's letters for the types of an input. NumPy lacks bfloat16, so the letter of uint16 stands for it.
+const FLOAT64: char = 'd';
+const FLOAT16: char = 'e';
+const BFLOAT16: char = 'H';
+const INT8: char = 'b';
+
 #[derive(FromPyObject)]
 enum Bias<'py> {
     Real(PyReadonlyArrayDyn<'py, f32>),
@@ -44,7 +50,7 @@ pub struct Options<'py> {
     full_output: bool,
 }
 
-/// Scales are paired with their zero points.
+/// The quantization of each tensor, as Python passes it: a pair of the scale and the zero point.
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
 struct Integers {
@@ -62,15 +68,15 @@ impl Options<'_> {
     pub fn layer(&self, input_type: char, weight: &Bound<'_, PyUntypedArray>) -> PyResult<Box<dyn AnyConv>> {
         let Some(integers) = &self.integers else {
             return match input_type {
-                'd' => self.double(weight),
-                'e' => self.finish(conv::<f32>(weight)?.activations::<f16>()),
-                'H' if self.full_output => self.finish(conv::<f32>(weight)?.activations::<bf16>().full_output()),
-                'H' => self.finish(conv::<f32>(weight)?.activations::<bf16>()),
+                FLOAT64 => self.double(weight),
+                FLOAT16 => self.finish(conv::<f32>(weight)?.activations::<f16>()),
+                BFLOAT16 if self.full_output => self.finish(conv::<f32>(weight)?.activations::<bf16>().full_output()),
+                BFLOAT16 => self.finish(conv::<f32>(weight)?.activations::<bf16>()),
                 _ => self.finish(conv::<f32>(weight)?),
             };
         };
         let conv = conv::<i8>(weight).or_else(|_| conv::<u8>(weight))?;
-        if input_type == 'b' { self.quantized(conv.signed_input(), integers) } else { self.quantized(conv, integers) }
+        if input_type == INT8 { self.quantized(conv.signed_input(), integers) } else { self.quantized(conv, integers) }
     }
 
     fn double(&self, weight: &Bound<'_, PyUntypedArray>) -> PyResult<Box<dyn AnyConv>> {
@@ -91,20 +97,21 @@ impl Options<'_> {
     }
 
     fn quantized<X: Byte + Number>(&self, conv: Conv<X, i32>, integers: &Integers) -> PyResult<Box<dyn AnyConv>> {
-        let Integers { input: (scale, zero_point), weight: (ref scales, ref zero_points), output, residual } =
-            *integers;
-        let quantization = |(scale, zero_point)| Quantization::new(scale, zero_point);
-        let conv = conv.input_quantization(quantization((scale.unwrap_or(1.0), zero_point)));
+        let (scale, zero_point) = integers.input;
+        let (scales, zero_points) = &integers.weight;
+        let conv = conv.input_quantization(Quantization::new(scale.unwrap_or(1.0), zero_point));
         let mut conv = conv.weight_scales(scales).weight_zero_points(zero_points);
         if let Some(Bias::Integer(bias)) = &self.bias {
             conv = conv.integer_bias(bias.as_slice()?);
         }
-        match (scale, output) {
-            (_, Some(output)) => self.finish(
-                conv.requantize(quantization(output)).residual_quantization(quantization(residual.unwrap_or(output))),
-            ),
-            (Some(_), None) => self.finish(conv.dequantize()),
-            (None, None) => self.finish(conv),
+        let quantization = |(scale, zero_point)| Quantization::new(scale, zero_point);
+        match integers.output.map(quantization) {
+            Some(output) => {
+                let residual = integers.residual.map_or(output, quantization);
+                self.finish(conv.requantize(output).residual_quantization(residual))
+            }
+            None if scale.is_some() => self.finish(conv.dequantize()),
+            None => self.finish(conv),
         }
     }
 
@@ -136,8 +143,18 @@ impl Options<'_> {
         if let Some(slopes) = &self.slopes {
             conv = conv.prelu(slopes);
         }
-        let switches = [Conv::transposed, Conv::residual_last, Conv::strict, Conv::reproducible];
-        let are_on = [self.transposed, self.residual_last, self.strict, self.reproducible];
-        Ok(switches.into_iter().zip(are_on).fold(conv, |conv, (switch, is_on)| if is_on { switch(conv) } else { conv }))
+        if self.transposed {
+            conv = conv.transposed();
+        }
+        if self.residual_last {
+            conv = conv.residual_last();
+        }
+        if self.strict {
+            conv = conv.strict();
+        }
+        if self.reproducible {
+            conv = conv.reproducible();
+        }
+        Ok(conv)
     }
 }

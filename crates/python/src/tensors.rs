@@ -2,7 +2,7 @@
 //!
 //! The `numpy` crate keeps a table of the arrays that are borrowed. A child that is forked during another thread's run
 //! would find that run's arrays in it forever. So the borrows only serve as a check, and end before the GIL is released.
-//! That table compares only arrays of one base, so overlaps are found here, by the addresses.
+//! The crate's table compares only arrays of one base, so overlaps are found here, by the addresses.
 #![allow(unsafe_code)]
 
 use std::ops::Range;

@@ -24,18 +24,31 @@ const MAX_THREADS: usize = 1024;
 const ROOM_FOR_A_THREAD: usize = 32 << 20;
 
 struct State {
-    /// 0 until it is set or first needed.
+    /// The number of threads, which is 0 until it is set or first needed.
     threads: usize,
-    /// With the process that started it.
-    pool: Option<(u32, Arc<SharedPool>)>,
+    started: Option<Started>,
 }
 
-/// Only a holder of the GIL locks it, so a fork never finds it locked.
+struct Started {
+    pool: Arc<SharedPool>,
+    /// The process that started the pool.
+    process: u32,
+}
+
+/// The kinds of workspace. A calling thread keeps one of each.
+#[derive(Clone, Copy)]
+enum Slot {
+    Alone,
+    OwnPool,
+    TorchPool,
+}
+
+/// Only a holder of the GIL locks the state, so a fork never finds it locked.
 fn state(_: Python<'_>) -> MutexGuard<'static, State> {
-    static STATE: Mutex<State> = Mutex::new(State { threads: 0, pool: None });
+    static STATE: Mutex<State> = Mutex::new(State { threads: 0, started: None });
     let mut state = STATE.lock().unwrap_or_else(PoisonError::into_inner);
     // A child has its parent's pool without the threads, and may not even drop it.
-    std::mem::forget(state.pool.take_if(|(process, _)| *process != std::process::id()));
+    std::mem::forget(state.started.take_if(|started| started.process != std::process::id()));
     if state.threads == 0 {
         state.threads = default_threads().min(MAX_THREADS);
     }
@@ -79,7 +92,7 @@ pub fn set_num_threads(py: Python<'_>, n: &Bound<'_, PyAny>) -> PyResult<()> {
         threads.ok_or_else(|| PyValueError::new_err(format!("{n:?} threads: expected 1 to {MAX_THREADS}")))?;
     let mut state = state(py);
     if state.threads != threads {
-        *state = State { threads, pool: None };
+        *state = State { threads, started: None };
     }
     Ok(())
 }
@@ -100,7 +113,7 @@ pub enum Threads {
 }
 
 impl Threads {
-    /// For a call of about so many cycles.
+    /// The threads for a call of about so many cycles.
     pub fn for_work(py: Python<'_>, work: usize) -> PyResult<Threads> {
         if work < WORK_FOR_A_POOL || state(py).threads == 1 {
             return Ok(Threads::Alone);
@@ -114,12 +127,12 @@ impl Threads {
     /// The pool, even if it has only one thread.
     pub fn pool(py: Python<'_>) -> PyResult<Threads> {
         let mut state = state(py);
-        if state.pool.is_none() {
+        if state.started.is_none() {
             let pool = start_pool(state.threads)
                 .map_err(|error| PyMemoryError::new_err(format!("cannot start {} threads: {error}", state.threads)))?;
-            state.pool = Some((std::process::id(), Arc::new(SharedPool::new(pool))));
+            state.started = Some(Started { pool: Arc::new(SharedPool::new(pool)), process: std::process::id() });
         }
-        Ok(state.pool.as_ref().map_or(Threads::Alone, |(_, pool)| Threads::Own(pool.clone())))
+        Ok(state.started.as_ref().map_or(Threads::Alone, |started| Threads::Own(started.pool.clone())))
     }
 
     /// Does `work` without the GIL, and lends it a workspace of the calling thread, whose flag Ctrl-C sets. It returns only
@@ -134,14 +147,19 @@ impl Threads {
         }
         // A brief call does not wait for another thread's.
         let brief_turn = if let Threads::Brief(pool) = self { pool.try_take() } else { None };
-        let (slot, new): (usize, &dyn Fn() -> Workspace) = match self {
-            Threads::Brief(_) if brief_turn.is_some() => (1, &Workspace::new),
-            Threads::Alone | Threads::Brief(_) => (0, &Workspace::single_threaded),
-            Threads::Own(_) => (1, &Workspace::new),
-            Threads::Torch(pool) => (2, &|| Workspace::on(Arc::new(*pool))),
+        let slot = match self {
+            Threads::Brief(_) if brief_turn.is_some() => Slot::OwnPool,
+            Threads::Alone | Threads::Brief(_) => Slot::Alone,
+            Threads::Own(_) => Slot::OwnPool,
+            Threads::Torch(_) => Slot::TorchPool,
+        };
+        let new = || match self {
+            Threads::Torch(pool) => Workspace::on(Arc::new(*pool)),
+            _ if matches!(slot, Slot::Alone) => Workspace::single_threaded(),
+            _ => Workspace::new(),
         };
         // The workspace leaves its slot, since a signal's handler may call the package again.
-        let mut workspace = WORKSPACES.with(|slots| slots[slot].take()).unwrap_or_else(new);
+        let mut workspace = WORKSPACES.with(|slots| slots[slot as usize].take()).unwrap_or_else(new);
         let signals = Signals::of_this_thread();
         workspace.set_cancel(signals.cancel.clone());
         let outcome = py.detach(|| match (self, brief_turn) {
@@ -149,8 +167,8 @@ impl Threads {
             (Threads::Own(pool), _) => pool.take(&signals.cancel)?.run(&signals.cancel, || work(&mut workspace)),
             _ => work(&mut workspace),
         });
-        WORKSPACES
-            .with(|slots| slots[slot].set(Some(workspace).filter(|workspace| workspace.bytes() <= MOST_KEPT_BYTES)));
+        let kept = Some(workspace).filter(|workspace| workspace.bytes() <= MOST_KEPT_BYTES);
+        WORKSPACES.with(|slots| slots[slot as usize].set(kept));
         signals.outcome(outcome)
     }
 }
