@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn import functional as F
 from torch_models import LAST, Net, assert_agree, classifier, in_pytorch, quietly, stored
 
@@ -145,6 +146,51 @@ def test_a_compiled_model_is_right():
             assert_agree(compiled, model, torch.randn(1, 3, 9, 9))
 
 
+def tangent_of(module, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(module(forward_ad.make_dual(x, x.flip(0)))).tangent
+
+
+TRANSFORMS = {
+    "dual tensors": tangent_of,
+    "jvp": lambda module, x: torch.func.jvp(module, (x,), (x.flip(0),))[1],
+    "vmap": lambda module, x: torch.vmap(module)(torch.stack([x, -x])),
+}
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
+def test_a_transform_around_or_within_the_model_runs_in_pytorch(transform):
+    model, x = classifier(), torch.randn(2, 3, 9, 9)
+    outer = Net(lambda m, x: transform(m.inner, x))
+    outer.inner = model
+    fast, fast_outer = optimize(model), optimize(outer)
+    with quietly():
+        for _ in range(3):
+            assert_agree(fast, model, x)
+            torch.testing.assert_close(transform(fast, x), transform(model, x))
+            assert_agree(fast_outer, outer, x)
+    assert not in_pytorch(fast, x)
+
+
+def test_a_sequence_gives_its_parts():
+    fast, x = optimize(model := classifier()), torch.randn(1, 3, 9, 9)
+    fast(x)
+    assert_agree(fast[:3], model[:3], x)
+    for module in fast, model:
+        module[0].weight.data.neg_()
+    assert_agree(fast, model, x)
+    assert [type(part) for part in fast] == [type(part) for part in model]
+
+
+def test_an_optimized_part_keeps_its_own_parts_optimized():
+    inner = Net(lambda m, x: m.layers(x) if x.sum() != 0 else x)
+    inner.layers = classifier()
+    fast, x = optimize(nn.Sequential(optimize(inner)).eval()), torch.randn(1, 3, 9, 9)
+    for _ in range(3):
+        assert_agree(fast, inner, x)
+    assert "layers Sequential: 4 layers in 1 call" in repr(fast)
+
+
 def test_the_report_names_the_line_that_keeps_a_module_in_python():
     def forward(m, x):
         return m.a(x) if x.sum() > 0 else m.b(x)
@@ -271,6 +317,19 @@ def test_slots_and_iterators_are_state_too():
     fast = optimize(model)
     for _ in range(3):
         assert_agree(fast, model, x)
+
+
+class Registry(dict):
+    def __setitem__(self, kind, value):
+        super().__setitem__(repr(kind), value)
+
+
+def test_a_dict_that_changes_what_it_stores_is_not_taken_for_a_change():
+    model = Net(lambda m, x: m.a(x))
+    model.registry = Registry({Net: 1})
+    fast = optimize(model)
+    fast(torch.randn(1, 8, 4, 4))
+    assert "Net: 1 layer in 1 call" in repr(fast)
 
 
 def test_the_result_can_be_wrapped_hooked_and_put_back_into_eval():

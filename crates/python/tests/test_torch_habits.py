@@ -1,6 +1,7 @@
 """Forward passes that a careless record would get wrong."""
 
 import collections
+import contextlib
 import copy
 
 import numpy as np
@@ -137,6 +138,7 @@ TRAPS = {
     "a named tuple": lambda m, x: (pair := Pair(m.a(x), x), torch.cat(pair, 1)),
     "a squeezed rank": lambda m, x: m.a(x) * x.squeeze().dim(),
     "a size in a tensor": lambda m, x: F.pad(m.a(x), (0, (x[0, 0, 0, :1] > 0).long())),
+    "a pool into a tensor": lambda m, x: (F.avg_pool2d(m.a(x).detach(), 1, out=(out := torch.zeros(x.shape))) + 1, out),
     "a named result": changed_through_a_named_result,
     "weights changed in place": weights_changed_in_place,
     "a filled tensor": filled_part_by_part,
@@ -219,6 +221,34 @@ def check_trap(trap):
                 fast(images.clone())
         else:
             assert_agree(fast, model, images)
+
+
+parts = st.sampled_from([slice(None), slice(1, None), slice(-1), slice(1, 2), slice(None, None, 2), 0, None, [0]])
+axis = st.integers(-3, 2)
+views = st.one_of(
+    st.tuples(st.just("__getitem__"), st.lists(parts, max_size=3).map(lambda index: (slice(None), *index))),
+    st.tuples(st.just("__getitem__"), parts.map(lambda part: (..., part))),
+    st.tuples(st.sampled_from(["chunk", "split"]), st.integers(1, 3), axis),
+    st.tuples(st.sampled_from(["transpose", "movedim", "flatten"]), axis, axis),
+    st.tuples(st.sampled_from(["squeeze", "unsqueeze"]), axis),
+)
+
+
+@settings(max_examples=200)
+@given(st.lists(views, min_size=1, max_size=3), st.lists(st.tuples(*[st.integers(1, 4)] * 3), min_size=3, max_size=3))
+def test_the_engine_looks_through_any_views(program, sizes):
+    def forward(m, x):
+        y = m.a(x)
+        for name, *options in program:
+            with contextlib.suppress(IndexError, RuntimeError):
+                y = getattr(y, name)(*options)
+            y = y[-1] if isinstance(y, tuple) else y
+        return y.tanh()
+
+    fast = optimize(model := Net(forward))
+    for batch, height, width in sizes:
+        x = torch.randn(batch, 8, height, width)
+        torch.testing.assert_close(fast(x), model(x).detach())
 
 
 @pytest.mark.parametrize("is_traceable", [True, False])

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.nn import functional as F
 from torch_models import Net, assert_agree, classifier, stored
@@ -50,7 +51,9 @@ CONVOLUTIONS = {"timm_resnet": 14, "tf_efficientnet": 36, "transformers_resnet":
 
 
 @pytest.mark.parametrize("name", CONVOLUTIONS)
-def test_real_architectures_of_the_first_format_keep_their_layers_in_int8(name):
+def test_real_architectures_of_the_first_format_keep_their_layers_in_int8(name, monkeypatch):
+    # Version 4 of transformers reads an option that version 5, which made the file, no longer stores.
+    monkeypatch.setattr(transformers.ResNetConfig, "torchscript", False, raising=False)
     small, x, wanted, _ = torch.load(STORED / f"{name}-0.2.0.pt", weights_only=False)
     for model in small, stored(small):
         y = model(x)

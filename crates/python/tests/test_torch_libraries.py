@@ -5,7 +5,7 @@ import timm
 import torch
 import transformers
 from torch import nn
-from torch_models import assert_agree, in_pytorch
+from torch_models import assert_agree, in_pytorch, quietly
 
 from conv_gemm.torch import optimize
 
@@ -45,7 +45,8 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_is_right_at_any_size_and_its_layers_move(name):
     make, shape, calls = MODELS[name]
-    model, x = make(), torch.randn(shape)
+    with quietly():
+        model, x = make(), torch.randn(shape)
     # The libraries' own first weights make outputs vanish.
     for module in model.modules():
         if isinstance(module, nn.modules.conv._ConvNd) and not hasattr(module, "parametrizations"):
@@ -56,5 +57,9 @@ def test_a_model_is_right_at_any_size_and_its_layers_move(name):
     longest = max(range(len(shape)), key=lambda axis: shape[axis] * (shape[axis] not in (80, 128)))
     for images in x, torch.cat([x, -x]), torch.cat([x, x], longest).narrow(longest, 0, shape[longest] * 3 // 2 + 1), x:
         assert_agree(fast, model, images)
+    # In version 4 of transformers wav2vec2 draws random numbers deep within. Each call records one more level of parts.
+    if "draws random numbers" in repr(fast):
+        for _ in range(2):
+            assert_agree(fast, model, x)
     assert not in_pytorch(fast, x)
     assert not calls or f"in {calls} call" in repr(fast).splitlines()[1]

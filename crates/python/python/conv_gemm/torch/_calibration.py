@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree
 
 from .. import _engine
 from ._replay import Settings
+from ._values import dense_copy
 
 T = TypeVar("T")
 
@@ -37,7 +38,7 @@ def calibrate(
             else:
                 result = model(*batch) if isinstance(batch, tuple | list) else model(batch)
         outputs = (leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor) and leaf.is_floating_point())
-        return [y.to(torch.float32, copy=True, memory_format=torch.contiguous_format) for y in outputs]
+        return [dense_copy(y, torch.float32) for y in outputs]
 
     def measure(calibration: _engine.Calibration, few_are_enough: bool) -> float:
         settings.calibration, deviation, images = calibration, _engine.Deviation(), 0
@@ -61,13 +62,7 @@ def calibrate(
     for batch in batches:
         on_a_new_thread(run, batch)
     settings.observations = None
-    if not observations.layers():
-        raise ValueError(
-            "calibration reached no layer: it needs at least one batch, and a model that is not in float64"
-        )
-    kept = [
-        layer
-        for layer in observations.layers()
-        if layer.startswith(tuple(f"{name}.".lstrip(".") for name in keep_float))
-    ]
-    return observations.choose(tolerance, kept, measure)
+    if not (layers := observations.layers()):
+        raise ValueError("calibration reached no layer: it needs at least one batch, and a model not in float64")
+    prefixes = tuple(f"{name}.".lstrip(".") for name in keep_float)
+    return observations.choose(tolerance, [layer for layer in layers if layer.startswith(prefixes)], measure)

@@ -4,22 +4,19 @@ import collections
 import copy
 import functools
 import types
-from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.utils import parametrize
 
-from ._forward import Forward
-from ._state import Snapshot, in_cell
+from ._state import Snapshot, own_tensors, variable
 
 _HOOKS = "_forward_hooks", "_forward_pre_hooks"
 
 
-def own_tensors(module: nn.Module) -> Iterator[Tensor]:
-    values = (*module._parameters.values(), *module._buffers.values(), *vars(module).values())
-    return (value for value in values if isinstance(value, Tensor))
+def _tensors(model: nn.Module) -> list[torch.Tensor]:
+    return [tensor for module in model.modules() for tensor in own_tensors(module).values()]
 
 
 def deep_copy(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
@@ -28,10 +25,11 @@ def deep_copy(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
     hooks = [vars(module)[name] for module in model.modules() for name in _HOOKS]
     memo.update({id(original): collections.OrderedDict() for original in hooks})
     result = copy.deepcopy(model, memo)
-    for module in model.modules():
+    for module in result.modules():
+        # A `Forward` is copied as its original, which the instance need not hold if it is the method of its class.
         forward = vars(module).get("forward")
-        if isinstance(forward, Forward) and not forward.is_patch and id(module) in memo:
-            vars(memo[id(module)]).pop("forward", None)
+        if isinstance(forward, types.MethodType) and forward == types.MethodType(type(module).forward, module):
+            del module.forward
     contents = Snapshot()
     contents.add(result)
     for container in contents.containers:
@@ -49,13 +47,12 @@ def _rebound(function: Any, memo: dict[int, Any]) -> Any:
         return types.MethodType(function.__func__, memo[id(function.__self__)])
     if type(function) is functools.partial:
         keywords = {name: _rebound(value, memo) for name, value in function.keywords.items()}
-        return functools.partial(
-            _rebound(function.func, memo), *(_rebound(it, memo) for it in function.args), **keywords
-        )
+        args = (_rebound(value, memo) for value in function.args)
+        return functools.partial(_rebound(function.func, memo), *args, **keywords)
     if not isinstance(function, types.FunctionType):
         return memo.get(id(function), function)
     cells, defaults = function.__closure__ or (), function.__defaults__ or ()
-    held = [in_cell(cell) for cell in cells]
+    held = list(map(variable, cells))
     if not any(id(value) in memo for value in (*held, *defaults)):
         return function
     closure = tuple(
@@ -71,8 +68,7 @@ def frozen_copy(model: nn.Module) -> nn.Module:
     """A copy that shares no tensor, and wants no gradients."""
     with torch.inference_mode(False), torch.no_grad():
         # `deepcopy` refuses a tensor that has a history, as `weight_norm` leaves it.
-        computed = (tensor for module in model.modules() for tensor in own_tensors(module) if not tensor.is_leaf)
-        result = deep_copy(model, {id(tensor): tensor.detach().clone() for tensor in computed})
+        result = deep_copy(model, {id(it): it.detach().clone() for it in _tensors(model) if not it.is_leaf})
         for parameter in result.parameters():
             parameter.requires_grad, parameter.grad = False, None
     return result
@@ -80,7 +76,7 @@ def frozen_copy(model: nn.Module) -> nn.Module:
 
 def storable_copy(model: nn.Module) -> nn.Module:
     """A copy that shares the tensors. PyTorch does not store parametrizations, so those give way to their results."""
-    result = deep_copy(model, {id(tensor): tensor for module in model.modules() for tensor in own_tensors(module)})
+    result = deep_copy(model, {id(tensor): tensor for tensor in _tensors(model)})
     for module in filter(parametrize.is_parametrized, list(result.modules())):
         # `remove_parametrizations` would change the class, which the copy shares with the original.
         values = {name: getattr(module, name) for name in module.get_submodule("parametrizations")._modules}

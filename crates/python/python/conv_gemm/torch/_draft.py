@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._arrays import Array
 from ._values import Call, Value
-from ._weights import Geometry, Layer, Layers
+from ._weights import Geometry, Layer, Layers, layer_of
 
 FLOAT_TYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
@@ -66,11 +66,14 @@ class Draft:
     def __init__(self, value_of: Callable[[Tensor], Value], layers: Layers) -> None:
         self._value_of, self._layers = value_of, layers
         self._open: Stretch | None = None
-        self._call: Call
+        # The call that is being read.
+        self.call: Call
         self.steps: list[Call | Stretch] = []
         self.asks_sizes = False
         # The model's tensors whose values have gone into the record.
         self.origins: set[str] = set()
+        # The lines of the report for what stays in PyTorch.
+        self.left: list[str] = []
 
     def close(self) -> None:
         if self._open:
@@ -82,20 +85,19 @@ class Draft:
 
     def leave(self, call: Call) -> None:
         """Adds a call of PyTorch. Unless it reads the open stretch or changes a tensor, it runs before that."""
-        call.reader, call.nodes = None, []
         if any(memory.varies for memory in call.written) or any(map(self.handle, call.operands)):
             self.close()
         self.steps.append(call)
 
     def read(self, call: Call, reader: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """What a reader makes of a call. Nodes that it has added before it gives up are never read."""
-        self._call, call.reader = call, reader
+        self.call, call.reader = call, reader
         # Constants that are computed may follow the sizes.
         call.follows_sizes = any(not (value.memory.varies or value.memory.is_state) for value in call.operands)
         self.origins.update(name for value in call.operands for name in value.memory.origins)
         try:
             return reader(self, *args, **kwargs)
-        except (TypeError, ValueError, LookupError, AttributeError):
+        except (TypeError, ValueError, LookupError, AttributeError, RuntimeError):
             raise Left("the engine lacks its options") from None
 
     def take(self, call: Call, handles: list[Handle], is_view: bool) -> None:
@@ -111,19 +113,19 @@ class Draft:
     def add(self, operator: str, operands: Handle | list[Handle], *options: Any) -> Handle:
         assert self._open
         handles = [operands] if isinstance(operands, Handle) else operands
-        name, place = self._call.modules[-1] or "forward", len(self._open.nodes)
+        name, place = self.call.modules[-1] or "forward", len(self._open.nodes)
         node = self._keep(Node(operator, [handle.node for handle in handles], options, name, place))
         return Handle(node.place, handles[0].axes if handles else ())
 
     def _keep(self, node: Node) -> Node:
         assert self._open
-        self._call.nodes += [node] if node.operands else []
+        self.call.nodes += [node] if node.operands else []
         self._open.nodes.append(node)
         return node
 
     def ask_sizes(self) -> None:
         """The nodes of this call hold for the sizes of these inputs only."""
-        self.asks_sizes = self._call.follows_sizes = True
+        self.asks_sizes = self.call.follows_sizes = True
 
     def varies(self, operand: Any) -> bool:
         return isinstance(operand, Tensor) and self._value_of(operand).memory.varies
@@ -136,28 +138,24 @@ class Draft:
             raise Left(f"its weights are {tuple(tensor.shape)} of {tensor.dtype} on {tensor.device}")
         return value
 
-    def numbers(self, constant: Any) -> Array:
+    def numbers(self, constant: Any, default: Any = None) -> Array:
         """A number or a constant tensor, as finite numbers in a row."""
         if isinstance(constant, Tensor):
             self._constant(constant)
             if constant.dtype == torch.float64 and constant.ndim and not self._is_in_f64():
                 raise Left("its constant makes it float64")
             constant = constant.detach().to(torch.float64, copy=True).numpy()
-        numbers = np.array(constant, np.float64).ravel()
+        numbers = np.array(default if constant is None else constant, np.float64).ravel()
         return numbers if math.isfinite(numbers.sum()) else Left.because("its numbers are not finite")
 
     def _is_in_f64(self) -> bool:
-        return all(value.dtype == torch.float64 for value in self._call.operands if value.memory.varies)
-
-    def scalar(self, number: Any) -> list[float]:
-        return Left.because("an option is a tensor") if isinstance(number, Tensor) else [float(number)]
+        return all(value.dtype == torch.float64 for value in self.call.operands if value.memory.varies)
 
     def layer(self, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Layer:
         if bias is not None:
             self._constant(bias)
-        layer = self._layers.get(
-            self._constant(weight).memory.origins or self._call.modules[-1:], weight, bias, geometry
-        )
+        origins = self._constant(weight).memory.origins or self.call.modules[-1:]
+        layer = layer_of(self._layers, origins[0], weight, bias, geometry)
         return layer or Left.because("its weights keep changing, or are no floats")
 
     def pending(self, tensor: Tensor) -> Handle:
@@ -173,12 +171,9 @@ class Draft:
     def rows(self, tensor: Tensor) -> Handle:
         """A tensor whose channels are its last axis, whichever order its pixels have."""
         handle = self.handle(self._value_of(tensor))
-        is_ready = handle and handle.axes[0] == tensor.ndim - 1
-        return (
-            handle
-            if handle and is_ready
-            else self._with_axes([tensor], (tensor.ndim - 1, *range(1, tensor.ndim - 1)))[0]
-        )
+        if handle and handle.axes[0] == tensor.ndim - 1:
+            return handle
+        return self._with_axes([tensor], (tensor.ndim - 1, *range(1, tensor.ndim - 1)))[0]
 
     def alike(self, tensors: list[Tensor], broadcasts: bool) -> list[Handle]:
         """Operands with the same axes, of which one at least is a result of the open stretch."""

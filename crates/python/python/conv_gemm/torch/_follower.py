@@ -34,11 +34,9 @@ def _shape(call: Call, shapes: dict[Value, Any]) -> Any:
     shape = shapes[call.operands[0]]
     if node.operator == "conv":
         return shape[0], like.shape[1], *node.options[0].weights.output_size(shape[2:])
-    return (
-        [1 if like.shape[axis] == 1 else size for axis, size in enumerate(shape)]
-        if node.operator == "global_avg_pool"
-        else None
-    )
+    if node.operator == "global_avg_pool":
+        return [1 if like.shape[axis] == 1 else size for axis, size in enumerate(shape)]
+    return None
 
 
 def _empty(like: Value, shape: Any) -> Tensor:
@@ -65,10 +63,8 @@ class Follower(Watcher):
         shapes = {value: tensor.shape for value, tensor in zip(part.operands, args, strict=True)}
         given = {value.memory for value in part.operands}
         for call in filter(lambda call: call.results or call.written, part.calls):
-            is_simple = (
-                call.reader and call.name not in VIEWS and not call.follows_sizes and given.isdisjoint(call.written)
-            )
-            is_simple = is_simple and all(value in shapes or value.memory.is_state for value in call.operands)
+            is_known = all(value in shapes or value.memory.is_state for value in call.operands)
+            is_simple = call.nodes and is_known and not call.follows_sizes and given.isdisjoint(call.written)
             if not is_simple or not (shape := _shape(call, shapes)):
                 return forward(*args, **kwargs)
             shapes[call.results[0]] = shape
@@ -90,13 +86,7 @@ class Follower(Watcher):
             raise Strayed from None
 
     def _follow(self, call: Call, args: Any, kwargs: dict[str, Any]) -> Any:
-        operands: dict[Value, Tensor] = {}
-
-        def operand(tensor: Tensor) -> Value:
-            operands[value := self.value_of(tensor)] = tensor
-            return value
-
-        arguments = mapped((args, kwargs), Tensor, operand)
+        arguments, operands = self.described(args, kwargs)
         if has_changed := arguments != call.arguments:
             if list(operands) != call.operands or not call.results:
                 raise Strayed
@@ -108,10 +98,9 @@ class Follower(Watcher):
         else:
             shape = None if has_changed else _shape(call, {value: tensor.shape for value, tensor in operands.items()})
             result = _empty(call.results[0], shape or self._shape_by_pytorch(call, arguments, operands))
-        results = tensors_in(result)
         if call.reader and (has_changed or call.follows_sizes):
-            self.draft.reread(call, *((args[0], results, *args[1:]) if call.name in VIEWS else args), **kwargs)
-        for tensor, value in zip(results, call.results, strict=True) if call.results else ():
+            self.draft.reread(call, *args, **kwargs)
+        for tensor, value in zip(tensors_in(result), call.results, strict=True) if call.results else ():
             self.bind(tensor, value)
         return result
 

@@ -1,8 +1,8 @@
 """What takes the place of a module's `forward`: its records, or else the original, whose parts have records in turn."""
 
+import contextlib
 import functools
 import inspect
-import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
@@ -12,18 +12,23 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from ._operators import CONVOLUTIONS
-from ._records import Records, kind_of
+from ._records import Arguments, Records
 from ._replay import THREAD, Settings
-from ._values import Lost, mapped, tensors_in
+from ._values import Lost, is_transformed, mapped
 from ._watcher import aside, name_of
 from ._weights import Frozen
 
 # So many weights of one kind are remembered for a module that keeps its Python.
 _MOST_WEIGHTS = 64
 
-# Not every release of PyTorch has both.
+# Not every release of PyTorch has it.
 _is_tracing = getattr(torch.jit, "is_tracing", bool)
-_is_exporting = getattr(torch.compiler, "is_exporting", bool)
+
+
+def _is_exporting() -> bool:
+    if hasattr(torch.compiler, "is_exporting"):
+        return torch.compiler.is_exporting()
+    return torch.compiler.is_compiling() and not torch.compiler.is_dynamo_compiling()
 
 
 class _NoGradient(torch.autograd.Function):
@@ -42,13 +47,10 @@ class Forward:
     def __init__(self, module: nn.Module, name: str, settings: Settings, convolves: bool) -> None:
         """A module that `convolves` may hold a convolution. Only such a one is worth records of its own."""
         self._module, self._name, self._settings, self._convolves = module, name, settings, convolves
-        earlier = module.forward
-        self._original: Callable[..., Any] = earlier._original if isinstance(earlier, Forward) else earlier
-        self.is_patch: bool = earlier.is_patch if isinstance(earlier, Forward) else "forward" in vars(module)
+        self._original: Callable[..., Any] = module.forward
         # Under a mode it would leave its fast path, which gives other values where its input is masked.
         self._is_opaque = type(module).forward is nn.TransformerEncoder.forward
         self.records = Records(module, name, settings)
-        self._process = os.getpid()
         self._calls: dict[Any, list[_Call]] = {}
 
     @functools.cached_property
@@ -81,23 +83,11 @@ class Forward:
     def _run(self, /, *args: Any, **kwargs: Any) -> Any:
         if _is_tracing() or _is_exporting():
             raise RuntimeError("a traced or exported graph cannot hold this engine's layers: use the original model")
-        if not self._convolves:
+        if not self._convolves or is_transformed():
             return self._original(*args, **kwargs)
         if THREAD.is_unfamiliar is None:
-            try:
-                THREAD.is_unfamiliar = False
+            with THREAD.having("is_unfamiliar", False):
                 return self._run(*args, **kwargs)
-            finally:
-                THREAD.is_unfamiliar = None
-        # Another thread of the parent may have held a lock when this process was forked.
-        if self._process != os.getpid():
-            self._settings.layers.forget_after_fork()
-            self.records, self._calls, self._process = (
-                Records(self._module, self._name, self._settings),
-                {},
-                os.getpid(),
-            )
-            self.records.is_exposed = True
         if torch.is_grad_enabled() and (sources := self._wanting_gradients(args, kwargs)):
             with torch.no_grad():
                 result = self._run(*args, **kwargs)
@@ -108,41 +98,28 @@ class Forward:
             return self.records.run(lambda: self._original(*args, **kwargs), (args, kwargs))
         except Lost as reason:
             self.records.latest, self.records.is_exposed = str(reason), True
-        with _Interception(self):
+        with THREAD.having("is_intercepting", True), _Interception(self):
             return self._original(*args, **kwargs)
 
     def _wanting_gradients(self, args: Any, kwargs: Any) -> list[Tensor]:
-        tensors = (
-            [it for it in pytree.tree_leaves((args, kwargs)) if isinstance(it, Tensor)] if kwargs else tensors_in(args)
-        )
-        return [tensor for tensor in tensors + self.records.exposed_tensors() if tensor.requires_grad]
+        leaves = pytree.tree_leaves((args, kwargs)) + self.records.exposed_tensors()
+        return [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.requires_grad]
 
-    def convolve(self, function: Callable[..., Any], x: Tensor, rest: Any) -> Any:
+    def convolve(self, function: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Any:
         """A convolution that the module's own Python calls. It moves once it has come twice with the same weights."""
-        weights: list[Tensor] = []
-        try:
-            calls = (
-                self._calls.setdefault((function, kind_of(rest, weights)), [])
-                if len(self._calls) < _MOST_WEIGHTS
-                else []
-            )
-        except Lost:
-            calls = []
-        if not any(weight.requires_grad or not weight.is_cpu for weight in weights):
-            for call in calls:
-                if all(map(Frozen.matches, call.frozen, weights)):
-                    return call.stand_in(x)
-            if len(calls) < _MOST_WEIGHTS:
-                calls.append(
-                    _Call(
-                        function,
-                        rest,
-                        weights,
-                        f"{self._name}.call {sum(map(len, self._calls.values())) + 1}".lstrip("."),
-                        self._settings,
-                    )
-                )
-        return function(x, *rest[0], **rest[1])
+        with contextlib.suppress(Lost):
+            rest = Arguments((args, kwargs))
+            key = function, rest.kind
+            has_room = key in self._calls or len(self._calls) < _MOST_WEIGHTS
+            if has_room and all(weight.is_cpu and not weight.requires_grad for weight in rest.tensors):
+                calls = self._calls.setdefault(key, [])
+                for call in calls:
+                    if all(map(Frozen.matches, call.frozen, rest.tensors)):
+                        return call.stand_in(x)
+                if len(calls) < _MOST_WEIGHTS:
+                    name = f"{self._name}.call {sum(map(len, self._calls.values())) + 1}".lstrip(".")
+                    calls.append(_Call(function, rest, name, self._settings))
+        return function(x, *args, **kwargs)
 
     def report(self) -> Iterator[str]:
         """What became of the module in its last call, and of its parts if they ran on their own."""
@@ -153,9 +130,9 @@ class Forward:
             yield from (line for calls in self._calls.values() for call in calls for line in call.stand_in.report())
             yield from reports(self._module.children())
         elif latest:
-            head, *lines = latest.replay.report()
+            head, *lines = latest.report()
             yield f"{title}: {head}"
-            yield from (f"  {line}" for line in lines + list(dict.fromkeys(latest.left)))
+            yield from (f"  {line}" for line in lines)
 
 
 def reports(modules: Iterable[nn.Module]) -> Iterator[str]:
@@ -168,13 +145,11 @@ def reports(modules: Iterable[nn.Module]) -> Iterator[str]:
 class _Call(nn.Module):
     """A convolution with all but its input."""
 
-    def __init__(
-        self, function: Callable[..., Any], rest: Any, weights: list[Tensor], name: str, settings: Settings
-    ) -> None:
+    def __init__(self, function: Callable[..., Any], rest: Arguments, name: str, settings: Settings) -> None:
         super().__init__()
-        self.frozen = list(map(Frozen, weights))
-        copies = {id(weight): frozen.copy for weight, frozen in zip(weights, self.frozen, strict=True)}
-        self.function, self.rest = function, mapped(rest, Tensor, lambda tensor: copies[id(tensor)])
+        self.frozen = list(map(Frozen, rest.tensors))
+        copies = {id(weight): frozen.copy for weight, frozen in zip(rest.tensors, self.frozen, strict=True)}
+        self.function, self.rest = function, mapped(rest.given, Tensor, lambda tensor: copies[id(tensor)])
         self.weight = self.frozen[0].copy
         self.stand_in = Forward(self, name, settings, convolves=True)
 
@@ -189,19 +164,11 @@ class _Interception(TorchFunctionMode):
         super().__init__()
         self._forward = forward
 
-    def __enter__(self) -> Any:
-        self._was_intercepting, THREAD.is_intercepting = THREAD.is_intercepting, True
-        return super().__enter__()
-
-    def __exit__(self, *error: Any) -> None:
-        THREAD.is_intercepting = self._was_intercepting
-        super().__exit__(*error)
-
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         THREAD.is_intercepting = False
         try:
-            if name_of(func) in CONVOLUTIONS and args and type(args[0]) is Tensor:
-                return self._forward.convolve(func, args[0], (args[1:], kwargs or {}))
+            if name_of(func) in CONVOLUTIONS and args and type(args[0]) is Tensor and not is_transformed():
+                return self._forward.convolve(func, *args, **kwargs or {})
             return func(*args, **kwargs or {})
         finally:
             THREAD.is_intercepting = True

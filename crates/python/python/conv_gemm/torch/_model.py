@@ -1,6 +1,7 @@
 """The module that stands in for a model."""
 
 import contextlib
+import dataclasses
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -10,10 +11,10 @@ from torch import Tensor, nn
 
 from .. import _engine
 from ._calibration import calibrate, on_a_new_thread
-from ._copies import deep_copy, frozen_copy, own_tensors, storable_copy
+from ._copies import deep_copy, frozen_copy, storable_copy
 from ._forward import Forward, reports
 from ._replay import Settings
-from ._state import WEIGHT_HOOKS
+from ._state import WEIGHT_HOOKS, own_tensors
 
 # The layout of what `torch.save` stores.
 _VERSION = 2
@@ -53,18 +54,11 @@ def optimize(
         raise ValueError(f"tolerance {tolerance}: it must not be negative")
     settings = Settings(precision)
     if isinstance(model, Optimized):
-        settings.calibration, settings.old_ranges, model = (
-            model._settings.calibration,
-            model._settings.old_ranges,
-            model._model,
-        )
+        settings, model = dataclasses.replace(model._settings, precision=precision), model._model
     if calibration is not None:
         # Calibrating must not advance a model that has a state.
         scratch = Optimized(on_a_new_thread(frozen_copy, model), Settings(precision))
-        settings.calibration, settings.old_ranges = (
-            calibrate(scratch, scratch._settings, calibration, tolerance, kept),
-            {},
-        )
+        settings = Settings(precision, calibrate(scratch, scratch._settings, calibration, tolerance, kept))
     return Optimized(on_a_new_thread(frozen_copy, model), settings)
 
 
@@ -97,7 +91,7 @@ class Optimized(nn.Module):
                 return True
             seen.add(module)
             parts = [convert(part, f"{name}.{own}".lstrip(".")) for own, part in module.named_children()]
-            convolves = not name or any(parts) or any(3 <= tensor.ndim <= 5 for tensor in own_tensors(module))
+            convolves = not name or any(parts) or any(3 <= it.ndim <= 5 for it in own_tensors(module).values())
             if type(module).forward is not nn.Module.forward or "forward" in vars(module):
                 vars(module)["forward"] = Forward(module, name, self._settings, convolves)
             return convolves
@@ -113,16 +107,12 @@ class Optimized(nn.Module):
         return self._model
 
     def __repr__(self) -> str:
-        lines = self._report() or self._trial_report() or ["it has not been called yet"]
+        lines = list(reports([self._model])) or self._trial_report() or ["it has not been called yet"]
         calibration = self._settings.calibration
         if calibration and calibration.error is not None:
-            lines.insert(
-                0, f"on the calibration, the outputs' error is {calibration.error:.3f} of their standard deviation"
-            )
+            error = f"{calibration.error:.3f} of their standard deviation"
+            lines.insert(0, f"on the calibration, the outputs' error is {error}")
         return "\n  ".join(["Optimized(", *lines]) + "\n)"
-
-    def _report(self) -> list[str]:
-        return list(reports([self._model]))
 
     def _trial_report(self) -> list[str]:
         """The report of a copy without hooks, on an image that suits its first convolution."""
@@ -130,9 +120,7 @@ class Optimized(nn.Module):
         trial = self.__deepcopy__({})
         for module in trial.modules():
             for hooks in module._forward_hooks, module._forward_pre_hooks:
-                hooks.update(
-                    {key: lambda *_: None for key, hook in hooks.items() if not isinstance(hook, WEIGHT_HOOKS)}
-                )
+                hooks.update({key: lambda *_: None for key in hooks if not isinstance(hooks[key], WEIGHT_HOOKS)})
         trial._settings.has_warned = True
         with (
             contextlib.suppress(Exception),
@@ -143,7 +131,7 @@ class Optimized(nn.Module):
             assert first
             for _ in range(2):
                 trial(first.weight.new_zeros(1, first.in_channels, *[_TRIAL_SIDE] * len(first.kernel_size)))
-        return trial._report()
+        return list(reports([trial._model]))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_model" not in vars(self):
@@ -154,13 +142,19 @@ class Optimized(nn.Module):
         return value
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self) or name == "forward" or (name.startswith("_") and not hasattr(self._model, name)):
+        # The compiler of PyTorch 2.4 gives an empty twin this module's `__dict__`.
+        if name == "__dict__":
+            object.__setattr__(self, name, value)
+        elif name in vars(self) or name == "forward" or (name.startswith("_") and not hasattr(self._model, name)):
             vars(self)[name] = value
         else:
             setattr(self._expose(), name, value)
 
     def __delattr__(self, name: str) -> None:
         vars(self).pop(name) if name in vars(self) else delattr(self._expose(), name)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._expose()[index]  # type: ignore[index]
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self._expose().state_dict(*args, **kwargs)
@@ -179,21 +173,19 @@ class Optimized(nn.Module):
         self._expose()._apply(*args, **kwargs)
         return self
 
-    def _stored_settings(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, Any]:
         settings = self._settings
-        calibration = settings.calibration and settings.calibration.to_bytes()
         return {
             "version": _VERSION,
             "precision": settings.precision,
-            "calibration": calibration,
+            "calibration": settings.calibration and settings.calibration.to_bytes(),
             "ranges": settings.old_ranges,
+            "model": storable_copy(self._model),
+            "hooks": self._hooks(),
         }
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self._stored_settings(), "model": storable_copy(self._model), "hooks": self._hooks()}
-
     def __deepcopy__(self, memo: dict[int, Any]) -> "Optimized":
-        twin = Optimized(deep_copy(self._model, memo), _settings(self._stored_settings()))
+        twin = Optimized(deep_copy(self._model, memo), dataclasses.replace(self._settings))
         vars(twin).update(self._hooks())
         return twin
 
@@ -202,17 +194,14 @@ class Optimized(nn.Module):
         return {name: hooks.copy() for name, hooks in vars(self).items() if name.startswith("_forward_")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["version"] > _VERSION:
+            raise ValueError("the model was saved by a later release of conv_gemm")
+        is_calibrated = state.get("calibration") or state["ranges"]
+        calibration = _engine.Calibration(state.get("calibration")) if is_calibrated else None
+        settings = Settings(state.get("precision", "full"), calibration, state["ranges"])
         # Tensors from a file cannot share their memory with a watch on it, and their copies can.
-        Optimized.__init__(self, on_a_new_thread(frozen_copy, state["model"]), _settings(state))
+        Optimized.__init__(self, on_a_new_thread(frozen_copy, state["model"]), settings)
         vars(self).update(state.get("hooks", {}))
 
     def __prepare_scriptable__(self) -> None:
         raise RuntimeError("TorchScript cannot hold this engine's layers: script the original model")
-
-
-def _settings(state: dict[str, Any]) -> Settings:
-    if state["version"] > _VERSION:
-        raise ValueError("the model was saved by a later release of conv_gemm")
-    is_calibrated = state.get("calibration") or state["ranges"]
-    calibration = _engine.Calibration(state.get("calibration")) if is_calibrated else None
-    return Settings(state.get("precision", "full"), calibration, old_ranges=state["ranges"])

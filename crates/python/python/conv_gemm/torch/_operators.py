@@ -17,40 +17,41 @@ from ._draft import Draft, Handle, Left
 from ._values import Lost
 from ._weights import Geometry
 
+# The options of the functions that slide a window, in their order and with their defaults.
+_WINDOWS: dict[str, dict[str, Any]] = {
+    "conv": dict(bias=None, stride=1, padding=0, dilation=1, groups=1),
+    "conv_transpose": dict(bias=None, stride=1, padding=0, output_padding=0, groups=1, dilation=1),
+    "max_pool": dict(stride=None, padding=0, dilation=1, ceil_mode=False, return_indices=False),
+    "avg_pool": dict(stride=None, padding=0, ceil_mode=False, count_include_pad=True, divisor_override=None),
+}
+
+
+def _options(name: str, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    if kwargs.keys() - _WINDOWS[name].keys():
+        raise Left("the engine lacks its options")
+    return _WINDOWS[name] | dict(zip(_WINDOWS[name], args, strict=False)) | kwargs
+
+
+def _number(option: Any) -> float:
+    return Left.because("an option is a tensor") if isinstance(option, Tensor) else float(option)
+
 
 def _wholes(numbers: Any) -> tuple[int, ...]:
     return tuple(map(operator.index, numbers if isinstance(numbers, tuple | list) else [numbers]))
 
 
-def _conv(
-    draft: Draft,
-    input: Tensor,
-    weight: Tensor,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
-    output_padding: Any = None,
-) -> Handle:
-    pads = {"same": None, "valid": (0,)}[padding] if isinstance(padding, str) else _wholes(padding)
-    geometry = Geometry(_wholes(stride), pads, _wholes(dilation), operator.index(groups), output_padding)
-    layer = draft.layer(weight, bias, geometry)
-    return draft.add("conv", draft.image(input, weight.ndim - 2), layer)
-
-
-def _transposed(
-    draft: Draft,
-    input: Tensor,
-    weight: Tensor,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    output_padding: Any = 0,
-    groups: int = 1,
-    dilation: Any = 1,
-) -> Handle:
-    return _conv(draft, input, weight, bias, stride, padding, dilation, groups, _wholes(output_padding))
+def _conv(name: str, axes: int, draft: Draft, input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Handle:
+    options = _options(name, args, kwargs)
+    padding = options["padding"]
+    geometry = Geometry(
+        _wholes(options["stride"]),
+        {"same": None, "valid": (0,)}[padding] if isinstance(padding, str) else _wholes(padding),
+        _wholes(options["dilation"]),
+        operator.index(options["groups"]),
+        _wholes(options["output_padding"]) if "output_padding" in options else None,
+    )
+    layer = draft.layer(weight, options["bias"], geometry)
+    return draft.add("conv", draft.image(input, axes), layer)
 
 
 def _linear(draft: Draft, input: Tensor, weight: Tensor, bias: Any = None) -> Handle:
@@ -58,66 +59,41 @@ def _linear(draft: Draft, input: Tensor, weight: Tensor, bias: Any = None) -> Ha
     return draft.add("linear", draft.rows(input), layer or Left.because("its weights are no matrix"))
 
 
-def _weighted(draft: Draft, x: Handle, weight: Any, bias: Any) -> Handle:
+def _affine(draft: Draft, x: Handle, weight: Any, bias: Any = None) -> Handle:
     if weight is None and bias is None:
         return x
-    return draft.add(
-        "affine", x, draft.numbers(1 if weight is None else weight), draft.numbers(0 if bias is None else bias)
-    )
+    return draft.add("affine", x, draft.numbers(weight, default=1), draft.numbers(bias, default=0))
 
 
-def _batch_norm(
-    draft: Draft,
-    input: Tensor,
-    running_mean: Any,
-    running_var: Any,
-    weight: Any,
-    bias: Any,
-    training: bool,
-    momentum: Any,
-    eps: float,
-) -> Handle:
-    if training and running_mean is not None:
-        raise Lost("it updates a norm's statistics")
-    if training:
-        raise Left("it takes the statistics of the batch")
+def _norm(draft: Draft, input: Tensor, running_mean: Any, running_var: Any, **options: Any) -> Handle:
+    """A batch norm or an instance norm. With stored statistics they are the same."""
+    weight, bias, eps = options["weight"], options["bias"], float(options["eps"])
+    if options.get("training") or options.get("use_input_stats"):
+        if running_mean is not None:
+            raise Lost("it updates a norm's statistics")
+        if "training" in options:
+            raise Left("it takes the statistics of the batch")
+        return _affine(draft, draft.add("instance_norm", draft.image(input), eps), weight, bias)
     mean, variance = draft.numbers(running_mean), draft.numbers(running_var)
-    gain = np.ones_like(mean) if weight is None else draft.numbers(weight)
-    shift = np.zeros_like(mean) if bias is None else draft.numbers(bias)
-    return draft.add("batch_norm", draft.image(input), mean, variance, gain, shift, float(eps))
-
-
-def _instance_norm(
-    draft: Draft,
-    input: Tensor,
-    running_mean: Any,
-    running_var: Any,
-    weight: Any,
-    bias: Any,
-    use_input_stats: bool,
-    momentum: Any,
-    eps: float,
-) -> Handle:
-    if not use_input_stats or running_mean is not None:
-        return _batch_norm(draft, input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
-    return _weighted(draft, draft.add("instance_norm", draft.image(input), float(eps)), weight, bias)
+    gain, shift = draft.numbers(weight, np.ones_like(mean)), draft.numbers(bias, np.zeros_like(mean))
+    return draft.add("batch_norm", draft.image(input), mean, variance, gain, shift, eps)
 
 
 def _group_norm(draft: Draft, input: Tensor, num_groups: int, weight: Any, bias: Any, eps: float) -> Handle:
-    return _weighted(draft, draft.add("group_norm", draft.image(input), int(num_groups), float(eps)), weight, bias)
+    return _affine(draft, draft.add("group_norm", draft.image(input), int(num_groups), float(eps)), weight, bias)
 
 
 def _layer_norm(draft: Draft, input: Tensor, normalized_shape: Any, weight: Any, bias: Any, eps: float) -> Handle:
     if len(normalized_shape) != 1:
         raise Left("it takes several axes")
-    return _weighted(draft, draft.add("layer_norm", draft.rows(input), float(eps)), weight, bias)
+    return _affine(draft, draft.add("layer_norm", draft.rows(input), float(eps)), weight, bias)
 
 
 def _arithmetic(name: str, draft: Draft, input: Any, other: Any, *, alpha: float = 1) -> Handle:
     if draft.varies(input) and draft.varies(other) and name in ("add", "sub", "mul"):
         x, y = draft.alike([input, other], broadcasts=True)
         factor = -alpha if name == "sub" else alpha
-        y = y if factor == 1 else draft.add("affine", y, draft.numbers(factor), draft.numbers(0))
+        y = y if factor == 1 else _affine(draft, y, factor)
         return draft.add("mul" if name == "mul" else "add", [x, y])
     is_first = draft.varies(input)
     if alpha != 1 or (name == "div" and not is_first):
@@ -128,22 +104,21 @@ def _arithmetic(name: str, draft: Draft, input: Any, other: Any, *, alpha: float
         channels = constant.shape[x.axes[0] - variable.ndim] if constant.ndim >= variable.ndim - x.axes[0] else 1
         if constant.ndim > variable.ndim or constant.numel() != channels or channels > variable.shape[x.axes[0]]:
             raise Left("its constant varies over the pixels")
-    value, one, zero = draft.numbers(constant), draft.numbers(1), draft.numbers(0)
+    value = draft.numbers(constant)
     if name == "div" and not (abs(value) > 1e-30).all():
         raise Left("it divides by 0")
-    if name in ("mul", "div"):
-        return draft.add("affine", x, value if name == "mul" else 1 / value, zero)
-    subtracted = (one, -value) if is_first else (-one, value)
-    return draft.add("affine", x, *(subtracted if name == "sub" else (one, value)))
+    if name == "sub":
+        return _affine(draft, x, 1, -value) if is_first else _affine(draft, x, -1, value)
+    return _affine(draft, x, 1, value) if name == "add" else _affine(draft, x, value if name == "mul" else 1 / value)
 
 
 def _clamp(draft: Draft, input: Tensor, min: Any = None, max: Any = None) -> Handle:
-    (low,), (high,) = draft.scalar(-math.inf if min is None else min), draft.scalar(math.inf if max is None else max)
+    low, high = _number(-math.inf if min is None else min), _number(math.inf if max is None else max)
     return draft.add("clamp", draft.pending(input), low, high) if low <= high else Left.because("its range is empty")
 
 
 def _activation(name: str, draft: Draft, input: Tensor, value: float = 0, *, inplace: bool = False) -> Handle:
-    return draft.add("activation", draft.pending(input), respelled(name), *draft.scalar(value))
+    return draft.add("activation", draft.pending(input), respelled(name), _number(value))
 
 
 def _prelu(draft: Draft, input: Tensor, weight: Tensor) -> Handle:
@@ -158,7 +133,7 @@ def _pad(draft: Draft, input: Tensor, pad: Any, mode: str = "constant", value: A
     amounts += (0,) * (2 * axes - len(amounts))
     sides = amounts[-2::-2] + amounts[::-2]
     if mode == "constant":
-        return draft.add("pad_with", draft.image(input), sides, *draft.scalar(value or 0))
+        return draft.add("pad_with", draft.image(input), sides, _number(value or 0))
     return draft.add("pad", draft.image(input), sides, mode)
 
 
@@ -167,40 +142,13 @@ def _cat(draft: Draft, tensors: Any, dim: int = 0) -> Handle:
     return draft.add("concat", parts) if dim % tensors[0].ndim == parts[0].axes[0] else Left.because("it joins pixels")
 
 
-def _pool(name: str, axes: int, draft: Draft, input: Tensor, size: Any, stride: Any, *options: Any) -> Handle:
-    padding, dilation, ceil_mode, counts_padding = options
-    window = _wholes(size), _wholes(stride or size), _wholes(padding), _wholes(dilation)
-    return draft.add(name, draft.image(input, axes), *window, bool(ceil_mode), bool(counts_padding))
-
-
-def _max_pool(
-    axes: int,
-    draft: Draft,
-    input: Tensor,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    dilation: Any = 1,
-    ceil_mode: bool = False,
-    return_indices: bool = False,
-) -> Handle:
-    return _pool("max_pool", axes, draft, input, kernel_size, stride, padding, dilation, ceil_mode, False)
-
-
-def _avg_pool(
-    axes: int,
-    draft: Draft,
-    input: Tensor,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-    divisor_override: Any = None,
-) -> Handle:
-    if divisor_override:
+def _pool(name: str, axes: int, draft: Draft, input: Tensor, kernel_size: Any, *args: Any, **kwargs: Any) -> Handle:
+    options = _options(name, args, kwargs)
+    if options.get("divisor_override"):
         raise Left("it has a divisor of its own")
-    return _pool("avg_pool", axes, draft, input, kernel_size, stride, padding, 1, ceil_mode, count_include_pad)
+    window = kernel_size, options["stride"] or kernel_size, options["padding"], options.get("dilation", 1)
+    flags = options["ceil_mode"], options.get("count_include_pad")
+    return draft.add(name, draft.image(input, axes), *map(_wholes, window), *map(bool, flags))
 
 
 def _adaptive(name: str, axes: int, draft: Draft, input: Tensor, output_size: Any, **indices: bool) -> Handle:
@@ -217,50 +165,36 @@ def _mean(draft: Draft, input: Tensor, dim: Any, keepdim: bool = False) -> Handl
     return x if keepdim else draft.add("reshape_pixels", x, ())._replace(axes=(1,))
 
 
-def _interpolate(
-    draft: Draft,
-    input: Tensor,
-    size: Any,
-    scale_factor: Any,
-    mode: str,
-    align_corners: bool | None,
-    recompute_scale_factor: bool | None,
-    antialias: bool,
-) -> Handle:
-    if antialias or mode not in ("nearest", "nearest-exact", "linear", "bilinear", "trilinear"):
-        raise Left(f"the engine lacks {mode} resizing{' with antialiasing' * antialias}")
-    options = mode, bool(align_corners)
-    if size is not None:
-        return draft.add("resize_to", draft.image(input), _wholes(size), *options)
-    factors = np.broadcast_to(np.array(scale_factor, float), input.ndim - 2).tolist()
-    if recompute_scale_factor:
+def _interpolate(draft: Draft, input: Tensor, size: Any, scale_factor: Any, mode: str, **flags: bool) -> Handle:
+    if flags["antialias"] or mode not in ("nearest", "nearest-exact", "linear", "bilinear", "trilinear"):
+        raise Left(f"the engine lacks {mode} resizing{' with antialiasing' * flags['antialias']}")
+    options = mode, bool(flags["align_corners"])
+    if size is None:
+        factors = np.broadcast_to(np.array(scale_factor, float), input.ndim - 2).tolist()
+        if not flags["recompute_scale_factor"]:
+            if mode == "nearest" and any(1 < factor < 1.5 or 2 < factor < 2.5 for factor in factors):
+                raise Left("PyTorch picks other pixels in each layout at such a factor")
+            return draft.add("resize_by", draft.image(input), factors, *options)
         draft.ask_sizes()
-        size = [int(size * factor) for size, factor in zip(input.shape[2:], factors, strict=True)]
-        return draft.add("resize_to", draft.image(input), size, *options)
-    if mode == "nearest" and any(1 < factor < 1.5 or 2 < factor < 2.5 for factor in factors):
-        raise Left("PyTorch picks other pixels in each layout at such a factor")
-    return draft.add("resize_by", draft.image(input), factors, *options)
+        size = [int(side * factor) for side, factor in zip(input.shape[2:], factors, strict=True)]
+    return draft.add("resize_to", draft.image(input), _wholes(size), *options)
 
 
 def _pixel_shuffle(draft: Draft, input: Tensor, upscale_factor: int) -> Handle:
     return draft.add("pixel_shuffle", draft.image(input, 2), int(upscale_factor))
 
 
-def _each_rank(name: str, reader: Callable[..., Handle]) -> dict[str, Callable[..., Handle]]:
-    return {f"{name}{axes}d": partial(reader, axes) for axes in (1, 2, 3)}
+def _each_rank(reader: Callable[..., Handle], *names: str) -> dict[str, Callable[..., Handle]]:
+    return {f"{name}{axes}d": partial(reader, name, axes) for name in names for axes in (1, 2, 3)}
 
 
-CONVOLUTIONS = {
-    f"conv{kind}{axes}d": reader for kind, reader in (("", _conv), ("_transpose", _transposed)) for axes in "123"
-}
+CONVOLUTIONS = _each_rank(_conv, "conv", "conv_transpose")
 
 # By the name of a function or a method, without the underscore of its form in place.
 READERS: dict[str, Callable[..., Handle]] = {
     **CONVOLUTIONS,
-    **_each_rank("max_pool", _max_pool),
-    **_each_rank("avg_pool", _avg_pool),
-    **_each_rank("adaptive_avg_pool", partial(_adaptive, "adaptive_avg_pool")),
-    **_each_rank("adaptive_max_pool", partial(_adaptive, "adaptive_max_pool")),
+    **_each_rank(_pool, "max_pool", "avg_pool"),
+    **_each_rank(_adaptive, "adaptive_max_pool", "adaptive_avg_pool"),
     **{name: partial(_arithmetic, name) for name in ("add", "sub", "mul", "div")},
     **{name: partial(_activation, name) for name in ("sigmoid", "tanh", "silu", "mish", "hardswish", "hardsigmoid")},
     **dict.fromkeys(("cat", "concat", "concatenate"), _cat),
@@ -279,8 +213,8 @@ READERS: dict[str, Callable[..., Handle]] = {
     ),
     "prelu": _prelu,
     "linear": _linear,
-    "batch_norm": _batch_norm,
-    "instance_norm": _instance_norm,
+    "batch_norm": _norm,
+    "instance_norm": _norm,
     "group_norm": _group_norm,
     "layer_norm": _layer_norm,
     "pad": _pad,

@@ -21,14 +21,14 @@ from ._draft import Draft, Left
 from ._operators import CONVOLUTIONS, READERS
 from ._replay import Settings
 from ._state import State, is_library
-from ._values import Call, Lost, Memory, Part, Value, autocast, mapped, tensors_in
+from ._values import Call, Lost, Memory, Part, Value, autocast, is_transformed, tensors_in
 from ._views import VIEWS
 from ._watcher import ABOUT_SIZES, Watcher, is_about_kind
 
 # These give their operand itself, whatever its size, if they have nothing to do.
 _CONVERSIONS = {"to", "type", "float", "double", "half", "bfloat16", "cpu"}
-# The modules of the functions that `READERS` means. Methods have none.
-_HOMES = {None, "torch", "torch._tensor", "torch._C._nn", "torch.nn.functional"}
+# The modules of the functions that the readers mean. Methods have none.
+_HOMES = {None, "torch", "torch._tensor", "torch.functional", "torch._C._nn", "torch.nn.functional"}
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
@@ -64,8 +64,10 @@ def _random_state() -> Any:
 
 
 class Recorder(Watcher):
-    def __init__(self, state: State, settings: Settings, inputs: list[Tensor]) -> None:
+    def __init__(self, state: State, settings: Settings, inputs: list[Tensor], name: str) -> None:
         super().__init__(settings)
+        # The modules that are running, from the outermost.
+        self._modules: tuple[str, ...] = (name,)
         self._files, self._inputs, self._autocast = state.outside.files, inputs, autocast()
         # The call that is running, with its tensors.
         self._call: Call | None = None
@@ -76,8 +78,6 @@ class Recorder(Watcher):
         # The parts that asked for no size, by their first call and their name.
         self.parts: dict[tuple[int, str], Part] = {}
         self._size_questions = 0
-        # The lines of the report for what stays in PyTorch.
-        self.left: list[str] = []
         # Whether the next call might do better, as after a cache has been filled.
         self.may_pass = False
         # Whether a follower could do without the tensors' contents, and could tell their strides.
@@ -93,10 +93,10 @@ class Recorder(Watcher):
         # A profiler of the user's own keeps its place.
         profiler, random_state = sys.getprofile(), _random_state()
         try:
-            with self, _Operators(self._note_operator):
+            with _Operators(self._note_operator):
                 if not profiler:
                     sys.setprofile(self._note_native_call)
-                return forward()
+                return super().watch(forward)
         finally:
             if not profiler:
                 sys.setprofile(None)
@@ -120,17 +120,15 @@ class Recorder(Watcher):
             inputs[index].copy_(original)
 
     def run_module(self, name: str, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        start, questions = len(self.calls), self._size_questions
-        arguments = [self.values.get(id(it)) if isinstance(it, Tensor) else None for it in args]
-        result = super().run_module(name, forward, args, kwargs)
-        if (
-            all(arguments)
-            and not kwargs
-            and questions == self._size_questions
-            and isinstance(result, Tensor)
-            and id(result) in self.values
-        ):
-            operands = [known[1] for known in arguments if known]
+        start, questions, outer = len(self.calls), self._size_questions, self._modules
+        operands = [self.values[id(it)][1] for it in args if id(it) in self.values and isinstance(it, Tensor)]
+        self._modules += (name,)
+        try:
+            result = forward(*args, **kwargs)
+        finally:
+            self._modules = outer
+        is_simple = len(operands) == len(args) and not kwargs and questions == self._size_questions
+        if is_simple and isinstance(result, Tensor) and id(result) in self.values:
             self.parts[start, name] = Part(operands, self.calls[start:], self.values[id(result)][1])
         return result
 
@@ -180,23 +178,12 @@ class Recorder(Watcher):
                 self.originals[index], self.can_be_followed = input.clone(), False
 
     def see(self, function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        def operand(tensor: Any) -> Any:
-            if isinstance(tensor, np.ndarray):
-                return tensor.copy()
-            self._operands[value := self.value_of(tensor)] = tensor
-            return value
-
-        call, self._operands = None, {}
+        call = None
         with self._or_lose():
-            if self.loss or name == "__set__" or autocast() != self._autocast:
-                raise Lost("it switches autocast, or sets an attribute of a tensor")
-            call = Call(
-                function,
-                name,
-                mapped((args, kwargs), (Tensor, np.ndarray), operand),
-                list(self._operands),
-                self.modules,
-            )
+            if self.loss or name == "__set__" or autocast() != self._autocast or is_transformed():
+                raise Lost("it switches autocast, transforms a function, or sets an attribute of a tensor")
+            arguments, self._operands = self.described(args, kwargs)
+            call = Call(function, name, arguments, list(self._operands), self._modules)
             if tensors_in((call.arguments[0], *call.arguments[1].values())):
                 raise Lost("it passes tensors in a container of its own")
             handle = self._read(call, args, kwargs)
@@ -222,20 +209,21 @@ class Recorder(Watcher):
             self.lose(str(reason))
 
     def _read(self, call: Call, args: Any, kwargs: dict[str, Any]) -> Any:
-        """The engine's node for a call, if it does it."""
+        """The engine's node for a call, if it does it, or the handles of a view's results."""
         name = call.name if call.name.endswith("__") else call.name.removesuffix("_")
         in_place = name != call.name or kwargs.get("inplace")
-        is_known = name in READERS and getattr(call.function, "__module__", None) in _HOMES
+        reader = VIEWS.get(call.name) or READERS.get(name)
+        is_known = getattr(call.function, "__module__", None) in _HOMES
         # A number that varies can be no option of a node.
         has_number = any(value.memory.varies and len(value.shape) < 2 for value in call.operands)
-        if not is_known or not call.varies or has_number or (in_place and not call.operands[0].is_private):
+        if not (reader and is_known and call.varies) or has_number or (in_place and not call.operands[0].is_private):
             return None
         try:
-            return self.draft.read(call, READERS[name], *args, **kwargs)
+            return self.draft.read(call, reader, *args, **kwargs)
         except Left as reason:
             call.nodes = []
             if name in CONVOLUTIONS or name.endswith(("norm", "linear", "interpolate")) or "pool" in name:
-                self.left.append(f"{call.modules[-1] or 'forward'}: {name} stays in PyTorch: {reason}")
+                self.draft.left.append(f"{call.modules[-1] or 'forward'}: {name} stays in PyTorch: {reason}")
             return None
 
     def _note_call(self, call: Call, handle: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
@@ -259,6 +247,9 @@ class Recorder(Watcher):
             if call.varies or call.name in ("numpy", "__array__", "data_ptr"):
                 raise Lost("it branches on values, or takes them out of PyTorch")
             self.draft.origins.update(name for value in call.operands for name in value.memory.origins)
+        elif handle and call.name in VIEWS:
+            self._note_results(call, results)
+            self.draft.take(call, handle, is_view=True)
         # A function that has nothing to do may give its operand back, which the engine's would not.
         elif handle and isinstance(result, Tensor) and (call.written or not self._memories_under(result)):
             call.results = [self._new(result, (call.written or [Memory(varies=True)])[0], is_private=True)]
@@ -270,14 +261,11 @@ class Recorder(Watcher):
             call.reader, call.nodes = None, []
             is_idle = (call.name in _CONVERSIONS and "memory_format" not in kwargs) or "dropout" in call.name
             if not (is_idle and args and result is args[0] and not call.written):
-                self._note_other_call(call, args, kwargs, results)
+                self._note_results(call, results)
+                self.draft.leave(call)
 
-    def _note_other_call(self, call: Call, args: Any, kwargs: dict[str, Any], results: list[Tensor]) -> None:
-        """A call that the engine does not compute, though it may look through it."""
-        handles, others_vary = None, any(value.memory.varies for value in call.operands[1:])
-        if call.name in VIEWS and not others_vary and call.operands and self.draft.handle(call.operands[0]):
-            with contextlib.suppress(Left):
-                handles = self.draft.read(call, VIEWS[call.name], args[0], results, *args[1:], **kwargs)
+    def _note_results(self, call: Call, results: list[Tensor]) -> None:
+        """Those of a call that the engine does not compute, though it may look through it."""
         varies = call.varies
         origins = () if varies else tuple(name for value in call.operands for name in value.memory.origins)
         for memory in call.written:
@@ -287,4 +275,3 @@ class Recorder(Watcher):
         for tensor in results:
             memories = self._memories_under(tensor) or [Memory(varies, tuple(dict.fromkeys(origins)))]
             call.results.append(self._new(tensor, memories[0]))
-        self.draft.take(call, handles, is_view=True) if handles else self.draft.leave(call)

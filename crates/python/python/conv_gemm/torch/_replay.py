@@ -1,20 +1,24 @@
 """Runs a record: its stretches as networks of the engine, and its other calls in PyTorch."""
 
+import contextlib
 import copy
 import ctypes
+import functools
 import threading
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from .. import _engine
 from ._draft import Draft, Node, Stretch, is_channels_last
-from ._values import Call, Order, Value, arrangement, dense_strides, order_of
-from ._weights import Layer, Layers
+from ._values import Call, Order, Result, Value, arrangement, dense_copy, dense_strides, order_of
+from ._weights import Layers
 
 _KEPT_SHAPES = 64
 
@@ -40,6 +44,15 @@ class _Thread(threading.local):
     # `None` outside a call. Within one, whether a network has found its input unlike the calibration.
     is_unfamiliar: bool | None = None
 
+    @contextlib.contextmanager
+    def having(self, name: str, value: Any) -> Iterator[None]:
+        outer = getattr(self, name)
+        setattr(self, name, value)
+        try:
+            yield
+        finally:
+            setattr(self, name, outer)
+
 
 THREAD = _Thread()
 
@@ -54,12 +67,12 @@ class Settings:
 
     precision: str
     calibration: _engine.Calibration | None = None
-    # While a calibration looks at the layers.
-    observations: _engine.Observations | None = None
-    has_warned: bool = False
-    layers: Layers = field(default_factory=Layers)
     # The ranges of a model that was stored in version 1 of the format.
     old_ranges: dict[str, Any] = field(default_factory=dict)
+    # The rest is not copied. There are observations while a calibration looks at the layers.
+    observations: _engine.Observations | None = field(init=False, default=None)
+    has_warned: bool = field(init=False, default=False)
+    layers: Layers = field(init=False, default_factory=dict)
 
 
 class _Port(NamedTuple):
@@ -93,21 +106,15 @@ class _Network:
     def build(self, changed: dict[int, Node]) -> "_Network":
         nodes = [changed.get(node.place, node) for node in self.stretch.nodes]
         self._in_floats = _engine.Network(nodes, self._outputs, self.stretch.in_f64, self._precision, POOL)
-        self._calibrated: tuple[Any, _engine.Network] = None, self._in_floats
+        # The network of the calibration before keeps alive what the next would pack again.
+        self._calibrated = functools.lru_cache(2)(self._in_floats.with_calibration)
         # The shapes for the network and those of its outputs, by the shapes and strides of the inputs.
         self._shapes: dict[Any, tuple[list[list[int]], list[Any]]] = {}
         return self
 
     def engine(self) -> _engine.Network:
         calibration = self._settings.calibration
-        if self._calibrated[0] is not calibration:
-            # The network before keeps alive what this one would pack again.
-            self._before = self._calibrated[1]
-            self._calibrated = (
-                calibration,
-                self._in_floats.with_calibration(calibration) if calibration else self._in_floats,
-            )
-        return self._calibrated[1]
+        return self._calibrated(calibration) if calibration else self._in_floats
 
     def _plan(self, inputs: list[Tensor]) -> tuple[list[list[int]], list[Any]]:
         for port, x in zip(self._inputs, inputs, strict=True):
@@ -125,20 +132,17 @@ class _Network:
         outputs = []
         for port, sizes in zip(self._outputs, output_shapes, strict=True):
             shape = [sizes[port.order.index(axis)] for axis in range(len(sizes))]
-            own, wanted = (
-                dense_strides(shape, port.order),
-                dense_strides(shape, order_of(port.value.shape, port.value.strides)),
-            )
+            own = dense_strides(shape, port.order)
+            wanted = dense_strides(shape, order_of(port.value.shape, port.value.strides))
             is_same = all(size == 1 or first == second for size, first, second in zip(shape, own, wanted, strict=True))
-            outputs.append(
-                (shape, wanted, None) if is_same and port.value.dtype == self._real else (shape, own, wanted)
-            )
+            is_ready = is_same and port.value.dtype == self._real
+            outputs.append((shape, wanted, None) if is_ready else (shape, own, wanted))
         return shapes, outputs
 
     def _dense(self, port: _Port, x: Tensor) -> Tensor:
         x = x.permute(port.order)
         if x.dtype != self._real or not x.is_contiguous() or x.is_neg() or x.data_ptr() % x.itemsize:
-            return x.to(self._real, copy=True, memory_format=torch.contiguous_format)
+            return dense_copy(x, self._real)
         return x
 
     def run(self, tensors: dict[Value, Tensor]) -> None:
@@ -158,44 +162,43 @@ class _Network:
                 settings.has_warned = True
                 warnings.warn("an input is unlike the calibration, and so runs in floats", RuntimeWarning, stacklevel=2)
         for value, y, (shape, _, wanted) in zip(self.results, outputs, layouts, strict=True):
-            tensors[value] = (
-                torch.empty_strided(shape, wanted, dtype=value.dtype, device="cpu").copy_(y) if wanted else y
-            )
+            if wanted:
+                y = y.new_empty_strided(shape, wanted, dtype=value.dtype).copy_(y)
+            tensors[value] = y
 
 
-class Replay:
+class Record:
+    # A replay that has changed an input cannot be made again.
+    changes_inputs = False
+
     def __init__(
-        self, draft: Draft, inputs: list[Value], state: dict[Value, Tensor], outputs: list[Value], settings: Settings
+        self, draft: Draft, inputs: list[Value], state: dict[Value, Tensor], result: Result, settings: Settings
     ) -> None:
         draft.close()
-        self._inputs, self._outputs = inputs, outputs
+        self._inputs, self.result, self._left = inputs, result, draft.left
         # Each step, with the values that no later one reads. They are found from the last to the first.
         self._steps: list[tuple[Call | _Network, list[Value]]] = []
-        needed = set(outputs)
-        memories = {value.memory for value in outputs}
-        self.layers: list[Layer] = []
+        needed = set(result.values)
+        memories = {value.memory for value in needed}
         for step in reversed(draft.steps):
             runner: Call | _Network
             if isinstance(step, Stretch):
                 if needed.isdisjoint(step.results):
                     continue
                 runner = _Network(step, needed, settings)
-                self.layers += [node.options[0] for node in step.nodes if node.operator in ("conv", "linear")]
             else:
                 # A call on the inputs runs in any case: it may change them, or raise an error.
                 is_kept = step.varies and not step.reader
                 if not (is_kept or not needed.isdisjoint(step.results) or not memories.isdisjoint(step.written)):
                     continue
                 runner = step
-            self._steps.insert(
-                0, (runner, [value for value in {*runner.operands, *runner.results} if value not in needed])
-            )
+            self._steps.insert(0, (runner, list({*runner.operands, *runner.results} - needed)))
             needed.update(runner.operands)
             memories.update(value.memory for value in runner.operands)
         self._state = {value: tensor for value, tensor in state.items() if value in needed}
 
-    def with_changes(self, calls: dict[Call, Call], nodes: dict[Stretch, dict[int, Node]]) -> "Replay":
-        """The same with other options for some calls and nodes."""
+    def with_changes(self, calls: dict[Call, Call], nodes: dict[Stretch, dict[int, Node]], result: Result) -> "Record":
+        """The same with other options for some calls and nodes, and other numbers in its result."""
 
         def changed(step: Call | _Network) -> Call | _Network:
             if isinstance(step, Call):
@@ -204,19 +207,23 @@ class Replay:
 
         twin = copy.copy(self)
         twin._steps = [(changed(step), finished) for step, finished in self._steps]
+        twin.result = result
         return twin
 
-    def __call__(self, inputs: list[Tensor]) -> list[Tensor]:
+    def replay(self, inputs: list[Tensor]) -> Any:
         tensors = self._state.copy()
         tensors.update(zip(self._inputs, inputs, strict=True))
         for step, finished in self._steps:
             step.run(tensors)
             for value in finished:
                 del tensors[value]
-        return [tensors[value] for value in self._outputs]
+        leaves = [tensors[leaf] if isinstance(leaf, Value) else leaf for leaf in self.result.leaves]
+        return pytree.tree_unflatten(leaves, self.result.structure)
 
     def report(self) -> list[str]:
-        networks = [step.engine() for step, _ in self._steps if isinstance(step, _Network)]
-        layers, calls = len(self.layers), len(networks)
+        networks = [step for step, _ in self._steps if isinstance(step, _Network)]
+        layers = sum(node.operator in ("conv", "linear") for network in networks for node in network.stretch.nodes)
+        calls = len(networks)
         head = f"{layers} layer{'s' * (layers != 1)} in {calls} call{'s' * (calls != 1)} of the engine"
-        return [head, *(line for network in networks for line in str(network).splitlines())]
+        lines = [line for network in networks for line in str(network.engine()).splitlines()]
+        return [head, *lines, *dict.fromkeys(self._left)]

@@ -5,15 +5,19 @@ import copy
 import logging
 import random
 import sys
+import threading
 import types
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.nn.utils import prune
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
+
+from ._weights import Frozen
 
 # These hooks only compute a module's weights, which a record can follow.
 WEIGHT_HOOKS = WeightNorm | SpectralNorm | prune.BasePruningMethod
@@ -28,6 +32,17 @@ def is_library(name: str | None) -> bool:
     return (name or "builtins").partition(".")[0] in _LIBRARIES
 
 
+def own_tensors(module: nn.Module) -> dict[str, Tensor]:
+    attributes = vars(module) | module._buffers | module._parameters
+    return {name: value for name, value in attributes.items() if isinstance(value, Tensor)}
+
+
+def described(function: Any) -> str:
+    """Names a function for the report."""
+    code = getattr(getattr(function, "func", function), "__code__", None)
+    return f"{code.co_name} of {code.co_filename}:{code.co_firstlineno}" if code else type(function).__name__
+
+
 def _contents(value: Any) -> Any:
     """What tells a change of an array or of a generator of random numbers."""
     if isinstance(value, np.ndarray):
@@ -37,10 +52,17 @@ def _contents(value: Any) -> Any:
     return repr(value.bit_generator.state if isinstance(value, np.random.Generator) else value.get_state(legacy=False))
 
 
-def in_cell(cell: types.CellType) -> Any:
+def _shallow_copy(container: Any) -> Any:
+    # `copy.copy` stores each item anew, and a subclass of `dict` may change it then.
+    is_unordered = isinstance(container, dict) and not isinstance(container, collections.OrderedDict)
+    return dict.copy(container) if is_unordered else copy.copy(container)
+
+
+def variable(holder: Any, name: str = "cell_contents") -> Any:
+    """An attribute, or what a closure's cell holds. Either may be unset."""
     try:
-        return cell.cell_contents
-    except ValueError:
+        return getattr(holder, name)
+    except (AttributeError, ValueError):
         return None
 
 
@@ -55,10 +77,10 @@ class Snapshot:
         # The files of the code that was followed.
         self.files: set[str] = set()
         self._arrays: list[Any] = []
-        self._names: list[tuple[Any, str]] = []
         self.has_iterator = False
-        self._slots: list[tuple[Any, str]] = []
-        self._cells: list[types.CellType] = []
+        # Global variables and attributes of classes, each with its namespace. Then slots and cells, with their holders.
+        self._names: list[tuple[Any, str]] = []
+        self._variables: list[tuple[Any, str]] = []
         self._seen: set[int] = set()
 
     def add(self, value: Any, most_items: float = float("inf")) -> None:
@@ -78,11 +100,9 @@ class Snapshot:
             self._arrays += [value] if getattr(value, "size", 0) <= 100 * most_items else []
         elif isinstance(value, dict | list | set | collections.deque):
             self.containers += [value] if len(value) <= most_items else []
-            return (
-                [it for name, it in value.items() if name not in _OF_EVERY_MODULE]
-                if isinstance(value, dict)
-                else list(value)
-            )
+            if isinstance(value, dict):
+                return [item for name, item in value.items() if name not in _OF_EVERY_MODULE]
+            return list(value)
         elif isinstance(value, tuple):
             return list(value)
         elif isinstance(value, types.FunctionType | types.MethodType) or hasattr(type(value), "__wrapped__"):
@@ -96,8 +116,8 @@ class Snapshot:
             kinds = [kind for kind in type(value).__mro__ if not is_library(kind.__module__)]
             members = [member for kind in kinds for member in vars(kind).values()]
             slots = [(value, it.__name__) for it in members if isinstance(it, types.MemberDescriptorType)]
-            self._slots += slots
-            return [getattr(value, "__dict__", None), *(getattr(*slot, None) for slot in slots)]
+            self._variables += slots
+            return [getattr(value, "__dict__", None), *(variable(*slot) for slot in slots)]
         return []
 
     def add_code(self, own: "Snapshot") -> None:
@@ -124,39 +144,36 @@ class Snapshot:
             yield getattr(function, "__wrapped__", None)
             return
         self.files.add(function.__code__.co_filename)
-        self._cells += function.__closure__ or ()
-        yield from map(in_cell, function.__closure__ or ())
+        self._variables += [(cell, "cell_contents") for cell in function.__closure__ or ()]
+        yield from map(variable, function.__closure__ or ())
         yield from function.__defaults__ or ()
         codes = [function.__code__]
         for code in codes:
             codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
         names = {name for code in codes for name in code.co_names}
-        spaces = [
-            function.__globals__,
-            *(vars(it) for it in getattr(owner, "__mro__", ()) if not is_library(it.__module__)),
-        ]
+        classes = [it for it in getattr(owner, "__mro__", ()) if not is_library(it.__module__)]
+        spaces, entered = [function.__globals__, *map(vars, classes)], set()
         for space in spaces:
             for name in names & space.keys():
                 value = space[name]
-                is_space = isinstance(value, type | types.ModuleType)
-                if is_space and not is_library(value.__module__ if isinstance(value, type) else value.__name__):
-                    spaces += [] if id(value) in map(id, codes) else [vars(value)]
-                    codes.append(value)
-                if not (is_space or callable(value)) or isinstance(value, nn.Module):
+                if isinstance(value, type | types.ModuleType):
+                    home = value.__module__ if isinstance(value, type) else value.__name__
+                    spaces += [] if is_library(home) or value in entered else [vars(value)]
+                    entered.add(value)
+                elif not callable(value) or isinstance(value, nn.Module):
                     self._names.append((space, name))
                 yield value
 
-    def _now(self) -> list[Any]:
-        return [
+    def _now(self) -> tuple[list[Any], ...]:
+        return (
             [space.get(name) for space, name in self._names],
-            list(map(in_cell, self._cells)),
+            [variable(holder, name) for holder, name in self._variables],
             list(map(_contents, self._arrays)),
-            [getattr(*slot, None) for slot in self._slots],
-        ]
+        )
 
     def take(self) -> "Snapshot":
         """Remembers how all that was added is now."""
-        self._copies = [copy.copy(container) for container in self.containers]
+        self._copies = list(map(_shallow_copy, self.containers))
         self._before = self._now()
         return self
 
@@ -180,8 +197,9 @@ class Snapshot:
         for (space, name), value in zip(self._names, self._before[0], strict=True):
             if isinstance(space, dict):
                 space[name] = value
-        for cell, value in zip(self._cells, self._before[1], strict=True):
-            cell.cell_contents = value
+        for (holder, name), value in zip(self._variables, self._before[1], strict=True):
+            if variable(holder, name) is not value:
+                setattr(holder, name, value)
 
 
 class State:
@@ -192,34 +210,38 @@ class State:
         self.own.add(module)
         self.outside.add_code(self.own)
         # The tensors that outlast a call, by their names. One that is no attribute has the name of the module.
-        names = {
-            id(tensor): f"{prefix}.({index})" for index, tensor in enumerate(self.own.tensors + self.outside.tensors)
-        }
+        tensors = self.own.tensors + self.outside.tensors
+        names = {id(tensor): f"{prefix}.({index})" for index, tensor in enumerate(tensors)}
         # What rules a record out, whatever the call.
         self.obstacle = "it holds an iterator" if self.own.has_iterator else None
-        self._computed: list[tuple[nn.Module, str]] = []
+        self._computed: list[tuple[nn.Module, str, Any]] = []
         for path, part in reversed(list(module.named_modules(prefix=prefix))):
-            attributes = vars(part) | part._buffers | part._parameters
-            names.update(
-                {id(it): f"{path}.{name}".lstrip(".") for name, it in attributes.items() if isinstance(it, Tensor)}
-            )
+            names.update({id(tensor): f"{path}.{name}".lstrip(".") for name, tensor in own_tensors(part).items()})
             for hook in (*part._forward_pre_hooks.values(), *part._forward_hooks.values()):
-                if not isinstance(hook, WEIGHT_HOOKS) and part is not module:
-                    self.obstacle = f"{path} has the hook {_described(hook)}"
-                elif isinstance(hook, WEIGHT_HOOKS):
-                    self._computed.append((part, getattr(hook, "name", None) or vars(hook)["_tensor_name"]))
-        self.tensors = {names[id(tensor)]: tensor for tensor in self.own.tensors + self.outside.tensors}
-        self._weights = [vars(part).get(name) for part, name in self._computed]
+                if isinstance(hook, WEIGHT_HOOKS):
+                    name = getattr(hook, "name", None) or vars(hook)["_tensor_name"]
+                    self._computed.append((part, name, vars(part).get(name)))
+                elif part is not module:
+                    self.obstacle = f"{path} has the hook {described(hook)}"
+        self.tensors = {names[id(tensor)]: tensor for tensor in tensors}
         self.own.take()
         self.outside.take()
+        # What has been recorded in this state, and the tensors whose values have gone into that.
+        self.kinds: dict[Any, Any] = {}
+        self._frozen: dict[str, Frozen] = {}
+        self._lock = threading.Lock()
 
-    def own_holds(self) -> bool:
+    def holds(self) -> bool:
         # A hook computes its weights anew for each call, which is no change.
-        for (part, name), weight in zip(self._computed, self._weights, strict=True):
+        for part, name, weight in self._computed:
             vars(part)[name] = weight
-        return self.own.holds()
+        return self.own.holds() and self.outside.holds()
 
+    def freeze(self, names: set[str]) -> None:
+        with self._lock:
+            for name in names - self._frozen.keys():
+                if (tensor := self.tensors[name]).is_cpu and tensor.layout == torch.strided:
+                    self._frozen[name] = Frozen(tensor)
 
-def _described(hook: Any) -> str:
-    code = getattr(getattr(hook, "func", hook), "__code__", None)
-    return f"{code.co_name} of {code.co_filename}:{code.co_firstlineno}" if code else type(hook).__name__
+    def has_its_values(self) -> bool:
+        return all(map(Frozen.holds, list(self._frozen.values())))

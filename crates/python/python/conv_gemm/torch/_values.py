@@ -39,8 +39,17 @@ def arrangement(shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
     return order, tuple(min(size, 2) for size in shape), tuple(map(bool, strides)), tuple(has_gaps)
 
 
+def dense_copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
+
+
 def autocast() -> torch.dtype | None:
     return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+
+
+def is_transformed() -> bool:
+    """Whether tensors may carry what the engine would drop, as under `vmap` and forward-mode AD."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
 def mapped(value: Any, kind: Any, function: Callable[[Any], Any]) -> Any:
@@ -111,6 +120,17 @@ class Call:
             self.arguments, (Value, np.ndarray), lambda it: tensors[it] if type(it) is Value else it.copy()
         )
         tensors.update(zip(self.results, tensors_in(self.function(*args, **kwargs)), strict=True))
+
+
+class Result(NamedTuple):
+    """What a module returns, flattened, with a `Value` in the place of each tensor."""
+
+    leaves: list[Any]
+    structure: Any
+
+    @property
+    def values(self) -> list[Value]:
+        return [leaf for leaf in self.leaves if isinstance(leaf, Value)]
 
 
 class Part(NamedTuple):

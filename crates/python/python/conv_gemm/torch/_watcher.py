@@ -4,13 +4,15 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, handle_torch_function
+from torch.utils import _pytree as pytree
 
 from ._operators import CONVOLUTIONS
-from ._replay import Settings
-from ._values import Lost, Value
+from ._replay import THREAD, Settings
+from ._values import Lost, Result, Value, mapped
 
 # Questions whose answers follow from the kind of a module's arguments, and those that follow from their sizes.
 _ABOUT_KIND = {"dim", "ndim", "ndimension", "dtype", "device", "layout", "type", "element_size", "itemsize"}
@@ -39,8 +41,6 @@ class Watcher(TorchFunctionMode):
         super().__init__()
         self.settings = settings
         self.values: dict[int, tuple[weakref.ref[Tensor], Value]] = {}
-        # The modules that are running, from the outermost.
-        self.modules: tuple[str, ...] = ()
         # Whether it is inside a function of PyTorch.
         self.is_busy = False
         # Why no record can hold. From then on it only passes the calls on.
@@ -56,13 +56,28 @@ class Watcher(TorchFunctionMode):
             return known[1]
         raise Lost("it uses a tensor that neither its arguments nor its weights give")
 
+    def described(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[Value, Tensor]]:
+        """The arguments of a call as a record keeps them, and their tensors."""
+        operands = {}
+
+        def kept(operand: Any) -> Any:
+            if isinstance(operand, np.ndarray):
+                return operand.copy()
+            operands[value := self.value_of(operand)] = operand
+            return value
+
+        return mapped((args, kwargs), (Tensor, np.ndarray), kept), operands
+
+    def flattened(self, result: Any) -> Result:
+        leaves, structure = pytree.tree_flatten(result)
+        return Result(mapped(leaves, Tensor, self.value_of), structure)
+
+    def watch(self, forward: Callable[[], Any]) -> Any:
+        with THREAD.having("watcher", self), self:
+            return forward()
+
     def run_module(self, name: str, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        outer = self.modules
-        self.modules += (name,)
-        try:
-            return forward(*args, **kwargs)
-        finally:
-            self.modules = outer
+        raise NotImplementedError
 
     def see(self, function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
