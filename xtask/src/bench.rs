@@ -9,7 +9,7 @@ use xshell::Shell;
 use crate::deps::Dependencies;
 
 pub fn run(shell: &Shell, arguments: &[OsString]) -> Result<()> {
-    // It stays in the caller's folder, where the paths among the arguments start.
+    // Cargo stays in the caller's folder, where the paths among the arguments start.
     let mut cargo = Command::new("cargo");
     cargo.args(["run", "--release", "--package", "conv-sweep", "--manifest-path"]);
     cargo.arg(shell.current_dir().join("Cargo.toml"));

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-/// It names the features that `candle-transformers` does.
+/// The manifest names the features that `candle-transformers` does.
 const MANIFEST: &str = r#"
 [workspace]
 
@@ -19,7 +19,7 @@ libraries = ["candle-nn/accelerate", "candle-nn/mkl"]
 devices = ["candle-nn/cuda", "candle-nn/cudnn", "candle-nn/metal", "candle-nn/metal-debug-labels"]
 "#;
 
-/// Only resolves its dependencies, since building them needs those libraries and devices.
+/// Only resolves the crate's dependencies, since building them needs those libraries and devices.
 pub fn check_renamed(shell: &Shell) -> Result<()> {
     let folder = shell.create_dir("target/candle-user")?;
     shell.write_file(folder.join("Cargo.toml"), MANIFEST)?;

@@ -1,6 +1,7 @@
 //! Finds the tools that the checks need, and installs the missing ones when allowed to.
 
 use std::env;
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
@@ -71,7 +72,7 @@ impl<'a> Dependencies<'a> {
         Ok(root.join("bin"))
     }
 
-    /// The same with conda-forge's Rust, if rustup cannot add the target.
+    /// Does what [`Self::add_target`] does, but installs conda-forge's Rust if rustup cannot add the target.
     pub fn require_target(&self, target: &str) -> Result<PathBuf> {
         let prefix = self.shell.current_dir().join(format!("target/rust-{target}"));
         let added = self.add_target(target);
@@ -86,11 +87,11 @@ impl<'a> Dependencies<'a> {
         Ok(prefix.join("bin"))
     }
 
-    /// Makes sure of a virtual environment with these requirements, and returns the folder of its programs.
-    pub fn require_python(&self, requirements: &str) -> Result<PathBuf> {
-        let prefix = self.shell.current_dir().join("target/python");
-        let (programs, installed) =
-            (prefix.join(if cfg!(windows) { "Scripts" } else { "bin" }), prefix.join("requirements.txt"));
+    /// Makes sure of a virtual environment `target/NAME` with these requirements, and returns the folder of its programs.
+    pub fn require_python(&self, name: &str, requirements: &str) -> Result<PathBuf> {
+        let prefix = self.shell.current_dir().join("target").join(name);
+        let programs = prefix.join(if cfg!(windows) { "Scripts" } else { "bin" });
+        let installed = prefix.join("requirements.txt");
         let wanted = self.shell.read_file(requirements)?;
         if self.shell.read_file(&installed).ok().as_ref() != Some(&wanted) {
             ensure!(self.may_install, "Python's tools are missing from {}: pass --install-deps", prefix.display());
@@ -154,6 +155,12 @@ impl<'a> Dependencies<'a> {
         let launcher = if is_root { cmd!(self.shell, "env") } else { cmd!(self.shell, "sudo env") };
         Ok(launcher.args(["DEBIAN_FRONTEND=noninteractive", "apt-get"]).args(arguments).run()?)
     }
+}
+
+/// The value of `PATH` under which the programs in `folder` are found first.
+pub fn path_starting_with(folder: &Path) -> Result<OsString> {
+    let inherited = env::var_os("PATH").unwrap_or_default();
+    Ok(env::join_paths([folder.to_owned()].into_iter().chain(env::split_paths(&inherited)))?)
 }
 
 fn is_on_path(program: &str) -> bool {

@@ -7,7 +7,7 @@ use serde_json::Value;
 use xshell::{Shell, cmd};
 
 use crate::deps::Dependencies;
-use crate::test::WITHOUT_MPI;
+use crate::workspace::WITHOUT_MPI;
 
 /// qemu's models, and the instruction set that must be chosen on each.
 const CPUS: [(&str, &str); 2] = [("Haswell", "avx2"), ("Nehalem", "portable")];
@@ -23,14 +23,20 @@ const ONE_FILTER: &str = "mb1ic2oc1iw75kw5pw2";
 const VOLUME: &str = "mb1ic5oc6id4kd3pd1";
 const EVERY_LAYER: &[&str] = &[SMALL_FILTER, LARGE_FILTER, STRIDED, POINTWISE, DEPTHWISE, ONE_FILTER, VOLUME];
 
-/// Flags of conv-bench, with the types and the layers that they apply to.
-const CHECKS: [(&[&str], &[&str], &[&str]); 6] = [
-    (&["--algo=auto"], ALL_TYPES, EVERY_LAYER),
-    (&["--algo=gemm"], ALL_TYPES, EVERY_LAYER),
-    (&["--algo=direct"], ALL_TYPES, EVERY_LAYER),
-    (&["--algo=winograd"], ALL_TYPES, &[SMALL_FILTER, VOLUME]),
-    (&["--algo=fft"], ALL_TYPES, &[SMALL_FILTER, LARGE_FILTER]),
-    (&["--transposed"], ALL_TYPES, &[STRIDED]),
+/// A flag of conv-bench, with the types and the layers that it is tried on.
+struct Check {
+    flag: &'static str,
+    dtypes: &'static [&'static str],
+    layers: &'static [&'static str],
+}
+
+const CHECKS: [Check; 6] = [
+    Check { flag: "--algo=auto", dtypes: ALL_TYPES, layers: EVERY_LAYER },
+    Check { flag: "--algo=gemm", dtypes: ALL_TYPES, layers: EVERY_LAYER },
+    Check { flag: "--algo=direct", dtypes: ALL_TYPES, layers: EVERY_LAYER },
+    Check { flag: "--algo=winograd", dtypes: ALL_TYPES, layers: &[SMALL_FILTER, VOLUME] },
+    Check { flag: "--algo=fft", dtypes: ALL_TYPES, layers: &[SMALL_FILTER, LARGE_FILTER] },
+    Check { flag: "--transposed", dtypes: ALL_TYPES, layers: &[STRIDED] },
 ];
 
 pub fn run(shell: &Shell, dependencies: &Dependencies) -> Result<()> {
@@ -45,15 +51,16 @@ pub fn run(shell: &Shell, dependencies: &Dependencies) -> Result<()> {
 
     for (cpu, isa) in CPUS {
         let mut validated = 0;
-        for (index, (flags, dtypes, layers)) in CHECKS.into_iter().enumerate() {
+        for (index, Check { flag, dtypes, layers }) in CHECKS.into_iter().enumerate() {
             shell.write_file(&suite, layers.join("\n"))?;
             for (dtype, layout) in dtypes.iter().zip(["nchw", "nhwc"].into_iter().cycle().skip(index)) {
-                let command = cmd!(shell, "qemu-x86_64 -cpu {cpu} {conv_bench} -v -n1 --json --threads 2 {flags...}");
+                let command = cmd!(shell, "qemu-x86_64 -cpu {cpu} {conv_bench} -v -n1 --json --threads 2 {flag}");
                 let command = command.args(["--dtype", dtype, "--layout", layout, "--suite"]).arg(&suite);
                 // qemu warns of every feature that it does not emulate, so its words are shown only on a failure.
                 let context = command.to_string();
                 let output = command.quiet().ignore_status().output()?;
-                let (status, messages) = (output.status, String::from_utf8_lossy(&output.stderr));
+                let status = output.status;
+                let messages = String::from_utf8_lossy(&output.stderr);
                 ensure!(status.success(), "`{context}` ended with {status} on {layers:?}:\n{messages}");
                 check_reports(&String::from_utf8_lossy(&output.stdout), layers.len(), isa).context(context)?;
                 validated += layers.len();

@@ -12,6 +12,8 @@ mod optimized;
 mod python;
 mod structure;
 mod test;
+mod wheels;
+mod workspace;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -40,12 +42,20 @@ enum Task {
     Asm {
         /// Print the loops of the kernels whose name contains this, instead of a summary
         filter: Option<String>,
-        /// Those for Arm, instead of this machine's
+        /// Take the kernels for Arm, instead of this machine's
         #[arg(long)]
         arm: bool,
     },
     /// Check the order of conv-gemm's floors, and that only the CPUs' files name an instruction set
     Structure,
+    /// Build the Python package's manylinux wheels and its source package, into target/wheels
+    Wheels {
+        /// What to build [default: all]
+        distributions: Vec<wheels::Distribution>,
+        /// Install the tools that are missing, with rustup, micromamba, pip or apt-get
+        #[arg(long)]
+        install_deps: bool,
+    },
 }
 
 fn main() -> ExitCode {
@@ -67,5 +77,8 @@ fn run(task: Task) -> Result<()> {
             asm::check(&build.context("there is no build for Arm")?.assembly, filter.as_deref())
         }
         Task::Structure => structure::run(&shell),
+        Task::Wheels { distributions, install_deps } => {
+            wheels::run(&shell, &deps::Dependencies::new(&shell, install_deps), &distributions)
+        }
     }
 }

@@ -3,10 +3,7 @@
 use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
-use crate::test::WITHOUT_MPI;
-
-// Naming conv-dist alone would change the features of shared dependencies, and so build conv-gemm again.
-const WITH_MPI: [&str; 2] = ["--workspace", "--features=conv-dist/mpi,conv-gemm/plain-vnni"];
+use crate::workspace::{WITH_MPI, WITHOUT_MPI};
 
 pub fn run(shell: &Shell) -> Result<()> {
     // Cargo lints and documents only the crates that the feature reaches, as the others are up to date.
@@ -19,7 +16,8 @@ pub fn run(shell: &Shell) -> Result<()> {
 /// Runs the tests that exist only with MPI.
 fn run_added_tests(shell: &Shell) -> Result<()> {
     let list = |features: [&str; 2]| cmd!(shell, "cargo test {features...} -- --list").read();
-    let (without, with) = (list(WITHOUT_MPI)?, list(WITH_MPI)?);
+    let without = list(WITHOUT_MPI)?;
+    let with = list(WITH_MPI)?;
     let added = added_tests(&without, &with);
     ensure!(!added.is_empty(), "MPI adds no test to `cargo test`, which lists:\n{with}");
     Ok(cmd!(shell, "cargo test {WITH_MPI...} -- {added...}").run()?)

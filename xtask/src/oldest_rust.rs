@@ -16,7 +16,7 @@ pub fn check(shell: &Shell, dependencies: &Dependencies) -> Result<()> {
     Ok(with_oldest_rust(shell, dependencies, check)?.run()?)
 }
 
-/// Makes a command find that Rust, and build in a folder of its own.
+/// Makes a command find the oldest Rust, and build in a folder of its own.
 pub fn with_oldest_rust<'a>(shell: &Shell, dependencies: &Dependencies, command: Cmd<'a>) -> Result<Cmd<'a>> {
     let toolchain = dependencies.require_rust(VERSION)?;
     let folder = shell.current_dir().join("target/oldest-rust");

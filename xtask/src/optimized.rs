@@ -29,9 +29,10 @@ impl Build {
     }
 }
 
-/// The profile and the compiler's flags of the optimised build, whose engine the wheel shares.
+/// The profile of the optimised build, whose engine the wheel shares.
 pub const PROFILE: &str = "--profile=optimized";
 
+/// The compiler's flags for the optimised build.
 pub fn rustc_flags() -> String {
     format!("{} {}", emit::RUSTC_FLAGS.join(" "), emit::INTEL_SYNTAX)
 }

@@ -1,20 +1,17 @@
 //! Builds the wheel into a virtual environment of its own, and checks it there.
 
-use std::env;
-
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::deps::Dependencies;
+use crate::deps::{self, Dependencies};
 use crate::optimized;
 
 const PACKAGE: &str = "crates/python";
 
 pub fn run(shell: &Shell, dependencies: &Dependencies) -> Result<()> {
-    let programs = dependencies.require_python(&format!("{PACKAGE}/tests/requirements.txt"))?;
+    let programs = dependencies.require_python("python", &format!("{PACKAGE}/tests/requirements.txt"))?;
     let python = programs.join("python");
-    let path =
-        env::join_paths([programs].into_iter().chain(env::split_paths(&env::var_os("PATH").unwrap_or_default())))?;
+    let path = deps::path_starting_with(&programs)?;
     // maturin builds in the workspace's own folder, where it finds the optimised engine.
     cmd!(shell, "{python} -m pip install --quiet --no-deps --no-build-isolation --force-reinstall ./{PACKAGE}")
         .env("PATH", path)

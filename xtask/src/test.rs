@@ -6,11 +6,10 @@ use anyhow::{Context, Result, anyhow};
 use xshell::{Shell, cmd};
 
 use crate::deps::Dependencies;
+use crate::workspace::WITHOUT_MPI;
 use crate::{arm, asm, candle, emulation, mpi, oldest_rust, optimized, python, structure};
 
-// The same packages, features and kinds of target in each step, so that each reuses what the last one built.
-pub const WITHOUT_MPI: [&str; 2] = ["--workspace", "--features=conv-net/serde,conv-gemm/plain-vnni"];
-/// The optimised build runs all random cases, and much faster.
+/// The share of the random cases that the development build runs. The optimised build runs them all, and much faster.
 const CASES_PERCENT: &str = "20";
 
 pub fn run(shell: &Shell, install_deps: bool) -> Result<()> {
@@ -31,14 +30,14 @@ pub fn run(shell: &Shell, install_deps: bool) -> Result<()> {
     Ok(())
 }
 
-/// All that takes the `dev` profile, whose folder cargo locks.
+/// The checks that take the `dev` profile, whose folder cargo locks.
 fn development_build(shell: &Shell, dependencies: &Dependencies) -> Result<()> {
     cmd!(shell, "cargo clippy {WITHOUT_MPI...} --all-targets -- -D warnings").run()?;
     cmd!(shell, "cargo doc {WITHOUT_MPI...} --no-deps").env("RUSTDOCFLAGS", "-D warnings").run()?;
     cmd!(shell, "cargo test {WITHOUT_MPI...}").env("CASES_PERCENT", CASES_PERCENT).run()?;
     emulation::run(shell, dependencies)?;
 
-    // They come last, so that the steps before show that everything else builds without MPI.
+    // The checks of MPI come last, so that the steps before show that everything else builds without MPI.
     dependencies.require_mpi().context("the checks of MPI cannot run")?;
     mpi::run(shell)
 }

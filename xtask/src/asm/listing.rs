@@ -7,7 +7,7 @@ use std::fmt;
 pub struct Instruction<'a> {
     pub mnemonic: &'a str,
     pub operands: &'a str,
-    /// Whether it has the encoding of AVX-VNNI, where that of AVX-512 is the default.
+    /// Whether the instruction has the encoding of AVX-VNNI, where that of AVX-512 is the default.
     pub is_vex: bool,
 }
 
@@ -32,7 +32,7 @@ impl fmt::Display for Instruction<'_> {
 
 #[derive(Default)]
 pub struct Function<'a> {
-    /// Demangled, without hashes.
+    /// The function's name, demangled and without hashes.
     pub name: String,
     pub instructions: Vec<Instruction<'a>>,
     /// The index of the instruction after each local label.

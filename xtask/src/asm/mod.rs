@@ -13,6 +13,7 @@ use xshell::Shell;
 use listing::Instruction;
 use rules::Kernel;
 
+/// Whether the checks can read the assembly of this system.
 pub fn is_known() -> bool {
     cfg!(target_os = "linux") && cfg!(any(target_arch = "x86_64", target_arch = "aarch64"))
 }

@@ -3,7 +3,7 @@
 use super::listing::{Function, Instruction};
 use super::loops;
 
-/// The product's kernels and those for narrow groups.
+/// What marks the names of the product's kernels and of the kernels for narrow groups, each with its kind.
 const TILES: [(&str, &str); 2] = [("::tile::Tile<", ""), ("::tile::SlidingTile<", " depthwise")];
 /// The kernel with pixels in the lanes, which has all its shapes in one function.
 const SWEEP: &str = "::pixels::Sweep<";
@@ -11,6 +11,28 @@ const INSTRUCTION_SETS: [&str; 3] = ["avx512", "avx2", "neon"];
 const MULTIPLIES: [&str; 8] = ["vfmadd", "vpdpbusd", "vpdpwssd", "vpmaddwd", "vpmaddubsw", "fmla", "sdot", "smlal"];
 /// Feature detection runs once, so it may be a call.
 const DETECTION_INTRINSICS: [&str; 2] = ["cpuid", "xgetbv"];
+
+/// The parts of the name of a microkernel's function.
+struct KernelName<'a> {
+    /// What the family's name says after the instruction set, such as " depthwise".
+    kind: &'static str,
+    /// The operation and the shape, with commas between them.
+    tile: &'a str,
+    /// The rest of the name, which holds the instruction set.
+    entry: &'a str,
+}
+
+impl<'a> KernelName<'a> {
+    fn parse(name: &'a str) -> Option<Self> {
+        if let Some((_, entry)) = name.split_once(SWEEP) {
+            let tile = if entry.starts_with("f64") { "Doubles, sweep" } else { "Floats, sweep" };
+            return Some(Self { kind: " pixels", tile, entry });
+        }
+        let (kind, rest) = TILES.iter().find_map(|(marker, kind)| Some((*kind, name.split_once(marker)?.1)))?;
+        let (tile, entry) = rest.split_once("> as ")?;
+        Some(Self { kind, tile, entry })
+    }
+}
 
 pub struct Kernel<'a> {
     /// The instruction set and the operation.
@@ -24,25 +46,17 @@ pub struct Kernel<'a> {
 impl<'a> Kernel<'a> {
     /// `None` for any function but a microkernel of a vector instruction set.
     pub fn recognize(function: &Function<'a>) -> Option<Self> {
-        let (kind, tile, entry) = match function.name.split_once(SWEEP) {
-            Some((_, entry)) => {
-                (" pixels", if entry.starts_with("f64") { "Doubles, sweep" } else { "Floats, sweep" }, entry)
-            }
-            None => {
-                let (kind, tile) =
-                    TILES.iter().find_map(|(name, kind)| Some((*kind, function.name.split_once(name)?.1)))?;
-                let (tile, entry) = tile.split_once("> as ")?;
-                (kind, tile, entry)
-            }
-        };
+        let KernelName { kind, tile, entry } = KernelName::parse(&function.name)?;
         // Only the tests have the imitation of VNNI, whose longer products do not fit the registers.
         let instruction_set =
             INSTRUCTION_SETS.into_iter().find(|set| entry.contains(set) && !entry.contains("Imitation"))?;
-        let extension = [("Vnni", "-vnni"), ("Dot", "dot")]
-            .into_iter()
-            .find(|(name, _)| entry.contains(name))
-            .unwrap_or_default()
-            .1;
+        let extension = if entry.contains("Vnni") {
+            "-vnni"
+        } else if entry.contains("Dot") {
+            "dot"
+        } else {
+            ""
+        };
         let (operation, shape) = tile.split_once(", ")?;
         Some(Self {
             family: format!("{instruction_set}{extension}{kind} {}", operation.rsplit("::").next()?),
