@@ -24,7 +24,7 @@ impl Block {
     }
 }
 
-/// The bands of one image.
+/// The number of bands in one image.
 #[cfg(feature = "mpi")]
 pub fn bands<X: Element, Y: Element>(plan: &Plan<X, Y>) -> usize {
     plan.output_size()[0].div_ceil(plan.cut_steps()[0])
@@ -95,11 +95,12 @@ impl Excerpt {
 
     pub fn stretches(&self) -> impl Iterator<Item = Stretch> {
         let Excerpt { shape, ranges } = self;
-        // The axes after the last one that is cut lie in one piece.
+        // The axes after the last one that is cut are contiguous.
         let cut = (0..shape.len()).rfind(|&axis| ranges[axis] != (0..shape[axis])).unwrap_or(0);
         let inner: usize = shape[cut + 1..].iter().product();
         let Range { start, end } = ranges[cut];
-        let pieces = [start..end.min(shape[cut]), 0..end.saturating_sub(shape[cut])];
+        // A range that wraps round has two spans.
+        let spans = [start..end.min(shape[cut]), 0..end.saturating_sub(shape[cut])];
         let line_start = move |mut line: usize| {
             let mut stride = shape[cut] * inner;
             let mut offset = 0;
@@ -111,8 +112,8 @@ impl Excerpt {
             offset
         };
         let lines = (0..ranges[..cut].iter().map(Range::len).product()).map(line_start);
-        let all = lines
-            .flat_map(move |line| pieces.clone().map(|piece| line + piece.start * inner..line + piece.end * inner));
+        let all =
+            lines.flat_map(move |line| spans.clone().map(|span| line + span.start * inner..line + span.end * inner));
         all.filter(|in_tensor| !in_tensor.is_empty()).scan(0, |done, in_tensor| {
             let in_excerpt = *done..*done + in_tensor.len();
             *done = in_excerpt.end;

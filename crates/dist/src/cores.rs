@@ -1,6 +1,6 @@
 //! Which CPUs a rank may run on, and how ranks that share them divide them up.
 
-/// 1 for each CPU of the host that this thread may run on, else 0. As long on every rank of a host.
+/// 1 for each CPU of the host that this thread may run on, else 0. The list has one length on all ranks of a host.
 #[cfg(target_os = "linux")]
 pub fn own_cpus() -> Vec<u32> {
     affinity(None)

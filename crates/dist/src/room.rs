@@ -2,16 +2,16 @@
 
 use std::fs::File;
 
-/// In bytes.
+/// The room for a file, in bytes.
 pub struct Room {
     /// What the file system has left, or this process's limit on a file if that is less.
     pub free: u64,
-    /// All of the file system.
+    /// The size of the whole file system.
     #[cfg_attr(not(feature = "cli"), allow(dead_code))]
     pub capacity: u64,
 }
 
-/// `None` if the system does not tell.
+/// The room for `file`, or `None` if the system does not tell.
 #[cfg(target_os = "linux")]
 pub fn of(file: &File) -> Option<Room> {
     use rustix::process::{Resource, getrlimit};

@@ -4,7 +4,7 @@ use std::fs::read_to_string;
 use std::path::Path;
 
 struct Version {
-    /// Where its groups lie within the root of all.
+    /// Where this version's groups lie within the root of all.
     folder: &'static str,
     limit: &'static str,
     /// The lines of `memory.stat` for what the kernel cannot drop to make room, with the groups below.

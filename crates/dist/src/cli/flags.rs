@@ -54,7 +54,7 @@ pub struct SharedFlags {
 #[derive(Clone, Copy)]
 pub struct Curve {
     pub activation: Activation,
-    /// 0 if it has none.
+    /// The slope or alpha, or 0 if the activation has none.
     pub value: f64,
 }
 

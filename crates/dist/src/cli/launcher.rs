@@ -16,7 +16,7 @@ const RANK_ONLY: [&str; 2] = ["PALS_RANKID", "PMIX_RANK"];
 pub struct Launcher {
     /// The job has at least so many ranks.
     pub ranks: usize,
-    /// Whether it is known to have no more.
+    /// Whether the job is known to have no more.
     pub counted: bool,
     rank: usize,
     variable: &'static str,

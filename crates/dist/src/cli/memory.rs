@@ -11,7 +11,7 @@ pub fn elements(shape: &[usize]) -> usize {
     shape.iter().fold(1, |count, &size| count.saturating_mul(size))
 }
 
-/// Asks the system for the sum in one piece, untouched. Asked for one by one, tensors that fit alone but not
+/// Asks the system for the sum in one allocation, untouched. Asked for one by one, tensors that fit alone but not
 /// together would all be granted, and the process killed while it fills them.
 pub fn ensure_room(what: impl std::fmt::Display, bytes: &[usize]) -> Result<()> {
     let total = bytes.iter().fold(0, |total: usize, &bytes| total.saturating_add(bytes));

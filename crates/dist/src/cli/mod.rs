@@ -40,7 +40,7 @@ pub fn conv_run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
 
 /// A parsed command line that can carry itself out.
 trait Command: clap::Parser + Sync {
-    /// Whether it may take fewer threads than it was asked for. A timing may not.
+    /// Whether the command may take fewer threads than it was asked for. A timing may not.
     const SPARES_THREADS: bool;
 
     fn shared(&self) -> &SharedFlags;

@@ -6,7 +6,7 @@ use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 
 const LONG: Duration = Duration::from_secs(1);
 
-/// It has no thread of its own, which would disturb timings: it is redrawn as it advances.
+/// The bar has no thread of its own, which would disturb timings: it is redrawn as it advances.
 pub struct Progress(ProgressBar);
 
 impl Progress {

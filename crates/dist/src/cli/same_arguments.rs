@@ -27,7 +27,7 @@ pub fn check(cluster: &Cluster, mut syntax: clap::Command, arguments: &[OsString
         own.insert(name, values.map(|value| value.to_string_lossy()).collect::<Vec<_>>().join(" "));
         describes_job |= matches.value_source(id) == Some(ValueSource::CommandLine);
     }
-    let roots = cluster.agree(cluster.channel.publish(cluster.is_root().then_some(&own))?.decode())?;
+    let roots = cluster.publish(cluster.is_root().then_some(&own))?;
     cluster.agree(if describes_job { compare(&own, &roots) } else { Ok(()) })
 }
 

@@ -10,11 +10,11 @@ use super::problem::{Axis, Problem};
 /// A line of a suite.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Layer {
-    /// Its name without the count, or the descriptor if it has none.
+    /// The layer's name without the count, or the descriptor if it has none.
     pub name: String,
-    /// How many times the network has it.
+    /// How many times the network has the layer.
     pub count: usize,
-    /// Its sizes.
+    /// The layer's sizes.
     pub problem: Problem,
 }
 
@@ -86,8 +86,10 @@ fn layer(descriptor: &str, transposed: bool) -> Result<Option<Layer>> {
         [false, false, false] => bail!("no spatial sizes; expected a layer like {EXAMPLE}"),
         _ => bail!("a 3-D layer gives the d axis alone, or all of d, h and w"),
     };
-    let [batch, groups] = [("mb", 2), ("g", 1)].map(|(key, default)| fields.get(key).unwrap_or(default) as usize);
-    let (channels, filters) = (fields.required("ic")? as usize, fields.required("oc")? as usize);
+    let batch = fields.get("mb").unwrap_or(2) as usize;
+    let groups = fields.get("g").unwrap_or(1) as usize;
+    let channels = fields.required("ic")? as usize;
+    let filters = fields.required("oc")? as usize;
     let axes = letters.chars().map(|letter| fields.axis(letter, transposed)).collect::<Result<Option<_>>>()?;
     Ok(axes.map(|axes| Layer { name, count, problem: Problem { batch, channels, filters, groups, transposed, axes } }))
 }
@@ -161,8 +163,10 @@ impl<'a> Fields<'a> {
     fn axis(&self, letter: char, transposed: bool) -> Result<Option<Axis>> {
         let [input, output, kernel, stride, gap, pad] =
             ['i', 'o', 'k', 's', 'd', 'p'].map(|field| format!("{field}{letter}"));
-        let (mut input, kernel) = (self.required(&input)?, self.required(&kernel)?);
-        let (stride, dilation) = (self.get(&stride).unwrap_or(1), self.get(&gap).unwrap_or(0) + 1);
+        let mut input = self.required(&input)?;
+        let kernel = self.required(&kernel)?;
+        let stride = self.get(&stride).unwrap_or(1);
+        let dilation = self.get(&gap).unwrap_or(0) + 1;
         let reach = (kernel - 1) * dilation + 1;
         let (output, pad) = match (self.get(&output), self.get(&pad)) {
             (Some(output), pad) => (output, pad),

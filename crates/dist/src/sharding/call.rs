@@ -18,6 +18,24 @@ pub enum Addend<'a, Y> {
     Output,
 }
 
+/// A size of one item's input and of its output, in elements or in bytes.
+#[derive(Clone, Copy)]
+pub struct ItemSize {
+    pub input: usize,
+    pub output: usize,
+}
+
+impl ItemSize {
+    /// Turns a size in elements into one in bytes, which saturates.
+    pub fn in_bytes<X, Y>(self) -> ItemSize {
+        ItemSize {
+            input: self.input.saturating_mul(size_of::<X>()),
+            output: self.output.saturating_mul(size_of::<Y>()),
+        }
+    }
+}
+
+/// The tensors of some consecutive items.
 pub struct Tensors<'a, X, Y> {
     pub input: &'a [X],
     pub addend: Addend<'a, Y>,
@@ -29,10 +47,10 @@ impl<'a, X: Element, Y: Element> Tensors<'a, X, Y> {
         Tensors { input: &[], addend: Addend::Nothing, output: &mut [] }
     }
 
-    /// The first items, and the others. The lengths are those of an item's input and output.
-    pub fn split_at(self, items: usize, [input_len, output_len]: [usize; 2]) -> (Self, Self) {
-        let (input, other_input) = self.input.split_at(items * input_len);
-        let (output, other_output) = self.output.split_at_mut(items * output_len);
+    /// Splits the tensors after so many items, whose elements `lens` counts.
+    pub fn split_at(self, items: usize, lens: ItemSize) -> (Self, Self) {
+        let (input, other_input) = self.input.split_at(items * lens.input);
+        let (output, other_output) = self.output.split_at_mut(items * lens.output);
         let (addend, other_addend) = match self.addend {
             Addend::Residual(all) => (Addend::Residual(&all[..output.len()]), Addend::Residual(&all[output.len()..])),
             other => (other, other),
@@ -40,7 +58,7 @@ impl<'a, X: Element, Y: Element> Tensors<'a, X, Y> {
         (Tensors { input, addend, output }, Tensors { input: other_input, addend: other_addend, output: other_output })
     }
 
-    pub fn select(&mut self, items: Range<usize>, lens: [usize; 2]) -> Tensors<'_, X, Y> {
+    pub fn select(&mut self, items: Range<usize>, lens: ItemSize) -> Tensors<'_, X, Y> {
         let all = Tensors { input: self.input, addend: self.addend, output: &mut *self.output };
         let (until_end, _) = all.split_at(items.end, lens);
         let (_, selected) = until_end.split_at(items.start, lens);
@@ -62,25 +80,26 @@ pub trait Work<X, Y>: Sync {
     /// What messages call an item.
     const ITEM: &str;
     /// The elements of an item's input and of its output; neither is 0.
-    fn item_lens(&self) -> [usize; 2];
+    fn item_lens(&self) -> ItemSize;
     fn weight_bytes(&self) -> usize;
-    /// The tensors hold some items from the one with the number `first` on.
+    /// Computes the items in `tensors`, of which the first has the number `first`.
     fn compute(&self, first: usize, tensors: Tensors<X, Y>, workspace: &mut Workspace) -> Local<()>;
 }
 
 /// A run as all ranks know it.
 pub struct Call<'a, X, Y> {
     pub items: usize,
+    /// Whether a residual or the old output is added to the result.
     pub adds: bool,
-    /// The root's, since the instruction sets may differ.
+    /// The size of the root's packed weights. Those of other ranks may differ, since the instruction sets may differ.
     pub weight_bytes: usize,
     /// For each rank, whether it addresses the root's tensors.
     pub in_place: Vec<bool>,
-    /// Those tensors, or empty ones on a rank that does not.
+    /// The root's tensors, or empty ones on a rank that does not address them.
     pub tensors: Tensors<'a, X, Y>,
 }
 
-/// What the root sends of it.
+/// What the root tells the other ranks about a call.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 struct Notice {
@@ -94,7 +113,7 @@ struct Notice {
     output: Place,
 }
 
-/// A rank's compute over a run.
+/// How a rank's compute in a run ended, and how long it took.
 pub struct Account {
     pub outcome: Local<()>,
     time: Duration,
@@ -119,13 +138,13 @@ impl Cluster {
         work: &W,
         tensors: Tensors<'a, X, Y>,
     ) -> Result<Call<'a, X, Y>, Error> {
-        let [input_len, output_len] = work.item_lens();
-        let item_bytes = [input_len.saturating_mul(size_of::<X>()), output_len.saturating_mul(size_of::<Y>())];
-        let item_bytes = item_bytes.map(|bytes| bytes as u64);
+        let lens = work.item_lens();
+        let bytes = lens.in_bytes::<X, Y>();
+        let item_bytes = [bytes.input as u64, bytes.output as u64];
         let windows = self.windows.borrow();
         let residual = if let Addend::Residual(residual) = tensors.addend { Some(residual) } else { None };
         let mut notice = Notice {
-            items: (tensors.input.len() / input_len) as u64,
+            items: (tensors.input.len() / lens.input) as u64,
             has_residual: residual.is_some().into(),
             accumulates: matches!(tensors.addend, Addend::Output).into(),
             weight_bytes: work.weight_bytes() as u64,
@@ -179,13 +198,15 @@ impl Cluster {
     }
 }
 
-/// A rank that unwound out of a collective would leave the others waiting. The panic hook has told the details.
+/// Turns a panic into an error, since a rank that unwound out of a collective would leave the others waiting.
+/// The panic hook has told the details.
 pub fn without_unwinding<T>(work: impl FnOnce() -> Local<T>) -> Local<T> {
     catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err("the work panicked".into()))
 }
 
 fn check_lengths<X, Y, W: Work<X, Y>>(work: &W, Tensors { input, addend, output }: &Tensors<X, Y>) -> Local<()> {
-    let ([input_len, output_len], item) = (work.item_lens(), W::ITEM);
+    let ItemSize { input: input_len, output: output_len } = work.item_lens();
+    let item = W::ITEM;
     let items = input.len() / input_len;
     if items * input_len != input.len() {
         return Err(format!("the input has {} elements; expected {input_len} for each {item}", input.len()).into());

@@ -16,10 +16,10 @@ use serde::de::DeserializeOwned;
 use super::{Error, Local, ROOT};
 use crate::aligned::Aligned;
 
-/// The pieces of one transfer that are under way at a time. With more, the handshakes of the opposite direction
+/// The messages of one transfer that are under way at a time. With more, the handshakes of the opposite direction
 /// queue behind them.
 const IN_FLIGHT: usize = 4;
-/// The same on one host, where nothing queues and a single poll can finish them all.
+/// The messages under way at a time on one host, where nothing queues and a single poll can finish them all.
 const IN_FLIGHT_ON_ONE_HOST: usize = 256;
 
 pub struct Channel {
@@ -27,7 +27,7 @@ pub struct Channel {
     pub rank: usize,
     pub ranks: usize,
     /// The longest message, the same on every rank. MPI counts in 32 bits.
-    pub piece_bytes: usize,
+    pub message_bytes: usize,
     /// Whether all ranks share their memory, so that a transfer is a copy by the receiver.
     pub one_host: bool,
 }
@@ -63,8 +63,8 @@ impl Channel {
     /// dangling pointer for `MPI_IN_PLACE`.
     pub fn broadcast(&self, from: usize, bytes: &mut [u8]) {
         let sender = self.communicator.process_at_rank(from as i32);
-        for piece in bytes.chunks_mut(self.piece_bytes) {
-            mpi::request::scope(|scope| wait(sender.immediate_broadcast_into(scope, piece)));
+        for message in bytes.chunks_mut(self.message_bytes) {
+            mpi::request::scope(|scope| wait(sender.immediate_broadcast_into(scope, message)));
         }
     }
 
@@ -109,13 +109,14 @@ impl Channel {
     pub fn exchange(&self, transfers: Vec<Transfer>, computing: &AtomicBool) {
         mpi::request::scope(|scope| {
             let mut streams: Vec<_> =
-                transfers.into_iter().map(|transfer| (self.pieces(transfer, scope), VecDeque::new())).collect();
-            let (mut pace, most) = (Pace::new(), if self.one_host { IN_FLIGHT_ON_ONE_HOST } else { IN_FLIGHT });
+                transfers.into_iter().map(|transfer| (self.messages(transfer, scope), VecDeque::new())).collect();
+            let mut pace = Pace::new();
+            let most_in_flight = if self.one_host { IN_FLIGHT_ON_ONE_HOST } else { IN_FLIGHT };
             while !streams.is_empty() {
                 let mut finished = 0;
-                streams.retain_mut(|(pieces, in_flight)| {
+                streams.retain_mut(|(messages, in_flight)| {
                     loop {
-                        in_flight.extend(pieces.take(most - in_flight.len()));
+                        in_flight.extend(messages.take(most_in_flight - in_flight.len()));
                         let Some(oldest) = in_flight.pop_front() else { return false };
                         if let Err(unfinished) = oldest.test() {
                             in_flight.push_front(unfinished);
@@ -131,8 +132,8 @@ impl Channel {
         });
     }
 
-    /// Each piece is posted when the iterator yields it.
-    fn pieces<'a: 's, 's, S>(
+    /// Cuts a transfer into messages. Each is posted when the iterator yields it.
+    fn messages<'a: 's, 's, S>(
         &'s self,
         transfer: Transfer<'a>,
         scope: S,
@@ -143,12 +144,14 @@ impl Channel {
         let peer = |rank: usize| self.communicator.process_at_rank(rank as i32);
         match transfer {
             Transfer::Send { to, tag, bytes } => Box::new(
-                bytes.chunks(self.piece_bytes).map(move |piece| peer(to).immediate_send_with_tag(scope, piece, tag)),
+                bytes
+                    .chunks(self.message_bytes)
+                    .map(move |message| peer(to).immediate_send_with_tag(scope, message, tag)),
             ),
             Transfer::Receive { from, tag, bytes } => Box::new(
                 bytes
-                    .chunks_mut(self.piece_bytes)
-                    .map(move |piece| peer(from).immediate_receive_into_with_tag(scope, piece, tag)),
+                    .chunks_mut(self.message_bytes)
+                    .map(move |message| peer(from).immediate_receive_into_with_tag(scope, message, tag)),
             ),
         }
     }
@@ -163,7 +166,7 @@ impl Encoded {
     }
 }
 
-/// MPI's own waits spin, however long they last.
+/// Waits for a request, and sleeps if that takes long. MPI's own waits spin, however long they last.
 fn wait<'a, D: ?Sized, S: Scope<'a>>(mut request: Request<'a, D, S>) {
     let mut pace = Pace::new();
     while let Err(unfinished) = request.test() {
@@ -172,7 +175,7 @@ fn wait<'a, D: ?Sized, S: Scope<'a>>(mut request: Request<'a, D, S>) {
     }
 }
 
-/// Transfers advance only during MPI calls, so they are polled. This decides how often.
+/// Transfers advance only during MPI calls, so they are polled. A `Pace` decides how often.
 struct Pace {
     last_progress: Instant,
     interval: Duration,
@@ -186,7 +189,7 @@ impl Pace {
         Self { last_progress: Instant::now(), interval: Self::SHORTEST }
     }
 
-    /// Waits after a poll that found so many pieces finished.
+    /// Waits after a poll that found so many messages finished.
     fn pause(&mut self, finished: usize, computing: bool) {
         if finished > 0 {
             self.last_progress = Instant::now();

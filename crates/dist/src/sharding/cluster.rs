@@ -18,7 +18,8 @@ use super::window::Windows;
 use super::{Error, Local, ROOT};
 use crate::cores;
 
-const PIECE_BYTES: usize = 256 << 10;
+/// The default of [`ClusterBuilder::piece_bytes`].
+const MESSAGE_BYTES: usize = 256 << 10;
 
 /// The ranks of a communicator, set up to share work. Rank 0 is the root: it gives the weights and the batch, and
 /// gets the output.
@@ -66,8 +67,9 @@ pub struct Cluster {
     #[cfg_attr(not(feature = "cli"), allow(dead_code))]
     pub(crate) host_ranks: usize,
     threads: Vec<usize>,
-    /// The instruction sets that all ranks offer, and those that this one does.
+    /// The instruction sets that all ranks offer.
     pub(super) shared_isas: Vec<Isa>,
+    /// The instruction sets that this rank offers.
     pub(super) own_isas: Vec<Isa>,
 }
 
@@ -77,7 +79,7 @@ pub struct Cluster {
 pub struct ClusterBuilder {
     threads: Option<usize>,
     isa: Option<Isa>,
-    piece_bytes: Option<usize>,
+    message_bytes: Option<usize>,
     messages_only: bool,
 }
 
@@ -95,7 +97,7 @@ impl ClusterBuilder {
 
     /// The size of the messages that tensors are cut into, below 2 GiB. The root's counts; the default is 256 KiB.
     pub fn piece_bytes(self, bytes: usize) -> Self {
-        Self { piece_bytes: Some(bytes), ..self }
+        Self { message_bytes: Some(bytes), ..self }
     }
 
     /// This rank shares no [buffer](Cluster::buffer), and gets its work in messages as if it were on a host of its own.
@@ -124,14 +126,15 @@ impl ClusterBuilder {
             });
         }
         let communicator = duplicate(communicator)?;
-        let (rank, ranks) = (communicator.rank() as usize, communicator.size() as usize);
+        let rank = communicator.rank() as usize;
+        let ranks = communicator.size() as usize;
         let host = communicator.split_shared(0);
         let one_host = host.size() == communicator.size();
         let is_with_root = communicator.group().translate_rank(ROOT as i32, &host.group()).is_some();
-        let mut channel = Channel { communicator, rank, ranks, piece_bytes: PIECE_BYTES, one_host };
+        let mut channel = Channel { communicator, rank, ranks, message_bytes: MESSAGE_BYTES, one_host };
         let users = cores::users(&channel.communicator);
         let pool = channel.agree(self.start_threads(&users))?;
-        [channel.piece_bytes] = channel.broadcast_numbers(ROOT, [self.piece_bytes.unwrap_or(PIECE_BYTES)]);
+        [channel.message_bytes] = channel.broadcast_numbers(ROOT, [self.message_bytes.unwrap_or(MESSAGE_BYTES)]);
 
         let threads =
             channel.of_each(pool.current_num_threads() as u64).into_iter().map(|count| count as usize).collect();
@@ -139,8 +142,8 @@ impl ClusterBuilder {
         let lacks = |isa: &Isa| u64::from(!isa.is_available() || self.isa.is_some_and(|highest| *isa > highest));
         let lacking = channel.greatest(&Isa::ALL.iter().map(lacks).collect::<Vec<_>>());
         let common = Isa::ALL.iter().zip(lacking).filter(|&(_, lacking)| lacking == 0).map(|(&isa, _)| isa);
-        let (shared_isas, own_isas) =
-            (common.collect(), Isa::ALL.iter().copied().filter(|isa| lacks(isa) == 0).collect());
+        let shared_isas = common.collect();
+        let own_isas = Isa::ALL.iter().copied().filter(|isa| lacks(isa) == 0).collect();
         Ok(Cluster {
             channel,
             pool,
@@ -159,7 +162,7 @@ impl ClusterBuilder {
         if mpi::environment::threading_support() < Threading::Funneled {
             return Err("MPI was initialised with Threading::Single; expected Funneled or more".into());
         }
-        if let Some(bytes) = self.piece_bytes.filter(|&bytes| bytes == 0 || bytes > i32::MAX as usize) {
+        if let Some(bytes) = self.message_bytes.filter(|&bytes| bytes == 0 || bytes > i32::MAX as usize) {
             return Err(format!("pieces of {bytes} bytes; expected 1 to {}", i32::MAX).into());
         }
         let parallelism = std::thread::available_parallelism().map_or(1, usize::from);
@@ -173,7 +176,8 @@ impl ClusterBuilder {
     }
 }
 
-/// The `mpi` crate drops MPI's return codes. So this one is checked here, and the duplicate returns none but success.
+/// The `mpi` crate drops MPI's return codes. So the code of the duplication is checked here, and a later
+/// failure on the duplicate ends the job.
 fn duplicate(communicator: &impl Communicator) -> Result<SimpleCommunicator, Error> {
     use mpi::ffi::{self, MPI_SUCCESS};
     let check = |code: i32| match code == MPI_SUCCESS as i32 {
@@ -275,6 +279,35 @@ impl Cluster {
     pub(super) fn of_root<T>(&self, argument: Option<T>, what: &str) -> Result<Option<T>, Error> {
         let given = || argument.ok_or_else(|| format!("the root must give {what}"));
         self.agree(self.is_root().then(given).transpose())
+    }
+}
+
+/// What the commands need beyond the public methods.
+#[cfg(feature = "cli")]
+impl Cluster {
+    /// The number of ranks on this rank's host.
+    pub(crate) fn host_ranks(&self) -> usize {
+        self.host_ranks
+    }
+
+    /// Whether the condition holds on any rank. *Collective.*
+    pub(crate) fn any(&self, condition: bool) -> bool {
+        self.channel.any(condition)
+    }
+
+    /// Whether this rank's value differs from the root's. *Collective.*
+    pub(crate) fn differs_from_root(&self, value: u64) -> bool {
+        let mut root_value = value;
+        self.channel.broadcast(ROOT, bytemuck::bytes_of_mut(&mut root_value));
+        root_value != value
+    }
+
+    /// Gives every rank the root's value. The other ranks pass `None`. *Collective.*
+    pub(crate) fn publish<T: serde::de::DeserializeOwned>(
+        &self,
+        value: Option<impl serde::Serialize>,
+    ) -> Result<T, Error> {
+        self.agree(self.channel.publish(value)?.decode())
     }
 }
 

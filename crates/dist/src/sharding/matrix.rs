@@ -2,7 +2,7 @@
 
 use conv_gemm::{Element, Isa, Matrix, MatrixMut, PackedMatrix, Workspace};
 
-use super::call::{Addend, Tensors, Work, without_unwinding};
+use super::call::{Addend, ItemSize, Tensors, Work, without_unwinding};
 use super::{Cluster, Error, Local, ROOT};
 use crate::aligned::Aligned;
 
@@ -72,8 +72,8 @@ impl<X: Element, Y: Element> ShardedMatrix<'_, X, Y> {
 impl<X: Element, Y: Element> Work<X, Y> for PackedMatrix<X, Y> {
     const ITEM: &str = "row";
 
-    fn item_lens(&self) -> [usize; 2] {
-        [self.rows(), self.columns()]
+    fn item_lens(&self) -> ItemSize {
+        ItemSize { input: self.rows(), output: self.columns() }
     }
 
     fn weight_bytes(&self) -> usize {
@@ -83,7 +83,8 @@ impl<X: Element, Y: Element> Work<X, Y> for PackedMatrix<X, Y> {
     fn compute(&self, _: usize, tensors: Tensors<X, Y>, workspace: &mut Workspace) -> Local<()> {
         let Tensors { input: a, addend, output: c } = tensors;
         let rows = a.len() / self.rows();
-        let (a, c) = (Matrix::new(a, rows, self.rows())?, MatrixMut::new(c, rows, self.columns())?);
+        let a = Matrix::new(a, rows, self.rows())?;
+        let c = MatrixMut::new(c, rows, self.columns())?;
         Ok(if matches!(addend, Addend::Nothing) {
             self.multiply(a, c, workspace)
         } else {

@@ -2,7 +2,7 @@
 //! of shared memory or on the `pipeline`, which talks through a `channel`.
 
 mod call;
-pub(crate) mod channel;
+mod channel;
 mod cluster;
 #[cfg(test)]
 #[path = "../../tests/mpi/launch.rs"]

@@ -16,11 +16,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use bytemuck::{cast_slice, cast_slice_mut};
 use conv_gemm::{Element, Workspace};
 
-use super::call::{Account, Addend, Call, Tensors, Work};
+use super::call::{Account, Addend, Call, ItemSize, Tensors, Work};
 use super::channel::Transfer;
 use super::{Cluster, Error, Local, ROOT, SharedBuffer};
 use crate::aligned::{Aligned, CACHE_LINE};
 
+/// The tags of the messages.
 const INPUT: i32 = 0;
 const OUTPUT: i32 = 1;
 
@@ -41,8 +42,7 @@ struct Schedule {
     items: usize,
     chunk_items: usize,
     adds: bool,
-    /// Of an item's input and of its output.
-    item_bytes: [usize; 2],
+    item_bytes: ItemSize,
 }
 
 impl Schedule {
@@ -63,6 +63,8 @@ fn scaled(items: &Range<usize>, size: usize) -> Range<usize> {
     items.start * size..items.end * size
 }
 
+/// The number of items in a chunk.
+///
 /// Nothing hides the transfer of the first and the last chunk, while each chunk costs a hand-over and a pass over the
 /// weights. Counting both in bytes of transfer, their sum is least at the geometric mean. The first chunk is half of one,
 /// and may be the whole shard.
@@ -83,10 +85,10 @@ impl Cluster {
     ) -> Result<(), Error> {
         let Call { items, adds, weight_bytes, in_place, mut tensors } = call;
         let lens = work.item_lens();
-        let item_bytes = [lens[0].saturating_mul(size_of::<X>()), lens[1].saturating_mul(size_of::<Y>())];
+        let item_bytes = lens.in_bytes::<X, Y>();
         let chunk_items = chunk_items(
             items.div_ceil(self.ranks()),
-            item_bytes[0].saturating_add(item_bytes[1]),
+            item_bytes.input.saturating_add(item_bytes.output),
             weight_bytes,
             self.channel.one_host,
         );
@@ -123,13 +125,15 @@ impl Cluster {
         let input: &[u8] = cast_slice(tensors.input);
         let output: &mut [u8] = cast_slice_mut(tensors.output);
         let residual = if let Addend::Residual(residual) = tensors.addend { Some(cast_slice(residual)) } else { None };
-        let [input_bytes, output_bytes] = schedule.item_bytes;
+        let ItemSize { input: input_bytes, output: output_bytes } = schedule.item_bytes;
         for step in schedule.steps(self.ranks()) {
             let mut transfers = Vec::new();
-            let (mut unclaimed, mut first) = (&mut *output, 0);
+            let mut unclaimed = &mut *output;
+            let mut first = 0;
             for (rank, &is_in_place) in in_place.iter().enumerate().skip(ROOT + 1) {
                 let items = crate::shard(schedule.items, rank, self.ranks()).len();
-                let (leaving, arriving) = (schedule.chunk(&(0..items), step, 0), schedule.chunk(&(0..items), step, 2));
+                let leaving = schedule.chunk(&(0..items), step, 0);
+                let arriving = schedule.chunk(&(0..items), step, 2);
                 let in_batch = first + leaving.start..first + leaving.end;
                 let results;
                 (results, unclaimed) = unclaimed.split_at_mut(items * output_bytes);
@@ -166,7 +170,7 @@ impl Cluster {
         account: &mut Account,
     ) {
         let shard = self.shard(schedule.items);
-        let [input_bytes, output_bytes] = schedule.item_bytes;
+        let ItemSize { input: input_bytes, output: output_bytes } = schedule.item_bytes;
         let mut unclaimed = &mut scratch.chunks[..];
         let mut buffers = buffer_bytes(schedule, shard.len()).map(|bytes| {
             let buffer;
@@ -206,7 +210,8 @@ impl Cluster {
         compute: impl FnOnce() -> Local<()> + Send,
         talk: impl FnOnce(&AtomicBool),
     ) {
-        let (computing, caller) = (AtomicBool::new(true), std::thread::current());
+        let computing = AtomicBool::new(true);
+        let caller = std::thread::current();
         self.pool.in_place_scope(|scope| {
             scope.spawn(|_| {
                 account.record(compute);
@@ -218,11 +223,12 @@ impl Cluster {
     }
 }
 
-/// Two inputs and three outputs, each a whole number of cache lines.
+/// The sizes of a rank's buffers for chunks: two inputs and three outputs, each a whole number of cache lines.
 fn buffer_bytes(schedule: Schedule, shard_items: usize) -> [usize; 5] {
     let items = schedule.chunk_items.min(shard_items);
-    let [input, output] =
-        schedule.item_bytes.map(|bytes| bytes.saturating_mul(items).div_ceil(CACHE_LINE).saturating_mul(CACHE_LINE));
+    let of_chunk = |item_bytes: usize| item_bytes.saturating_mul(items).div_ceil(CACHE_LINE).saturating_mul(CACHE_LINE);
+    let input = of_chunk(schedule.item_bytes.input);
+    let output = of_chunk(schedule.item_bytes.output);
     [input, input, output, output, output]
 }
 
@@ -243,7 +249,8 @@ mod tests {
     #[test]
     fn a_rank_holds_a_small_part_of_a_large_shard() {
         let chunk_items = chunk_items(1000, 1 << 20, 10 << 20, true);
-        let schedule = Schedule { items: 8000, chunk_items, adds: true, item_bytes: [1 << 19; 2] };
+        let schedule =
+            Schedule { items: 8000, chunk_items, adds: true, item_bytes: ItemSize { input: 1 << 19, output: 1 << 19 } };
         let held: usize = buffer_bytes(schedule, 1000).iter().sum();
         assert!(held < 100 << 20, "{held} bytes of 1000 MiB");
     }
@@ -254,8 +261,8 @@ mod tests {
     impl Work<u8, u8> for Fragile {
         const ITEM: &str = "item";
 
-        fn item_lens(&self) -> [usize; 2] {
-            [1 << 20; 2]
+        fn item_lens(&self) -> ItemSize {
+            ItemSize { input: 1 << 20, output: 1 << 20 }
         }
 
         fn weight_bytes(&self) -> usize {
@@ -274,7 +281,8 @@ mod tests {
         on_ranks("sharding::pipeline::tests::a_panic_in_any_chunk_is_an_error_on_all_ranks", &[3], |world| {
             let cluster = Cluster::new(world).unwrap();
             for item in 0..9 {
-                let (mut input, mut output) = (vec![0; 9 << 20], vec![0; 9 << 20]);
+                let mut input = vec![0; 9 << 20];
+                let mut output = vec![0; 9 << 20];
                 input[item << 20] = 1;
                 let tensors = Tensors { input: &input, addend: Addend::Nothing, output: &mut output };
                 let error = cluster.pipeline(&Fragile, cluster.announce(&Fragile, tensors).unwrap()).unwrap_err();

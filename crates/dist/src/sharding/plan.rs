@@ -2,11 +2,11 @@
 
 use conv_gemm::{Conv, Element, Plan, Workspace};
 
-use super::call::{Account, Addend, Call, Tensors, Work, without_unwinding};
+use super::call::{Account, Addend, Call, ItemSize, Tensors, Work, without_unwinding};
 use super::{Cluster, Error, Local};
 use crate::blocks;
 
-/// With so many images for each rank, one more on some ranks costs less than sending it in slabs.
+/// Above this many images for each rank, an uneven division costs less than cutting the images left over into slabs.
 const MANY_IMAGES: usize = 16;
 
 /// A convolution planned on every rank of a [`Cluster`].
@@ -33,12 +33,13 @@ impl Cluster {
         self.agree_on_types::<(X, Y)>()?;
         let conv = self.of_root(conv, "a layer")?;
         let encoded = self.channel.publish(conv.map(|conv| (conv, size)))?;
-        let (shared, own) = (&self.shared_isas, &self.own_isas);
+        let shared_isas = &self.shared_isas;
+        let own_isas = &self.own_isas;
         // The root too plans what it sent, so that all ranks start from the same description.
         let plan = self.install(|| {
             without_unwinding(|| {
                 let (conv, size): (Conv<X, Y>, Vec<usize>) = encoded.decode()?;
-                Ok(conv.isa_among(shared, own).plan(&size)?)
+                Ok(conv.isa_among(shared_isas, own_isas).plan(&size)?)
             })
         });
         Ok(ShardedPlan { cluster: self, plan: self.agree(plan)? })
@@ -80,7 +81,7 @@ impl<X: Element, Y: Element> ShardedPlan<'_, X, Y> {
         self.convolve(Tensors { input: images, addend: Addend::Output, output })
     }
 
-    /// The same for a [region](Plan::region), which every rank names. *Collective.*
+    /// The sharded plan of a [region](Plan::region), which every rank names. *Collective.*
     #[cfg(feature = "cli")]
     pub(crate) fn region(&self, outputs: &[std::ops::Range<usize>]) -> Result<Self, Error> {
         let region = self.cluster.agree(self.plan.region(outputs))?;
@@ -125,8 +126,8 @@ impl<X: Element, Y: Element> ShardedPlan<'_, X, Y> {
 impl<X: Element, Y: Element> Work<X, Y> for Plan<X, Y> {
     const ITEM: &str = "image";
 
-    fn item_lens(&self) -> [usize; 2] {
-        [self.input_len(), self.output_len()]
+    fn item_lens(&self) -> ItemSize {
+        ItemSize { input: self.input_len(), output: self.output_len() }
     }
 
     fn weight_bytes(&self) -> usize {

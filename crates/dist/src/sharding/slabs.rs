@@ -6,20 +6,21 @@
 use bytemuck::cast_slice_mut;
 use conv_gemm::{Element, Plan, Workspace};
 
-use super::call::{Addend, Call, Tensors, Work};
+use super::call::{Addend, Call, ItemSize, Tensors, Work};
 use super::{Cluster, Error, Local};
 use crate::aligned::CACHE_LINE;
 use crate::blocks::{self, Cutout};
 
 /// A rank gets up to so many slabs of an image, so that one can travel while another is computed.
 const MOST_SLABS_EACH: usize = 4;
-/// Slabs smaller than these are not worth their halos, and the empty ends of their slots.
+/// A slab of fewer bands is not worth its halo and the empty end of its slot.
 const LEAST_BANDS: usize = 4;
+/// A slab with fewer elements of input and output is not worth them either.
 const LEAST_ELEMENTS: usize = 1 << 18;
 
 struct Slabs<X, Y> {
     of_an_image: Vec<Cutout<X, Y>>,
-    slot_lens: [usize; 2],
+    slot_lens: ItemSize,
 }
 
 impl<X: Element, Y: Element> Slabs<X, Y> {
@@ -32,7 +33,7 @@ impl<X: Element, Y: Element> Slabs<X, Y> {
         let longest = |len: fn(&Cutout<X, Y>) -> usize| {
             of_an_image.iter().map(len).max().unwrap_or(1).next_multiple_of(CACHE_LINE)
         };
-        let slot_lens = [longest(|slab| slab.input.len()), longest(|slab| slab.output.len())];
+        let slot_lens = ItemSize { input: longest(|slab| slab.input.len()), output: longest(|slab| slab.output.len()) };
         Ok(Slabs { of_an_image, slot_lens })
     }
 
@@ -41,10 +42,11 @@ impl<X: Element, Y: Element> Slabs<X, Y> {
         &self,
         plan: &Plan<X, Y>,
         images: &mut Tensors<X, Y>,
-        (inputs, outputs): (&mut [X], &mut [Y]),
+        inputs: &mut [X],
+        outputs: &mut [Y],
         copy: impl Fn(&Cutout<X, Y>, Tensors<X, Y>, &mut [X], &mut [Y]),
     ) {
-        let slots = inputs.chunks_mut(self.slot_lens[0]).zip(outputs.chunks_mut(self.slot_lens[1]));
+        let slots = inputs.chunks_mut(self.slot_lens.input).zip(outputs.chunks_mut(self.slot_lens.output));
         for (index, (slab, (input, output))) in self.of_an_image.iter().cycle().zip(slots).enumerate() {
             let image = index / self.of_an_image.len();
             copy(slab, images.select(image..image + 1, plan.item_lens()), input, output);
@@ -55,7 +57,7 @@ impl<X: Element, Y: Element> Slabs<X, Y> {
 impl<X: Element, Y: Element> Work<X, Y> for Slabs<X, Y> {
     const ITEM: &str = "slab";
 
-    fn item_lens(&self) -> [usize; 2] {
+    fn item_lens(&self) -> ItemSize {
         self.slot_lens
     }
 
@@ -64,7 +66,7 @@ impl<X: Element, Y: Element> Work<X, Y> for Slabs<X, Y> {
     }
 
     fn compute(&self, first: usize, mut slots: Tensors<X, Y>, workspace: &mut Workspace) -> Local<()> {
-        for index in 0..slots.input.len() / self.slot_lens[0] {
+        for index in 0..slots.input.len() / self.slot_lens.input {
             let plan = &self.of_an_image[(first + index) % self.of_an_image.len()].plan;
             let mut slot = slots.select(index..index + 1, self.slot_lens);
             plan.run_with(slot.select(0..1, plan.item_lens()).into_run(), workspace)?;
@@ -82,8 +84,8 @@ impl Cluster {
     ) -> Result<(), Error> {
         let slabs = self.agree(Slabs::new(plan, self.ranks()))?;
         let slots = call.items * slabs.of_an_image.len();
-        let input_bytes = slots * slabs.slot_lens[0] * size_of::<X>();
-        let bytes = input_bytes + slots * slabs.slot_lens[1] * size_of::<Y>();
+        let input_bytes = slots * slabs.slot_lens.input * size_of::<X>();
+        let bytes = input_bytes + slots * slabs.slot_lens.output * size_of::<Y>();
         let kept = self.scratch.borrow_mut().staging.take().filter(|kept| !self.is_root() || kept.len() >= bytes);
         let is_lacking = self.channel.any(kept.is_none());
         let mut staging = kept.filter(|_| !is_lacking).map_or_else(|| self.buffer(bytes), Ok)?;
@@ -94,7 +96,7 @@ impl Cluster {
         } else {
             (&mut [], &mut [])
         };
-        slabs.for_each(plan, &mut call.tensors, (inputs, outputs), |slab, image, input, output| {
+        slabs.for_each(plan, &mut call.tensors, inputs, outputs, |slab, image, input, output| {
             slab.input.stretches().for_each(|at| input[at.in_excerpt].copy_from_slice(&image.input[at.in_tensor]));
             let addend = match image.addend {
                 Addend::Nothing => return,
@@ -107,7 +109,7 @@ impl Cluster {
         let earlier = self.compute_time.get();
         self.pipeline(&slabs, self.announce(&slabs, Tensors { input: inputs, addend, output: outputs })?)?;
         self.compute_time.set(earlier + self.compute_time.get());
-        slabs.for_each(plan, &mut call.tensors, (inputs, outputs), |slab, image, _, output| {
+        slabs.for_each(plan, &mut call.tensors, inputs, outputs, |slab, image, _, output| {
             slab.output.stretches().for_each(|at| image.output[at.in_tensor].copy_from_slice(&output[at.in_excerpt]));
         });
         self.scratch.borrow_mut().staging = Some(staging);

@@ -29,7 +29,7 @@ pub struct SharedBuffer<T> {
 }
 
 struct Window {
-    /// The same on all ranks.
+    /// The window has this number on all ranks.
     number: usize,
     memory: MmapRaw,
 }
@@ -45,7 +45,7 @@ pub struct Windows {
 #[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 pub struct Place {
-    /// Windows count from 1. This is 0 for any other memory.
+    /// The window's number. Windows count from 1, and 0 stands for any other memory.
     window: u64,
     offset: u64,
     bytes: u64,
@@ -90,8 +90,8 @@ impl Cluster {
         Ok(SharedBuffer { window, own, len })
     }
 
-    /// `None` on a rank that has no part in it. The file is empty for as long as it has a name, so a killed job leaves no
-    /// memory behind.
+    /// Maps a new window, or gives `None` on a rank that has no part in it. The file is empty for as long as it has a
+    /// name, so a killed job leaves no memory behind.
     fn map_window(&self, bytes: usize) -> Result<Option<MmapRaw>, Error> {
         let create = || tempfile::Builder::new().prefix("conv-dist-").rand_bytes(16).tempfile_in(FOLDER).ok();
         let named = (self.is_root() && self.shares_memory && bytes > 0).then(create).flatten();
@@ -120,6 +120,7 @@ impl Cluster {
     }
 }
 
+/// Whether a window of `bytes` leaves room for MPI.
 /// MPI keeps its own queues in the same folder, and takes their pages only as it needs them.
 fn has_room(file: &File, bytes: usize, users: usize) -> bool {
     const LEFT_FOR_A_RANK: u64 = 16 << 20;

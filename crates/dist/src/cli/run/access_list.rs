@@ -16,7 +16,7 @@ struct Subject {
 
 const OWNER: Subject = Subject { tag: 0x01, id: u32::MAX };
 const OWNING_GROUP: Subject = Subject { tag: 0x04, id: u32::MAX };
-/// It limits the rights of all entries between the owner's and itself.
+/// The mask limits the rights of all entries between the owner's and itself.
 const MASK: Subject = Subject { tag: 0x10, id: u32::MAX };
 const OTHERS: Subject = Subject { tag: 0x20, id: u32::MAX };
 

@@ -8,13 +8,16 @@ use conv_gemm::{Algorithm, Element, Plan};
 
 use crate::blocks::{Block, Cutout};
 
-/// The input and output of a block: for each thread, and at most.
+/// The bytes of input and output that a block should have for each thread.
 const BYTES_EACH: usize = 8 << 20;
+/// The most input and output of a block, however many threads there are.
 const MOST_BYTES: usize = 256 << 20;
 /// The multiply-adds of a thread between two updates of the progress bar.
 const WORK_OF_A_STEP: usize = 20_000_000_000;
 /// Cutting a later axis scatters a block over the files. It must save this share of the halos to be worth it.
 const PRICE_OF_SCATTERING: f64 = 0.15;
+/// A box is halved only if the bytes for each of its outputs grow by less than this factor.
+const MOST_GROWTH: f64 = 1.5;
 
 /// The most that a block should hold.
 struct Limits {
@@ -44,21 +47,29 @@ pub fn cut<X: Element, Y: Element>(
     let images = if images > threads.len() { images - images % threads.len() } else { images };
     let extent = extent(plan, &limits)?;
     let blocks = share.iter().flat_map(|block| {
-        let boxes = block.outputs.iter().zip(&extent).fold(vec![Vec::new()], |outer, (range, &longest)| {
-            let longer = |outer: &Vec<_>, piece| outer.iter().cloned().chain(std::iter::once(piece)).collect();
-            outer
-                .iter()
-                .flat_map(|outer| pieces(range.clone(), longest).map(move |piece| longer(outer, piece)))
-                .collect()
-        });
-        pieces(block.images.clone(), images).flat_map(move |images| {
+        let boxes = boxes(&block.outputs, &extent);
+        spans(block.images.clone(), images).flat_map(move |images| {
             boxes.clone().into_iter().map(move |outputs| Block { images: images.clone(), outputs })
         })
     });
     Ok(blocks.collect())
 }
 
-fn pieces(range: Range<usize>, longest: usize) -> impl Iterator<Item = Range<usize>> {
+/// Cuts a box of outputs into boxes of at most `extent`, in C order.
+fn boxes(outputs: &[Range<usize>], extent: &[usize]) -> Vec<Vec<Range<usize>>> {
+    let mut boxes = vec![Vec::new()];
+    for (range, &longest) in outputs.iter().zip(extent) {
+        let mut with_this_axis = Vec::new();
+        for outer_axes in &boxes {
+            with_this_axis.extend(spans(range.clone(), longest).map(|span| [&outer_axes[..], &[span]].concat()));
+        }
+        boxes = with_this_axis;
+    }
+    boxes
+}
+
+/// Cuts a range into consecutive ranges of `longest`, of which the last may be shorter.
+fn spans(range: Range<usize>, longest: usize) -> impl Iterator<Item = Range<usize>> {
     range.clone().step_by(longest).map(move |first| first..range.end.min(first + longest))
 }
 
@@ -88,7 +99,7 @@ fn extent<X: Element, Y: Element>(plan: &Plan<X, Y>, limits: &Limits) -> Result<
             let bytes_each = |block: &Limits| block.bytes as f64 / block.outputs as f64;
             let growth = bytes_each(&then) / bytes_each(&now);
             // Where the halo is most of a box, a smaller one saves little memory and reads the files many times over.
-            if growth < 1.5 {
+            if growth < MOST_GROWTH {
                 choices.push((growth + PRICE_OF_SCATTERING * axis as f64, halved));
             }
         }

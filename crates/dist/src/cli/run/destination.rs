@@ -12,6 +12,7 @@ use super::draft::Draft;
 use crate::blocks::Excerpt;
 use crate::room;
 
+/// The system is asked to start writing to the disk after every so many bytes.
 const FLUSH_BYTES: usize = 32 << 20;
 
 pub struct Destination {

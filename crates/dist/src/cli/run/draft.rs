@@ -7,7 +7,7 @@ use std::process::Child;
 
 use tempfile::{Builder, TempPath};
 
-/// It holds nothing of the final name, which may be as long as a name can be.
+/// A draft's name holds nothing of the final name, which may be as long as a name can be.
 const PREFIX: &str = ".conv-run-";
 
 pub struct Draft {
@@ -17,7 +17,7 @@ pub struct Draft {
 }
 
 impl Draft {
-    /// It has no name, unless it needs one or the file system does.
+    /// The draft has no name, unless the caller or the file system needs one.
     pub fn new(folder: &Path, needs_name: bool) -> io::Result<Draft> {
         if let Some(file) = (!needs_name).then(|| nameless::create(folder)).flatten() {
             return Ok(Draft { file, name: None, _sweeper: None });

@@ -151,41 +151,55 @@ impl Flags {
         }
     }
 
-    /// The same with all the digits of the values.
+    /// Configures a layer in f64, whose clamp and activation get all the digits that were given.
     pub fn configure_f64(&self, conv: Conv<f64>) -> Conv<f64> {
         let conv = self.shared.refine(self.configure(conv));
         if let Some([low, high]) = self.clamp { conv.clamp_f64(low, high) } else { conv }
     }
 
     /// The first flag that would have no effect, or that lacks its partner, with what it needs.
-    pub fn unmet_need(&self, integers: bool) -> Option<(&'static str, &'static str)> {
-        let q = &self.quantization;
-        let input_scale = ("--input-scale", q.input_scale.is_some());
-        let weight_scale = ("--weight-scale", q.weight_scale.is_some());
-        let output_scale = ("--output-scale", q.output_scale.is_some());
-        let residual_scale = ("--residual-scale", q.residual_scale.is_some());
-        let residual = ("--residual", self.residual.is_some());
-        let integers = ("uint8 or int8 input and weights, without --dtype", integers);
+    pub fn unmet_need(&self, integers: bool) -> Option<UnmetNeed> {
+        let condition = |name, holds| Condition { name, holds };
+        let given = &self.quantization;
+        let input_scale = condition("--input-scale", given.input_scale.is_some());
+        let weight_scale = condition("--weight-scale", given.weight_scale.is_some());
+        let output_scale = condition("--output-scale", given.output_scale.is_some());
+        let residual_scale = condition("--residual-scale", given.residual_scale.is_some());
+        let both_scales = condition("--input-scale and --weight-scale", input_scale.holds);
+        let residual = condition("--residual", self.residual.is_some());
+        let integers = condition("uint8 or int8 input and weights, without --dtype", integers);
+        // The first condition of each pair needs the second.
         let needs = [
-            (("--input-zero-point", q.input_zero_point.is_some()), integers),
-            (("--weight-zero-point", q.weight_zero_point.is_some()), integers),
+            (condition("--input-zero-point", given.input_zero_point.is_some()), integers),
+            (condition("--weight-zero-point", given.weight_zero_point.is_some()), integers),
             (input_scale, integers),
             (weight_scale, integers),
             (output_scale, integers),
             (input_scale, weight_scale),
             (weight_scale, input_scale),
-            (output_scale, ("--input-scale and --weight-scale", input_scale.1)),
-            (("--output-zero-point", q.output_zero_point.is_some()), output_scale),
-            (("--residual-last", self.residual_last), residual),
-            (
-                ("--activation on integers", integers.1 && self.shared.activation.is_some()),
-                ("--input-scale and --weight-scale", input_scale.1),
-            ),
+            (output_scale, both_scales),
+            (condition("--output-zero-point", given.output_zero_point.is_some()), output_scale),
+            (condition("--residual-last", self.residual_last), residual),
+            (condition("--activation on integers", integers.holds && self.shared.activation.is_some()), both_scales),
             (residual_scale, residual),
             (residual_scale, output_scale),
-            (("--residual-zero-point", q.residual_zero_point.is_some()), residual_scale),
-            (("--residual with --output-scale", residual.1 && output_scale.1), residual_scale),
+            (condition("--residual-zero-point", given.residual_zero_point.is_some()), residual_scale),
+            (condition("--residual with --output-scale", residual.holds && output_scale.holds), residual_scale),
         ];
-        needs.into_iter().find(|&((_, given), (_, met))| given && !met).map(|((flag, _), (need, _))| (flag, need))
+        let (flag, need) = needs.into_iter().find(|(flag, need)| flag.holds && !need.holds)?;
+        Some(UnmetNeed { flag: flag.name, need: need.name })
     }
+}
+
+/// A flag that was given without something that it needs.
+pub struct UnmetNeed {
+    pub flag: &'static str,
+    pub need: &'static str,
+}
+
+/// Something that may be true of a command line, under the name that an error gives it.
+#[derive(Clone, Copy)]
+struct Condition {
+    name: &'static str,
+    holds: bool,
 }

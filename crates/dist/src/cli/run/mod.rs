@@ -27,7 +27,7 @@ use crate::blocks::Block;
 pub use budget::Budget;
 use destination::Destination;
 pub use flags::Flags;
-use flags::{PerChannel, Precision};
+use flags::{PerChannel, Precision, UnmetNeed};
 pub use header::Stored;
 use npy::Array;
 use shapes::Shapes;
@@ -42,10 +42,11 @@ impl Command for Flags {
     }
 
     fn execute(&self, engine: &Engine) -> Result<()> {
-        let (input, weight) = (Array::open("--input", &self.input)?, Array::open("--weight", &self.weight)?);
+        let input = Array::open("--input", &self.input)?;
+        let weight = Array::open("--weight", &self.weight)?;
         let precision = self.dtype.unwrap_or(input.precision()?);
         let integers = input.is_byte() && weight.is_byte() && self.dtype.is_none();
-        if let Some((flag, need)) = self.unmet_need(integers) {
+        if let Some(UnmetNeed { flag, need }) = self.unmet_need(integers) {
             bail!("{flag} needs {need}");
         }
         let shapes = Shapes::new(&input, &weight, &self.shared)?;
@@ -151,7 +152,7 @@ impl Task<'_> {
                 let mut sources = sources.seekable(self.destination.folder())?;
                 let budget = self.engine.budget(&plan);
                 let whole = [Block::whole(&plan, 0..batch)];
-                let blocks = cutting::cut(&plan, &whole, &self.engine.threads(), depth, budget.slab_bytes)?;
+                let blocks = cutting::cut(&plan, &whole, &self.engine.threads(), depth, budget.block_bytes)?;
                 let stream =
                     Stream { plan: &plan, blocks, budget, sources: &mut sources, writer, shows_progress: true };
                 stream.run(

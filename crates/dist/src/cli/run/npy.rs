@@ -32,7 +32,7 @@ pub struct Array {
     pub shape: Vec<usize>,
     /// NumPy's name of the element type.
     pub dtype: String,
-    /// Whether it can be read in any order, as a pipe cannot.
+    /// Whether the file can be read in any order, as a pipe cannot.
     pub can_seek: bool,
     /// Whether a finite value that was read has become an infinity of f32.
     pub has_overflowed: bool,
@@ -40,8 +40,9 @@ pub struct Array {
     is_swapped: bool,
     is_fortran: bool,
     bytes: Box<dyn Bytes>,
-    /// Where the elements start in those bytes, and the element that would be read next.
+    /// Where the elements start in `bytes`.
     start: u64,
+    /// The element that a read without a seek would get.
     next: usize,
 }
 
@@ -85,7 +86,7 @@ impl Array {
         self.dtype.starts_with("float")
     }
 
-    /// The narrowest floats that lose nothing of its type, as far as any do.
+    /// The narrowest floats that lose nothing of the array's type, as far as any do.
     pub fn precision(&self) -> Result<Precision> {
         match self.dtype.as_str() {
             "float16" | "float32" | "uint8" | "int8" | "uint16" | "int16" => Ok(Precision::F32),
@@ -150,7 +151,7 @@ impl Array {
         self.whole(|array, values| array.read_values(0, values))
     }
 
-    /// The same array, of which any part can be read. A pipe is emptied into a file without a name in `folder`.
+    /// Makes any part of the array readable. A pipe is emptied into a file without a name in `folder`.
     pub fn seekable(mut self, folder: &Path) -> Result<Self> {
         let label = self.label.clone();
         self.reorder().with_context(|| format!("cannot read {label}"))?;
@@ -167,7 +168,8 @@ impl Array {
         Ok(Array { bytes: Box::new(copy), start: 0, ..self })
     }
 
-    /// Elements of type `T`. Other numbers pass as the wide floats. A no-data value past the range of f32 becomes infinite.
+    /// Reads an excerpt. The elements must have type `T`, unless that is f32 or f64, to which any number is converted.
+    /// A no-data value past the range of f32 becomes infinite.
     pub fn read<T: Stored>(&mut self, excerpt: &Excerpt, to: &mut [T]) -> Result<()> {
         let read = excerpt.stretches().try_for_each(|at| self.read_values(at.in_tensor.start, &mut to[at.in_excerpt]));
         read.with_context(|| format!("cannot read {}", self.label))
@@ -265,7 +267,7 @@ impl Array {
         Ok(())
     }
 
-    /// It seeks only if it must, so a pipe can be read from start to end.
+    /// Reads elements as they are stored. It seeks only if it must, so a pipe can be read from start to end.
     fn read_raw<S: Pod>(&mut self, first: usize, to: &mut [S]) -> io::Result<()> {
         if first != self.next {
             self.bytes.seek(SeekFrom::Start(self.start + (first * size_of::<S>()) as u64))?;
@@ -286,7 +288,13 @@ fn overflows_f32(value: f64) -> bool {
 
 /// Where an element of a Fortran-order array stands in C order.
 fn c_index(fortran_index: usize, shape: &[usize]) -> usize {
-    shape.iter().fold((0, fortran_index), |(index, rest), size| (index * size + rest % size, rest / size)).0
+    let mut index = 0;
+    let mut rest = fortran_index;
+    for size in shape {
+        index = index * size + rest % size;
+        rest /= size;
+    }
+    index
 }
 
 fn dtype_name(dtype: &DType) -> String {

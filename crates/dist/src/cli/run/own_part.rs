@@ -20,7 +20,7 @@ use crate::aligned::Aligned;
 use crate::cli::engine::{Operands, Tensor};
 use crate::{Cluster, blocks};
 
-/// A file is known by so many samples of so many bytes.
+/// The number of samples by which the ranks recognise a file.
 const SAMPLES: u64 = 16;
 const SAMPLE_BYTES: u64 = 64 << 10;
 
@@ -31,11 +31,11 @@ impl SharedFiles {
         sources.arrays().try_for_each(|array| check_same(cluster, array))?;
         let share = blocks::share(plan, self.batch, cluster.rank(), cluster.ranks());
         let shows_progress = cluster.is_root();
-        let host_ranks = cluster.host_ranks;
+        let host_ranks = cluster.host_ranks();
         let sources = cluster.install(|| {
             let mut sources = sources.seekable(Path::new("."))?;
             let budget = Budget::new(plan, host_ranks);
-            let blocks = cutting::cut(plan, &share, &[budget.threads], self.depth, budget.slab_bytes)?;
+            let blocks = cutting::cut(plan, &share, &[budget.threads], self.depth, budget.block_bytes)?;
             let mut workspace = budget.workspace();
             let compute = |operands: Operands<X, Y>| operands.run_on(plan, &mut workspace).map_err(Into::into);
             Stream { plan, blocks, budget, sources: &mut sources, writer, shows_progress }
@@ -43,7 +43,7 @@ impl SharedFiles {
             Ok(sources)
         });
         for array in agree(cluster, sources)?.arrays() {
-            if cluster.channel.any(array.has_overflowed) && cluster.is_root() {
+            if cluster.any(array.has_overflowed) && cluster.is_root() {
                 array.note_overflow();
             }
         }
@@ -69,24 +69,20 @@ fn zeros<T: Element>(len: usize) -> Result<Tensor<T>> {
 
 /// A failure with a file has the same exit status on whichever rank it happens.
 fn agree<T>(cluster: &Cluster, outcome: Result<T>) -> Result<T> {
-    let is_of_file = cluster.channel.any(outcome.as_ref().is_err_and(|error| error.is::<io::Error>()));
+    let is_of_file = cluster.any(outcome.as_ref().is_err_and(|error| error.is::<io::Error>()));
     cluster.agree(outcome).map_err(|error| if is_of_file { io::Error::other(error).into() } else { error.into() })
 }
 
-/// One file has one time of its last change, and samples are then enough. Copies are compared in full.
+/// Fails unless all ranks see the same contents. If their files have the same time of last change, they are taken for
+/// one file, and samples are enough. Otherwise they are compared in full.
 fn check_same(cluster: &Cluster, array: &Array) -> Result<()> {
-    let differs_from_root = |value: u64| {
-        let mut roots = value;
-        cluster.channel.broadcast(0, bytemuck::bytes_of_mut(&mut roots));
-        roots != value
-    };
     let mut time = DefaultHasher::new();
     array.path.metadata().and_then(|metadata| metadata.modified()).ok().hash(&mut time);
-    let are_copies = cluster.channel.any(differs_from_root(time.finish()));
+    let are_copies = cluster.any(cluster.differs_from_root(time.finish()));
     let digest = digest(&array.path, are_copies).with_context(|| format!("cannot read {}", array.label));
     let cause =
         format!("{} is not the file that rank 0 sees; --shared-files needs the same files on every rank", array.label);
-    let differs = differs_from_root(agree(cluster, digest)?);
+    let differs = cluster.differs_from_root(agree(cluster, digest)?);
     agree(cluster, if differs { Err(io::Error::other(cause).into()) } else { Ok(()) })
 }
 

@@ -19,7 +19,8 @@ pub struct Shapes {
 impl Shapes {
     pub fn new(input: &Array, weight: &Array, flags: &SharedFlags) -> Result<Self> {
         let SharedFlags { layout, groups, transposed, .. } = *flags;
-        let (x, w) = (&input.shape, &weight.shape);
+        let x = &input.shape;
+        let w = &weight.shape;
         let full_weight = match w.len() {
             1 | 2 if x.len() == w.len() => [&[1, 1], &w[..]].concat(),
             3..=5 => w.clone(),
