@@ -31,7 +31,7 @@ struct Checked<'a, T> {
 pub struct Fft<'a, T> {
     pub cpu: Cpu,
     pub passes: &'a Passes<T>,
-    /// Which part of a longer transform they are, if they are one.
+    /// The part of a longer transform that these transforms are, or else 0.
     pub part: usize,
     pub count: usize,
     pub channels: usize,
@@ -101,7 +101,8 @@ impl<T: Real> Fft<'_, T> {
         assert!(first <= pass.period.saturating_sub(pass.blocks), "the transform has no such part");
         // Points that follow each other are more channels.
         let dense = from.stride == self.padded() && to.stride == self.padded();
-        let [offsets, words] = if dense { [1, pass.span * self.padded()] } else { [pass.span, self.channels] };
+        let offsets = if dense { 1 } else { pass.span };
+        let words = if dense { pass.span * self.padded() } else { self.channels };
         let call = PassCall { pass, first, count: self.count, offsets, words, from, to, ahead };
         macro_rules! in_radix {
             ($way:expr, $twiddled:expr; $($radix:literal)*) => {
@@ -122,7 +123,7 @@ impl<T: Real> Fft<'_, T> {
     }
 }
 
-/// The ways of a pass. The second also stores the negated real parts.
+/// The ways of a pass. `NEGATING` is a forward pass that also stores the negated real parts.
 const FORWARD: u8 = 0;
 const NEGATING: u8 = 1;
 const INVERSE: u8 = 2;
@@ -157,7 +158,7 @@ impl<T: Real, const RADIX: usize, const WAY: u8, const TWIDDLED: bool> Routine
             // Twiddles of 1 change no value.
             return simd.run(Butterflies::<T, RADIX, WAY, true>(self.0));
         }
-        // A copy, which the compiler knows that no store can change.
+        // The compiler knows that no store can change this local copy.
         let call @ PassCall { pass, from, to, .. } = &{ *self.0 };
         // This aligns the stack. Vectors that are spilled across two cache lines are slow to load again.
         std::hint::black_box(&std::mem::MaybeUninit::<S::Vector>::uninit());
@@ -230,17 +231,19 @@ impl<S: Simd, const WAY: u8, const TWIDDLED: bool> Values<S> for Butterfly<'_, S
         let at = self.source.step(index * self.steps[0]);
         // SAFETY: this is one of the checked points.
         unsafe {
-            let (re, im) = (at.load(self.simd), at.skip(self.call.from.gap).load(self.simd));
-            if WAY == INVERSE { Complex(im, re) } else { self.twiddled(index, Complex(re, im)) }
+            let re = at.load(self.simd);
+            let im = at.skip(self.call.from.gap).load(self.simd);
+            if WAY == INVERSE { Complex { re: im, im: re } } else { self.twiddled(index, Complex { re, im }) }
         }
     }
 
     #[inline(always)]
     unsafe fn set(&self, index: usize, value: Complex<S>) {
-        let (at, gap) = (self.target.step(index * self.steps[1]), self.call.to.gap);
+        let at = self.target.step(index * self.steps[1]);
+        let gap = self.call.to.gap;
         // SAFETY: this is one of the checked points, which have a third part if it is wanted.
         unsafe {
-            let Complex(first, second) = if WAY == INVERSE { self.twiddled(index, value) } else { value };
+            let Complex { re: first, im: second } = if WAY == INVERSE { self.twiddled(index, value) } else { value };
             at.write(if WAY == INVERSE { second } else { first });
             at.skip(gap).write(if WAY == INVERSE { first } else { second });
             if WAY == NEGATING {
@@ -250,6 +253,7 @@ impl<S: Simd, const WAY: u8, const TWIDDLED: bool> Values<S> for Butterfly<'_, S
     }
 }
 
+/// The arguments of [`Fft::measure`], checked.
 struct Measure<'a, T> {
     fft: &'a Fft<'a, T>,
     points: Checked<'a, T>,
@@ -286,6 +290,7 @@ impl<T: Real> Routine for Measure<'_, T> {
     }
 }
 
+/// The arguments of [`Fft::sift`], checked.
 struct Sift<'a, T> {
     fft: &'a Fft<'a, T>,
     points: Checked<'a, T>,

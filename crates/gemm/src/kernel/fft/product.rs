@@ -21,11 +21,13 @@ pub struct LaneProduct {
     pub sources: usize,
     pub filters: usize,
     pub width: usize,
-    /// The words from slot to slot, and from the real to the imaginary parts of the sources and of the results.
+    /// The words from slot to slot.
     pub slot: usize,
+    /// The words from the real to the imaginary parts, in the sources and in the results.
     pub gaps: [usize; 2],
-    /// The words of a part of a weight, and those from one frequency's weights to the next, and from one filter's.
+    /// The words of a weight's real part, which its imaginary part follows.
     pub weight_words: usize,
+    /// The words from one frequency's weights to the next one's, and from one filter's to the next one's.
     pub weight_steps: [usize; 2],
 }
 
@@ -37,15 +39,24 @@ impl LaneProduct {
         assert_holds(slots.len(), [frequencies, 2, filters], [slot, gaps[1], width], width);
         let steps = [weight_steps[0], weight_steps[1], 2 * weight_words];
         assert_holds(weights.len(), [frequencies, filters, sources], steps, 2 * weight_words);
+        let call = Checked { product: *self, slots: slots.into(), weights: weights.into() };
         match weight_words {
-            1 => self.cpu.run(Multiply::<T, true>(*self, slots.into(), weights.into())),
-            _ if weight_words > width => self.cpu.run(Mix(*self, slots.into(), weights.into())),
-            _ => self.cpu.run(Multiply::<T, false>(*self, slots.into(), weights.into())),
+            1 => self.cpu.run(Multiply::<T, true>(call)),
+            _ if weight_words > width => self.cpu.run(Mix(call)),
+            _ => self.cpu.run(Multiply::<T, false>(call)),
         }
     }
 }
 
-struct Multiply<'a, T, const BROADCAST: bool>(LaneProduct, CursorMut<'a, T>, Cursor<'a, T>);
+/// The arguments of [`LaneProduct::multiply`], checked.
+struct Checked<'a, T> {
+    product: LaneProduct,
+    slots: CursorMut<'a, T>,
+    weights: Cursor<'a, T>,
+}
+
+/// The product lane by lane. With `BROADCAST`, all lanes share each weight.
+struct Multiply<'a, T, const BROADCAST: bool>(Checked<'a, T>);
 
 impl<T: Real, const BROADCAST: bool> Routine for Multiply<'_, T, BROADCAST> {
     type Real = T;
@@ -53,27 +64,30 @@ impl<T: Real, const BROADCAST: bool> Routine for Multiply<'_, T, BROADCAST> {
 
     #[inline(always)]
     fn run<S: Simd<Real = T>>(self, simd: S) {
-        let LaneProduct { frequencies, sources, filters, width, slot, gaps, weight_steps, .. } = self.0;
-        // The commonest case has no loops but one.
+        let call = &self.0;
+        let LaneProduct { frequencies, sources, filters, width, slot, gaps, weight_steps, .. } = call.product;
+        // The commonest case needs only one loop.
         if BROADCAST && (sources, filters, width) == (1, 1, S::LANES) {
             for frequency in 0..frequencies {
-                let (to, weights) = (self.1.skip(frequency * slot), self.2.skip(frequency * weight_steps[0]));
+                let to = call.slots.skip(frequency * slot);
+                let weights = call.weights.skip(frequency * weight_steps[0]);
                 // SAFETY: the slots and the weights have this frequency.
-                unsafe { Self::sum(simd, &self.0, 1, to.skip(slot), weights, to, gaps) };
+                unsafe { Self::sum(simd, &call.product, 1, to.skip(slot), weights, to, gaps) };
             }
             return;
         }
         for frequency in 0..frequencies {
             for filter in 0..filters {
-                let (to, mut word) = (self.1.skip(frequency * slot), 0);
-                let weights = self.2.skip(frequency * weight_steps[0] + filter * weight_steps[1]);
+                let to = call.slots.skip(frequency * slot);
+                let mut word = 0;
+                let weights = call.weights.skip(frequency * weight_steps[0] + filter * weight_steps[1]);
                 while word < width {
                     let weights = weights.skip(if BROADCAST { 0 } else { word });
                     // SAFETY: the slots and the weights have this frequency, filter and vector.
                     unsafe {
                         Self::sum(
                             simd,
-                            &self.0,
+                            &call.product,
                             sources,
                             to.skip(slot + word),
                             weights,
@@ -89,6 +103,8 @@ impl<T: Real, const BROADCAST: bool> Routine for Multiply<'_, T, BROADCAST> {
 }
 
 impl<T: Real, const BROADCAST: bool> Multiply<'_, T, BROADCAST> {
+    /// Adds up one vector of results over the sources.
+    ///
     /// # Safety
     /// The cursors lie at one vector of the product's first source, of its weights, and of its result.
     #[inline(always)]
@@ -105,14 +121,16 @@ impl<T: Real, const BROADCAST: bool> Multiply<'_, T, BROADCAST> {
         // SAFETY: passed on from the caller.
         unsafe {
             for _ in 0..sources {
-                let (re, im) = (from.load(simd), from.skip(gaps[0]).load(simd));
+                let re = from.load(simd);
+                let im = from.skip(gaps[0]).load(simd);
                 let (cosine, sine) = match BROADCAST {
                     true => (simd.splat(weights.read()), simd.splat(weights.skip(1).read())),
                     false => (weights.load(simd), weights.skip(weight_words).load(simd)),
                 };
                 sums[0] = simd.mul_add(im, sine, simd.mul_add(re, cosine, sums[0]));
                 sums[1] = simd.neg_mul_add(re, sine, simd.mul_add(im, cosine, sums[1]));
-                (from, weights) = (from.skip(width), weights.skip(2 * weight_words));
+                from = from.skip(width);
+                weights = weights.skip(2 * weight_words);
             }
             to.write(sums[0]);
             to.skip(gaps[1]).write(sums[1]);
@@ -120,7 +138,8 @@ impl<T: Real, const BROADCAST: bool> Multiply<'_, T, BROADCAST> {
     }
 }
 
-struct Mix<'a, T>(LaneProduct, CursorMut<'a, T>, Cursor<'a, T>);
+/// The product whose weights mix the lanes.
+struct Mix<'a, T>(Checked<'a, T>);
 
 impl<T: Real> Routine for Mix<'_, T> {
     type Real = T;
@@ -128,13 +147,14 @@ impl<T: Real> Routine for Mix<'_, T> {
 
     #[inline(always)]
     fn run<S: Simd<Real = T>>(self, simd: S) {
-        let LaneProduct { frequencies, sources, filters, width, slot, gaps, weight_steps, .. } = self.0;
+        let call = &self.0;
+        let LaneProduct { frequencies, sources, filters, width, slot, gaps, weight_steps, .. } = call.product;
         for frequency in 0..frequencies {
             for filter in 0..filters {
                 for word in (0..width).step_by(S::LANES) {
-                    let mut from = self.1.skip((frequency + 1) * slot);
+                    let mut from = call.slots.skip((frequency + 1) * slot);
                     let mut weights =
-                        self.2.skip(frequency * weight_steps[0] + filter * weight_steps[1] + word + width - 1);
+                        call.weights.skip(frequency * weight_steps[0] + filter * weight_steps[1] + word + width - 1);
                     let mut totals = [simd.zero(); 2];
                     // SAFETY: the slots and the weights have this frequency, filter and vector, for each source.
                     unsafe {
@@ -156,7 +176,7 @@ impl<T: Real> Routine for Mix<'_, T> {
                             from = from.skip(width);
                             weights = weights.skip(4 * width);
                         }
-                        let to = self.1.skip(frequency * slot + filter * width + word);
+                        let to = call.slots.skip(frequency * slot + filter * width + word);
                         to.write(totals[0]);
                         to.skip(gaps[1]).write(totals[1]);
                     }

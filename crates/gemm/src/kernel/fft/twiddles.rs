@@ -4,17 +4,20 @@ use std::f64::consts::TAU;
 
 use conv_pack::cpu::Real;
 
-/// `exp(i angle) - 1` for an angle of at most an eighth of a turn. It is a series, because `sin` and `cos` may differ in
-/// their last bit between hosts.
+/// `exp(i angle) - 1` for an angle of at most an eighth of a turn. This sums a series, because `sin` and `cos` may
+/// differ in their last bit between hosts.
 fn turn_less_one(angle: f64) -> [f64; 2] {
+    const LAST_TERM: u32 = 19;
     let step = |[re, im]: [f64; 2], term: u32| [-im * angle / f64::from(term), (1.0 + re) * angle / f64::from(term)];
-    (1..20).rev().fold([0.0; 2], step)
+    (1..=LAST_TERM).rev().fold([0.0; 2], step)
 }
 
 /// The roots of unity of one order, each within about a rounding of f64. Two short tables give them all.
 struct Roots {
+    /// The roots at every `fine.len()` powers.
     coarse: Vec<[f64; 2]>,
-    /// Less 1, so that their product with a coarse root adds hardly any error. Their number is a power of two.
+    /// The first roots, each less 1, so that a product with a coarse root adds hardly any error. The length is a power
+    /// of two.
     fine: Vec<[f64; 2]>,
 }
 
@@ -42,7 +45,7 @@ impl Roots {
     }
 }
 
-/// The radices of few passes over so many points, which have no prime factor above 5.
+/// The radices of few passes over `points` points, a number that has no prime factor above 5.
 pub fn radices(mut points: usize) -> impl Iterator<Item = usize> + Clone {
     std::iter::from_fn(move || {
         // A pass of 2 would cost nearly as much as one of 4.
@@ -58,11 +61,13 @@ pub fn radices(mut points: usize) -> impl Iterator<Item = usize> + Clone {
 #[derive(Debug)]
 pub(super) struct Pass<T> {
     pub radix: usize,
-    /// The blocks in one transform, and the points between the inputs of a butterfly.
+    /// The blocks in one transform.
     pub blocks: usize,
+    /// The points between the inputs of a butterfly.
     pub span: usize,
-    /// The blocks after which the twiddles repeat, and `radix - 1` twiddles for each.
+    /// The blocks after which the twiddles repeat.
     pub period: usize,
+    /// `radix - 1` twiddles for each block of a period.
     pub twiddles: Vec<[T; 2]>,
     pub all_ones: bool,
 }
@@ -75,7 +80,8 @@ pub struct Passes<T> {
 }
 
 impl<T: Real> Passes<T> {
-    /// For a row-major box of complex points. With `right_angle`, they are real data along the first axis.
+    /// The passes for a row-major box of complex points. With `right_angle`, the points hold real data along the first
+    /// axis.
     pub fn new(sizes: &[usize], right_angle: bool) -> Passes<T> {
         let points = sizes.iter().product::<usize>();
         let mut blocks = 1;

@@ -16,13 +16,14 @@ pub struct PackedWeights {
     pub kernels: &'static Kernels,
     words: Buffer,
     shape: PanelShape,
-    /// The rows of each matrix, and its columns with the zeros that fill the last vector.
+    /// The rows of each matrix.
     pub depth: usize,
+    /// The columns of each matrix, with the zeros that fill the last vector.
     padded_columns: usize,
     matrices: usize,
-    /// MR.
+    /// MR: the most rows in a tile of the product.
     pub tile_rows: usize,
-    /// For scaled words.
+    /// How the depth falls into packets, if the words are scaled.
     pub packets: Option<Packets>,
 }
 
@@ -34,10 +35,11 @@ pub struct PanelView<'a> {
     pub depth: usize,
     pub vectors: usize,
     pub columns: usize,
-    /// The words of a packet, if they are scaled. Each segment then holds whole packets.
+    /// The words of a packet, if the words are scaled. Each segment then holds whole packets.
     pub packet_words: usize,
-    /// The words from the start of each panel to what a pass should fetch for later, wrapping, and how many rows.
+    /// The words from the start of each panel to what a pass should fetch for later, wrapping.
     pub ahead: usize,
+    /// The rows that a pass should fetch for later.
     pub ahead_depth: usize,
 }
 
@@ -69,7 +71,7 @@ impl PackedWeights {
         PackedWeights { packets: Some(packets), ..PackedWeights::new(cpu, Word::Scaled, panels) }
     }
 
-    /// NR.
+    /// NR: the columns of a full panel.
     pub fn width(&self) -> usize {
         self.shape.width()
     }

@@ -12,7 +12,7 @@ use crate::kernel::bounds::zeros;
 use crate::kernel::finish::{Sink, Spaced, TilePixels, TilePlace};
 use crate::kernel::levels::{Level, first_lanes, highest, louder};
 
-/// Bytes to fetch ahead in each plane. The planes are more streams than the hardware follows.
+/// The bytes to fetch ahead in each plane. The planes are more streams than the hardware follows.
 const AHEAD: usize = 128;
 
 /// Defines a routine, which only unsafe code can start.
@@ -46,7 +46,7 @@ pub struct Planes {
 /// One plane of the input under a run of tiles.
 #[derive(Clone)]
 pub struct Patch<'a> {
-    /// Starts with the first pixel that is not padding. Each pixel is padded to whole vectors.
+    /// The pixels, from the first that is not padding. Each pixel is padded to whole vectors.
     pub data: &'a [u8],
     /// The bytes from row to row and from column to column.
     pub steps: [usize; 2],
@@ -71,7 +71,7 @@ pub struct ForwardCall<'a> {
 }
 
 routine! {
-    /// It tells the highest level among floats.
+    /// The forward transform of a run of tiles, which also tells the highest level among floats.
     Forward<HEIGHT, WIDTH>(ForwardCall) -> Level
 }
 
@@ -107,7 +107,7 @@ impl<T: Number, const HEIGHT: usize, const WIDTH: usize> Routine for Forward<'_,
                         // SAFETY: the pixel is inside the patch or is the zeros, and is padded to whole vectors.
                         row[x] = unsafe { pixel.load(simd) };
                         tile_loudest = louder(simd, tile_loudest, row[x]);
-                        // What the next tile adds.
+                        // Prefetch the pixels that the next tile adds.
                         if x >= 1 {
                             pixel.cast::<u8>().skip(across.wrapping_mul(advance)).prefetch();
                         }
@@ -149,8 +149,9 @@ pub struct InverseCall<'a> {
     pub from: Cursor<'a, u8>,
     pub planes: Planes,
     pub to: Outputs<'a>,
-    /// The lines and columns of one tile's outputs, and those that are wanted of the whole run.
+    /// The lines and columns of one tile's outputs.
     pub tile: [usize; 2],
+    /// The lines and columns that are wanted of the whole run.
     pub outputs: [usize; 2],
     pub steps: [usize; 2],
     pub columns: usize,
@@ -158,7 +159,7 @@ pub struct InverseCall<'a> {
 }
 
 routine! {
-    /// A tile has at most `MOST` outputs along an axis that is transformed.
+    /// The inverse of a run of tiles. A tile has at most `MOST` outputs along an axis that is transformed.
     Inverse<HEIGHT, WIDTH, MOST>(InverseCall) -> ()
 }
 
@@ -215,7 +216,7 @@ impl<T: Number, const HEIGHT: usize, const WIDTH: usize, const MOST: usize> Inve
             Outputs::Sink(_) if const { T::EXACT || S::CPU.is_compact } => unreachable!(),
             Outputs::Sink(sink) => {
                 let mut sums = [[simd.zero()]; MOST];
-                // The same outputs of the next tile.
+                // Prefetch where the next tile stores this line.
                 let next = sink.place_of_pixel(at.pixels.step.wrapping_mul(self.0.tile[1]), at.channel);
                 let mut last = sink.output.cast::<S::Real>().skip(next.output);
                 for x in 0..MOST {
@@ -255,7 +256,7 @@ pub struct InPlaceCall<'a> {
 }
 
 routine! {
-    /// It is the forward transform if `MOST` is `N`, and otherwise the inverse.
+    /// A transform along one axis: the forward one if `MOST` is `N`, and otherwise the inverse.
     InPlace<N, MOST>(InPlaceCall) -> ()
 }
 

@@ -16,7 +16,7 @@ use crate::kernel::levels::Level;
 pub struct Transforms {
     cpu: Cpu,
     exact: bool,
-    /// Along the depth, the height and the width.
+    /// A tile's points and outputs along the depth, the height and the width.
     points: [usize; 3],
     outputs: [usize; 3],
     /// The lines that go through one call.
@@ -24,7 +24,24 @@ pub struct Transforms {
     pub division: Division,
 }
 
-/// Runs the routine whose constants go with a key. Integers have those before the semicolon.
+/// The planes that one call meets.
+struct CallPlanes {
+    /// The first byte of the first plane.
+    start: usize,
+    planes: Planes,
+}
+
+/// Where the outputs of an inverse go.
+struct Target<'a> {
+    to: Outputs<'a>,
+    /// The lines and columns that are wanted.
+    outputs: [usize; 2],
+    /// The steps from line to line and from column to column, in pixels of a sink or in words of sums.
+    steps: [usize; 2],
+    channels: usize,
+}
+
+/// Runs the routine whose constants go with a key. Integers have only the keys before the semicolon.
 macro_rules! dispatch {
     ($self:ident, $routine:ident<$integer:ty>($call:expr), $key:expr,
      $($both:pat => <$($b:literal),*>),*; $($floats:pat => <$($f:literal),*>),*) => {
@@ -44,23 +61,16 @@ macro_rules! dispatch {
 
 impl Transforms {
     pub fn new(cpu: Cpu, exact: bool, points: [usize; 3], outputs: [usize; 3]) -> Transforms {
-        assert!(
-            (0..3).all(|axis| points[axis] == 1 && outputs[axis] == 1 || (2..points[axis]).contains(&outputs[axis]))
-        );
+        let is_untransformed = |axis: usize| points[axis] == 1 && outputs[axis] == 1;
+        assert!((0..3).all(|axis| is_untransformed(axis) || (2..points[axis]).contains(&outputs[axis])));
         let division = Division::by(points.iter().map(|&points| Points::of(points, exact).multiple).product());
-        Transforms { cpu, exact, points, outputs, lines: if points[1] == points[2] { points[1] } else { 1 }, division }
+        let lines = if points[1] == points[2] { points[1] } else { 1 };
+        Transforms { cpu, exact, points, outputs, lines, division }
     }
 
-    /// Checks the planes that one call meets, from a position in depth and a line on, and gives their first byte and their steps.
+    /// Checks the planes that one call meets, from a position in depth and a line on.
     #[inline]
-    fn call_planes(
-        &self,
-        memory: &[u8],
-        planes: Planes,
-        [z, y]: [usize; 2],
-        tiles: usize,
-        words: usize,
-    ) -> (usize, Planes) {
+    fn call_planes(&self, memory: &[u8], planes: Planes, [z, y]: [usize; 2], tiles: usize, words: usize) -> CallPlanes {
         let [_, height, width] = self.points;
         let padded = words.next_multiple_of(self.cpu.lanes);
         let planes_of_call = Planes { plane: planes.plane * if self.lines == 1 { height } else { 1 }, ..planes };
@@ -71,7 +81,7 @@ impl Transforms {
             [planes_of_call.plane, planes.tile],
             padded,
         );
-        (start, planes_of_call)
+        CallPlanes { start, planes: planes_of_call }
     }
 
     /// Transforms plane `z` of the input under a run of tiles, and tells the highest level among floats. When all
@@ -93,7 +103,7 @@ impl Transforms {
                 patch.inside[0] = 0..usize::from(skipped.is_some() && !patch.inside[1].is_empty());
                 patch.data = &patch.data[patch.inside[0].end * skipped.unwrap_or(0) * patch.steps[0]..];
             }
-            let (start, planes) = self.call_planes(to, planes, [z, y], patch.tiles, patch.words);
+            let CallPlanes { start, planes } = self.call_planes(to, planes, [z, y], patch.tiles, patch.words);
             let call = ForwardCall { patch, advance: self.outputs[2], to: (&mut to[start..]).into(), planes };
             let level = dispatch!(self, Forward<i16>(call), [self.lines, self.points[2]],
                 [1, 1] => <1, 1>, [1, 4] => <1, 4>, [1, 6] => <1, 6>, [4, 4] => <4, 4>, [6, 6] => <6, 6>;
@@ -163,16 +173,18 @@ impl Transforms {
     /// Ends the inverse of a run of tiles, from a plane and a line of their outputs on, through the epilogue and into
     /// an area.
     pub fn inverse_into(&self, from: &[u8], planes: Planes, first: [usize; 2], area: &Area<'_>) {
-        let ([images, depth, height, width], [_, _, down, across]) = (area.extent(), area.steps());
-        assert!(self.can_finish(area) && (images, depth) == (1, 1));
+        let [images, depth, height, width] = area.extent();
+        let [_, _, down, across] = area.steps();
+        assert!(self.can_finish(area) && images == 1 && depth == 1);
         let to = Outputs::Sink(area.sink(false));
-        self.inverse_to((from, planes), first, to, [[height, width], [down, across]], area.channels());
+        let target = Target { to, outputs: [height, width], steps: [down, across], channels: area.channels() };
+        self.inverse_to(from, planes, first, target);
     }
 
-    /// The same into a row of sums for each of the outputs, `pitch` words apart.
+    /// Ends the inverse of a run of tiles into a row of sums for each of the outputs, `pitch` words apart.
     pub fn inverse(
         &self,
-        from: (&[u8], Planes),
+        (from, planes): (&[u8], Planes),
         first: [usize; 2],
         outputs: [usize; 2],
         columns: usize,
@@ -180,21 +192,16 @@ impl Transforms {
     ) {
         let steps = [outputs[1] * pitch, pitch];
         assert_holds(whole_words(to, self.cpu.word_bytes), outputs, steps, columns.next_multiple_of(self.cpu.lanes));
-        self.inverse_to(from, first, Outputs::Sums(to.into()), [outputs, steps], columns);
+        let target = Target { to: Outputs::Sums(to.into()), outputs, steps, channels: columns };
+        self.inverse_to(from, planes, first, target);
     }
 
-    fn inverse_to(
-        &self,
-        (from, planes): (&[u8], Planes),
-        first: [usize; 2],
-        to: Outputs<'_>,
-        [outputs, steps]: [[usize; 2]; 2],
-        columns: usize,
-    ) {
+    fn inverse_to(&self, from: &[u8], planes: Planes, first: [usize; 2], target: Target<'_>) {
+        let Target { to, outputs, steps, channels: columns } = target;
         let tile = [self.inverse_lines(), self.outputs[2]];
         let size = self.points[2];
         let division = self.division;
-        let (start, planes) = self.call_planes(from, planes, first, outputs[1].div_ceil(tile[1]), columns);
+        let CallPlanes { start, planes } = self.call_planes(from, planes, first, outputs[1].div_ceil(tile[1]), columns);
         let call = InverseCall { from: from[start..].into(), planes, to, tile, outputs, steps, columns, division };
         // The commonest filter has bodies of its own.
         let three_by_three = tile.map(|outputs| outputs + 2) == [size; 2];
