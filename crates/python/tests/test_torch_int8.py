@@ -138,3 +138,15 @@ def test_layers_are_calibrated_where_a_module_keeps_its_python():
     for _ in range(3):
         assert_agree(small, model, x, 0.05)
     assert repr(small).count(", in int8") == 2
+
+
+def test_layers_stay_in_int8_at_sizes_that_keep_changing():
+    model = Net(lambda m, x: m.linear(F.conv2d(m.a(x.mul_(0.5)), m.b.weight).movedim(1, -1)))
+    inputs = [torch.randn(2, 8, 12, width) for width in range(12, 24)]
+    small = optimize(model, calibration=inputs[:6])
+    layers = set()
+    for x in inputs:
+        assert torch.equal(small(x.clone()), small(x.clone()))
+        assert "Net: 3 layers in 1 call" in repr(small)
+        layers.add(repr(small).count(", in int8"))
+    assert layers in ({2}, {3})

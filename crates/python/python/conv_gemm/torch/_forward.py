@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from ._operators import CONVOLUTIONS
-from ._records import Arguments, Records
+from ._records import Arguments, Records, Unsteady
 from ._replay import THREAD, Settings
 from ._values import Lost, is_transformed, mapped
 from ._watcher import aside, name_of
@@ -98,7 +98,11 @@ class Forward:
             return self.records.run(lambda: self._original(*args, **kwargs), (args, kwargs))
         except Lost as reason:
             self.records.latest, self.records.is_exposed = str(reason), True
-        with THREAD.having("is_intercepting", True), _Interception(self):
+            is_unsteady = THREAD.is_unsteady or isinstance(reason, Unsteady)
+        # A single convolution has no part to move.
+        if isinstance(self._module, _Call):
+            return self._original(*args, **kwargs)
+        with THREAD.having("is_unsteady", is_unsteady), THREAD.having("is_intercepting", True), _Interception(self):
             return self._original(*args, **kwargs)
 
     def _wanting_gradients(self, args: Any, kwargs: Any) -> list[Tensor]:

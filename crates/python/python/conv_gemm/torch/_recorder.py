@@ -30,6 +30,9 @@ _CONVERSIONS = {"to", "type", "float", "double", "half", "bfloat16", "cpu"}
 # The modules of the functions that the readers mean. Methods have none.
 _HOMES = {None, "torch", "torch._tensor", "torch.functional", "torch._C._nn", "torch.nn.functional"}
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+# A follower spends on each question about a size what PyTorch does on so many elements. A few questions do no harm.
+_ELEMENTS_PER_QUESTION = 20_000
+_FREE_QUESTIONS = 32
 
 
 def _storage(tensor: Tensor) -> Any:
@@ -113,6 +116,11 @@ class Recorder(Watcher):
                 if not is_library(frame.f_globals.get("__name__")):
                     self.loss += f", at {frame.f_code.co_filename}:{line}"
                     break
+
+    def is_worth_following(self) -> bool:
+        elements = sum(value.shape.numel() for call in self.calls for value in call.results)
+        is_cheap = self._size_questions <= _FREE_QUESTIONS + elements // _ELEMENTS_PER_QUESTION
+        return self.can_be_followed and (is_cheap or self.settings.needs_records)
 
     def undo(self, inputs: list[Tensor]) -> None:
         """Gives the inputs their values back."""

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ._follower import Follower, Strayed
 from ._old_ranges import adopt
 from ._recorder import Recorder
-from ._replay import Misfit, Record, Settings
+from ._replay import THREAD, Misfit, Record, Settings
 from ._state import Snapshot, State, described
 from ._values import Lost, Value, arrangement, autocast
 
@@ -22,7 +22,15 @@ from ._values import Lost, Value, arrangement, autocast
 _MOST_KINDS = 16
 _MOST_CHANGES = 3
 _KEPT_SIZES = 32
+# A recording costs many calls of PyTorch. After a few that serve only some sizes, a size has to come often to get one.
+_FREE_RECORDINGS = 3
+_CALLS_TO_RECORD = 8
+_COUNTED_SIZES = 128
 _PLAIN_VALUES = (bool, int, float, str, type(None), torch.dtype, torch.device, torch.Size)
+
+
+class Unsteady(Lost):
+    """A record for these sizes would not repay its making."""
 
 
 class Arguments:
@@ -73,6 +81,9 @@ class Records:
         self._module, self._name, self._settings = module, name, settings
         self._state: State | None = None
         self._changes = 0
+        # How many recordings have served only some sizes, and how often each size has gone without a record since.
+        self._sized_recordings = 0
+        self._misses: collections.Counter[Any] = collections.Counter()
         self._process = os.getpid()
         # Whether any code but its own can reach the module's attributes and weights.
         self.is_exposed = bool(name)
@@ -94,6 +105,7 @@ class Records:
                 self._settings.layers.clear()
             elif holds:
                 return state
+        self._sized_recordings = 0
         self._state = state = State(self._module, self._name)
         return state
 
@@ -119,23 +131,39 @@ class Records:
         key = arguments.kind, modes
         if key not in state.kinds and len(state.kinds) >= _MOST_KINDS:
             raise Lost("its arguments keep changing")
-        kind: _Kind = state.kinds.get(key) or state.kinds.setdefault(key, _Kind())
+        kind: _Kind = state.kinds.get(key) or _Kind()
         if kind.loss:
             raise Lost(kind.loss)
         sizes = tuple([(x.shape, x.stride()) for x in inputs])
         record = kind.records.get(sizes) or kind.records.get(None)
+        # The parts of an unsteady module meet new sizes too, so each is recorded only to see if one record serves all.
+        is_passing = THREAD.is_unsteady and self._sized_recordings > 0 and not self._settings.needs_records
+        template = None if is_passing else kind.template
         try:
             if record:
                 result = record.replay(inputs)
                 self.latest, self._changes = record, 0
                 return result
-            if record := kind.template and _followed(*kind.template, forward, state, arguments):
+            if record := template and _followed(*template, forward, state, arguments):
                 return self._replay_first(kind, sizes, record, inputs)
         except (Misfit, RuntimeError, ValueError, IndexError):
             # The model's own Python raises its own error, or recovers. It must not change an input a second time.
             if record and record.changes_inputs:
                 raise
-        return self._record(kind, sizes, forward, state, arguments)
+        if is_passing or not self._is_worth_recording((key, sizes)):
+            # Following in vain costs more than the parts do.
+            kind.template = None
+            raise Unsteady("its sizes keep changing")
+        return self._record(state.kinds.setdefault(key, kind), sizes, forward, state, arguments)
+
+    def _is_worth_recording(self, call: Any) -> bool:
+        """Counts a call that no record serves."""
+        if self._settings.needs_records or self._sized_recordings < _FREE_RECORDINGS:
+            return True
+        if len(self._misses) > _COUNTED_SIZES:
+            self._misses.clear()
+        self._misses[call] += 1
+        return self._misses[call] % _CALLS_TO_RECORD == 0
 
     def _record(self, kind: _Kind, sizes: Any, forward: Callable[[], Any], state: State, arguments: Arguments) -> Any:
         inputs = arguments.tensors
@@ -150,6 +178,7 @@ class Records:
             self._changes += recorder.may_pass
             return result
         is_general = not (recorder.draft.asks_sizes or recorder.originals or None in kind.records)
+        self._sized_recordings += not is_general
         try:
             # A replay gives the first call the bits of all later ones.
             recorder.undo(inputs)
@@ -158,7 +187,7 @@ class Records:
             recorder.undo(inputs)
             kind.loss = str(reason)
             raise Lost(kind.loss) from None
-        if recorder.can_be_followed and not is_general:
+        if not is_general and recorder.is_worth_following():
             kind.template = recorder, record
         return result
 

@@ -41,6 +41,8 @@ class _Thread(threading.local):
 
     watcher: Any = None
     is_intercepting = False
+    # Whether a module runs part by part because its sizes keep changing.
+    is_unsteady = False
     # `None` outside a call. Within one, whether a network has found its input unlike the calibration.
     is_unfamiliar: bool | None = None
 
@@ -73,6 +75,11 @@ class Settings:
     observations: _engine.Observations | None = field(init=False, default=None)
     has_warned: bool = field(init=False, default=False)
     layers: Layers = field(init=False, default_factory=dict)
+
+    @property
+    def needs_records(self) -> bool:
+        """Part by part, linear layers and a module's own convolutions would leave int8."""
+        return bool(self.calibration or self.observations)
 
 
 class _Port(NamedTuple):
