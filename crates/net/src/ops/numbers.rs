@@ -2,7 +2,7 @@
 
 use bytemuck::Pod;
 use conv_gemm::{Activation, bf16, f16};
-use conv_pack::cpu::{Cpu, Routine, Simd};
+use conv_pack::cpu::Cpu;
 
 /// A type that is computed in: f32 or f64.
 pub trait Real: conv_pack::cpu::Real + num_traits::Float + Stored<Self> {
@@ -77,19 +77,7 @@ pub fn clamped<R: Real>(value: R, low: R, high: R) -> R {
 /// `#[inline(always)]`.
 #[inline(always)]
 pub fn vectorized<T>(body: impl FnOnce() -> T) -> T {
-    struct Body<F>(F);
-
-    impl<T, F: FnOnce() -> T> Routine for Body<F> {
-        type Real = f32;
-        type Output = T;
-        const ADDS_PRODUCTS: bool = false;
-
-        #[inline(always)]
-        fn run<S: Simd<Real = f32>>(self, _: S) -> T {
-            (self.0)()
-        }
-    }
-    Cpu::best().run(Body(body))
+    Cpu::best().vectorized(body)
 }
 
 /// Evaluates `$body` for blocks that cover `0..$channels`, with `$first` as a block's first channel and the constant

@@ -186,6 +186,26 @@ impl Cpu {
         if self.role == Role::Fastest { self.lanes } else { FEWEST_BYTES / self.word_bytes }
     }
 
+    /// Runs plain loops, which the compiler then vectorises with this CPU's vectors. The closure, and all that it calls in a
+    /// loop, must be `#[inline(always)]`. It should be `move` too, or each store could change what it has borrowed.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn vectorized<R>(self, loops: impl FnOnce() -> R) -> R {
+        struct Loops<F>(F);
+
+        impl<R, F: FnOnce() -> R> Routine for Loops<F> {
+            type Real = f32;
+            type Output = R;
+            const ADDS_PRODUCTS: bool = false;
+
+            #[inline(always)]
+            fn run<S: Simd>(self, _: S) -> R {
+                self.0()
+            }
+        }
+        self.with_words::<f32>().run(Loops(loops))
+    }
+
     /// Runs a routine on this CPU's [base](Native::Base) vectors.
     #[inline(always)]
     pub fn run<R: Routine>(self, routine: R) -> R::Output {

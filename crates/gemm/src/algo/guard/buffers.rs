@@ -1,6 +1,6 @@
 //! The scratch of a survey.
 
-use super::vectorized::SLACK;
+use super::sliding::SLACK;
 use crate::exec::scratch::Scratch;
 use crate::exec::tiling::Tiling;
 use crate::kernel::levels::Level;

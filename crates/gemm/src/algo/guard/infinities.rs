@@ -11,7 +11,7 @@ use conv_pack::{Rows, Span, Tensor};
 
 use super::buffers::{SCANNED, SurveyBuffers};
 use super::labels::{INFINITE, Labels};
-use super::vectorized::{SLACK, doublings, slide, vectorized};
+use super::sliding::{SLACK, doublings, slide};
 use crate::exec::input::COPY_FITS;
 use crate::exec::output::Output;
 use crate::exec::tiling::{TileRun, Tiling};
@@ -207,8 +207,7 @@ impl Infinities<'_> {
                         listed[1][index] = may_be_positive * NEGATIVE + may_be_negative * POSITIVE;
                     }
                     let last_tap = [at_z, at_y, at_x + count - 1];
-                    vectorized(
-                        self.problem.cpu,
+                    self.problem.cpu.vectorized(
                         #[inline(always)]
                         || {
                             for run in runs {

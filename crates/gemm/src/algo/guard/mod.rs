@@ -21,8 +21,8 @@ mod passes;
 mod plain;
 mod probe;
 mod product;
+mod sliding;
 mod survey;
-mod vectorized;
 
 use std::ops::Range;
 use std::sync::Arc;

@@ -9,7 +9,6 @@ use bytemuck::Zeroable;
 use conv_pack::cpu::Cpu;
 
 use super::labels::{GAP, INFINITE, MAX_PASSES, PLAIN, Verdict, ZERO};
-use super::vectorized::vectorized;
 use crate::kernel::levels::{Level, Scale};
 
 /// A wide pass serves windows that lie this many octaves further below its largest input.
@@ -70,8 +69,7 @@ impl Passes {
         let mut highest = windows[0].wrapping_sub(end);
         // Counts of 16 bits fill the vectors as the levels do.
         for (earlier, windows) in windows.chunks(u16::MAX.into()).zip(windows[1..].chunks(u16::MAX.into())) {
-            let chunk = vectorized(
-                self.cpu,
+            let chunk = self.cpu.vectorized(
                 #[inline(always)]
                 move || {
                     let mut count = 0_u16;
@@ -197,8 +195,7 @@ impl Passes {
     /// Gives the first pass all windows from `floor` on, and plain sums those below. Masks keep the loop free of branches.
     fn label_first(&self, windows: &[Level], floor: Level, infinite_label: u8, labels: &mut [u8]) {
         let infinite = self.scale.infinite;
-        vectorized(
-            self.cpu,
+        self.cpu.vectorized(
             #[inline(always)]
             move || {
                 for (label, &window) in labels.iter_mut().zip(windows) {
@@ -213,8 +210,7 @@ impl Passes {
     }
 
     fn relabel(&self, windows: &[Level], Range { start, end }: Range<Level>, pass: u8, labels: &mut [u8]) {
-        vectorized(
-            self.cpu,
+        self.cpu.vectorized(
             #[inline(always)]
             move || {
                 for (label, &window) in labels.iter_mut().zip(windows) {

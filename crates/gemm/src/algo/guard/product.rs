@@ -20,7 +20,7 @@ use crate::kernel::finish::Sums;
 use crate::kernel::product::{NextPanels, Pass, RowTable, Segment, Start};
 use crate::layer::cancel::Cancel;
 use crate::layer::check::Part;
-use crate::layer::problem::{PIECE_TERMS, Problem};
+use crate::layer::problem::{PARTIAL_SUM_TERMS, Problem};
 
 /// The most boxes of a batch, and the memory for their windows and for their sums.
 pub const MAX_BOXES: usize = 48;
@@ -175,7 +175,7 @@ impl PlainProduct {
         let panel_end = job.columns.end.next_multiple_of(matrices.width()).min(problem.filters);
         let columns = self.panel_start(job.columns.start)..panel_end;
         let panels = matrices.view(job.group, &columns, NextPanels { matrix: job.group, column: 0, depth: 0..0 });
-        let taps_together = if problem.has_long_sums() { PIECE_TERMS } else { TERMS } / self.channels;
+        let taps_together = if problem.has_long_sums() { PARTIAL_SUM_TERMS } else { TERMS } / self.channels;
         let mut start = Start::Zero;
         for piece in 0..tiling.pieces() {
             if problem.has_long_sums() && job.cancel.is_cancelled() {

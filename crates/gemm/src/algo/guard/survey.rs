@@ -5,7 +5,7 @@ use conv_pack::{Span, Tensor};
 
 use super::buffers::{SCANNED, SurveyBuffers};
 use super::labels::Verdict;
-use super::vectorized::{SLACK, doublings, slide, vectorized};
+use super::sliding::{SLACK, doublings, slide};
 use super::{Guard, GuardBuffers};
 use crate::exec::input::{Reader, Window};
 use crate::exec::output_box::parts;
@@ -42,8 +42,7 @@ impl Guard {
             let points = &mut **points;
             let windows = &mut *windows;
             let taps = [0, 1, 2].map(|axis| self.tiling.along()[axis].taps(piece[axis]).len());
-            let [all, finite] = vectorized(
-                self.problem.cpu,
+            let [all, finite] = self.problem.cpu.vectorized(
                 #[inline(always)]
                 move || {
                     // Less the level of infinity, the finite ones wrap around to the top. The slack has some.
@@ -133,8 +132,7 @@ impl Guard {
     ) {
         let values: &[T] = bytemuck::cast_slice(window.data);
         let [_, _, down, across] = window.steps.map(|bytes| bytes / size_of::<T>());
-        vectorized(
-            self.problem.cpu,
+        self.problem.cpu.vectorized(
             #[inline(always)]
             move || {
                 for line in 0..lines {

@@ -1,25 +1,4 @@
-//! Plain loops, which the compiler vectorises with the CPU's own vectors once they are inlined here.
-
-use conv_pack::cpu::{Cpu, Routine, Simd};
-
-struct Vectorized<F>(F);
-
-impl<R, F: FnOnce() -> R> Routine for Vectorized<F> {
-    type Real = f32;
-    type Output = R;
-    const ADDS_PRODUCTS: bool = false;
-
-    #[inline(always)]
-    fn run<S: Simd>(self, _: S) -> R {
-        self.0()
-    }
-}
-
-/// The closure must be `#[inline(always)]`. It should be `move` too, or each store could change what it has borrowed.
-#[inline(always)]
-pub fn vectorized<R>(cpu: Cpu, loops: impl FnOnce() -> R) -> R {
-    cpu.with_words::<f32>().run(Vectorized(loops))
-}
+//! The largest value, or any other join, under a sliding window, in loops that the compiler can vectorise.
 
 /// The values that slide together. As many zeros must follow the last.
 pub const SLACK: usize = 32;
