@@ -21,7 +21,7 @@ const CPUS: [(&str, &str, &[&str]); 2] = [
 ];
 /// Emulated floats are a hundred times slower, so few random cases run, and no test of large layers.
 const CASES_PERCENT: &str = "4";
-const TOO_SLOW: [&str; 20] = [
+const TOO_SLOW: [&str; 22] = [
     "largest_tiles",
     "fetched_ahead",
     "awkward_shapes",
@@ -42,6 +42,8 @@ const TOO_SLOW: [&str; 20] = [
     "a_quiet_patch",
     "worst_for_its_bound",
     "packings_make_room",
+    "cores::",
+    "left_in_any_stage",
 ];
 
 /// `None` where the tools do not exist.

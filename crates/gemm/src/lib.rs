@@ -41,6 +41,8 @@ pub use api::region::Region;
 pub use api::run::Run;
 pub use conv_pack::{Element, Error, Isa, Layout, Matrix, MatrixMut, Padding, PaddingMode, PerAxis, Result};
 pub use exec::pool::Pool;
+#[doc(hidden)]
+pub use exec::simulation::Simulated;
 pub use exec::stretches::{Stretch, Work};
 pub use exec::workspace::Workspace;
 pub use half::{bf16, f16};

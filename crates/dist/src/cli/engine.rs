@@ -5,7 +5,9 @@ use std::ops::{DerefMut, Range};
 use std::time::Instant;
 
 use anyhow::Result;
-use conv_gemm::{Conv, Element, Isa, Matrix, MatrixMut, PackedMatrix, Plan, Precision, Run, Workspace, bf16, f16};
+use conv_gemm::{
+    Conv, Element, Isa, Matrix, MatrixMut, PackedMatrix, Plan, Precision, Run, Simulated, Workspace, bf16, f16,
+};
 
 #[cfg(feature = "mpi")]
 use super::ranks::Ranks;
@@ -18,6 +20,8 @@ pub struct Timing {
     pub total: f64,
     /// The part of it that the busiest rank did not compute.
     pub waiting: f64,
+    /// What a simulation found out. `total` is then the simulated time.
+    pub simulated: Option<Simulated>,
 }
 
 /// The operands of one run.
@@ -157,6 +161,16 @@ impl Engine {
         }
     }
 
+    /// Has the jobs until the next `reset` simulate so many cores.
+    pub fn simulate(&self, cores: usize) -> Result<()> {
+        match self {
+            Self::Alone(workspace) => drop(workspace.replace(Workspace::simulating(cores))),
+            #[cfg(feature = "mpi")]
+            Self::Sharded(_) => anyhow::bail!("--simulate is for a single process; start it without a launcher"),
+        }
+        Ok(())
+    }
+
     /// Frees what earlier jobs held. They must not run again.
     pub fn reset(&self) -> Result<()> {
         match self {
@@ -218,7 +232,9 @@ fn timed(workspace: &RefCell<Workspace>, call: impl FnOnce(&mut Workspace) -> co
     let workspace = &mut workspace.borrow_mut();
     let start = Instant::now();
     call(workspace)?;
-    Ok(Timing { total: start.elapsed().as_secs_f64(), waiting: 0.0 })
+    let seconds = start.elapsed().as_secs_f64();
+    let simulated = workspace.take_simulated();
+    Ok(Timing { total: seconds - simulated.map_or(0.0, |run| run.saved_seconds), waiting: 0.0, simulated })
 }
 
 impl<'e, X: Element, Y: Element> Job<'e, X, Y> {

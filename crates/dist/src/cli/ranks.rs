@@ -179,7 +179,8 @@ fn between_barriers(cluster: &Cluster, run: impl FnOnce() -> Result<(), Error>) 
     run()?;
     cluster.channel.communicator.barrier();
     let total = start.elapsed();
-    Ok(Timing { total: total.as_secs_f64(), waiting: total.saturating_sub(cluster.compute_time()).as_secs_f64() })
+    let waiting = total.saturating_sub(cluster.compute_time());
+    Ok(Timing { total: total.as_secs_f64(), waiting: waiting.as_secs_f64(), simulated: None })
 }
 
 /// The root's hold on the ranks.

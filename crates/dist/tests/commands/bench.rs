@@ -144,3 +144,16 @@ fn the_fast_precision_is_validated_and_needs_floats_of_up_to_32_bits() {
         assert_refused(&bench(other), 2, "--precision fast");
     }
 }
+
+#[test]
+fn a_simulation_is_validated_and_tells_how_often_the_weights_are_read() {
+    for row in json_rows(bench("--suite suite.txt -n 2 -v --json --simulate 64")) {
+        assert!(row["valid"] == true && row["threads"] == 64 && row["weight_reads"].as_f64() >= Some(1.0), "{row}");
+    }
+    let report = succeeded(bench("--gemm 300 200 100 -v -n 3 --simulate 16"));
+    for words in ["Simulated cores: 16", "Weights read: ", "Result: VALID"] {
+        assert!(report.contains(words), "{report}");
+    }
+    assert_refused(&bench("--simulate 0"), 2, "--simulate");
+    assert_refused(&bench("--simulate 4 --threads 2"), 2, "cannot be used with");
+}

@@ -13,7 +13,7 @@ use crate::layer::cancel::Cancel;
 use crate::layer::check::Part;
 
 /// Fewer packed weights than this are not worth starting a thread.
-const WEIGHTS_PER_THREAD: usize = 1 << 17;
+pub const WEIGHTS_PER_THREAD: usize = 1 << 17;
 /// Packing needs little stack, and a cap on memory counts all of it.
 const STACK_BYTES: usize = 256 << 10;
 
@@ -101,7 +101,12 @@ impl ScaledMatrices<'_> {
 
 /// Does the jobs on threads that it starts itself. A rayon pool would run the caller's other tasks meanwhile, and one
 /// of them may wait for a lock that the caller holds around planning.
-fn share_out<T>(jobs: impl Iterator<Item = T> + Send, most_threads: usize, cancel: &Cancel, work: impl Fn(T) + Sync) {
+pub fn share_out<T>(
+    jobs: impl Iterator<Item = T> + Send,
+    most_threads: usize,
+    cancel: &Cancel,
+    work: impl Fn(T) + Sync,
+) {
     let jobs = Mutex::new(jobs);
     on_threads(most_threads, &|| {
         std::iter::from_fn(|| jobs.lock().ok()?.next()).take_while(|_| !cancel.is_cancelled()).for_each(&work)

@@ -10,6 +10,7 @@ use super::gaps::Gaps;
 use super::input::Input;
 use super::scratch::Scratch;
 use super::split::Split;
+use super::stages::{LEAST_SHARED_CYCLES, POOLED_BYTES, Sharing, Staged, Stages};
 use super::tiling::{Side, Tiling};
 use super::workspace::Workspace;
 use crate::kernel::finish::Epilogue;
@@ -41,6 +42,11 @@ pub trait Runner: Debug + Send + Sync {
 
     /// Does some of those tasks, and writes each of their outputs once. It may leave a task that is cancelled.
     fn run(&self, input: &Input<'_>, scratch: &mut Scratch<'_>, tasks: &mut dyn Iterator<Item = Task<'_>>);
+
+    /// Its way to let threads share a block, if it has one.
+    fn staged(&self) -> Option<&dyn Staged> {
+        None
+    }
 }
 
 /// The tensors of one run, each from the layer's first channel on.
@@ -139,27 +145,107 @@ impl Schedule {
 
     /// The scratch of all threads of the current pool.
     pub fn workspace_bytes(&self) -> usize {
-        self.scratch_bytes.saturating_mul(rayon::current_num_threads())
+        let threads = rayon::current_num_threads();
+        let may_share = threads > 1 && self.runners.iter().any(|runner| runner.staged().is_some());
+        threads.saturating_mul(if may_share { self.pooled_bytes() } else { self.scratch_bytes })
+    }
+
+    /// The most memory for each thread, if they share blocks.
+    fn pooled_bytes(&self) -> usize {
+        self.scratch_bytes.max(POOLED_BYTES)
     }
 
     pub fn run(&self, epilogue: &Epilogue, tensors: Tensors<'_>, workspace: &mut Workspace) -> Result<()> {
         let any = self.runners.first().map(|runner| runner.problem()).or(self.gaps.as_ref().map(|gaps| &gaps.whole));
-        let (batch, input) = (tensors.batch, tensors.input);
+        let Tensors { batch, input, .. } = tensors;
         let whole = tensors.into_area(any.expect("the layer has outputs"), epilogue);
-        let threads = workspace.threads_for(batch as f64 * self.cycles);
-        let (mut team, splits) = workspace.team(threads, self.scratch_bytes)?;
-        splits.clear();
-        splits.extend(self.runners.iter().map(|runner| runner.split(batch, threads.div_ceil(self.runners.len()))));
-        self.problems.spread(&whole, splits, &mut team, &|index, memory, tasks| {
-            self.runners[index].run(&input, &mut Scratch::new(memory), tasks)
-        });
+        let run = LayerRun { batch, input, whole, threads: workspace.threads_for(batch as f64 * self.cycles) };
+        let mut splits = std::mem::take(&mut workspace.splits);
+        let outcome = self.run_parts(&run, &mut splits, workspace);
+        workspace.splits = splits;
+        outcome?;
         if let Some(gaps) = &self.gaps {
-            spread_one(&gaps.whole, &whole, gaps.split(batch), &mut team, &|_, _, tasks| {
+            let team = &mut workspace.team(run.threads, 0)?;
+            spread_one(&gaps.whole, &run.whole, gaps.split(batch), team, &|_, _, tasks| {
                 tasks.for_each(|task| gaps.fill(&task))
             });
         }
-        team.cancel.check()
+        workspace.cancel().check()
     }
+
+    /// The runners whose blocks are shared go first, one by one. The others then divide the threads among them.
+    fn run_parts(&self, run: &LayerRun<'_>, splits: &mut Vec<Split>, workspace: &mut Workspace) -> Result<()> {
+        splits.clear();
+        for (index, runner) in self.runners.iter().enumerate() {
+            let split = runner.split(run.batch, run.threads.div_ceil(self.runners.len()));
+            match self.sharing(&**runner, &split, run, workspace) {
+                Some((staged, sharing)) => {
+                    self.share(index, staged, &sharing, run, workspace)?;
+                    splits.push(split.emptied());
+                }
+                None => splits.push(split),
+            }
+        }
+        if splits.iter().all(|split| split.len() == 0) {
+            return Ok(());
+        }
+        let mut team = workspace.team(run.threads, self.scratch_bytes)?;
+        let weights_read = splits.iter().zip(&self.runners).map(|(split, it)| split.blocks() * it.weight_bytes());
+        team.note_weights_read(|| weights_read.sum());
+        let input = &run.input;
+        self.problems.spread(&run.whole, splits, &mut team, &|index, memory, tasks| {
+            self.runners[index].run(input, &mut Scratch::new(memory), tasks)
+        });
+        Ok(())
+    }
+
+    /// How the threads share a runner's blocks, if that is quicker than these tasks.
+    fn sharing<'a>(
+        &self,
+        runner: &'a dyn Runner,
+        tasks: &Split,
+        run: &LayerRun<'_>,
+        workspace: &Workspace,
+    ) -> Option<(&'a dyn Staged, Sharing)> {
+        let runners = self.runners.len();
+        let cycles = run.batch as f64 * self.cycles / runners as f64;
+        let may_gain = cycles > LEAST_SHARED_CYCLES || workspace.always_shares;
+        let staged = runner.staged().filter(|_| run.threads > 1 && may_gain)?;
+        let sharing = staged.sharing(run.batch, workspace.sharers(run.threads, self.pooled_bytes()))?;
+        // With tasks of their own, all runners go at once, each on its part of the threads.
+        let threads = run.threads.div_ceil(runners);
+        let mut overheads = staged.overheads();
+        if runner.split(run.batch, 1).blocks() >= threads {
+            // A full block is large enough to hide the reading of its weights.
+            overheads.weight_rows = 0.0;
+        }
+        let is_quicker = sharing.work(overheads, cycles) < tasks.longest_work(threads, overheads) / runners as f64;
+        (is_quicker || workspace.always_shares).then_some((staged, sharing))
+    }
+
+    fn share(
+        &self,
+        index: usize,
+        staged: &dyn Staged,
+        sharing: &Sharing,
+        run: &LayerRun<'_>,
+        workspace: &mut Workspace,
+    ) -> Result<()> {
+        let (mut team, memory) = workspace.team_with_block(run.threads, sharing.own_bytes, sharing.block_bytes)?;
+        for block in self.problems.tasks(index, &run.whole, &sharing.blocks, team.cancel) {
+            let mut stages = Stages { team: &mut team, block, threads: sharing.threads };
+            staged.run_shared(&run.input, sharing, memory, &mut stages);
+        }
+        Ok(())
+    }
+}
+
+/// What all parts of one run have in common.
+struct LayerRun<'a> {
+    batch: usize,
+    input: Input<'a>,
+    whole: Area<'a>,
+    threads: usize,
 }
 
 /// Runs a layer of one part, without the allocations of a [`Schedule`].
@@ -173,7 +259,8 @@ pub fn run_one(
     let (threads, input) = (workspace.threads_for(cycles), tensors.input);
     let split = runner.split(tensors.batch, threads);
     let whole = tensors.into_area(runner.problem(), epilogue);
-    let (mut team, _) = workspace.team(threads, runner.scratch_bytes())?;
+    let mut team = workspace.team(threads, runner.scratch_bytes())?;
+    team.note_weights_read(|| split.blocks() * runner.weight_bytes());
     spread_one(runner.problem(), &whole, split, &mut team, &|_, memory, tasks| {
         runner.run(&input, &mut Scratch::new(memory), tasks)
     });

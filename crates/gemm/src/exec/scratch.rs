@@ -3,7 +3,7 @@
 use bytemuck::Pod;
 use conv_pack::cpu::LINE;
 
-/// Memory with any contents, handed out in pieces that start on cache lines.
+/// Memory with any contents, handed out in buffers that start on cache lines.
 ///
 /// An algorithm lays its buffers out in one function, which also [measures](Self::measure) them.
 pub struct Scratch<'a> {
@@ -18,7 +18,7 @@ impl<'a> Scratch<'a> {
         Scratch { memory: Some(memory), taken: 0 }
     }
 
-    /// The bytes that `lay_out` takes. The pieces that it gets meanwhile are empty.
+    /// The bytes that `lay_out` takes. The buffers that it gets meanwhile are empty.
     pub fn measure<T>(lay_out: impl FnOnce(&mut Scratch<'a>) -> T) -> usize {
         let mut scratch = Scratch { memory: None, taken: 0 };
         lay_out(&mut scratch);
@@ -31,6 +31,11 @@ impl<'a> Scratch<'a> {
         self.taken = self.taken.saturating_add(lines);
         let Some(memory) = &mut self.memory else { return &mut [] };
         bytemuck::cast_slice_mut(&mut memory.split_off_mut(..lines).expect("the scratch was measured")[..bytes])
+    }
+
+    /// All that has not been taken yet.
+    pub fn rest(&mut self) -> &'a mut [u8] {
+        self.memory.take().unwrap_or_default()
     }
 }
 

@@ -6,6 +6,9 @@ use super::output_box::OutputBox;
 use super::tiling::Tiling;
 use crate::kernel::bounds::part;
 
+/// Doubling the tasks adds about this share to the time.
+const TASK_COST: f64 = 0.08;
+
 /// The tasks of a run: each block, for each group, for each part of the group's columns.
 #[derive(Clone, Copy, Debug)]
 pub struct Split {
@@ -25,7 +28,7 @@ pub struct Split {
 #[derive(Clone, Copy, Debug)]
 pub struct Columns {
     pub groups: usize,
-    /// Those of one group.
+    /// The columns of one group.
     pub count: usize,
     /// A task has at most `panels` times `width` of them, from a multiple of `width` on.
     pub width: usize,
@@ -43,6 +46,25 @@ pub struct Cuts {
     pub few_rows: usize,
     /// A task with this many columns for each unit is cut between its columns.
     pub columns_per_row: usize,
+}
+
+/// What a task of a transform costs besides its products, which are one for each tile and column.
+#[derive(Clone, Copy, Debug)]
+pub struct Overheads {
+    /// Transforming a unit's inputs takes as long as this many of its columns.
+    pub input_columns: f64,
+    /// Reading the weights takes as long as multiplying them by this many units. The two overlap.
+    pub weight_rows: f64,
+}
+
+impl Overheads {
+    /// For a product on packed weights of this size, with so many operands in a word and so many rows for each unit.
+    pub fn of_panels(weight_bytes: usize, operands: usize, unit_rows: usize) -> Overheads {
+        /// Weights of this size stay in a core's own cache. Larger ones come through what all cores share.
+        const NEAR_BYTES: usize = 1 << 20;
+        let weight_rows = if weight_bytes <= NEAR_BYTES { 3.0 } else { 20.0 };
+        Overheads { input_columns: 24.0 * operands as f64, weight_rows: weight_rows / unit_rows as f64 }
+    }
 }
 
 impl Split {
@@ -69,8 +91,18 @@ impl Split {
         }
     }
 
+    /// The same split without any task.
+    pub(super) fn emptied(self) -> Split {
+        Split { parts: [0; 4], ..self }
+    }
+
     pub(super) fn len(&self) -> usize {
-        self.parts.iter().product::<usize>() * self.columns.groups * self.column_parts
+        self.blocks() * self.columns.groups * self.column_parts
+    }
+
+    /// The blocks of one group. Each reads all the group's weights.
+    pub(super) fn blocks(&self) -> usize {
+        self.parts.iter().product()
     }
 
     /// The block, the group and the columns of a task. Consecutive tasks share their block.
@@ -95,25 +127,65 @@ impl Split {
     }
 
     /// The units of the largest block.
-    fn rows(&self) -> usize {
+    pub fn rows(&self) -> usize {
         (0..4).map(|axis| self.size[axis].div_ceil(self.parts[axis])).product()
     }
 
-    /// Cuts further until the threads end together.
-    pub fn balanced(mut self, threads: usize, cuts: Cuts) -> Split {
-        let (panels, least_parts) = (self.columns.count.div_ceil(self.columns.width), self.column_parts);
-        let is_even = |split: &Split| {
-            threads == 1 || split.len() >= cuts.tasks_each * threads && split.imbalance(threads) <= cuts.tolerance
+    /// The columns of the widest task.
+    pub fn widest(&self) -> usize {
+        let Columns { count, width, .. } = self.columns;
+        count.min(count.div_ceil(width).div_ceil(self.column_parts) * width)
+    }
+
+    /// The work of the thread that ends last, in products of a unit by a column.
+    pub(super) fn longest_work(&self, threads: usize, overheads: Overheads) -> f64 {
+        let work = |rows: f64, columns: f64| {
+            (rows * rows + overheads.weight_rows.powi(2)).sqrt() * (columns + overheads.input_columns)
         };
+        let mean_rows = self.size.iter().product::<usize>() as f64 / self.blocks() as f64;
+        let mean = work(mean_rows, self.columns.count as f64 / self.column_parts as f64);
+        let largest = work(self.rows() as f64, self.widest() as f64);
+        // Threads that run out take over from the others, so only one task's excess counts.
+        self.len().div_ceil(threads).saturating_sub(1) as f64 * mean + largest
+    }
+
+    /// Cuts further until the threads end together. If that would take too many tasks, it takes the cut under which they end
+    /// soonest.
+    pub fn balanced(mut self, threads: usize, cuts: Cuts) -> Split {
+        if threads == 1 || self.len() == 0 {
+            return self;
+        }
+        let panels = self.columns.count.div_ceil(self.columns.width);
+        let least_parts = self.column_parts;
+        let least_tasks = self.len().max(cuts.tasks_each * threads);
+        let is_even =
+            |split: &Split| split.len() >= cuts.tasks_each * threads && split.imbalance(threads) <= cuts.tolerance;
+        let mut best = self;
+        let mut least_loss = f64::INFINITY;
         while !is_even(&self) {
-            let (rows, columns) = (self.rows(), panels / self.column_parts * self.columns.width);
+            let tasks = self.len();
+            let cutting = TASK_COST * (tasks as f64 / least_tasks as f64 - 1.0).max(0.0);
+            let loss = self.imbalance(threads) + cutting;
+            if loss < least_loss {
+                best = self;
+                least_loss = loss;
+            }
+            // Only a multiple of the threads can be even. Small steps towards it let the rows and the columns take turns.
+            let more = |parts: usize| {
+                let even = (tasks + 1).next_multiple_of(threads) / (tasks / parts);
+                even.min(parts + parts / 2).max(parts + 1)
+            };
+            let rows = self.rows();
+            let columns = panels / self.column_parts * self.columns.width;
             let small = rows <= cuts.few_rows;
-            if self.column_parts < panels && (small || columns >= rows.saturating_mul(cuts.columns_per_row)) {
-                self.column_parts += 1;
+            if cutting >= least_loss {
+                return best;
+            } else if self.column_parts < panels && (small || columns >= rows.saturating_mul(cuts.columns_per_row)) {
+                self.column_parts = more(self.column_parts).min(panels);
             } else if let Some(axis) = (0..4).find(|&axis| !small && self.parts[axis] < self.size[axis]) {
-                self.parts[axis] += 1;
+                self.parts[axis] = more(self.parts[axis]).min(self.size[axis]);
             } else {
-                break;
+                return best;
             }
         }
         // A cut between the rows may have made those between the columns needless.
@@ -125,11 +197,8 @@ impl Split {
 
     /// How much longer than with a perfect split the last thread may take.
     fn imbalance(&self, threads: usize) -> f64 {
-        let (tasks, Columns { groups, count, width, .. }) = (self.len(), self.columns);
-        let columns = count.min(count.div_ceil(width).div_ceil(self.column_parts) * width);
-        let all = self.size.iter().product::<usize>() as f64 * (groups * count) as f64;
-        let largest = (self.rows() * columns) as f64 * tasks as f64 / all;
-        // Threads that run out take over from the others, so only one task's excess counts.
-        (tasks.div_ceil(threads) as f64 + largest - 1.0) * threads as f64 / tasks as f64 - 1.0
+        let none = Overheads { input_columns: 0.0, weight_rows: 0.0 };
+        let all = self.size.iter().product::<usize>() as f64 * (self.columns.groups * self.columns.count) as f64;
+        self.longest_work(threads, none) * threads as f64 / all - 1.0
     }
 }

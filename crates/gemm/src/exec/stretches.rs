@@ -1,12 +1,10 @@
 //! Lends the threads of a workspace to work that is no layer, by dividing its output into stretches.
-#![allow(unsafe_code)]
 
 use std::ops::Range;
 
 use conv_pack::{Result, ensure};
 
 use super::workspace::Workspace;
-use crate::kernel::bounds::part;
 
 /// A thread starts with this many tasks, so that others can take some over.
 const TASKS_PER_THREAD: usize = 4;
@@ -46,12 +44,6 @@ pub struct Stretch<'a> {
     pub scratch: &'a mut [u8],
 }
 
-/// The start of an output that the threads divide.
-struct Start(*mut u8);
-
-// SAFETY: each thread reaches through it only the units of its own tasks.
-unsafe impl Sync for Start {}
-
 impl Workspace {
     /// Divides `output` into stretches of whole units, and calls `task` once for each, on as many threads as the work
     /// is worth. A thread gets the same share of an image as in a layer, and so tends to find it in its cache.
@@ -73,20 +65,12 @@ impl Workspace {
         let Work { unit_bytes, cycles, scratch_bytes } = work;
         let bytes = output.len();
         ensure!(unit_bytes > 0 && bytes.is_multiple_of(unit_bytes), "{bytes} bytes are no whole units of {unit_bytes}");
-        let units = bytes / unit_bytes;
         let threads = self.threads_for(cycles);
         let for_balance = if threads > 1 { threads.saturating_mul(TASKS_PER_THREAD) } else { 1 };
-        let tasks = for_balance.max((cycles / MOST_CYCLES) as usize).min(units);
-        let start = &Start(output.as_mut_ptr());
-        let (mut team, _) = self.team(threads, scratch_bytes)?;
-        team.spread(tasks, &|scratch, numbers| {
-            for units in numbers.map(|number| part(units, tasks, number)) {
-                // SAFETY: the parts lie in `output` and do not overlap, and the team hands out each number once.
-                let output = unsafe {
-                    std::slice::from_raw_parts_mut(start.0.add(units.start * unit_bytes), units.len() * unit_bytes)
-                };
-                task(Stretch { units, output, scratch });
-            }
+        let tasks = for_balance.max((cycles / MOST_CYCLES) as usize);
+        let mut team = self.team(threads, scratch_bytes)?;
+        team.divide(output, unit_bytes, tasks, &|scratch, own| {
+            own.for_each(|units| task(Stretch { units: units.numbers, output: units.bytes, scratch }))
         });
         team.cancel.check()
     }

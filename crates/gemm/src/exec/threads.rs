@@ -1,127 +1,140 @@
 //! Spreads numbered tasks over the threads of a pool, without allocating. It trusts the pool with nothing: each task is
 //! done exactly once, however often an index is called, unless the run is cancelled.
+#![allow(unsafe_code)]
 
 use std::any::Any;
+use std::marker::PhantomData;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
 
-use conv_pack::Buffer;
+use conv_pack::cpu::LINE;
 
 use super::pool::Pool;
-use crate::kernel::bounds::part;
+use super::shares::{Share, Tasks, ThreadWork};
+use super::simulation::Simulation;
 use crate::layer::cancel::Cancel;
 
-/// The consecutive tasks that one thread starts with. It takes them from the front, so that it meets the same data on
-/// every run; threads that have run out take them from the back.
-#[derive(Debug, Default)]
-struct Share {
-    tasks: Range<usize>,
-    claimed: AtomicUsize,
-    begun: AtomicUsize,
-    stolen: AtomicUsize,
-}
-
-impl Share {
-    fn has_tasks(&self) -> bool {
-        self.claimed.load(Relaxed) < self.tasks.len()
-    }
-
-    /// Looking first leaves the cache line of an empty share to all who read it.
-    fn claim(&self) -> bool {
-        self.has_tasks() && self.claimed.fetch_add(1, Relaxed) < self.tasks.len()
-    }
-}
-
-/// What only the thread in a seat touches.
-#[derive(Debug, Default)]
-pub struct Belongings {
-    pub memory: Buffer,
-    panic: Option<Box<dyn Any + Send>>,
-}
-
-/// The place of one thread in a run.
+/// The place of one thread in a run. Whoever holds its lock may use its scratch, and leaves a panic there.
 #[derive(Debug, Default)]
 #[repr(align(128))]
-pub struct Seat {
-    share: Share,
-    belongings: Mutex<Belongings>,
+pub struct Seat(Mutex<Option<Box<dyn Any + Send>>>);
+
+/// Memory of which each thread takes other parts.
+struct Divided<'a> {
+    start: *mut u8,
+    len: usize,
+    lifetime: PhantomData<&'a mut [u8]>,
 }
 
-impl Seat {
-    pub fn belongings(&mut self) -> &mut Belongings {
-        self.belongings.get_mut().unwrap_or_else(PoisonError::into_inner)
+// SAFETY: the memory is reached only through `part`, whose callers keep the threads apart.
+unsafe impl Sync for Divided<'_> {}
+
+impl<'a> Divided<'a> {
+    fn new(memory: &'a mut [u8]) -> Divided<'a> {
+        Divided { start: memory.as_mut_ptr(), len: memory.len(), lifetime: PhantomData }
     }
 
-    pub fn bytes(&self) -> usize {
-        self.belongings.lock().map_or(0, |own| own.memory.bytes())
-    }
-}
-
-/// The tasks that fall to one thread. Every task comes out of exactly one of these.
-pub struct Tasks<'a> {
-    seats: &'a [Seat],
-    thread: usize,
-    emptied: usize,
-    cancel: &'a Cancel,
-}
-
-impl Iterator for Tasks<'_> {
-    type Item = usize;
-
-    fn next(&mut self) -> Option<usize> {
-        if self.cancel.is_cancelled() {
-            return None;
-        }
-        while self.emptied < self.seats.len() {
-            let share = &self.seats[(self.thread + self.emptied) % self.seats.len()].share;
-            if !share.claim() {
-                self.emptied += 1;
-            } else if self.emptied == 0 {
-                return Some(share.tasks.start + share.begun.fetch_add(1, Relaxed));
-            } else {
-                return Some(share.tasks.end - 1 - share.stolen.fetch_add(1, Relaxed));
-            }
-        }
-        None
+    /// # Safety
+    /// No other part that is in use has any of these bytes.
+    unsafe fn part(&self, first: usize, len: usize) -> &'a mut [u8] {
+        assert!(first <= self.len && len <= self.len - first);
+        // SAFETY: the bytes lie inside, and the caller has them alone.
+        unsafe { std::slice::from_raw_parts_mut(self.start.add(first), len) }
     }
 }
 
-/// A seat for each thread, with at least `bytes_each` of memory.
+/// Consecutive units of some memory, which one thread fills.
+pub struct Units<'a> {
+    pub numbers: Range<usize>,
+    pub bytes: &'a mut [u8],
+}
+
+impl<'a> Units<'a> {
+    /// The number and the bytes of each unit.
+    pub fn each(self, unit_bytes: usize) -> impl Iterator<Item = (usize, &'a mut [u8])> {
+        self.numbers.zip(self.bytes.chunks_mut(unit_bytes))
+    }
+}
+
+/// What one thread does with its scratch and its units.
+pub type UnitWork<'a> = dyn Fn(&mut [u8], &mut dyn Iterator<Item = Units<'_>>) + Sync + 'a;
+
+/// The threads of one run.
 pub struct Team<'a> {
     pub pool: &'a dyn Pool,
+    /// A seat and a share for each thread.
     pub seats: &'a mut [Seat],
+    pub shares: &'a mut [Share],
+    /// The scratch of all threads, of which each gets `bytes_each`.
+    pub memory: &'a mut [u8],
     pub bytes_each: usize,
     pub cancel: &'a Cancel,
+    /// With this, the calling thread plays all the others.
+    pub simulation: Option<&'a mut Simulation>,
 }
 
 impl Team<'_> {
-    /// Calls `work` once for each thread, unless there are fewer tasks than that.
-    pub fn spread(&mut self, tasks: usize, work: &(dyn Fn(&mut [u8], Tasks<'_>) + Sync)) {
-        let (threads, bytes_each) = (self.seats.len().min(tasks).max(1), self.bytes_each);
-        for (thread, seat) in self.seats[..threads].iter_mut().enumerate() {
-            seat.share = Share { tasks: part(tasks, threads, thread), ..Share::default() };
+    /// Tells a simulation how much of the packed weights the tasks read together.
+    pub fn note_weights_read(&mut self, bytes: impl FnOnce() -> usize) {
+        if let Some(simulation) = &mut self.simulation {
+            simulation.report.weight_bytes_read += bytes();
         }
+    }
+
+    /// Calls `work` once for each thread, unless there are fewer tasks than that.
+    pub fn spread(&mut self, tasks: usize, work: &ThreadWork<'_>) {
+        let Team { bytes_each, cancel, .. } = *self;
+        let threads = self.seats.len().min(tasks).max(1);
+        if let Some(simulation) = &mut self.simulation {
+            return simulation.spread(threads, tasks, &mut self.memory[..bytes_each], cancel, work);
+        }
+        for (thread, share) in self.shares[..threads].iter_mut().enumerate() {
+            *share = Share::new(tasks, threads, thread);
+        }
+        // The memory is divided evenly, so that a thread's scratch stays in its place from layer to layer.
+        let step = self.memory.len() / LINE / self.seats.len() * LINE;
+        assert!(bytes_each <= step, "the scratch of two threads overlaps");
+        let memory = Divided::new(self.memory);
         let seats = &self.seats[..threads];
-        let cancel = self.cancel;
-        let take_seat = move |thread: usize| {
-            let Some(Ok(mut own)) = seats.get(thread).map(|seat| seat.belongings.try_lock()) else { return };
-            let memory = &mut own.memory.as_mut_slice()[..bytes_each];
-            let tasks = Tasks { seats, thread, emptied: 0, cancel };
+        let shares = &self.shares[..threads];
+        let take_seat = |thread: usize| {
+            let Some(Ok(mut seat)) = seats.get(thread).map(|seat| seat.0.try_lock()) else { return };
+            // SAFETY: each seat has other bytes, and its lock is held for as long as they are used.
+            let scratch = unsafe { memory.part(thread * step, bytes_each) };
+            let mut tasks = Tasks::new(shares, thread, cancel);
             // A pool may be foreign code, which no panic may cross.
-            if let Err(panic) = catch_unwind(AssertUnwindSafe(|| work(memory, tasks))) {
-                own.panic = Some(panic);
+            if let Err(panic) = catch_unwind(AssertUnwindSafe(|| work(scratch, &mut tasks))) {
+                *seat = Some(panic);
             }
         };
         if threads > 1 {
             self.pool.run(threads, &take_seat);
         }
-        if seats.iter().any(|seat| seat.share.has_tasks()) {
+        if shares.iter().any(Share::has_tasks) {
             take_seat(0);
         }
-        if let Some(panic) = self.seats[..threads].iter_mut().filter_map(|seat| seat.belongings().panic.take()).last() {
+        let panic_of = |seat: &mut Seat| seat.0.get_mut().unwrap_or_else(PoisonError::into_inner).take();
+        if let Some(panic) = self.seats[..threads].iter_mut().filter_map(panic_of).last() {
             resume_unwind(panic);
         }
+    }
+
+    /// Divides `output` into at most so many tasks, each of whole units.
+    pub fn divide(&mut self, output: &mut [u8], unit_bytes: usize, tasks: usize, work: &UnitWork<'_>) {
+        let units = output.len() / unit_bytes;
+        let tasks = tasks.min(units);
+        // The longer tasks are spread evenly, so that no thread starts with many of them.
+        let first_unit = |task: usize| (task as u128 * units as u128 / tasks as u128) as usize;
+        let output = Divided::new(output);
+        self.spread(tasks, &|scratch, tasks| {
+            let units_of = |task: usize| {
+                let numbers = first_unit(task)..first_unit(task + 1);
+                // SAFETY: the units of two tasks do not overlap, and each task is handed out once.
+                let bytes = unsafe { output.part(numbers.start * unit_bytes, numbers.len() * unit_bytes) };
+                Units { numbers, bytes }
+            };
+            work(scratch, &mut tasks.map(units_of))
+        });
     }
 }

@@ -169,6 +169,8 @@ pub struct Tiling([Along; 3]);
 /// Tiles side by side in one sheet.
 #[derive(Clone, Copy, Debug)]
 pub struct TileRun {
+    /// The number of the first tile.
+    pub number: usize,
     pub image: usize,
     pub outputs: [Span; 3],
     pub tiles: usize,
@@ -272,6 +274,7 @@ impl Tiling {
         let run = move || {
             let [column, x, row, y, plane, z, image] = digits;
             let tiles = Some(numbers.len().min(across.tiles - column).min(longest)).filter(|&tiles| tiles > 0)?;
+            let number = numbers.start;
             numbers.start += tiles;
             digits[0] += tiles;
             for place in 0..6 {
@@ -282,7 +285,7 @@ impl Tiling {
             }
             let outputs = [deep.span(z, plane, 1), down.span(y, row, 1), across.span(x, column, tiles)];
             let last_is_empty = outputs[2].count <= (tiles - 1) * across.side.outputs;
-            Some(TileRun { image, outputs, tiles: tiles - usize::from(last_is_empty) })
+            Some(TileRun { number, image, outputs, tiles: tiles - usize::from(last_is_empty) })
         };
         std::iter::from_fn(run).filter(|run| run.outputs.iter().all(|span| span.count > 0))
     }

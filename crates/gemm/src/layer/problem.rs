@@ -6,7 +6,7 @@ use conv_pack::{Axis, Format, Layout, Margins, PaddingMode, Span};
 use crate::kernel::word::InputType;
 
 /// The most terms that a [long sum](Problem::has_long_sums) adds one by one.
-pub const PIECE_TERMS: usize = 512;
+pub const PARTIAL_SUM_TERMS: usize = 512;
 /// A filter with more taps than this is large enough to have [long sums](Problem::has_long_sums).
 const MANY_TAPS: usize = 64;
 
@@ -149,7 +149,7 @@ impl Problem {
     /// Whether each output is added up from partial sums. Under a large filter the terms are often alike, and in a
     /// single running sum every addition would then round the same way.
     pub fn has_long_sums(&self) -> bool {
-        !self.is_integer() && self.taps() > MANY_TAPS && self.taps() * self.channels > PIECE_TERMS
+        !self.is_integer() && self.taps() > MANY_TAPS && self.taps() * self.channels > PARTIAL_SUM_TERMS
     }
 
     /// Whether its outputs are all of the layer's.

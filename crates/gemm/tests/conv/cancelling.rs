@@ -42,6 +42,28 @@ fn a_cancelled_run_leaves_each_output_right_or_untouched() {
 }
 
 #[test]
+fn a_shared_block_can_be_left_in_any_stage() {
+    let input = uniform(2, 8 * 9 * 9);
+    for algorithm in [Algorithm::Winograd, Algorithm::Fft] {
+        let plan = layer(algorithm).plan(&[9, 9]).unwrap();
+        let wanted = plan.run(&input).unwrap();
+        let run = |cancel: Arc<Cancel>| {
+            let mut workspace = Workspace::cut_for(2).always_sharing();
+            let mut output = vec![f32::NAN; wanted.len()];
+            workspace.set_cancel(cancel);
+            let outcome = pool(1).install(|| plan.run_into(&input, &mut output, &mut workspace));
+            assert!(output.iter().zip(&wanted).all(|(got, wanted)| got.is_nan() || got == wanted));
+            outcome
+        };
+        let (never, looks) = after(usize::MAX);
+        run(never).unwrap();
+        for look in 0..looks.load(Relaxed) {
+            assert_eq!(run(after(look).0), Err(Error::Cancelled), "{algorithm} at look {look}");
+        }
+    }
+}
+
+#[test]
 fn a_long_task_is_left_halfway() {
     let taps = 200_000;
     let conv = Conv::new(&vec![1.0_f32; taps], &[1, 1, taps]);

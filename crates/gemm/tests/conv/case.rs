@@ -61,6 +61,8 @@ pub struct Case {
     pub threads: usize,
     /// The threads that the work is cut for, whatever its size. Without it, the engine decides.
     pub cut_for: Option<usize>,
+    /// Whether those threads share the blocks of a transform, even where that is slower.
+    pub shares: bool,
     pub seed: u64,
 }
 
@@ -96,6 +98,7 @@ impl Case {
             margins: [0; 2],
             threads: 2,
             cut_for: None,
+            shares: false,
             seed: 1,
         }
     }
@@ -237,9 +240,12 @@ impl Case {
             Residual::Output => run.accumulate(),
         };
         pool(self.threads).install(|| {
-            let mut workspace = self.cut_for.map_or_else(Workspace::new, Workspace::cut_for);
+            let workspace = self.cut_for.map_or_else(Workspace::new, Workspace::cut_for);
+            let mut workspace = if self.shares { workspace.always_sharing() } else { workspace };
             plan.run_with(run, &mut workspace).unwrap();
-            assert!(workspace.bytes() <= plan.workspace_bytes());
+            // A single thread that plays many has the memory of two.
+            let threads = if self.cut_for.is_some() { self.threads.max(2) } else { self.threads };
+            assert!(workspace.bytes() <= pool(threads).install(|| plan.workspace_bytes()));
         });
 
         let own: Vec<Y> =
@@ -423,6 +429,7 @@ impl Family {
                         margins,
                         threads,
                         cut_for,
+                        shares: seed / 7 % 2 == 0,
                         seed,
                     }
                 },

@@ -102,7 +102,9 @@ fn a_stencil_checks_its_plane_weights_and_sums() {
 fn an_fft_checks_both_its_sides() {
     let lanes = Cpu::best().lanes;
     needs_exactly([16 * lanes; 2], |sides| {
-        let [from, to] = sides.map(|words| Points { words, pitch: 0, stride: 2 * lanes, gap: lanes });
+        let [from, to] = sides;
+        let from = Points { words: from, pitch: 0, stride: 2 * lanes, gap: lanes };
+        let to = Points { words: to, pitch: 0, stride: 2 * lanes, gap: lanes };
         Fft { cpu: Cpu::best(), passes: &Passes::new(&[8], true), part: 0, count: 1, channels: 1 }
             .inverse_into(from, to, None)
     });
@@ -131,7 +133,7 @@ fn diagonal_sums_check_their_products_masks_and_sums() {
 fn a_kernel_refuses_words_of_another_type() {
     let cpu = Cpu::best().with_words::<f64>();
     let mut words = [0.0_f32; 16 * MAX_LANES];
-    let points = Points { words: &mut words, pitch: 0, stride: 2 * cpu.lanes, gap: cpu.lanes };
+    let points = Points { words: &mut words[..], pitch: 0, stride: 2 * cpu.lanes, gap: cpu.lanes };
     let passes = &Passes::new(&[8], true);
     assert!(
         catch_unwind(AssertUnwindSafe(|| Fft { cpu, passes, part: 0, count: 1, channels: 1 }.forward(points))).is_err()

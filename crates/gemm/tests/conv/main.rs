@@ -8,6 +8,7 @@ mod allocator;
 mod any_size;
 mod cancelling;
 mod case;
+mod cores;
 mod fast;
 mod filters;
 mod floats;

@@ -23,8 +23,8 @@ pub fn check_same_bits_in<T: Real>(isas: &[Isa], case: &Case, way: Way, change: 
     let conv = T::conv(&case, &typed(weights), &typed(uniform(4, case.output_channels())));
     for &isa in isas {
         let plan = case.plan_as(&conv, way, isa);
-        let bits = |threads: usize, cut_for: Option<usize>, first: usize| -> Vec<u64> {
-            let case = Case { threads, cut_for, batch: 3 - first, ..case.clone() };
+        let bits = |threads: usize, cut_for: Option<usize>, shares: bool, first: usize| -> Vec<u64> {
+            let case = Case { threads, cut_for, shares, batch: 3 - first, ..case.clone() };
             let output = case.run(&plan, &input[first * plan.input_len()..], &residual[first * plan.output_len()..]);
             output
                 .into_iter()
@@ -32,14 +32,16 @@ pub fn check_same_bits_in<T: Real>(isas: &[Isa], case: &Case, way: Way, change: 
                 .map(|value| if value.is_nan() { u64::MAX } else { value.to_bits() })
                 .collect()
         };
-        let alone = bits(1, None, 0);
+        let alone = bits(1, None, false, 0);
         let many = Some(2 + case.seed as usize % 255);
-        for (threads, cut_for, first) in
-            [(2, None, 0), (7, Some(7), 0), (3, many, 1), (1, None, 2), (4, Some(FINEST), 2)]
-        {
+        let apart = [(2, None, 0), (7, Some(7), 0), (3, many, 1), (1, None, 2), (4, Some(FINEST), 2)];
+        let is_transform = ["winograd", "fft"].iter().any(|name| plan.name().contains(name));
+        let together = [(2, Some(2), 0), (3, many, 1), (4, Some(FINEST), 2)].into_iter().filter(|_| is_transform);
+        let all = apart.into_iter().map(|cut| (cut, false)).chain(together.map(|cut| (cut, true)));
+        for ((threads, cut_for, first), shares) in all {
             assert!(
-                bits(threads, cut_for, first) == alone[first * plan.output_len()..],
-                "{} on {isa}, {threads} threads cut for {cut_for:?}\n{case:?}",
+                bits(threads, cut_for, shares, first) == alone[first * plan.output_len()..],
+                "{} on {isa}, {threads} threads cut for {cut_for:?}, sharing: {shares}\n{case:?}",
                 plan.name()
             );
         }

@@ -101,11 +101,17 @@ fn long_filters() -> impl Strategy<Value = (Case, Way)> {
     let shapes = select(vec![(vec![3000], 700), (vec![2500], 2100), (vec![40, 70], 25), (vec![12, 13, 30], 9)]);
     let widths = select(&[[1, 1, 1], [1, 1, 1], [1, 2, 2], [2, 1, 1], [1, 3, 9]][..]);
     let modes = select(&[PaddingMode::Zeros, PaddingMode::Zeros, PaddingMode::Reflect][..]);
-    (shapes, widths, 1..3_usize, modes, cuts(), any::<bool>()).prop_map(
-        |((size, taps), [groups, channels, filters], stride, padding_mode, cut_for, is_planar)| {
+    (shapes, widths, 1..3_usize, modes, cuts(), any::<[bool; 2]>()).prop_map(
+        |((size, taps), [groups, channels, filters], stride, padding_mode, cut_for, [is_planar, shares])| {
             let layout = if is_planar { Layout::Nchw } else { Layout::Nhwc };
-            let case =
-                Case { groups, padding_mode, cut_for, layout, ..Case::plain(channels, filters, &size, taps, taps / 5) };
+            let case = Case {
+                groups,
+                padding_mode,
+                cut_for,
+                shares,
+                layout,
+                ..Case::plain(channels, filters, &size, taps, taps / 5)
+            };
             (case.with_axes(|axis| axis.stride = stride), Algorithm::Fft.into())
         },
     )

@@ -39,7 +39,7 @@ impl<T: Number> Inputs<T> {
 /// The outputs, once they have shown the same bits under the cuts of many threads, and for an image on its own.
 fn steady_outputs<T: Number>(network: &Network<T>, inputs: &Inputs<T>, seed: u64) -> Vec<Output<T>> {
     let outputs = network.run(&inputs.all(), &mut Workspace::single_threaded()).unwrap();
-    let workspace = &mut Workspace::cut_for([2, 3, 16, 64, 256][seed as usize % 5]);
+    let workspace = &mut Workspace::cut_for([2, 3, 16, 64, 256][seed as usize % 5]).always_sharing();
     assert!(network.run(&inputs.all(), workspace).unwrap() == outputs, "threads change seed {seed}:\n{network}");
     for (alone, whole) in network.run(&inputs.last_image().all(), workspace).unwrap().iter().zip(&outputs) {
         assert!(whole.values.ends_with(&alone.values), "the batch changes seed {seed}:\n{network}");

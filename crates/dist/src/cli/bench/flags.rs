@@ -69,6 +69,9 @@ pub struct Flags {
     /// Rotate through copies of the plan, so that the weights come from memory and not from cache
     #[arg(long)]
     pub cold: bool,
+    /// Report the time that N cores would take: the tasks of N threads are timed one by one
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024), conflicts_with = "threads")]
+    pub simulate: Option<u16>,
     /// Print one JSON object a line and nothing else
     #[arg(long)]
     pub json: bool,

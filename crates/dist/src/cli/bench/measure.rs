@@ -35,6 +35,8 @@ pub struct Measurement {
     pub iterations: usize,
     pub waiting_share: f64,
     pub workspace_bytes: usize,
+    /// In a simulation, the packed weights that all threads read together, over their size.
+    pub weight_reads: Option<f64>,
     pub verdict: Option<Verdict>,
 }
 
@@ -81,13 +83,16 @@ impl<'a> Bench<'a> {
         }
         let [waiting, total] =
             timings.iter().fold([0.0; 2], |[waiting, total], run| [waiting + run.waiting, total + run.total]);
-        let workspace_bytes = self.engine.workspace_bytes();
+        let simulated = timings[0].simulated;
+        let workspace_bytes = simulated.map_or_else(|| self.engine.workspace_bytes(), |run| run.workspace_bytes);
+        let weight_reads = simulated.map(|run| run.weight_bytes_read as f64 / weight_bytes.max(1) as f64);
         Ok(Measurement {
             setup,
             seconds,
             iterations: timings.len(),
             waiting_share: waiting / total,
             workspace_bytes,
+            weight_reads,
             verdict,
         })
     }

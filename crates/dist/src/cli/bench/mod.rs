@@ -32,6 +32,9 @@ impl Command for Flags {
         let mut report = Report::new(self, engine, &layers);
         let mut invalid = Vec::new();
         for layer in &layers {
+            if let Some(cores) = self.simulate {
+                engine.simulate(cores.into())?;
+            }
             let bench = measure::Bench { flags: self, engine, report: &report, problem: &layer.problem };
             let measurement = bench.workload().with_context(|| layer.name.clone())?;
             report.result(layer, &measurement)?;

@@ -60,6 +60,9 @@ impl<'a> Report<'a> {
     }
 
     fn machine(&self) -> String {
+        if let Some(cores) = self.flags.simulate {
+            return format!("Simulated cores: {cores}");
+        }
         let mut threads = self.engine.threads();
         if threads.iter().all(|&count| count == threads[0]) {
             threads.truncate(1);
@@ -125,6 +128,9 @@ impl<'a> Report<'a> {
         if self.engine.ranks() > 1 {
             self.line(format_args!("  Waiting for transfers: {:.1}% of the time", 100.0 * measurement.waiting_share))?;
         }
+        if let Some(reads) = measurement.weight_reads {
+            self.line(format_args!("  Weights read: {reads:.1} times"))?;
+        }
         if let Some(verdict) = &measurement.verdict {
             if verdict.compared < verdict.outputs {
                 self.line(format_args!(
@@ -151,6 +157,9 @@ impl<'a> Report<'a> {
         let mut notes = format!("{:16}", measurement.setup.algorithm);
         if self.engine.ranks() > 1 {
             notes += &format!(" {:3.0}% waiting", 100.0 * measurement.waiting_share);
+        }
+        if let Some(reads) = measurement.weight_reads {
+            notes += &format!(" weights read {reads:.1} times");
         }
         notes += match &measurement.verdict {
             None => "",
@@ -182,7 +191,7 @@ impl<'a> Report<'a> {
             "dtype": self.dtype(),
             "algo": setup.algorithm,
             "isa": setup.isa.to_string(),
-            "threads": threads[0],
+            "threads": self.flags.simulate.map_or(threads[0], usize::from),
             "ranks": self.engine.ranks(),
             "workspace_bytes": measurement.workspace_bytes,
             "weight_bytes": setup.weight_bytes,
@@ -192,6 +201,9 @@ impl<'a> Report<'a> {
         if self.engine.ranks() > 1 {
             row["rank_threads"] = threads.into();
             row["waiting_share"] = measurement.waiting_share.into();
+        }
+        if let Some(reads) = measurement.weight_reads {
+            row["weight_reads"] = reads.into();
         }
         if let Some(verdict) = verdict {
             row["valid"] = verdict.is_valid().into();

@@ -15,7 +15,7 @@ use crate::exec::split::{Columns, Cuts, Split};
 use crate::kernel::depthwise::{Image, Lanes, PIXELS, Slider, Table, TableSize, Target, stack, stack_bytes, within};
 use crate::kernel::word::{InputType, Word};
 use crate::layer::check::Part;
-use crate::layer::problem::{PIECE_TERMS, Problem};
+use crate::layer::problem::{PARTIAL_SUM_TERMS, Problem};
 
 /// The most memory for copies of the input.
 const COPY_BYTES: usize = 1 << 20;
@@ -98,7 +98,7 @@ impl Depthwise {
 
     fn with_weights(problem: &Problem, weights: Arc<LaneWeights>) -> Depthwise {
         let problem = problem.flattened();
-        let partial_sum_terms = problem.has_long_sums().then_some(PIECE_TERMS);
+        let partial_sum_terms = problem.has_long_sums().then_some(PARTIAL_SUM_TERMS);
         let slider = Slider::new(problem.cpu, groups(&problem, weights.integers), partial_sum_terms).expect(NARROW);
         let lanes = slider.lanes();
         let [_, height, width] = problem.output_size();

@@ -92,7 +92,7 @@ impl Tiles {
         (image, inputs): (&[usize], &[[Span; 3]]),
         Lines { z, ys }: Lines,
         to: &mut [T],
-        stage: &mut [T],
+        staging: &mut [T],
     ) {
         let operand_bytes = tensor.conversion.operand_bytes();
         let widen = |copied: &mut [T]| {
@@ -128,11 +128,11 @@ impl Tiles {
                     copy(0, to, self.width);
                     continue;
                 }
-                for (tile, staged) in stage.chunks_mut(STAGE_PITCH).take(inputs.len()).enumerate() {
+                for (tile, staged) in staging.chunks_mut(STAGE_PITCH).take(inputs.len()).enumerate() {
                     copy(tile, staged, 1);
                     widen(&mut staged[..xs.len()]);
                 }
-                self.transpose(stage, [self.width, xs.len()], to, [STAGE_PITCH, self.width]);
+                self.transpose(staging, [self.width, xs.len()], to, [STAGE_PITCH, self.width]);
             }
         }
     }
@@ -144,7 +144,7 @@ impl Tiles {
         from: &mut [T],
         count: usize,
         Lines { z, ys }: Lines,
-        stage: &mut [T],
+        staging: &mut [T],
         mut finish: impl FnMut(TileSums<'_, T>),
     ) {
         let outputs = self.tiling.along()[2].side.outputs;
@@ -170,11 +170,11 @@ impl Tiles {
                     self.transpose(
                         from,
                         [xs.len(), self.width],
-                        &mut stage[(y - first) * xs.len()..],
+                        &mut staging[(y - first) * xs.len()..],
                         [self.width, STAGE_PITCH],
                     );
                 }
-                for (tile, words) in stage.chunks_mut(STAGE_PITCH).take(count).enumerate() {
+                for (tile, words) in staging.chunks_mut(STAGE_PITCH).take(count).enumerate() {
                     finish(TileSums {
                         tile,
                         lines: Lines { z, ys: own.clone() },

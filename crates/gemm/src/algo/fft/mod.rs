@@ -5,13 +5,16 @@
 //! Last, the lines that hold outputs are transformed back. Strides, and filters longer than a tile, come in
 //! [pieces](crate::exec::tiling), which are more channels. Integers go through it in f64, and come out [exact].
 
+mod block;
 mod cost;
 mod exact;
 mod lines;
+mod outputs;
 mod pack;
 mod pass;
 mod products;
 mod run;
+mod shared;
 mod sizes;
 mod subjects;
 mod tiles;
@@ -33,6 +36,7 @@ use crate::exec::tiling::phase_taps;
 use crate::layer::algorithm::Algorithm;
 use crate::layer::check::Part;
 use crate::layer::problem::Problem;
+use block::OverlapSave;
 use exact::widened;
 use sizes::{Grid, Size, sizes};
 use tiles::{InLanes, Tiles, block_bytes, phases};
@@ -163,7 +167,7 @@ impl Candidate for TileSize {
     fn prepare(&self, part: &Part<'_>) -> Result<Box<dyn Runner>> {
         let tiles = *self.tiles(&part.problem);
         if part.problem.is_integer() {
-            return Ok(Box::new(run::OverlapSave::<f64>::new(part, tiles, Summing::Whole, None, None)?));
+            return Ok(Box::new(OverlapSave::<f64>::new(part, tiles, Summing::Whole, None, None)?));
         }
         let sources = tiles.round_pieces * part.problem.channels;
         let terms = if tiles.mixes_lanes() { tiles.width + sources } else { 2 * sources };
@@ -179,8 +183,8 @@ impl Candidate for TileSize {
         };
         let guard = Some(Guard::new(part, guarded)?);
         Ok(match part.problem.cpu.has_doubles() {
-            true => Box::new(run::OverlapSave::<f64>::new(part, tiles, summing, guard, wide)?),
-            false => Box::new(run::OverlapSave::<f32>::new(part, tiles, summing, guard, wide)?),
+            true => Box::new(OverlapSave::<f64>::new(part, tiles, summing, guard, wide)?),
+            false => Box::new(OverlapSave::<f32>::new(part, tiles, summing, guard, wide)?),
         })
     }
 }

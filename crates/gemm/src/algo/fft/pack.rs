@@ -1,12 +1,14 @@
 //! The spectra of the weights, which go through the same transform as the input.
 
-use std::sync::Arc;
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
 
 use conv_pack::cpu::Real;
 use conv_pack::{Buffer, Panels, Result, checked_product};
 
 use super::tiles::{InLanes, Tiles};
 use super::transform::Transform;
+use crate::algo::packing::{WEIGHTS_PER_THREAD, share_out};
 use crate::kernel::fft::Points;
 use crate::kernel::product::{Kernels, PackedWeights};
 use crate::kernel::word::Word;
@@ -17,6 +19,8 @@ use crate::layer::problem::Problem;
 
 /// A transform of this size takes long enough to be cancelled halfway.
 const MANY_FREQUENCIES: usize = 1 << 16;
+/// Panels are cut between their rows until the threads have this many jobs.
+const MOST_JOBS: usize = 64;
 
 #[derive(Debug)]
 pub enum Spectra {
@@ -38,12 +42,58 @@ struct Packer<'a, T> {
     tap_offsets: Vec<usize>,
     cancel: &'a Cancel,
     tiles: &'a Tiles,
-    transform: Transform<T>,
+    transform: &'a Transform<T>,
     lines: Buffer,
     slots: Buffer,
 }
 
-impl<T: Real> Packer<'_, T> {
+/// The rows of some sources, in the panel at one place of all a group's matrices. A *source* is a channel of a piece.
+struct PanelRows<'a, T> {
+    group: usize,
+    /// The filter in the panel's first column, and the columns that it stores.
+    first_filter: usize,
+    stored: usize,
+    sources: Range<usize>,
+    /// For each frequency, the real rows and then the imaginary ones.
+    parts: Vec<&'a mut [T]>,
+}
+
+impl<'a, T> PanelRows<'a, T> {
+    /// Cuts the panels of all frequencies into rows of so many sources together.
+    fn cut(
+        group: usize,
+        first_filter: usize,
+        panels: Vec<&'a mut [T]>,
+        sources: usize,
+        together: usize,
+    ) -> impl Iterator<Item = Self> {
+        let stored = panels[0].len() / (2 * sources);
+        let halves = panels.into_iter().flat_map(|panel| panel.chunks_mut(sources * stored));
+        let mut halves: Vec<_> = halves.map(|half| half.chunks_mut(together * stored)).collect();
+        (0..sources).step_by(together).map(move |first| {
+            let parts = halves.iter_mut().filter_map(Iterator::next).collect();
+            PanelRows { group, first_filter, stored, sources: first..sources.min(first + together), parts }
+        })
+    }
+}
+
+impl<'a, T: Real> Packer<'a, T> {
+    fn new(
+        originals: &'a Originals,
+        tiles: &'a Tiles,
+        transform: &'a Transform<T>,
+        cancel: &'a Cancel,
+    ) -> Result<Self> {
+        let lines = Buffer::zeros::<T>(tiles.lines() * tiles.line)?;
+        let slots = Buffer::zeros::<T>(tiles.column * 2 * tiles.width)?;
+        Ok(Packer { originals, tap_offsets: originals.tap_offsets()?, cancel, tiles, transform, lines, slots })
+    }
+
+    /// A packer for another thread.
+    fn another(&self) -> Result<Self> {
+        Packer::new(self.originals, self.tiles, self.transform, self.cancel)
+    }
+
     /// Each lane is a group, a filter, a piece and a channel. `store` gets each frequency's real and imaginary parts.
     fn spectra(&mut self, lanes: impl Iterator<Item = [usize; 4]>, mut store: impl FnMut(usize, [&[T]; 2])) {
         let tiles = self.tiles;
@@ -75,7 +125,7 @@ impl<T: Real> Packer<'_, T> {
 
     fn transform(&mut self, count: usize, store: &mut impl FnMut(usize, [&[T]; 2])) {
         let tiles = self.tiles;
-        let transform = &self.transform;
+        let transform = self.transform;
         let lines = self.lines.as_mut_slice::<T>();
         let slots = self.slots.as_mut_slice::<T>();
         let height = tiles.tiling.points()[1];
@@ -85,9 +135,9 @@ impl<T: Real> Packer<'_, T> {
             transform.of_lines(tiles, tiles.tiling.along()[1].side.taps, count).forward(points);
         }
         for column in (0..tiles.columns()).take_while(|_| is_short || !self.cancel.is_cancelled()) {
-            let to = Points { words: slots, pitch: 0, stride: 2 * tiles.width, gap: tiles.width };
+            let to = Points { words: &mut *slots, pitch: 0, stride: 2 * tiles.width, gap: tiles.width };
             transform.of_column(tiles, column, 1, count).forward_into(
-                tiles.column_points(lines, column, 0),
+                tiles.column_points(&lines[column * tiles.column_step()..], 0),
                 to,
                 false,
                 0,
@@ -98,30 +148,49 @@ impl<T: Real> Packer<'_, T> {
         }
     }
 
-    fn matrices(&mut self) -> Result<PackedWeights> {
-        let (Problem { groups, channels, filters, cpu, .. }, tiles) = (self.tiles.problem, self.tiles);
-        let (shape, sources) = (Kernels::of(cpu, Word::Float).shape(filters), tiles.tiling.pieces() * channels);
+    /// Packs a matrix for each group and frequency, on as many threads as that is worth.
+    fn matrices(&self) -> Result<PackedWeights> {
+        let tiles = self.tiles;
+        let Problem { groups, channels, filters, cpu, .. } = tiles.problem;
+        let shape = Kernels::of(cpu, Word::Float).shape(filters);
+        let sources = tiles.tiling.pieces() * channels;
         let mut panels = Panels::<T>::zeros(groups * tiles.frequencies(), 2 * sources, filters, shape)?;
-        for (group, panel) in
-            (0..groups).flat_map(|group| (0..filters).step_by(shape.width()).map(move |at| (group, at)))
-        {
-            let (start, stored) = (panels.offset(group * tiles.frequencies(), panel), panels.width_at(panel));
-            let (matrix, words) = (panels.offset(1, 0), &mut panels.as_mut_slice()[start..]);
-            for (source, first) in
-                (0..sources).flat_map(|source| (0..stored).step_by(tiles.width).map(move |at| (source, at)))
-            {
-                let own = panel + first..filters.min(panel + stored.min(first + tiles.width));
-                self.spectra(
-                    own.map(|filter| [group, filter, source / channels, source % channels]),
-                    |frequency, parts| {
-                        for (row, part) in [source, sources + source].into_iter().zip(parts) {
-                            words[frequency * matrix + row * stored + first..][..part.len()].copy_from_slice(part);
-                        }
-                    },
-                );
+        let matrix_len = panels.offset(1, 0);
+        let most_threads = panels.as_slice().len() / WEIGHTS_PER_THREAD;
+        let panel_count = groups * filters.div_ceil(shape.width());
+        let together = sources.div_ceil(most_threads.clamp(1, MOST_JOBS).div_ceil(panel_count));
+
+        let each_group = panels.as_mut_slice().chunks_mut(tiles.frequencies() * matrix_len).enumerate();
+        let jobs = each_group.flat_map(|(group, own)| {
+            let panel_len = 2 * sources * shape.width();
+            let mut matrices: Vec<_> = own.chunks_mut(matrix_len).map(|matrix| matrix.chunks_mut(panel_len)).collect();
+            (0..filters).step_by(shape.width()).flat_map(move |first_filter| {
+                let panels = matrices.iter_mut().filter_map(Iterator::next).collect();
+                PanelRows::cut(group, first_filter, panels, sources, together)
+            })
+        });
+        let failure = OnceLock::new();
+        share_out(jobs, most_threads, self.cancel, |rows| match self.another() {
+            Ok(mut packer) => packer.fill(rows),
+            Err(error) => drop(failure.set(error)),
+        });
+        failure.into_inner().map_or(Ok(PackedWeights::new(cpu, Word::Float, panels)), Err)
+    }
+
+    fn fill(&mut self, mut rows: PanelRows<'_, T>) {
+        let Tiles { problem, width, .. } = *self.tiles;
+        let PanelRows { group, first_filter, stored, .. } = rows;
+        for (row, source) in rows.sources.clone().enumerate() {
+            for first in (0..stored).step_by(width) {
+                let own = first_filter + first..problem.filters.min(first_filter + stored.min(first + width));
+                let lanes = own.map(|filter| [group, filter, source / problem.channels, source % problem.channels]);
+                self.spectra(lanes, |frequency, parts| {
+                    for (to, part) in rows.parts[2 * frequency..].iter_mut().zip(parts) {
+                        to[row * stored + first..][..part.len()].copy_from_slice(part);
+                    }
+                });
             }
         }
-        Ok(PackedWeights::new(cpu, Word::Float, panels))
     }
 
     fn of_groups(&mut self) -> Result<Buffer> {
@@ -198,15 +267,8 @@ impl<T: Real> FftWeights<T> {
     }
 
     pub fn new(originals: &Originals, tiles: &Tiles, cancel: &Cancel) -> Result<Self> {
-        let mut packer = Packer {
-            originals,
-            tap_offsets: originals.tap_offsets()?,
-            cancel,
-            tiles,
-            transform: Transform::new(tiles),
-            lines: Buffer::zeros::<T>(tiles.lines() * tiles.line)?,
-            slots: Buffer::zeros::<T>(tiles.column * 2 * tiles.width)?,
-        };
+        let transform = Transform::new(tiles);
+        let mut packer = Packer::new(originals, tiles, &transform, cancel)?;
         let spectra = match tiles.in_lanes {
             InLanes::Channels => Spectra::Matrices(packer.matrices()?),
             InLanes::Groups => Spectra::Lanes(packer.of_groups()?),
@@ -214,7 +276,7 @@ impl<T: Real> FftWeights<T> {
             InLanes::Tiles | InLanes::Phases => Spectra::Lanes(packer.of_tiles()?),
         };
         cancel.check()?;
-        Ok(FftWeights { transform: packer.transform, spectra })
+        Ok(FftWeights { transform, spectra })
     }
 
     /// The most rows in a tile of their product.

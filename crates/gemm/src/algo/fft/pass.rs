@@ -1,210 +1,150 @@
-//! One pass over a block of tiles:
-//!
-//! 1. copy and transform every line, for one round of pieces;
-//! 2. in the first pass, and before any output is written, ask the guard about each tile;
-//! 3. transform, multiply and transform back, column by column of frequencies;
-//! 4. transform the lines back, and go to 1 for the next round, or finish the outputs of this pass.
+//! The two ends of a pass over a block of tiles: the transforms of its lines, and their way back into the output.
 
 use std::ops::Range;
 
 use conv_pack::cpu::{MAX_LANES, Real};
 use conv_pack::{Span, Tensor};
 
-use super::lines::{Lines, STAGE_PITCH};
+use super::lines::Lines;
+use super::outputs::Outputs;
 use super::pack::FftWeights;
-use super::products::{Job, Products};
-use super::subjects::{OpenTile, Subjects};
-use super::tiles::{InLanes, MAX_WIDTH, NEAR_BYTES, Tiles};
+use super::products::Job;
+use super::subjects::{OpenTile, Sieves, Subjects};
+use super::tiles::{Bundle, InLanes, MAX_WIDTH, Tiles};
 use crate::algo::accuracy::Summing;
-use crate::exec::division::Task;
-use crate::exec::scratch::Scratch;
 use crate::kernel::levels::{Scale, level};
 
-/// The memory of a pass. Nothing in it outlasts the pass.
-pub struct PassBuffers<'a, T> {
-    lines: &'a mut [T],
-    totals: &'a mut [T],
-    stage: &'a mut [T],
-    products: Products<'a, T>,
-}
-
-impl<'a, T: Real> PassBuffers<'a, T> {
-    pub fn new<'b: 'a>(tiles: &'a Tiles, tile_rows: usize, summing: Summing, scratch: &mut Scratch<'b>) -> Self {
-        let [lines, _, totals] = tiles.buffers(tiles.block_units);
-        PassBuffers {
-            lines: scratch.take(lines),
-            products: Products::new(tiles, tile_rows, summing, scratch),
-            totals: scratch.take(totals),
-            stage: scratch.take(MAX_LANES * STAGE_PITCH),
-        }
-    }
-}
-
-pub struct BlockPass<'a, 'b, T> {
+/// What the stages of a pass only read.
+#[derive(Clone, Copy)]
+pub struct Pass<'a, T> {
     pub tiles: &'a Tiles,
     pub weights: &'a FftWeights<T>,
-    pub buffers: PassBuffers<'a, T>,
-    pub subjects: &'a mut Subjects<'b>,
+    pub summing: Summing,
+    pub tensor: &'a Tensor<'a>,
 }
 
-/// The tiles of one unit. Either all go through their first pass, or none does.
-#[derive(Clone, Copy)]
-struct Unit<'a, 'b> {
-    index: usize,
-    tiles: &'a [OpenTile<'b>],
+/// The tiles that are transformed together. Either all go through their first pass, or none does.
+pub struct Unit<'a, T> {
+    pub tiles: &'a [OpenTile],
+    sieves: Sieves<T>,
 }
 
-#[derive(Clone, Copy)]
-struct Round {
-    is_first: bool,
-    is_last: bool,
-    /// Whether no sum is wanted.
-    only_patches: bool,
-}
-
-impl<T: Real> BlockPass<'_, '_, T> {
-    pub fn run(&mut self, task: &Task<'_>, list: &[OpenTile<'_>], tensor: &Tensor<'_>) {
-        let tiles = self.tiles;
-        let columns = task.columns();
-        let job = Job {
-            units: list.len().div_ceil(tiles.unit_tiles()),
-            group: task.group(),
-            input_words: if tiles.in_lanes == InLanes::Groups { columns.len() } else { tiles.input_words },
-            output_words: tiles.filter_words() * columns.len(),
-            columns,
-        };
-        let units = || list.chunks(tiles.unit_tiles()).enumerate().map(|(index, tiles)| Unit { index, tiles });
-        for pieces in tiles.rounds() {
-            let is_first = pieces.start == 0;
-            let is_last = pieces.end == tiles.tiling.pieces();
-            let judges = is_last && list[0].pass == 0;
-            for unit in units() {
-                if task.cancel().is_cancelled() {
-                    return;
-                }
-                // 1.
-                self.transform_lines(&job, unit, pieces.clone(), tensor);
-                // 2. It comes early, while the input is in the cache.
-                if judges {
-                    unit.tiles.iter().for_each(|tile| self.subjects.judge(task, tile, tensor));
-                }
-            }
-            let only_patches = judges && list.iter().all(|tile| self.subjects.skips_first(tile));
-            // 3.
-            if !only_patches {
-                self.buffers.products.multiply_columns(self.weights, self.buffers.lines, &job, pieces);
-            }
-            // 4.
-            units().for_each(|unit| self.finish_lines(&job, unit, Round { is_first, is_last, only_patches }));
-        }
+impl<'a, T: Real> Unit<'a, T> {
+    pub fn new(tiles: &'a [OpenTile], subjects: &Subjects<'_>) -> Unit<'a, T> {
+        Unit { tiles, sieves: subjects.sieves(tiles) }
     }
 
-    /// Cuts the first lines of a tile's first planes into bunches that fit the first-level cache. Each comes with the
-    /// word at which it starts.
-    fn bunches(tiles: &Tiles, [planes, lines]: [usize; 2]) -> impl Iterator<Item = (usize, Lines)> + use<T> {
-        let together = (NEAR_BYTES / size_of::<T>() / tiles.line).max(1);
+    /// The most outputs of any of its tiles along an axis.
+    pub fn outputs(&self, axis: usize) -> usize {
+        self.tiles.iter().map(|tile| tile.run.outputs[axis].count).max().unwrap_or(0)
+    }
+}
+
+impl<T: Real> Pass<'_, T> {
+    /// Cuts some lines of some planes into bunches that fit the first-level cache.
+    pub fn bunches(&self, planes: Range<usize>, ys: Range<usize>) -> impl Iterator<Item = Lines> + use<T> {
+        let together = self.tiles.bunch_lines();
+        let end = ys.end;
+        planes.flat_map(move |z| ys.clone().step_by(together).map(move |y| Lines { z, ys: y..end.min(y + together) }))
+    }
+
+    /// Copies and transforms some lines of a bundle, and tells the guard how loud they are.
+    pub fn transform_lines(
+        &self,
+        job: &Job,
+        unit: &Unit<'_, T>,
+        to: BundleLines<'_, T>,
+        subjects: &Subjects<'_>,
+        staging: &mut [T],
+    ) {
+        let Pass { tiles, tensor, .. } = *self;
+        let BundleLines { bundle, lines, words } = to;
         let height = tiles.tiling.points()[1];
-        let line = tiles.line;
-        (0..planes).flat_map(move |z| {
-            (0..lines)
-                .step_by(together)
-                .map(move |y| ((z * height + y) * line, Lines { z, ys: y..lines.min(y + together) }))
-        })
-    }
-
-    fn transform_lines(&mut self, job: &Job, unit: Unit<'_, '_>, pieces: Range<usize>, tensor: &Tensor<'_>) {
-        let tiles = self.tiles;
-        let [depth, height, _] = tiles.tiling.points();
-        let first = job.group * tiles.problem.channels;
-        let [bounds, factors, _] = self.subjects.sieves(unit.tiles);
         let mut images = [0; MAX_LANES];
         let mut inputs = [[Span::all(0); 3]; MAX_LANES];
-        for bundle in tiles.bundles(pieces, job.input_words) {
-            for (lane, OpenTile { run, .. }) in unit.tiles.iter().enumerate() {
-                images[lane] = run.image;
-                inputs[lane] = tiles.tiling.inputs(run, tiles.tiling.piece(bundle.piece));
+        for (lane, OpenTile { run, .. }) in unit.tiles.iter().enumerate() {
+            images[lane] = run.image;
+            inputs[lane] = tiles.tiling.inputs(run, tiles.tiling.piece(bundle.piece));
+        }
+        let inputs = &inputs[..unit.tiles.len()];
+        let in_group = job.group * tiles.problem.channels;
+        let channels = match tiles.in_lanes {
+            InLanes::Channels => in_group + bundle.words.start..in_group + bundle.words.end,
+            InLanes::Groups => job.columns.clone(),
+            InLanes::Tiles | InLanes::Phases => {
+                let channel = in_group + bundle.words.start / tiles.width;
+                channel..channel + 1
             }
-            let [first, channels, used] = match tiles.in_lanes {
-                InLanes::Channels => [first + bundle.words.start, bundle.words.len(), bundle.words.len()],
-                InLanes::Groups => [job.columns.start, bundle.words.len(), bundle.words.len()],
-                InLanes::Tiles => [first + bundle.words.start / tiles.width, 1, unit.tiles.len()],
-                InLanes::Phases => [first + bundle.words.start / tiles.width, 1, tiles.width],
-            };
-            let inputs = &inputs[..unit.tiles.len()];
-            let [planes, rows] = [0, 1].map(|axis| {
-                let all = inputs.iter().map(|spans| spans[axis].inside(tensor.size[axis]));
-                all.reduce(|all, one| all.start.min(one.start)..all.end.max(one.end)).unwrap_or_default()
-            });
-            let mut loudest = [T::default(); MAX_WIDTH];
-            let mut highest = 0;
-            for (start, Lines { z, ys }) in Self::bunches(tiles, [depth, height]) {
-                let words = &mut self.buffers.lines[unit.index * tiles.unit_words() + bundle.start + start..]
-                    [..ys.len() * tiles.line];
-                // Lines of padding are their own transform.
-                let first_row = if planes.contains(&z) { rows.start.clamp(ys.start, ys.end) } else { ys.end };
-                let own = first_row..rows.end.clamp(first_row, ys.end);
-                let (before, words) = words.split_at_mut((own.start - ys.start) * tiles.line);
-                let (words, after) = words.split_at_mut(own.len() * tiles.line);
-                [before, after].into_iter().for_each(bytemuck::fill_zeroes);
-                if own.is_empty() {
-                    continue;
-                }
-                let fft = self.weights.transform.of_lines(tiles, own.len(), used);
-                tiles.load(
-                    (tensor, first..first + channels),
-                    (&images, inputs),
-                    Lines { z, ys: own },
-                    words,
-                    self.buffers.stage,
-                );
-                let measures = unit.tiles[0].pass == 0 && !tiles.problem.is_integer();
-                let found = if measures { fft.measure(tiles.line_points(words, tiles.line), &mut loudest) } else { 0 };
-                if unit.tiles[0].pass > 0 || found >= Scale::of(T::IS_DOUBLE).infinite {
-                    fft.sift(tiles.line_points(words, tiles.line), &bounds, &factors);
-                }
-                fft.forward(tiles.line_points(words, tiles.line));
-                highest = highest.max(found);
+        };
+        let used = if tiles.in_lanes == InLanes::Tiles { unit.tiles.len() } else { bundle.words.len() };
+        let [planes, rows] = [0, 1].map(|axis| {
+            let all = inputs.iter().map(|spans| spans[axis].inside(tensor.size[axis]));
+            all.reduce(|all, one| all.start.min(one.start)..all.end.max(one.end)).unwrap_or_default()
+        });
+        let is_first_pass = unit.tiles[0].pass == 0;
+        let mut loudest = [T::default(); MAX_WIDTH];
+        let mut highest = 0;
+        let in_plane = |z: usize| lines.start.saturating_sub(z * height)..height.min(lines.end - z * height);
+        let all_planes = lines.start / height..lines.end.div_ceil(height);
+        for Lines { z, ys } in all_planes.flat_map(|z| self.bunches(z..z + 1, in_plane(z))) {
+            let words = &mut words[(z * height + ys.start - lines.start) * tiles.line..][..ys.len() * tiles.line];
+            // Lines of padding are their own transform.
+            let first_row = if planes.contains(&z) { rows.start.clamp(ys.start, ys.end) } else { ys.end };
+            let own = first_row..rows.end.clamp(first_row, ys.end);
+            let (before, words) = words.split_at_mut((own.start - ys.start) * tiles.line);
+            let (words, after) = words.split_at_mut(own.len() * tiles.line);
+            [before, after].into_iter().for_each(bytemuck::fill_zeroes);
+            if own.is_empty() {
+                continue;
             }
-            match tiles.in_lanes {
-                InLanes::Channels | InLanes::Phases => self.subjects.hear(unit.tiles, 0, highest),
-                _ => (0..used).for_each(|lane| self.subjects.hear(unit.tiles, lane, level(loudest[lane]))),
+            let fft = self.weights.transform.of_lines(tiles, own.len(), used);
+            tiles.load((tensor, channels.clone()), (&images, inputs), Lines { z, ys: own }, words, staging);
+            let measures = is_first_pass && !tiles.problem.is_integer();
+            let found = if measures { fft.measure(tiles.line_points(words, tiles.line), &mut loudest) } else { 0 };
+            if !is_first_pass || found >= Scale::of(T::IS_DOUBLE).infinite {
+                fft.sift(tiles.line_points(words, tiles.line), &unit.sieves.bounds, &unit.sieves.factors);
             }
+            fft.forward(tiles.line_points(words, tiles.line));
+            highest = highest.max(found);
+        }
+        match tiles.in_lanes {
+            InLanes::Channels | InLanes::Phases => subjects.judge.hear(unit.tiles, 0, highest),
+            _ => (0..used).for_each(|lane| subjects.judge.hear(unit.tiles, lane, level(loudest[lane]))),
         }
     }
 
-    /// Transforms the lines that hold outputs back. After the last round it finishes them.
-    fn finish_lines(&mut self, job: &Job, unit: Unit<'_, '_>, Round { is_first, is_last, only_patches }: Round) {
-        let tiles = self.tiles;
-        let most = [0, 1].map(|axis| unit.tiles.iter().map(|tile| tile.run.outputs[axis].count).max().unwrap_or(0));
-        let totals = unit.index * (self.buffers.totals.len() / tiles.block_units);
-        let [_, _, factors] = self.subjects.sieves::<T>(unit.tiles);
-        let is_scaled = unit.tiles[0].pass > 0 && factors != [T::nearest(1.0); MAX_WIDTH];
-        for bundle in tiles.bundles(0..1, job.output_words) {
-            let columns = bundle.words.start / tiles.filter_words()..bundle.words.end / tiles.filter_words();
-            for (start, lines) in Self::bunches(tiles, most) {
-                let words = &mut self.buffers.lines[unit.index * tiles.unit_words() + bundle.start + start..];
-                let totals = totals + bundle.start + start..totals + bundle.start + start + lines.ys.len() * tiles.line;
-                let fft = self.weights.transform.of_lines(tiles, lines.ys.len(), bundle.words.len());
-                if !only_patches {
-                    fft.inverse(tiles.line_points(words, tiles.line));
-                }
-                if !is_first {
-                    words
-                        .iter_mut()
-                        .zip(&self.buffers.totals[totals.clone()])
-                        .for_each(|(word, &total)| *word += total);
-                }
-                if !is_last {
-                    self.buffers.totals[totals.clone()].copy_from_slice(&words[..totals.len()]);
-                    continue;
-                }
-                if is_scaled {
-                    fft.sift(tiles.line_points(words, tiles.line), &[T::nearest(f64::INFINITY); MAX_WIDTH], &factors);
-                }
-                tiles.store(words, unit.tiles.len(), lines, self.buffers.stage, |sums| {
-                    self.subjects.finish(&unit.tiles[sums.tile], columns.clone(), sums)
-                });
-            }
-        }
+    /// Transforms a bunch of a bundle's lines back.
+    pub fn invert_lines(&self, bundle: &Bundle, lines: &Lines, words: &mut [T]) {
+        let fft = self.weights.transform.of_lines(self.tiles, lines.ys.len(), bundle.words.len());
+        fft.inverse(self.tiles.line_points(words, self.tiles.line));
     }
+
+    /// Finishes the outputs that this pass serves, from a bunch of lines that has been transformed back.
+    pub fn finish_lines(&self, unit: &Unit<'_, T>, from: Bunch<'_, T>, outputs: &Outputs<'_, '_>, staging: &mut [T]) {
+        let tiles = self.tiles;
+        let Bunch { bundle, lines, words } = from;
+        let undoing = &unit.sieves.undoing;
+        if unit.tiles[0].pass > 0 && *undoing != [T::nearest(1.0); MAX_WIDTH] {
+            let fft = self.weights.transform.of_lines(tiles, lines.ys.len(), bundle.words.len());
+            fft.sift(tiles.line_points(words, tiles.line), &[T::nearest(f64::INFINITY); MAX_WIDTH], undoing);
+        }
+        let columns = bundle.words.start / tiles.filter_words()..bundle.words.end / tiles.filter_words();
+        tiles.store(words, unit.tiles.len(), lines, staging, |sums| {
+            outputs.finish(&unit.tiles[sums.tile], columns.clone(), sums)
+        });
+    }
+}
+
+/// Some lines of a bundle, counted on across the planes.
+pub struct BundleLines<'a, T> {
+    pub bundle: &'a Bundle,
+    pub lines: Range<usize>,
+    pub words: &'a mut [T],
+}
+
+/// Some lines of one plane of a bundle.
+pub struct Bunch<'a, T> {
+    pub bundle: &'a Bundle,
+    pub lines: Lines,
+    pub words: &'a mut [T],
 }

@@ -2,24 +2,72 @@
 
 use std::ops::Range;
 
-use conv_pack::cpu::{MAX_LANES, Real};
+use conv_pack::cpu::Real;
 
 use super::pack::{FftWeights, Spectra};
-use super::tiles::{InLanes, NEAR_BYTES, Tiles};
+use super::tiles::{Bundle, InLanes, Tiles};
 use crate::algo::accuracy::Summing;
 use crate::exec::scratch::Scratch;
 use crate::kernel::fft::{LaneProduct, Points};
 use crate::kernel::product::{NextPanels, PackedWeights, Pass, RowTable, Segment};
 use crate::layer::problem::Problem;
 
-/// The part of a task that goes through one pass.
+/// The part of a task that goes through one round of one pass.
+#[derive(Clone)]
 pub struct Job {
     pub units: usize,
     pub group: usize,
     pub columns: Range<usize>,
+    pub pieces: Range<usize>,
     /// The words in use of a piece's inputs in a pixel, and of its outputs.
     pub input_words: usize,
     pub output_words: usize,
+}
+
+impl Job {
+    /// For so many tiles, and all pieces.
+    pub fn new(tiles: &Tiles, count: usize, group: usize, columns: Range<usize>) -> Job {
+        Job {
+            units: count.div_ceil(tiles.unit_tiles()),
+            group,
+            pieces: 0..tiles.tiling.pieces(),
+            input_words: if tiles.in_lanes == InLanes::Groups { columns.len() } else { tiles.input_words },
+            output_words: tiles.filter_words() * columns.len(),
+            columns,
+        }
+    }
+
+    pub fn input_bundles(&self, tiles: &Tiles) -> usize {
+        self.pieces.len() * self.input_words.div_ceil(tiles.width)
+    }
+
+    pub fn output_bundles(&self, tiles: &Tiles) -> usize {
+        self.output_words.div_ceil(tiles.width)
+    }
+}
+
+/// The words from unit to unit, and from bundle to bundle.
+#[derive(Clone, Copy)]
+pub struct Steps {
+    pub unit: usize,
+    pub bundle: usize,
+    /// The words from a point to what is worth fetching meanwhile.
+    pub ahead: usize,
+}
+
+impl Steps {
+    pub fn start(self, unit: usize, bundle: &Bundle) -> usize {
+        unit * self.unit + bundle.index * self.bundle
+    }
+}
+
+/// Where a column goes once it is transformed back.
+pub struct ColumnTarget<'a, T> {
+    /// The first bundle of each unit.
+    pub points: Points<&'a mut [T]>,
+    pub steps: Steps,
+    /// So many bundles are in the cache already.
+    pub near_bundles: usize,
 }
 
 pub struct Products<'a, T> {
@@ -28,61 +76,79 @@ pub struct Products<'a, T> {
     slots: &'a mut [T],
     table: RowTable<'a>,
     segments: &'a mut [Segment],
+    segment_count: usize,
 }
 
 impl<'a, T: Real> Products<'a, T> {
-    pub fn new<'b: 'a>(tiles: &'a Tiles, tile_rows: usize, summing: Summing, scratch: &mut Scratch<'b>) -> Self {
-        let slots = scratch.take(tiles.buffers(tiles.block_units)[1]);
-        let table = RowTable::new(scratch.take(2 * tiles.block_units), scratch.take(1), tile_rows);
-        Products { tiles, summing, slots, table, segments: scratch.take(2 * tiles.round_pieces) }
+    /// For at most so many units at a time.
+    pub fn new<'b: 'a>(
+        tiles: &'a Tiles,
+        units: usize,
+        tile_rows: usize,
+        summing: Summing,
+        scratch: &mut Scratch<'b>,
+    ) -> Self {
+        let slots = scratch.take(tiles.buffers(units)[1]);
+        let table = RowTable::new(scratch.take(2 * units), scratch.take(1), tile_rows);
+        Products { tiles, summing, slots, table, segments: scratch.take(2 * tiles.round_pieces), segment_count: 0 }
     }
 
-    /// For each column of frequencies: the rest of the transform, the products, and the first of the way back.
-    pub fn multiply_columns(&mut self, weights: &FftWeights<T>, lines: &mut [T], job: &Job, pieces: Range<usize>) {
+    /// Gets ready for the columns of a job.
+    pub fn start(&mut self, weights: &FftWeights<T>, job: &Job) {
+        self.segment_count = if let Spectra::Matrices(_) = weights.spectra { self.list_rows(job) } else { 0 };
+    }
+
+    /// The job's units, as many at a time as fit the first-level cache.
+    fn bunches(&self, job: &Job) -> impl Iterator<Item = Range<usize>> + use<T> {
+        let together = self.tiles.bunch_units();
+        let units = job.units;
+        (0..units).step_by(together).map(move |first| first..units.min(first + together))
+    }
+
+    /// Ends the transform of a column of frequencies, and multiplies it.
+    pub fn multiply(&mut self, weights: &FftWeights<T>, job: &Job, column: usize, lines: &[T], steps: Steps) {
         let tiles = self.tiles;
-        let FftWeights { transform, spectra } = weights;
         let slot = tiles.slot(job.units);
-        let gaps = tiles.gaps();
-        let steps = tiles.slot_steps();
-        let unit_words = tiles.unit_words();
-        let together = (NEAR_BYTES / size_of::<T>() / (3 * tiles.column * tiles.width)).max(1);
-        let units = || (0..job.units).step_by(together).map(|first| (first, together.min(job.units - first)));
-        let segments = if let Spectra::Matrices(_) = spectra { self.list_rows(job, &pieces) } else { 0 };
-        let ahead = tiles.column_step().max(MAX_LANES);
-        for column in 0..tiles.columns() {
-            for (unit, count) in units() {
-                for bundle in tiles.bundles(pieces.clone(), job.input_words) {
-                    let from = tiles.column_points(&mut lines[unit * unit_words + bundle.start..], column, unit_words);
-                    let words = &mut self.slots[slot + unit * steps[0] + bundle.in_slot..];
-                    let to = Points { words, pitch: steps[0], stride: slot, gap: gaps[0] };
-                    let fft = transform.of_column(tiles, column, count, bundle.words.len());
-                    fft.forward_into(from, to, segments > 0, ahead);
-                }
+        let [gap, _] = tiles.gaps();
+        let [pitch, _] = tiles.slot_steps();
+        let lines = &lines[column * tiles.column_step()..];
+        for units in self.bunches(job) {
+            for bundle in tiles.bundles(job.pieces.clone(), job.input_words) {
+                let from = tiles.column_points(&lines[steps.start(units.start, &bundle)..], steps.unit);
+                let words = &mut self.slots[slot + units.start * pitch + bundle.in_slot..];
+                let fft = weights.transform.of_column(tiles, column, units.len(), bundle.words.len());
+                fft.forward_into(from, Points { words, pitch, stride: slot, gap }, self.segment_count > 0, steps.ahead);
             }
-            match spectra {
-                Spectra::Matrices(matrices) => self.multiply_matrices(matrices, job, column, segments),
-                Spectra::Lanes(weights) => self.multiply_lanes(weights.as_slice(), job, column, &pieces),
-            }
-            for (unit, count) in units() {
-                for (index, bundle) in tiles.bundles(0..1, job.output_words).enumerate() {
-                    // The first bundles overwrite inputs that have just been read.
-                    let is_far = index >= pieces.len() * job.input_words.div_ceil(tiles.width);
-                    let words = &mut self.slots[unit * steps[1] + bundle.in_slot..];
-                    let from = Points { words, pitch: steps[1], stride: slot, gap: gaps[1] };
-                    let to = tiles.column_points(&mut lines[unit * unit_words + bundle.start..], column, unit_words);
-                    transform.of_column(tiles, column, count, bundle.words.len()).inverse_into(
-                        from,
-                        to,
-                        is_far.then_some(ahead),
-                    );
-                }
+        }
+        match &weights.spectra {
+            Spectra::Matrices(matrices) => self.multiply_matrices(matrices, job, column),
+            Spectra::Lanes(weights) => self.multiply_lanes(weights.as_slice(), job, column),
+        }
+    }
+
+    /// Transforms the products of that column back.
+    pub fn transform_back(&mut self, weights: &FftWeights<T>, job: &Job, column: usize, to: ColumnTarget<'_, T>) {
+        let tiles = self.tiles;
+        let slot = tiles.slot(job.units);
+        let [_, gap] = tiles.gaps();
+        let [_, pitch] = tiles.slot_steps();
+        let ColumnTarget { points, steps, near_bundles } = to;
+        for units in self.bunches(job) {
+            for bundle in tiles.bundles(0..1, job.output_words) {
+                let words = &mut self.slots[units.start * pitch + bundle.in_slot..];
+                let from = Points { words, pitch, stride: slot, gap };
+                let words = &mut points.words[steps.start(units.start, &bundle)..];
+                let to = Points { words, pitch: points.pitch, stride: points.stride, gap: points.gap };
+                let fft = weights.transform.of_column(tiles, column, units.len(), bundle.words.len());
+                fft.inverse_into(from, to, (bundle.index >= near_bundles).then_some(steps.ahead));
             }
         }
     }
 
     /// A tile is `re, im, -re`. Against weights of `re` over `im`, its first two thirds give the real part of the
     /// product with their conjugate, and its last two the imaginary part. Tells how many segments that takes.
-    fn list_rows(&mut self, job: &Job, pieces: &Range<usize>) -> usize {
+    fn list_rows(&mut self, job: &Job) -> usize {
+        let pieces = &job.pieces;
         let tiles = self.tiles;
         let third = tiles.gaps()[0] * size_of::<T>();
         let channels = tiles.problem.channels;
@@ -101,7 +167,7 @@ impl<'a, T: Real> Products<'a, T> {
         .len()
     }
 
-    fn multiply_matrices(&mut self, matrices: &PackedWeights, job: &Job, column: usize, segments: usize) {
+    fn multiply_matrices(&mut self, matrices: &PackedWeights, job: &Job, column: usize) {
         let tiles = self.tiles;
         let strip = self.table.strips().next().expect("the block has tiles");
         let slot = tiles.slot(job.units);
@@ -113,14 +179,15 @@ impl<'a, T: Real> Products<'a, T> {
             self.summing.multiply(
                 pass,
                 strip,
-                &self.segments[..segments],
+                &self.segments[..self.segment_count],
                 bytemuck::cast_slice_mut(sums),
                 tiles.gaps()[1],
             );
         }
     }
 
-    fn multiply_lanes(&mut self, weights: &[T], job: &Job, column: usize, pieces: &Range<usize>) {
+    fn multiply_lanes(&mut self, weights: &[T], job: &Job, column: usize) {
+        let pieces = &job.pieces;
         let tiles = self.tiles;
         let Problem { cpu, channels, filters: all_filters, .. } = tiles.problem;
         let (group, filters, weight_words) = match tiles.in_lanes {

@@ -1,72 +1,172 @@
-//! One block of tiles:
+//! A block on one thread. Each pass goes through these steps:
 //!
-//! 1. take all its tiles through a first [pass](super::pass), after which ordinary data is done;
-//! 2. do the further passes that the guard asks for;
-//! 3. compute the outputs that no pass serves.
+//! 1. copy and transform every line, for one round of pieces;
+//! 2. in the first pass, ask the guard about each tile;
+//! 3. transform, multiply and transform back, column by column of frequencies;
+//! 4. transform the lines back, and go to 1 for the next round, or finish the outputs of this pass.
 
-use std::sync::Arc;
+use conv_pack::Tensor;
+use conv_pack::cpu::{MAX_LANES, Real};
 
-use conv_pack::cpu::Real;
-use conv_pack::{Result, Tensor};
-
-use super::exact::widened;
-use super::pack::{FftWeights, Spectra};
-use super::pass::{BlockPass, PassBuffers};
+use super::block::{OverlapSave, Workers};
+use super::lines::STAGE_PITCH;
+use super::outputs::Outputs;
+use super::pass::{Bunch, BundleLines, Pass, Unit};
+use super::products::{ColumnTarget, Job, Products, Steps};
 use super::subjects::{OpenTile, Subjects};
-use super::tiles::{InLanes, MAX_TILES, Tiles};
-use super::wide::Wide;
+use super::tiles::Tiles;
 use crate::algo::accuracy::Summing;
-use crate::algo::guard::{Guard, WINDOW_BYTES};
+use crate::algo::guard::GuardBuffers;
 use crate::exec::division::Task;
 use crate::exec::input::Input;
 use crate::exec::schedule::Runner;
 use crate::exec::scratch::Scratch;
-use crate::exec::split::{Columns, Cuts, Split};
-use crate::exec::tiling::{Side, Tiling};
+use crate::exec::split::{Cuts, Split};
+use crate::exec::stages::Staged;
+use crate::exec::tiling::Side;
 use crate::kernel::word::InputType;
-use crate::layer::check::Part;
 use crate::layer::problem::Problem;
-
-#[derive(Debug)]
-pub struct OverlapSave<T> {
-    /// That of the tiles may have wider words.
-    problem: Problem,
-    tiles: Tiles,
-    weights: Arc<FftWeights<T>>,
-    summing: Summing,
-    /// Integers need none.
-    guard: Option<Guard>,
-    wide: Option<Wide>,
-}
 
 /// One thread's state.
 struct Buffers<'a> {
-    /// The passes and the plain sums use it in turn.
+    /// The passes and the plain sums use this memory in turn.
     memory: &'a mut [u8],
+    guard: Option<GuardBuffers<'a>>,
     subjects: Subjects<'a>,
 }
 
-impl<T: Real> OverlapSave<T> {
-    pub fn new(
-        part: &Part<'_>,
-        tiles: Tiles,
-        summing: Summing,
-        guard: Option<Guard>,
-        wide: Option<Wide>,
-    ) -> Result<Self> {
-        Ok(OverlapSave { problem: part.problem, weights: FftWeights::of(part, &tiles)?, tiles, summing, guard, wide })
+/// The memory of a pass. Nothing in it outlasts the pass.
+struct PassBuffers<'a, T> {
+    /// The outputs overwrite the inputs here.
+    lines: &'a mut [T],
+    /// The outputs of earlier rounds.
+    totals: &'a mut [T],
+    staging: &'a mut [T],
+    products: Products<'a, T>,
+}
+
+impl<'a, T: Real> PassBuffers<'a, T> {
+    fn new<'b: 'a>(tiles: &'a Tiles, tile_rows: usize, summing: Summing, scratch: &mut Scratch<'b>) -> Self {
+        let [lines, _, totals] = tiles.buffers(tiles.block_units);
+        PassBuffers {
+            lines: scratch.take(lines),
+            products: Products::new(tiles, tiles.block_units, tile_rows, summing, scratch),
+            totals: scratch.take(totals),
+            staging: scratch.take(MAX_LANES * STAGE_PITCH),
+        }
+    }
+}
+
+struct OneThread<'a, 'b> {
+    task: &'a Task<'a>,
+    memory: &'a mut [u8],
+    guard: &'a mut Option<GuardBuffers<'b>>,
+}
+
+impl Workers for OneThread<'_, '_> {
+    fn most_units(&self, tiles: &Tiles) -> usize {
+        tiles.block_units
     }
 
+    fn run_pass<T: Real>(&mut self, pass: Pass<'_, T>, list: &[OpenTile], subjects: &mut Subjects<'_>) {
+        let Pass { tiles, weights, .. } = pass;
+        let task = self.task;
+        let mut buffers = PassBuffers::new(tiles, weights.tile_rows(), pass.summing, &mut Scratch::new(self.memory));
+        let next_column = tiles.column_step().max(MAX_LANES);
+        let steps = Steps { unit: tiles.unit_words(), bundle: tiles.bundle_words(), ahead: next_column };
+        for pieces in tiles.rounds() {
+            let is_last = pieces.end == tiles.tiling.pieces();
+            let job = Job { pieces, ..Job::new(tiles, list.len(), task.group(), task.columns()) };
+            for (index, own) in list.chunks(tiles.unit_tiles()).enumerate() {
+                if task.cancel().is_cancelled() {
+                    return;
+                }
+                // 1.
+                let unit = Unit::new(own, subjects);
+                for bundle in tiles.bundles(job.pieces.clone(), job.input_words) {
+                    let words = &mut buffers.lines[steps.start(index, &bundle)..];
+                    let to = BundleLines { bundle: &bundle, lines: 0..tiles.lines(), words };
+                    pass.transform_lines(&job, &unit, to, subjects, buffers.staging);
+                }
+                // 2. It comes early, while the input is in the cache.
+                if let Some(guard) = self.guard.as_mut().filter(|_| is_last && list[0].pass == 0) {
+                    own.iter().for_each(|tile| subjects.judge_tile(tile, pass.tensor, guard));
+                }
+            }
+            // 3.
+            let has_sums = !(is_last && subjects.want_only_patches(list));
+            buffers.products.start(weights, &job);
+            for column in (0..tiles.columns()).take_while(|_| has_sums) {
+                buffers.products.multiply(weights, &job, column, buffers.lines, steps);
+                let points = tiles.column_points(&mut buffers.lines[column * tiles.column_step()..], steps.unit);
+                // The first bundles overwrite inputs that have just been read.
+                let to = ColumnTarget { points, steps, near_bundles: job.input_bundles(tiles) };
+                buffers.products.transform_back(weights, &job, column, to);
+            }
+            // 4.
+            let outputs = Outputs::new(task, subjects);
+            for (index, own) in list.chunks(tiles.unit_tiles()).enumerate() {
+                let round = Round { job: &job, has_sums, outputs: is_last.then_some(&outputs) };
+                buffers.end_round(pass, &round, index, &Unit::new(own, subjects));
+            }
+        }
+    }
+
+    fn sum_plainly(&mut self, list: &[OpenTile], tensor: &Tensor<'_>, subjects: &Subjects<'_>) {
+        let Some(guard) = self.guard else { return };
+        let outputs = Outputs::new(self.task, subjects);
+        for tile in list.iter().take_while(|_| !self.task.cancel().is_cancelled()) {
+            outputs.sum_plainly(tile, tensor, self.memory, guard);
+        }
+    }
+}
+
+struct Round<'a, 'b> {
+    job: &'a Job,
+    /// Whether any sum is wanted.
+    has_sums: bool,
+    /// Only the last round has outputs.
+    outputs: Option<&'a Outputs<'a, 'b>>,
+}
+
+impl<T: Real> PassBuffers<'_, T> {
+    /// Transforms the lines of a unit that hold outputs back, and adds those of the earlier rounds.
+    fn end_round(&mut self, pass: Pass<'_, T>, round: &Round<'_, '_>, index: usize, unit: &Unit<'_, T>) {
+        let tiles = pass.tiles;
+        let height = tiles.tiling.points()[1];
+        let unit_totals = index * (self.totals.len() / tiles.block_units);
+        for bundle in tiles.bundles(0..1, round.job.output_words) {
+            for lines in pass.bunches(0..unit.outputs(0), 0..unit.outputs(1)) {
+                let start = bundle.index * tiles.bundle_words() + (lines.z * height + lines.ys.start) * tiles.line;
+                let words = &mut self.lines[index * tiles.unit_words() + start..];
+                let totals = unit_totals + start..unit_totals + start + lines.ys.len() * tiles.line;
+                if round.has_sums {
+                    pass.invert_lines(&bundle, &lines, words);
+                }
+                if round.job.pieces.start > 0 {
+                    words.iter_mut().zip(&self.totals[totals.clone()]).for_each(|(word, &total)| *word += total);
+                }
+                match round.outputs {
+                    Some(outputs) => {
+                        pass.finish_lines(unit, Bunch { bundle: &bundle, lines, words }, outputs, self.staging)
+                    }
+                    None => self.totals[totals.clone()].copy_from_slice(&words[..totals.len()]),
+                }
+            }
+        }
+    }
+}
+
+impl<T: Real> OverlapSave<T> {
     fn buffers<'a: 'b, 'b>(&'b self, scratch: &mut Scratch<'a>) -> Buffers<'b> {
         let narrow = Scratch::measure(|scratch| PassBuffers::<T>::new(&self.tiles, 1, self.summing, scratch));
-        let other = match &self.wide {
-            Some(wide) => Scratch::measure(|scratch| PassBuffers::<f64>::new(&wide.tiles, 1, self.summing, scratch)),
-            None if self.guard.is_some() && self.tiles.in_lanes == InLanes::Channels => WINDOW_BYTES,
-            None => 0,
-        };
+        let wide = self.wide.as_ref().map_or(0, |wide| {
+            Scratch::measure(|scratch| PassBuffers::<f64>::new(&wide.tiles, 1, self.summing, scratch))
+        });
         Buffers {
-            memory: scratch.take(narrow.max(other)),
-            subjects: Subjects::new(&self.tiles, self.guard.as_ref(), scratch),
+            memory: scratch.take(narrow.max(wide).max(self.window_bytes())),
+            subjects: Subjects::new(&self.tiles, self.tiles.block_units, self.guard.as_ref(), scratch),
+            guard: self.guard.as_ref().map(|guard| guard.buffers(scratch)),
         }
     }
 }
@@ -81,10 +181,7 @@ impl<T: Real> Runner for OverlapSave<T> {
     }
 
     fn moved(&self, problem: &Problem) -> Box<dyn Runner> {
-        let tiles = Tiles { problem: widened(problem), tiling: Tiling::new(&problem.axes, self.sides()), ..self.tiles };
-        let guard = self.guard.as_ref().map(|guard| guard.moved(problem));
-        let wide = self.wide.as_ref().map(|wide| wide.moved(problem, tiles.tiling));
-        Box::new(OverlapSave { problem: *problem, tiles, guard, wide, weights: self.weights.clone(), ..*self })
+        Box::new(self.with_problem(problem))
     }
 
     fn weight_bytes(&self) -> usize {
@@ -96,91 +193,20 @@ impl<T: Real> Runner for OverlapSave<T> {
     }
 
     fn split(&self, batch: usize, threads: usize) -> Split {
-        let (tiles, Problem { groups, filters: count, .. }) = (&self.tiles, self.tiles.problem);
-        let columns = match (&self.weights.spectra, tiles.in_lanes) {
-            (Spectra::Matrices(matrices), _) => {
-                Columns { groups, count, width: matrices.width(), panels: 256 / matrices.width() }
-            }
-            (_, InLanes::Groups) => Columns { groups: 1, count: groups, width: tiles.width, panels: 1 },
-            (_, InLanes::Phases) => Columns { groups, count, width: 1, panels: tiles.output_words / tiles.width },
-            _ => Columns { groups, count, width: 4, panels: 4 },
-        };
         // Cutting the columns repeats the input's transform, and cutting the tiles the reading of the weights.
         let cuts = Cuts { tasks_each: 1, tolerance: 0.12, few_rows: 1, columns_per_row: 16 };
-        let unit = tiles.unit_tiles();
-        Split::of_tiles(batch, tiles.tiling, tiles.block_units * unit, unit, columns).balanced(threads, cuts)
+        self.blocks(batch, self.tiles.block_units).balanced(threads, cuts)
     }
 
     fn run(&self, input: &Input<'_>, scratch: &mut Scratch<'_>, tasks: &mut dyn Iterator<Item = Task<'_>>) {
         let tensor = input.tensor(&self.tiles.problem, InputType::Float);
-        let mut buffers = self.buffers(scratch);
-        tasks.for_each(|task| self.run_task(&task, &tensor, &mut buffers));
-    }
-}
-
-impl<T: Real> OverlapSave<T> {
-    fn run_task(&self, task: &Task<'_>, tensor: &Tensor<'_>, Buffers { memory, subjects }: &mut Buffers<'_>) {
-        let mut open = task.tiles(1).enumerate().map(|(index, (run, output))| OpenTile { index, pass: 0, run, output });
-        let Some(first) = open.next() else { return };
-        let mut list = [first; MAX_TILES];
-        let count = 1 + open.zip(&mut list[1..]).map(|(tile, slot)| *slot = tile).count();
-        let list = &list[..count];
-        subjects.clear();
-        // 1.
-        let mut narrow = self.pass(&self.tiles, &self.weights, memory, subjects);
-        narrow.run(task, list, tensor);
-        if !narrow.subjects.any_surveyed() {
-            return;
-        }
-        // 2.
-        run_further(narrow, false, task, list, tensor);
-        if let Some(wide) = self.wide.as_ref().filter(|_| list.iter().any(|tile| subjects.has_wide_pass(tile))) {
-            match wide.weights(task.cancel()) {
-                Ok(weights) => run_further(self.pass(&wide.tiles, weights, memory, subjects), true, task, list, tensor),
-                // Plain sums need no memory.
-                Err(_) => list.iter().for_each(|tile| subjects.drop_wide_passes(tile)),
-            }
-        }
-        // 3.
-        for tile in list.iter().take_while(|_| !task.cancel().is_cancelled()) {
-            subjects.sum_plainly(task, tile, tensor, memory);
+        let Buffers { memory, mut guard, mut subjects } = self.buffers(scratch);
+        for task in tasks {
+            self.run_block(&task, &tensor, &mut subjects, &mut OneThread { task: &task, memory, guard: &mut guard });
         }
     }
 
-    fn pass<'a, 'b, U: Real>(
-        &self,
-        tiles: &'a Tiles,
-        weights: &'a FftWeights<U>,
-        memory: &'a mut [u8],
-        subjects: &'a mut Subjects<'b>,
-    ) -> BlockPass<'a, 'b, U> {
-        let buffers = PassBuffers::new(tiles, weights.tile_rows(), self.summing, &mut Scratch::new(memory));
-        BlockPass { tiles, weights, buffers, subjects }
-    }
-}
-
-/// Does the further passes of some tiles that are wide, or those that are not. Each pass of each tile takes the place of a
-/// tile in a block, so the lanes stay full however unlike the tiles are.
-fn run_further<T: Real>(
-    mut pass: BlockPass<'_, '_, T>,
-    wide: bool,
-    task: &Task<'_>,
-    list: &[OpenTile<'_>],
-    tensor: &Tensor<'_>,
-) {
-    let most = pass.tiles.block_units * pass.tiles.unit_tiles();
-    let mut block = [list[0]; MAX_TILES];
-    let mut count = 0;
-    for tile in list {
-        for number in 1..=pass.subjects.passes(tile) {
-            block[count] = OpenTile { pass: number, ..*tile };
-            count += usize::from(pass.subjects.is_wide(&block[count]) == wide);
-            if count == most {
-                pass.run(task, &block[..std::mem::take(&mut count)], tensor);
-            }
-        }
-    }
-    if count > 0 {
-        pass.run(task, &block[..count], tensor);
+    fn staged(&self) -> Option<&dyn Staged> {
+        Some(self)
     }
 }

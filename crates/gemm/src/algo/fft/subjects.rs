@@ -1,229 +1,191 @@
-//! What the guard has found out about a block, and the finishing of just the outputs that a pass serves.
+//! What the guard has found out about a block.
 //!
 //! A *subject* is one group of one tile. With groups in the lanes, a block is one tile and its subjects are the lanes.
 //! Otherwise it is one group, and its subjects are the tiles.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, AtomicU16, Ordering::Relaxed};
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::Zeroable;
 use conv_pack::Tensor;
-use conv_pack::cpu::Real;
+use conv_pack::cpu::{LINE, Real};
 
-use super::exact::nearest_integer;
-use super::lines::{Lines, TileSums};
-use super::tiles::{InLanes, MAX_WIDTH, Tiles};
-use crate::algo::guard::{Guard, GuardBuffers, Labels, Subject, Verdict};
-use crate::exec::division::Task;
-use crate::exec::output::Output;
+use super::tiles::{InLanes, MAX_SHARED_TILES, MAX_WIDTH, Tiles};
+use crate::algo::guard::{Guard, GuardBuffers, Labels, Verdict};
+use crate::exec::division::Scope;
 use crate::exec::scratch::Scratch;
 use crate::exec::tiling::TileRun;
-use crate::kernel::finish::Sums;
 use crate::kernel::levels::Level;
 
-/// A tile of a block, with its place there and the pass that it goes through.
+const MAX_SUBJECTS: usize = MAX_SHARED_TILES;
+const _: () = assert!(MAX_WIDTH <= MAX_SUBJECTS);
+
+/// A tile of a block, with its slot there and the pass that it goes through.
 #[derive(Clone, Copy)]
-pub struct OpenTile<'a> {
-    pub index: usize,
+pub struct OpenTile {
+    pub slot: usize,
     pub pass: usize,
     pub run: TileRun,
-    pub output: Output<'a>,
 }
 
-pub struct Subjects<'a> {
-    in_lanes: InLanes,
+/// The [sieve](Verdict::sieve) of each lane.
+pub struct Sieves<T> {
+    pub bounds: [T; MAX_WIDTH],
+    pub factors: [T; MAX_WIDTH],
+    pub undoing: [T; MAX_WIDTH],
+}
+
+/// Comes to the verdicts. Any thread may tell it what it has heard, or ask it about a subject.
+pub struct Judge<'a> {
+    pub in_lanes: InLanes,
     /// Without one, the sums are integers, and every verdict stays that of a whole tile.
-    guard: Option<(&'a Guard, GuardBuffers<'a>)>,
-    loudest: &'a mut [Level],
-    verdicts: &'a mut [Verdict],
+    pub guard: Option<&'a Guard>,
+    group: usize,
+    /// The block's columns.
+    pub columns: Range<usize>,
+    loudest: [AtomicU16; MAX_SUBJECTS],
     /// Whether any verdict is that of a survey.
-    any_surveyed: bool,
-    /// The labels of each subject, `pitch` apart.
-    labels: &'a mut [u8],
-    pitch: usize,
+    any_surveyed: AtomicBool,
 }
 
-impl<'a> Subjects<'a> {
-    pub fn new<'b: 'a>(tiles: &Tiles, guard: Option<&'a Guard>, scratch: &mut Scratch<'b>) -> Subjects<'a> {
-        let count = tiles.subjects(tiles.block_units);
-        let pitch = guard.map_or(0, |_| tiles.tiling.tile_outputs());
-        Subjects {
-            in_lanes: tiles.in_lanes,
-            loudest: scratch.take(count),
-            verdicts: scratch.take(count),
-            any_surveyed: true,
-            labels: scratch.take(count * pitch),
-            guard: guard.map(|guard| (guard, guard.buffers(scratch))),
-            pitch,
-        }
+impl Judge<'_> {
+    pub fn subjects_of(&self, tile: &OpenTile) -> Range<usize> {
+        if self.in_lanes == InLanes::Groups { 0..self.columns.len() } else { tile.slot..tile.slot + 1 }
     }
 
-    /// Starts a block.
-    pub fn clear(&mut self) {
-        self.loudest.fill(0);
-        if std::mem::take(&mut self.any_surveyed) {
-            self.verdicts.fill(Verdict::zeroed());
-        }
-    }
-
-    pub fn any_surveyed(&self) -> bool {
-        self.any_surveyed
-    }
-
-    fn of_tile(&self, tile: &OpenTile<'_>) -> Range<usize> {
-        if self.in_lanes == InLanes::Groups { 0..tile.output.column_count() } else { tile.index..tile.index + 1 }
-    }
-
-    /// The one in a lane of a unit, if any is.
-    fn in_lane(&self, unit: &[OpenTile<'_>], lane: usize) -> Option<usize> {
+    /// The subject in a lane of a unit, if any is.
+    fn in_lane(&self, unit: &[OpenTile], lane: usize) -> Option<usize> {
         match self.in_lanes {
-            InLanes::Channels | InLanes::Phases => Some(unit[0].index),
-            InLanes::Groups => (lane < self.verdicts.len()).then_some(lane),
-            InLanes::Tiles => unit.get(lane).map(|tile| tile.index),
+            InLanes::Channels | InLanes::Phases => Some(unit[0].slot),
+            InLanes::Groups => (lane < self.columns.len()).then_some(lane),
+            InLanes::Tiles => unit.get(lane).map(|tile| tile.slot),
         }
     }
 
     /// Notes that a lane of a unit has an input of this level.
-    pub fn hear(&mut self, unit: &[OpenTile<'_>], lane: usize, level: Level) {
-        if let Some(subject) = self.in_lane(unit, lane) {
-            self.loudest[subject] = self.loudest[subject].max(level);
+    pub fn hear(&self, unit: &[OpenTile], lane: usize, level: Level) {
+        // Looking first spares most of the atomic writes.
+        let loudest = self.in_lane(unit, lane).map(|subject| &self.loudest[subject]);
+        if let Some(loudest) = loudest.filter(|loudest| loudest.load(Relaxed) < level) {
+            loudest.fetch_max(level, Relaxed);
         }
     }
 
-    /// The layer's group of a subject, and its filters in that group.
-    fn filters(&self, task: &Task<'_>, subject: usize) -> (usize, Range<usize>) {
-        if self.in_lanes == InLanes::Groups {
-            (task.columns().start + subject, 0..1)
-        } else {
-            (task.group(), task.columns())
+    /// The layer's group of a subject.
+    pub fn group_of(&self, subject: usize) -> usize {
+        if self.in_lanes == InLanes::Groups { self.columns.start + subject } else { self.group }
+    }
+
+    /// Fills the record of a subject of a tile, once all its inputs have been heard.
+    pub fn judge(
+        &self,
+        tile: &OpenTile,
+        subject: usize,
+        tensor: &Tensor<'_>,
+        record: &mut [u8],
+        buffers: &mut GuardBuffers<'_>,
+    ) {
+        let Some(guard) = self.guard else { return };
+        let group = self.group_of(subject);
+        if !guard.is_quickly_cleared(tensor, &tile.run, group, self.loudest[subject].load(Relaxed)) {
+            let (verdict, labels) = split_record(record);
+            *verdict = guard.survey(tensor, &tile.run, group, 0, labels, buffers);
+            self.any_surveyed.store(true, Relaxed);
         }
     }
 
-    /// Comes to a verdict on the subjects of a tile, once all its inputs have been heard.
-    pub fn judge(&mut self, task: &Task<'_>, tile: &OpenTile<'_>, tensor: &Tensor<'_>) {
-        for subject in self.of_tile(tile) {
-            let (group, _) = self.filters(task, subject);
-            let Some((guard, buffers)) = &mut self.guard else { return };
-            if !guard.is_quickly_cleared(tensor, &tile.run, group, self.loudest[subject]) {
-                let labels = &mut self.labels[subject * self.pitch..];
-                self.verdicts[subject] = guard.survey(tensor, &tile.run, group, 0, labels, buffers);
-                self.any_surveyed = true;
-            }
+    pub fn any_surveyed(&self) -> bool {
+        self.any_surveyed.load(Relaxed)
+    }
+}
+
+fn split_record(record: &mut [u8]) -> (&mut Verdict, &mut [u8]) {
+    let (verdict, labels) = record.split_at_mut(size_of::<Verdict>());
+    (bytemuck::from_bytes_mut(verdict), labels)
+}
+
+pub struct Subjects<'a> {
+    pub judge: Judge<'a>,
+    /// A *record* for each subject: its verdict, and then its labels.
+    pub records: &'a mut [u8],
+    pub record_bytes: usize,
+}
+
+impl<'a> Subjects<'a> {
+    /// For blocks of at most so many units.
+    pub fn new<'b: 'a>(tiles: &Tiles, units: usize, guard: Option<&'a Guard>, scratch: &mut Scratch<'b>) -> Self {
+        let labels = guard.map_or(0, |_| tiles.tiling.tile_outputs());
+        let record_bytes = (size_of::<Verdict>() + labels).next_multiple_of(LINE);
+        let loudest = [const { AtomicU16::new(0) }; MAX_SUBJECTS];
+        // The records have any contents, as those of a survey have.
+        let any_surveyed = AtomicBool::new(true);
+        let judge = Judge { in_lanes: tiles.in_lanes, guard, group: 0, columns: 0..0, loudest, any_surveyed };
+        Subjects { judge, records: scratch.take(tiles.subjects(units) * record_bytes), record_bytes }
+    }
+
+    /// Starts a block.
+    pub fn start(&mut self, scope: &Scope<'_>) {
+        self.judge.group = scope.group();
+        self.judge.columns = scope.columns();
+        self.judge.loudest.fill_with(AtomicU16::default);
+        if std::mem::take(self.judge.any_surveyed.get_mut()) {
+            self.records.chunks_mut(self.record_bytes).for_each(|record| *split_record(record).0 = Verdict::zeroed());
         }
+    }
+
+    /// Comes to a verdict on the subjects of a tile.
+    pub fn judge_tile(&mut self, tile: &OpenTile, tensor: &Tensor<'_>, buffers: &mut GuardBuffers<'_>) {
+        for subject in self.judge.subjects_of(tile) {
+            self.judge.judge(tile, subject, tensor, &mut self.records[subject * self.record_bytes..], buffers);
+        }
+    }
+
+    pub fn verdict(&self, subject: usize) -> &Verdict {
+        bytemuck::from_bytes(&self.records[subject * self.record_bytes..][..size_of::<Verdict>()])
+    }
+
+    pub fn labels(&self, subject: usize, tile: &OpenTile) -> Labels<'_> {
+        Labels::of(&tile.run, &self.records[subject * self.record_bytes + size_of::<Verdict>()..])
+    }
+
+    pub fn verdicts(&self, tile: &OpenTile) -> impl Iterator<Item = &Verdict> {
+        self.judge.subjects_of(tile).map(|subject| self.verdict(subject))
     }
 
     /// The passes that a tile needs after the first.
-    pub fn passes(&self, tile: &OpenTile<'_>) -> usize {
-        self.verdicts[self.of_tile(tile)].iter().map(|verdict| verdict.passes.into()).max().unwrap_or(0)
+    pub fn passes(&self, tile: &OpenTile) -> usize {
+        self.verdicts(tile).map(|verdict| verdict.passes.into()).max().unwrap_or(0)
     }
 
     /// Whether a further pass of a tile is in f64, though the layer is in f32.
-    pub fn is_wide(&self, tile: &OpenTile<'_>) -> bool {
-        self.verdicts[self.of_tile(tile).start].is_wide(tile.pass)
+    pub fn is_wide(&self, tile: &OpenTile) -> bool {
+        self.verdict(self.judge.subjects_of(tile).start).is_wide(tile.pass)
     }
 
-    pub fn has_wide_pass(&self, tile: &OpenTile<'_>) -> bool {
+    pub fn has_wide_pass(&self, tile: &OpenTile) -> bool {
         (1..=self.passes(tile)).any(|pass| self.is_wide(&OpenTile { pass, ..*tile }))
     }
 
     /// Leaves the outputs of a tile's wide passes to plain sums.
-    pub fn drop_wide_passes(&mut self, tile: &OpenTile<'_>) {
-        self.verdicts[tile.index].drop_wide_passes(&mut self.labels[tile.index * self.pitch..][..self.pitch]);
+    pub fn drop_wide_passes(&mut self, tile: &OpenTile) {
+        let (verdict, labels) = split_record(&mut self.records[tile.slot * self.record_bytes..]);
+        verdict.drop_wide_passes(&mut labels[..tile.run.outputs.iter().map(|span| span.count).product()]);
     }
 
-    /// Whether the first pass serves no output of a tile, apart from the patches.
-    pub fn skips_first(&self, tile: &OpenTile<'_>) -> bool {
-        self.verdicts[self.of_tile(tile)].iter().all(Verdict::skips_first)
+    /// Whether these tiles are in their first pass, and that serves none of their outputs, apart from the patches.
+    pub fn want_only_patches(&self, list: &[OpenTile]) -> bool {
+        list[0].pass == 0 && list.iter().all(|tile| self.verdicts(tile).all(Verdict::skips_first))
     }
 
-    /// The [sieve](Verdict::sieve) of each lane. That of the first pass lets in all that is finite.
-    pub fn sieves<T: Real>(&self, unit: &[OpenTile<'_>]) -> [[T; MAX_WIDTH]; 3] {
-        let mut sieves = [f64::INFINITY, 1.0, 1.0].map(|value| [T::nearest(value); MAX_WIDTH]);
+    /// The sieves of a unit. That of the first pass lets in all that is finite.
+    pub fn sieves<T: Real>(&self, unit: &[OpenTile]) -> Sieves<T> {
+        let [bounds, factors, undoing] = [f64::INFINITY, 1.0, 1.0].map(|value| [T::nearest(value); MAX_WIDTH]);
+        let mut sieves = Sieves { bounds, factors, undoing };
         for lane in (0..MAX_WIDTH).take_while(|_| unit[0].pass > 0) {
-            let Some(subject) = self.in_lane(unit, lane) else { break };
-            let pass = unit[if self.in_lanes == InLanes::Tiles { lane } else { 0 }].pass;
-            sieves.iter_mut().zip(self.verdicts[subject].sieve(pass)).for_each(|(lanes, value)| lanes[lane] = value);
+            let Some(subject) = self.judge.in_lane(unit, lane) else { break };
+            let pass = unit[if self.judge.in_lanes == InLanes::Tiles { lane } else { 0 }].pass;
+            [sieves.bounds[lane], sieves.factors[lane], sieves.undoing[lane]] = self.verdict(subject).sieve(pass);
         }
         sieves
     }
-
-    /// Finishes those of some sums that the tile's pass serves. They are for these columns of the task.
-    #[inline]
-    pub fn finish<T: Real>(&self, tile: &OpenTile<'_>, columns: Range<usize>, mut sums: TileSums<'_, T>) {
-        let [_, depth, height, width] = tile.output.extent();
-        sums.lines.ys.end = sums.lines.ys.end.min(height);
-        sums.xs.end = sums.xs.end.min(width);
-        if sums.lines.z >= depth || sums.lines.ys.is_empty() || sums.xs.is_empty() {
-            return;
-        }
-        let whole = [sums.lines.ys.clone(), sums.xs.clone()];
-        if T::IS_DOUBLE && self.guard.is_none() {
-            let rounded = sums.narrowed::<u32>(columns.len(), nearest_integer);
-            finish_box(tile, &rounded, whole, columns.start, columns)
-        } else if !self.any_surveyed {
-            finish_box(tile, &sums, whole, columns.start, columns)
-        } else if T::IS_DOUBLE && tile.pass > 0 && self.is_wide(tile) {
-            let rounded = sums.narrowed::<f32>(columns.len(), |sum| (sum as f32).to_bits());
-            self.finish_labelled(tile, columns, rounded)
-        } else {
-            self.finish_labelled(tile, columns, sums)
-        }
-    }
-
-    #[inline(never)]
-    fn finish_labelled<T: Real>(&self, tile: &OpenTile<'_>, columns: Range<usize>, sums: TileSums<'_, T>) {
-        let pass = tile.pass;
-        let Lines { z, ys } = sums.lines.clone();
-        let finish_whole = |sums: &TileSums<'_, T>, own: Range<usize>| {
-            if pass == 0 && !own.is_empty() {
-                finish_box(tile, sums, [ys.clone(), sums.xs.clone()], columns.start, own);
-            }
-        };
-        // The columns of neighbouring subjects that are whole are finished together.
-        let mut first_whole = columns.start;
-        for subject in self.of_tile(tile) {
-            let own = if self.in_lanes == InLanes::Groups { subject..subject + 1 } else { columns.clone() };
-            let verdict = &self.verdicts[subject];
-            let labels = Labels::of(&tile.run, &self.labels[subject * self.pitch..]);
-            for y in ys.clone().take_while(|_| pass == 0 && verdict.has_patches()) {
-                let line = &mut sums.words[(y - ys.start) * sums.steps[0] + own.start - columns.start..];
-                labels.patch([z, y], &sums.xs, line, sums.steps[1], own.len());
-            }
-            if !verdict.is_whole() {
-                finish_whole(&sums, first_whole..own.start);
-                first_whole = own.end;
-                labels.boxes_in(pass as u8, z, ys.clone(), &sums.xs, &mut |ys, xs| {
-                    finish_box(tile, &sums, [ys, xs], columns.start, own.clone())
-                });
-            }
-        }
-        finish_whole(&sums, first_whole..columns.end);
-    }
-
-    /// Computes the outputs of a tile that no pass serves.
-    pub fn sum_plainly(&mut self, task: &Task<'_>, tile: &OpenTile<'_>, tensor: &Tensor<'_>, windows: &mut [u8]) {
-        for index in self.of_tile(tile).filter(|&index| !self.verdicts[index].is_whole()) {
-            let (group, filters) = self.filters(task, index);
-            let output =
-                if self.in_lanes == InLanes::Groups { tile.output.columns(index..index + 1) } else { tile.output };
-            let subject = Subject { tensor, tile: &tile.run, output, group, filters, cancel: task.cancel() };
-            let labels = &self.labels[index * self.pitch..];
-            let Some((guard, buffers)) = &mut self.guard else { return };
-            guard.sum_plainly(&subject, &self.verdicts[index], labels, windows, buffers);
-        }
-    }
-}
-
-/// Finishes some lines, pixels and columns of sums that start with the column `first`.
-fn finish_box<T: Pod>(
-    tile: &OpenTile<'_>,
-    sums: &TileSums<'_, T>,
-    [ys, xs]: [Range<usize>; 2],
-    first: usize,
-    columns: Range<usize>,
-) {
-    let [down, across] = sums.steps;
-    let words = &sums.words
-        [(ys.start - sums.lines.ys.start) * down + (xs.start - sums.xs.start) * across + columns.start - first..];
-    let output = tile.output.along(0, sums.lines.z..sums.lines.z + 1).along(1, ys).along(2, xs);
-    output.columns(columns).finish(Sums::new(words, [0, 0, down, across]));
 }

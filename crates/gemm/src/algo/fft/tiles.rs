@@ -17,6 +17,8 @@ use crate::layer::problem::Problem;
 const BLOCK_BYTES: usize = 22 << 20;
 const FILTER_SIZES: usize = 64;
 pub const MAX_TILES: usize = 24;
+/// The most tiles of a block that threads share.
+pub const MAX_SHARED_TILES: usize = 64;
 /// What goes through all its passes together, within the first-level cache.
 pub const NEAR_BYTES: usize = 16 << 10;
 /// The most words of a bundle.
@@ -67,8 +69,9 @@ pub struct Tiles {
 
 /// Some words of a unit's pixels.
 pub struct Bundle {
-    /// Where its lines start within the unit, and where its words lie in a part of a slot.
-    pub start: usize,
+    /// Its place among the bundles of the unit.
+    pub index: usize,
+    /// Where its words lie in a part of a slot.
     pub in_slot: usize,
     pub piece: usize,
     pub words: Range<usize>,
@@ -177,6 +180,16 @@ impl Tiles {
         self.tiling.points()[2] / 2 * self.pixel_words / self.width
     }
 
+    /// The units whose column fits the first-level cache together.
+    pub fn bunch_units(&self) -> usize {
+        (NEAR_BYTES / self.problem.cpu.word_bytes / (3 * self.column * self.width)).max(1)
+    }
+
+    /// The lines that fit the first-level cache together.
+    pub fn bunch_lines(&self) -> usize {
+        (NEAR_BYTES / self.problem.cpu.word_bytes / self.line).max(1)
+    }
+
     /// The words that one filter takes in a pixel of the outputs.
     pub fn filter_words(&self) -> usize {
         if matches!(self.in_lanes, InLanes::Tiles | InLanes::Phases) { self.width } else { 1 }
@@ -221,7 +234,8 @@ impl Tiles {
         odd_lines(units * self.slot_steps()[0].max(self.slot_steps()[1]))
     }
 
-    fn bundle_words(&self) -> usize {
+    /// The words from bundle to bundle in the lines.
+    pub fn bundle_words(&self) -> usize {
         odd_lines(self.lines() * self.line)
     }
 
@@ -235,11 +249,12 @@ impl Tiles {
     /// The bundles of some pieces with `words` words each.
     #[inline]
     pub fn bundles(&self, pieces: Range<usize>, words: usize) -> impl Iterator<Item = Bundle> + use<> {
-        let (width, piece_words, bundle_words, first) =
-            (self.width, self.piece_words(), self.bundle_words(), pieces.start);
+        let width = self.width;
+        let piece_words = self.piece_words();
+        let first = pieces.start;
         let all = pieces.flat_map(move |piece| (0..words).step_by(width).map(move |word| (piece, word)));
         all.enumerate().map(move |(index, (piece, word))| Bundle {
-            start: index * bundle_words,
+            index,
             in_slot: (piece - first) * piece_words + word,
             piece,
             words: word..words.min(word + width),

@@ -42,7 +42,7 @@ impl Tiles {
     }
 
     /// Lines from the start of `words` on, `pitch` words apart.
-    pub fn line_points<'a, T>(&self, words: &'a mut [T], pitch: usize) -> Points<'a, T> {
+    pub fn line_points<'a, T>(&self, words: &'a mut [T], pitch: usize) -> Points<&'a mut [T]> {
         Points { words, pitch, stride: self.width, gap: self.gap }
     }
 
@@ -51,10 +51,14 @@ impl Tiles {
         if self.lines() == 1 { self.column * self.width } else { self.width }
     }
 
-    /// A column of the bundle at the start of `words`, and of the same bundle in further units.
-    pub fn column_points<'a, T>(&self, words: &'a mut [T], column: usize, pitch: usize) -> Points<'a, T> {
-        let stride = if self.lines() == 1 { self.width } else { self.line };
-        Points { words: &mut words[column * self.column_step()..], pitch, stride, gap: self.gap }
+    /// The words from point to point of a column.
+    pub fn column_stride(&self) -> usize {
+        if self.lines() == 1 { self.width } else { self.line }
+    }
+
+    /// The column at the start of `words`, and the same column of further units, `pitch` words apart.
+    pub fn column_points<Words>(&self, words: Words, pitch: usize) -> Points<Words> {
+        Points { words, pitch, stride: self.column_stride(), gap: self.gap }
     }
 
     /// Where a pixel lies in its line.

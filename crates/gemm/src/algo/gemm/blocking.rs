@@ -11,7 +11,7 @@ use crate::kernel::bounds::ZERO_WORDS;
 use crate::kernel::product::PackedWeights;
 use crate::kernel::scaled::{MAX_CHANNELS, Packets};
 use crate::kernel::word::Word;
-use crate::layer::problem::{PIECE_TERMS, Problem};
+use crate::layer::problem::{PARTIAL_SUM_TERMS, Problem};
 
 /// MCB, and the bounds on its growth.
 pub const ROWS: usize = 256;
@@ -98,8 +98,8 @@ impl Blocking {
         let limit = if operand.access == Access::Im2col { IM2COL_DEPTH } else { DEPTH };
         // No block of the depth ends within a packet.
         let unit = weights.matrices.packets.map_or(16, Packets::words);
-        let depth = match weights.adds_pieces(problem) && !uses_matrixmultiply(problem) {
-            true => PIECE_TERMS,
+        let depth = match weights.adds_partial_sums(problem) && !uses_matrixmultiply(problem) {
+            true => PARTIAL_SUM_TERMS,
             false => words.div_ceil(words.div_ceil(limit)).next_multiple_of(unit).min(words),
         };
         // The weights in use and those being fetched take half of the second-level cache.
@@ -135,7 +135,10 @@ impl Blocking {
         let (tasks_each, tolerance) = if task_share > 0.01 { (1, 0.03 + task_share) } else { (2, 0.03) };
         // A cut between rows has both threads read the weights. One between columns has both read the input, and the next
         // layer finds half of its own on the other core.
-        let columns_per_row = 1 + count / weights.depth;
+        // With many threads, weights that do not fit a core's cache count for more, as they come from the memory that all share.
+        let is_heavy = threads > 2 && weights.bytes() > groups * level2_cache_bytes().max(1 << 20);
+        let columns_per_row =
+            if is_heavy && self.operand.access != Access::Im2col { 0 } else { 1 + count / weights.depth };
         let cuts = Cuts { tasks_each, tolerance, few_rows: FEW_ROWS / 2, columns_per_row };
         let columns = Columns { groups, count, width, panels: self.panels };
         Split::of_boxes(batch, problem.output_size(), self.extent, 1, columns).balanced(threads, cuts)

@@ -72,7 +72,7 @@ impl GemmWeights {
     }
 
     /// Whether a long sum has to be cut into partial sums. Each packet of scaled words is a partial sum already.
-    pub fn adds_pieces(&self, problem: &Problem) -> bool {
+    pub fn adds_partial_sums(&self, problem: &Problem) -> bool {
         problem.has_long_sums() && self.word != Word::Scaled
     }
 

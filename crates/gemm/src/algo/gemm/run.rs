@@ -210,7 +210,7 @@ impl Gemm {
             }
             let start = if start == 0 {
                 Start::Zero
-            } else if weights.adds_pieces(problem) {
+            } else if weights.adds_partial_sums(problem) {
                 Start::Apart
             } else {
                 Start::Sums

@@ -118,7 +118,7 @@ impl<'a> Labels<'a> {
         Labels { labels, steps: dense_steps(extent, 1), extent }
     }
 
-    pub(super) fn part(&self, part: &[Range<usize>; 3]) -> Labels<'a> {
+    pub fn part(&self, part: &[Range<usize>; 3]) -> Labels<'a> {
         let first = offset(part.each_ref().map(|range| range.start), self.steps);
         Labels { labels: &self.labels[first..], extent: part.each_ref().map(Range::len), ..*self }
     }

@@ -22,11 +22,10 @@ impl Guard {
         &self,
         subject: &Subject<'_>,
         verdict: &Verdict,
-        labels: &[u8],
+        labels: Labels<'_>,
         windows: &mut [u8],
         buffers: &mut GuardBuffers<'_>,
     ) {
-        let labels = Labels::of(subject.tile, labels);
         if verdict.has_infinite() {
             let infinities = self.infinities(subject.tensor, subject.tile, subject.group);
             infinities.set(labels, subject.filters.clone(), subject.output, &mut buffers.survey, subject.cancel);

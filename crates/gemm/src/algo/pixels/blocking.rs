@@ -5,7 +5,7 @@ use conv_pack::{Axis, Layout};
 use super::plane::Plane;
 use crate::exec::output_box::largest_box;
 use crate::kernel::pixels::SLOTS;
-use crate::layer::problem::{PIECE_TERMS, Problem};
+use crate::layer::problem::{PARTIAL_SUM_TERMS, Problem};
 
 /// The most filters that share a copy of the input.
 pub const BLOCK_FILTERS: usize = 16;
@@ -37,9 +37,9 @@ pub struct Blocking {
 pub fn piece_of([depth, height, width]: [usize; 3]) -> [usize; 3] {
     // Tall pieces fill the lines of a tile best, and whole lines of the filter have the longest loops.
     let even = |taps: usize, most: usize| taps.div_ceil(taps.div_ceil(most.max(1)));
-    let across = even(width, PIECE_TERMS / height.min(PIECE_LINES));
-    let down = even(height, PIECE_TERMS / across);
-    [even(depth, PIECE_TERMS / (down * across)), down, across]
+    let across = even(width, PARTIAL_SUM_TERMS / height.min(PIECE_LINES));
+    let down = even(height, PARTIAL_SUM_TERMS / across);
+    [even(depth, PARTIAL_SUM_TERMS / (down * across)), down, across]
 }
 
 /// Whether the sums of two phases are woven into one line, which is then stored in whole vectors. A CPU with masks stores

@@ -16,7 +16,7 @@ use super::candidate::{Candidate, Refusal};
 use crate::exec::schedule::Runner;
 use crate::layer::algorithm::Algorithm;
 use crate::layer::check::Part;
-use crate::layer::problem::{PIECE_TERMS, Problem};
+use crate::layer::problem::{PARTIAL_SUM_TERMS, Problem};
 use pack::Factors;
 use run::{Blocking, Separable};
 
@@ -44,7 +44,7 @@ impl Candidate for AxisByAxis {
     fn check(&self, problem: &Problem) -> Result<(), Refusal> {
         let is_grey = !problem.is_integer() && problem.channels == 1 && problem.phases() == 1;
         let has_passes = problem.axes.iter().filter(|axis| axis.kernel > 1).count() > 1;
-        let slides = problem.axes.iter().all(|axis| axis.stride == 1 && axis.kernel <= PIECE_TERMS);
+        let slides = problem.axes.iter().all(|axis| axis.stride == 1 && axis.kernel <= PARTIAL_SUM_TERMS);
         Refusal::OtherVariant.unless(is_grey && has_passes && slides && Blocking::new(problem).is_bounded(problem))
     }
 

@@ -22,11 +22,11 @@ use super::candidate::{Candidate, Refusal};
 use crate::exec::schedule::Runner;
 use crate::layer::algorithm::Algorithm;
 use crate::layer::check::Part;
-use crate::layer::problem::{PIECE_TERMS, Problem};
+use crate::layer::problem::{PARTIAL_SUM_TERMS, Problem};
 
 /// Neither the depth nor the columns are ever cut, so these bound the scratch.
 const MAX_CHANNELS: usize = 2048;
-const MAX_COLUMNS: usize = PIECE_TERMS;
+const MAX_COLUMNS: usize = PARTIAL_SUM_TERMS;
 const MAX_WIDTH_TAPS: usize = 32;
 /// More filters than this fill their vectors well enough by themselves.
 const MAX_FILTERS: usize = 20;
@@ -50,7 +50,7 @@ impl Candidate for TapsInLanes {
 
     fn check(&self, problem: &Problem) -> Result<(), Refusal> {
         let slides = problem.axes.iter().all(|axis| axis.stride == 1 && (axis.dilation == 1 || axis.kernel == 1));
-        let most_channels = if problem.has_long_sums() { PIECE_TERMS } else { MAX_CHANNELS };
+        let most_channels = if problem.has_long_sums() { PARTIAL_SUM_TERMS } else { MAX_CHANNELS };
         let fits = (2..=most_channels).contains(&problem.channels)
             && problem.taps().saturating_mul(problem.filters) <= MAX_COLUMNS
             && problem.axes[2].kernel <= MAX_WIDTH_TAPS;

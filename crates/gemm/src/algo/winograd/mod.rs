@@ -5,9 +5,14 @@
 //! strides come in [pieces](crate::exec::tiling), which add to the depth of the product.
 
 mod cost;
+mod engine;
+mod forward;
+mod inverse;
 mod pack;
+mod products;
 mod run;
 mod scaling;
+mod shared;
 mod tiles;
 mod verdicts;
 
@@ -151,11 +156,12 @@ impl Candidate for TileSize {
     }
 
     fn objection(&self, part: &Part<'_>) -> Result<Option<Refusal>> {
-        let (tiles, exact) = (self.tiles(&part.problem), part.problem.is_integer());
+        let tiles = self.tiles(&part.problem);
+        let exact = part.problem.is_integer();
         let sides = tiles.tiling.along().map(|along| (Points::of(along.side.points, exact), along.side.taps));
         if exact {
             let growth = |which: usize| sides.iter().map(|(points, taps)| points.growth(*taps)[which]).product::<f64>();
-            let limit = run::transforms(&tiles).division.exact_below() as f64;
+            let limit = engine::transforms(&tiles).division.exact_below() as f64;
             let sums_fit = part.filters.magnitudes()?.sums.iter().all(|[up, down]| 255.0 * up.max(*down) < limit);
             return Ok(Refusal::InexactSums
                 .unless(255.0 * growth(0).max(growth(1)) <= i16::MAX.into() && sums_fit)
@@ -183,6 +189,6 @@ impl Candidate for TileSize {
         let guarded = |error: f64| Guarded { tiling: tiles.tiling, error, costs, has_filters_in_lanes: true };
         let guard = error.map(|error| Guard::new(part, guarded(error))).transpose()?;
         let scaling = scaling(part, &tiles)?.expect("the weights had no objection");
-        Ok(Box::new(run::Winograd::new(part, tiles, self.summing, guard, scaling)?))
+        Ok(Box::new(engine::Winograd::new(part, tiles, self.summing, guard, scaling)?))
     }
 }

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use conv_pack::Axis;
+use conv_pack::cpu::LINE;
+use conv_pack::{Axis, Span};
 
 use crate::algo::counting::panel_bytes;
 use crate::exec::scratch::odd_lines;
@@ -104,7 +105,7 @@ impl Tiles {
         let block_tiles = wanted.min(BLOCK_BYTES.saturating_sub(unscaled_bytes) / tile_bytes);
 
         let shared_copy_fits = |tiles: &usize| {
-            let inputs = across.all_inputs(conv_pack::Span::all(1), *tiles);
+            let inputs = across.all_inputs(Span::all(1), *tiles);
             inputs.is_some_and(|inputs| inputs.count * down.side.points <= STAGED_PIXELS)
         };
         let shared = (4..=RUN_TILES).rev().find(shared_copy_fits).filter(|_| across.pieces > 1);
@@ -142,6 +143,35 @@ impl Tiles {
         let bytes = if is_copied { UNSCALED_COPY_BYTES } else { UNSCALED_BYTES };
         let tiles = (bytes / (size_of::<f32>() * self.positions() * tile)).clamp(1, self.run_tiles);
         (tiles, Planes { tile, plane: odd_lines(tiles * tile) })
+    }
+
+    /// Planes for so many tiles, of so many words each.
+    pub fn planes(&self, tiles: usize, words: usize) -> Planes {
+        let line = LINE / self.problem.cpu.word_bytes;
+        let tile = if words.is_multiple_of(256) { odd_lines(words) } else { words.next_multiple_of(line) };
+        Planes { tile, plane: odd_lines(tiles * tile) }
+    }
+
+    /// The words of a tile's inputs, for so many words of each piece.
+    pub fn input_words(&self, words: usize) -> usize {
+        self.pieces * words.next_multiple_of(self.problem.cpu.lanes)
+    }
+
+    #[inline]
+    pub fn bytes(&self, words: usize) -> usize {
+        words * self.problem.cpu.word_bytes
+    }
+
+    /// The bytes of all positions in such planes.
+    pub fn planes_bytes(&self, planes: Planes) -> usize {
+        self.bytes(self.positions() * planes.plane)
+    }
+
+    /// The planes that a run reads for a piece in depth, unless it is a single one in the padding.
+    pub fn planes_read(&self, run: &TileRun, piece: usize) -> Option<Span> {
+        let deep = &self.tiling.along()[0];
+        let planes = deep.inputs(run.outputs[0], 1, piece);
+        (planes.count > 1 || !planes.inside(deep.axis.input).is_empty()).then_some(planes)
     }
 
     /// The channels of a group that a block of the depth holds.
@@ -184,7 +214,7 @@ impl Tiles {
     }
 
     pub fn some_tiles(&self, run: &TileRun, tiles: Range<usize>) -> TileRun {
-        TileRun { tiles: tiles.len(), ..run.along(2, &self.outputs_of(run, &tiles)) }
+        TileRun { number: run.number + tiles.start, tiles: tiles.len(), ..run.along(2, &self.outputs_of(run, &tiles)) }
     }
 
     pub fn weight_bytes(&self) -> f64 {

@@ -5,13 +5,13 @@ use std::ops::Range;
 use conv_pack::Tensor;
 use conv_pack::cpu::Real;
 
+use super::forward::Measured;
 use super::tiles::Tiles;
 use crate::algo::guard::{Guard, GuardBuffers, Labels, Verdict};
-use crate::exec::division::Task;
+use crate::exec::division::Scope;
 use crate::exec::scratch::Scratch;
 use crate::exec::tiling::TileRun;
 use crate::kernel::finish::Sums;
-use crate::kernel::levels::Level;
 
 /// Tiles go by their *slot*, which is their place in the block.
 pub struct Verdicts<'a> {
@@ -70,14 +70,20 @@ impl Findings<'_> {
 }
 
 impl<'a> Verdicts<'a> {
-    pub fn new<'b: 'a>(tiles: &'a Tiles, guard: Option<&'a Guard>, scratch: &mut Scratch<'b>) -> Verdicts<'a> {
+    pub fn new<'b: 'a>(
+        tiles: &'a Tiles,
+        slots: usize,
+        guard: Option<&'a Guard>,
+        scratch: &mut Scratch<'b>,
+    ) -> Verdicts<'a> {
         let pitch = tiles.tiling.tile_outputs();
         let found = Findings {
-            surveyed: scratch.take(tiles.block_tiles),
-            verdicts: scratch.take(tiles.block_tiles),
-            labels: scratch.take(tiles.block_tiles * pitch),
+            surveyed: scratch.take(slots),
+            verdicts: scratch.take(slots),
+            labels: scratch.take(slots * pitch),
             pitch,
         };
+        found.surveyed.fill(0);
         Verdicts { tiles, guard: guard.map(|guard| (guard, guard.buffers(scratch))), found }
     }
 
@@ -86,23 +92,22 @@ impl<'a> Verdicts<'a> {
         self.found.surveyed.fill(0);
     }
 
-    /// Surveys the runs that a probe cannot clear. It gets the highest level so far among the inputs of each run, and for
-    /// each tile of scaled words the input that its windows need.
-    pub fn judge(&mut self, task: &Task<'_>, tensor: &Tensor<'_>, loudest: &[Level], needs: &[f32]) {
+    /// Surveys the runs that a probe cannot clear, by what has been measured of each tile so far.
+    pub fn judge(&mut self, task: &Scope<'_>, tensor: &Tensor<'_>, measured: &[Measured]) {
         let Some((guard, buffers)) = &mut self.guard else { return };
         let Findings { surveyed, verdicts, labels, pitch } = &mut self.found;
-        let mut first = 0;
-        for (run, &loudest) in task.runs(self.tiles.run_tiles).zip(loudest) {
+        for run in task.runs(self.tiles.run_tiles) {
+            let first = task.slot_of(&run);
             let slots = first..first + run.tiles;
-            first = slots.end;
-            let need = needs[slots.clone()].iter().copied().fold(0.0, f32::max);
+            let Measured { need, loudest, .. } =
+                measured[slots.clone()].iter().copied().fold(measured[first], Measured::max);
             let top = loudest.max(guard.level_that_demands(need));
             if surveyed[slots.start] != 0 || loudest == 0 || guard.is_quickly_cleared(tensor, &run, task.group(), top) {
                 continue;
             }
             for (index, slot) in slots.enumerate() {
                 let tile = self.tiles.some_tiles(&run, index..index + 1);
-                let least_top = guard.level_that_demands(needs[slot]);
+                let least_top = guard.level_that_demands(measured[slot].need);
                 verdicts[slot] =
                     guard.survey(tensor, &tile, task.group(), least_top, &mut labels[slot * *pitch..], buffers);
                 surveyed[slot] = 1;

@@ -1,5 +1,7 @@
 //! Runs the passes of some transforms.
 
+use std::ops::Deref;
+
 use conv_pack::cpu::{Cpu, Cursor, CursorMut, Real, Routine, Simd};
 
 use super::butterfly::{Complex, Values, small_dft};
@@ -9,8 +11,8 @@ use crate::kernel::levels::{Level, first_lanes, highest, louder};
 
 /// Where the points of some transforms lie. Each has a real and an imaginary *part*, and each part has the channels
 /// side by side, padded to whole vectors.
-pub struct Points<'a, T> {
-    pub words: &'a mut [T],
+pub struct Points<Words> {
+    pub words: Words,
     /// The words from transform to transform, from point to point, and from part to part.
     pub pitch: usize,
     pub stride: usize,
@@ -19,11 +21,19 @@ pub struct Points<'a, T> {
 
 /// Points whose slice has been checked.
 #[derive(Clone, Copy)]
-struct Checked<'a, T> {
-    start: CursorMut<'a, T>,
+struct Checked<'a, T, const WRITABLE: bool = true> {
+    start: Cursor<'a, T, WRITABLE>,
     pitch: usize,
     stride: usize,
     gap: usize,
+}
+
+impl<'a, T: Real> Checked<'a, T> {
+    #[inline]
+    fn read_only(self) -> Checked<'a, T, false> {
+        let Checked { start, pitch, stride, gap } = self;
+        Checked { start: start.read_only(), pitch, stride, gap }
+    }
 }
 
 /// `count` transforms for each of `channels` channels.
@@ -44,59 +54,62 @@ impl<T: Real> Fft<'_, T> {
     }
 
     #[inline]
-    fn checked<'a>(&self, Points { words, pitch, stride, gap }: Points<'a, T>, parts: usize) -> Checked<'a, T> {
+    fn checked<'a, Words, const WRITABLE: bool>(&self, points: Points<Words>, parts: usize) -> Checked<'a, T, WRITABLE>
+    where
+        Words: Deref<Target = [T]> + Into<Cursor<'a, T, WRITABLE>>,
+    {
+        let Points { words, pitch, stride, gap } = points;
         assert_holds(words.len(), [self.count, self.passes.points(), parts], [pitch, stride, gap], self.padded());
         Checked { start: words.into(), pitch, stride, gap }
     }
 
     /// Transforms in place.
-    pub fn forward(&self, points: Points<'_, T>) {
+    pub fn forward(&self, points: Points<&mut [T]>) {
         let points = self.checked(points, 2);
-        self.passes.list.iter().for_each(|pass| self.pass(pass, FORWARD, [points; 2], None));
+        self.passes.list.iter().for_each(|pass| self.pass(pass, FORWARD, points.read_only(), points, None));
     }
 
-    /// The way back, without scaling.
-    pub fn inverse(&self, points: Points<'_, T>) {
+    /// Transforms back in place, without scaling.
+    pub fn inverse(&self, points: Points<&mut [T]>) {
         let points = self.checked(points, 2);
-        self.passes.list.iter().rev().for_each(|pass| self.pass(pass, INVERSE, [points; 2], None));
+        self.passes.list.iter().rev().for_each(|pass| self.pass(pass, INVERSE, points.read_only(), points, None));
     }
 
     /// Transforms into other points, which with `negate` get their negated real part as a third. Meanwhile it fetches
     /// what lies `ahead` words after each point.
-    pub fn forward_into(&self, from: Points<'_, T>, to: Points<'_, T>, negate: bool, ahead: usize) {
-        let (mut from, to) = (self.checked(from, 2), self.checked(to, 2 + usize::from(negate)));
+    pub fn forward_into(&self, from: Points<&[T]>, to: Points<&mut [T]>, negate: bool, ahead: usize) {
+        let mut from = self.checked(from, 2);
+        let to = self.checked(to, 2 + usize::from(negate));
         for (index, pass) in self.passes.list.iter().enumerate() {
-            let last = index + 1 == self.passes.list.len();
-            self.pass(
-                pass,
-                if negate && last { NEGATING } else { FORWARD },
-                [from, to],
-                Some(ahead).filter(|_| index == 0),
-            );
-            from = to;
+            let is_last = index + 1 == self.passes.list.len();
+            let way = if negate && is_last { NEGATING } else { FORWARD };
+            self.pass(pass, way, from, to, Some(ahead).filter(|_| index == 0));
+            from = to.read_only();
         }
     }
 
-    /// The way back, without scaling. It overwrites `from` too, and fetches what lies `ahead` of `to`.
-    pub fn inverse_into(&self, from: Points<'_, T>, to: Points<'_, T>, ahead: Option<usize>) {
-        let (from, to) = (self.checked(from, 2), self.checked(to, 2));
+    /// Transforms back into other points, without scaling. It overwrites `from` too, and fetches what lies `ahead` of `to`.
+    pub fn inverse_into(&self, from: Points<&mut [T]>, to: Points<&mut [T]>, ahead: Option<usize>) {
+        let from = self.checked(from, 2);
+        let to = self.checked(to, 2);
         for (index, pass) in self.passes.list.iter().enumerate().rev() {
-            self.pass(pass, INVERSE, [from, if index == 0 { to } else { from }], ahead.filter(|_| index == 0));
+            let is_last = index == 0;
+            self.pass(pass, INVERSE, from.read_only(), if is_last { to } else { from }, ahead.filter(|_| is_last));
         }
     }
 
     /// Takes the points into a running maximum for each channel, and tells the highest level among them.
-    pub fn measure(&self, points: Points<'_, T>, loudest: &mut [T]) -> Level {
+    pub fn measure(&self, points: Points<&mut [T]>, loudest: &mut [T]) -> Level {
         self.cpu.run(Measure { fft: self, points: self.checked(points, 2), loudest })
     }
 
     /// Multiplies the values of each channel by its factor if they are below its bound in magnitude, and clears the others.
-    pub fn sift(&self, points: Points<'_, T>, bounds: &[T], factors: &[T]) {
+    pub fn sift(&self, points: Points<&mut [T]>, bounds: &[T], factors: &[T]) {
         self.cpu.run(Sift { fft: self, points: self.checked(points, 2), bounds, factors })
     }
 
     #[inline]
-    fn pass(&self, pass: &Pass<T>, way: u8, [from, to]: [Checked<'_, T>; 2], ahead: Option<usize>) {
+    fn pass(&self, pass: &Pass<T>, way: u8, from: Checked<'_, T, false>, to: Checked<'_, T>, ahead: Option<usize>) {
         let first = if pass.period > pass.blocks { self.part.saturating_mul(pass.blocks) } else { 0 };
         assert!(first <= pass.period.saturating_sub(pass.blocks), "the transform has no such part");
         // Points that follow each other are more channels.
@@ -138,10 +151,24 @@ struct PassCall<'a, T> {
     /// The butterflies of a block, and the words of each.
     offsets: usize,
     words: usize,
-    from: Checked<'a, T>,
+    from: Checked<'a, T, false>,
     to: Checked<'a, T>,
     /// What to fetch meanwhile.
     ahead: Option<usize>,
+}
+
+/// Where a pass reads, and where it writes.
+#[derive(Clone, Copy)]
+struct Ends<'a, T> {
+    source: Cursor<'a, T>,
+    target: CursorMut<'a, T>,
+}
+
+impl<T: Real> Ends<'_, T> {
+    #[inline(always)]
+    fn step(self, source: usize, target: usize) -> Self {
+        Ends { source: self.source.step(source), target: self.target.step(target) }
+    }
 }
 
 struct Butterflies<'a, T, const RADIX: usize, const WAY: u8, const TWIDDLED: bool>(&'a PassCall<'a, T>);
@@ -164,7 +191,7 @@ impl<T: Real, const RADIX: usize, const WAY: u8, const TWIDDLED: bool> Routine
         std::hint::black_box(&std::mem::MaybeUninit::<S::Vector>::uninit());
         let (steps, all) = ([pass.span * from.stride, pass.span * to.stride], Cursor::from(&pass.twiddles[..]));
         let (blocks, period) = (pass.blocks, pass.period);
-        let mut starts = [from.start, to.start];
+        let mut starts = Ends { source: from.start, target: to.start };
         for _ in 0..call.count {
             let (mut block, mut number) = (starts, call.first);
             for _ in 0..blocks {
@@ -172,10 +199,13 @@ impl<T: Real, const RADIX: usize, const WAY: u8, const TWIDDLED: bool> Routine
                 for _ in 0..call.offsets {
                     let mut word = 0;
                     while word < call.words {
-                        let [source, target] = [point[0].step(word), point[1].step(word)];
+                        let Ends { source, target } = point.step(word, word);
                         if let Some(ahead) = call.ahead {
-                            let (far, step, gap) =
-                                if WAY == INVERSE { (target, steps[1], to.gap) } else { (source, steps[0], from.gap) };
+                            let (far, step, gap) = if WAY == INVERSE {
+                                (target.read_only(), steps[1], to.gap)
+                            } else {
+                                (source, steps[0], from.gap)
+                            };
                             for index in 0..RADIX {
                                 let coming = far.step(ahead + index * step);
                                 coming.prefetch();
@@ -191,12 +221,12 @@ impl<T: Real, const RADIX: usize, const WAY: u8, const TWIDDLED: bool> Routine
                         };
                         word += S::LANES;
                     }
-                    point = [point[0].step(from.stride), point[1].step(to.stride)];
+                    point = point.step(from.stride, to.stride);
                 }
-                block = [block[0].step(RADIX * steps[0]), block[1].step(RADIX * steps[1])];
+                block = block.step(RADIX * steps[0], RADIX * steps[1]);
                 number = if number + 1 == period { 0 } else { number + 1 };
             }
-            starts = [starts[0].step(from.pitch), starts[1].step(to.pitch)];
+            starts = starts.step(from.pitch, to.pitch);
         }
     }
 }
@@ -205,7 +235,7 @@ impl<T: Real, const RADIX: usize, const WAY: u8, const TWIDDLED: bool> Routine
 struct Butterfly<'a, S: Simd, const WAY: u8, const TWIDDLED: bool> {
     simd: S,
     call: &'a PassCall<'a, S::Real>,
-    source: CursorMut<'a, S::Real>,
+    source: Cursor<'a, S::Real>,
     target: CursorMut<'a, S::Real>,
     steps: [usize; 2],
     twiddles: Cursor<'a, [S::Real; 2]>,

@@ -113,6 +113,11 @@ impl Transforms {
         loudest
     }
 
+    /// Whether an axis is transformed in place, by [`complete`](Self::complete) and [`begin_inverse`](Self::begin_inverse).
+    pub fn has_own_passes(&self) -> bool {
+        self.points[0] > 1 || self.points[1] > self.lines
+    }
+
     /// Does the rest of the forward transform of the first `tiles` tiles.
     #[inline]
     pub fn complete(&self, inputs: &mut [u8], planes: Planes, tiles: usize) {
