@@ -33,6 +33,9 @@ pub struct Settings {
     pub threads: usize,
     pub ranks: usize,
     pub cold: bool,
+    /// Whether the threads are simulated. Sweeps never do that, so it is not saved.
+    #[serde(skip)]
+    pub is_simulated: bool,
 }
 
 /// A precision as conv-bench's flag spells it.

@@ -22,6 +22,11 @@ pub struct Report {
     pub plan_seconds: f64,
     pub algo: String,
     pub isa: String,
+    #[serde(default)]
+    pub weight_bytes: f64,
+    /// Only a simulation tells this.
+    #[serde(default)]
+    pub weight_reads: f64,
 }
 
 #[derive(Debug)]
@@ -73,7 +78,8 @@ impl ConvBench {
             command.args(["-np", &settings.ranks.to_string(), "--bind-to", "none"]).arg(&self.program);
         }
         command.args(self.is_own.then_some(OWN_COMMAND)).arg("--json").args(flags);
-        command.args(["--dtype", &settings.dtype, "--isa", &settings.isa, "--threads", &settings.threads.to_string()]);
+        command.args(["--dtype", &settings.dtype, "--isa", &settings.isa]);
+        command.args([if settings.is_simulated { "--simulate" } else { "--threads" }, &settings.threads.to_string()]);
         // The conv-bench of an earlier release lacks the flag.
         if settings.precision != Precision::Full {
             command.args(["--precision", &settings.precision.to_string()]);

@@ -15,6 +15,7 @@ Examples:
   cargo xtask bench --filter 3,5,7,11,15,21,31 --algo direct,gemm,winograd,fft
   cargo xtask bench my_layers.txt --batch 8 --ranks 1,2,4
   cargo xtask bench resnet50 --baseline before/run.json
+  cargo xtask bench cores --real
   cargo xtask bench planner cold
   cargo xtask bench prices --shapes 600";
 
@@ -37,6 +38,8 @@ pub enum Mode {
     Planner(crate::planner::Flags),
     /// Fit the prices of the cost model to this machine, and print their table
     Prices(crate::prices::Flags),
+    /// Plot the speed-up of suites from 1 to 128 simulated cores, or on this machine's own
+    Cores(crate::cores::Flags),
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -136,7 +139,7 @@ pub fn isa(text: &str) -> Result<String> {
     Ok(if text == "auto" { text.to_owned() } else { text.parse::<Isa>()?.require()?.isa().to_string() })
 }
 
-fn seconds(text: &str) -> Result<f64> {
+pub fn seconds(text: &str) -> Result<f64> {
     let seconds = text.parse()?;
     ensure!(seconds > 0.0 && seconds <= 3600.0, "expected more than 0 and at most 3600");
     Ok(seconds)

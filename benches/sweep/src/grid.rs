@@ -45,11 +45,27 @@ fn sources(flags: &Sweep) -> Result<Vec<Source>> {
         }
         names.push("resnet50".into());
     }
+    named_sources(&names, flags.transposed, flags.gemm.clone())
+}
+
+/// Every layer of these suites, under one setting.
+pub fn layers(suites: &[String], settings: &Settings) -> Result<Vec<Case>> {
+    let mut cases = Vec::new();
+    for Source { name: suite, kind, layers } in named_sources(suites, false, Vec::new())? {
+        for Layer { name, count, problem } in layers {
+            cases.push(Case { suite: suite.clone(), name, count, kind, problem, settings: settings.clone() });
+        }
+    }
+    Ok(cases)
+}
+
+/// The suites with these names or paths, and then the products.
+fn named_sources(names: &[String], files_are_transposed: bool, mut products: Vec<[usize; 3]>) -> Result<Vec<Source>> {
     let named = named_suites()?;
     let every_name = || named.iter().map(|(name, _)| name);
     let names = names.iter().flat_map(|name| if name == "all" { every_name().collect() } else { vec![name] });
 
-    let (mut sources, mut products) = (Vec::new(), flags.gemm.clone());
+    let mut sources = Vec::new();
     for name in names.unique() {
         let (path, transposed) = match named.iter().find(|(known, _)| known == name) {
             Some((_, path)) => (path.as_path(), name.ends_with("transposed")),
@@ -57,7 +73,7 @@ fn sources(flags: &Sweep) -> Result<Vec<Source>> {
                 products.extend(PRODUCTS);
                 continue;
             }
-            None if Path::new(name).exists() => (Path::new(name), flags.transposed),
+            None if Path::new(name).exists() => (Path::new(name), files_are_transposed),
             None => bail!("{name:?} is neither a file nor one of all, product, {}", every_name().join(", ")),
         };
         sources.push(convolutions(name, Suite::read(path, transposed)?, transposed));
@@ -105,7 +121,21 @@ fn settings(flags: &Sweep, kind: Kind) -> impl Iterator<Item = Settings> {
             // Integers are exact, and have one precision.
             let precision = if dtype == "int8" { Precision::Full } else { precision };
             let (dtype, isa, cold) = (dtype.clone(), isa.clone(), flags.cold);
-            Settings { batch, size, channels, filter, dtype, layout, algo, precision, isa, threads, ranks, cold }
+            Settings {
+                batch,
+                size,
+                channels,
+                filter,
+                dtype,
+                layout,
+                algo,
+                precision,
+                isa,
+                threads,
+                ranks,
+                cold,
+                is_simulated: false,
+            }
         },
     )
 }

@@ -2,6 +2,7 @@
 
 mod case;
 mod conv_bench;
+mod cores;
 mod flags;
 mod grid;
 mod machine;
@@ -39,6 +40,7 @@ fn run(flags: &Flags) -> Result<()> {
     match &flags.mode {
         Some(Mode::Planner(planner)) => planner::run(planner, &conv_bench),
         Some(Mode::Prices(prices)) => prices::run(prices),
+        Some(Mode::Cores(cores)) => cores::run(cores, &conv_bench),
         None => sweep::run(&flags.sweep, &conv_bench),
     }
 }

@@ -13,6 +13,7 @@ use anyhow::{Context, Result, ensure};
 use crate::machine::REPOSITORY;
 use crate::run::Run;
 pub use baseline::Baseline;
+pub use plots::Speedups;
 
 pub struct Folder(PathBuf);
 
@@ -38,6 +39,10 @@ impl Folder {
 
     pub fn draw(&self, run: &Run) -> Result<()> {
         plots::draw(run)?.iter().try_for_each(|(name, svg)| self.write(name, svg.as_bytes()))
+    }
+
+    pub fn draw_speedups(&self, titles: [&str; 2], cores: &[usize], suites: &[Speedups]) -> Result<()> {
+        self.write("cores.svg", plots::speedups(titles, cores, suites)?.as_bytes())
     }
 
     /// By renaming, so that a kill leaves the last whole file.

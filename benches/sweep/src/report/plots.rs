@@ -13,13 +13,14 @@ use crate::text::{printable, slug};
 const FONT: &str = "sans-serif";
 const WIDTH: u32 = 900;
 /// Okabe and Ito's colours, which colour-blind readers can tell apart. The first is ours.
-const COLOURS: [RGBColor; 6] = [
+const COLOURS: [RGBColor; 7] = [
     RGBColor(0, 114, 178),
     RGBColor(213, 94, 0),
     RGBColor(0, 158, 115),
     RGBColor(204, 121, 167),
     RGBColor(230, 159, 0),
     RGBColor(86, 180, 233),
+    RGBColor(0, 0, 0),
 ];
 const PEER_COLOUR: RGBColor = RGBColor(150, 150, 150);
 const GRID_COLOUR: RGBColor = RGBColor(228, 228, 228);
@@ -163,6 +164,42 @@ fn curves(suite: &[&Row], axis: &str, swept: &[&str]) -> Vec<Curve> {
     curves
 }
 
+fn colour_of(curve: usize) -> RGBColor {
+    let (red, green, blue) = Palette99::pick(curve).to_backend_color().rgb;
+    COLOURS.get(curve).copied().unwrap_or(RGBColor(red, green, blue))
+}
+
+/// The speed-ups of one suite over one thread, for each number of cores.
+pub struct Speedups {
+    pub suite: String,
+    pub factors: Vec<f64>,
+}
+
+/// Both axes are logarithmic, so that a perfect speed-up is the diagonal.
+pub fn speedups(titles: [&str; 2], cores: &[usize], suites: &[Speedups]) -> Result<String> {
+    let octaves = cores.iter().map(|&cores| (cores as f64).log2()).collect_vec();
+    let most = octaves.iter().copied().fold(1.0, f64::max);
+    let factor = |octaves: &f64| round(&octaves.exp2());
+    picture(560, titles, |canvas| {
+        let (plot, legend) = canvas.split_horizontally(WIDTH - 240);
+        let mut builder = ChartBuilder::on(&plot);
+        builder.x_label_area_size(44).y_label_area_size(64);
+        let mut chart = builder.build_cartesian_2d(0.0..most + 0.1, 0.0..most + 0.1)?;
+        let mut mesh = chart.configure_mesh();
+        mesh.bold_line_style(GRID_COLOUR).max_light_lines(0).label_style((FONT, 15));
+        mesh.x_labels(most as usize + 1).y_labels(most as usize + 1);
+        mesh.x_desc("cores").y_desc("speed-up").x_label_formatter(&factor).y_label_formatter(&factor).draw()?;
+        chart.draw_series(LineSeries::new([(0.0, 0.0), (most, most)], PEER_COLOUR))?;
+        legend_entry(&legend, (14, 10), "perfect", PEER_COLOUR)?;
+        for (index, Speedups { suite, factors }) in suites.iter().enumerate() {
+            let points = octaves.iter().copied().zip(factors.iter().map(|factor| factor.log2()));
+            chart.draw_series(LineSeries::new(points, colour_of(index).filled().stroke_width(2)).point_size(3))?;
+            legend_entry(&legend, (14, 30 + 20 * index as i32), suite, colour_of(index))?;
+        }
+        Ok(())
+    })
+}
+
 fn lines(canvas: &Canvas, axis: &str, curves: &[Curve]) -> Result<()> {
     let points = || curves.iter().flat_map(|curve| &curve.points);
     let [right, top] = points().fold([1e-9_f64; 2], |[right, top], &(x, y)| [right.max(x), top.max(y)]);
@@ -180,12 +217,7 @@ fn lines(canvas: &Canvas, axis: &str, curves: &[Curve]) -> Result<()> {
 
     let peers = curves.iter().filter(|curve| curve.is_peer).count();
     for (index, Curve { name, is_peer, points }) in curves.iter().enumerate() {
-        let spare = || Palette99::pick(index).to_backend_color().rgb;
-        let colour = match COLOURS.get(index) {
-            _ if *is_peer && peers == 1 => PEER_COLOUR,
-            Some(&colour) => colour,
-            None => RGBColor(spare().0, spare().1, spare().2),
-        };
+        let colour = if *is_peer && peers == 1 { PEER_COLOUR } else { colour_of(index) };
         chart.draw_series(LineSeries::new(points.iter().copied(), colour.filled().stroke_width(2)).point_size(3))?;
         legend_entry(&legend, (14, 10 + 20 * index as i32), name, colour)?;
     }

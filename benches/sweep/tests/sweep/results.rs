@@ -94,3 +94,16 @@ fn the_planner_prints_a_suite() {
     assert!(report.contains("of 1 layers") && report.contains("auto = "), "{report}");
     assert_eq!(Suite::parse(&report, false).unwrap().layers[0].problem.batch, 16);
 }
+
+#[test]
+fn cores_are_simulated_or_real() {
+    for (flag, title) in [("--cores 64,4", "Simulated speed-up"), ("--cores 2 --real", "Speed-up")] {
+        let folder = Folder::new(TWO_LAYERS);
+        let mut command = folder.command(&format!("cores layers.txt --rounds 1 --seconds 0.001 --out out {flag}"));
+        let report = crate::Outcome::from(command.output().unwrap()).succeeded();
+        let row = report.lines().find(|line| line.contains("layers.txt")).unwrap();
+        assert!(report.starts_with(title) && row.split_whitespace().nth(1) == Some("1.00"), "{report}");
+        assert_eq!(row.matches('(').count(), if flag.contains("real") { 0 } else { 3 }, "{report}");
+        assert!(folder.read("out/cores.svg").contains("layers.txt"));
+    }
+}
