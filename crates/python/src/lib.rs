@@ -16,7 +16,7 @@ mod torch_pool;
 
 use pyo3::prelude::*;
 
-// The locks of this module are safe across a fork because only a holder of the GIL takes them.
+// The locks that outlive a call are safe across a fork because only a holder of the GIL takes them. A child makes a new pool.
 #[pymodule(gil_used = true)]
 mod _engine {
     #[pymodule_export]

@@ -143,7 +143,9 @@ impl Nodes {
             }
             Op::Linear(layer) => {
                 let layer = &self.layers[*layer];
-                let is_linear = layer.outline()?.taps == 1 && layer.output_size(&[2]).is_ok_and(|size| size == [2]);
+                // A stride and padding can cancel at one length, but not at these two.
+                let keeps = |length: usize| layer.output_size(&[length]).is_ok_and(|size| size == [length]);
+                let is_linear = layer.outline()?.taps == 1 && keeps(1) && keeps(1 << 16);
                 ensure!(
                     is_linear,
                     "a linear layer has weights of the shape [outputs, inputs, 1], and no stride or padding"

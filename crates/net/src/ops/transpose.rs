@@ -40,21 +40,28 @@ impl<R: Real> Transpose<R> {
 impl<R: Real> Operator for Transpose<R> {
     fn run(&self, storages: Storages<'_>, workspace: &mut Workspace) -> Result<()> {
         let input = self.input.elements::<R>(storages.operands[0]);
-        // Tasks that shared the cache lines of a few columns would each read all of the input.
-        let unit_columns = if self.columns.is_multiple_of(COLUMNS_TOGETHER) { COLUMNS_TOGETHER } else { 1 };
+        let unit_len = match self.columns {
+            // A few columns, such as the colours of a picture, would keep only as many threads busy.
+            ..COLUMNS_TOGETHER => 1,
+            // Tasks that shared the cache lines of some columns would each read all of the input.
+            columns if columns.is_multiple_of(COLUMNS_TOGETHER) => COLUMNS_TOGETHER * self.rows,
+            _ => self.rows,
+        };
         let cycles = ACCESSES_PER_ELEMENT * self.input.len() as f64 * CYCLES_PER_ELEMENT;
-        let work = Work::new(unit_columns * self.rows * size_of::<R>(), cycles);
-        workspace.spread(storages.output, work, &|stretch| {
+        workspace.spread(storages.output, Work::new(unit_len * size_of::<R>(), cycles), &|stretch| {
             let mut rest: &mut [R] = cast_slice_mut(stretch.output);
-            let mut done = stretch.units.start * unit_columns;
+            let mut done = stretch.units.start * unit_len;
             while !rest.is_empty() {
-                let image = done / self.columns;
-                let first = done % self.columns;
-                let count = (self.columns - first).min(rest.len() / self.rows);
-                let output = rest.split_off_mut(..count * self.rows).expect("the columns lie in the stretch");
-                let input = &input[image * self.rows * self.pitch + first..];
-                Cpu::best().with_words::<R>().run(Columns { input, pitch: self.pitch, rows: self.rows, output });
-                done += count;
+                let row = done % self.rows;
+                let column = done / self.rows % self.columns;
+                let image = done / self.rows / self.columns;
+                // These are whole columns, or a part of one.
+                let rows = (self.rows - row).min(rest.len());
+                let count = if rows == self.rows { (self.columns - column).min(rest.len() / rows) } else { 1 };
+                let output = rest.split_off_mut(..count * rows).expect("the columns lie in the stretch");
+                let input = &input[(image * self.rows + row) * self.pitch + column..];
+                Cpu::best().with_words::<R>().run(Columns { input, pitch: self.pitch, rows, output });
+                done += count * rows;
             }
         })
     }

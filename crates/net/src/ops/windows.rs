@@ -1,7 +1,9 @@
 //! Pools, resizes and pads. Each output pixel is the maximum, a weighted sum or a copy of the input pixels at its taps.
 
+use std::ops::Range;
+
 use bytemuck::cast_slice_mut;
-use conv_gemm::{Result, Stretch, Workspace};
+use conv_gemm::{Result, Workspace};
 
 use super::numbers::{Real, Stored, block, for_each_block, vectorized};
 use super::taps::{Axis, Taps};
@@ -11,6 +13,9 @@ use crate::graph::options::Interpolation;
 
 /// What it takes to find the inputs of one tap, however few channels they have.
 const CYCLES_PER_TAP: f64 = 4.0;
+/// With fewer output pixels than this, as in a global pool, threads also divide each pixel into parts of so many channels.
+const FEW_PIXELS: usize = 32;
+const PART_CHANNELS: usize = 32;
 
 #[derive(Clone, Copy)]
 enum Combination {
@@ -26,7 +31,9 @@ pub struct Windows<T, R> {
     combination: Combination,
     axes: [Axis; 3],
     input: View,
+    /// The output, with each part of a pixel as a pixel of its own.
     output: View,
+    parts: usize,
     /// The element that stands for 0.
     zero: R,
     /// What a copy gives where it has no tap.
@@ -82,12 +89,22 @@ impl<T: Stored<R>, R: Real> Windows<T, R> {
         let per_pixel = CYCLES_PER_TAP + input.channels as f64 * CYCLES_PER_ELEMENT;
         let cycles = (taps + output.pixels as f64) * output.batch as f64 * per_pixel;
         let filler = T::narrow(R::nearest(zero + value));
-        Ok(Windows { combination, axes, input, output, zero: R::nearest(zero), filler, cycles })
+        let is_divisible = output.is_dense() && output.channels.is_multiple_of(PART_CHANNELS);
+        let parts =
+            if is_divisible && output.batch * output.pixels < FEW_PIXELS { output.channels / PART_CHANNELS } else { 1 };
+        let output = View { channels: output.channels / parts, pitch: output.pitch / parts, ..output };
+        Ok(Windows { combination, axes, input, output, parts, zero: R::nearest(zero), filler, cycles })
     }
 
-    /// Calls `combine` with the window and the channels of each output pixel of a stretch.
+    /// Calls `combine` with the window and the channels of each of some output pixels.
     #[inline(always)]
-    fn for_each_pixel(&self, input: &[T], stretch: Stretch<'_>, combine: impl Fn(&Window<'_, T>, &mut [T])) {
+    fn for_each_pixel(
+        &self,
+        input: &[T],
+        own: Range<usize>,
+        output: &mut [u8],
+        combine: impl Fn(&Window<'_, T>, &mut [T]),
+    ) {
         let [depth, height, width] = &self.axes;
         let pixel_pitch = self.input.pitch;
         let line_pitch = width.input * pixel_pitch;
@@ -98,9 +115,9 @@ impl<T: Stored<R>, R: Real> Windows<T, R> {
             line_pitch.wrapping_mul(height.step),
             pixel_pitch.wrapping_mul(width.step),
         ];
-        let mut pixels = cast_slice_mut::<u8, T>(stretch.output).chunks_exact_mut(self.output.pitch);
-        let mut done = stretch.units.start;
-        while done < stretch.units.end {
+        let mut pixels = cast_slice_mut::<u8, T>(output).chunks_exact_mut(self.output.pitch);
+        let mut done = own.start;
+        while done < own.end {
             let line = done / width.outputs.len();
             let plane = line / height.outputs.len();
             let image = plane / depth.outputs.len();
@@ -167,7 +184,7 @@ impl<T: Stored<R>, R: Real> Windows<T, R> {
         if has_tap { *block(window.elements, first) } else { [self.filler; N] }
     }
 
-    fn run_task(&self, input: &[T], stretch: Stretch<'_>) {
+    fn run_pixels(&self, input: &[T], own: Range<usize>, output: &mut [u8]) {
         macro_rules! each_block {
             ($wide:tt, |$window:ident, $first:ident, $width:ident| $values:expr) => {
                 vectorized(
@@ -175,7 +192,8 @@ impl<T: Stored<R>, R: Real> Windows<T, R> {
                     || {
                         self.for_each_pixel(
                             input,
-                            stretch,
+                            own,
+                            output,
                             #[inline(always)]
                             |$window, pixel| {
                                 for_each_block!(pixel.len(), $wide, true, |$first, $width| {
@@ -199,6 +217,14 @@ impl<T: Stored<R>, R: Real> Windows<T, R> {
 impl<T: Stored<R>, R: Real> Operator for Windows<T, R> {
     fn run(&self, storages: Storages<'_>, workspace: &mut Workspace) -> Result<()> {
         let input = self.input.elements(storages.operands[0]);
-        workspace.spread(storages.output, self.output.by_pixels(self.cycles), &|stretch| self.run_task(input, stretch))
+        workspace.spread(storages.output, self.output.by_pixels(self.cycles), &|stretch| {
+            if self.parts == 1 {
+                return self.run_pixels(input, stretch.units, stretch.output);
+            }
+            for (unit, output) in stretch.units.zip(stretch.output.chunks_mut(PART_CHANNELS * size_of::<T>())) {
+                let pixel = unit / self.parts;
+                self.run_pixels(&input[unit % self.parts * PART_CHANNELS..], pixel..pixel + 1, output);
+            }
+        })
     }
 }

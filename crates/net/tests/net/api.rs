@@ -144,12 +144,13 @@ fn vectors_tokens_and_an_empty_batch_run() {
 #[test]
 fn a_fault_names_its_node() {
     type Body = for<'g> fn(&'g Graph, Tensor<'g>) -> Tensor<'g>;
-    let faults: [(Body, &str); 16] = [
+    let faults: [(Body, &str); 17] = [
         (|_, x| x.conv(conv(3, 4)), "4 channels, but its weights are for 3"),
         (|_, x| x.conv(conv(4, 4).dilation(9)), "the filter reaches over 19"),
         (|_, x| x.conv(Conv::new(&[1.0_f32], &[4, 4, 1, 1])), "16 elements"),
         (|_, x| x.conv(Conv::from_f64(&[1.0; 4], &[1, 4, 1, 1])), "f64"),
         (|_, x| x.linear(conv(4, 4)), "[outputs, inputs, 1]"),
+        (|_, x| x.linear(Conv::new(&[1.0_f32; 16], &[4, 4, 1]).stride(2).padding(1)), "no stride or padding"),
         (|_, x| x + x.max_pool(Window::new(2)), "[6, 6] and 4 of [3, 3]"),
         (|graph, x| graph.concat(&[x, x.global_max_pool()]), "[6, 6] and [1, 1]"),
         (|graph, _| graph.concat(&[]), "0 operands"),
@@ -235,4 +236,14 @@ fn threads_share_a_network_on_any_pool() {
             });
         }
     });
+}
+
+#[test]
+fn a_pool_with_few_outputs_is_divided_by_its_channels() {
+    let network = network(|_, x| x.adaptive_max_pool([2, 1])).unwrap();
+    let input: Vec<f32> = (0..2 * 4 * 3 * 96).map(|index| (index * 37 % 101) as f32).collect();
+    let outputs = network.run(&[Input::new(&input, &[2, 4, 3, 96])], &mut Workspace::cut_for(64)).unwrap();
+    let largest = |window: &[f32], channel: usize| window[channel..].iter().step_by(96).copied().fold(0.0, f32::max);
+    let wanted = input.chunks(6 * 96).flat_map(|window| (0..96).map(move |channel| largest(window, channel)));
+    assert_eq!(outputs[0].values, wanted.collect::<Vec<_>>());
 }
