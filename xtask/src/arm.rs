@@ -46,7 +46,7 @@ const TOO_SLOW: [&str; 22] = [
     "left_in_any_stage",
 ];
 
-/// `None` where the tools do not exist.
+/// Builds the libraries' tests for Arm, or gives `None` where the tools do not exist.
 pub fn build(shell: &Shell, dependencies: &Dependencies) -> Result<Option<Build>> {
     if (ARCH, OS) != ("x86_64", "linux") {
         println!("Arm is not emulated: that takes x86-64 Linux, and this is {ARCH} {OS}.");
@@ -54,7 +54,8 @@ pub fn build(shell: &Shell, dependencies: &Dependencies) -> Result<Option<Build>
     }
     dependencies.require_program(LINKER, &["gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross"])?;
     let toolchain = dependencies.require_target(TARGET)?;
-    let (cargo, setting) = (toolchain.join("cargo"), |name| format!("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_{name}"));
+    let cargo = toolchain.join("cargo");
+    let setting = |name| format!("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_{name}");
     let cargo_test = cmd!(shell, "{cargo} test --profile=emulated --target={TARGET}")
         .env("RUSTC", toolchain.join("rustc"))
         .env(setting("LINKER"), LINKER)

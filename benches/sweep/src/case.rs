@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use conv_dist::cli::problem::Problem;
+use conv_dist::suite::Problem;
 use conv_gemm::Precision;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
@@ -128,7 +128,7 @@ impl Case {
 fn a_descriptor_reads_back_as_the_same_problem() {
     let lines = "ic3oc8ih9iw12kh3kw5sh2ph1\ng2mb3ic4oc6iw20kw4dw1sw3\nic2oc2id5kd3pd1\nic2oc2ih8oh8kh4";
     for transposed in [false, true] {
-        let parse = |text: &str| conv_dist::cli::suite::Suite::parse(text, transposed).unwrap().layers;
+        let parse = |text: &str| conv_dist::suite::Suite::parse(text, transposed).unwrap().layers;
         for layer in parse(lines) {
             let (suite, kind, settings) = (String::new(), Kind::Convolution, Settings::default());
             let case = Case { suite, name: layer.name, count: 1, kind, problem: layer.problem, settings };

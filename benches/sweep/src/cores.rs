@@ -12,7 +12,7 @@ use crate::conv_bench::ConvBench;
 use crate::machine::{self, Machine};
 use crate::progress::Progress;
 use crate::report::{Folder, Speedups};
-use crate::{flags, grid};
+use crate::{grid, values};
 
 const SUITES: [&str; 7] = ["filter16", "large_filter", "vgg16", "generative", "video", "audio", "resnet50"];
 const MOST_CORES: usize = 128;
@@ -26,16 +26,16 @@ pub struct Flags {
     #[arg(long)]
     real: bool,
     /// The numbers of cores [default: powers of two up to 128; with --real, up to this machine's]
-    #[arg(long, value_delimiter = ',', value_parser = flags::workers)]
+    #[arg(long, value_delimiter = ',', value_parser = values::workers)]
     cores: Vec<usize>,
     /// Element type
     #[arg(long, default_value = "f32", value_parser = ["f32", "f16", "bf16", "int8"])]
     dtype: String,
     /// Passes over all the layers
-    #[arg(long, default_value_t = 3, value_parser = flags::count)]
+    #[arg(long, default_value_t = 3, value_parser = values::count)]
     rounds: usize,
     /// Timing of each layer in each round
-    #[arg(long, default_value_t = 0.02, value_parser = flags::seconds)]
+    #[arg(long, default_value_t = 0.02, value_parser = values::seconds)]
     seconds: f64,
     /// A new or empty folder for the plot [default: target/bench/TIME]
     #[arg(long, value_name = "FOLDER")]

@@ -1,46 +1,11 @@
-//! The command line.
+//! The flags of a sweep.
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
-use clap::{Args, Parser, Subcommand, ValueEnum};
-use conv_gemm::{Algorithm, Isa, Precision};
+use clap::{Args, ValueEnum};
+use conv_gemm::{Algorithm, Precision};
 
-const EXAMPLES: &str = "\
-Examples:
-  cargo xtask bench --quick
-  cargo xtask bench resnet50 vgg16 --vs onednn --dtype f32,int8
-  cargo xtask bench resnet50 --precision full,fast
-  cargo xtask bench product
-  cargo xtask bench --filter 3,5,7,11,15,21,31 --algo direct,gemm,winograd,fft
-  cargo xtask bench my_layers.txt --batch 8 --ranks 1,2,4
-  cargo xtask bench resnet50 --baseline before/run.json
-  cargo xtask bench cores --real
-  cargo xtask bench planner cold
-  cargo xtask bench prices --shapes 600";
-
-/// Times suites of layers under every combination of the given settings, and saves the results with plots
-#[derive(Parser)]
-#[command(bin_name = "cargo xtask bench", after_help = EXAMPLES, args_conflicts_with_subcommands = true)]
-pub struct Flags {
-    #[command(subcommand)]
-    pub mode: Option<Mode>,
-    /// Drive this build of conv-bench instead of the checkout's
-    #[arg(long, global = true, value_name = "PROGRAM")]
-    pub conv_bench: Option<PathBuf>,
-    #[command(flatten)]
-    pub sweep: Sweep,
-}
-
-#[derive(Subcommand)]
-pub enum Mode {
-    /// Compare the algorithm that `auto` chooses with every forced one, on random layers
-    Planner(crate::planner::Flags),
-    /// Fit the prices of the cost model to this machine, and print their table
-    Prices(crate::prices::Flags),
-    /// Plot the speed-up of suites from 1 to 128 simulated cores, or on this machine's own
-    Cores(crate::cores::Flags),
-}
+use crate::values::{count, isa, product, seconds, workers};
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Peer {
@@ -120,32 +85,4 @@ pub struct Axes {
     /// MPI ranks on this machine, which share the batch [default: 1]
     #[arg(long, value_delimiter = ',', value_parser = workers)]
     pub ranks: Vec<usize>,
-}
-
-fn up_to(most: usize, text: &str) -> Result<usize> {
-    text.parse().ok().filter(|value| (1..=most).contains(value)).with_context(|| format!("expected 1 to {most}"))
-}
-
-/// Sizes end where those of a suite file do.
-pub fn count(text: &str) -> Result<usize> {
-    up_to(i32::MAX as usize, text)
-}
-
-pub fn workers(text: &str) -> Result<usize> {
-    up_to(1024, text)
-}
-
-pub fn isa(text: &str) -> Result<String> {
-    Ok(if text == "auto" { text.to_owned() } else { text.parse::<Isa>()?.require()?.isa().to_string() })
-}
-
-pub fn seconds(text: &str) -> Result<f64> {
-    let seconds = text.parse()?;
-    ensure!(seconds > 0.0 && seconds <= 3600.0, "expected more than 0 and at most 3600");
-    Ok(seconds)
-}
-
-fn product(text: &str) -> Result<[usize; 3]> {
-    let sizes: Vec<_> = text.split('x').map(count).collect::<Result<_>>()?;
-    sizes.try_into().ok().context("expected three sizes, such as 3136x64x576")
 }

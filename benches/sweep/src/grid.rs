@@ -4,8 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use conv_dist::cli::problem::{Axis, Problem};
-use conv_dist::cli::suite::{Layer, Suite};
+use conv_dist::suite::{Axis, Layer, Problem, Suite};
 use conv_gemm::Precision;
 use itertools::{Itertools, iproduct};
 

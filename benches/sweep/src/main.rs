@@ -1,6 +1,7 @@
 //! The program behind `cargo xtask bench`. docs/benchmarks.md tells how to run it and read its results.
 
 mod case;
+mod command_line;
 mod conv_bench;
 mod cores;
 mod flags;
@@ -16,6 +17,7 @@ mod run;
 mod shapes;
 mod sweep;
 mod text;
+mod values;
 
 use std::env;
 use std::process::ExitCode;
@@ -23,8 +25,8 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Parser;
 
+use command_line::{Flags, Mode};
 use conv_bench::ConvBench;
-use flags::{Flags, Mode};
 
 fn main() -> ExitCode {
     if env::args_os().nth(1).is_some_and(|first| first == conv_bench::OWN_COMMAND) {

@@ -37,7 +37,7 @@ pub struct Flags {
     #[command(flatten)]
     layers: shapes::Flags,
     /// Most rounds; only close contests get more than one
-    #[arg(long, default_value_t = 2, value_parser = crate::flags::count)]
+    #[arg(long, default_value_t = 2, value_parser = crate::values::count)]
     rounds: usize,
 }
 

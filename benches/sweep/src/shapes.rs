@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use conv_dist::cli::problem::{Axis, Problem};
+use conv_dist::suite::{Axis, Problem};
 use conv_gemm::Precision;
 use fastrand::Rng;
 
@@ -19,7 +19,7 @@ const ELEMENTS: usize = 4 << 20;
 #[group(skip)]
 pub struct Flags {
     /// Number of layers
-    #[arg(long, default_value_t = 200, value_parser = crate::flags::count)]
+    #[arg(long, default_value_t = 200, value_parser = crate::values::count)]
     pub shapes: usize,
     /// Seed of the layers
     #[arg(long, default_value_t = 1)]
@@ -28,19 +28,20 @@ pub struct Flags {
     #[arg(long, default_value_t = 20)]
     pub worst: usize,
     /// Highest instruction set
-    #[arg(long, default_value = "auto", value_parser = crate::flags::isa)]
+    #[arg(long, default_value = "auto", value_parser = crate::values::isa)]
     pub isa: String,
     /// Precision of the float layers: full or fast
     #[arg(long, default_value = "full")]
     precision: Precision,
     /// Threads [default: all cores]
-    #[arg(long, value_parser = crate::flags::workers)]
+    #[arg(long, value_parser = crate::values::workers)]
     threads: Option<usize>,
 }
 
 impl Flags {
     pub fn settings(&self, dtype: &str, layout: &str) -> Settings {
-        let (isa, threads) = (self.isa.clone(), self.threads.unwrap_or_else(crate::machine::cores));
+        let isa = self.isa.clone();
+        let threads = self.threads.unwrap_or_else(crate::machine::cores);
         let precision = if dtype == "int8" { Precision::Full } else { self.precision };
         Settings {
             dtype: dtype.into(),

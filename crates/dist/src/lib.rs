@@ -17,8 +17,13 @@ pub mod cli;
 mod cores;
 #[cfg(any(feature = "cli", feature = "mpi"))]
 mod room;
+#[cfg(feature = "cli")]
+mod shape;
 #[cfg(feature = "mpi")]
 mod sharding;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod suite;
 
 use std::ops::Range;
 

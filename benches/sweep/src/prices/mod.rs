@@ -7,7 +7,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use conv_dist::cli::suite::Suite;
+use conv_dist::suite::Suite;
 use conv_gemm::Isa;
 use conv_pack::cpu::Counts;
 use itertools::Itertools;

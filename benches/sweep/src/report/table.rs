@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use comfy_table::{CellAlignment, Table, presets};
 use itertools::Itertools;
 
-use super::Baseline;
+use super::baseline::Baseline;
 use crate::case::Kind;
 use crate::machine::Machine;
 use crate::run::{Row, Run, Status, Timing, points, swept_axes};

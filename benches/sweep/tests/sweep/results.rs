@@ -1,6 +1,6 @@
 //! What sweeps of the real conv-bench print and save.
 
-use conv_dist::cli::suite::Suite;
+use conv_dist::suite::Suite;
 
 use crate::{Folder, TWO_LAYERS};
 

@@ -18,7 +18,7 @@ use crate::aligned::Aligned;
 #[derive(Clone, Copy)]
 pub struct Timing {
     pub total: f64,
-    /// The part of it that the busiest rank did not compute.
+    /// The part of the total in which the busiest rank did not compute.
     pub waiting: f64,
     /// What a simulation found out. `total` is then the simulated time.
     pub simulated: Option<Simulated>,
@@ -35,7 +35,7 @@ pub struct Operands<'a, X, Y> {
 }
 
 impl<X: Element, Y: Element> Operands<'_, X, Y> {
-    /// Convolves them in this process.
+    /// Convolves the operands in this process.
     pub fn run_on(self, plan: &Plan<X, Y>, workspace: &mut Workspace) -> conv_gemm::Result<()> {
         let region = self.region.map(|outputs| plan.region(outputs)).transpose()?;
         let run = Run::new(self.input, self.output);
@@ -112,7 +112,7 @@ impl Factor for i8 {
 }
 
 pub enum Engine {
-    Alone(RefCell<Workspace>),
+    Alone(Box<RefCell<Workspace>>),
     #[cfg(feature = "mpi")]
     Sharded(std::rc::Rc<Ranks>),
 }
@@ -136,7 +136,7 @@ impl Engine {
         match self {
             Self::Alone(workspace) => workspace.borrow().bytes(),
             #[cfg(feature = "mpi")]
-            Self::Sharded(ranks) => ranks.cluster.scratch.borrow().workspace.bytes(),
+            Self::Sharded(ranks) => ranks.cluster.workspace_bytes(),
         }
     }
 
@@ -150,12 +150,12 @@ impl Engine {
             }
             #[cfg(feature = "mpi")]
             Self::Sharded(ranks) => {
-                let host_ranks = ranks.cluster.host_ranks;
+                let host_ranks = ranks.cluster.host_ranks();
                 let (budget, workspace) = ranks.cluster.install(|| {
                     let budget = Budget::new(plan, host_ranks);
                     (budget, budget.workspace())
                 });
-                ranks.cluster.scratch.borrow_mut().workspace = workspace;
+                ranks.cluster.set_workspace(workspace);
                 budget
             }
         }
@@ -181,7 +181,7 @@ impl Engine {
         Ok(())
     }
 
-    /// Zeros. They must be dropped before the next `reset`.
+    /// A tensor of zeros, which must be dropped before the next `reset`.
     pub fn tensor<T: Element>(&self, len: usize) -> Result<Tensor<T>> {
         match self {
             Self::Alone(_) => Ok(Box::new(Aligned::filled(len, T::zeroed())?)),
@@ -204,7 +204,7 @@ impl Engine {
         }
     }
 
-    /// `b` is row-major.
+    /// Packs the row-major matrix `b` for products.
     pub fn pack<W: Factor>(
         &self,
         b: &[W],
@@ -217,7 +217,8 @@ impl Engine {
                 let packed = W::pack(Matrix::new(b, depth, columns)?, packing, isa)?;
                 Ok(Job::of_product(&packed.clone(), move |a, c| {
                     let rows = c.len() / columns;
-                    let (a, c) = (Matrix::new(a, rows, depth)?, MatrixMut::new(c, rows, columns)?);
+                    let a = Matrix::new(a, rows, depth)?;
+                    let c = MatrixMut::new(c, rows, columns)?;
                     timed(workspace, |workspace| packed.multiply_add(a, c, workspace))
                 }))
             }
@@ -239,7 +240,8 @@ fn timed(workspace: &RefCell<Workspace>, call: impl FnOnce(&mut Workspace) -> co
 
 impl<'e, X: Element, Y: Element> Job<'e, X, Y> {
     pub fn of_plan(plan: Plan<X, Y>, run: impl Fn(Operands<X, Y>) -> Result<Timing> + 'e) -> (Plan<X, Y>, Self) {
-        let (algorithm, run) = (plan.name().to_owned(), Box::new(run));
+        let algorithm = plan.name().to_owned();
+        let run = Box::new(run);
         let job =
             Self { algorithm, isa: plan.isa(), weight_bytes: plan.weight_bytes(), run, run_on_shared_files: None };
         (plan, job)

@@ -6,11 +6,6 @@ use indicatif::HumanBytes;
 /// The stack of each thread that a command starts. A cap counts all of it, used or not.
 pub const STACK_BYTES: usize = 1 << 20;
 
-/// The number of elements of a shape. It saturates, and so stays too large for any allocation.
-pub fn elements(shape: &[usize]) -> usize {
-    shape.iter().fold(1, |count, &size| count.saturating_mul(size))
-}
-
 /// Asks the system for the sum in one allocation, untouched. Asked for one by one, tensors that fit alone but not
 /// together would all be granted, and the process killed while it fills them.
 pub fn ensure_room(what: impl std::fmt::Display, bytes: &[usize]) -> Result<()> {

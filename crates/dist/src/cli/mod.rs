@@ -7,14 +7,12 @@ mod engine;
 mod flags;
 mod launcher;
 mod memory;
-pub mod problem;
 mod progress;
 #[cfg(feature = "mpi")]
 mod ranks;
 mod run;
 #[cfg(feature = "mpi")]
 mod same_arguments;
-pub mod suite;
 
 use std::ffi::OsString;
 use std::fmt::Display;

@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use conv_gemm::{Conv, Element, Plan, bf16, f16};
-use mpi::traits::{Communicator, CommunicatorCollectives};
+use mpi::traits::Communicator;
 use serde::{Deserialize, Serialize};
 
 use super::engine::{Engine, Factor, Job, Operands, Packing, Timing};
@@ -20,7 +20,7 @@ use crate::{Cluster, Error, ShardedMatrix, ShardedPlan, SharedBuffer, cores};
 
 #[derive(Serialize, Deserialize)]
 enum Order {
-    /// Take part in making a job, with the element types at this index of `TYPES`.
+    /// Take part in making a job, with the element types at this index of `JOB_KINDS`.
     Prepare { types: usize, packing: Packing },
     /// Take part in making a buffer, and keep it.
     Allocate,
@@ -68,8 +68,14 @@ fn convolve<X: Element, Y: Element>(plan: &ShardedPlan<X, Y>, operands: Operands
 
 type Prepare = fn(&Cluster, Packing) -> Result<Box<dyn Part + '_>, Error>;
 
+/// How another rank takes part in making a job with certain element types.
+struct JobKind {
+    types: fn() -> TypeId,
+    prepare: Prepare,
+}
+
 /// Every kind of job: layers by their input and output types, and products by the type of B.
-const TYPES: [(fn() -> TypeId, Prepare); 15] = [
+const JOB_KINDS: [JobKind; 15] = [
     layer::<f32, f32>(),
     layer::<f64, f64>(),
     layer::<f16, f16>(),
@@ -87,12 +93,15 @@ const TYPES: [(fn() -> TypeId, Prepare); 15] = [
     product::<i8>(),
 ];
 
-const fn layer<X: Stored, Y: Stored>() -> (fn() -> TypeId, Prepare) {
-    (TypeId::of::<(X, Y)>, |cluster, _| Ok(Box::new(cluster.plan::<X, Y>(None, &[])?)))
+const fn layer<X: Stored, Y: Stored>() -> JobKind {
+    JobKind { types: TypeId::of::<(X, Y)>, prepare: |cluster, _| Ok(Box::new(cluster.plan::<X, Y>(None, &[])?)) }
 }
 
-const fn product<W: Factor>() -> (fn() -> TypeId, Prepare) {
-    (TypeId::of::<W>, |cluster, packing| Ok(Box::new(pack::<W>(cluster, None, [0; 2], packing)?)))
+const fn product<W: Factor>() -> JobKind {
+    JobKind {
+        types: TypeId::of::<W>,
+        prepare: |cluster, packing| Ok(Box::new(pack::<W>(cluster, None, [0; 2], packing)?)),
+    }
 }
 
 fn pack<'c, W: Factor>(
@@ -134,7 +143,7 @@ pub fn start<C: Command>(command: Result<C, clap::Error>, arguments: &[OsString]
         Err(_) => return 2,
     };
     memory::obey_control_groups();
-    let idle_cpus = cluster.channel.greatest(&[cores::idle_cpus(&cores::users(&world)) as u64])[0];
+    let idle_cpus = cluster.greatest(cores::idle_cpus(&cores::users(&world)) as u64);
     let agreed = same_arguments::check(&cluster, C::command(), arguments);
     if !cluster.is_root() {
         return serve(&cluster).unwrap_or(2);
@@ -150,7 +159,7 @@ pub fn start<C: Command>(command: Result<C, clap::Error>, arguments: &[OsString]
 }
 
 fn next_order(cluster: &Cluster, order: Option<Order>) -> Result<Order, Error> {
-    cluster.agree(cluster.channel.publish(order)?.decode())
+    cluster.publish(order)
 }
 
 /// Errors of the jobs are left to the root, which gets them too and decides what follows.
@@ -159,14 +168,14 @@ fn serve(cluster: &Cluster) -> Result<u8, Error> {
     let mut buffers = Vec::new();
     loop {
         match next_order(cluster, None)? {
-            Order::Prepare { types, packing } => parts.extend(TYPES[types].1(cluster, packing)),
+            Order::Prepare { types, packing } => parts.extend((JOB_KINDS[types].prepare)(cluster, packing)),
             Order::Allocate => buffers.extend(cluster.buffer::<u8>(0)),
             Order::Run { job, region } => drop(between_barriers(cluster, || parts[job].follow(region.as_deref()))),
             Order::RunOnFiles { job, files } => drop(parts[job].follow_on_files(cluster, &files)),
             Order::Reset => {
                 parts.clear();
                 buffers.clear();
-                cluster.scratch.take();
+                cluster.free_scratch();
             }
             Order::Stop(status) => return Ok(status),
         }
@@ -174,10 +183,10 @@ fn serve(cluster: &Cluster) -> Result<u8, Error> {
 }
 
 fn between_barriers(cluster: &Cluster, run: impl FnOnce() -> Result<(), Error>) -> Result<Timing, Error> {
-    cluster.channel.communicator.barrier();
+    cluster.barrier();
     let start = Instant::now();
     run()?;
-    cluster.channel.communicator.barrier();
+    cluster.barrier();
     let total = start.elapsed();
     let waiting = total.saturating_sub(cluster.compute_time());
     Ok(Timing { total: total.as_secs_f64(), waiting: waiting.as_secs_f64(), simulated: None })
@@ -200,7 +209,7 @@ impl Ranks {
         packing: Packing,
         make: impl FnOnce() -> Result<T, Error>,
     ) -> Result<(T, usize)> {
-        let types = TYPES.iter().position(|(id, _)| id() == TypeId::of::<Types>());
+        let types = JOB_KINDS.iter().position(|kind| (kind.types)() == TypeId::of::<Types>());
         let types = types.with_context(|| format!("no rank knows jobs of {}", std::any::type_name::<Types>()))?;
         self.order(Order::Prepare { types, packing })?;
         Ok((make()?, self.jobs.replace(self.jobs.get() + 1)))
@@ -223,7 +232,7 @@ impl Ranks {
 
     pub fn reset(&self) -> Result<()> {
         self.jobs.set(0);
-        self.cluster.scratch.take();
+        self.cluster.free_scratch();
         Ok(self.order(Order::Reset)?)
     }
 

@@ -56,16 +56,16 @@ const MESSAGE_BYTES: usize = 256 << 10;
 /// }
 /// ```
 pub struct Cluster {
-    pub(crate) channel: Channel,
+    pub(super) channel: Channel,
     pub(super) pool: ThreadPool,
-    pub(crate) scratch: RefCell<Scratch>,
+    pub(super) scratch: RefCell<Scratch>,
     pub(super) windows: RefCell<Windows>,
     /// Whether this rank is on the root's host, and may map its windows.
     pub(super) shares_memory: bool,
     pub(super) compute_time: Cell<Duration>,
     /// The ranks on this rank's host.
     #[cfg_attr(not(feature = "cli"), allow(dead_code))]
-    pub(crate) host_ranks: usize,
+    host_ranks: usize,
     threads: Vec<usize>,
     /// The instruction sets that all ranks offer.
     pub(super) shared_isas: Vec<Isa>,
@@ -290,9 +290,19 @@ impl Cluster {
         self.host_ranks
     }
 
+    /// Waits for all ranks. *Collective.*
+    pub(crate) fn barrier(&self) {
+        mpi::traits::CommunicatorCollectives::barrier(&self.channel.communicator);
+    }
+
     /// Whether the condition holds on any rank. *Collective.*
     pub(crate) fn any(&self, condition: bool) -> bool {
         self.channel.any(condition)
+    }
+
+    /// The greatest of the ranks' values. *Collective.*
+    pub(crate) fn greatest(&self, value: u64) -> u64 {
+        self.channel.greatest(&[value])[0]
     }
 
     /// Whether this rank's value differs from the root's. *Collective.*
@@ -308,6 +318,21 @@ impl Cluster {
         value: Option<impl serde::Serialize>,
     ) -> Result<T, Error> {
         self.agree(self.channel.publish(value)?.decode())
+    }
+
+    /// The size of this rank's workspace.
+    pub(crate) fn workspace_bytes(&self) -> usize {
+        self.scratch.borrow().workspace.bytes()
+    }
+
+    /// Makes this rank's later runs use `workspace`.
+    pub(crate) fn set_workspace(&self, workspace: conv_gemm::Workspace) {
+        self.scratch.borrow_mut().workspace = workspace;
+    }
+
+    /// Frees the memory that this rank's runs have left for later ones.
+    pub(crate) fn free_scratch(&self) {
+        self.scratch.take();
     }
 }
 

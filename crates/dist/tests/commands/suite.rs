@@ -1,5 +1,4 @@
-use conv_dist::cli::problem::{Axis, Problem};
-use conv_dist::cli::suite::{Layer, Suite};
+use conv_dist::suite::{Axis, Layer, Problem, Suite};
 
 fn problem(descriptor: &str, transposed: bool) -> Problem {
     Suite::parse(descriptor, transposed).unwrap().layers.remove(0).problem

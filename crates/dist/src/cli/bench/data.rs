@@ -93,7 +93,7 @@ pub fn random<T: Sample>(len: usize, seed: Seed) -> Result<Aligned<T>> {
     Ok(tensor)
 }
 
-/// The same numbers on any number of threads.
+/// Draws the same numbers on any number of threads.
 pub fn fill_randomly<T: Sample>(tensor: &mut [T], seed: Seed) {
     tensor.par_chunks_mut(1 << 16).enumerate().for_each(|(index, chunk)| {
         let mut rng = Rng::with_seed((index as u64) << 8 | seed as u64).fork();

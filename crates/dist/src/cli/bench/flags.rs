@@ -7,9 +7,8 @@ use anyhow::{Result, ensure};
 use conv_gemm::{Algorithm, Precision};
 
 use crate::cli::flags::{SharedFlags, positive, whole};
-use crate::cli::problem::{Axis, Problem};
-use crate::cli::suite::{Layer, Suite};
 use crate::cli::tell;
+use crate::suite::{Axis, Layer, Problem, Suite};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -130,7 +129,7 @@ impl Flags {
         }
     }
 
-    /// Those of the input and of the weights.
+    /// The zero points of the input and of the weights.
     pub fn zero_points(&self) -> [i32; 2] {
         [self.input_zero_point.map_or(0, i32::from), self.weight_zero_point.map_or(0, i32::from)]
     }

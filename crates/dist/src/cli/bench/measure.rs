@@ -10,7 +10,7 @@ use super::flags::{Flags, Schedule};
 use super::reference::{Bound, Reference, Verdict};
 use super::report::Report;
 use crate::cli::engine::{Engine, Job, Operands, Timing};
-use crate::cli::problem::Problem;
+use crate::suite::Problem;
 
 pub struct Bench<'a> {
     pub flags: &'a Flags,
@@ -30,7 +30,7 @@ pub struct Setup {
 
 pub struct Measurement {
     pub setup: Setup,
-    /// Of one run: the mean or the median, as the schedule says.
+    /// The time of one run: the mean or the median, as the schedule says.
     pub seconds: f64,
     pub iterations: usize,
     pub waiting_share: f64,
@@ -81,8 +81,8 @@ impl<'a> Bench<'a> {
             }
             verdict = Some(reference.check(&input, addend.as_deref(), &output, Bound::of(&setup.algorithm)));
         }
-        let [waiting, total] =
-            timings.iter().fold([0.0; 2], |[waiting, total], run| [waiting + run.waiting, total + run.total]);
+        let waiting: f64 = timings.iter().map(|run| run.waiting).sum();
+        let total: f64 = timings.iter().map(|run| run.total).sum();
         let simulated = timings[0].simulated;
         let workspace_bytes = simulated.map_or_else(|| self.engine.workspace_bytes(), |run| run.workspace_bytes);
         let weight_reads = simulated.map(|run| run.weight_bytes_read as f64 / weight_bytes.max(1) as f64);

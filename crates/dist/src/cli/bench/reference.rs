@@ -10,7 +10,7 @@ use rayon::prelude::*;
 use super::curves::{self, activated};
 use super::data::{FLOAT_BOUND, Sample};
 use crate::cli::flags::Curve;
-use crate::cli::problem::{Axis, Problem};
+use crate::suite::{Axis, Problem};
 
 /// The multiply-adds that take about a second. Past them, a sample of the outputs is compared.
 const BUDGET: usize = 1 << 29;
@@ -21,12 +21,18 @@ const MISMATCHES_SHOWN: usize = 5;
 /// What happens to a sum before it is stored.
 #[derive(Default)]
 pub struct Epilogue {
-    /// One for each output channel, or none.
+    /// A bias for each output channel, or none.
     pub bias: Vec<f64>,
     pub relu: bool,
     pub activation: Option<Curve>,
-    /// A multiplier for each output channel, and the quantization of a u8 output.
-    pub requantize: Option<(Vec<f32>, Quantization)>,
+    pub requantize: Option<Requantization>,
+}
+
+/// How integer sums become a u8 output.
+pub struct Requantization {
+    /// A multiplier for each output channel.
+    pub multipliers: Vec<f32>,
+    pub output: Quantization,
 }
 
 pub struct Reference<'a, W> {
@@ -34,7 +40,7 @@ pub struct Reference<'a, W> {
     pub layout: Layout,
     pub pad_mode: PaddingMode,
     pub weights: &'a [W],
-    /// Those of the input and of the weights.
+    /// The zero points of the input and of the weights.
     pub zero_points: [i32; 2],
     pub epilogue: Epilogue,
 }
@@ -59,7 +65,7 @@ impl Bound {
         }
     }
 
-    /// What it allows beyond the error of plain sums, over `sum|w|`, given the largest input of the output's window.
+    /// What the promise allows beyond the error of plain sums, over `sum|w|`, given the largest input of the output's window.
     fn allowance(self, largest_input: f64) -> f64 {
         match self {
             Bound::PlainSums => 0.0,
@@ -205,7 +211,8 @@ impl<W: Sample> Reference<'_, W> {
             let mut terms = self.sum(input, &source, place);
             extras.into_iter().flatten().for_each(|extra| terms.add(extra));
             let sum = terms.rounded + terms.lost;
-            let (wanted, got) = (self.finish(sum, place.channel), output[index].widen());
+            let wanted = self.finish(sum, place.channel);
+            let got = output[index].widen();
             // An activation can put an integer on the other side of a tie.
             let allowed = Y::ROUNDING.map_or(f64::from(self.epilogue.activation.is_some()), |[relative, absolute]| {
                 let allowance = bound.allowance(terms.largest_input) * norms[place.channel];
@@ -240,7 +247,8 @@ impl<W: Sample> Reference<'_, W> {
     /// Where the weights of an output channel start, and the step from one input channel's to the next.
     fn filter_start(&self, filter: usize) -> (usize, usize) {
         let Problem { channels, filters, groups, transposed, .. } = *self.problem;
-        let (inputs, outputs) = (channels / groups, filters / groups);
+        let inputs = channels / groups;
+        let outputs = filters / groups;
         let taps = self.problem.axes.iter().map(|axis| axis.kernel).product::<usize>();
         if transposed {
             ((filter / outputs * inputs * outputs + filter % outputs) * taps, outputs * taps)
@@ -316,7 +324,9 @@ impl<W: Sample> Reference<'_, W> {
         let activate = |value: f64, unit: f64| {
             self.epilogue.activation.map_or(value, |curve| activated(curve, value * unit) / unit)
         };
-        let Some((multipliers, output)) = &self.epilogue.requantize else { return activate(value, 1.0) };
+        let Some(Requantization { multipliers, output }) = &self.epilogue.requantize else {
+            return activate(value, 1.0);
+        };
         let steps = activate((value as f32 * multipliers[channel]).into(), output.scale.into());
         (steps.round_ties_even() + f64::from(output.zero_point)).clamp(0.0, 255.0)
     }
@@ -331,7 +341,7 @@ mod tests {
         verdict_on(1.0, Bound::PlainSums, budget, damage)
     }
 
-    /// The same over images of any one value, and for any bound.
+    /// Does what `verdict` does, over images of any one value, and for any bound.
     fn verdict_on<T: Sample + From<f32>>(
         value: f32,
         bound: Bound,

@@ -10,10 +10,9 @@ use serde_json::json;
 use super::flags::{Flags, Schedule};
 use super::measure::{Measurement, Setup};
 use crate::cli::engine::Engine;
-use crate::cli::problem::Problem;
 use crate::cli::progress::Progress;
-use crate::cli::suite::Layer;
 use crate::cli::tell;
+use crate::suite::{Layer, Problem};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Style {

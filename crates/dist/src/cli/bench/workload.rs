@@ -6,11 +6,12 @@ use conv_gemm::{Conv, Float, Layout, Quantization, bf16, f16};
 use super::data::{Sample, Seed, random};
 use super::flags::Dtype;
 use super::measure::{Bench, Measurement};
-use super::reference::{Epilogue, Reference};
+use super::reference::{Epilogue, Reference, Requantization};
 use crate::aligned::Aligned;
 use crate::cli::engine::{Factor, Job, Packing};
 use crate::cli::memory::ensure_room;
 use crate::cli::run::Stored;
+use crate::suite::Problem;
 
 impl<'a> Bench<'a> {
     /// Measures the problem in the type that the flags ask for.
@@ -38,7 +39,7 @@ impl<'a> Bench<'a> {
         self.fused() && self.flags.shared.activation.is_none()
     }
 
-    fn epilogue<T: Sample>(&self, bias: &[T], requantize: Option<(Vec<f32>, Quantization)>) -> Epilogue {
+    fn epilogue<T: Sample>(&self, bias: &[T], requantize: Option<Requantization>) -> Epilogue {
         let bias = bias.iter().map(|&value| value.widen()).collect();
         Epilogue { bias, relu: self.relu(), activation: self.flags.shared.activation, requantize }
     }
@@ -50,7 +51,7 @@ impl<'a> Bench<'a> {
     /// Draws the weights, once the whole problem is known to fit in memory.
     fn weights<X, W: Sample, Y>(&self) -> Result<Aligned<W>> {
         let problem = self.problem;
-        let (channels, filters, groups) = (problem.channels, problem.filters, problem.groups);
+        let Problem { channels, filters, groups, .. } = *problem;
         ensure!(
             channels % groups == 0 && filters % groups == 0,
             "{groups} groups must divide both the {channels} input channels and the {filters} output channels"
@@ -58,7 +59,7 @@ impl<'a> Bench<'a> {
         let bytes = [
             problem.input_len().saturating_mul(size_of::<X>()),
             problem.output_len().saturating_mul(size_of::<Y>()),
-            // Ours, the layer's own and the packed ones.
+            // The weights are held three times: here, in the layer, and packed.
             problem.weight_len().saturating_mul(3 * size_of::<W>()),
         ];
         ensure_room("the input, weights and output", &bytes)?;
@@ -87,7 +88,8 @@ impl<'a> Bench<'a> {
     }
 
     fn float_layer<T: Float<Input = T, Output = T> + Sample + Stored>(&self) -> Result<Measurement> {
-        let (weights, bias) = (self.weights::<T, T, T>()?, self.bias::<f32>()?);
+        let weights = self.weights::<T, T, T>()?;
+        let bias = self.bias::<f32>()?;
         let epilogue = self.epilogue(&bias, None);
         self.measure(&self.reference(&weights, epilogue), || {
             let conv = Conv::new(&weights[..], &self.problem.weight_shape());
@@ -105,7 +107,8 @@ impl<'a> Bench<'a> {
     }
 
     fn quantized_layer(&self) -> Result<Measurement> {
-        let (weights, bias) = (self.weights::<u8, i8, u8>()?, self.bias::<i32>()?);
+        let weights = self.weights::<u8, i8, u8>()?;
+        let bias = self.bias::<i32>()?;
         let [input_zero, weight_zero] = self.flags.zero_points();
         let input = Quantization::new(0.02, input_zero);
         let weight_scales: Vec<f32> =
@@ -114,7 +117,7 @@ impl<'a> Bench<'a> {
         let output = Quantization::new(output_scale, if self.relu() { 0 } else { 128 });
 
         let multipliers = weight_scales.iter().map(|scale| input.scale * scale / output.scale).collect();
-        let epilogue = self.epilogue(&bias, Some((multipliers, output)));
+        let epilogue = self.epilogue(&bias, Some(Requantization { multipliers, output }));
         self.measure(&self.reference(&weights, epilogue), || {
             let conv = Conv::new(&weights[..], &self.problem.weight_shape())
                 .input_quantization(input)

@@ -20,10 +20,10 @@ mod stream;
 use anyhow::{Result, bail, ensure};
 use conv_gemm::{Byte, Conv, Quantization, f16};
 
-use super::memory::elements;
 use super::{Command, Engine, SharedFlags};
 use crate::aligned::Aligned;
 use crate::blocks::Block;
+use crate::shape::elements;
 pub use budget::Budget;
 use destination::Destination;
 pub use flags::Flags;

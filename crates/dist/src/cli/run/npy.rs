@@ -13,8 +13,8 @@ use super::flags::Precision;
 use super::header::{self, Stored};
 use crate::aligned::Aligned;
 use crate::blocks::Excerpt;
-use crate::cli::memory::elements;
 use crate::cli::tell;
+use crate::shape::elements;
 
 /// The elements that are converted at a time.
 const CHUNK: usize = 16 << 10;

@@ -2,7 +2,7 @@
 
 use conv_gemm::{Conv, Element};
 
-use super::memory::elements;
+use crate::shape::elements;
 
 /// One spatial axis.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

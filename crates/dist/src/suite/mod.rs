@@ -1,11 +1,15 @@
 //! Reads suites of layers: one problem descriptor a line, in the notation of oneDNN's benchdnn.
+//!
+//! `conv-bench` and the benchmarks share this module. It is no part of the library's promise of stability.
+
+mod problem;
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::problem::{Axis, Problem};
+pub use problem::{Axis, Problem};
 
 /// A line of a suite.
 #[derive(Clone, Debug, PartialEq, Eq)]
