@@ -64,7 +64,7 @@ pub mod kernel_entries {
     pub use crate::kernel::finish::{Area, Epilogue, Finishing, Limits, OutputBytes, Residual, Sums};
     pub use crate::kernel::pixels::{Adding, FilterRow, PlaneSums, Stencil};
     pub use crate::kernel::product::{Kernels, PanelView, Pass, Row, RowTable, Segment};
-    pub use crate::kernel::winograd::{Patch, Planes, Transforms};
+    pub use crate::kernel::winograd::{Patch, Planes, SumRows, Transforms};
     pub use crate::kernel::word::Word;
 }
 

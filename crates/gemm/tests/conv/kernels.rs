@@ -113,9 +113,20 @@ fn an_fft_checks_both_its_sides() {
 #[test]
 fn a_product_of_lanes_checks_its_slots_and_weights() {
     let (cpu, width) = (Cpu::best(), Cpu::best().lanes);
-    let (slot, gaps, weight_steps) = (4 * width, [2 * width, width], [4, 4]);
-    let product =
-        LaneProduct { cpu, frequencies: 3, sources: 2, filters: 1, width, slot, gaps, weight_words: 1, weight_steps };
+    let slot = 4 * width;
+    let product = LaneProduct {
+        cpu,
+        frequencies: 3,
+        sources: 2,
+        filters: 1,
+        width,
+        slot,
+        source_gap: 2 * width,
+        result_gap: width,
+        weight_words: 1,
+        frequency_step: 4,
+        filter_step: 4,
+    };
     needs_exactly([4 * slot, 3 * 4], |[slots, weights]| product.multiply(slots, weights));
 }
 
@@ -149,7 +160,8 @@ fn winograd_checks_its_patch_planes_and_sums() {
         let patch =
             Patch { data: bytes(pixels), steps: [16 * lanes, 4 * lanes], inside: [0..4, 0..4], tiles: 1, words: lanes };
         transforms.forward(patch, 0, bytes(inputs), planes);
-        transforms.inverse((bytes(products), planes), [0, 0], [2, 2], lanes, (bytes(sums), lanes));
+        let to = SumRows { words: bytes(sums), pitch: lanes, outputs: [2, 2], channels: lanes };
+        transforms.inverse(bytes(products), planes, [0, 0], to);
     });
     let deep = Transforms::new(Cpu::best(), false, [4, 1, 1], [2, 1, 1]);
     needs_exactly([4 * lanes; 2], |[inputs, products]| {

@@ -195,9 +195,11 @@ impl<'a, T: Real> Products<'a, T> {
             _ => (job.group, job.columns.clone(), if tiles.mixes_lanes() { 2 * tiles.width } else { 1 }),
         };
         let piece = channels * 2 * weight_words;
-        let weight_steps = [all_filters * tiles.tiling.pieces() * piece, tiles.tiling.pieces() * piece];
+        let filter_step = tiles.tiling.pieces() * piece;
+        let frequency_step = all_filters * filter_step;
         let frequency = group * tiles.frequencies() + column * tiles.column;
-        let weights = &weights[frequency * weight_steps[0] + filters.start * weight_steps[1] + pieces.start * piece..];
+        let weights = &weights[frequency * frequency_step + filters.start * filter_step + pieces.start * piece..];
+        let [source_gap, result_gap] = tiles.gaps();
         let product = LaneProduct {
             cpu,
             frequencies: tiles.column,
@@ -205,9 +207,11 @@ impl<'a, T: Real> Products<'a, T> {
             filters: filters.len(),
             width: tiles.width,
             slot: tiles.slot(1),
-            gaps: tiles.gaps(),
+            source_gap,
+            result_gap,
             weight_words,
-            weight_steps,
+            frequency_step,
+            filter_step,
         };
         product.multiply(self.slots, weights);
     }

@@ -8,7 +8,7 @@ use crate::algo::guard::{MAX_BOXES, PlainBox, PlainJob};
 use crate::exec::division::Task;
 use crate::exec::input::Reader;
 use crate::exec::output::Output;
-use crate::kernel::winograd::Planes;
+use crate::kernel::winograd::{Planes, SumRows};
 
 /// The products of a task's tiles and columns.
 #[derive(Clone, Copy)]
@@ -64,8 +64,9 @@ impl Winograd {
             for first in (0..output.column_count()).step_by(staged) {
                 let count = staged.min(output.column_count() - first);
                 if !mending.is_some_and(|mending| mending.verdict.skips_first()) {
-                    let from = (&products.words[self.tiles.bytes(first)..], products.planes);
-                    self.transforms.inverse(from, [z, y], [ys.len(), width], count, (staging, pitch));
+                    let from = &products.words[self.tiles.bytes(first)..];
+                    let to = SumRows { words: staging, pitch, outputs: [ys.len(), width], channels: count };
+                    self.transforms.inverse(from, products.planes, [z, y], to);
                 }
                 if let Some(mending) = mending {
                     for (y, line) in ys.clone().zip(staging.chunks_mut(self.tiles.bytes(width * pitch))) {

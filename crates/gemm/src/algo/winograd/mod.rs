@@ -160,11 +160,13 @@ impl Candidate for TileSize {
         let exact = part.problem.is_integer();
         let sides = tiles.tiling.along().map(|along| (Points::of(along.side.points, exact), along.side.taps));
         if exact {
-            let growth = |which: usize| sides.iter().map(|(points, taps)| points.growth(*taps)[which]).product::<f64>();
+            let growths = sides.map(|(points, taps)| points.growth(taps));
+            let input_growth: f64 = growths.iter().map(|growth| growth.inputs).product();
+            let weight_growth: f64 = growths.iter().map(|growth| growth.weights).product();
             let limit = engine::transforms(&tiles).division.exact_below() as f64;
             let sums_fit = part.filters.magnitudes()?.sums.iter().all(|[up, down]| 255.0 * up.max(*down) < limit);
             return Ok(Refusal::InexactSums
-                .unless(255.0 * growth(0).max(growth(1)) <= i16::MAX.into() && sums_fit)
+                .unless(255.0 * input_growth.max(weight_growth) <= i16::MAX.into() && sums_fit)
                 .err());
         }
         if self.is_scaled {

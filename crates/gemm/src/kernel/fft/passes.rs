@@ -189,23 +189,26 @@ impl<T: Real, const RADIX: usize, const WAY: u8, const TWIDDLED: bool> Routine
         let call @ PassCall { pass, from, to, .. } = &{ *self.0 };
         // This aligns the stack. Vectors that are spilled across two cache lines are slow to load again.
         std::hint::black_box(&std::mem::MaybeUninit::<S::Vector>::uninit());
-        let (steps, all) = ([pass.span * from.stride, pass.span * to.stride], Cursor::from(&pass.twiddles[..]));
-        let (blocks, period) = (pass.blocks, pass.period);
+        let source_step = pass.span * from.stride;
+        let target_step = pass.span * to.stride;
+        let all_twiddles = Cursor::from(&pass.twiddles[..]);
+        let blocks = pass.blocks;
+        let period = pass.period;
         let mut starts = Ends { source: from.start, target: to.start };
         for _ in 0..call.count {
-            let (mut block, mut number) = (starts, call.first);
+            let mut block = starts;
+            let mut number = call.first;
             for _ in 0..blocks {
-                let (twiddles, mut point) = (all.step(number * (RADIX - 1)), block);
+                let twiddles = all_twiddles.step(number * (RADIX - 1));
+                let mut point = block;
                 for _ in 0..call.offsets {
                     let mut word = 0;
                     while word < call.words {
                         let Ends { source, target } = point.step(word, word);
                         if let Some(ahead) = call.ahead {
-                            let (far, step, gap) = if WAY == INVERSE {
-                                (target.read_only(), steps[1], to.gap)
-                            } else {
-                                (source, steps[0], from.gap)
-                            };
+                            let far = if WAY == INVERSE { target.read_only() } else { source };
+                            let step = if WAY == INVERSE { target_step } else { source_step };
+                            let gap = if WAY == INVERSE { to.gap } else { from.gap };
                             for index in 0..RADIX {
                                 let coming = far.step(ahead + index * step);
                                 coming.prefetch();
@@ -216,14 +219,22 @@ impl<T: Real, const RADIX: usize, const WAY: u8, const TWIDDLED: bool> Routine
                         unsafe {
                             small_dft::<S, RADIX>(
                                 simd,
-                                Butterfly::<S, WAY, TWIDDLED> { simd, call, source, target, steps, twiddles },
+                                Butterfly::<S, WAY, TWIDDLED> {
+                                    simd,
+                                    call,
+                                    source,
+                                    target,
+                                    source_step,
+                                    target_step,
+                                    twiddles,
+                                },
                             )
                         };
                         word += S::LANES;
                     }
                     point = point.step(from.stride, to.stride);
                 }
-                block = block.step(RADIX * steps[0], RADIX * steps[1]);
+                block = block.step(RADIX * source_step, RADIX * target_step);
                 number = if number + 1 == period { 0 } else { number + 1 };
             }
             starts = starts.step(from.pitch, to.pitch);
@@ -237,7 +248,9 @@ struct Butterfly<'a, S: Simd, const WAY: u8, const TWIDDLED: bool> {
     call: &'a PassCall<'a, S::Real>,
     source: Cursor<'a, S::Real>,
     target: CursorMut<'a, S::Real>,
-    steps: [usize; 2],
+    /// The words from one of the butterfly's points to the next, on each side.
+    source_step: usize,
+    target_step: usize,
     twiddles: Cursor<'a, [S::Real; 2]>,
 }
 
@@ -258,7 +271,7 @@ impl<S: Simd, const WAY: u8, const TWIDDLED: bool> Butterfly<'_, S, WAY, TWIDDLE
 impl<S: Simd, const WAY: u8, const TWIDDLED: bool> Values<S> for Butterfly<'_, S, WAY, TWIDDLED> {
     #[inline(always)]
     unsafe fn get(&self, index: usize) -> Complex<S> {
-        let at = self.source.step(index * self.steps[0]);
+        let at = self.source.step(index * self.source_step);
         // SAFETY: this is one of the checked points.
         unsafe {
             let re = at.load(self.simd);
@@ -269,7 +282,7 @@ impl<S: Simd, const WAY: u8, const TWIDDLED: bool> Values<S> for Butterfly<'_, S
 
     #[inline(always)]
     unsafe fn set(&self, index: usize, value: Complex<S>) {
-        let at = self.target.step(index * self.steps[1]);
+        let at = self.target.step(index * self.target_step);
         let gap = self.call.to.gap;
         // SAFETY: this is one of the checked points, which have a third part if it is wanted.
         unsafe {

@@ -23,21 +23,30 @@ pub struct LaneProduct {
     pub width: usize,
     /// The words from slot to slot.
     pub slot: usize,
-    /// The words from the real to the imaginary parts, in the sources and in the results.
-    pub gaps: [usize; 2],
+    /// The words from the real to the imaginary parts of the sources.
+    pub source_gap: usize,
+    /// The words from the real to the imaginary parts of the results.
+    pub result_gap: usize,
     /// The words of a weight's real part, which its imaginary part follows.
     pub weight_words: usize,
-    /// The words from one frequency's weights to the next one's, and from one filter's to the next one's.
-    pub weight_steps: [usize; 2],
+    /// The words from one frequency's weights to the next one's.
+    pub frequency_step: usize,
+    /// The words from one filter's weights to the next one's.
+    pub filter_step: usize,
 }
 
 impl LaneProduct {
     pub fn multiply<T: Real>(&self, slots: &mut [T], weights: &[T]) {
-        let LaneProduct { frequencies, sources, filters, width, slot, gaps, weight_words, weight_steps, .. } = *self;
+        let LaneProduct { frequencies, sources, filters, width, slot, weight_words, .. } = *self;
         assert!(width.is_multiple_of(self.cpu.lanes) && [1, width, 2 * width].contains(&weight_words));
-        assert_holds(slots.len().saturating_sub(slot), [frequencies, 2, sources], [slot, gaps[0], width], width);
-        assert_holds(slots.len(), [frequencies, 2, filters], [slot, gaps[1], width], width);
-        let steps = [weight_steps[0], weight_steps[1], 2 * weight_words];
+        assert_holds(
+            slots.len().saturating_sub(slot),
+            [frequencies, 2, sources],
+            [slot, self.source_gap, width],
+            width,
+        );
+        assert_holds(slots.len(), [frequencies, 2, filters], [slot, self.result_gap, width], width);
+        let steps = [self.frequency_step, self.filter_step, 2 * weight_words];
         assert_holds(weights.len(), [frequencies, filters, sources], steps, 2 * weight_words);
         let call = Checked { product: *self, slots: slots.into(), weights: weights.into() };
         match weight_words {
@@ -65,14 +74,14 @@ impl<T: Real, const BROADCAST: bool> Routine for Multiply<'_, T, BROADCAST> {
     #[inline(always)]
     fn run<S: Simd<Real = T>>(self, simd: S) {
         let call = &self.0;
-        let LaneProduct { frequencies, sources, filters, width, slot, gaps, weight_steps, .. } = call.product;
+        let LaneProduct { frequencies, sources, filters, width, slot, frequency_step, filter_step, .. } = call.product;
         // The commonest case needs only one loop.
         if BROADCAST && (sources, filters, width) == (1, 1, S::LANES) {
             for frequency in 0..frequencies {
                 let to = call.slots.skip(frequency * slot);
-                let weights = call.weights.skip(frequency * weight_steps[0]);
+                let weights = call.weights.skip(frequency * frequency_step);
                 // SAFETY: the slots and the weights have this frequency.
-                unsafe { Self::sum(simd, &call.product, 1, to.skip(slot), weights, to, gaps) };
+                unsafe { Self::sum(simd, &call.product, 1, to.skip(slot), weights, to) };
             }
             return;
         }
@@ -80,7 +89,7 @@ impl<T: Real, const BROADCAST: bool> Routine for Multiply<'_, T, BROADCAST> {
             for filter in 0..filters {
                 let to = call.slots.skip(frequency * slot);
                 let mut word = 0;
-                let weights = call.weights.skip(frequency * weight_steps[0] + filter * weight_steps[1]);
+                let weights = call.weights.skip(frequency * frequency_step + filter * filter_step);
                 while word < width {
                     let weights = weights.skip(if BROADCAST { 0 } else { word });
                     // SAFETY: the slots and the weights have this frequency, filter and vector.
@@ -92,7 +101,6 @@ impl<T: Real, const BROADCAST: bool> Routine for Multiply<'_, T, BROADCAST> {
                             to.skip(slot + word),
                             weights,
                             to.skip(filter * width + word),
-                            gaps,
                         )
                     };
                     word += S::LANES;
@@ -110,19 +118,18 @@ impl<T: Real, const BROADCAST: bool> Multiply<'_, T, BROADCAST> {
     #[inline(always)]
     unsafe fn sum<S: Simd<Real = T>>(
         simd: S,
-        &LaneProduct { width, weight_words, .. }: &LaneProduct,
+        &LaneProduct { width, weight_words, source_gap, result_gap, .. }: &LaneProduct,
         sources: usize,
         mut from: CursorMut<'_, T>,
         mut weights: Cursor<'_, T>,
         to: CursorMut<'_, T>,
-        gaps: [usize; 2],
     ) {
         let mut sums = [simd.zero(); 2];
         // SAFETY: passed on from the caller.
         unsafe {
             for _ in 0..sources {
                 let re = from.load(simd);
-                let im = from.skip(gaps[0]).load(simd);
+                let im = from.skip(source_gap).load(simd);
                 let (cosine, sine) = match BROADCAST {
                     true => (simd.splat(weights.read()), simd.splat(weights.skip(1).read())),
                     false => (weights.load(simd), weights.skip(weight_words).load(simd)),
@@ -133,7 +140,7 @@ impl<T: Real, const BROADCAST: bool> Multiply<'_, T, BROADCAST> {
                 weights = weights.skip(2 * weight_words);
             }
             to.write(sums[0]);
-            to.skip(gaps[1]).write(sums[1]);
+            to.skip(result_gap).write(sums[1]);
         }
     }
 }
@@ -148,13 +155,14 @@ impl<T: Real> Routine for Mix<'_, T> {
     #[inline(always)]
     fn run<S: Simd<Real = T>>(self, simd: S) {
         let call = &self.0;
-        let LaneProduct { frequencies, sources, filters, width, slot, gaps, weight_steps, .. } = call.product;
+        let LaneProduct { frequencies, sources, filters, width, slot, frequency_step, filter_step, .. } = call.product;
+        let LaneProduct { source_gap, result_gap, .. } = call.product;
         for frequency in 0..frequencies {
             for filter in 0..filters {
                 for word in (0..width).step_by(S::LANES) {
                     let mut from = call.slots.skip((frequency + 1) * slot);
                     let mut weights =
-                        call.weights.skip(frequency * weight_steps[0] + filter * weight_steps[1] + word + width - 1);
+                        call.weights.skip(frequency * frequency_step + filter * filter_step + word + width - 1);
                     let mut totals = [simd.zero(); 2];
                     // SAFETY: the slots and the weights have this frequency, filter and vector, for each source.
                     unsafe {
@@ -163,7 +171,7 @@ impl<T: Real> Routine for Mix<'_, T> {
                             let mut sums = [simd.zero(); 4];
                             for lane in 0..width {
                                 let re = simd.splat(from.skip(lane).read());
-                                let im = simd.splat(from.skip(gaps[0] + lane).read());
+                                let im = simd.splat(from.skip(source_gap + lane).read());
                                 let cosine = weights.skip(lane.wrapping_neg()).load(simd);
                                 let sine = weights.skip(2 * width - lane).load(simd);
                                 sums[0] = simd.mul_add(re, cosine, sums[0]);
@@ -178,7 +186,7 @@ impl<T: Real> Routine for Mix<'_, T> {
                         }
                         let to = call.slots.skip(frequency * slot + filter * width + word);
                         to.write(totals[0]);
-                        to.skip(gaps[1]).write(totals[1]);
+                        to.skip(result_gap).write(totals[1]);
                     }
                 }
             }

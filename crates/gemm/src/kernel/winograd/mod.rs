@@ -8,4 +8,4 @@ mod transforms;
 
 pub use bodies::{Patch, Planes};
 pub use points::Points;
-pub use transforms::Transforms;
+pub use transforms::{SumRows, Transforms};

@@ -18,6 +18,13 @@ pub struct Points {
     pub multiple: u32,
 }
 
+/// How many times larger a transform can make its operands.
+#[derive(Clone, Copy, Debug)]
+pub struct Growth {
+    pub inputs: f64,
+    pub weights: f64,
+}
+
 impl Points {
     pub const fn of(size: usize, exact: bool) -> Points {
         match (size, exact) {
@@ -88,10 +95,9 @@ impl Points {
         self.input_factors(|factor| factor * factor).take(positions).map(f64::sqrt).collect()
     }
 
-    /// How many times larger the inputs, and the weights, can get.
-    pub fn growth(self, taps: usize) -> [f64; 2] {
+    pub fn growth(self, taps: usize) -> Growth {
         let weights = self.basis(taps).into_iter().map(|factors| factors.into_iter().map(f64::abs).sum());
-        [self.input_factors(f64::abs).fold(0.0, f64::max), weights.fold(0.0, f64::max)]
+        Growth { inputs: self.input_factors(f64::abs).fold(0.0, f64::max), weights: weights.fold(0.0, f64::max) }
     }
 
     /// How many times larger independent rounding errors of the products come out, at the worst output and tap.

@@ -24,6 +24,16 @@ pub struct Transforms {
     pub division: Division,
 }
 
+/// A row of sums for each output of an inverse.
+pub struct SumRows<'a> {
+    pub words: &'a mut [u8],
+    /// The words from row to row.
+    pub pitch: usize,
+    /// The lines and columns of the outputs.
+    pub outputs: [usize; 2],
+    pub channels: usize,
+}
+
 /// The planes that one call meets.
 struct CallPlanes {
     /// The first byte of the first plane.
@@ -186,19 +196,17 @@ impl Transforms {
         self.inverse_to(from, planes, first, target);
     }
 
-    /// Ends the inverse of a run of tiles into a row of sums for each of the outputs, `pitch` words apart.
-    pub fn inverse(
-        &self,
-        (from, planes): (&[u8], Planes),
-        first: [usize; 2],
-        outputs: [usize; 2],
-        columns: usize,
-        (to, pitch): (&mut [u8], usize),
-    ) {
+    /// Ends the inverse of a run of tiles, from a plane and a line of their outputs on, into rows of sums.
+    pub fn inverse(&self, from: &[u8], planes: Planes, first: [usize; 2], to: SumRows<'_>) {
+        let SumRows { words, pitch, outputs, channels } = to;
         let steps = [outputs[1] * pitch, pitch];
-        assert_holds(whole_words(to, self.cpu.word_bytes), outputs, steps, columns.next_multiple_of(self.cpu.lanes));
-        let target = Target { to: Outputs::Sums(to.into()), outputs, steps, channels: columns };
-        self.inverse_to(from, planes, first, target);
+        assert_holds(
+            whole_words(words, self.cpu.word_bytes),
+            outputs,
+            steps,
+            channels.next_multiple_of(self.cpu.lanes),
+        );
+        self.inverse_to(from, planes, first, Target { to: Outputs::Sums(words.into()), outputs, steps, channels });
     }
 
     fn inverse_to(&self, from: &[u8], planes: Planes, first: [usize; 2], target: Target<'_>) {
