@@ -40,4 +40,6 @@ pub enum Mode {
     Prices(crate::prices::Flags),
     /// Plot the speed-up of suites from 1 to 128 simulated cores, or on this machine's own
     Cores(crate::cores::Flags),
+    /// Leave out one variant at a time, and print what each gains
+    Variants(crate::variants::Flags),
 }

@@ -17,7 +17,9 @@ mod run;
 mod shapes;
 mod sweep;
 mod text;
+mod timing;
 mod values;
+mod variants;
 
 use std::env;
 use std::process::ExitCode;
@@ -43,6 +45,7 @@ fn run(flags: &Flags) -> Result<()> {
         Some(Mode::Planner(planner)) => planner::run(planner, &conv_bench),
         Some(Mode::Prices(prices)) => prices::run(prices),
         Some(Mode::Cores(cores)) => cores::run(cores, &conv_bench),
+        Some(Mode::Variants(variants)) => variants::run(variants),
         None => sweep::run(&flags.sweep, &conv_bench),
     }
 }

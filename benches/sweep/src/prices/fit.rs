@@ -2,7 +2,7 @@
 
 use conv_pack::cpu::Counts;
 
-use super::timing::Timed;
+use crate::timing::Timed;
 
 /// What a run costs besides its counts, in cycles.
 const RUN_CYCLES: f64 = 6000.0;

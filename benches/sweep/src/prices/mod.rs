@@ -1,7 +1,6 @@
 //! `cargo xtask bench prices`: fits the prices of the cost model to this machine, and prints their table.
 
 mod fit;
-mod timing;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -15,7 +14,7 @@ use itertools::Itertools;
 use crate::case::{Case, Kind};
 use crate::progress::Progress;
 use crate::shapes;
-use timing::Timed;
+use crate::timing::{self, Choice, Timed};
 
 #[derive(clap::Args)]
 pub struct Flags {
@@ -43,7 +42,9 @@ pub fn run(flags: &Flags) -> Result<()> {
     let (progress, mut layers) = (Progress::new(cases.len())?, Vec::new());
     for case in cases.iter().take_while(|_| !progress.is_interrupted()) {
         progress.start(&case.descriptor());
-        layers.push(pool.install(|| timing::contenders(case, isa)).with_context(|| case.descriptor())?);
+        layers.push(
+            pool.install(|| timing::contenders(case, isa, Choice::Promising)).with_context(|| case.descriptor())?,
+        );
         progress.advance();
     }
     ensure!(!progress.finish(), "interrupted");

@@ -107,3 +107,12 @@ fn cores_are_simulated_or_real() {
         assert!(folder.read("out/cores.svg").contains("layers.txt"));
     }
 }
+
+#[test]
+fn a_variant_is_timed_beside_the_plan_without_it() {
+    let folder = Folder::new("g8mb1ic8oc8ih20kh3ph1");
+    let report = crate::Outcome::from(folder.command("variants layers.txt --shapes 1").output().unwrap()).succeeded();
+    let row = report.lines().find(|line| line.starts_with("| `direct groups` |")).unwrap();
+    let gain: f64 = row.split(" | ").nth(2).unwrap().parse().unwrap();
+    assert!(gain.is_finite() && gain > 0.0 && row.contains("ic8oc8"), "{report}");
+}

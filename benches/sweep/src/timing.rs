@@ -1,4 +1,4 @@
-//! Times the plans of a layer that could be the fastest.
+//! Times some plans of a layer in this process, taking turns.
 
 use std::time::{Duration, Instant};
 
@@ -6,6 +6,7 @@ use anyhow::Result;
 use conv_gemm::{Conv, Element, Isa, Plan, Quantization, Workspace};
 use conv_pack::Buffer;
 use conv_pack::cpu::Counts;
+use itertools::Itertools;
 
 use crate::case::Case;
 
@@ -24,35 +25,55 @@ pub struct Timed {
     pub seconds: f64,
 }
 
-pub fn contenders(case: &Case, isa: Isa) -> Result<Vec<Timed>> {
-    let (mut rng, shape, weights) =
-        (fastrand::Rng::with_seed(1), case.problem.weight_shape(), 0..case.problem.weight_len());
-    if case.settings.dtype == "int8" {
-        let conv = Conv::new(&weights.map(|_| rng.i8(..)).collect::<Vec<_>>(), &shape);
-        return time(case, conv.requantize(Quantization::new(1e4, 0)).isa(isa), 7);
-    }
-    time(case, Conv::new(&weights.map(|_| rng.f32() - 0.5).collect::<Vec<_>>(), &shape).isa(isa), 0.5)
+/// Which plans of a layer are timed.
+#[derive(Clone, Copy)]
+pub enum Choice {
+    /// The plans that could be the fastest.
+    Promising,
+    /// The plans that a function picks from the names of all, which come from the cheapest on.
+    Named(fn(&[String]) -> Vec<String>),
 }
 
-fn time<X: Element, Y: Element>(case: &Case, conv: Conv<X, Y>, value: X) -> Result<Vec<Timed>> {
-    let (problem, size, mut plans) = (&case.problem, case.problem.input_size(), Vec::<Plan<X, Y>>::new());
-    let conv = problem.shape(conv).layout(case.settings.layout.parse()?).expected_batch(problem.batch).relu();
-    let conv = conv.precision(case.settings.precision);
+pub fn contenders(case: &Case, isa: Isa, choice: Choice) -> Result<Vec<Timed>> {
+    let mut rng = fastrand::Rng::with_seed(1);
+    let shape = case.problem.weight_shape();
+    let weights = 0..case.problem.weight_len();
+    if case.settings.dtype == "int8" {
+        let conv = Conv::new(&weights.map(|_| rng.i8(..)).collect::<Vec<_>>(), &shape);
+        return time(case, conv.requantize(Quantization::new(1e4, 0)).isa(isa), 7, choice);
+    }
+    time(case, Conv::new(&weights.map(|_| rng.f32() - 0.5).collect::<Vec<_>>(), &shape).isa(isa), 0.5, choice)
+}
+
+fn promising<X: Element, Y: Element>(conv: &Conv<X, Y>, size: &[usize], names: &[String]) -> Result<Vec<Plan<X, Y>>> {
     let family = |name: &str| name.replace(|letter: char| letter.is_ascii_digit() || letter == 'x', "");
-    // `direct channels` is `gemm` by another name.
-    for name in conv.variants(&size)?.iter().filter(|name| !name.starts_with("direct channels")) {
+    let mut plans = Vec::<Plan<X, Y>>::new();
+    for name in names {
         if plans.iter().filter(|plan| family(plan.name()) == family(name)).count() < OF_A_FAMILY {
-            let plan = conv.plan_variant(&size, name)?;
+            let plan = conv.plan_variant(size, name)?;
             let prices = plan.isa().require()?.prices;
-            if plans
-                .first()
-                .is_some_and(|first| plan.counts().cycles(prices) > HOPELESS * first.counts().cycles(prices))
-            {
+            let cycles = |plan: &Plan<X, Y>| plan.counts().cycles(prices);
+            if plans.first().is_some_and(|first| cycles(&plan) > HOPELESS * cycles(first)) {
                 break;
             }
             plans.push(plan);
         }
     }
+    Ok(plans)
+}
+
+fn time<X: Element, Y: Element>(case: &Case, conv: Conv<X, Y>, value: X, choice: Choice) -> Result<Vec<Timed>> {
+    let problem = &case.problem;
+    let size = problem.input_size();
+    let conv = problem.shape(conv).layout(case.settings.layout.parse()?).expected_batch(problem.batch).relu();
+    let conv = conv.precision(case.settings.precision);
+    let mut names = conv.variants(&size)?;
+    // `direct channels` is `gemm` by another name.
+    names.retain(|name| !name.starts_with("direct channels"));
+    let plans = match choice {
+        Choice::Promising => promising(&conv, &size, &names)?,
+        Choice::Named(pick) => pick(&names).iter().map(|name| conv.plan_variant(&size, name)).try_collect()?,
+    };
     let (mut input, mut output) = (Buffer::zeros::<X>(problem.input_len())?, Buffer::zeros::<Y>(problem.output_len())?);
     let (input, output) =
         (&mut input.as_mut_slice()[..problem.input_len()], &mut output.as_mut_slice()[..problem.output_len()]);
