@@ -49,10 +49,12 @@ pub struct Cuts {
 }
 
 /// What a task of a transform costs besides its products, which are one for each tile and column.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Overheads {
     /// Transforming a unit's inputs takes as long as this many of its columns.
     pub input_columns: f64,
+    /// Whether a thread keeps those inputs for its further tasks of the same block.
+    pub keeps_inputs: bool,
     /// Reading the weights takes as long as multiplying them by this many units. The two overlap.
     pub weight_rows: f64,
 }
@@ -63,7 +65,11 @@ impl Overheads {
         /// Weights of this size stay in a core's own cache. Larger ones come through what all cores share.
         const NEAR_BYTES: usize = 1 << 20;
         let weight_rows = if weight_bytes <= NEAR_BYTES { 3.0 } else { 20.0 };
-        Overheads { input_columns: 24.0 * operands as f64, weight_rows: weight_rows / unit_rows as f64 }
+        Overheads {
+            input_columns: 24.0 * operands as f64,
+            keeps_inputs: false,
+            weight_rows: weight_rows / unit_rows as f64,
+        }
     }
 }
 
@@ -139,14 +145,15 @@ impl Split {
 
     /// The work of the thread that ends last, in products of a unit by a column.
     pub(super) fn longest_work(&self, threads: usize, overheads: Overheads) -> f64 {
-        let work = |rows: f64, columns: f64| {
-            (rows * rows + overheads.weight_rows.powi(2)).sqrt() * (columns + overheads.input_columns)
-        };
-        let mean_rows = self.size.iter().product::<usize>() as f64 / self.blocks() as f64;
-        let mean = work(mean_rows, self.columns.count as f64 / self.column_parts as f64);
-        let largest = work(self.rows() as f64, self.widest() as f64);
+        let with_weights = |rows: f64| (rows * rows + overheads.weight_rows.powi(2)).sqrt();
+        let mean_rows = with_weights(self.size.iter().product::<usize>() as f64 / self.blocks() as f64);
+        let most_rows = with_weights(self.rows() as f64);
+        let tasks = self.len().div_ceil(threads);
+        let transforms = if overheads.keeps_inputs { tasks.div_ceil(self.column_parts) } else { tasks };
         // Threads that run out take over from the others, so only one task's excess counts.
-        self.len().div_ceil(threads).saturating_sub(1) as f64 * mean + largest
+        let further_columns = tasks.saturating_sub(1) as f64 * self.columns.count as f64 / self.column_parts as f64;
+        let further_inputs = transforms.saturating_sub(1) as f64 * overheads.input_columns;
+        mean_rows * (further_columns + further_inputs) + most_rows * (self.widest() as f64 + overheads.input_columns)
     }
 
     /// Cuts further until the threads end together. If that would take too many tasks, it takes the cut under which they end
@@ -197,8 +204,7 @@ impl Split {
 
     /// How much longer than with a perfect split the last thread may take.
     fn imbalance(&self, threads: usize) -> f64 {
-        let none = Overheads { input_columns: 0.0, weight_rows: 0.0 };
         let all = self.size.iter().product::<usize>() as f64 * (self.columns.groups * self.columns.count) as f64;
-        self.longest_work(threads, none) * threads as f64 / all - 1.0
+        self.longest_work(threads, Overheads::default()) * threads as f64 / all - 1.0
     }
 }

@@ -57,3 +57,10 @@ fn shared_integers_are_exact_with_many_tiles_and_with_few() {
         }
     }
 }
+
+#[test]
+fn two_threads_with_many_tiles_keep_to_their_own_tasks() {
+    let conv = Conv::new(&uniform(1, 512 * 80 * 3), &[512, 80, 3]).layout(Layout::Nhwc).algorithm(Algorithm::Winograd);
+    let [one, two] = [1, 2].map(|cores| simulated(&conv, &[3000], cores).0.workspace_bytes);
+    assert_eq!(two, 2 * one);
+}

@@ -366,9 +366,9 @@ impl<T: Real> Staged for OverlapSave<T> {
         match self.tiles.in_lanes {
             // A complex product has two rows.
             InLanes::Channels => Overheads::of_panels(self.weights.bytes(), 1, 2),
-            InLanes::Groups => Overheads { input_columns: self.tiles.width as f64, weight_rows: 0.0 },
+            InLanes::Groups => Overheads { input_columns: self.tiles.width as f64, ..Overheads::default() },
             InLanes::Tiles | InLanes::Phases => {
-                Overheads { input_columns: self.tiles.problem.channels as f64, weight_rows: 0.0 }
+                Overheads { input_columns: self.tiles.problem.channels as f64, ..Overheads::default() }
             }
         }
     }

@@ -307,7 +307,8 @@ impl<'a> SharedBlock<'a> {
 
 impl Staged for Winograd {
     fn overheads(&self) -> Overheads {
-        Overheads::of_panels(self.weights.0.bytes(), self.weights.0.kernels.word().operands(), 1)
+        let of_panels = Overheads::of_panels(self.weights.0.bytes(), self.weights.0.kernels.word().operands(), 1);
+        Overheads { keeps_inputs: self.depth_blocks().count() == 1, ..of_panels }
     }
 
     fn sharing(&self, batch: usize, sharers: Sharers) -> Option<Sharing> {
