@@ -26,11 +26,15 @@ fn products<W: Weight<Output: Default>>(
 ) {
     let mut group = criterion.benchmark_group("kernel");
     for (shape, [m, n, k]) in SHAPES {
-        let (a, b, mut c) = (random(m * k, to_a), random(k * n, to_b), vec![W::Output::default(); m * n]);
-        let (a, b) = (Matrix::new(&a, m, k).unwrap(), Matrix::new(&b, k, n).unwrap());
+        let a = random(m * k, to_a);
+        let b = random(k * n, to_b);
+        let mut c = vec![W::Output::default(); m * n];
+        let a = Matrix::new(&a, m, k).unwrap();
+        let b = Matrix::new(&b, k, n).unwrap();
         group.throughput(Throughput::Elements((2 * m * n * k) as u64));
         for isa in isas() {
-            let (b, mut workspace) = (PackedMatrix::with_isa(b, isa).unwrap(), Workspace::new());
+            let b = PackedMatrix::with_isa(b, isa).unwrap();
+            let mut workspace = Workspace::new();
             group.bench_function(format!("{shape} {dtype} {isa}"), |bencher| {
                 bencher.iter(|| b.multiply(a, MatrixMut::new(&mut c, m, n).unwrap(), &mut workspace).unwrap())
             });

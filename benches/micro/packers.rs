@@ -30,8 +30,10 @@ fn im2col<T: Packable>(
     convert: fn(f32) -> T,
     configure: fn(Im2col<T>) -> Im2col<T>,
 ) {
-    let (image, size) = (random(geometry.input_len(), convert), BlockSize::default());
-    let (rows, depth) = (geometry.rows_per_image(), geometry.depth());
+    let image = random(geometry.input_len(), convert);
+    let size = BlockSize::default();
+    let rows = geometry.rows_per_image();
+    let depth = geometry.depth();
     let pieces = |len: usize, step: usize| (0..len).step_by(step).map(move |start| start..len.min(start + step));
     let mut group = criterion.benchmark_group("im2col");
     group.throughput(Throughput::Elements((rows * depth) as u64));
@@ -51,7 +53,8 @@ fn im2col<T: Packable>(
 
 fn panels(criterion: &mut Criterion) {
     const SIDE: usize = 256;
-    let (values, shape) = (random(SIDE * SIDE, identity), PanelShape { lanes: 8, vectors: 2 });
+    let values = random(SIDE * SIDE, identity);
+    let shape = PanelShape { lanes: 8, vectors: 2 };
     let matrix = Matrix::new(&values, SIDE, SIDE).unwrap();
     let mut group = criterion.benchmark_group("panels");
     group.throughput(Throughput::Elements(values.len() as u64));

@@ -117,7 +117,10 @@ impl Case {
         let Problem { batch, channels, filters, groups, axes, .. } = &self.problem;
         let mut line = format!("g{groups}mb{batch}_ic{channels}oc{filters}");
         for ((axis, output), a) in axes.iter().zip(self.problem.output_size()).zip("dhw"[3 - axes.len()..].chars()) {
-            let (input, kernel, stride, gap) = (axis.input, axis.kernel, axis.stride, axis.dilation - 1);
+            let input = axis.input;
+            let kernel = axis.kernel;
+            let stride = axis.stride;
+            let gap = axis.dilation - 1;
             let _ = write!(line, "_i{a}{input}o{a}{output}k{a}{kernel}s{a}{stride}d{a}{gap}p{a}{}", axis.pads[0]);
         }
         line
@@ -130,7 +133,9 @@ fn a_descriptor_reads_back_as_the_same_problem() {
     for transposed in [false, true] {
         let parse = |text: &str| conv_dist::suite::Suite::parse(text, transposed).unwrap().layers;
         for layer in parse(lines) {
-            let (suite, kind, settings) = (String::new(), Kind::Convolution, Settings::default());
+            let suite = String::new();
+            let kind = Kind::Convolution;
+            let settings = Settings::default();
             let case = Case { suite, name: layer.name, count: 1, kind, problem: layer.problem, settings };
             assert_eq!(parse(&case.descriptor())[0].problem, case.problem);
         }

@@ -29,7 +29,8 @@ pub fn cases(flags: &Sweep) -> Result<Vec<Case>> {
     for Source { name: suite, kind, layers } in sources(flags)? {
         for (settings, layer) in iproduct!(settings(flags, kind).unique(), &layers) {
             ensure!(cases.len() < MOST_CASES, "the lists multiply to more than {MOST_CASES} cases; shorten some");
-            let (name, problem) = (layer.name.clone(), resized(&layer.problem, &settings));
+            let name = layer.name.clone();
+            let problem = resized(&layer.problem, &settings);
             cases.push(Case { suite: suite.clone(), name, count: layer.count, kind, problem, settings });
         }
     }
@@ -102,7 +103,8 @@ fn product([m, n, k]: [usize; 3]) -> Layer {
 }
 
 fn settings(flags: &Sweep, kind: Kind) -> impl Iterator<Item = Settings> {
-    let (axes, is_layer) = (&flags.axes, kind != Kind::Product);
+    let axes = &flags.axes;
+    let is_layer = kind != Kind::Product;
     let sizes = |values: &[usize]| {
         if is_layer && !values.is_empty() { values.iter().copied().map(Some).collect() } else { vec![None] }
     };
@@ -119,7 +121,9 @@ fn settings(flags: &Sweep, kind: Kind) -> impl Iterator<Item = Settings> {
             let (layout, algo) = if is_layer { (layout.clone(), algo.to_string()) } else { Default::default() };
             // Integers are exact, and have one precision.
             let precision = if dtype == "int8" { Precision::Full } else { precision };
-            let (dtype, isa, cold) = (dtype.clone(), isa.clone(), flags.cold);
+            let dtype = dtype.clone();
+            let isa = isa.clone();
+            let cold = flags.cold;
             Settings {
                 batch,
                 size,

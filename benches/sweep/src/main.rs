@@ -32,7 +32,7 @@ use conv_bench::ConvBench;
 
 fn main() -> ExitCode {
     if env::args_os().nth(1).is_some_and(|first| first == conv_bench::OWN_COMMAND) {
-        return conv_dist::cli::conv_bench(env::args_os().skip(1));
+        return conv_dist::conv_bench(env::args_os().skip(1));
     }
     let Err(error) = run(&Flags::parse()) else { return ExitCode::SUCCESS };
     eprintln!("error: {error:#}");

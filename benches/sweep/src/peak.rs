@@ -50,7 +50,8 @@ impl<const PRODUCTS: usize> Routine for Chains<PRODUCTS> {
 
     #[inline(always)]
     fn run<S: Simd<Real = f32>>(self, simd: S) -> usize {
-        let (factor, addend) = (black_box(simd.splat(0.5)), black_box(simd.splat(1.0)));
+        let factor = black_box(simd.splat(0.5));
+        let addend = black_box(simd.splat(1.0));
         // Hidden one by one: an array that has been through `black_box` stays in memory.
         let mut sums = [addend; CHAINS];
         for sum in &mut sums {

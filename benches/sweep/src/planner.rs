@@ -162,7 +162,8 @@ fn print(mode: Mode, contests: &mut [Contest], worst: usize) -> io::Result<()> {
         first.ratio()
     )?;
     for contest in contests.iter().take(worst) {
-        let (case, times) = (&contest.0[0].case, contest.0.iter().join(", "));
+        let case = &contest.0[0].case;
+        let times = contest.0.iter().join(", ");
         writeln!(out, "{}  # {:.2}x {}, auto = {times}", case.descriptor(), contest.ratio(), case.variety())?;
     }
     Ok(())

@@ -58,7 +58,8 @@ impl Flags {
     pub fn cases(&self, batches: bool) -> impl Iterator<Item = Case> {
         let mut rng = Rng::with_seed(self.seed);
         (0..self.shapes).map(move |index| {
-            let (is_integer, batched) = (index % 5 == 4, batches && rng.bool());
+            let is_integer = index % 5 == 4;
+            let batched = batches && rng.bool();
             let problem = random_layer(&mut rng, batched, is_integer);
             let settings = self.settings(if is_integer { "int8" } else { "f32" }, ["nhwc", "nchw"][index % 2]);
             let kind = if problem.transposed { Kind::Transposed } else { Kind::Convolution };
@@ -101,7 +102,8 @@ fn draw(kind: u32, rng: &mut Rng, batched: bool) -> Problem {
         86..94 => (2, pick(&[2, 3, 4, 4, 4, 7]), pick(&[1, 2, 2, 2]), 1),
         _ => (1, pick(&[4, 8, 10, 16]), pick(&[2, 4, 5, 8]), 1),
     };
-    let (is_grouped, transposed) = ((52..66).contains(&kind), kind >= 86);
+    let is_grouped = (52..66).contains(&kind);
+    let transposed = kind >= 86;
     let is_narrow = kernel > 7 && rank > 1 || kernel > 31 || pick(&[0, 1, 2, 3]) == 0;
     let channels = pick(if is_narrow && !is_grouped { FEW_CHANNELS } else { CHANNELS });
     let groups = if is_grouped { channels } else { 1 };
@@ -110,7 +112,8 @@ fn draw(kind: u32, rng: &mut Rng, batched: bool) -> Problem {
         (_, true) => (channels, pick(FEW_CHANNELS)),
         _ => (channels, pick(&[channels / 4, channels / 2, channels, channels, channels * 2, channels * 4]).min(2048)),
     };
-    let (side, aspect) = (pick(IMAGES), pick(&[3, 3, 3, 4]));
+    let side = pick(IMAGES);
+    let aspect = pick(&[3, 3, 3, 4]);
     let sizes = match rank {
         1 => vec![pick(&[1, 10, 100, 250, 1000, 3000, 16_000, 200_000])],
         2 => vec![side, side * aspect / 3],

@@ -74,7 +74,8 @@ impl Timer<'_> {
                 if let Some(warning) = warning {
                     self.progress.warn(&format!("{} ({}): {warning}", case.name, case.settings.label(|_| true)));
                 }
-                let (dtype, workers) = (&case.settings.dtype, case.settings.workers().min(run.machine.cores));
+                let dtype = &case.settings.dtype;
+                let workers = case.settings.workers().min(run.machine.cores);
                 let peak = *peaks.entry((dtype, workers)).or_insert_with(|| peak::gflops(dtype, workers));
                 row.peak_gflops = Some(row.peak_gflops.map_or(peak, |earlier| earlier.max(peak)));
                 run.rows[index] = row;

@@ -3,15 +3,17 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use conv_gemm::Counts;
 use conv_gemm::{Conv, Element, Isa, Plan, Quantization, Workspace};
 use conv_pack::Buffer;
-use conv_pack::cpu::Counts;
 use itertools::Itertools;
 
 use crate::case::Case;
 
 /// Plans that are expected to take this many times as long as the cheapest are left out.
 const HOPELESS: f64 = 3.5;
+/// A named plan is left out too if it is expected to take this many times as long as the first, which could be minutes.
+pub const TOO_SLOW: f64 = 30.0;
 /// The most plans of one family.
 const OF_A_FAMILY: usize = 3;
 /// Weights up to this size stay in the last cache from run to run.
@@ -51,7 +53,7 @@ fn promising<X: Element, Y: Element>(conv: &Conv<X, Y>, size: &[usize], names: &
     for name in names {
         if plans.iter().filter(|plan| family(plan.name()) == family(name)).count() < OF_A_FAMILY {
             let plan = conv.plan_variant(size, name)?;
-            let prices = plan.isa().require()?.prices;
+            let prices = conv_gemm::prices(plan.isa().require()?);
             let cycles = |plan: &Plan<X, Y>| plan.counts().cycles(prices);
             if plans.first().is_some_and(|first| cycles(&plan) > HOPELESS * cycles(first)) {
                 break;
@@ -67,16 +69,20 @@ fn time<X: Element, Y: Element>(case: &Case, conv: Conv<X, Y>, value: X, choice:
     let size = problem.input_size();
     let conv = problem.shape(conv).layout(case.settings.layout.parse()?).expected_batch(problem.batch).relu();
     let conv = conv.precision(case.settings.precision);
-    let mut names = conv.variants(&size)?;
-    // `direct channels` is `gemm` by another name.
-    names.retain(|name| !name.starts_with("direct channels"));
+    let names = conv.variants(&size)?;
     let plans = match choice {
         Choice::Promising => promising(&conv, &size, &names)?,
-        Choice::Named(pick) => pick(&names).iter().map(|name| conv.plan_variant(&size, name)).try_collect()?,
+        Choice::Named(pick) => {
+            let mut plans: Vec<_> = pick(&names).iter().map(|name| conv.plan_variant(&size, name)).try_collect()?;
+            let most_cycles = TOO_SLOW * plans[0].estimated_cycles();
+            plans.retain(|plan| plan.estimated_cycles() <= most_cycles);
+            plans
+        }
     };
-    let (mut input, mut output) = (Buffer::zeros::<X>(problem.input_len())?, Buffer::zeros::<Y>(problem.output_len())?);
-    let (input, output) =
-        (&mut input.as_mut_slice()[..problem.input_len()], &mut output.as_mut_slice()[..problem.output_len()]);
+    let mut input = Buffer::zeros::<X>(problem.input_len())?;
+    let input = &mut input.as_mut_slice()[..problem.input_len()];
+    let mut output = Buffer::zeros::<Y>(problem.output_len())?;
+    let output = &mut output.as_mut_slice()[..problem.output_len()];
     input.fill(value);
     let untimed = |plan: &Plan<X, Y>| {
         let mut counts = plan.counts();
@@ -85,14 +91,17 @@ fn time<X: Element, Y: Element>(case: &Case, conv: Conv<X, Y>, value: X, choice:
         }
         Timed { name: plan.name().into(), counts, seconds: f64::INFINITY }
     };
-    let (mut times, mut workspace) = (plans.iter().map(untimed).collect::<Vec<_>>(), Workspace::new());
+    let mut times: Vec<_> = plans.iter().map(untimed).collect();
+    let mut workspace = Workspace::new();
     for _ in 0..ROUNDS {
         for (plan, time) in plans.iter().zip(&mut times) {
-            let (turn, mut runs) = (Instant::now(), 0);
+            let turn = Instant::now();
+            let mut runs = 0;
             while runs < 2 || turn.elapsed() < TURN {
                 let start = Instant::now();
                 plan.run_into(input, output, &mut workspace)?;
-                (time.seconds, runs) = (time.seconds.min(start.elapsed().as_secs_f64()), runs + 1);
+                time.seconds = time.seconds.min(start.elapsed().as_secs_f64());
+                runs += 1;
             }
         }
     }

@@ -87,7 +87,9 @@ fn cells(gains: &[Gain<'_>]) -> String {
     let Some(Gain { case, factor }) = gains.iter().max_by(|a, b| a.factor.total_cmp(&b.factor)) else {
         return "0 | | ".to_owned();
     };
-    format!("{} | {factor:.2} | `{}`, {}", gains.len(), case.descriptor(), case.variety())
+    let factor =
+        if factor.is_finite() { format!("{factor:.2}") } else { format!("over {} by estimate", timing::TOO_SLOW) };
+    format!("{} | {factor} | `{}`, {}", gains.len(), case.descriptor(), case.variety())
 }
 
 #[test]

@@ -4,17 +4,16 @@
 //! | feature | what it adds |
 //! | --- | --- |
 //! | `mpi` | `Cluster`, where sharding starts; it needs an MPI library and libclang to build |
-//! | `cli` (default) | the commands; a library user turns it off |
+//! | `cli` (default) | the commands and the reader of suites; a library user turns it off |
 
 #[cfg(any(feature = "cli", feature = "mpi"))]
 mod aligned;
-#[cfg(any(feature = "cli", feature = "mpi"))]
-mod blocks;
 #[cfg(feature = "cli")]
-#[doc(hidden)]
-pub mod cli;
+mod cli;
 #[cfg(any(feature = "cli", feature = "mpi"))]
 mod cores;
+#[cfg(any(feature = "cli", feature = "mpi"))]
+mod excerpts;
 #[cfg(any(feature = "cli", feature = "mpi"))]
 mod room;
 #[cfg(feature = "cli")]
@@ -22,11 +21,15 @@ mod shape;
 #[cfg(feature = "mpi")]
 mod sharding;
 #[cfg(feature = "cli")]
-#[doc(hidden)]
 pub mod suite;
 
 use std::ops::Range;
 
+#[cfg(feature = "mpi")]
+use conv_gemm::{Element, Plan, Slab};
+
+#[cfg(feature = "cli")]
+pub use cli::{conv_bench, conv_run};
 /// The version of the `mpi` crate whose communicators [`Cluster`] takes.
 #[cfg(feature = "mpi")]
 pub use mpi;
@@ -48,6 +51,12 @@ pub fn shard(batch: usize, rank: usize, ranks: usize) -> Range<usize> {
     }
     let start = |rank: usize| rank * (batch / ranks) + rank.min(batch % ranks);
     start(rank)..start(rank + 1)
+}
+
+/// A rank's even share of the bands of a batch.
+#[cfg(feature = "mpi")]
+fn share<X: Element, Y: Element>(plan: &Plan<X, Y>, batch: usize, rank: usize, ranks: usize) -> Vec<Slab> {
+    plan.slabs_of_bands(shard(batch * plan.bands(), rank, ranks))
 }
 
 #[test]

@@ -7,7 +7,7 @@ pub struct Room {
     /// What the file system has left, or this process's limit on a file if that is less.
     pub free: u64,
     /// The size of the whole file system.
-    #[cfg_attr(not(feature = "cli"), allow(dead_code))]
+    #[cfg(feature = "cli")]
     pub capacity: u64,
 }
 
@@ -19,7 +19,11 @@ pub fn of(file: &File) -> Option<Room> {
     let system = rustix::fs::fstatvfs(file).ok().filter(|system| system.f_blocks > 0)?;
     let limit = getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX);
     let free = system.f_bavail.saturating_mul(system.f_frsize).min(limit);
-    Some(Room { free, capacity: system.f_blocks.saturating_mul(system.f_frsize) })
+    Some(Room {
+        free,
+        #[cfg(feature = "cli")]
+        capacity: system.f_blocks.saturating_mul(system.f_frsize),
+    })
 }
 
 #[cfg(not(target_os = "linux"))]

@@ -21,7 +21,8 @@ fn main() -> Result<()> {
     ensure!(radius <= MAX_RADIUS, "the radius {radius} is over {MAX_RADIUS}");
     let mut photo = read(input).with_context(|| format!("cannot read {input}"))?;
     let size = [photo.height() as usize, photo.width() as usize];
-    let (pixels, side) = (size[0] * size[1], 2 * radius + 1);
+    let pixels = size[0] * size[1];
+    let side = 2 * radius + 1;
 
     // A batch of four grey images: red, green, blue, and ones. The last tells how much of the disc falls on the
     // photo, and dividing by it keeps the borders from darkening.

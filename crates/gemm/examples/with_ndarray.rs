@@ -11,7 +11,8 @@ use ndarray::{Array4, ArrayD, ArrayView4, Axis, array, s, stack};
 /// `torch.nn.functional.conv2d`, for views with any strides. To run a layer more than once, keep its plan.
 fn conv2d(images: ArrayView4<f32>, weights: ArrayView4<f32>, padding: usize) -> Result<ArrayD<f32>> {
     // These copy only an array that is not already in C order.
-    let (images, weights) = (images.as_standard_layout(), weights.as_standard_layout());
+    let images = images.as_standard_layout();
+    let weights = weights.as_standard_layout();
     let conv = Conv::new(weights.as_slice().context("weights not in C order")?, weights.shape()).padding(padding);
     let plan = conv.plan(&images.shape()[2..])?;
 

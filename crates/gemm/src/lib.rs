@@ -8,7 +8,8 @@
 //! use conv_gemm::{Conv, Layout, Workspace};
 //!
 //! // 64 filters over 32 channels, stored as PyTorch and ONNX do.
-//! let (weights, bias) = (vec![0.5_f32; 64 * 32 * 3 * 3], vec![1.0; 64]);
+//! let weights = vec![0.5_f32; 64 * 32 * 3 * 3];
+//! let bias = vec![1.0; 64];
 //! let conv = Conv::new(&weights, &[64, 32, 3, 3]).stride(2).padding(1).bias(&bias).relu().layout(Layout::Nhwc);
 //! let plan = conv.plan(&[56, 56])?;
 //!
@@ -17,7 +18,7 @@
 //! assert_eq!(plan.output_shape(2), [2, 28, 28, 64]);
 //! assert_eq!(output[0], 4.0 * 32.0 * 0.5 + 1.0);
 //!
-//! // The same into the caller's memory. One workspace serves a whole network.
+//! // This writes into the caller's memory. One workspace serves a whole network.
 //! plan.run_into(&images, &mut output, &mut Workspace::new())?;
 //! # Ok::<(), conv_gemm::Error>(())
 //! ```
@@ -33,12 +34,16 @@ mod kernel;
 mod layer;
 mod planner;
 
+/// For the benchmark that fits the prices.
+#[doc(hidden)]
+pub use algo::{counts::Counts, prices::prices};
 pub use api::conv::Conv;
 pub use api::matmul::PackedMatrix;
 pub use api::plan::Plan;
 pub use api::quantized_weights::QuantizedWeights;
 pub use api::region::Region;
 pub use api::run::Run;
+pub use api::slabs::Slab;
 pub use conv_pack::{Element, Error, Isa, Layout, Matrix, MatrixMut, Padding, PaddingMode, PerAxis, Result};
 pub use exec::pool::Pool;
 #[doc(hidden)]

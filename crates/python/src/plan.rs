@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
-use conv_gemm::{Conv, Element, Run, bf16, f16};
+use conv_gemm::{Conv, Element, Run, Slab, bf16, f16};
 use numpy::PyArrayDescr;
 use pyo3::prelude::*;
 
@@ -17,6 +17,10 @@ const MANY_WEIGHTS: usize = 1 << 13;
 /// The start and the end of a range.
 type Span = (usize, usize);
 
+fn spans(ranges: &[Range<usize>]) -> Vec<Span> {
+    ranges.iter().map(|range| (range.start, range.end)).collect()
+}
+
 #[pyclass(frozen)]
 pub struct Plan {
     plan: Box<dyn AnyPlan>,
@@ -24,8 +28,6 @@ pub struct Plan {
     algorithm: String,
     #[pyo3(get)]
     name: String,
-    #[pyo3(get)]
-    weight_bytes: usize,
     #[pyo3(get)]
     input_type: Py<PyArrayDescr>,
     #[pyo3(get)]
@@ -39,6 +41,8 @@ pub struct Plan {
     output_size: Vec<usize>,
     #[pyo3(get)]
     cut_steps: Vec<usize>,
+    #[pyo3(get)]
+    exact_products_below: f64,
 }
 
 impl Plan {
@@ -46,13 +50,13 @@ impl Plan {
         Plan {
             algorithm: plan.algorithm().to_string(),
             name: plan.name().to_owned(),
-            weight_bytes: plan.weight_bytes(),
             input_type: numpy::dtype::<X::Stored>(py).unbind(),
             output_type: numpy::dtype::<Y::Stored>(py).unbind(),
             input_shape: plan.input_shape(1),
             output_shape: plan.output_shape(1),
             output_size: plan.output_size().to_vec(),
             cut_steps: plan.cut_steps(),
+            exact_products_below: plan.exact_products_below(),
             plan: Box::new(plan),
         }
     }
@@ -64,6 +68,12 @@ impl Plan {
     fn region(&self, py: Python<'_>, output: Vec<Span>) -> PyResult<(Plan, Vec<Span>)> {
         let output: Vec<_> = output.into_iter().map(|(start, end)| start..end).collect();
         self.plan.any_region(py, &output)
+    }
+
+    /// Cuts the output of an image into boxes that take at most so many bytes with their input.
+    fn boxes_within(&self, bytes: usize) -> PyResult<Vec<Vec<Span>>> {
+        let slabs = self.plan.any_slabs(bytes).map_err(exception)?;
+        Ok(slabs.iter().map(|slab| spans(&slab.outputs)).collect())
     }
 
     /// Runs on whole images.
@@ -126,14 +136,18 @@ impl<X: Number, Y: Number> AnyConv for Conv<X, Y> {
 
 trait AnyPlan: Send + Sync {
     fn any_region(&self, py: Python<'_>, output: &[Range<usize>]) -> PyResult<(Plan, Vec<Span>)>;
+    fn any_slabs(&self, bytes: usize) -> conv_gemm::Result<Vec<Slab>>;
     fn any_run(&self, arrays: Arrays<'_>) -> PyResult<()>;
 }
 
 impl<X: Number, Y: Number> AnyPlan for conv_gemm::Plan<X, Y> {
     fn any_region(&self, py: Python<'_>, output: &[Range<usize>]) -> PyResult<(Plan, Vec<Span>)> {
         let region = self.region(output).map_err(exception)?;
-        let input = region.input().iter().map(|range| (range.start, range.end)).collect();
-        Ok((Plan::new(py, region.plan().clone()), input))
+        Ok((Plan::new(py, region.plan().clone()), spans(region.input())))
+    }
+
+    fn any_slabs(&self, bytes: usize) -> conv_gemm::Result<Vec<Slab>> {
+        self.slabs_within(&self.whole_images(0..1), bytes)
     }
 
     fn any_run(&self, mut arrays: Arrays<'_>) -> PyResult<()> {

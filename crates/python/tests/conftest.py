@@ -1,7 +1,7 @@
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from references import pieces_of
+from references import slabs_of
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=100, suppress_health_check=list(HealthCheck)
@@ -15,6 +15,6 @@ def seeded():
 
 
 @pytest.fixture
-def small_pieces():
-    with pieces_of(300):
+def small_slabs():
+    with slabs_of(300):
         yield

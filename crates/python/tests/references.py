@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import strategies as st
 from scipy import ndimage
 
-from conv_gemm import _pieces
+from conv_gemm import _slabs
 
 NUMPY_MODES = {
     "zeros": "constant",
@@ -20,9 +20,9 @@ def numbers(*shape):
     return np.random.default_rng(shape).uniform(-1, 1, shape).astype(np.float32)
 
 
-def pieces_of(elements):
+def slabs_of(elements):
     """Makes small arrays take the cuts of large ones."""
-    return mock.patch.multiple(_pieces, _PIECE_ELEMENTS=elements, _TILES_AT_ONCE=1)
+    return mock.patch.multiple(_slabs, _SLAB_ELEMENTS=elements, _TILES_AT_ONCE=1)
 
 
 def in_units_of_float32(result):

@@ -130,7 +130,7 @@ def test_only_a_result_that_does_not_fit_overflows():
         convolve([2**62, 2**62], [1, 1])
 
 
-def test_an_overflow_in_the_last_piece_leaves_out_untouched(small_pieces):
+def test_an_overflow_in_the_last_slab_leaves_out_untouched(small_slabs):
     out = np.zeros(5001, np.int64)
     with pytest.raises(OverflowError):
         convolve([1] * 4999 + [2**62], [2, 2], out=out)
@@ -139,7 +139,7 @@ def test_an_overflow_in_the_last_piece_leaves_out_untouched(small_pieces):
 
 @pytest.mark.parametrize(("size", "taps"), [(3000, 101), (3000, 2), (20, 500)])
 @pytest.mark.parametrize(("dtype", "hidden"), [("f8", 1e9), ("f8", np.nan), ("c16", 1e9), ("i8", 2**63 - 1)])
-def test_masked_data_masks_the_windows_that_hold_it(size, taps, dtype, hidden, small_pieces):
+def test_masked_data_masks_the_windows_that_hold_it(size, taps, dtype, hidden, small_slabs):
     values, mask = (9 * numbers(size)).astype(dtype), np.arange(size) % 700 == 13
     values[mask] = hidden
     kernel = np.arange(taps) % 3

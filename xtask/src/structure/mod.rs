@@ -15,6 +15,8 @@ use xshell::Shell;
 const FLOORS: [&str; 6] = ["api", "planner", "algo", "exec", "layer", "kernel"];
 const NET_FLOORS: [&str; 6] = ["api", "plan", "passes", "int8", "ops", "graph"];
 const INSTRUCTION_SETS: [&str; 5] = ["avx2", "avx512", "vnni", "neon", "portable"];
+/// The planner has a table of prices for each instruction set.
+const PRICES: &str = "algo/prices.rs";
 
 /// The code of each file of a crate, by its path under `src`.
 type Sources = BTreeMap<String, TokenStream>;
@@ -93,5 +95,5 @@ fn named_instruction_sets(sources: &Sources) -> Vec<String> {
         let word = scan::words(code.clone()).into_iter().find(names_one)?;
         Some(format!("{file} names an instruction set: {word}"))
     };
-    sources.iter().filter_map(fault).collect()
+    sources.iter().filter(|(file, _)| *file != PRICES).filter_map(fault).collect()
 }

@@ -29,7 +29,9 @@ fn multiply_add(a: &[f32], b: &[f32], c: &mut [f32], [m, n, k]: [usize; 3]) {
     assert_eq!([a.len(), b.len(), c.len()], [m * k, k * n, m * n]);
     let rows = m.div_ceil(rayon::current_num_threads());
     a.par_chunks(rows * k).zip(c.par_chunks_mut(rows * n)).for_each(|(a, c)| {
-        let (rows, a_row, row) = (c.len() / n, k as isize, n as isize);
+        let rows = c.len() / n;
+        let a_row = k as isize;
+        let row = n as isize;
         // SAFETY: the three are dense row-major matrices of these sizes, and this part of C is borrowed exclusively.
         unsafe {
             matrixmultiply::sgemm(
@@ -54,7 +56,9 @@ fn multiply_add(a: &[f32], b: &[f32], c: &mut [f32], [m, n, k]: [usize; 3]) {
 
 #[test]
 fn rows_that_do_not_divide_among_the_threads_are_all_multiplied() {
-    let (a, b, mut c) = ([1.0, 2.0, 3.0, 4.0, 5.0, 6.0], [1.0, 10.0], [0.5; 3]);
+    let a = [1.0, 2.0, 3.0, 4.0, 5.0, 6.0];
+    let b = [1.0, 10.0];
+    let mut c = [0.5; 3];
     let pool = rayon::ThreadPoolBuilder::new().num_threads(2).build().unwrap();
     pool.install(|| multiply_add(&a, &b, &mut c, [3, 1, 2]));
     assert_eq!(c, [21.5, 43.5, 65.5]);

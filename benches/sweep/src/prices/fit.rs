@@ -1,8 +1,7 @@
 //! Finds the prices under which counts explain times best.
 
-use conv_pack::cpu::Counts;
-
 use crate::timing::Timed;
+use conv_gemm::Counts;
 
 /// What a run costs besides its counts, in cycles.
 const RUN_CYCLES: f64 = 6000.0;
@@ -32,7 +31,8 @@ fn loss(layers: &[Vec<Timed>], prices: Counts, start: Counts) -> f64 {
 
 /// Changes one price at a time, by ever smaller factors. That of `multiplies` stays, and so sets the unit.
 pub fn fit(layers: &[Vec<Timed>], start: Counts) -> Counts {
-    let (mut prices, mut least) = (start, loss(layers, start, start));
+    let mut prices = start;
+    let mut least = loss(layers, start, start);
     for factor in [1.5, 1.2, 1.1, 1.04, 1.02] {
         let mut improved = true;
         while std::mem::take(&mut improved) {
@@ -55,7 +55,8 @@ pub fn fit(layers: &[Vec<Timed>], start: Counts) -> Counts {
 #[test]
 fn true_prices_are_found_again() {
     let start = Counts::default().zip(Counts::default(), |_, _| 1.0);
-    let (truth, mut rng) = (Counts { segments: 9.0, calls: 0.3, ..start }, fastrand::Rng::with_seed(1));
+    let truth = Counts { segments: 9.0, calls: 0.3, ..start };
+    let mut rng = fastrand::Rng::with_seed(1);
     let mut plan = || {
         let [multiplies, segments, calls] = [1e7, 1e6, 3e7].map(|most| most * rng.f64());
         let counts = Counts { multiplies, segments, calls, ..Counts::default() };

@@ -7,8 +7,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use conv_dist::suite::Suite;
+use conv_gemm::Counts;
 use conv_gemm::Isa;
-use conv_pack::cpu::Counts;
 use itertools::Itertools;
 
 use crate::case::{Case, Kind};
@@ -39,7 +39,8 @@ pub fn run(flags: &Flags) -> Result<()> {
         }));
     }
     let pool = rayon::ThreadPoolBuilder::new().num_threads(cases[0].settings.threads).build()?;
-    let (progress, mut layers) = (Progress::new(cases.len())?, Vec::new());
+    let progress = Progress::new(cases.len())?;
+    let mut layers = Vec::new();
     for case in cases.iter().take_while(|_| !progress.is_interrupted()) {
         progress.start(&case.descriptor());
         layers.push(
@@ -49,13 +50,13 @@ pub fn run(flags: &Flags) -> Result<()> {
     }
     ensure!(!progress.finish(), "interrupted");
 
-    let before = isa.require()?.prices;
+    let before = conv_gemm::prices(isa.require()?);
     let mut fitted = fit::fit(&layers, before);
     let mut out = io::stdout();
     for (when, prices) in [("today's", before), ("these", fitted)] {
         let regrets = layers.iter().map(|plans| regret(plans, prices)).collect_vec();
-        let (near, worst) =
-            (regrets.iter().filter(|&&regret| regret <= 1.1).count(), regrets.iter().copied().fold(1.0, f64::max));
+        let near = regrets.iter().filter(|&&regret| regret <= 1.1).count();
+        let worst = regrets.iter().copied().fold(1.0, f64::max);
         writeln!(
             out,
             "// With {when} prices for {isa}, {near} of {} choices are within 10% of the best, and all within {worst:.2} times.",

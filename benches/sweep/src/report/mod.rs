@@ -47,7 +47,8 @@ impl Folder {
 
     /// By renaming, so that a kill leaves the last whole file.
     fn write(&self, name: &str, contents: &[u8]) -> Result<()> {
-        let (draft, path) = (self.0.join(".draft"), self.0.join(name));
+        let draft = self.0.join(".draft");
+        let path = self.0.join(name);
         let outcome = fs::write(&draft, contents).and_then(|()| fs::rename(&draft, &path));
         outcome.with_context(|| format!("cannot write {}", path.display()))
     }

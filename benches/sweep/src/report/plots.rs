@@ -29,7 +29,8 @@ type Canvas<'a> = DrawingArea<SVGBackend<'a>, Shift>;
 
 /// The name and the text of each file.
 pub fn draw(run: &Run) -> Result<Vec<(String, String)>> {
-    let (mut files, mut stems) = (Vec::new(), Vec::new());
+    let mut files = Vec::new();
+    let mut stems = Vec::new();
     for suite in run.suites() {
         let timed = suite.iter().copied().filter(|row| row.gflops().is_some()).collect_vec();
         let Some(first) = timed.first() else { continue };
@@ -101,7 +102,9 @@ fn bars(canvas: &Canvas, rows: &[&Row], swept: &[&str]) -> Result<()> {
 
     let area = chart.plotting_area();
     for (index, (row, label)) in rows.iter().zip(labels).enumerate() {
-        let (top, ours, peer) = (index as f64, row.gflops().unwrap_or(0.0), row.peer_gflops());
+        let top = index as f64;
+        let ours = row.gflops().unwrap_or(0.0);
+        let peer = row.peer_gflops();
         let split = top + if peer.is_some() { 0.5 } else { 0.88 };
         area.draw(&Rectangle::new([(0.0, top + 0.12), (ours, split)], COLOURS[0].filled()))?;
         area.draw(&(EmptyElement::at((0.0, top + 0.5)) + Text::new(label, (-8, 0), anchored(HPos::Right))))?;

@@ -17,7 +17,8 @@ pub fn print(out: &mut impl Write, run: &Run, baseline: Option<&Baseline>) -> io
         writeln!(out, "Baseline: {}", machine(&baseline.machine))?;
     }
     for suite in run.suites() {
-        let (swept, first) = (swept_axes(&suite), suite[0]);
+        let swept = swept_axes(&suite);
+        let first = suite[0];
         let fixed = first.settings.label(|axis| !swept.contains(&axis));
         let cold = if first.settings.cold { ", cold" } else { "" };
         writeln!(out, "\n{}: {fixed}{cold}\n\n{}", printable(&first.suite), table(&suite, &swept, baseline))?;

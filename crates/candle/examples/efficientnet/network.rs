@@ -62,10 +62,12 @@ impl Network {
                 activation,
             )
         };
-        let (mut blocks, mut from) = (Vec::new(), 32);
+        let mut blocks = Vec::new();
+        let mut from = 32;
         for (stage, [kernel, stride, to, count]) in STAGES.into_iter().enumerate() {
             for index in 0..count {
-                let (own, mut widen) = (weights.pp(format!("blocks.{stage}.{index}")), Vec::new());
+                let own = weights.pp(format!("blocks.{stage}.{index}"));
+                let mut widen = Vec::new();
                 let (wide, norm, last) = match stage {
                     0 => (from, "bn1", ["conv_pw", "bn2"]),
                     _ => (6 * from, "bn2", ["conv_pwl", "bn3"]),
@@ -99,7 +101,8 @@ impl Network {
     pub fn logits(&self, image: &Tensor) -> Result<(Vec<f32>, Duration)> {
         let mut spent = Duration::ZERO;
         let mut apply = |input: Tensor, layer: &Layer| {
-            let (start, output) = (Instant::now(), layer.forward(&input));
+            let start = Instant::now();
+            let output = layer.forward(&input);
             spent += start.elapsed();
             output
         };

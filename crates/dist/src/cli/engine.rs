@@ -11,7 +11,9 @@ use conv_gemm::{
 
 #[cfg(feature = "mpi")]
 use super::ranks::Ranks;
-use super::run::{Budget, SharedFiles, Stored};
+#[cfg(feature = "mpi")]
+use super::run::SharedFiles;
+use super::run::{Budget, Stored};
 use crate::aligned::Aligned;
 
 /// What one run took, in seconds.
@@ -34,6 +36,14 @@ pub struct Operands<'a, X, Y> {
     pub accumulates: bool,
 }
 
+impl<'a> Operands<'a, u8, u8> {
+    /// Takes the bytes of the tensors as the elements that they hold.
+    pub fn cast<X: Element, Y: Element>(self) -> Operands<'a, X, Y> {
+        let Operands { region, input, output, accumulates } = self;
+        Operands { region, input: bytemuck::cast_slice(input), output: bytemuck::cast_slice_mut(output), accumulates }
+    }
+}
+
 impl<X: Element, Y: Element> Operands<'_, X, Y> {
     /// Convolves the operands in this process.
     pub fn run_on(self, plan: &Plan<X, Y>, workspace: &mut Workspace) -> conv_gemm::Result<()> {
@@ -45,6 +55,7 @@ impl<X: Element, Y: Element> Operands<'_, X, Y> {
 }
 
 type Call<'e, X, Y> = Box<dyn Fn(Operands<X, Y>) -> Result<Timing> + 'e>;
+#[cfg(feature = "mpi")]
 type SharedCall<'e> = Box<dyn Fn(&SharedFiles) -> Result<()> + 'e>;
 
 /// Memory on which the ranks of the root's host compute in place.
@@ -57,6 +68,7 @@ pub struct Job<'e, X, Y> {
     pub weight_bytes: usize,
     pub run: Call<'e, X, Y>,
     /// For a convolution on several ranks: has each of them work through its own part of the files.
+    #[cfg(feature = "mpi")]
     pub run_on_shared_files: Option<SharedCall<'e>>,
 }
 
@@ -242,8 +254,14 @@ impl<'e, X: Element, Y: Element> Job<'e, X, Y> {
     pub fn of_plan(plan: Plan<X, Y>, run: impl Fn(Operands<X, Y>) -> Result<Timing> + 'e) -> (Plan<X, Y>, Self) {
         let algorithm = plan.name().to_owned();
         let run = Box::new(run);
-        let job =
-            Self { algorithm, isa: plan.isa(), weight_bytes: plan.weight_bytes(), run, run_on_shared_files: None };
+        let job = Self {
+            algorithm,
+            isa: plan.isa(),
+            weight_bytes: plan.weight_bytes(),
+            run,
+            #[cfg(feature = "mpi")]
+            run_on_shared_files: None,
+        };
         (plan, job)
     }
 
@@ -254,6 +272,7 @@ impl<'e, X: Element, Y: Element> Job<'e, X, Y> {
             isa: b.isa(),
             weight_bytes: b.weight_bytes(),
             run,
+            #[cfg(feature = "mpi")]
             run_on_shared_files: None,
         }
     }

@@ -1,4 +1,4 @@
-//! The two commands. Nothing here is part of the library's promise of stability.
+//! The two commands.
 
 mod bench;
 #[cfg(target_os = "linux")]
@@ -26,12 +26,12 @@ use engine::Engine;
 use flags::SharedFlags;
 use launcher::Launcher;
 
-/// Runs `conv-bench`. The first argument is the program's name.
+/// Runs the command `conv-bench` as the `main` of this process, whose threads, allocator and MPI it sets up. The first argument is the program's name.
 pub fn conv_bench(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     start::<bench::Flags>(arguments)
 }
 
-/// Runs `conv-run`. The first argument is the program's name.
+/// Runs the command `conv-run` as the `main` of this process, whose threads, allocator and MPI it sets up. The first argument is the program's name.
 pub fn conv_run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     start::<run::Flags>(arguments)
 }

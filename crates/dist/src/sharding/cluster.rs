@@ -64,7 +64,7 @@ pub struct Cluster {
     pub(super) shares_memory: bool,
     pub(super) compute_time: Cell<Duration>,
     /// The ranks on this rank's host.
-    #[cfg_attr(not(feature = "cli"), allow(dead_code))]
+    #[cfg(feature = "cli")]
     host_ranks: usize,
     threads: Vec<usize>,
     /// The instruction sets that all ranks offer.
@@ -151,6 +151,7 @@ impl ClusterBuilder {
             windows: RefCell::default(),
             shares_memory: is_with_root && !self.messages_only,
             compute_time: Cell::default(),
+            #[cfg(feature = "cli")]
             host_ranks: host.size() as usize,
             threads,
             shared_isas,
@@ -163,7 +164,7 @@ impl ClusterBuilder {
             return Err("MPI was initialised with Threading::Single; expected Funneled or more".into());
         }
         if let Some(bytes) = self.message_bytes.filter(|&bytes| bytes == 0 || bytes > i32::MAX as usize) {
-            return Err(format!("pieces of {bytes} bytes; expected 1 to {}", i32::MAX).into());
+            return Err(format!("messages of {bytes} bytes; expected 1 to {}", i32::MAX).into());
         }
         let parallelism = std::thread::available_parallelism().map_or(1, usize::from);
         match self.threads.unwrap_or_else(|| cores::fair_share(&cores::own_cpus(), users, parallelism)) {

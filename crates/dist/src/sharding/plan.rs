@@ -1,10 +1,9 @@
 //! A convolution whose images, whole or cut, are sharded.
 
-use conv_gemm::{Conv, Element, Plan, Workspace};
+use conv_gemm::{Conv, Element, Plan, Slab, Workspace};
 
 use super::call::{Account, Addend, Call, ItemSize, Tensors, Work, without_unwinding};
 use super::{Cluster, Error, Local};
-use crate::blocks;
 
 /// Above this many images for each rank, an uneven division costs less than cutting the images left over into slabs.
 const MANY_IMAGES: usize = 16;
@@ -95,7 +94,7 @@ impl<X: Element, Y: Element> ShardedPlan<'_, X, Y> {
             return self.convolve_in_place(call);
         }
         let left_over = call.items % cluster.ranks();
-        if left_over == 0 || call.items > MANY_IMAGES * cluster.ranks() || blocks::bands(plan) == 1 {
+        if left_over == 0 || call.items > MANY_IMAGES * cluster.ranks() || plan.bands() == 1 {
             return cluster.pipeline(plan, call);
         }
         let whole = call.items - left_over;
@@ -108,13 +107,13 @@ impl<X: Element, Y: Element> ShardedPlan<'_, X, Y> {
     /// Every rank addresses the tensors, so nothing travels, not even a halo.
     fn convolve_in_place(&self, Call { items, mut tensors, .. }: Call<X, Y>) -> Result<(), Error> {
         let ShardedPlan { cluster, plan } = self;
-        let share = blocks::share(plan, items, cluster.rank(), cluster.ranks());
+        let share = crate::share(plan, items, cluster.rank(), cluster.ranks());
         let workspace = &mut cluster.scratch.borrow_mut().workspace;
-        let compute = |block: blocks::Block| {
-            let run = tensors.select(block.images.clone(), plan.item_lens()).into_run();
-            match block.is_whole(plan) {
+        let compute = |slab: Slab| {
+            let run = tensors.select(slab.images.clone(), plan.item_lens()).into_run();
+            match slab == plan.whole_images(slab.images.clone()) {
                 true => plan.run_with(run, workspace),
-                false => plan.run_slab(block.outputs[0].clone(), run, workspace),
+                false => plan.run_slab(slab.outputs[0].clone(), run, workspace),
             }
         };
         let mut account = Account::new();

@@ -9,7 +9,7 @@ use conv_gemm::{Element, Plan, Workspace};
 use super::call::{Addend, Call, ItemSize, Tensors, Work};
 use super::{Cluster, Error, Local};
 use crate::aligned::CACHE_LINE;
-use crate::blocks::{self, Cutout};
+use crate::excerpts::Cutout;
 
 /// A rank gets up to so many slabs of an image, so that one can travel while another is computed.
 const MOST_SLABS_EACH: usize = 4;
@@ -19,22 +19,31 @@ const LEAST_BANDS: usize = 4;
 const LEAST_ELEMENTS: usize = 1 << 18;
 
 struct Slabs<X, Y> {
-    of_an_image: Vec<Cutout<X, Y>>,
+    of_an_image: Vec<Cutout>,
+    /// The plan of each of those slabs.
+    plans: Vec<Plan<X, Y>>,
     slot_lens: ItemSize,
 }
 
 impl<X: Element, Y: Element> Slabs<X, Y> {
     fn new(plan: &Plan<X, Y>, ranks: usize) -> conv_gemm::Result<Self> {
-        let bands = blocks::bands(plan);
+        let bands = plan.bands();
         let worthwhile = (bands / LEAST_BANDS).min((plan.input_len() + plan.output_len()) / LEAST_ELEMENTS);
         let count = bands.min(ranks * (worthwhile / ranks).clamp(1, MOST_SLABS_EACH));
-        let blocks = (0..count).flat_map(|slab| blocks::share(plan, 1, slab, count));
-        let of_an_image: Vec<_> = blocks.map(|block| Cutout::new(plan, &block)).collect::<Result<_, _>>()?;
-        let longest = |len: fn(&Cutout<X, Y>) -> usize| {
-            of_an_image.iter().map(len).max().unwrap_or(1).next_multiple_of(CACHE_LINE)
-        };
+        let mut of_an_image = Vec::new();
+        let mut plans = Vec::new();
+        for slab in (0..count).flat_map(|index| crate::share(plan, 1, index, count)) {
+            let cutout = Cutout::new(plan, &slab)?;
+            plans.push(match &cutout.region {
+                Some(outputs) => plan.region(outputs)?.plan().clone(),
+                None => plan.clone(),
+            });
+            of_an_image.push(cutout);
+        }
+        let longest =
+            |len: fn(&Cutout) -> usize| of_an_image.iter().map(len).max().unwrap_or(1).next_multiple_of(CACHE_LINE);
         let slot_lens = ItemSize { input: longest(|slab| slab.input.len()), output: longest(|slab| slab.output.len()) };
-        Ok(Slabs { of_an_image, slot_lens })
+        Ok(Slabs { of_an_image, plans, slot_lens })
     }
 
     /// Calls `copy` with each slab, its image and its slot.
@@ -44,7 +53,7 @@ impl<X: Element, Y: Element> Slabs<X, Y> {
         images: &mut Tensors<X, Y>,
         inputs: &mut [X],
         outputs: &mut [Y],
-        copy: impl Fn(&Cutout<X, Y>, Tensors<X, Y>, &mut [X], &mut [Y]),
+        copy: impl Fn(&Cutout, Tensors<X, Y>, &mut [X], &mut [Y]),
     ) {
         let slots = inputs.chunks_mut(self.slot_lens.input).zip(outputs.chunks_mut(self.slot_lens.output));
         for (index, (slab, (input, output))) in self.of_an_image.iter().cycle().zip(slots).enumerate() {
@@ -62,12 +71,12 @@ impl<X: Element, Y: Element> Work<X, Y> for Slabs<X, Y> {
     }
 
     fn weight_bytes(&self) -> usize {
-        self.of_an_image[0].plan.weight_bytes()
+        self.plans[0].weight_bytes()
     }
 
     fn compute(&self, first: usize, mut slots: Tensors<X, Y>, workspace: &mut Workspace) -> Local<()> {
         for index in 0..slots.input.len() / self.slot_lens.input {
-            let plan = &self.of_an_image[(first + index) % self.of_an_image.len()].plan;
+            let plan = &self.plans[(first + index) % self.plans.len()];
             let mut slot = slots.select(index..index + 1, self.slot_lens);
             plan.run_with(slot.select(0..1, plan.item_lens()).into_run(), workspace)?;
         }

@@ -1,6 +1,4 @@
 //! Reads suites of layers: one problem descriptor a line, in the notation of oneDNN's benchdnn.
-//!
-//! `conv-bench` and the benchmarks share this module. It is no part of the library's promise of stability.
 
 mod problem;
 

@@ -6,7 +6,8 @@ use std::path::Path;
 
 use rustix::fs::{XattrFlags, getxattr, setxattr};
 
-use crate::folder::{FILES, Folder, RUN, notice, succeeded};
+use crate::folder::{FILES, Folder, RUN, succeeded};
+use crate::notice::notice;
 use crate::run::{line, result};
 
 const OWN_LIST: &str = "system.posix_acl_access";

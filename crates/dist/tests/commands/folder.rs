@@ -1,7 +1,7 @@
 //! A scratch folder with NumPy files, in which commands run.
 
 use std::fs::File;
-use std::io::{BufReader, BufWriter, Write};
+use std::io::{BufReader, BufWriter};
 use std::path::PathBuf;
 use std::process::{Command, Output};
 
@@ -49,12 +49,6 @@ impl Folder {
         command.args(arguments.split_whitespace()).current_dir(self.0.path());
         command
     }
-}
-
-/// Says what a test leaves out. The harness would hide what `eprintln!` prints.
-#[allow(dead_code, reason = "the tests of MPI share this file")]
-pub fn notice(text: &str) {
-    std::io::stderr().write_all(format!("{text}\n").as_bytes()).unwrap();
 }
 
 pub fn succeeded(output: Output) -> String {

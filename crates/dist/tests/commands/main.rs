@@ -9,6 +9,7 @@ mod folder;
 mod launcher;
 #[cfg(target_os = "linux")]
 mod memory;
+mod notice;
 mod npy;
 mod run;
 mod slabs;

@@ -3,7 +3,8 @@
 use std::io::Write;
 use std::process::Output;
 
-use crate::folder::{BENCH, FILES, Folder, RUN, assert_refused, notice, succeeded};
+use crate::folder::{BENCH, FILES, Folder, RUN, assert_refused, succeeded};
+use crate::notice::notice;
 
 /// Zeros that take no room on the disk.
 fn save_zeros(folder: &Folder, name: &str, shape: &[u64], order: &str) {

@@ -1,4 +1,4 @@
-//! Files that `conv-run` takes in several blocks.
+//! Files that `conv-run` takes in several slabs.
 
 use conv_gemm::{Conv, Layout, PaddingMode, Run, Workspace};
 
@@ -6,7 +6,7 @@ use crate::folder::Folder;
 use crate::run::result;
 
 #[test]
-fn blocks_of_a_file_have_the_bits_of_one_run() {
+fn slabs_of_a_file_have_the_bits_of_one_run() {
     type Change = fn(Conv) -> Conv;
     let circular: Change = |conv| conv.padding(4).padding_mode(PaddingMode::Circular);
     let layers: [(&[u64], &[u64], &str, Change); 5] = [

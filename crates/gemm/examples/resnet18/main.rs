@@ -70,7 +70,8 @@ fn main() -> Result<()> {
 }
 
 fn parse_arguments() -> Result<([PathBuf; 2], Options)> {
-    let (mut paths, mut options) = (Vec::new(), Options::default());
+    let mut paths = Vec::new();
+    let mut options = Options::default();
     let mut arguments = std::env::args_os().skip(1);
     while let Some(argument) = arguments.next() {
         match argument.to_str() {

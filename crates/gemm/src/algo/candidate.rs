@@ -3,8 +3,8 @@
 use std::fmt::Display;
 
 use conv_pack::Result;
-use conv_pack::cpu::Counts;
 
+use crate::algo::counts::Counts;
 use crate::exec::schedule::Runner;
 use crate::layer::algorithm::Algorithm;
 use crate::layer::check::Part;
@@ -50,6 +50,13 @@ pub trait Candidate: Display {
     /// Whether each output adds up its plain products.
     fn is_plain(&self) -> bool {
         matches!(self.algorithm(), Algorithm::Gemm | Algorithm::Direct)
+    }
+
+    /// For whole numbers in f64: the sums provably round to the exact ones while the largest input times the largest weight
+    /// stays below this. It is 0 without such a proof.
+    fn exact_products(&self, problem: &Problem) -> f64 {
+        let whole_numbers = (1_u64 << f64::MANTISSA_DIGITS) as f64;
+        if self.is_plain() { whole_numbers / (problem.taps() as f64 * problem.channels as f64) } else { 0.0 }
     }
 
     /// Why these weights rule the candidate out, if they do. This is asked last, since it has to read them.

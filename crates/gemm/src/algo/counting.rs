@@ -1,8 +1,9 @@
 //! Counts of the work that several algorithms have in common.
 
-use conv_pack::cpu::{Counts, MAX_SCATTER_STEP};
+use conv_pack::cpu::MAX_SCATTER_STEP;
 use conv_pack::{Axis, Format, Layout};
 
+use crate::algo::counts::Counts;
 use crate::kernel::product::TileShapes;
 use crate::kernel::scaled::Packets;
 use crate::kernel::word::{InputType, Word};

@@ -11,6 +11,7 @@ mod accuracy;
 pub mod balance;
 pub mod candidate;
 mod counting;
+pub mod counts;
 mod depthwise;
 mod fft;
 pub mod gemm;
@@ -18,27 +19,33 @@ mod guard;
 mod packing;
 mod pixels;
 mod pointwise;
+pub mod prices;
 mod separable;
 mod taps;
 mod winograd;
 
+use crate::layer::algorithm::Algorithm;
 use crate::layer::problem::Problem;
 use candidate::Candidate;
 
 /// The ways worth trying on a layer whose first part is this problem. Of two that cost the same, the earlier is taken.
-pub fn candidates(problem: &Problem) -> Vec<Box<dyn Candidate>> {
+pub fn candidates(problem: &Problem, wanted: Algorithm) -> Vec<Box<dyn Candidate>> {
+    let mut all = Vec::new();
     if problem.is_ragged() {
-        return taps::candidates(problem);
+        all.extend(taps::candidates(problem));
+    } else {
+        all.extend(gemm::candidates(problem, wanted));
+        let lists = [
+            pointwise::candidates,
+            taps::candidates,
+            pixels::candidates,
+            depthwise::candidates,
+            separable::candidates,
+            winograd::candidates,
+            fft::candidates,
+        ];
+        all.extend(lists.into_iter().flat_map(|list| list(problem)));
     }
-    let lists = [
-        gemm::candidates,
-        pointwise::candidates,
-        taps::candidates,
-        pixels::candidates,
-        depthwise::candidates,
-        separable::candidates,
-        winograd::candidates,
-        fft::candidates,
-    ];
-    lists.into_iter().flat_map(|list| list(problem)).collect()
+    all.retain(|candidate| wanted == Algorithm::Auto || candidate.algorithm() == wanted);
+    all
 }

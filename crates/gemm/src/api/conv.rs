@@ -57,6 +57,12 @@ impl<X: Element, Y: Element> Conv<X, Y> {
 
     fn with<X2: Element, Y2: Element>(mut self, change: impl FnOnce(&mut Layer)) -> Conv<X2, Y2> {
         change(&mut self.layer);
+        self.without_plans()
+    }
+
+    /// Each option would otherwise compile its own copy of the code that drops the plans and packings.
+    #[inline(never)]
+    fn without_plans<X2: Element, Y2: Element>(self) -> Conv<X2, Y2> {
         Conv::of(self.layer)
     }
 
@@ -207,7 +213,7 @@ impl<X: Element, Y: Element> Conv<X, Y> {
     /// [`plan`](Self::plan) with a flag that ends the packing early.
     ///
     /// # Errors
-    /// Those of [`plan`](Self::plan), or the flag was set before the weights were packed.
+    /// It fails where [`plan`](Self::plan) does, or if the flag was set before the weights were packed.
     pub fn plan_unless(&self, input_size: &[usize], cancel: &Cancel) -> Result<Plan<X, Y>> {
         if let Some(plan) = self.find_plan(input_size) {
             return Ok(plan);
@@ -228,14 +234,15 @@ impl<X: Element, Y: Element> Conv<X, Y> {
     /// ```
     /// use conv_gemm::{Conv, Workspace};
     ///
-    /// let (smooth, mut workspace) = (Conv::new(&[0.5_f32, 0.5], &[1, 1, 2]), Workspace::new());
+    /// let smooth = Conv::new(&[0.5_f32, 0.5], &[1, 1, 2]);
+    /// let mut workspace = Workspace::new();
     /// assert_eq!(smooth.run(&[2.0, 4.0], &[2], &mut workspace)?, (vec![3.0], vec![1, 1, 1]));
     /// assert_eq!(smooth.run(&[2.0, 4.0, 8.0], &[3], &mut workspace)?, (vec![3.0, 6.0], vec![1, 1, 2]));
     /// # Ok::<(), conv_gemm::Error>(())
     /// ```
     ///
     /// # Errors
-    /// Those of [`plan`](Self::plan) and of [`Plan::run`].
+    /// It fails where [`plan`](Self::plan) or [`Plan::run`] does.
     pub fn run(&self, images: &[X], input_size: &[usize], workspace: &mut Workspace) -> Result<(Vec<Y>, Vec<usize>)> {
         let plan = self.plan_unless(input_size, workspace.cancel())?;
         Ok((plan.run_new(images, workspace)?, plan.output_shape(images.len() / plan.input_len())))
@@ -244,7 +251,7 @@ impl<X: Element, Y: Element> Conv<X, Y> {
     /// Another name for [`plan`](Self::plan).
     ///
     /// # Errors
-    /// Those of [`plan`](Self::plan).
+    /// It fails where [`plan`](Self::plan) does.
     pub fn kept_plan(&self, input_size: &[usize]) -> Result<Plan<X, Y>> {
         self.plan(input_size)
     }

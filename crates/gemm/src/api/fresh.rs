@@ -34,7 +34,7 @@ impl<X: Element, Y: Element> Plan<X, Y> {
     /// [`run_into`](Self::run_into) for memory that need not be zeroed first. It gives the output back, written in full.
     ///
     /// # Errors
-    /// Those of [`run_into`](Self::run_into).
+    /// It fails where [`run_into`](Self::run_into) does.
     pub fn run_uninit<'a>(
         &self,
         images: &[X],

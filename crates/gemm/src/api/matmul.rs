@@ -31,7 +31,8 @@ const EXPECTED_ROWS: usize = 256;
 /// ```
 /// use conv_gemm::{Matrix, MatrixMut, PackedMatrix, Workspace};
 ///
-/// let (a, b) = ([1.0_f32, 2.0, 3.0, 4.0, 5.0, 6.0], [1.0_f32, 0.0, 1.0, 0.0, 1.0, 0.0]);
+/// let a = [1.0_f32, 2.0, 3.0, 4.0, 5.0, 6.0];
+/// let b = [1.0_f32, 0.0, 1.0, 0.0, 1.0, 0.0];
 /// let b = PackedMatrix::new(Matrix::new(&b, 2, 3)?.transposed())?;
 /// let mut c = [0.0; 4];
 /// b.multiply(Matrix::new(&a, 2, 3)?, MatrixMut::new(&mut c, 2, 2)?, &mut Workspace::new())?;
@@ -63,7 +64,7 @@ impl<X: Element, Y: Element> PackedMatrix<X, Y> {
     /// Packs B for one instruction set.
     ///
     /// # Errors
-    /// Those of [`new`](Self::new), or the CPU lacks it.
+    /// It fails where [`new`](Self::new) does, or if the CPU lacks it.
     pub fn with_isa<W: Weight<Input = X, Output = Y>>(b: Matrix<'_, W>, isa: Isa) -> Result<Self> {
         Self::pack(b, 0, &[0], isa, Precision::Full)
     }
@@ -104,7 +105,7 @@ impl<X: Element, Y: Element> PackedMatrix<X, Y> {
     /// `C += A * B`. Adding to an `i32` wraps.
     ///
     /// # Errors
-    /// Those of [`multiply`](Self::multiply).
+    /// It fails where [`multiply`](Self::multiply) does.
     pub fn multiply_add(&self, a: Matrix<'_, X>, c: MatrixMut<'_, Y>, workspace: &mut Workspace) -> Result<()> {
         self.product(a, c, true, workspace)
     }
@@ -174,7 +175,7 @@ impl<X: Float> PackedMatrix<X> {
     /// quicker for an A of a few hundred rows. A row of A is then the window of its row of C.
     ///
     /// # Errors
-    /// Those of [`new`](Self::new).
+    /// It fails where [`new`](Self::new) does.
     pub fn with_precision(b: Matrix<'_, X>, precision: Precision) -> Result<Self> {
         Self::with_precision_and_isa(b, precision, Isa::best())
     }
@@ -182,7 +183,7 @@ impl<X: Float> PackedMatrix<X> {
     /// [`with_precision`](Self::with_precision) for one instruction set.
     ///
     /// # Errors
-    /// Those of [`with_isa`](Self::with_isa).
+    /// It fails where [`with_isa`](Self::with_isa) does.
     pub fn with_precision_and_isa(b: Matrix<'_, X>, precision: Precision, isa: Isa) -> Result<Self> {
         Self::pack(b, 0, &[0], isa, precision)
     }
@@ -192,7 +193,7 @@ impl PackedMatrix<f64> {
     /// [`with_isa`](Self::with_isa) for a product in `f64`.
     ///
     /// # Errors
-    /// Those of `with_isa`.
+    /// It fails where `with_isa` does.
     pub fn from_f64(b: Matrix<'_, f64>, isa: Isa) -> Result<Self> {
         Self::pack(b, 0, &[0], isa, Precision::Full)
     }
@@ -203,7 +204,7 @@ impl PackedMatrix<u8, i32> {
     /// column.
     ///
     /// # Errors
-    /// Those of [`new`](Self::new), or a zero point is outside its type, or their number is wrong.
+    /// It fails where [`new`](Self::new) does, or if a zero point is outside its type, or their number is wrong.
     pub fn with_zero_points<W: Byte>(b: Matrix<'_, W>, a_zero_point: i32, b_zero_points: &[i32]) -> Result<Self> {
         Self::with_zero_points_and_isa(b, a_zero_point, b_zero_points, Isa::best())
     }
@@ -211,7 +212,7 @@ impl PackedMatrix<u8, i32> {
     /// [`with_zero_points`](Self::with_zero_points) for one instruction set.
     ///
     /// # Errors
-    /// Those of [`with_zero_points`](Self::with_zero_points), or the CPU lacks it.
+    /// It fails where [`with_zero_points`](Self::with_zero_points) does, or if the CPU lacks it.
     pub fn with_zero_points_and_isa<W: Byte>(
         b: Matrix<'_, W>,
         a_zero_point: i32,

@@ -12,3 +12,4 @@ pub mod region;
 pub mod run;
 #[cfg(feature = "serde")]
 mod serialize;
+pub mod slabs;

@@ -1,11 +1,11 @@
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use conv_pack::cpu::Counts;
 use conv_pack::{Element, Isa, Layout, Result};
 
 use super::ready::{Numbers, Ready};
 use super::run::Run;
+use crate::algo::counts::Counts;
 use crate::exec::workspace::Workspace;
 use crate::layer::algorithm::Algorithm;
 use crate::layer::description::Layer;
@@ -52,7 +52,7 @@ impl<X: Element, Y: Element> Plan<X, Y> {
     /// [`run_into`](Self::run_into) with a residual, or with tensors that are part of wider ones.
     ///
     /// # Errors
-    /// Those of [`run_into`](Self::run_into), or a range of channels is wrong.
+    /// It fails as [`run_into`](Self::run_into) does, or if a range of channels is wrong.
     pub fn run_with(&self, run: Run<'_, X, Y>, workspace: &mut Workspace) -> Result<()> {
         self.ready.run(&self.numbers, run.into_bytes(), workspace)
     }
@@ -121,6 +121,15 @@ impl<X: Element, Y: Element> Plan<X, Y> {
     /// is worth it.
     pub fn estimated_cycles(&self) -> f64 {
         self.ready.schedule.cycles()
+    }
+
+    /// How large whole numbers may be, for a layer in f64 to add up their products exactly.
+    ///
+    /// While the largest input times the largest weight is below this, rounding a sum to the nearest whole number provably
+    /// gives the exact one. It is 0 where nothing is proved: in any other type, for Winograd, and for a filter that runs as
+    /// one pass for each axis.
+    pub fn exact_products_below(&self) -> f64 {
+        self.ready.exact_products
     }
 
     /// The work that the planner counted, for fitting its prices.

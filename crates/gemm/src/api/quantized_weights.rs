@@ -29,7 +29,7 @@ impl QuantizedWeights {
     /// scale the bias would not fit the 32-bit sums, so this gives it a coarser one.
     ///
     /// # Errors
-    /// Those of [`per_channel`](Self::per_channel), or the scale is not valid.
+    /// It fails where [`per_channel`](Self::per_channel) does, or if the scale is not valid.
     pub fn for_bias(weights: &[f32], bias: &[f32], input_scale: f32) -> Result<QuantizedWeights> {
         check_scale("the input", input_scale)?;
         Self::with_finest_scales(weights, bias.len(), |filter| f64::from(bias[filter].abs()) / f64::from(input_scale))

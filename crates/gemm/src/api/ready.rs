@@ -3,10 +3,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use conv_pack::cpu::Counts;
 use conv_pack::{Bytes, Isa, Layout, Result, Strides, checked_product, ensure};
 
 use super::run::{Channels, RunBytes};
+use crate::algo::counts::Counts;
 use crate::exec::gaps::Gaps;
 use crate::exec::input::Input;
 use crate::exec::schedule::{Schedule, Tensors};
@@ -23,7 +23,7 @@ use crate::planner;
 /// The part of a plan that does not depend on the input's quantization.
 #[derive(Clone, Debug)]
 pub struct Ready {
-    formats: Formats,
+    pub formats: Formats,
     pub layout: Layout,
     pub input: ImageShape,
     pub output: ImageShape,
@@ -34,6 +34,7 @@ pub struct Ready {
     pub algorithm: Algorithm,
     pub name: String,
     pub counts: Counts,
+    pub exact_products: f64,
     pub schedule: Arc<Schedule>,
     stage: OutputStage,
     magnitudes: Vec<Arc<Magnitudes>>,
@@ -81,6 +82,7 @@ impl Ready {
             algorithm: choice.candidate.algorithm(),
             name: choice.name(),
             counts: choice.counts,
+            exact_products: if checked.whole.cpu.has_doubles() { choice.exact_products() } else { 0.0 },
             schedule: Arc::new(Schedule::new(runners, parts, gaps, choice.cycles / layer.expected_batch as f64)),
             stage: layer.stage.clone(),
             magnitudes,
@@ -93,15 +95,26 @@ impl Ready {
         Ok(Numbers { epilogue, input: input.bytes(self.formats.input) })
     }
 
-    /// The plan for a box of the output. The tensors keep their shapes.
-    fn cropped(&self, outputs: &[Range<usize>], may_wrap: bool) -> Result<Cropped> {
+    /// The step between two cheap cuts, along each spatial axis that the layer has.
+    pub fn cut_steps(&self) -> Vec<usize> {
+        self.schedule.cut_steps()[3 - self.output.size.len()..].to_vec()
+    }
+
+    /// Fails unless the ranges are a box of the output.
+    pub fn check_box(&self, outputs: &[Range<usize>]) -> Result<()> {
         let size = &self.output.size;
         let fits = |(range, size): (&Range<usize>, &usize)| !range.is_empty() && range.end <= *size;
         ensure!(
             outputs.len() == size.len() && outputs.iter().zip(size).all(fits),
             "the region {outputs:?} needs one range for each axis, that is not empty and lies in the output of {size:?}"
         );
-        let unused = 3 - size.len();
+        Ok(())
+    }
+
+    /// The plan for a box of the output. The tensors keep their shapes.
+    fn cropped(&self, outputs: &[Range<usize>], may_wrap: bool) -> Result<Cropped> {
+        self.check_box(outputs)?;
+        let unused = 3 - outputs.len();
         let outputs = std::array::from_fn(|axis| axis.checked_sub(unused).map_or(0..1, |axis| outputs[axis].clone()));
         let (schedule, inputs) = self.schedule.cropped(&outputs, may_wrap);
         let ready = Ready { schedule: Arc::new(schedule), ..self.clone() };

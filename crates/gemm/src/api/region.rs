@@ -64,14 +64,14 @@ impl<X: Element, Y: Element> Plan<X, Y> {
     /// For each spatial axis of the output, the step whose multiples are the cheap places to cut. Any other cut is right
     /// too, but the regions on both sides of it then transform the same tiles.
     pub fn cut_steps(&self) -> Vec<usize> {
-        self.ready.schedule.cut_steps()[3 - self.output_size().len()..].to_vec()
+        self.ready.cut_steps()
     }
 
-    /// Computes a region in place: a *slab*, which is some positions along the first spatial axis and all of the others.
+    /// Computes a [slab](crate::Slab) in place that has some positions along the first spatial axis, and all of the others.
     /// The tensors are those of one whole image. Only the slab's input is read, and only the slab is written.
     ///
     /// # Errors
-    /// Those of [`region`](Self::region) and [`run_with`](Self::run_with), or the input is not one image.
+    /// It fails as [`region`](Self::region) and [`run_with`](Self::run_with) do, or if the input is not one image.
     pub fn run_slab(&self, slab: Range<usize>, run: Run<'_, X, Y>, workspace: &mut Workspace) -> Result<()> {
         let channels = run.input_channels.map_or(self.ready.input.channels, |channels| channels.total);
         let len = run.input.len();

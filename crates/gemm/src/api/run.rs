@@ -8,7 +8,9 @@ use crate::kernel::finish::{OutputBytes, Residual};
 /// use conv_gemm::{Conv, Layout, Run, Workspace};
 ///
 /// // Two layers write their channels side by side, so that nothing has to be concatenated.
-/// let (image, mut both, mut workspace) = ([1.0, 2.0], [0.0; 4], Workspace::new());
+/// let image = [1.0, 2.0];
+/// let mut both = [0.0; 4];
+/// let mut workspace = Workspace::new();
 /// for (first, weight) in [(0, 10.0_f32), (1, 100.0)] {
 ///     let plan = Conv::new(&[weight], &[1, 1, 1]).layout(Layout::Nhwc).plan(&[2])?;
 ///     plan.run_with(Run::new(&image, &mut both).output_channels(first, 2), &mut workspace)?;

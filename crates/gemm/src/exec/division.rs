@@ -248,7 +248,8 @@ pub(super) fn spread_one(problem: &Problem, whole: &Area<'_>, split: Split, team
 }
 
 fn spread(problems: &[Problem], whole: &Area<'_>, splits: &[Split], team: &mut Team<'_>, work: &Work<'_>) {
-    let (shared, count) = (SharedArea(whole), problems.len());
+    let shared = SharedArea(whole);
+    let count = problems.len();
     let longest = splits.iter().map(Split::len).max().unwrap_or(0);
     let cancel = team.cancel;
     team.spread(longest * count, &|memory, numbers| {

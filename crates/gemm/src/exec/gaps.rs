@@ -27,10 +27,11 @@ impl Gaps {
         any.then_some(Gaps { whole: *whole, reached })
     }
 
-    /// Those in a box of the outputs, if it has any.
+    /// The gaps in a box of the outputs, if it has any.
     pub(super) fn cropped(&self, outputs: &[Range<usize>; 3], inputs: &[InputCrop; 3]) -> Option<Gaps> {
         let axes = std::array::from_fn(|index| {
-            let (axis, outputs) = (self.whole.axes[index], &outputs[index]);
+            let axis = self.whole.axes[index];
+            let outputs = &outputs[index];
             let pad = axis.pad + outputs.start as isize;
             Axis { input: inputs[index].stored.len(), output: outputs.len(), pad, ..axis }
         });

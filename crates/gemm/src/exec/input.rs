@@ -67,7 +67,7 @@ impl<'a> Reader<'a> {
         Reader { tensor, buffer, scaler: None, held: None }
     }
 
-    /// The same with copies that the scaler makes, if there is one.
+    /// Has the scaler make the copies, if there is one.
     pub fn scaled_by(self, scaler: Option<Scaler<'a>>) -> Reader<'a> {
         Reader { scaler, ..self }
     }

@@ -51,7 +51,8 @@ impl<'a> Output<'a> {
     /// Some of its outputs along the depth, the height or the width.
     #[inline]
     pub fn along(&self, axis: usize, outputs: Range<usize>) -> Output<'a> {
-        let (mut narrowed, span) = (*self, self.places[axis + 1]);
+        let mut narrowed = *self;
+        let span = self.places[axis + 1];
         assert!(outputs.end <= span.count, "outputs outside the task");
         narrowed.places[axis + 1] = Span { first: span.at(outputs.start), count: outputs.len(), ..span };
         narrowed

@@ -24,7 +24,8 @@ impl OutputBox {
     /// Some of its lines, counted from the first.
     #[inline]
     pub fn lines(&self, lines: &Range<usize>) -> OutputBox {
-        let (mut block, first) = (self.clone(), self.along[1].start);
+        let mut block = self.clone();
+        let first = self.along[1].start;
         block.along[1] = first + lines.start..first + lines.end;
         block
     }

@@ -24,7 +24,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 ///     }
 /// }
 ///
-/// let (double, mut workspace) = (Conv::new(&[2.0_f32], &[1, 1, 1]), Workspace::on(Arc::new(Fresh)));
+/// let double = Conv::new(&[2.0_f32], &[1, 1, 1]);
+/// let mut workspace = Workspace::on(Arc::new(Fresh));
 /// assert_eq!(double.run(&[3.0; 100_000], &[100_000], &mut workspace)?.0, [6.0; 100_000]);
 /// # Ok::<(), conv_gemm::Error>(())
 /// ```

@@ -140,7 +140,8 @@ impl<'a> Scaler<'a> {
             let own = self.packets.channels_of(packet_at(own_words.start)..packet_at(own_words.end));
             let own = channels.start + own.start..channels.start + own.end;
             let spans = [0, 1, 2].map(|index| {
-                let (axis, outputs) = (&axes[index], &block.along[index]);
+                let axis = &axes[index];
+                let outputs = &block.along[index];
                 let first = axis.position(outputs.start, tap / tap_steps[index] % axis.kernel);
                 Span { first, count: outputs.len(), step: axis.stride }
             });

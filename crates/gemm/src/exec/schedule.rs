@@ -28,7 +28,7 @@ pub trait Runner: Debug + Send + Sync {
         [Side::PLAIN; 3]
     }
 
-    /// The same weights, tiles and order of sums for a [cropped](Problem::cropped) problem.
+    /// A runner for a [cropped](Problem::cropped) problem, which keeps these weights, tiles and order of sums.
     fn moved(&self, problem: &Problem) -> Box<dyn Runner>;
 
     /// The packed weights.
@@ -256,7 +256,8 @@ pub fn run_one(
     tensors: Tensors<'_>,
     workspace: &mut Workspace,
 ) -> Result<()> {
-    let (threads, input) = (workspace.threads_for(cycles), tensors.input);
+    let threads = workspace.threads_for(cycles);
+    let input = tensors.input;
     let split = runner.split(tensors.batch, threads);
     let whole = tensors.into_area(runner.problem(), epilogue);
     let mut team = workspace.team(threads, runner.scratch_bytes())?;

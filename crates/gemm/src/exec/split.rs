@@ -97,7 +97,7 @@ impl Split {
         }
     }
 
-    /// The same split without any task.
+    /// This split without any task.
     pub(super) fn emptied(self) -> Split {
         Split { parts: [0; 4], ..self }
     }
@@ -115,8 +115,9 @@ impl Split {
     pub(super) fn get(&self, task: usize) -> (OutputBox, usize, Range<usize>) {
         let Columns { groups, count, width, .. } = self.columns;
         let panels = part(count.div_ceil(width), self.column_parts, task % self.column_parts);
-        let piece = task / self.column_parts;
-        let (mut index, mut ranges) = (piece / groups, [const { 0..0 }; 4]);
+        let block_and_group = task / self.column_parts;
+        let mut index = block_and_group / groups;
+        let mut ranges = [const { 0..0 }; 4];
         for axis in (0..4).rev() {
             ranges[axis] = part(self.size[axis], self.parts[axis], index % self.parts[axis]);
             index /= self.parts[axis];
@@ -124,7 +125,7 @@ impl Split {
         let [images, planes, lines, units] = ranges;
         let block =
             OutputBox { images, along: [planes, lines, units.start * self.unit..self.line.min(units.end * self.unit)] };
-        (block, piece % groups, panels.start * width..count.min(panels.end * width))
+        (block, block_and_group % groups, panels.start * width..count.min(panels.end * width))
     }
 
     /// The columns of all groups before this one.

@@ -30,7 +30,7 @@ use conv_pack::{Axis, Span};
 pub struct Side {
     /// The inputs that are transformed together.
     pub points: usize,
-    /// Those of a piece.
+    /// The taps of a piece.
     pub taps: usize,
     pub outputs: usize,
 }
@@ -73,7 +73,8 @@ pub struct Along {
 
 impl Along {
     pub fn new(axis: Axis, side: Side) -> Along {
-        let (period, step) = (period(&axis), if side.taps == 1 { 1 } else { axis.dilation / axis.common_step() });
+        let period = period(&axis);
+        let step = if side.taps == 1 { 1 } else { axis.dilation / axis.common_step() };
         let full = axis.kernel / (side.taps * period);
         let pieces = full * period + period.min(axis.kernel - full * side.taps * period);
         let tiles = axis.output.div_ceil(step).div_ceil(side.outputs);
@@ -85,7 +86,8 @@ impl Along {
 
     /// The tiles that have outputs.
     pub fn used(&self) -> usize {
-        let (size, step) = (self.axis.output, self.step);
+        let size = self.axis.output;
+        let step = self.step;
         size % step * self.tiles + (step - size % step) * (size / step).div_ceil(self.side.outputs)
     }
 
@@ -106,7 +108,8 @@ impl Along {
     /// How many pieces lack their last tap.
     pub fn short_pieces(&self) -> usize {
         let all = self.side.taps * self.period;
-        let (full, left) = (self.axis.kernel / all, self.axis.kernel % all);
+        let full = self.axis.kernel / all;
+        let left = self.axis.kernel % all;
         self.pieces - full * self.period - left.saturating_sub(all - self.period)
     }
 
@@ -184,7 +187,7 @@ impl TileRun {
         TileRun { tiles: 1, ..self }
     }
 
-    /// The same along all axes.
+    /// Narrows the run to a box of its outputs.
     pub fn part(self, [zs, ys, xs]: &[Range<usize>; 3]) -> TileRun {
         self.along(0, zs).along(1, ys).along(2, xs)
     }

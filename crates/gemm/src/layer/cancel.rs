@@ -18,7 +18,8 @@ type Condition = Box<dyn Fn() -> bool + Send + Sync>;
 /// use std::sync::Arc;
 /// use conv_gemm::{Cancel, Conv, Error, Workspace};
 ///
-/// let (cancel, mut workspace) = (Arc::new(Cancel::new()), Workspace::new());
+/// let cancel = Arc::new(Cancel::new());
+/// let mut workspace = Workspace::new();
 /// workspace.set_cancel(cancel.clone());
 /// // Any thread may do this, at any time.
 /// cancel.cancel();

@@ -9,13 +9,13 @@
 
 use std::cmp::Reverse;
 
-use conv_pack::cpu::Counts;
 use conv_pack::{Error, Result};
 
 use crate::algo::balance::LEAST_GAIN;
 use crate::algo::candidate::{Candidate, Refusal};
 use crate::algo::candidates;
-use crate::layer::algorithm::Algorithm;
+use crate::algo::counts::Counts;
+use crate::algo::prices::prices;
 use crate::layer::check::{Checked, Part};
 use crate::layer::description::Layer;
 use crate::layer::problem::Problem;
@@ -48,6 +48,11 @@ impl Choice<'_> {
             _ => "",
         };
         format!("{}{phases}", self.candidate)
+    }
+
+    /// The largest [exact product](Candidate::exact_products) that holds for all parts.
+    pub fn exact_products(&self) -> f64 {
+        self.parts.iter().map(|part| self.candidate.exact_products(&part.problem)).fold(f64::INFINITY, f64::min)
     }
 
     /// Why the weights rule this choice out, if they do.
@@ -109,14 +114,11 @@ impl<'a, 'b> Ranking<'a, 'b> {
             let first = own.first().unwrap_or(&whole);
             let joins_more = |other: &Vec<Problem>| other.len() < own.len() && !other.iter().any(Problem::is_ragged);
             let lowering_handicap = if problems.iter().any(joins_more) { APART_HANDICAP } else { 0.0 };
-            for candidate in candidates(first) {
-                if ![Algorithm::Auto, candidate.algorithm()].contains(&layer.algorithm) {
-                    continue;
-                }
+            for candidate in candidates(first, layer.algorithm) {
                 // The parts of a layer differ by a tap or an output.
                 let least = candidate.least_counts(first, layer.expected_batch).times(own.len() as f64);
                 let handicap = lowering_handicap + candidate.handicap(first);
-                let least_score = score(least.cycles(whole.cpu.prices), handicap, least.cold_bytes);
+                let least_score = score(least.cycles(prices(whole.cpu)), handicap, least.cold_bytes);
                 waiting.push(Waiting { candidate, lowering, place: waiting.len(), handicap, least_score });
             }
         }
@@ -133,7 +135,7 @@ impl<'a, 'b> Ranking<'a, 'b> {
         };
         let batch = self.layer.expected_batch;
         let counts = problems.iter().fold(Counts::default(), |all, problem| all + candidate.counts(problem, batch));
-        let cycles = counts.cycles(self.checked.whole.cpu.deciding().prices);
+        let cycles = counts.cycles(prices(self.checked.whole.cpu.deciding()));
         let parts = &self.checked.lowerings[lowering];
         let least_gain = if candidate.is_scaled() { LEAST_GAIN } else { 0.0 };
         let score = score(cycles, handicap, bytes) + least_gain * cycles;

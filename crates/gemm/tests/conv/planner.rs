@@ -1,7 +1,8 @@
 //! The planner's choices where they are clear on every CPU, and the counts of work behind closer ones.
 
+use conv_gemm::Counts;
 use conv_gemm::{Conv, Isa};
-use conv_pack::cpu::{ByteProducts, Counts};
+use conv_pack::cpu::ByteProducts;
 
 use crate::case::*;
 use crate::common::{instruction_sets, uniform};

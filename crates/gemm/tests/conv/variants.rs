@@ -31,7 +31,7 @@ proptest! {
 fn each_variant_in_floats_and_integers() {
     let dense = Case { residual: Residual::Other, ..Case::plain(19, 21, &[13, 22], 3, 1) };
     let depthwise = Case { groups: 35, channels: 1, filters: 1, ..dense.clone() };
-    let names = ["gemm", "direct channels", "direct pixels", "winograd F(2x2)", "winograd F(4x4)"];
+    let names = ["gemm", "direct pixels", "winograd F(2x2)", "winograd F(4x4)"];
     for (case, name) in names.map(|name| (&dense, name)).into_iter().chain([(&depthwise, "direct groups")]) {
         for case in case.layouts() {
             check::<f32>(&case, Way::Named(name));

@@ -18,7 +18,7 @@ impl<T: Number> Network<T> {
     /// is run in floats and in int8, and layers go back to floats until its outputs hold the tolerance.
     ///
     /// # Errors
-    /// Those of [`run`](Self::run) and of [`Observations::choose`], the network is in f64, or a layer meets a value
+    /// It fails where [`run`](Self::run) or [`Observations::choose`] does, or if the network is in f64, or a layer meets a value
     /// that is not finite.
     pub fn calibrate(
         &self,

@@ -88,7 +88,7 @@ impl<T: Number> Network<T> {
     /// Runs the network, and gives its outputs in new vectors.
     ///
     /// # Errors
-    /// Those of [`plan`](Self::plan) and of [`Plan::run_into`].
+    /// It fails where [`plan`](Self::plan) or [`Plan::run_into`] does.
     pub fn run(&self, inputs: &[Input<'_, T>], workspace: &mut Workspace) -> Result<Vec<Output<T>>> {
         let shapes: Vec<&[usize]> = inputs.iter().map(|input| input.shape).collect();
         let plan = self.plan_unless(&shapes, workspace.cancel())?;
@@ -112,7 +112,7 @@ impl<T: Number> Network<T> {
     /// [`plan`](Self::plan) with a flag that ends the packing early.
     ///
     /// # Errors
-    /// Those of [`plan`](Self::plan), or the flag was set.
+    /// It fails where [`plan`](Self::plan) does, or if the flag was set.
     pub fn plan_unless(&self, shapes: &[&[usize]], cancel: &Cancel) -> Result<Plan<T>> {
         Ok(Plan::new(self.core.clone(), self.core.schedule(Purpose::Usual, shapes, cancel)?))
     }

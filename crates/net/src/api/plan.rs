@@ -117,7 +117,7 @@ impl<T: Number> Plan<T> {
     /// an image is [unfamiliar](Report::unfamiliar_images).
     ///
     /// # Errors
-    /// Those of [`run_into`](Self::run_into).
+    /// It fails where [`run_into`](Self::run_into) does.
     pub fn run_if_familiar(
         &self,
         inputs: &[&[T]],
@@ -130,7 +130,7 @@ impl<T: Number> Plan<T> {
     /// Runs the network, and times each pass.
     ///
     /// # Errors
-    /// Those of [`run_into`](Self::run_into), or an image is [unfamiliar](Report::unfamiliar_images).
+    /// It fails where [`run_into`](Self::run_into) does, or if an image is [unfamiliar](Report::unfamiliar_images).
     pub fn profile(
         &self,
         inputs: &[&[T]],
@@ -153,7 +153,7 @@ impl<T: Number> Plan<T> {
     /// Runs the network in floats, and adds what its layers meet to `observations`.
     ///
     /// # Errors
-    /// Those of [`run_into`](Self::run_into), the network is in f64, or a layer meets a value that is not finite.
+    /// It fails where [`run_into`](Self::run_into) does, or if the network is in f64, or a layer meets a value that is not finite.
     pub fn observe(
         &self,
         inputs: &[&[T]],

@@ -108,7 +108,7 @@ impl Layer {
     /// The spatial size of the layer's output when it is used as a convolution.
     ///
     /// # Errors
-    /// Those of [`Conv::output_size`].
+    /// It fails where [`Conv::output_size`] does.
     pub fn output_size(&self, input_size: &[usize]) -> Result<Vec<usize>> {
         match self.floats() {
             Floats::Single(conv) => conv.output_size(input_size),

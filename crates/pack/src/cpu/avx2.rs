@@ -7,9 +7,7 @@ use std::mem::MaybeUninit;
 
 use bytemuck::cast;
 
-use super::counts::Counts;
 use super::descriptor::{ByteProducts, Descriptor};
-use super::prices;
 use super::short::{read_short, write_short};
 use super::simd::{MAX_LANES, Native, Routine, Sealed, Simd};
 
@@ -20,10 +18,6 @@ pub struct Avx2<const DOTS: u8>(());
 pub const PAIRS: u8 = 0;
 pub const VNNI: u8 = 1;
 pub const IMITATED_VNNI: u8 = 2;
-
-/// These prices are estimates, from the fact that an integer product is one instruction.
-const VNNI_PRICES: Counts =
-    Counts { short_multiplies: 0.6, scaled_multiplies: 0.62, byte_multiplies: 0.6, ..prices::AVX2 };
 
 entry_point!(Enter, has_avx2, Avx2::<PAIRS>(()), "avx2", "fma", "f16c");
 entry_point!(EnterVnni, has_vnni, Avx2::<VNNI>(()), "avx2", "fma", "f16c", "avxvnni");
@@ -68,7 +62,6 @@ impl<const DOTS: u8> Simd for Avx2<DOTS> {
         has_quick_shorts: true,
         prefers_matrixmultiply: false,
         is_compact: false,
-        prices: if DOTS == PAIRS { prices::AVX2 } else { VNNI_PRICES },
     };
 
     #[inline(always)]

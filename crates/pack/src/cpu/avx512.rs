@@ -6,7 +6,6 @@ use std::convert::identity;
 use std::mem::MaybeUninit;
 
 use super::descriptor::{ByteProducts, Descriptor};
-use super::prices;
 use super::simd::{MAX_LANES, MAX_SCATTER_STEP, Native, Routine, Sealed, Simd};
 
 #[derive(Clone, Copy)]
@@ -101,7 +100,6 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         has_quick_shorts: VNNI,
         prefers_matrixmultiply: false,
         is_compact: false,
-        prices: if VNNI { prices::AVX512_VNNI } else { prices::AVX512 },
     };
 
     #[inline(always)]

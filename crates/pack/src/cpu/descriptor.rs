@@ -1,7 +1,5 @@
 //! All that the engine knows about a CPU.
 
-use super::counts::Counts;
-
 /// The numbers that depend on the CPU. No code outside this folder guesses one of them from another.
 #[derive(Clone, Copy, Debug)]
 pub struct Descriptor {
@@ -33,8 +31,6 @@ pub struct Descriptor {
     pub prefers_matrixmultiply: bool,
     /// Whether kernels keep to their most general shape, as each further one would take long to build and gain little.
     pub is_compact: bool,
-    /// The cycles that one of each count takes. `cargo xtask bench prices` fits them.
-    pub prices: Counts,
 }
 
 impl Descriptor {

@@ -181,6 +181,11 @@ impl Cpu {
         if self.role == Role::Fastest { self } else { Cpu { role: Role::Model, ..self } }
     }
 
+    /// Whether this is the model that reproducible layers are planned for.
+    pub fn is_model(self) -> bool {
+        self.role == Role::Model
+    }
+
     /// The fewest lanes among the CPUs that have to follow the [deciding](Self::deciding) CPU's choices.
     pub fn fewest_lanes(self) -> usize {
         if self.role == Role::Fastest { self.lanes } else { FEWEST_BYTES / self.word_bytes }

@@ -18,7 +18,6 @@ mod avx2;
 mod avx512;
 mod cache;
 pub mod convert;
-mod counts;
 mod cursor;
 mod descriptor;
 mod doubles;
@@ -29,13 +28,11 @@ mod neon;
 #[cfg(all(feature = "plain-vnni", target_arch = "x86_64"))]
 mod plain_vnni;
 mod portable;
-mod prices;
 mod real;
 mod short;
 mod simd;
 
 pub use cache::{LINE, level2_cache_bytes};
-pub use counts::Counts;
 pub use cursor::{Cursor, CursorMut};
 pub use descriptor::{ByteProducts, Descriptor};
 pub use list::{Cpu, Isa, Visitor};

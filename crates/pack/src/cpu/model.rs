@@ -1,7 +1,6 @@
 //! The CPU that reproducible layers are planned for, wherever they run. Any change here changes their bits.
 
 use super::descriptor::{ByteProducts, Descriptor};
-use super::prices;
 
 /// The model's descriptor. No CPU has more lanes, so a buffer that fits here fits everywhere.
 pub const MODEL: Descriptor = Descriptor {
@@ -19,7 +18,6 @@ pub const MODEL: Descriptor = Descriptor {
     has_quick_shorts: true,
     prefers_matrixmultiply: false,
     is_compact: false,
-    prices: prices::AVX512_VNNI,
 };
 
 /// The bytes in the shortest vector that any CPU has.

@@ -7,17 +7,12 @@ use std::mem::MaybeUninit;
 
 use bytemuck::must_cast as cast;
 
-use super::counts::Counts;
 use super::descriptor::{ByteProducts, Descriptor};
-use super::prices;
 use super::short::{load_sixteen, store_sixteen};
 use super::simd::{MAX_LANES, Native, Routine, Sealed, Simd};
 
 #[derive(Clone, Copy)]
 pub struct Neon<const DOT: bool>(());
-
-/// These prices are estimates for a core with two vector pipes.
-const PRICES: Counts = Counts { multiplies: 0.55, short_multiplies: 1.1, byte_multiplies: 0.55, ..prices::AVX2 };
 
 entry_point!(Enter, has_neon, Neon::<false>(()), "neon");
 entry_point!(EnterDot, has_dot, Neon::<true>(()), "neon", "dotprod");
@@ -109,7 +104,6 @@ impl<const DOT: bool> Simd for Neon<DOT> {
         has_quick_shorts: false,
         prefers_matrixmultiply: false,
         is_compact: false,
-        prices: PRICES,
     };
 
     #[inline(always)]

@@ -1,7 +1,6 @@
 //! Any CPU: plain arrays, which the compiler vectorises for the target's baseline.
 
 use super::descriptor::{ByteProducts, Descriptor};
-use super::prices;
 use super::simd::{MAX_LANES, Native, Routine, Sealed, Simd};
 
 #[derive(Clone, Copy)]
@@ -25,7 +24,6 @@ impl Simd for Portable {
         has_quick_shorts: false,
         prefers_matrixmultiply: true,
         is_compact: true,
-        prices: prices::AVX2,
     };
 
     // A forced inlining would copy each loop over the lanes into the kernels before it is unrolled, which builds slowly.

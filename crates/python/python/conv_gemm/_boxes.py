@@ -13,23 +13,13 @@ Box: TypeAlias = tuple[slice, ...]
 _TESTED_AT_ONCE = 1 << 16
 
 
-def shrunk(size: Sequence[int], most: int, steps: Sequence[int], least: Sequence[int] = ()) -> list[int]:
-    """Shortens the axes in turn, to multiples of their steps, until at most so many elements are left.
-
-    No axis gets shorter than its step, or much shorter than its `least`.
-    """
-    size = list(size)
-    for axis, step in enumerate(steps):
-        wanted = max(size[axis] * most // max(math.prod(size), 1), least[axis] if least else 1)
-        if wanted < size[axis]:
-            size[axis] = min(size[axis], max(wanted // step, 1) * step)
-    return size
-
-
-def boxes(shape: Sequence[int], size: Sequence[int]) -> Iterator[Box]:
-    """Covers the shape in C order."""
+def boxes(shape: Sequence[int], most: int) -> Iterator[Box]:
+    """Covers the shape in C order, with boxes of at most so many elements. The first axes are cut first."""
+    size = list(shape)
+    for axis in range(len(size)):
+        size[axis] = max(min(size[axis] * most // max(math.prod(size), 1), size[axis]), 1)
     cuts = [
-        [slice(start, min(start + step, end)) for start in range(0, end, max(step, 1))]
+        [slice(start, min(start + step, end)) for start in range(0, end, step)]
         for end, step in zip(shape, size, strict=True)
     ]
     return itertools.product(*cuts)
@@ -40,7 +30,7 @@ def small_parts(array: Array) -> Iterator[Array]:
     if array.size <= _TESTED_AT_ONCE:
         return iter([array])
     array = array.transpose(sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis])))
-    return (array[box] for box in boxes(array.shape, shrunk(array.shape, _TESTED_AT_ONCE, [1] * array.ndim)))
+    return (array[box] for box in boxes(array.shape, _TESTED_AT_ONCE))
 
 
 def holds_any(array: Array, test: Callable[[Array], Array]) -> bool:

@@ -14,14 +14,15 @@ class Layer:
 class Plan:
     algorithm: str
     name: str
-    weight_bytes: int
     input_type: np.dtype[Any]
     output_type: np.dtype[Any]
     input_shape: list[int]
     output_shape: list[int]
     output_size: list[int]
     cut_steps: list[int]
+    exact_products_below: float
 
+    def boxes_within(self, bytes: int) -> list[list[tuple[int, int]]]: ...
     def region(self, output: Sequence[tuple[int, int]]) -> tuple[Plan, list[tuple[int, int]]]: ...
     def run(self, input: NDArray[Any], output: NDArray[Any], residual: NDArray[Any] | None = None) -> None: ...
 

@@ -1,6 +1,6 @@
 """Exact sums of integers, computed in floats.
 
-A plan is exact while every product stays below a bound, which `_product_bits` proves. Larger operands are split into
+A plan is exact while every product stays below a bound, which the engine proves. Larger operands are split into
 *limbs* of fewer bits. The sums of each pair of limbs are then shifted and added up in int64.
 """
 
@@ -14,7 +14,7 @@ from ._arrays import Array, DType
 from ._boxes import holds_any
 from ._engine import Plan
 from ._lowering import Lowering
-from ._pieces import pieces, sums
+from ._slabs import slabs, sums
 from ._precision import FLOAT32, FLOAT64
 
 # Up to so many taps, plain sums in float32 are faster than an FFT in float64.
@@ -46,19 +46,18 @@ class ExactSums:
 
     def _plan_limbs(self, lowering: Lowering, weights: Array, method: str) -> list[_Limb]:
         bits = _bits(weights)
-        taps = weights[0].size
         # The FFT refuses huge weights, but would take their limbs.
         plan = lowering.plan(weights if bits <= 53 else np.sign(weights), FLOAT64, method)
         if plan.algorithm != "fft" and method != "direct":
-            # No bound is proved for the engine's other shortcuts.
+            # Of the engine's shortcuts, only the FFT has a proved bound.
             return self._plan_limbs(lowering, weights, "direct")
-        room = _product_bits(plan, taps)
+        room = _product_bits(plan)
         if bits + max(min(bits, self._type_bits), 1) <= room:
             return [_Limb(0, plan, room - bits)]
         width = max(room - max(self._type_bits, 1), room // 2, 1)
         method = "direct" if method == "direct" else "fft"
         plans = [(shift, lowering.plan(limb, FLOAT64, method)) for shift, limb in _split(weights, width)]
-        limbs = [_Limb(shift, plan, _product_bits(plan, taps) - width) for shift, plan in plans]
+        limbs = [_Limb(shift, plan, _product_bits(plan) - width) for shift, plan in plans]
         return limbs if all(limb.data_bits > 0 for limb in limbs) else self._plan_limbs(lowering, weights, "direct")
 
     def may_overflow(self, data: Array) -> bool:
@@ -66,11 +65,11 @@ class ExactSums:
         return 1 << self._type_bits > limit and holds_any(data, lambda part: (part > limit) | (part < -limit))
 
     def fill(self, x: Array, y: Array) -> None:
-        for piece in pieces(self.plan, self._arrangement, y):
-            target = piece.of(y)
+        for slab in slabs(self.plan, self._arrangement, y):
+            target = slab.of(y)
             terms = []
             for limb in self._limbs:
-                plan, part = piece.under(limb.plan, x)
+                plan, part = slab.under(limb.plan, x)
                 parts = [(0, part)] if self._type_bits <= limb.data_bits else _split(part, limb.data_bits)
                 terms += [(limb.shift + shift, sums(plan, each, target)) for shift, each in parts]
             if len(terms) == 1:
@@ -79,23 +78,9 @@ class ExactSums:
                 target[...] = _total(terms)
 
 
-def _product_bits(plan: Plan, taps: int) -> int:
-    """Rounding the plan's float64 output gives the exact sum if no product passes 2 to this power.
-
-    Plain sums are exact while they stay within 2^53.
-
-    In an FFT, a pass of radix r errs by less than 100 log2(r) roundoffs, twiddles included. Of the three transforms of
-    P points, the two forward ones thus err by 100 log2(P) roundoffs of their Euclidean norm. Each output of the inverse
-    errs by as many of the sum of its inputs' magnitudes, which by Cauchy and Schwarz is at most |x| |w| in Euclidean
-    norms. 512 log2(P) covers all three, the products and the terms of higher order. A long filter comes in pieces, at
-    most one for each tap, and adding each costs under 3 roundoffs more. The plan stores 8 bytes for each point of each
-    piece, which bounds P, and the number of inputs in |x|. The error has to stay below 1/2.
-    """
-    if plan.algorithm != "fft":
-        return 53 - (taps - 1).bit_length()
-    points = plan.weight_bytes / 8
-    roundoffs = 512 * math.log2(points) + 3 * taps
-    return math.floor(52 - math.log2(roundoffs * math.sqrt(points * taps)))
+def _product_bits(plan: Plan) -> int:
+    """Rounding the plan's float64 output gives the exact sum if no product passes 2 to this power."""
+    return (math.ceil(plan.exact_products_below) - 1).bit_length() - 1
 
 
 def _bits(integers: Array) -> int:

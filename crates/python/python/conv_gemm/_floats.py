@@ -4,7 +4,7 @@ import numpy as np
 
 from ._arrays import Array, DType
 from ._lowering import Lowering
-from ._pieces import pieces, run, sums
+from ._slabs import slabs, run, sums
 from ._precision import FLOAT32, FLOAT64, fits_float32
 
 
@@ -36,13 +36,13 @@ class NonFiniteSums:
         self._signs = lowering.plan(signs, FLOAT64, method)
 
     def fill(self, x: Array, y: Array) -> None:
-        for piece in pieces(self.plan, self._arrangement, y):
-            target = piece.of(y)
-            plan, part = piece.under(self._count, x)
+        for slab in slabs(self.plan, self._arrangement, y):
+            target = slab.of(y)
+            plan, part = slab.under(self._count, x)
             count = np.rint(sums(plan, np.ones(part.shape), target))
-            plan, part = piece.under(self._signs, x)
+            plan, part = slab.under(self._signs, x)
             signs = np.rint(sums(plan, np.subtract(part > 0, part < 0, dtype=FLOAT64), target))
-            result = sums(*piece.under(self.plan, x), target)
+            result = sums(*slab.under(self.plan, x), target)
             with np.errstate(invalid="ignore"):
                 np.add(result, np.where(abs(signs) == count, signs * np.inf, np.nan), out=result, where=count > 0)
             target[...] = result

@@ -25,7 +25,7 @@ from ._arrays import (
 )
 from ._engine import Layer
 from ._options import CLAMPS, bounds, pads, respelled
-from ._pieces import Arrangement, is_one_piece, run
+from ._slabs import Arrangement, is_one_slab, run
 from ._precision import FLOAT32, FLOAT64, fits_float32, float_type, warn_if_rounded
 from ._quantization import KEYWORDS, integer_options
 
@@ -263,7 +263,7 @@ class Conv:
             shown(plan.output_shape),
             output_type,
             plan.input_type,
-            is_one_piece(plan, math.prod(batch)) and plan.output_type == output_type,
+            is_one_slab(plan, math.prod(batch)) and plan.output_type == output_type,
         )
         self._calls = dict([*list(self._calls.items())[1 - _KEPT_CALLS :], (x, call)])
         return call
@@ -284,7 +284,7 @@ class Conv:
             _check_like_output("the residual", residual, call)
         if call.output_type == FLOAT64:
             warn_if_rounded("the residual", residual)
-        # A piece of the output may overwrite only its own residual.
+        # A slab of the output may overwrite only its own residual.
         if np.may_share_memory(residual, y) and _place(residual) != _place(y):
             return residual.copy()
         return residual

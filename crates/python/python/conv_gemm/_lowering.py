@@ -20,7 +20,7 @@ import numpy as np
 
 from ._arrays import Array, DType, Shape, contiguous
 from ._engine import Layer, Plan
-from ._pieces import Arrangement
+from ._slabs import Arrangement
 from ._windows import Windows
 
 # The engine takes up to so many signals that are interleaved in memory as fast as planes.

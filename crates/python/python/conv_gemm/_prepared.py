@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ._arrays import Array, DType, Shape, contiguous
-from ._boxes import boxes, holds_any, shrunk, small_parts
+from ._boxes import boxes, holds_any, small_parts
 from ._exact import ExactSums
 from ._floats import FloatSums, NonFiniteSums
 from ._lowering import Lowering
-from ._pieces import is_one_piece
+from ._slabs import is_one_slab
 from ._precision import FLOAT64, fits_float32
 from ._windows import Windows
 
@@ -42,7 +42,7 @@ class Filter:
         self._sums = sums = _choose_sums(recipe, lowering, weights)
 
         is_plain = isinstance(sums, FloatSums) and sums.plan.output_type == recipe.result_type and lowering.keeps_order
-        self._is_one_run = is_plain and is_one_piece(sums.plan, lowering.images)
+        self._is_one_run = is_plain and is_one_slab(sums.plan, lowering.images)
         # A transform's rounding can take a sum of positive terms below 0.
         rounds = recipe.result_type.kind != "i" and sums.plan.algorithm in ("fft", "winograd")
         self._may_dip = rounds and self._is_real and not _has_negative(weights)
@@ -82,7 +82,7 @@ class Scaling:
         values = np.broadcast_to(np.ma.getdata(data), result.shape)
         hidden = np.broadcast_to(np.ma.getmask(data), result.shape)
         with np.errstate(all="ignore"):
-            for box in boxes(result.shape, shrunk(result.shape, _SCALED_AT_ONCE, [1] * result.ndim)):
+            for box in boxes(result.shape, _SCALED_AT_ONCE):
                 part = values[box] if type(data) is np.ndarray else np.where(hidden[box], 0, values[box])
                 np.multiply(part, kernel[box], out=result[box], dtype=self._type)
 

@@ -1,4 +1,4 @@
-//! Divides the memory that a cap leaves between the threads' scratch and the blocks.
+//! Divides the memory that a cap leaves between the threads' scratch and the slabs.
 
 use std::sync::Arc;
 
@@ -9,17 +9,17 @@ use crate::cli::memory::{self, STACK_BYTES};
 
 /// The stacks of the threads that read and write, and room for small allocations.
 const RESERVED_BYTES: usize = 2 * STACK_BYTES + (2 << 20);
-/// Three blocks are held at a time, and the cache of the files needs as much again.
-const BLOCKS_IN_THE_REST: usize = 6;
+/// Three slabs are held at a time, and the cache of the files needs as much again.
+const SLABS_IN_THE_REST: usize = 6;
 
 #[derive(Clone, Copy)]
 pub struct Budget {
     /// The threads of this process that may compute.
     pub threads: usize,
-    /// What a run allocates beside its blocks.
+    /// What a run allocates beside its slabs.
     pub other_bytes: usize,
-    /// The most for the input and the output of one block.
-    pub block_bytes: usize,
+    /// The most for the input and the output of one slab.
+    pub slab_bytes: usize,
 }
 
 impl Budget {
@@ -32,7 +32,7 @@ impl Budget {
         // Fewer threads give the same bits, so they are better than a refusal.
         let threads = (available.saturating_sub(RESERVED_BYTES) / 2 / scratch_each).clamp(1, all_threads);
         let other_bytes = RESERVED_BYTES + threads * scratch_each;
-        Budget { threads, other_bytes, block_bytes: available.saturating_sub(other_bytes) / BLOCKS_IN_THE_REST }
+        Budget { threads, other_bytes, slab_bytes: available.saturating_sub(other_bytes) / SLABS_IN_THE_REST }
     }
 
     /// A workspace whose runs keep to the budget's threads.

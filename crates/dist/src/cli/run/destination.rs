@@ -5,11 +5,10 @@ use std::io::{self, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf, is_separator};
 
 use anyhow::{Context, Result, ensure};
-use bytemuck::Pod;
 use indicatif::HumanBytes;
 
 use super::draft::Draft;
-use crate::blocks::Excerpt;
+use crate::excerpts::Excerpt;
 use crate::room;
 
 /// The system is asked to start writing to the disk after every so many bytes.
@@ -50,6 +49,7 @@ impl Destination {
     }
 
     /// The path of a shared draft. It is relative if the output's is, since hosts may mount a folder in different places.
+    #[cfg(feature = "mpi")]
     pub fn draft_path(&self) -> Option<PathBuf> {
         Some(self.target.with_file_name(self.draft.name()?.file_name()?))
     }
@@ -91,12 +91,12 @@ impl Writer {
         Writer { file, header_bytes, unflushed_bytes: 0, complaint: complaint(target) }
     }
 
-    pub fn write<T: Pod>(&mut self, excerpt: &Excerpt, values: &[T]) -> Result<()> {
+    pub fn write(&mut self, excerpt: &Excerpt, element_bytes: usize, values: &[u8]) -> Result<()> {
         let written = excerpt.stretches().try_for_each(|at| {
-            self.file.seek(SeekFrom::Start((self.header_bytes + at.in_tensor.start * size_of::<T>()) as u64))?;
-            self.file.write_all(bytemuck::cast_slice(&values[at.in_excerpt]))
+            self.file.seek(SeekFrom::Start((self.header_bytes + at.in_tensor.start * element_bytes) as u64))?;
+            self.file.write_all(&values[at.in_excerpt.start * element_bytes..at.in_excerpt.end * element_bytes])
         });
-        self.unflushed_bytes += excerpt.len() * size_of::<T>();
+        self.unflushed_bytes += excerpt.len() * element_bytes;
         if self.unflushed_bytes >= FLUSH_BYTES {
             self.start_flush();
         }

@@ -27,6 +27,7 @@ impl Draft {
         Ok(Draft { file, _sweeper: Sweeper::start(&name), name: Some(name) })
     }
 
+    #[cfg(feature = "mpi")]
     pub fn name(&self) -> Option<&Path> {
         self.name.as_deref()
     }

@@ -13,14 +13,33 @@ const MOST_BRACKETS: usize = 3;
 
 /// An element type as NumPy knows it.
 pub trait Stored: Element {
-    /// The letter in its description.
-    const KIND: char;
+    const TYPE: ElementType;
+}
+
+#[derive(Clone, Copy)]
+pub struct ElementType {
+    /// The letter in NumPy's description of the type.
+    kind: char,
+    pub bytes: usize,
+}
+
+impl ElementType {
+    /// NumPy's name of the type.
+    pub fn name(self) -> String {
+        let kind = match self.kind {
+            'f' => "float",
+            'i' => "int",
+            'u' => "uint",
+            _ => "void",
+        };
+        format!("{kind}{}", 8 * self.bytes)
+    }
 }
 
 macro_rules! stored {
     ($($type:ty: $kind:literal),*) => {$(
         impl Stored for $type {
-            const KIND: char = $kind;
+            const TYPE: ElementType = ElementType { kind: $kind, bytes: size_of::<$type>() };
         }
     )*};
 }
@@ -28,16 +47,18 @@ macro_rules! stored {
 stored!(f32: 'f', f64: 'f', f16: 'f', bf16: 'V', u8: 'u', i8: 'i', i32: 'i');
 
 /// All that stands before the elements of an array in C order.
-pub fn of_array<T: Stored>(shape: &[usize]) -> Vec<u8> {
+pub fn of_array(element: ElementType, shape: &[usize]) -> Vec<u8> {
     const VERSION: [u8; 2] = [1, 0];
-    let order = match size_of::<T>() {
+    let order = match element.bytes {
         1 => '|',
         _ if cfg!(target_endian = "big") => '>',
         _ => '<',
     };
     let sizes: String = shape.iter().map(|size| format!("{size}, ")).collect();
-    let text =
-        format!("{{'descr': '{order}{}{}', 'fortran_order': False, 'shape': ({sizes}), }}", T::KIND, size_of::<T>());
+    let text = format!(
+        "{{'descr': '{order}{}{}', 'fortran_order': False, 'shape': ({sizes}), }}",
+        element.kind, element.bytes
+    );
     // The elements start on a multiple of 64 bytes.
     let before = MAGIC.len() + VERSION.len() + size_of::<u16>();
     let width = (before + text.len() + 1).next_multiple_of(64) - before - 1;

@@ -14,6 +14,7 @@ mod npy;
 #[cfg(feature = "mpi")]
 mod own_part;
 mod shapes;
+#[cfg(feature = "mpi")]
 mod shared_files;
 mod stream;
 
@@ -22,7 +23,6 @@ use conv_gemm::{Byte, Conv, Quantization, f16};
 
 use super::{Command, Engine, SharedFlags};
 use crate::aligned::Aligned;
-use crate::blocks::Block;
 use crate::shape::elements;
 pub use budget::Budget;
 use destination::Destination;
@@ -31,6 +31,7 @@ use flags::{PerChannel, Precision, UnmetNeed};
 pub use header::Stored;
 use npy::Array;
 use shapes::Shapes;
+#[cfg(feature = "mpi")]
 pub use shared_files::SharedFiles;
 use stream::{Sources, Stream};
 
@@ -140,29 +141,32 @@ impl Task<'_> {
         let residual = self.flags.residual.as_ref().map(|path| Array::open("--residual", path)).transpose()?;
         if let Some(residual @ Array { label, shape: found, .. }) = &residual {
             ensure!(*found == shape, "{label} has shape {found:?}; expected the output's, {shape:?}");
-            residual.check_residual::<Y>()?;
+            residual.check_residual(Y::TYPE)?;
         }
-        let header = header::of_array::<Y>(&shape);
+        let header = header::of_array(Y::TYPE, &shape);
         let writer = self.destination.begin(header.len(), elements(&[batch, plan.output_len(), size_of::<Y>()]))?;
         let sources = Sources { input: self.input, residual };
         let depth = elements(&self.shapes.weight[1..]);
-        match job.run_on_shared_files.filter(|_| self.flags.shared_files) {
-            Some(run) => run(&SharedFiles::new(&sources, &self.destination, header.len(), batch, depth)?)?,
-            None => {
-                let mut sources = sources.seekable(self.destination.folder())?;
-                let budget = self.engine.budget(&plan);
-                let whole = [Block::whole(&plan, 0..batch)];
-                let blocks = cutting::cut(&plan, &whole, &self.engine.threads(), depth, budget.block_bytes)?;
-                let stream =
-                    Stream { plan: &plan, blocks, budget, sources: &mut sources, writer, shows_progress: true };
-                stream.run(
-                    |len| self.engine.tensor(len),
-                    |len| self.engine.tensor(len),
-                    |operands| (job.run)(operands).map(drop),
-                )?;
-                sources.arrays().filter(|array| array.has_overflowed).for_each(Array::note_overflow);
-            }
+        #[cfg(feature = "mpi")]
+        if let Some(run) = job.run_on_shared_files.filter(|_| self.flags.shared_files) {
+            run(&SharedFiles::new(&sources, &self.destination, header.len(), batch, depth)?)?;
+            return self.destination.commit(&header);
         }
+        let mut sources = sources.seekable(self.destination.folder())?;
+        let budget = self.engine.budget(&plan);
+        let whole = [plan.whole_images(0..batch)];
+        let stream = Stream {
+            slabs: cutting::cut(&plan, &whole, &self.engine.threads(), depth, budget.slab_bytes)?,
+            input_type: X::TYPE,
+            output_type: Y::TYPE,
+            weight_bytes: plan.weight_bytes(),
+            budget,
+            sources: &mut sources,
+            writer,
+            shows_progress: true,
+        };
+        stream.run(&|bytes| self.engine.tensor(bytes), &mut |operands| (job.run)(operands.cast()).map(drop))?;
+        sources.arrays().filter(|array| array.has_overflowed).for_each(Array::note_overflow);
         self.destination.commit(&header)
     }
 }

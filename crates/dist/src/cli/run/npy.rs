@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Cursor, Read, Seek, SeekFrom};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use bytemuck::Pod;
@@ -10,10 +10,10 @@ use conv_gemm::f16;
 use npyz::{DType, Endianness, Order, TypeChar};
 
 use super::flags::Precision;
-use super::header::{self, Stored};
+use super::header::{self, ElementType, Stored};
 use crate::aligned::Aligned;
-use crate::blocks::Excerpt;
 use crate::cli::tell;
+use crate::excerpts::Excerpt;
 use crate::shape::elements;
 
 /// The elements that are converted at a time.
@@ -26,7 +26,8 @@ impl<T: Read + Seek + Send> Bytes for T {}
 
 /// A file whose header has been read.
 pub struct Array {
-    pub path: PathBuf,
+    #[cfg(feature = "mpi")]
+    pub path: std::path::PathBuf,
     /// The flag and the path, for messages.
     pub label: String,
     pub shape: Vec<usize>,
@@ -67,6 +68,7 @@ impl Array {
         }
         let foreign = if cfg!(target_endian = "big") { Endianness::Little } else { Endianness::Big };
         Ok(Self {
+            #[cfg(feature = "mpi")]
             path: path.to_owned(),
             label,
             shape,
@@ -140,15 +142,15 @@ impl Array {
     }
 
     /// A residual has the output's type. The two wide floats pass for each other.
-    pub fn check_residual<T: Stored>(&self) -> Result<()> {
-        let expected = name_of::<T>();
+    pub fn check_residual(&self, output: ElementType) -> Result<()> {
+        let expected = output.name();
         let both_wide = [&expected, &self.dtype].iter().all(|name| matches!(name.as_str(), "float32" | "float64"));
         if self.dtype == expected || both_wide { Ok(()) } else { self.wrong_type(&expected) }
     }
 
     /// All the elements, as [`read`](Self::read) gives them.
     pub fn values<T: Stored>(self) -> Result<Aligned<T>> {
-        self.whole(|array, values| array.read_values(0, values))
+        self.whole(|array, values| array.read_values(0, T::TYPE, bytemuck::cast_slice_mut(values)))
     }
 
     /// Makes any part of the array readable. A pipe is emptied into a file without a name in `folder`.
@@ -168,10 +170,13 @@ impl Array {
         Ok(Array { bytes: Box::new(copy), start: 0, ..self })
     }
 
-    /// Reads an excerpt. The elements must have type `T`, unless that is f32 or f64, to which any number is converted.
+    /// Reads an excerpt. The elements must have the `wanted` type, unless that is f32 or f64, to which any number is converted.
     /// A no-data value past the range of f32 becomes infinite.
-    pub fn read<T: Stored>(&mut self, excerpt: &Excerpt, to: &mut [T]) -> Result<()> {
-        let read = excerpt.stretches().try_for_each(|at| self.read_values(at.in_tensor.start, &mut to[at.in_excerpt]));
+    pub fn read(&mut self, excerpt: &Excerpt, wanted: ElementType, to: &mut [u8]) -> Result<()> {
+        let read = excerpt.stretches().try_for_each(|at| {
+            let bytes = at.in_excerpt.start * wanted.bytes..at.in_excerpt.end * wanted.bytes;
+            self.read_values(at.in_tensor.start, wanted, &mut to[bytes])
+        });
         read.with_context(|| format!("cannot read {}", self.label))
     }
 
@@ -212,8 +217,8 @@ impl Array {
         Ok(())
     }
 
-    fn read_values<T: Stored>(&mut self, first: usize, to: &mut [T]) -> Result<()> {
-        let expected = name_of::<T>();
+    fn read_values(&mut self, first: usize, wanted: ElementType, to: &mut [u8]) -> Result<()> {
+        let expected = wanted.name();
         if self.dtype == expected {
             return Ok(self.read_raw(first, to)?);
         }
@@ -259,7 +264,7 @@ impl Array {
     ) -> Result<()> {
         let mut stored = vec![S::zeroed(); CHUNK.min(to.len())];
         for (index, to) in to.chunks_mut(CHUNK).enumerate() {
-            self.read_raw(first + index * CHUNK, &mut stored[..to.len()])?;
+            self.read_raw(first + index * CHUNK, bytemuck::cast_slice_mut(&mut stored[..to.len()]))?;
             for (to, &value) in to.iter_mut().zip(&stored) {
                 *to = convert(value)?;
             }
@@ -268,18 +273,27 @@ impl Array {
     }
 
     /// Reads elements as they are stored. It seeks only if it must, so a pipe can be read from start to end.
-    fn read_raw<S: Pod>(&mut self, first: usize, to: &mut [S]) -> io::Result<()> {
+    fn read_raw(&mut self, first: usize, to: &mut [u8]) -> io::Result<()> {
         if first != self.next {
-            self.bytes.seek(SeekFrom::Start(self.start + (first * size_of::<S>()) as u64))?;
+            self.bytes.seek(SeekFrom::Start(self.start + (first * self.element_bytes) as u64))?;
         }
-        self.next = first + to.len();
-        let bytes: &mut [u8] = bytemuck::cast_slice_mut(to);
-        self.bytes.read_exact(bytes).map_err(header::name_early_end)?;
-        if self.is_swapped {
-            bytes.chunks_exact_mut(size_of::<S>()).for_each(<[u8]>::reverse);
+        self.next = first + to.len() / self.element_bytes;
+        self.bytes.read_exact(to).map_err(header::name_early_end)?;
+        // A loop for each size is many times as fast as one for all.
+        match self.element_bytes {
+            _ if !self.is_swapped => {}
+            2 => reverse_each::<2>(to),
+            4 => reverse_each::<4>(to),
+            8 => reverse_each::<8>(to),
+            _ => {}
         }
         Ok(())
     }
+}
+
+/// Reverses the bytes of each element.
+fn reverse_each<const BYTES: usize>(elements: &mut [u8]) {
+    elements.as_chunks_mut::<BYTES>().0.iter_mut().for_each(|element| element.reverse());
 }
 
 fn overflows_f32(value: f64) -> bool {
@@ -307,14 +321,4 @@ fn dtype_name(dtype: &DType) -> String {
         _ => return plain.to_string(),
     };
     format!("{kind}{}", plain.size_field() * 8)
-}
-
-fn name_of<T: Stored>() -> String {
-    let kind = match T::KIND {
-        'f' => "float",
-        'i' => "int",
-        'u' => "uint",
-        _ => "void",
-    };
-    format!("{kind}{}", 8 * size_of::<T>())
 }

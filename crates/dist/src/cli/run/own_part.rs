@@ -9,16 +9,16 @@ use std::io::{self, Read, Seek, SeekFrom};
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use conv_gemm::{Element, Plan};
+use conv_gemm::Plan;
 
 use super::destination::Writer;
 use super::npy::Array;
 use super::shared_files::SharedFiles;
 use super::stream::{Sources, Stream};
 use super::{Budget, Stored, cutting};
+use crate::Cluster;
 use crate::aligned::Aligned;
-use crate::cli::engine::{Operands, Tensor};
-use crate::{Cluster, blocks};
+use crate::cli::engine::Tensor;
 
 /// The number of samples by which the ranks recognise a file.
 const SAMPLES: u64 = 16;
@@ -29,17 +29,24 @@ impl SharedFiles {
     pub fn convolve<X: Stored, Y: Stored>(&self, cluster: &Cluster, plan: &Plan<X, Y>) -> Result<()> {
         let (sources, writer) = agree(cluster, self.open())?;
         sources.arrays().try_for_each(|array| check_same(cluster, array))?;
-        let share = blocks::share(plan, self.batch, cluster.rank(), cluster.ranks());
+        let share = crate::share(plan, self.batch, cluster.rank(), cluster.ranks());
         let shows_progress = cluster.is_root();
         let host_ranks = cluster.host_ranks();
         let sources = cluster.install(|| {
             let mut sources = sources.seekable(Path::new("."))?;
             let budget = Budget::new(plan, host_ranks);
-            let blocks = cutting::cut(plan, &share, &[budget.threads], self.depth, budget.block_bytes)?;
             let mut workspace = budget.workspace();
-            let compute = |operands: Operands<X, Y>| operands.run_on(plan, &mut workspace).map_err(Into::into);
-            Stream { plan, blocks, budget, sources: &mut sources, writer, shows_progress }
-                .run(zeros, zeros, compute)?;
+            let stream = Stream {
+                slabs: cutting::cut(plan, &share, &[budget.threads], self.depth, budget.slab_bytes)?,
+                input_type: X::TYPE,
+                output_type: Y::TYPE,
+                weight_bytes: plan.weight_bytes(),
+                budget,
+                sources: &mut sources,
+                writer,
+                shows_progress,
+            };
+            stream.run(&zeros, &mut |operands| Ok(operands.cast().run_on(plan, &mut workspace)?))?;
             Ok(sources)
         });
         for array in agree(cluster, sources)?.arrays() {
@@ -63,8 +70,8 @@ impl SharedFiles {
     }
 }
 
-fn zeros<T: Element>(len: usize) -> Result<Tensor<T>> {
-    Ok(Box::new(Aligned::filled(len, T::zeroed())?))
+fn zeros(bytes: usize) -> Result<Tensor<u8>> {
+    Ok(Box::new(Aligned::filled(bytes, 0)?))
 }
 
 /// A failure with a file has the same exit status on whichever rank it happens.

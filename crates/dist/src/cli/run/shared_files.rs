@@ -8,9 +8,7 @@ use super::destination::Destination;
 use super::stream::Sources;
 
 /// All that a rank needs besides the plan. Paths need not be UTF-8, and so travel as strings of the system.
-#[derive(Clone)]
-#[cfg_attr(feature = "mpi", derive(serde::Serialize, serde::Deserialize))]
-#[cfg_attr(not(feature = "mpi"), allow(dead_code))]
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub struct SharedFiles {
     pub(super) input: OsString,
     pub(super) residual: Option<OsString>,

@@ -1,4 +1,4 @@
-//! Takes blocks from the files, through the work, to the output.
+//! Takes slabs from the files, through the work, to the output.
 //!
 //! ```text
 //! a reader's thread  ->  the calling thread computes  ->  a writer's thread
@@ -10,21 +10,20 @@ use std::sync::mpsc::channel;
 use std::thread::Builder;
 
 use anyhow::{Context, Result};
-use conv_gemm::Plan;
 use indicatif::HumanBytes;
 
 use super::budget::Budget;
 use super::destination::Writer;
-use super::header::Stored;
+use super::header::ElementType;
 use super::npy::Array;
-use crate::blocks::{Block, Cutout};
 use crate::cli::engine::{Operands, Tensor};
 use crate::cli::memory::{STACK_BYTES, ensure_room};
 use crate::cli::progress::Progress;
+use crate::excerpts::Cutout;
 
 const SLOTS: usize = 3;
 
-/// The files that are read in blocks.
+/// The files that are read in slabs.
 pub struct Sources {
     pub input: Array,
     pub residual: Option<Array>,
@@ -41,82 +40,84 @@ impl Sources {
     }
 }
 
-pub struct Stream<'a, X, Y> {
-    pub plan: &'a Plan<X, Y>,
-    pub blocks: Vec<Block>,
+/// The work on some slabs. It sees their elements only as bytes, so that it is compiled once for all types.
+pub struct Stream<'a> {
+    pub slabs: Vec<Cutout>,
+    pub input_type: ElementType,
+    pub output_type: ElementType,
+    /// The size of the packed weights, for the message of a refusal.
+    pub weight_bytes: usize,
     pub budget: Budget,
     pub sources: &'a mut Sources,
     pub writer: Writer,
     pub shows_progress: bool,
 }
 
-/// The memory of one block. A residual is read into the output.
-struct Slot<'a, X, Y> {
-    input: &'a mut [X],
-    output: &'a mut [Y],
+/// The memory of one slab. A residual is read into the output.
+struct Slot<'a> {
+    input: &'a mut [u8],
+    output: &'a mut [u8],
 }
 
-impl<X: Stored, Y: Stored> Stream<'_, X, Y> {
-    /// The first two functions allocate the inputs and the outputs of the slots.
+impl Stream<'_> {
+    /// Takes all slabs through `compute`. `allocate` gives the slots their memory, which must start on a cache line.
     pub fn run(
         self,
-        new_input: impl Fn(usize) -> Result<Tensor<X>>,
-        new_output: impl Fn(usize) -> Result<Tensor<Y>>,
-        mut compute: impl FnMut(Operands<X, Y>) -> Result<()>,
+        allocate: &dyn Fn(usize) -> Result<Tensor<u8>>,
+        compute: &mut dyn FnMut(Operands<u8, u8>) -> Result<()>,
     ) -> Result<()> {
-        let Stream { plan, blocks, budget, sources, mut writer, shows_progress } = self;
-        let mut input_len = 0;
-        let mut output_len = 0;
-        for block in &blocks {
-            let cutout = Cutout::new(plan, block)?;
-            input_len = cutout.input.len().max(input_len);
-            output_len = cutout.output.len().max(output_len);
-        }
-        let slots = SLOTS.min(blocks.len());
+        let Stream { slabs, input_type, output_type, weight_bytes, budget, sources, mut writer, shows_progress } = self;
+        let input_bytes = |slab: &Cutout| slab.input.len() * input_type.bytes;
+        let output_bytes = |slab: &Cutout| slab.output.len() * output_type.bytes;
+        let largest_input = slabs.iter().map(input_bytes).max().unwrap_or(0);
+        let largest_output = slabs.iter().map(output_bytes).max().unwrap_or(0);
+        let slots = SLOTS.min(slabs.len());
         ensure_room(
-            format_args!(
-                "the slabs and the scratch, beside {} of packed weights,",
-                HumanBytes(plan.weight_bytes() as u64)
-            ),
-            &[slots * input_len * size_of::<X>(), slots * output_len * size_of::<Y>(), budget.other_bytes],
+            format_args!("the slabs and the scratch, beside {} of packed weights,", HumanBytes(weight_bytes as u64)),
+            &[slots * largest_input, slots * largest_output, budget.other_bytes],
         )?;
-        let allocate = |_| Ok((new_input(input_len)?, new_output(output_len)?));
-        let mut memory: Vec<_> = (0..slots).map(allocate).collect::<Result<_>>()?;
+        let mut memory = Vec::new();
+        for _ in 0..slots {
+            memory.push((allocate(largest_input)?, allocate(largest_output)?));
+        }
 
+        // Each stage meets the slabs in their order, so only the slots have to travel.
+        let slabs = &slabs;
         let (to_reader, empty) = channel();
         let (to_compute, filled) = channel();
-        let (to_writer, computed) = channel::<(Cutout<X, Y>, Slot<X, Y>)>();
+        let (to_writer, computed) = channel::<Slot>();
         for (input, output) in &mut memory {
             to_reader.send(Slot { input, output }).expect("the receiver is here");
         }
         let accumulates = sources.residual.is_some();
-        let progress = shows_progress.then(|| Progress::new(blocks.len(), "slabs"));
+        let progress = shows_progress.then(|| Progress::new(slabs.len(), "slabs"));
         // A stage that fails drops its ends of the channels, and that stops the other two.
         let read = move || {
-            for (block, slot) in blocks.into_iter().zip(empty) {
-                let cutout = Cutout::new(plan, &block)?;
-                sources.input.read(&cutout.input, slot.input)?;
-                sources.residual.iter_mut().try_for_each(|residual| residual.read(&cutout.output, slot.output))?;
-                if to_compute.send((block, cutout, slot)).is_err() {
+            for (slab, slot) in slabs.iter().zip(empty) {
+                sources.input.read(&slab.input, input_type, slot.input)?;
+                if let Some(residual) = &mut sources.residual {
+                    residual.read(&slab.output, output_type, slot.output)?;
+                }
+                if to_compute.send(slot).is_err() {
                     break;
                 }
             }
             anyhow::Ok(())
         };
         let write = move || {
-            for (cutout, slot) in computed {
-                writer.write(&cutout.output, slot.output)?;
+            for (slab, slot) in slabs.iter().zip(computed) {
+                writer.write(&slab.output, output_type.bytes, slot.output)?;
                 let _ = to_reader.send(slot);
             }
             anyhow::Ok(writer)
         };
         let work = move || {
-            for (block, cutout, slot) in filled {
-                let region = (!block.is_whole(plan)).then_some(&block.outputs[..]);
-                let input = &slot.input[..cutout.input.len()];
-                compute(Operands { region, input, output: &mut slot.output[..cutout.output.len()], accumulates })?;
+            for (slab, slot) in slabs.iter().zip(filled) {
+                let input = &slot.input[..input_bytes(slab)];
+                let output = &mut slot.output[..output_bytes(slab)];
+                compute(Operands { region: slab.region.as_deref(), input, output, accumulates })?;
                 progress.iter().for_each(|progress| progress.advance(1));
-                if to_writer.send((cutout, slot)).is_err() {
+                if to_writer.send(slot).is_err() {
                     break;
                 }
             }

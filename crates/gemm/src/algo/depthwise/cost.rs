@@ -1,10 +1,9 @@
 //! The work of the sliding tiles.
 
-use conv_pack::cpu::Counts;
-
 use super::pack::{NARROW, groups};
 use super::run::in_place;
 use crate::algo::counting::{copies, multiplies, taps_inside};
+use crate::algo::counts::Counts;
 use crate::kernel::depthwise::{BAND, Lanes, PERMUTED, PIXELS, Slide, takes_pairs};
 use crate::kernel::word::Word;
 use crate::layer::problem::Problem;

@@ -177,7 +177,8 @@ impl Runner for Depthwise {
     }
 
     fn split(&self, batch: usize, threads: usize) -> Split {
-        let (problem, width) = (&self.problem, self.slider.lanes().columns);
+        let problem = &self.problem;
+        let width = self.slider.lanes().columns;
         let columns = Columns { groups: 1, count: problem.groups * problem.filters, width, panels: self.vectors };
         // Threads take cache lines from each other if they share a pixel's channels, or a plane's pixels.
         let columns_per_row = if problem.layout == Layout::Nhwc { 20 } else { 2 };

@@ -10,15 +10,16 @@ use conv_pack::cpu::Real;
 use conv_pack::{Result, Tensor};
 
 use super::exact::widened;
-use super::pack::{FftWeights, Spectra};
+use super::pack::FftWeights;
 use super::pass::Pass;
 use super::subjects::{OpenTile, Subjects};
-use super::tiles::{InLanes, MAX_SHARED_TILES, Tiles};
+use super::tiles::{MAX_SHARED_TILES, Tiles};
+use super::variant::Variant;
 use super::wide::Wide;
 use crate::algo::accuracy::Summing;
 use crate::algo::guard::{Guard, WINDOW_BYTES};
 use crate::exec::division::Scope;
-use crate::exec::split::{Columns, Split};
+use crate::exec::split::Split;
 use crate::exec::tiling::Tiling;
 use crate::layer::check::Part;
 use crate::layer::problem::Problem;
@@ -57,7 +58,7 @@ impl<T: Real> OverlapSave<T> {
         Ok(OverlapSave { problem: part.problem, weights: FftWeights::of(part, &tiles)?, tiles, summing, guard, wide })
     }
 
-    /// The same weights and tiles on a cropped problem.
+    /// A runner for a cropped problem, which keeps these weights and tiles.
     pub fn with_problem(&self, problem: &Problem) -> Self {
         let tiling = Tiling::new(&problem.axes, self.tiles.tiling.sides());
         let tiles = Tiles { problem: widened(problem), tiling, ..self.tiles };
@@ -69,21 +70,13 @@ impl<T: Real> OverlapSave<T> {
     /// As few blocks as possible, of at most so many units.
     pub fn blocks(&self, batch: usize, units: usize) -> Split {
         let tiles = &self.tiles;
-        let Problem { groups, filters: count, .. } = tiles.problem;
-        let columns = match (&self.weights.spectra, tiles.in_lanes) {
-            (Spectra::Matrices(matrices), _) => {
-                Columns { groups, count, width: matrices.width(), panels: 256 / matrices.width() }
-            }
-            (_, InLanes::Groups) => Columns { groups: 1, count: groups, width: tiles.width, panels: 1 },
-            (_, InLanes::Phases) => Columns { groups, count, width: 1, panels: tiles.output_words / tiles.width },
-            _ => Columns { groups, count, width: 4, panels: 4 },
-        };
-        Split::of_tiles(batch, tiles.tiling, units * tiles.unit_tiles(), tiles.unit_tiles(), columns)
+        let columns = tiles.in_lanes.columns(tiles);
+        Split::of_tiles(batch, tiles.tiling, units * tiles.filling.unit_tiles, tiles.filling.unit_tiles, columns)
     }
 
     /// The memory that plain sums need for their windows.
     pub fn window_bytes(&self) -> usize {
-        if self.guard.is_some() && self.tiles.in_lanes == InLanes::Channels { WINDOW_BYTES } else { 0 }
+        if self.guard.is_some() && self.tiles.filling.has_matrices { WINDOW_BYTES } else { 0 }
     }
 
     pub fn run_block(
@@ -131,7 +124,7 @@ fn run_further<T: Real>(
     subjects: &mut Subjects<'_>,
     workers: &mut impl Workers,
 ) {
-    let most = workers.most_units(pass.tiles) * pass.tiles.unit_tiles();
+    let most = workers.most_units(pass.tiles) * pass.tiles.filling.unit_tiles;
     let mut block = [list[0]; MAX_SHARED_TILES];
     let mut count = 0;
     for tile in list {

@@ -1,15 +1,14 @@
 //! The work of the FFTs and their products.
 
-use conv_pack::Layout;
-use conv_pack::cpu::{Counts, LINE};
-
 use super::sizes::Grid;
-use super::tiles::{InLanes, Tiles};
-use crate::algo::counting::{
-    IN_A_PLANE, LONE_STORE_MOVES, ProductRow, TILE_STEPS, copies, far_share, pixel_pitch, pixels_read, vectors,
-    weight_reads,
-};
+use super::tiles::{Filling, InLanes, Tiles};
+use super::variant::Variant;
+use super::work::{COMPLEX, Frequencies, LeastWork, Traffic, Work};
+use crate::algo::counting::{ProductRow, TILE_STEPS, far_share, pixels_read, vectors, weight_reads};
+use crate::algo::counts::Counts;
 use crate::algo::guard::PassCosts;
+use crate::algo::prices::prices;
+use crate::exec::tiling::Along;
 use crate::kernel::fft::radices;
 use crate::kernel::word::Word;
 use crate::layer::problem::Problem;
@@ -18,17 +17,6 @@ use crate::layer::problem::Problem;
 const PASS_LEVELS: f64 = 2.0;
 /// Of a transform of this size, half has left the first-level cache by its next pass.
 const NEAR_BYTES: f64 = 64e3;
-/// Mixing one lane into a vector takes as long as this many multiplications, since its loads are not aligned. Each
-/// vector takes some more, whatever its width.
-const MIXING_STEPS: f64 = 5.0;
-const MIXED_VECTOR_STEPS: f64 = 28.0;
-/// Of a block's lines of this size, half have been pushed out of the last cache by the time they are read.
-const DISTANT_BLOCK_BYTES: f64 = 12e6;
-/// Fetching one byte of those lines takes as long as moving this many elements, at any width of the vectors.
-const DISTANT_MOVES: f64 = 0.75;
-/// In an image of this size, half of a tile's lines wait for memory, each as long as starting this many takes.
-const DISTANT_IMAGE_BYTES: f64 = 6e6;
-const DISTANT_LINES: f64 = 2.5;
 /// Few tasks share out badly, however many threads there are: as if there were this many more.
 const IDLE_TASKS: f64 = 0.6;
 /// The fewest steps for a level of butterflies, which passes of radix 8 take.
@@ -44,10 +32,6 @@ const WASTED_PIXELS: f64 = 48.0;
 const BUNCH_WORDS: f64 = 4096.0;
 /// The words of the columns that one call transforms together: a third of a bunch, since each takes three in the cache.
 const COLUMN_CALL_WORDS: f64 = 1365.0;
-/// Up to this many channels of a pixel are copied one by one.
-const FEW_CHANNELS: usize = 4;
-/// The real numbers in a complex one.
-const COMPLEX: f64 = 2.0;
 
 /// The levels of radix-2 butterflies that the arithmetic of a pass is worth: about the logarithm of its radix.
 fn butterfly_levels(radix: usize) -> f64 {
@@ -83,138 +67,92 @@ impl Transform {
     }
 }
 
-/// The share of so many words that waits for memory, if it is a half at `half_bytes`.
-fn distant_share(problem: &Problem, words: usize, half_bytes: f64) -> f64 {
-    let bytes = problem.cpu.word_bytes as f64 * words as f64;
-    bytes * bytes / (bytes * bytes + half_bytes * half_bytes)
+/// What goes through the transforms of a unit, which makes `column_words` words of outputs in each pixel.
+fn traffic(tiles: &Tiles, column_words: usize, block_units: f64) -> Traffic {
+    let problem = &tiles.problem;
+    let Filling { width, input_words, output_words, .. } = tiles.filling;
+    let [deep, down, across] = tiles.tiling.along();
+    // Each task of a unit transforms all pieces of the input again.
+    let inputs = tiles.tiling.pieces() as f64 * column_words.div_ceil(output_words) as f64;
+    let filled = |along: &Along| (along.axis.input as f64 / along.side.points as f64).min(1.0);
+    let kept = |along: &Along| along.axis.output as f64 / (along.used() * along.side.points) as f64;
+    let filled_share = filled(deep) * filled(down);
+    let filled_points = tiles.tiling.used() as f64 * filled_share * COMPLEX * tiles.frequencies() as f64;
+    Traffic {
+        block_units,
+        input_bundles: inputs * input_words.div_ceil(width) as f64,
+        input_vectors: inputs * vectors(problem, input_words),
+        output_vectors: tiles.rounds().len() as f64 * vectors(problem, column_words),
+        filled_share,
+        kept_share: kept(deep) * kept(down),
+        reads: inputs * filled_points / pixels_read(problem),
+        is_gathered: across.step * across.axis.stride > 1,
+    }
 }
 
-/// Whether the pixels of a channel lie side by side, in a tensor with so many in a group.
-fn is_planar(problem: &Problem, channels: usize) -> bool {
-    pixel_pitch(problem, channels) == 1
-}
+/// The work of a unit that all variants have: its transforms, and the lines that it starts.
+fn transforms(tiles: &Tiles, column_words: usize, traffic: &Traffic) -> Counts {
+    let Traffic { block_units, input_bundles, input_vectors, output_vectors, filled_share, kept_share, .. } = *traffic;
+    let Filling { width, unit_tiles, .. } = tiles.filling;
+    let word_bytes = tiles.problem.cpu.word_bytes;
+    let [depth, height, _] = tiles.tiling.points();
+    let frequencies = tiles.frequencies() as f64;
+    let rounds = tiles.rounds().len() as f64;
+    let lines = tiles.lines() as f64;
 
-/// The moves that an image's outputs take if pixels lie in the lanes, but not side by side in the output.
-fn scattered_outputs(problem: &Problem) -> f64 {
-    let are_scattered = !is_planar(problem, problem.filters) || problem.placement[2].step > 1;
-    LONE_STORE_MOVES
-        * f64::from(are_scattered)
-        * problem.groups as f64
-        * (problem.filters * problem.output_pixels()) as f64
+    let is_signal = tiles.lines() == 1;
+    let line_points = tiles.line_frequencies() / if is_signal { tiles.column } else { 1 };
+    let line = Transform::new(&[line_points], word_bytes * tiles.line);
+    let column_points = if is_signal { [1, tiles.column] } else { [depth, height] };
+    let column = Transform::new(&column_points, 2 * word_bytes * tiles.column * width);
+    // Lines of padding are not transformed, nor are those without outputs transformed back.
+    let line_vectors = frequencies * (filled_share * input_vectors + kept_share * output_vectors);
+    let all_vectors = frequencies * (input_vectors + output_vectors);
+
+    let output_bundles = rounds * column_words.div_ceil(width) as f64;
+    let bunches = (lines * tiles.line as f64 / BUNCH_WORDS).clamp(depth as f64, lines);
+    let units_per_call = (COLUMN_CALL_WORDS / (tiles.column * width) as f64).clamp(1.0, block_units);
+    let column_calls = tiles.columns() as f64 * (column.passes + 1.0) / units_per_call;
+    let buffers = tiles.buffers(block_units as usize);
+    let far_shares: f64 = buffers.iter().map(|words| far_share((word_bytes * words) as f64)).sum();
+    Counts {
+        fft_calls: (input_bundles + output_bundles) * (bunches * (line.passes + 1.0) + column_calls),
+        far_vectors: COMPLEX * all_vectors * far_shares,
+        tile_runs: (input_bundles + output_bundles) * unit_tiles as f64,
+        lines_copied: input_bundles * filled_share * lines * unit_tiles as f64,
+        lines_finished: output_bundles / rounds * bunches * unit_tiles as f64,
+        ..line.per_vector.times(line_vectors) + column.per_vector.times(all_vectors)
+    }
 }
 
 pub fn counts(tiles: &Tiles, batch: usize) -> Counts {
-    let problem @ Problem { groups, channels, filters, .. } = &tiles.problem;
-    let [deep, down, across] = tiles.tiling.along();
-    let [depth, height, _] = tiles.tiling.points();
-    let frequencies = tiles.frequencies() as f64;
-    let pieces = tiles.tiling.pieces() as f64;
-    let rounds = tiles.rounds().len() as f64;
-    let lines = tiles.lines() as f64;
-    let count = batch as f64 * tiles.tiling.used() as f64;
-    let units = (count / tiles.unit_tiles() as f64).ceil();
-    let block = units.min(tiles.block_units as f64);
+    let Problem { groups, filters, .. } = tiles.problem;
+    let Filling { width, channel_words, unit_tiles, has_groups, .. } = tiles.filling;
+    let units = (batch as f64 * tiles.tiling.used() as f64 / unit_tiles as f64).ceil();
+    let block_units = units.min(tiles.block_units as f64);
     // A unit does its work once for each *set*: a group, or a bundle of groups.
-    let has_groups_in_lanes = tiles.in_lanes == InLanes::Groups;
-    let sets = if has_groups_in_lanes { groups.div_ceil(tiles.width) } else { *groups };
-    let column_words = if has_groups_in_lanes { tiles.width } else { filters * tiles.filter_words() };
-    let inputs = pieces * column_words.div_ceil(tiles.output_words) as f64;
-    let input_vectors = inputs * vectors(problem, tiles.input_words);
-    let output_vectors = rounds * vectors(problem, column_words);
-    let input_bundles = inputs * tiles.input_words.div_ceil(tiles.width) as f64;
-    let output_bundles = rounds * column_words.div_ceil(tiles.width) as f64;
+    let sets = if has_groups { groups.div_ceil(width) } else { groups };
+    let column_words = if has_groups { width } else { filters * channel_words };
 
-    // Lines of padding are not transformed, nor are those without outputs transformed back.
-    let filled =
-        [deep, down].map(|along| (along.axis.input as f64 / along.side.points as f64).min(1.0)).iter().product::<f64>();
-    let kept = [deep, down]
-        .map(|along| along.axis.output as f64 / (along.used() * along.side.points) as f64)
-        .iter()
-        .product::<f64>();
-    let is_signal = tiles.lines() == 1;
-    let line_points = tiles.line_frequencies() / if is_signal { tiles.column } else { 1 };
-    let line = Transform::new(&[line_points], problem.cpu.word_bytes * tiles.line);
-    let column_points = if is_signal { [1, tiles.column] } else { [depth, height] };
-    let column = Transform::new(&column_points, 2 * problem.cpu.word_bytes * tiles.column * tiles.width);
-    let all_vectors = frequencies * (input_vectors + output_vectors);
-    let transforms = line.per_vector.times(frequencies * (filled * input_vectors + kept * output_vectors))
-        + column.per_vector.times(all_vectors);
-    let bunches = (lines * tiles.line as f64 / BUNCH_WORDS).clamp(depth as f64, lines);
-    let units_per_call = (COLUMN_CALL_WORDS / (tiles.column * tiles.width) as f64).clamp(1.0, block);
-    let column_calls = tiles.columns() as f64 * (column.passes + 1.0) / units_per_call;
-    let buffers = tiles.buffers(block as usize);
-    let far_shares: f64 = buffers.map(|words| far_share((problem.cpu.word_bytes * words) as f64)).iter().sum();
-    let mut unit = Counts {
-        fft_calls: (input_bundles + output_bundles) * (bunches * (line.passes + 1.0) + column_calls),
-        far_vectors: COMPLEX * all_vectors * far_shares,
-        tile_runs: (input_bundles + output_bundles) * tiles.unit_tiles() as f64,
-        lines_copied: input_bundles * filled * lines * tiles.unit_tiles() as f64,
-        lines_finished: output_bundles / rounds * bunches * tiles.unit_tiles() as f64,
-        ..transforms
-    };
+    let traffic = traffic(tiles, column_words, block_units);
+    let mut work = Work { of_unit: transforms(tiles, column_words, &traffic), of_image: Counts::default() };
+    tiles.in_lanes.add_work(tiles, &traffic, &mut work);
 
-    let reads = inputs * (tiles.tiling.used() as f64 * filled * COMPLEX * frequencies) / pixels_read(problem);
-    let gathered = across.step * across.axis.stride > 1;
-    let mut moves = Counts::default();
-    match tiles.in_lanes {
-        InLanes::Channels => {
-            let row = ProductRow {
-                word: Word::Float,
-                block_rows: COMPLEX * block,
-                words: COMPLEX * pieces * *channels as f64,
-                idle_steps: TILE_STEPS * rounds,
-                columns: *filters,
-            };
-            let products = row.counts(problem).times(COMPLEX * frequencies);
-            unit = unit + Counts { calls: rounds * frequencies / block, ..products };
-            // A bundle of few channels still takes a whole line of the cache.
-            let touched = input_vectors.max(input_bundles * vectors(problem, LINE / problem.cpu.word_bytes));
-            let [line_words, ..] = buffers;
-            let distant = distant_share(problem, line_words, DISTANT_BLOCK_BYTES);
-            let bytes = frequencies * (touched + output_vectors) * (problem.cpu.lanes * problem.cpu.word_bytes) as f64;
-            unit.elements_moved += DISTANT_MOVES * distant * bytes;
-            moves = copies(problem, reads, gathered);
-            if problem.layout == Layout::Nhwc && *channels <= FEW_CHANNELS {
-                moves.elements_moved += reads * pixels_read(problem) * (groups * channels) as f64;
-            }
-        }
-        InLanes::Groups => {
-            unit.lane_products = frequencies * input_vectors;
-            moves = copies(&Problem { groups: 1, channels: *groups, filters: *groups, ..*problem }, reads, gathered);
-        }
-        InLanes::Tiles | InLanes::Phases => {
-            let products = frequencies * pieces * (channels * filters) as f64 * vectors(problem, tiles.width);
-            let moved = COMPLEX * frequencies * (filled * input_vectors + kept * *filters as f64);
-            match tiles.mixes_lanes() {
-                true => unit.multiplies = products * (MIXING_STEPS * tiles.width as f64 + MIXED_VECTOR_STEPS),
-                false => unit.lane_products = products,
-            }
-            let waiting =
-                DISTANT_LINES * distant_share(problem, problem.input_pixels(), DISTANT_IMAGE_BYTES) * unit.lines_copied;
-            match tiles.in_lanes {
-                InLanes::Tiles => unit.lane_vectors = moved,
-                _ => unit.lines_copied *= IN_A_PLANE,
-            }
-            unit.lines_copied += waiting;
-            let singly = f64::from(!is_planar(problem, *channels) || gathered);
-            let inputs = singly * reads * pixels_read(problem) * *channels as f64;
-            moves.elements_moved = *groups as f64 * inputs + scattered_outputs(problem);
-        }
-    }
-    let all =
-        unit.times(sets as f64 * units) + weight_reads(tiles.weight_bytes(), units / block) + moves.times(batch as f64);
-    all.times(1.0 + IDLE_TASKS / (sets as f64 * units))
+    let tasks = sets as f64 * units;
+    let weights = weight_reads(tiles.weight_bytes(), units / block_units);
+    let all = work.of_unit.times(tasks) + weights + work.of_image.times(batch as f64);
+    all.times(1.0 + IDLE_TASKS / tasks)
 }
 
 /// What the guard weighs against plain sums.
 pub fn pass_costs(tiles: &Tiles, may_be_wide: bool) -> PassCosts {
     let problem = &tiles.problem;
-    let prices = problem.cpu.prices;
+    let prices = prices(problem.cpu);
     let subjects = MANY_IMAGES as f64 * tiles.tiling.used() as f64 * problem.groups as f64;
     let pass = counts(tiles, MANY_IMAGES).cycles(prices) / subjects;
     let terms = problem.taps() as f64 * problem.channels as f64;
     let filters = problem.filters as f64;
-    let has_filters_in_lanes = tiles.in_lanes == InLanes::Channels;
+    let has_filters_in_lanes = tiles.filling.has_matrices;
     let row = ProductRow {
         word: Word::Float,
         block_rows: f64::INFINITY,
@@ -240,24 +178,14 @@ pub fn pass_costs(tiles: &Tiles, may_be_wide: bool) -> PassCosts {
 pub fn least_counts(problem: &Problem, in_lanes: InLanes, grid: Grid, batch: usize) -> Counts {
     let Grid { points, pieces, tiles } = grid;
     let groups = problem.groups as f64;
-    let channels = problem.channels as f64;
-    let filters = problem.filters as f64;
-    let lanes = problem.cpu.lanes as f64;
-    let frequencies = groups * batch as f64 * tiles * points / COMPLEX;
-    let mut least = Counts::default();
-    let transformed = if in_lanes == InLanes::Channels {
-        least.multiplies = COMPLEX * COMPLEX * frequencies * pieces * channels * vectors(problem, problem.filters);
-        pieces * vectors(problem, problem.channels) + vectors(problem, problem.filters)
-    } else {
-        least.lane_products = frequencies * pieces * channels * filters / lanes;
-        (pieces * channels + filters) / lanes
-    };
-    if matches!(in_lanes, InLanes::Tiles | InLanes::Phases) {
-        least.elements_moved = batch as f64 * scattered_outputs(problem);
+    let images = batch as f64;
+    let frequencies = Frequencies { count: groups * images * tiles * points / COMPLEX, pieces, images };
+    let LeastWork { counts, transformed_vectors, pixels_in_a_point } = in_lanes.least_work(problem, frequencies);
+    let levels = ((points / COMPLEX / pixels_in_a_point) as u64).max(1).ilog2();
+    let weights = groups * points * pieces * problem.channels as f64 * problem.filters as f64;
+    Counts {
+        fft_steps: frequencies.count * transformed_vectors * STEPS_PER_LEVEL * f64::from(levels),
+        cold_bytes: problem.cpu.word_bytes as f64 * weights,
+        ..counts
     }
-    let phases = if in_lanes == InLanes::Phases { lanes } else { 1.0 };
-    let levels = ((points / COMPLEX / phases) as u64).max(1).ilog2();
-    least.fft_steps = frequencies * transformed * STEPS_PER_LEVEL * f64::from(levels);
-    least.cold_bytes = problem.cpu.word_bytes as f64 * groups * points * pieces * channels * filters;
-    least
 }

@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use bytemuck::Pod;
 use conv_pack::cpu::Real;
-use conv_pack::{Conversion, Rows, Span, Strides, Tensor};
+use conv_pack::{Rows, Span, Tensor};
 
-use super::tiles::{InLanes, Tiles};
+use super::tiles::Tiles;
 use crate::exec::input::COPY_FITS;
 
 /// The words that each lane has on its way between a plane and a vector.
@@ -70,120 +70,81 @@ fn widen_in_place(words: &mut [f32]) {
 
 /// Some positions of a span. Those far out in the padding stay there.
 #[inline]
-fn part_of(span: Span, indices: &Range<usize>) -> Span {
+pub fn part_of(span: Span, indices: &Range<usize>) -> Span {
     let first = span.first.saturating_add_unsigned(indices.start.saturating_mul(span.step));
     Span { first, count: indices.len(), ..span }
 }
 
-impl Tiles {
-    /// Makes `columns` rows of the `rows` rows of a matrix, where those lie `pitches` words apart.
-    fn transpose<T: Real>(&self, from: &[T], [rows, columns]: [usize; 2], to: &mut [T], pitches: [usize; 2]) {
-        let strides = Strides { image: 0, pixel: 1, channel: pitches[0] };
-        let conversion = if T::IS_DOUBLE { Conversion::F64 } else { Conversion::F32 };
-        let planes = Tensor::on(self.problem.cpu, bytemuck::cast_slice(from), conversion, strides, [1, 1, columns]);
-        let to = Rows { data: bytemuck::cast_slice_mut(to), pitch: size_of::<T>() * pitches[1] };
-        planes.copy_line(0, [0, 0], Span::all(columns), 0..rows, to).expect(COPY_FITS);
+/// The inputs that a unit reads for one bundle.
+pub struct Source<'a> {
+    pub tensor: &'a Tensor<'a>,
+    pub channels: Range<usize>,
+    /// The image of each tile.
+    pub images: &'a [usize],
+    /// The positions of each tile along each axis.
+    pub inputs: &'a [[Span; 3]],
+}
+
+/// Some lines of a bundle that are to be filled.
+pub struct Target<'a, T> {
+    pub lines: Lines,
+    pub words: &'a mut [T],
+    pub staging: &'a mut [T],
+}
+
+impl Source<'_> {
+    pub fn line_pixels(&self) -> usize {
+        self.inputs[0][2].count
     }
 
-    /// Copies some channels of what a unit reads for a piece. For a wide pass, the tensor's copies are still f32.
-    pub fn load<T: Real>(
-        &self,
-        (tensor, channels): (&Tensor<'_>, Range<usize>),
-        (image, inputs): (&[usize], &[[Span; 3]]),
-        Lines { z, ys }: Lines,
-        to: &mut [T],
-        staging: &mut [T],
-    ) {
-        let operand_bytes = tensor.conversion.operand_bytes();
-        let widen = |copied: &mut [T]| {
-            if operand_bytes < size_of::<T>() {
-                widen_in_place(bytemuck::cast_slice_mut(copied));
-            }
-        };
-        if self.in_lanes == InLanes::Phases {
-            let [planes, lines, pixels] = inputs[0];
-            for xs in self.stretches(pixels.count, pixels.count) {
-                let spans = [part_of(lines, &ys), part_of(pixels, &xs)];
-                let to = &mut to[self.pixel(xs.start)..];
-                let rows = Rows { data: bytemuck::cast_slice_mut(to), pitch: size_of::<T>() * self.line };
-                tensor
-                    .copy_plane([image[0], channels.start], part_of(planes, &(z..z)).first, spans, rows)
-                    .expect(COPY_FITS);
-                to.chunks_mut(self.line).take(ys.len()).for_each(|line| widen(&mut line[..xs.len()]));
-            }
-            return;
-        }
-        let longest = if self.in_lanes == InLanes::Tiles { STAGED_WORDS } else { usize::MAX / 2 };
-        for (y, line) in ys.zip(to.chunks_mut(self.line)) {
-            for xs in self.stretches(inputs[0][2].count, longest) {
-                let copy = |tile: usize, to: &mut [T], pitch: usize| {
-                    let [planes, lines, pixels] = inputs[tile];
-                    let span = part_of(pixels, &xs);
-                    let line = [part_of(planes, &(z..z)).first, part_of(lines, &(y..y)).first];
-                    let to = Rows { data: bytemuck::cast_slice_mut(to), pitch: operand_bytes * pitch };
-                    tensor.copy_line(image[tile], line, span, channels.clone(), to).expect(COPY_FITS);
-                };
-                let to = &mut line[self.pixel(xs.start)..];
-                if self.in_lanes != InLanes::Tiles {
-                    copy(0, to, self.width);
-                    continue;
-                }
-                for (tile, staged) in staging.chunks_mut(STAGE_PITCH).take(inputs.len()).enumerate() {
-                    copy(tile, staged, 1);
-                    widen(&mut staged[..xs.len()]);
-                }
-                self.transpose(staging, [self.width, xs.len()], to, [STAGE_PITCH, self.width]);
-            }
-        }
-    }
-
-    /// Hands `finish` the sums in some lines of a bundle, for each of the unit's first `count` tiles.
+    /// Copies the pixels `xs` of line `y` of plane `z` of a tile, so that they lie `pitch` operands apart.
     #[inline]
-    pub fn store<T: Real>(
-        &self,
-        from: &mut [T],
-        count: usize,
-        Lines { z, ys }: Lines,
-        staging: &mut [T],
-        mut finish: impl FnMut(TileSums<'_, T>),
-    ) {
-        let outputs = self.tiling.along()[2].side.outputs;
-        if self.in_lanes != InLanes::Tiles {
-            for xs in self.stretches(outputs, outputs) {
-                let words = &mut from[self.pixel(xs.start)..];
-                finish(TileSums {
-                    tile: 0,
-                    lines: Lines { z, ys: ys.clone() },
-                    xs,
-                    words,
-                    steps: [self.line, self.pixel_words],
-                });
-            }
-            return;
+    pub fn copy_line<T: Real>(&self, tile: usize, [z, y]: [usize; 2], xs: &Range<usize>, to: &mut [T], pitch: usize) {
+        let [planes, lines, pixels] = self.inputs[tile];
+        let line = [part_of(planes, &(z..z)).first, part_of(lines, &(y..y)).first];
+        let to = Rows { data: bytemuck::cast_slice_mut(to), pitch: self.tensor.conversion.operand_bytes() * pitch };
+        let copied = self.tensor.copy_line(self.images[tile], line, part_of(pixels, xs), self.channels.clone(), to);
+        copied.expect(COPY_FITS);
+    }
+
+    /// Turns what a copy has written into words. They differ in a wide pass, where the tensor's copies are still f32.
+    #[inline]
+    pub fn widen<T: Real>(&self, copied: &mut [T]) {
+        if self.tensor.conversion.operand_bytes() < size_of::<T>() {
+            widen_in_place(bytemuck::cast_slice_mut(copied));
         }
-        for xs in self.stretches(outputs, STAGED_WORDS) {
-            let together = STAGED_WORDS / xs.len();
-            for first in ys.clone().step_by(together) {
-                let own = first..ys.end.min(first + together);
-                for y in own.clone() {
-                    let from = &from[(y - ys.start) * self.line + self.pixel(xs.start)..];
-                    self.transpose(
-                        from,
-                        [xs.len(), self.width],
-                        &mut staging[(y - first) * xs.len()..],
-                        [self.width, STAGE_PITCH],
-                    );
-                }
-                for (tile, words) in staging.chunks_mut(STAGE_PITCH).take(count).enumerate() {
-                    finish(TileSums {
-                        tile,
-                        lines: Lines { z, ys: own.clone() },
-                        xs: xs.clone(),
-                        words,
-                        steps: [xs.len(), 1],
-                    });
-                }
+    }
+
+    /// Copies the lines of a single tile, with the channels of each pixel side by side.
+    pub fn copy_pixels<T: Real>(&self, tiles: &Tiles, target: Target<'_, T>) {
+        let Target { lines: Lines { z, ys }, words, .. } = target;
+        let pixels = self.line_pixels();
+        for (y, line) in ys.zip(words.chunks_mut(tiles.line)) {
+            for xs in tiles.stretches(pixels, pixels) {
+                self.copy_line(0, [z, y], &xs, &mut line[tiles.pixel(xs.start)..], tiles.filling.width);
             }
+        }
+    }
+}
+
+/// Some lines of a bundle that have been transformed back.
+pub struct Transformed<'a, T> {
+    pub lines: Lines,
+    pub words: &'a mut [T],
+    pub staging: &'a mut [T],
+    /// The tiles that the unit has.
+    pub tile_count: usize,
+}
+
+impl<T> Transformed<'_, T> {
+    /// Hands `finish` the sums of a single tile where they lie.
+    #[inline]
+    pub fn hand_over_in_place(self, tiles: &Tiles, mut finish: impl FnMut(TileSums<'_, T>)) {
+        let outputs = tiles.tiling.along()[2].side.outputs;
+        let steps = [tiles.line, tiles.filling.pixel_words];
+        for xs in tiles.stretches(outputs, outputs) {
+            let words = &mut self.words[tiles.pixel(xs.start)..];
+            finish(TileSums { tile: 0, lines: self.lines.clone(), xs, words, steps });
         }
     }
 }

@@ -4,13 +4,16 @@
 //! a time and so within the cache, come the transform down the column, a product for each frequency, and the inverse.
 //! Last, the lines that hold outputs are transformed back. Strides, and filters longer than a tile, come in
 //! [pieces](crate::exec::tiling), which are more channels. Integers go through it in f64, and come out [exact].
+//! What the lanes hold is up to a [variant].
 
 mod block;
+mod blocking;
 mod cost;
 mod exact;
 mod lines;
 mod outputs;
 mod pack;
+mod packer;
 mod pass;
 mod products;
 mod run;
@@ -19,18 +22,21 @@ mod sizes;
 mod subjects;
 mod tiles;
 mod transform;
+mod variant;
+mod variants;
 mod wide;
+mod work;
 
 use std::borrow::Cow;
 use std::cell::OnceCell;
 use std::fmt;
 
 use conv_pack::Result;
-use conv_pack::cpu::Counts;
 
-use super::accuracy::{ALLOWED_ERROR, Norms, SHORT_SUM, Summing};
+use super::accuracy::{ALLOWED_ERROR, Norms, Summing};
 use super::candidate::{Candidate, Refusal};
 use super::guard::{Guard, Guarded};
+use crate::algo::counts::Counts;
 use crate::exec::schedule::Runner;
 use crate::exec::tiling::phase_taps;
 use crate::layer::algorithm::Algorithm;
@@ -38,8 +44,9 @@ use crate::layer::check::Part;
 use crate::layer::problem::Problem;
 use block::OverlapSave;
 use exact::widened;
-use sizes::{Grid, Size, sizes};
-use tiles::{InLanes, Tiles, block_bytes, phases};
+use sizes::Grid;
+use tiles::{InLanes, Tiles, block_bytes};
+use variant::Variant;
 use wide::Wide;
 
 /// Under a filter of more taps than this, the transformed weights may be this many times as large as the originals.
@@ -50,10 +57,11 @@ const ERROR_GAIN: f64 = 2.0;
 /// The guard allows for the many passes of a large tile too, and for the error on flat data, which no weights lower.
 const GUARDED_GAIN: f64 = 8.0;
 const LEAST_ERROR: f64 = 7e-7;
-/// The usual tiles have sides that are powers of two, and equal where the filter's are. These are the
-/// [handicaps](Candidate::handicap) of a tile that lacks the one or the other. With more axes than one, the powers of two lie
-/// much further apart, and so the first has less.
-const BETWEEN_HANDICAP: [f64; 2] = [0.2, 0.08];
+/// The [handicap](Candidate::handicap) of a signal's tile whose length is no power of two.
+const SIGNAL_BETWEEN_HANDICAP: f64 = 0.2;
+/// With more axes than one, the powers of two lie much further apart, so a tile between them has a smaller handicap.
+const BETWEEN_HANDICAP: f64 = 0.08;
+/// The handicap of a tile whose sides differ where the filter's are equal.
 const OBLONG_HANDICAP: f64 = 0.5;
 /// With this few pairs of a channel and a filter, packing takes no longer than transforming a tile or two of the input.
 const FEW_SPECTRA: usize = 4;
@@ -61,31 +69,17 @@ const FEW_SPECTRA: usize = 4;
 struct TileSize {
     points: [usize; 3],
     in_lanes: InLanes,
-    /// That of the layer's first problem.
+    /// The grid of the layer's first problem.
     grid: Grid,
-    /// Those of the first problem that it was asked about. There are many sizes, and each is asked several times.
+    /// The tiles of the first problem that it was asked about. There are many sizes, and each is asked several times.
     tiles: OnceCell<Box<Tiles>>,
 }
 
 pub fn candidates(problem: &Problem) -> Vec<Box<dyn Candidate>> {
     let problem = &widened(problem);
-    let Problem { groups, channels, filters, axes, .. } = *problem;
-    let is_narrow = channels <= SHORT_SUM && channels.min(filters) < problem.cpu.lanes;
-    let has_phases = is_narrow && problem.axes.iter().any(|axis| phase_taps(axis) > 1);
-    let ways = [
-        (InLanes::Channels, channels.max(filters) > 2 || !is_narrow),
-        (InLanes::Groups, groups > 2 && (channels, filters) == (1, 1)),
-        (InLanes::Tiles, is_narrow),
-        (InLanes::Phases, has_phases),
-    ];
     let mut candidates: Vec<Box<dyn Candidate>> = Vec::new();
-    for (in_lanes, _) in ways.into_iter().filter(|way| way.1) {
-        let along = |axis: usize| match in_lanes {
-            InLanes::Phases if axis == 2 && phase_taps(&axes[2]) == 1 => vec![Size::new(&axes[2], 2 * phases(problem))],
-            InLanes::Phases if axis == 2 => sizes(&axes, axis, 2 * phases(problem), true),
-            _ => sizes(&axes, axis, 1, in_lanes != InLanes::Tiles),
-        };
-        let [depths, heights, widths] = &[0, 1, 2].map(along);
+    for in_lanes in InLanes::ALL.into_iter().filter(|in_lanes| in_lanes.suits(problem)) {
+        let [depths, heights, widths] = &[0, 1, 2].map(|axis| in_lanes.sizes(problem, axis));
         let planes = depths.iter().flat_map(|depth| heights.iter().map(move |height| [depth, height]));
         for sizes in planes.flat_map(|[depth, height]| widths.iter().map(move |width| [depth, height, width])) {
             let points = sizes.map(|size| size.points);
@@ -98,7 +92,7 @@ pub fn candidates(problem: &Problem) -> Vec<Box<dyn Candidate>> {
 impl fmt::Display for TileSize {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let sizes: Vec<_> = self.points.iter().skip_while(|&&points| points == 1).map(usize::to_string).collect();
-        write!(f, "fft {}{}", sizes.join("x"), ["", " groups", " tiles", " phases"][self.in_lanes as usize])
+        write!(f, "fft {}{}", sizes.join("x"), self.in_lanes.suffix())
     }
 }
 
@@ -118,12 +112,10 @@ impl Candidate for TileSize {
 
     fn check(&self, problem: &Problem) -> Result<(), Refusal> {
         let problem = &widened(problem);
-        Refusal::OtherVariant.unless(self.in_lanes != InLanes::Groups || problem.filters == 1)?;
         let points = self.points.into_iter().fold(problem.cpu.word_bytes, usize::saturating_mul);
         let fits = points <= block_bytes(problem) && self.tiles(problem).block_units > 0;
         Refusal::Scratch(problem.channels, (block_bytes(problem) >> 20) + 2).unless(fits)?;
-        // Without a transform along the width, there has to be one along another axis.
-        Refusal::OtherVariant.unless(self.in_lanes != InLanes::Phases || self.tiles(problem).frequencies() > 1)
+        Refusal::OtherVariant.unless(self.in_lanes.can_do(&self.tiles(problem)))
     }
 
     fn counts(&self, problem: &Problem, batch: usize) -> Counts {
@@ -143,7 +135,8 @@ impl Candidate for TileSize {
         let is_oblong = [[0, 1], [0, 2], [1, 2]].into_iter().any(differ);
         let is_between = !self.points.into_iter().all(usize::is_power_of_two);
         let is_signal = self.points[..2] == [1, 1];
-        BETWEEN_HANDICAP[usize::from(!is_signal)] * f64::from(is_between) + OBLONG_HANDICAP * f64::from(is_oblong)
+        let between = if is_signal { SIGNAL_BETWEEN_HANDICAP } else { BETWEEN_HANDICAP };
+        between * f64::from(is_between) + OBLONG_HANDICAP * f64::from(is_oblong)
     }
 
     fn transformed_bytes(&self, problem: &Problem) -> Option<f64> {
@@ -156,10 +149,14 @@ impl Candidate for TileSize {
         growth as f64 * (groups * channels * filters * problem.taps()) as f64
     }
 
+    fn exact_products(&self, problem: &Problem) -> f64 {
+        exact::largest_product(&self.tiles(problem))
+    }
+
     fn objection(&self, part: &Part<'_>) -> Result<Option<Refusal>> {
         if part.problem.is_integer() {
-            let error = exact::largest_error(&self.tiles(&part.problem), &*part.filters.magnitudes()?);
-            return Ok(Refusal::InexactSums.unless(error < 0.5).err());
+            let is_exact = exact::is_exact_on_bytes(&self.tiles(&part.problem), &*part.filters.magnitudes()?);
+            return Ok(Refusal::InexactSums.unless(is_exact).err());
         }
         Ok(Norms::of(part)?.err())
     }
@@ -170,7 +167,7 @@ impl Candidate for TileSize {
             return Ok(Box::new(OverlapSave::<f64>::new(part, tiles, Summing::Whole, None, None)?));
         }
         let sources = tiles.round_pieces * part.problem.channels;
-        let terms = if tiles.mixes_lanes() { tiles.width + sources } else { 2 * sources };
+        let terms = if tiles.filling.mixes_lanes { tiles.filling.width + sources } else { 2 * sources };
         let norms = Norms::of(part)?.unwrap_or_default();
         let error = |gain: f64, summing: Summing| norms.error(part.problem.cpu, gain, terms, summing);
         let summing = if error(ERROR_GAIN, Summing::Whole) <= ALLOWED_ERROR { Summing::Whole } else { Summing::Short };
@@ -179,7 +176,7 @@ impl Candidate for TileSize {
             tiling: tiles.tiling,
             error: LEAST_ERROR + error(GUARDED_GAIN, summing),
             costs: cost::pass_costs(&self.tiles(&part.problem.for_deciding()), wide.is_some()),
-            has_filters_in_lanes: self.in_lanes == InLanes::Channels,
+            has_filters_in_lanes: tiles.filling.has_matrices,
         };
         let guard = Some(Guard::new(part, guarded)?);
         Ok(match part.problem.cpu.has_doubles() {

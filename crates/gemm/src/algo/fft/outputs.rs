@@ -9,7 +9,7 @@ use conv_pack::cpu::Real;
 use super::exact::nearest_integer;
 use super::lines::{Lines, TileSums};
 use super::subjects::{OpenTile, Subjects};
-use super::tiles::{InLanes, MAX_TILES};
+use super::tiles::MAX_TILES;
 use crate::algo::guard::{GuardBuffers, Subject};
 use crate::exec::division::Task;
 use crate::exec::output::Output;
@@ -74,7 +74,7 @@ impl<'a, 'b> Outputs<'a, 'b> {
         // The columns of neighbouring subjects that are whole are finished together.
         let mut first_whole = columns.start;
         for subject in judge.subjects_of(tile) {
-            let own = if judge.in_lanes == InLanes::Groups { subject..subject + 1 } else { columns.clone() };
+            let own = if judge.has_groups { subject..subject + 1 } else { columns.clone() };
             let verdict = self.subjects.verdict(subject);
             let labels = self.subjects.labels(subject, tile);
             for y in ys.clone().take_while(|_| pass == 0 && verdict.has_patches()) {
@@ -124,7 +124,7 @@ impl<'a, 'b> Outputs<'a, 'b> {
         let [depth, _, width] = tile.run.outputs.map(|span| span.count);
         let own = [0..depth, self.task.lines_of(&tile.run), 0..width];
         for index in judge.subjects_of(tile).filter(|&index| !self.subjects.verdict(index).is_whole()) {
-            let has_groups = judge.in_lanes == InLanes::Groups;
+            let has_groups = judge.has_groups;
             let subject = Subject {
                 tensor,
                 tile: &tile.run.part(&own),

@@ -5,12 +5,13 @@ use std::ops::Range;
 use conv_pack::cpu::{MAX_LANES, Real};
 use conv_pack::{Span, Tensor};
 
-use super::lines::Lines;
+use super::lines::{Lines, Source, Target, Transformed};
 use super::outputs::Outputs;
 use super::pack::FftWeights;
 use super::products::Job;
 use super::subjects::{OpenTile, Sieves, Subjects};
-use super::tiles::{Bundle, InLanes, MAX_WIDTH, Tiles};
+use super::tiles::{Bundle, MAX_WIDTH, Tiles};
+use super::variant::Variant;
 use crate::algo::accuracy::Summing;
 use crate::kernel::levels::{Scale, level};
 
@@ -68,15 +69,11 @@ impl<T: Real> Pass<'_, T> {
         }
         let inputs = &inputs[..unit.tiles.len()];
         let in_group = job.group * tiles.problem.channels;
-        let channels = match tiles.in_lanes {
-            InLanes::Channels => in_group + bundle.words.start..in_group + bundle.words.end,
-            InLanes::Groups => job.columns.clone(),
-            InLanes::Tiles | InLanes::Phases => {
-                let channel = in_group + bundle.words.start / tiles.width;
-                channel..channel + 1
-            }
-        };
-        let used = if tiles.in_lanes == InLanes::Tiles { unit.tiles.len() } else { bundle.words.len() };
+        let filling = &tiles.filling;
+        let own = bundle.channels(filling);
+        let channels = if filling.has_groups { job.columns.clone() } else { in_group + own.start..in_group + own.end };
+        let source = Source { tensor, channels, images: &images, inputs };
+        let used = if filling.has_tiles() { unit.tiles.len() } else { bundle.words.len() };
         let [planes, rows] = [0, 1].map(|axis| {
             let all = inputs.iter().map(|spans| spans[axis].inside(tensor.size[axis]));
             all.reduce(|all, one| all.start.min(one.start)..all.end.max(one.end)).unwrap_or_default()
@@ -98,7 +95,7 @@ impl<T: Real> Pass<'_, T> {
                 continue;
             }
             let fft = self.weights.transform.of_lines(tiles, own.len(), used);
-            tiles.load((tensor, channels.clone()), (&images, inputs), Lines { z, ys: own }, words, staging);
+            tiles.in_lanes.load(tiles, &source, Target { lines: Lines { z, ys: own }, words, staging });
             let measures = is_first_pass && !tiles.problem.is_integer();
             let found = if measures { fft.measure(tiles.line_points(words, tiles.line), &mut loudest) } else { 0 };
             if !is_first_pass || found >= Scale::of(T::IS_DOUBLE).infinite {
@@ -107,9 +104,10 @@ impl<T: Real> Pass<'_, T> {
             fft.forward(tiles.line_points(words, tiles.line));
             highest = highest.max(found);
         }
-        match tiles.in_lanes {
-            InLanes::Channels | InLanes::Phases => subjects.judge.hear(unit.tiles, 0, highest),
-            _ => (0..used).for_each(|lane| subjects.judge.hear(unit.tiles, lane, level(loudest[lane]))),
+        if filling.has_groups || filling.has_tiles() {
+            (0..used).for_each(|lane| subjects.judge.hear(unit.tiles, lane, level(loudest[lane])));
+        } else {
+            subjects.judge.hear(unit.tiles, 0, highest);
         }
     }
 
@@ -128,10 +126,9 @@ impl<T: Real> Pass<'_, T> {
             let fft = self.weights.transform.of_lines(tiles, lines.ys.len(), bundle.words.len());
             fft.sift(tiles.line_points(words, tiles.line), &[T::nearest(f64::INFINITY); MAX_WIDTH], undoing);
         }
-        let columns = bundle.words.start / tiles.filter_words()..bundle.words.end / tiles.filter_words();
-        tiles.store(words, unit.tiles.len(), lines, staging, |sums| {
-            outputs.finish(&unit.tiles[sums.tile], columns.clone(), sums)
-        });
+        let columns = bundle.channels(&tiles.filling);
+        let sums = Transformed { lines, words, staging, tile_count: unit.tiles.len() };
+        tiles.in_lanes.store(tiles, sums, |sums| outputs.finish(&unit.tiles[sums.tile], columns.clone(), sums));
     }
 }
 

@@ -4,8 +4,9 @@ use std::ops::Range;
 
 use conv_pack::cpu::Real;
 
-use super::pack::{FftWeights, Spectra};
-use super::tiles::{Bundle, InLanes, Tiles};
+use super::pack::FftWeights;
+use super::packer::Spectra;
+use super::tiles::{Bundle, Filling, Tiles};
 use crate::algo::accuracy::Summing;
 use crate::exec::scratch::Scratch;
 use crate::kernel::fft::{LaneProduct, Points};
@@ -28,21 +29,21 @@ impl Job {
     /// For so many tiles, and all pieces.
     pub fn new(tiles: &Tiles, count: usize, group: usize, columns: Range<usize>) -> Job {
         Job {
-            units: count.div_ceil(tiles.unit_tiles()),
+            units: count.div_ceil(tiles.filling.unit_tiles),
             group,
             pieces: 0..tiles.tiling.pieces(),
-            input_words: if tiles.in_lanes == InLanes::Groups { columns.len() } else { tiles.input_words },
-            output_words: tiles.filter_words() * columns.len(),
+            input_words: if tiles.filling.has_groups { columns.len() } else { tiles.filling.input_words },
+            output_words: tiles.filling.channel_words * columns.len(),
             columns,
         }
     }
 
     pub fn input_bundles(&self, tiles: &Tiles) -> usize {
-        self.pieces.len() * self.input_words.div_ceil(tiles.width)
+        self.pieces.len() * self.input_words.div_ceil(tiles.filling.width)
     }
 
     pub fn output_bundles(&self, tiles: &Tiles) -> usize {
-        self.output_words.div_ceil(tiles.width)
+        self.output_words.div_ceil(tiles.filling.width)
     }
 }
 
@@ -190,10 +191,9 @@ impl<'a, T: Real> Products<'a, T> {
         let pieces = &job.pieces;
         let tiles = self.tiles;
         let Problem { cpu, channels, filters: all_filters, .. } = tiles.problem;
-        let (group, filters, weight_words) = match tiles.in_lanes {
-            InLanes::Groups => (job.columns.start / tiles.width, 0..1, tiles.width),
-            _ => (job.group, job.columns.clone(), if tiles.mixes_lanes() { 2 * tiles.width } else { 1 }),
-        };
+        let Filling { has_groups, weight_words, .. } = tiles.filling;
+        let group = if has_groups { job.columns.start / tiles.filling.width } else { job.group };
+        let filters = if has_groups { 0..1 } else { job.columns.clone() };
         let piece = channels * 2 * weight_words;
         let filter_step = tiles.tiling.pieces() * piece;
         let frequency_step = all_filters * filter_step;
@@ -205,7 +205,7 @@ impl<'a, T: Real> Products<'a, T> {
             frequencies: tiles.column,
             sources: pieces.len() * channels,
             filters: filters.len(),
-            width: tiles.width,
+            width: tiles.filling.width,
             slot: tiles.slot(1),
             source_gap,
             result_gap,

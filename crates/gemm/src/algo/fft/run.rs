@@ -77,7 +77,7 @@ impl Workers for OneThread<'_, '_> {
         for pieces in tiles.rounds() {
             let is_last = pieces.end == tiles.tiling.pieces();
             let job = Job { pieces, ..Job::new(tiles, list.len(), task.group(), task.columns()) };
-            for (index, own) in list.chunks(tiles.unit_tiles()).enumerate() {
+            for (index, own) in list.chunks(tiles.filling.unit_tiles).enumerate() {
                 if task.cancel().is_cancelled() {
                     return;
                 }
@@ -105,7 +105,7 @@ impl Workers for OneThread<'_, '_> {
             }
             // 4.
             let outputs = Outputs::new(task, subjects);
-            for (index, own) in list.chunks(tiles.unit_tiles()).enumerate() {
+            for (index, own) in list.chunks(tiles.filling.unit_tiles).enumerate() {
                 let round = Round { job: &job, has_sums, outputs: is_last.then_some(&outputs) };
                 buffers.end_round(pass, &round, index, &Unit::new(own, subjects));
             }

@@ -20,7 +20,8 @@ use super::outputs::Outputs;
 use super::pass::{Bunch, BundleLines, Pass, Unit};
 use super::products::{ColumnTarget, Job, Products, Steps};
 use super::subjects::{OpenTile, Subjects};
-use super::tiles::{Bundle, InLanes, MAX_SHARED_TILES, MAX_TILES, Tiles};
+use super::tiles::{Bundle, MAX_SHARED_TILES, MAX_TILES, Tiles};
+use super::variant::Variant;
 use crate::algo::accuracy::Summing;
 use crate::algo::guard::Verdict;
 use crate::exec::division::{Grain, Scope, Task};
@@ -62,7 +63,7 @@ impl<'a> Layout<'a> {
         let ahead = if next < most_units * unit { next } else { tiles.column_step().max(MAX_LANES) };
         let lines = Steps { unit, bundle, ahead };
 
-        let bundle = 2 * tiles.column * tiles.width;
+        let bundle = 2 * tiles.column * tiles.filling.width;
         let columns = Steps { unit: job.output_bundles(tiles) * bundle, bundle, ahead: 0 };
         let sizes = (most_units.div_ceil(MAX_TILES)..=most_units).map(|gangs| most_units.div_ceil(gangs));
         let gang_units = sizes.min_by_key(|&size| column_time(tiles, most_units, size, threads)).unwrap_or(1);
@@ -112,7 +113,8 @@ impl<'a> Layout<'a> {
             if lines.is_empty() {
                 continue;
             }
-            let unit = Unit::new(list.chunks(tiles.unit_tiles()).nth(number / bundles).expect(IN_BLOCK), subjects);
+            let unit =
+                Unit::new(list.chunks(tiles.filling.unit_tiles).nth(number / bundles).expect(IN_BLOCK), subjects);
             let bundle = tiles.bundles(self.job.pieces.clone(), self.job.input_words).nth(number % bundles);
             let words = &mut words[(first + lines.start - own.numbers.start) * tiles.line..];
             let to = BundleLines { bundle: &bundle.expect(IN_BLOCK), lines, words };
@@ -134,7 +136,12 @@ impl<'a> Layout<'a> {
         let job = Job { units: self.gang_units.min(self.job.units - first), ..self.job.clone() };
         products.start(pass.weights, &job);
         products.multiply(pass.weights, &job, column, &lines[first * self.lines.unit..], self.lines);
-        let points = Points { words, pitch: self.columns.unit, stride: 2 * self.tiles.width, gap: self.tiles.width };
+        let points = Points {
+            words,
+            pitch: self.columns.unit,
+            stride: 2 * self.tiles.filling.width,
+            gap: self.tiles.filling.width,
+        };
         let to = ColumnTarget { points, steps: self.columns, near_bundles: usize::MAX };
         products.transform_back(pass.weights, &job, column, to);
     }
@@ -145,13 +152,13 @@ impl<'a> Layout<'a> {
         let first = lines.z * tiles.tiling.points()[1] + lines.ys.start;
         let points = if tiles.lines() == 1 { 0..tiles.column } else { first..first + lines.ys.len() };
         let start = unit / self.gang_units * self.gang_words() + self.columns.start(unit % self.gang_units, bundle);
-        let from = &columns[start + 2 * tiles.width * points.start..];
+        let from = &columns[start + 2 * tiles.filling.width * points.start..];
         // A call of `memcpy` would take longer than one of a constant length.
-        match size_of::<T>() * tiles.width {
+        match size_of::<T>() * tiles.filling.width {
             32 => self.copy_points(from, points.len(), 32 / size_of::<T>(), to),
             64 => self.copy_points(from, points.len(), 64 / size_of::<T>(), to),
             128 => self.copy_points(from, points.len(), 128 / size_of::<T>(), to),
-            _ => self.copy_points(from, points.len(), tiles.width, to),
+            _ => self.copy_points(from, points.len(), tiles.filling.width, to),
         }
     }
 
@@ -192,7 +199,7 @@ impl<'a, T: Real> LineBuffers<'a, T> {
 
 /// The most units of a shared block. Only a product of matrices gains from having several.
 fn most_units(tiles: &Tiles) -> usize {
-    if tiles.in_lanes == InLanes::Channels { MAX_SHARED_TILES } else { 1 }
+    if tiles.filling.has_matrices { MAX_SHARED_TILES } else { 1 }
 }
 
 /// The scratch of a thread in the stages of a pass.
@@ -213,7 +220,7 @@ struct AllThreads<'a, 's, 't> {
 impl AllThreads<'_, '_, '_> {
     /// Cuts each tile into enough bands for the threads. A unit's tiles stay together.
     fn grain(&self, tiles: &Tiles, list: &[OpenTile], columns: usize) -> Grain {
-        let together = if tiles.in_lanes == InLanes::Tiles { usize::MAX } else { 1 };
+        let together = if tiles.filling.has_tiles() { usize::MAX } else { 1 };
         let whole_tasks = list.len().div_ceil(together) * self.scope.columns().len().div_ceil(columns);
         let bands = (TASKS_EACH * self.threads).div_ceil(whole_tasks);
         Grain { tiles: together, lines: tiles.tiling.along()[1].side.outputs.div_ceil(bands), columns }
@@ -282,13 +289,13 @@ impl Workers for AllThreads<'_, '_, '_> {
         }
         // 4.
         let columns = has_sums.then_some(bytemuck::cast_slice(columns));
-        let grain = self.grain(tiles, list, tiles.width / tiles.filter_words());
+        let grain = self.grain(tiles, list, tiles.filling.width / tiles.filling.channel_words);
         self.stages.finish(grain, &|memory, tasks| {
             let mut buffers = LineBuffers::new(tiles, &mut Scratch::new(memory));
             for task in tasks {
                 let outputs = Outputs::new(&task, subjects);
                 let last = LastStage { pass, layout: &layout, columns, task: &task, outputs: &outputs };
-                for (index, own) in list.chunks(tiles.unit_tiles()).enumerate() {
+                for (index, own) in list.chunks(tiles.filling.unit_tiles).enumerate() {
                     if own.iter().any(|tile| outputs.of(tile).is_some()) {
                         last.finish(index, &Unit::new(own, subjects), &mut buffers);
                     }
@@ -333,7 +340,8 @@ impl<T: Real> LastStage<'_, '_, T> {
         let LastStage { pass, layout, outputs, .. } = *self;
         let tiles = pass.tiles;
         let mut bundles = tiles.bundles(0..1, layout.job.output_words);
-        let bundle = &bundles.nth(outputs.first_column * tiles.filter_words() / tiles.width).expect(IN_BLOCK);
+        let bundle =
+            &bundles.nth(outputs.first_column * tiles.filling.channel_words / tiles.filling.width).expect(IN_BLOCK);
         let band = unit.tiles.iter().map(|tile| self.task.lines_of(&tile.run)).max_by_key(|lines| lines.len());
         for lines in pass.bunches(0..unit.outputs(0), band.unwrap_or_default()) {
             if let Some(columns) = self.columns {
@@ -363,14 +371,7 @@ impl<T: Real> OverlapSave<T> {
 
 impl<T: Real> Staged for OverlapSave<T> {
     fn overheads(&self) -> Overheads {
-        match self.tiles.in_lanes {
-            // A complex product has two rows.
-            InLanes::Channels => Overheads::of_panels(self.weights.bytes(), 1, 2),
-            InLanes::Groups => Overheads { input_columns: self.tiles.width as f64, ..Overheads::default() },
-            InLanes::Tiles | InLanes::Phases => {
-                Overheads { input_columns: self.tiles.problem.channels as f64, ..Overheads::default() }
-            }
-        }
+        self.tiles.in_lanes.overheads(&self.tiles, self.weights.bytes())
     }
 
     fn sharing(&self, batch: usize, sharers: Sharers) -> Option<Sharing> {
@@ -380,9 +381,11 @@ impl<T: Real> Staged for OverlapSave<T> {
         if self.all_tiles().any(|tiles| tiles.rounds().len() > 1) {
             return None;
         }
-        let unit_bytes =
-            size_of::<T>() * tiles.lines() * tiles.line * (tiles.round_pieces * tiles.input_words + tiles.output_words)
-                / tiles.width;
+        let unit_bytes = size_of::<T>()
+            * tiles.lines()
+            * tiles.line
+            * (tiles.round_pieces * tiles.filling.input_words + tiles.filling.output_words)
+            / tiles.filling.width;
         let mut units = (sharers.wanted_bytes(self.weights.bytes()) / unit_bytes).clamp(1, most_units(tiles));
         while units > 0 {
             let blocks = self.blocks(batch, units);

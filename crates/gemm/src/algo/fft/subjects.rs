@@ -10,7 +10,7 @@ use bytemuck::Zeroable;
 use conv_pack::Tensor;
 use conv_pack::cpu::{LINE, Real};
 
-use super::tiles::{InLanes, MAX_SHARED_TILES, MAX_WIDTH, Tiles};
+use super::tiles::{MAX_SHARED_TILES, MAX_WIDTH, Tiles};
 use crate::algo::guard::{Guard, GuardBuffers, Labels, Verdict};
 use crate::exec::division::Scope;
 use crate::exec::scratch::Scratch;
@@ -37,7 +37,10 @@ pub struct Sieves<T> {
 
 /// Comes to the verdicts. Any thread may tell it what it has heard, or ask it about a subject.
 pub struct Judge<'a> {
-    pub in_lanes: InLanes,
+    /// Whether each lane is a group, and so a subject.
+    pub has_groups: bool,
+    /// Whether each lane is a tile, and so a subject.
+    has_tiles: bool,
     /// Without one, the sums are integers, and every verdict stays that of a whole tile.
     pub guard: Option<&'a Guard>,
     group: usize,
@@ -50,16 +53,15 @@ pub struct Judge<'a> {
 
 impl Judge<'_> {
     pub fn subjects_of(&self, tile: &OpenTile) -> Range<usize> {
-        if self.in_lanes == InLanes::Groups { 0..self.columns.len() } else { tile.slot..tile.slot + 1 }
+        if self.has_groups { 0..self.columns.len() } else { tile.slot..tile.slot + 1 }
     }
 
     /// The subject in a lane of a unit, if any is.
     fn in_lane(&self, unit: &[OpenTile], lane: usize) -> Option<usize> {
-        match self.in_lanes {
-            InLanes::Channels | InLanes::Phases => Some(unit[0].slot),
-            InLanes::Groups => (lane < self.columns.len()).then_some(lane),
-            InLanes::Tiles => unit.get(lane).map(|tile| tile.slot),
+        if self.has_groups {
+            return (lane < self.columns.len()).then_some(lane);
         }
+        unit.get(if self.has_tiles { lane } else { 0 }).map(|tile| tile.slot)
     }
 
     /// Notes that a lane of a unit has an input of this level.
@@ -73,7 +75,7 @@ impl Judge<'_> {
 
     /// The layer's group of a subject.
     pub fn group_of(&self, subject: usize) -> usize {
-        if self.in_lanes == InLanes::Groups { self.columns.start + subject } else { self.group }
+        if self.has_groups { self.columns.start + subject } else { self.group }
     }
 
     /// Fills the record of a subject of a tile, once all its inputs have been heard.
@@ -119,7 +121,9 @@ impl<'a> Subjects<'a> {
         let loudest = [const { AtomicU16::new(0) }; MAX_SUBJECTS];
         // The records have any contents, as those of a survey have.
         let any_surveyed = AtomicBool::new(true);
-        let judge = Judge { in_lanes: tiles.in_lanes, guard, group: 0, columns: 0..0, loudest, any_surveyed };
+        let has_groups = tiles.filling.has_groups;
+        let has_tiles = tiles.filling.has_tiles();
+        let judge = Judge { has_groups, has_tiles, guard, group: 0, columns: 0..0, loudest, any_surveyed };
         Subjects { judge, records: scratch.take(tiles.subjects(units) * record_bytes), record_bytes }
     }
 
@@ -183,7 +187,7 @@ impl<'a> Subjects<'a> {
         let mut sieves = Sieves { bounds, factors, undoing };
         for lane in (0..MAX_WIDTH).take_while(|_| unit[0].pass > 0) {
             let Some(subject) = self.judge.in_lane(unit, lane) else { break };
-            let pass = unit[if self.judge.in_lanes == InLanes::Tiles { lane } else { 0 }].pass;
+            let pass = unit[if self.judge.has_tiles { lane } else { 0 }].pass;
             [sieves.bounds[lane], sieves.factors[lane], sieves.undoing[lane]] = self.verdict(subject).sieve(pass);
         }
         sieves

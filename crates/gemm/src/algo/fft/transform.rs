@@ -43,17 +43,17 @@ impl Tiles {
 
     /// Lines from the start of `words` on, `pitch` words apart.
     pub fn line_points<'a, T>(&self, words: &'a mut [T], pitch: usize) -> Points<&'a mut [T]> {
-        Points { words, pitch, stride: self.width, gap: self.gap }
+        Points { words, pitch, stride: self.filling.width, gap: self.gap }
     }
 
     /// The words from column to column.
     pub fn column_step(&self) -> usize {
-        if self.lines() == 1 { self.column * self.width } else { self.width }
+        if self.lines() == 1 { self.column * self.filling.width } else { self.filling.width }
     }
 
     /// The words from point to point of a column.
     pub fn column_stride(&self) -> usize {
-        if self.lines() == 1 { self.width } else { self.line }
+        if self.lines() == 1 { self.filling.width } else { self.line }
     }
 
     /// The column at the start of `words`, and the same column of further units, `pitch` words apart.
@@ -64,7 +64,7 @@ impl Tiles {
     /// Where a pixel lies in its line.
     pub fn pixel(&self, x: usize) -> usize {
         let half = self.tiling.points()[2] / 2;
-        if x < half { x * self.pixel_words } else { self.gap + (x - half) * self.pixel_words }
+        if x < half { x * self.filling.pixel_words } else { self.gap + (x - half) * self.filling.pixel_words }
     }
 
     /// Cuts the first `count` pixels of a line into stretches that lie side by side, of at most `longest`.
@@ -75,7 +75,9 @@ impl Tiles {
         longest: usize,
     ) -> impl Iterator<Item = std::ops::Range<usize>> + Clone + use<> {
         let half = self.tiling.points()[2] / 2;
-        let (seam, mut first) = (if self.gap == half * self.pixel_words { count } else { half.min(count) }, 0);
+        let has_gap = self.gap != half * self.filling.pixel_words;
+        let seam = if has_gap { half.min(count) } else { count };
+        let mut first = 0;
         std::iter::from_fn(move || {
             let stretch = first..(first + longest).min(if first < seam { seam } else { count });
             first = stretch.end;

@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 use conv_pack::Result;
 
 use super::pack::FftWeights;
-use super::tiles::{InLanes, Tiles};
+use super::tiles::Tiles;
 use crate::exec::tiling::Tiling;
 use crate::layer::cancel::Cancel;
 use crate::layer::check::Part;
@@ -30,9 +30,9 @@ fn in_doubles(problem: &Problem) -> Problem {
 }
 
 impl Wide {
-    /// For the same tiles, if the layer has few channels and they fit its scratch. With many, plain sums are never far behind.
+    /// The wide passes for the same tiles, if the layer has few channels and they fit its scratch. With many, plain sums are never far behind.
     pub fn new(part: &Part<'_>, narrow: &Tiles) -> Result<Option<Wide>> {
-        if narrow.problem.cpu.has_doubles() || !matches!(narrow.in_lanes, InLanes::Tiles | InLanes::Phases) {
+        if narrow.problem.cpu.has_doubles() || !narrow.filling.has_planes() {
             return Ok(None);
         }
         let [deciding, tiles] = [narrow.problem.for_deciding(), narrow.problem]

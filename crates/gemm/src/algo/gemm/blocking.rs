@@ -128,7 +128,9 @@ impl Blocking {
 
     /// The tasks of a batch.
     pub fn split(&self, problem: &Problem, batch: usize, weights: &PackedWeights, threads: usize) -> Split {
-        let (groups, count, width) = (problem.groups, problem.filters, weights.width());
+        let groups = problem.groups;
+        let count = problem.filters;
+        let width = weights.width();
         let vectors = weights.bytes() as f64 / (problem.cpu.word_bytes * problem.cpu.lanes * threads) as f64;
         let task_share = TASK_MULTIPLIES / (vectors * batch as f64 * problem.output_pixels() as f64);
         // In a short run, a further task costs more than the waiting that it saves.

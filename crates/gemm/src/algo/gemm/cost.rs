@@ -1,13 +1,13 @@
 //! The work of the product.
 
 use conv_pack::Layout;
-use conv_pack::cpu::Counts;
 
 use super::blocking::{FEW_ROWS, ROWS, is_sliver, reads_in_place};
 use crate::algo::balance::Balance;
 use crate::algo::counting::{
     PACKET_STEPS, ProductRow, TILE_STEPS, copies, panel_bytes, pixels_read, scaling, taps_inside, vectors, weight_reads,
 };
+use crate::algo::counts::Counts;
 use crate::exec::output_box::largest_box;
 use crate::kernel::scaled::Packets;
 use crate::kernel::word::{InputType, Word};

@@ -15,10 +15,10 @@ mod zero_points;
 use std::fmt;
 
 use conv_pack::Result;
-use conv_pack::cpu::Counts;
 
 use super::balance::{Balance, scalings};
 use super::candidate::{Candidate, Refusal};
+use crate::algo::counts::Counts;
 use crate::exec::schedule::Runner;
 use crate::layer::algorithm::Algorithm;
 use crate::layer::check::Part;
@@ -26,17 +26,15 @@ use crate::layer::problem::Problem;
 pub use pack::GemmWeights;
 pub use run::Gemm;
 
-/// The product's tile is the best direct kernel for many filters too, so it answers to both names.
 struct ChannelsInLanes {
     algorithm: Algorithm,
     is_scaled: bool,
 }
 
-pub fn candidates(problem: &Problem) -> Vec<Box<dyn Candidate>> {
-    let named = |is_scaled: bool| {
-        [Algorithm::Gemm, Algorithm::Direct].map(|algorithm| Box::new(ChannelsInLanes { algorithm, is_scaled }) as _)
-    };
-    scalings(problem).flat_map(named).collect()
+pub fn candidates(problem: &Problem, wanted: Algorithm) -> Vec<Box<dyn Candidate>> {
+    // The product's tile is the best direct kernel for many filters too, so it serves a layer that asks for one.
+    let algorithm = if wanted == Algorithm::Direct { wanted } else { Algorithm::Gemm };
+    scalings(problem).map(|is_scaled| Box::new(ChannelsInLanes { algorithm, is_scaled }) as _).collect()
 }
 
 impl fmt::Display for ChannelsInLanes {

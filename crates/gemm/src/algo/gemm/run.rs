@@ -13,6 +13,7 @@ use super::pack::{GemmWeights, uses_matrixmultiply};
 use super::strips::{Segmenter, Strips};
 use super::zero_points::Seed;
 use crate::algo::balance::{Balance, LEAST_GAIN, scalings};
+use crate::algo::prices::prices;
 use crate::exec::division::Task;
 use crate::exec::input::{Input, Reader};
 use crate::exec::output_box::OutputBox;
@@ -61,11 +62,11 @@ impl Gemm {
 
     /// Whether scaled words are allowed for a problem, and quicker.
     pub fn gains_from_scaling(problem: &Problem) -> bool {
-        let cycles = |is_scaled: bool| cost::counts(problem, is_scaled, 1).cycles(problem.cpu.prices);
+        let cycles = |is_scaled: bool| cost::counts(problem, is_scaled, 1).cycles(prices(problem.cpu));
         scalings(problem).any(|is_scaled| is_scaled && cycles(true) * (1.0 + LEAST_GAIN) < cycles(false))
     }
 
-    /// The same weights on other images, or in another layout.
+    /// A runner with these weights for other images, or in another layout.
     pub fn resized(&self, problem: &Problem) -> Gemm {
         Gemm::with_weights(problem, self.weights.clone())
     }
@@ -76,7 +77,7 @@ impl Gemm {
 
     /// The planner's estimate for one image.
     pub fn cycles(&self) -> f64 {
-        cost::counts(&self.problem, self.is_scaled(), 1).cycles(self.problem.cpu.prices)
+        cost::counts(&self.problem, self.is_scaled(), 1).cycles(prices(self.problem.cpu))
     }
 
     fn with_weights(problem: &Problem, weights: Arc<GemmWeights>) -> Gemm {
@@ -157,7 +158,8 @@ impl Gemm {
     /// since they start and finish the sums.
     fn depth_blocks(&self, block: &OutputBox) -> impl Iterator<Item = Range<usize>> + use<> {
         let Gemm { problem, weights, blocking } = self;
-        let (words, step) = (weights.matrices.depth, blocking.depth);
+        let words = weights.matrices.depth;
+        let step = blocking.depth;
         let last = (words - 1) / step;
         let mut between = 1..last;
         if last > 1 && weights.finite && !uses_matrixmultiply(problem) {

@@ -1,12 +1,12 @@
 //! The work of the direct path with pixels in the lanes.
 
 use conv_pack::Axis;
-use conv_pack::cpu::Counts;
 
 use super::blocking::{BLOCK_FILTERS, Blocking, weaves};
 use crate::algo::counting::{
     IN_A_PLANE, LONE_STORE_MOVES, TILE_STEPS, copied_in_vectors, moved_singly, pixel_pitch, scattering, vectors,
 };
+use crate::algo::counts::Counts;
 use crate::kernel::pixels::SLOTS;
 use crate::layer::problem::Problem;
 

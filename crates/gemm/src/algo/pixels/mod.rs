@@ -13,9 +13,9 @@ mod run;
 use std::fmt;
 
 use conv_pack::Result;
-use conv_pack::cpu::Counts;
 
 use super::candidate::{Candidate, Refusal};
+use crate::algo::counts::Counts;
 use crate::exec::schedule::Runner;
 use crate::layer::algorithm::Algorithm;
 use crate::layer::check::Part;

@@ -1,9 +1,8 @@
 //! The work of the swapped product.
 
-use conv_pack::cpu::Counts;
-
 use super::run::MAX_PIXELS;
 use crate::algo::counting::{ProductRow, TILE_STEPS, vectors};
+use crate::algo::counts::Counts;
 use crate::kernel::word::Word;
 use crate::layer::problem::Problem;
 

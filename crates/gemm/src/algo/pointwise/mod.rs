@@ -17,10 +17,10 @@ mod run;
 
 use std::fmt;
 
-use conv_pack::cpu::Counts;
 use conv_pack::{Layout, Result};
 
 use super::candidate::{Candidate, Refusal};
+use crate::algo::counts::Counts;
 use crate::exec::schedule::Runner;
 use crate::layer::algorithm::Algorithm;
 use crate::layer::check::Part;

@@ -104,7 +104,8 @@ impl<T: Real> Runner for Pointwise<T> {
     }
 
     fn split(&self, batch: usize, threads: usize) -> Split {
-        let (problem, lanes) = (&self.problem, self.shape.lanes);
+        let problem = &self.problem;
+        let lanes = self.shape.lanes;
         let columns = Columns { groups: problem.groups, count: problem.filters, width: 1, panels: self.filters };
         let cuts = Cuts { tasks_each: 1, tolerance: 0.03, few_rows: self.shape.vectors, columns_per_row: lanes };
         Split::of_boxes(batch, problem.output_size(), [1, 1, 1, self.pixels], lanes, columns).balanced(threads, cuts)

@@ -1,11 +1,10 @@
 //! The work of the passes.
 
-use conv_pack::cpu::Counts;
-
 use super::run::Blocking;
 use crate::algo::counting::{
     IN_A_PLANE, LONE_STORE_MOVES, TILE_STEPS, copied_in_vectors, moved_singly, pixel_pitch, scattering,
 };
+use crate::algo::counts::Counts;
 use crate::layer::problem::Problem;
 
 /// Each multiplication has a load of its own, and takes as long as this many that have none.

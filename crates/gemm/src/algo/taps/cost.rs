@@ -1,11 +1,11 @@
 //! The work of the product for all taps, and of adding up its diagonals.
 
 use conv_pack::Layout;
-use conv_pack::cpu::Counts;
 
 use super::pack::word;
 use super::run::Blocking;
 use crate::algo::counting::{ProductRow, TILE_STEPS, copies, pixels_read, taps_inside, vectors};
+use crate::algo::counts::Counts;
 use crate::layer::problem::Problem;
 
 /// Adding a vector of products takes as long as this many multiplications, and so does loading and storing its sum.

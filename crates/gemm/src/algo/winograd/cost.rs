@@ -1,12 +1,11 @@
 //! The work of Winograd's transforms and products.
 
-use conv_pack::cpu::Counts;
-
 use super::tiles::{Tiles, products_along};
 use crate::algo::accuracy::{SHORT_SUM, Summing};
 use crate::algo::counting::{
     PACKET_STEPS, ProductRow, TILE_STEPS, copies, far_share, scaling, taps_inside, vectors, weight_reads,
 };
+use crate::algo::counts::Counts;
 use crate::exec::tiling::Along;
 
 /// Short sums count this many times their passes, so that whole sums win where both have as many.

@@ -53,7 +53,7 @@ impl Winograd {
         Ok(Winograd { transforms: transforms(&tiles), tiles, weights, summing, guard, scaling, lacks })
     }
 
-    /// The same weights and tiles on a cropped problem.
+    /// A runner for a cropped problem, which keeps these weights and tiles.
     pub fn with_problem(&self, problem: &Problem) -> Winograd {
         let tiling = Tiling::new(&problem.axes, self.tiles.tiling.sides());
         Winograd {

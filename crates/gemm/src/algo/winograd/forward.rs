@@ -116,7 +116,8 @@ impl Winograd {
         let piece_words = channels.len().div_ceil(word.operands()).next_multiple_of(lanes);
         for first in channels.clone().step_by(step) {
             let own = first..channels.end.min(first + step);
-            let (words, done) = (own.len().div_ceil(word.operands()), (first - channels.start) / word.operands());
+            let words = own.len().div_ceil(word.operands());
+            let done = (first - channels.start) / word.operands();
             let pitch = (!in_place).then_some(self.tiles.bytes(words).next_multiple_of(LINE));
             for (z, down_piece) in (0..planes.count).flat_map(|z| (0..down.pieces).map(move |piece| (z, piece))) {
                 let plane = Span { first: planes.at(z), count: 1, step: 1 }.clipped(deep.axis.input);
@@ -124,11 +125,12 @@ impl Winograd {
                 let rows = if plane.count == 0 { 0..0 } else { lines.inside(down.axis.input) };
                 for piece in 0..across.pieces {
                     let pixels = across.inputs(run.outputs[2], run.tiles, piece);
-                    let (columns, read) =
-                        (pixels.inside(across.axis.input), shared.unwrap_or(pixels).clipped(across.axis.input));
+                    let columns = pixels.inside(across.axis.input);
+                    let read = shared.unwrap_or(pixels).clipped(across.axis.input);
                     let spans = [plane, Span { first: lines.at(rows.start), count: rows.len(), ..lines }, read];
                     let window = reader.read(run.image..run.image + 1, spans, own.clone(), pitch);
-                    let (mut data, mut steps) = (window.data, [window.steps[2], window.steps[3]]);
+                    let mut data = window.data;
+                    let mut steps = [window.steps[2], window.steps[3]];
                     if shared.is_some() && !columns.is_empty() {
                         data = &data[pixels.at(columns.start).abs_diff(read.first) / read.step * steps[1]..];
                         steps[1] *= pixels.step / read.step;

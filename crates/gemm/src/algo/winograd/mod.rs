@@ -19,12 +19,12 @@ mod verdicts;
 use std::fmt;
 
 use conv_pack::Result;
-use conv_pack::cpu::Counts;
 
 use super::accuracy::{ALLOWED_ERROR, Norms, Summing};
 use super::balance::{Balance, scalings};
 use super::candidate::{Candidate, Refusal};
 use super::guard::{Guard, Guarded, PassCosts};
+use crate::algo::counts::Counts;
 use crate::exec::schedule::Runner;
 use crate::exec::tiling::{Side, phase_taps};
 use crate::kernel::scaled::Packets;
@@ -45,11 +45,11 @@ const MIDDLE_HANDICAP: f64 = 0.1;
 const SCALED_FLOAT_ERROR: f64 = 2.0 * ALLOWED_ERROR;
 
 struct TileSize {
-    /// Along the depth, and along the height and the width.
+    /// The points along the depth, and those along both the height and the width.
     points: [usize; 2],
     summing: Summing,
     is_scaled: bool,
-    /// Those of the first part, from the first axis that the layer has.
+    /// The sides of the first part's tile, from the first axis that the layer has.
     sides: Vec<Side>,
     /// Why the layer has no use for a transform.
     refusal: Option<Refusal>,
@@ -57,16 +57,13 @@ struct TileSize {
 
 pub fn candidates(problem: &Problem) -> Vec<Box<dyn Candidate>> {
     let [deep, down, across] = problem.axes.each_ref().map(|axis| phase_taps(axis) > 1);
-    let sizes = |wanted: bool| {
-        &[1, 4, 6, 8][..if !wanted {
-            1
-        } else if problem.is_integer() {
-            3
-        } else {
-            4
-        }]
+    let is_flat_wanted = down || across;
+    // Eight points would overflow the i16 that integers work in.
+    let most_points = if problem.is_integer() { 6 } else { 8 };
+    let sizes = |is_wanted: bool| {
+        [1, 4, 6, 8].into_iter().filter(move |&points| points == 1 || is_wanted && points <= most_points)
     };
-    let all = sizes(deep).iter().flat_map(|&depth| sizes(down || across).iter().map(move |&flat| [depth, flat]));
+    let all = sizes(deep).flat_map(|depth| sizes(is_flat_wanted).map(move |flat| [depth, flat]));
     let single_taps = Refusal::SingleTaps(problem.kernel(), problem.axes.map(|axis| axis.stride));
     let summings = &[Summing::Whole, Summing::Short][..if problem.is_integer() { 1 } else { 2 }];
     let candidate = |points: [usize; 2], summing: Summing, is_scaled: bool| {
@@ -81,7 +78,9 @@ pub fn candidates(problem: &Problem) -> Vec<Box<dyn Candidate>> {
             refusal: (points == [1, 1]).then_some(single_taps),
         }) as _
     };
-    let all = all.filter(|&[depth, flat]| flat > 1 || !(down || across) && (depth > 1 || !deep));
+    // The depth may go without a transform if the height or the width has one. A layer that suits no transform keeps its
+    // single candidate, to tell why.
+    let all = all.filter(|&[depth, flat]| if is_flat_wanted { flat > 1 } else { depth > 1 || !deep });
     let mut candidates = Vec::new();
     for points in all {
         for is_scaled in scalings(problem) {

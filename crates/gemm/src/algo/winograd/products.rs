@@ -17,8 +17,8 @@ pub struct Slice {
 impl Winograd {
     /// The blocks of the depth, in the order of the sums.
     pub fn depth_blocks(&self) -> impl Iterator<Item = DepthBlock> {
-        let of_piece = |piece: usize| self.tiles.blocks().map(move |words| DepthBlock { piece, words });
-        (0..self.tiles.tiling.along()[0].pieces).flat_map(of_piece)
+        let in_piece = self.tiles.pixel_words.div_ceil(self.tiles.block_words);
+        (0..self.tiles.tiling.along()[0].pieces * in_piece).map(|number| self.depth_block(number))
     }
 
     /// The block of the depth that has this number.

@@ -83,7 +83,8 @@ impl Tiles {
         let pixel_words = packets.map_or(problem.channels.div_ceil(word.operands()), Packets::pixel_words);
         let unit = packets.map_or(16, Packets::words);
         let ([deep, down, across], positions) = (tiling.along(), tiling.points().iter().product::<usize>());
-        let (pieces, whole) = (down.pieces * across.pieces, if positions <= 8 { 2 * WHOLE_DEPTH } else { WHOLE_DEPTH });
+        let pieces = down.pieces * across.pieces;
+        let whole = if positions <= 8 { 2 * WHOLE_DEPTH } else { WHOLE_DEPTH };
         // When the depth takes several blocks, all of a task's sums have to wait for the last.
         let (block_words, block_columns) = match deep.pieces == 1 && pieces * pixel_words <= whole {
             true => (pixel_words, 64),
@@ -109,7 +110,8 @@ impl Tiles {
             inputs.is_some_and(|inputs| inputs.count * down.side.points <= STAGED_PIXELS)
         };
         let shared = (4..=RUN_TILES).rev().find(shared_copy_fits).filter(|_| across.pieces > 1);
-        let (run_tiles, shares_copies) = (shared.unwrap_or(RUN_TILES), shared.is_some());
+        let run_tiles = shared.unwrap_or(RUN_TILES);
+        let shares_copies = shared.is_some();
         let problem = *problem;
         Tiles {
             problem,

@@ -187,7 +187,7 @@ impl<T: Real, const RADIX: usize, const WAY: u8, const TWIDDLED: bool> Routine
         }
         // The compiler knows that no store can change this local copy.
         let call @ PassCall { pass, from, to, .. } = &{ *self.0 };
-        // This aligns the stack. Vectors that are spilled across two cache lines are slow to load again.
+        // A vector on the stack makes the compiler align the stack. Vectors that are spilled across two cache lines are slow to load again.
         std::hint::black_box(&std::mem::MaybeUninit::<S::Vector>::uninit());
         let source_step = pass.span * from.stride;
         let target_step = pass.span * to.stride;

@@ -1,7 +1,7 @@
 """Runs a plan on arrays of any type, strides and size.
 
-Arrays that the engine cannot use in place go piece by piece, so that little is converted at a time. A *piece* is a box
-of the output: some whole images, or a part of one. The engine gives it the bits of a whole run, so no cut changes a
+Arrays that the engine cannot use in place go slab by slab, so that little is converted at a time. A *slab* is some
+whole images, or a box of the output of one. The engine gives it the bits of a whole run, so no cut changes a
 result.
 """
 
@@ -12,17 +12,15 @@ from typing import NamedTuple
 import numpy as np
 
 from ._arrays import Array, contiguous, is_ready
-from ._boxes import Box, boxes, shrunk
+from ._boxes import Box, boxes
 from ._engine import Plan, get_num_threads
 
-# The elements that a piece has for each thread.
-_PIECE_ELEMENTS = 1 << 20
-# A piece stops growing at this many threads.
+# The elements that a slab has for each thread.
+_SLAB_ELEMENTS = 1 << 20
+# A slab stops growing at this many threads.
 _MOST_THREADS = 8
 # An FFT fills its vectors with tiles, so it needs about this many for each thread.
 _TILES_AT_ONCE = 32
-# The inputs of neighbouring pieces overlap, so a thinner one would be mostly overlap.
-_THIN = 32
 
 
 class Arrangement(NamedTuple):
@@ -35,7 +33,7 @@ class Arrangement(NamedTuple):
     interleaved: int = 1
 
 
-class Piece(NamedTuple):
+class Slab(NamedTuple):
     arrangement: Arrangement
     # Along every axis before the spatial ones.
     images: Box
@@ -56,9 +54,9 @@ class Piece(NamedTuple):
         return plan, x if type(x) is np.ndarray else np.ma.filled(x, 0)
 
 
-def is_one_piece(plan: Plan, images: int) -> bool:
+def is_one_slab(plan: Plan, images: int) -> bool:
     """Whether so many images are never cut, on any number of threads."""
-    return images * _elements(plan) <= _PIECE_ELEMENTS
+    return images * _elements(plan) <= _SLAB_ELEMENTS
 
 
 def _elements(plan: Plan) -> int:
@@ -66,26 +64,31 @@ def _elements(plan: Plan) -> int:
     return max(math.prod(plan.input_shape), math.prod(plan.output_shape))
 
 
-def pieces(plan: Plan, arrangement: Arrangement, y: Array) -> Iterator[Piece]:
-    batch_axes, first, interleaved = arrangement
-    steps = plan.cut_steps
-    steps[-1] //= math.gcd(steps[-1], interleaved)
-    size = y.shape[first : first + len(steps)]
-    shape = y.shape[:batch_axes] + size
-
-    # Counted in pixels of the output.
+def slabs(plan: Plan, arrangement: Arrangement, y: Array) -> Iterator[Slab]:
+    batch_axes, first_spatial_axis, interleaved = arrangement
     threads = min(get_num_threads(), _MOST_THREADS)
-    most = _PIECE_ELEMENTS * threads * math.prod(size) // _elements(plan)
+    # How many images a slab has, which may be a share of one.
+    images = _SLAB_ELEMENTS * threads / _elements(plan)
     if plan.algorithm == "fft":
-        most = max(most, _TILES_AT_ONCE * threads * math.prod(steps))
+        images = max(images, _TILES_AT_ONCE * threads * math.prod(plan.cut_steps) / math.prod(plan.output_size))
+    channels = (slice(None),) * (first_spatial_axis - batch_axes)
+    own_boxes = _boxes_of_an_image(plan, images, interleaved) if images < 1 else [()]
+    for own_images in boxes(y.shape[:batch_axes], int(images)):
+        for box in own_boxes:
+            yield Slab(arrangement, own_images + channels, box)
 
-    all_steps = [1] * batch_axes + steps
-    thick = shrunk(shape, most, all_steps, [1] * batch_axes + [_THIN] * len(steps))
-    piece = shrunk(thick, most, all_steps)
-    channels = (slice(None),) * (first - batch_axes)
-    is_whole = tuple(piece[batch_axes:]) == size
-    for box in boxes(shape, piece):
-        yield Piece(arrangement, box[:batch_axes] + channels, () if is_whole else box[batch_axes:])
+
+def _boxes_of_an_image(plan: Plan, share: float, interleaved: int) -> list[Box]:
+    """The engine's boxes for a share of the image's bytes, along our axes."""
+    input_bytes = math.prod(plan.input_shape) * plan.input_type.itemsize
+    output_bytes = math.prod(plan.output_shape) * plan.output_type.itemsize
+    found = []
+    for *outer, (start, end) in plan.boxes_within(int(share * (input_bytes + output_bytes))):
+        # A cut within one of our positions moves to its start.
+        last = slice(start // interleaved, end // interleaved)
+        if last.start < last.stop:
+            found.append((*(slice(*span) for span in outer), last))
+    return found
 
 
 def run(plan: Plan, arrangement: Arrangement, x: Array, y: Array, residual: Array | None = None) -> None:
@@ -93,11 +96,11 @@ def run(plan: Plan, arrangement: Arrangement, x: Array, y: Array, residual: Arra
     if type(x) is np.ndarray and is_ready(x, plan.input_type) and _writes_in_place(plan, y, residual):
         plan.run(x, y, residual)
         return
-    for piece in pieces(plan, arrangement, y):
-        run_piece(*piece.under(plan, x), piece.of(y), None if residual is None else piece.of(residual))
+    for slab in slabs(plan, arrangement, y):
+        run_slab(*slab.under(plan, x), slab.of(y), None if residual is None else slab.of(residual))
 
 
-def run_piece(plan: Plan, x: Array, y: Array, residual: Array | None = None) -> None:
+def run_slab(plan: Plan, x: Array, y: Array, residual: Array | None = None) -> None:
     """Fills `y` in one run of the engine."""
     x = contiguous(x, plan.input_type)
     residual = None if residual is None else contiguous(residual, plan.output_type)
@@ -110,7 +113,7 @@ def run_piece(plan: Plan, x: Array, y: Array, residual: Array | None = None) -> 
 def sums(plan: Plan, x: Array, y: Array) -> Array:
     """The engine's own output, in the shape of `y`."""
     result = np.empty(y.shape, plan.output_type)
-    run_piece(plan, x, result)
+    run_slab(plan, x, result)
     return result
 
 

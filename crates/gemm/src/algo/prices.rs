@@ -1,10 +1,38 @@
-//! The prices that were measured. A CPU without a table of its own takes the nearest, and states what differs.
+//! The cycles that one of each count takes on each CPU. `cargo xtask bench prices` fits them.
+//!
+//! This is the only file of the crate that names instruction sets.
+
+use conv_pack::Isa;
+use conv_pack::cpu::Cpu;
 
 use super::counts::Counts;
 
+/// The prices on a CPU. One without a table of its own takes the nearest.
+pub fn prices(cpu: Cpu) -> Counts {
+    match cpu.isa() {
+        // Reproducible layers are planned at these prices, so a change of them changes their bits.
+        _ if cpu.is_model() => AVX512_VNNI,
+        Isa::Avx512Vnni => AVX512_VNNI,
+        Isa::Avx512 => AVX512,
+        Isa::AvxVnni => AVX_VNNI,
+        Isa::Neon | Isa::NeonDot => NEON,
+        #[cfg(feature = "plain-vnni")]
+        Isa::PlainVnni => AVX512_VNNI,
+        #[cfg(feature = "plain-vnni")]
+        Isa::ImitatedAvxVnni => AVX_VNNI,
+        _ => AVX2,
+    }
+}
+
+/// These prices are estimates, from the fact that an integer product is one instruction.
+const AVX_VNNI: Counts = Counts { short_multiplies: 0.6, scaled_multiplies: 0.62, byte_multiplies: 0.6, ..AVX2 };
+
+/// These prices are estimates for a core with two vector pipes.
+const NEON: Counts = Counts { multiplies: 0.55, short_multiplies: 1.1, byte_multiplies: 0.55, ..AVX2 };
+
 /// Each price is a geometric mean of fits on two cores: seven parts Zen 3, and one part Emerald Rapids. The prices of
 /// scaled words are from Zen 3 alone.
-pub const AVX2: Counts = Counts {
+const AVX2: Counts = Counts {
     multiplies: 0.6,
     short_multiplies: 0.72,
     scaled_multiplies: 0.78,
@@ -44,8 +72,7 @@ pub const AVX2: Counts = Counts {
 
 /// The prices were fitted on two cores of Skylake. Work that waits for memory varies most between fits, and has a price
 /// from the upper end.
-#[cfg(target_arch = "x86_64")]
-pub const AVX512: Counts = Counts {
+const AVX512: Counts = Counts {
     multiplies: 0.6,
     short_multiplies: 1.0,
     scaled_multiplies: 1.0,
@@ -85,7 +112,7 @@ pub const AVX512: Counts = Counts {
 
 /// Intel and AMD both have VNNI, so each price is the geometric mean of fits on Emerald Rapids and on Zen 5.
 /// The products of i16 are set by hand, near that of bytes: each is one instruction. Scaling is estimated from AVX2.
-pub const AVX512_VNNI: Counts = Counts {
+const AVX512_VNNI: Counts = Counts {
     multiplies: 0.6,
     short_multiplies: 0.7,
     scaled_multiplies: 0.62,

@@ -110,6 +110,7 @@ impl Counts {
         cycles.total() - multiplying - reading + (multiplying * multiplying + reading * reading).sqrt()
     }
 
+    /// Multiplies every number by a factor.
     pub fn times(self, factor: f64) -> Counts {
         self.zip(self, |count, _| count * factor)
     }

@@ -1,4 +1,4 @@
-"""Large arrays go through the engine in pieces, which changes no bit."""
+"""Large arrays go through the engine in slabs, which changes no bit."""
 
 import tracemalloc
 
@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from references import numbers, padding_modes, pieces_of
+from references import numbers, padding_modes, slabs_of
 
 import conv_gemm
 
@@ -47,7 +47,7 @@ def test_no_cut_changes_a_filter(shapes, dtype, boundary, method, data_form, out
     data, kernel = ((1000 * numbers(*shape)).astype(dtype) for shape in shapes)
     kernel = kernel.real if boundary in ("zeros", "circular") else kernel
     wanted = conv_gemm.convolve(data, kernel, "full", method, boundary=boundary)
-    with pieces_of(limit):
+    with slabs_of(limit):
         got = conv_gemm.convolve(data_form(data), kernel, "full", method, boundary=boundary, out=out_form(0 * wanted))
     np.testing.assert_array_equal(got, wanted)
 
@@ -68,7 +68,7 @@ def test_no_cut_changes_a_layer(options, layout, batch, form, out_is_residual, l
     residual = conv_gemm.conv(x, numbers(4, 4, 3, 3), **options)
     wanted = conv_gemm.conv(x, numbers(4, 4, 3, 3), residual=residual, **options)
     residual = form(residual)
-    with pieces_of(limit):
+    with slabs_of(limit):
         out = residual if out_is_residual else None
         got = conv_gemm.conv(form(x), numbers(4, 4, 3, 3), residual=residual, out=out, **options)
     np.testing.assert_array_equal(got, wanted)
@@ -86,7 +86,7 @@ def peak_of(call):
 
 def test_contiguous_arrays_are_not_copied():
     x, out = numbers(2, 300, 300), np.empty((2, 300, 300), np.float32)
-    with pieces_of(5000):
+    with slabs_of(5000):
         assert peak_of(lambda: conv_gemm.conv(x, numbers(2, 2, 3, 3), padding=1, out=out)) < x.nbytes / 20
     assert peak_of(lambda: conv_gemm.convolve(x, numbers(1, 3, 3), "same", out=out)) < x.nbytes / 20
 
@@ -97,6 +97,6 @@ def test_a_memory_map_is_filtered_into_another_in_little_memory(kernel, tmp_path
     data = np.memmap(tmp_path / "data", ">u2", "w+", shape=shape)
     out = np.memmap(tmp_path / "out", kernel.dtype, "w+", shape=shape)
     data[...] = 7
-    with pieces_of(20_000):
+    with slabs_of(20_000):
         assert peak_of(lambda: conv_gemm.convolve(data, kernel, "same", boundary="reflect", out=out)) < out.nbytes / 4
     np.testing.assert_allclose(out[::9], 7 * kernel.size)
