@@ -1,4 +1,5 @@
-//! The microkernels, through products that fit the second-level cache. An element of throughput is an operation.
+//! The microkernels, through products that fit the second-level cache. An element of throughput is
+//! an operation.
 
 use std::convert::identity;
 
@@ -8,8 +9,11 @@ use criterion::{Criterion, Throughput};
 use crate::{isas, random, signed, unsigned};
 
 /// M, N and K.
-const SHAPES: [(&str, [usize; 3]); 3] =
-    [("whole tiles", [96, 64, 256]), ("tails", [95, 53, 255]), ("one row", [1, 64, 256])];
+const SHAPES: [(&str, [usize; 3]); 3] = [
+    ("whole tiles", [96, 64, 256]),
+    ("tails", [95, 53, 255]),
+    ("one row", [1, 64, 256]),
+];
 
 pub fn bench(criterion: &mut Criterion) {
     products::<f32>(criterion, "f32", identity, identity);
@@ -36,7 +40,10 @@ fn products<W: Weight<Output: Default>>(
             let b = PackedMatrix::with_isa(b, isa).unwrap();
             let mut workspace = Workspace::new();
             group.bench_function(format!("{shape} {dtype} {isa}"), |bencher| {
-                bencher.iter(|| b.multiply(a, MatrixMut::new(&mut c, m, n).unwrap(), &mut workspace).unwrap())
+                bencher.iter(|| {
+                    b.multiply(a, MatrixMut::new(&mut c, m, n).unwrap(), &mut workspace)
+                        .unwrap()
+                })
             });
         }
     }

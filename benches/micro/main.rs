@@ -1,4 +1,5 @@
-//! `cargo bench`: the packers, the microkernels and the transforms, on one thread and on each instruction set.
+//! `cargo bench`: the packers, the microkernels and the transforms, on one thread and on each
+//! instruction set.
 
 mod kernels;
 mod packers;
@@ -11,10 +12,16 @@ use criterion::Criterion;
 
 fn main() {
     // Inside the pool, so that no call pays for entering it.
-    let pool = rayon::ThreadPoolBuilder::new().num_threads(1).build().unwrap();
+    let pool = rayon::ThreadPoolBuilder::new()
+        .num_threads(1)
+        .build()
+        .unwrap();
     pool.install(|| {
         let brief = Criterion::default().warm_up_time(Duration::from_millis(200));
-        let mut criterion = brief.measurement_time(Duration::from_secs(1)).sample_size(20).configure_from_args();
+        let mut criterion = brief
+            .measurement_time(Duration::from_secs(1))
+            .sample_size(20)
+            .configure_from_args();
         packers::bench(&mut criterion);
         kernels::bench(&mut criterion);
         transforms::bench(&mut criterion);

@@ -1,4 +1,5 @@
-//! Winograd and FFT, forced on layers with so few channels that the transforms outweigh the products.
+//! Winograd and FFT, forced on layers with so few channels that the transforms outweigh the
+//! products.
 
 use std::convert::identity;
 
@@ -15,7 +16,11 @@ pub fn bench(criterion: &mut Criterion) {
     let mut output = vec![0.0; input.len()];
     for (algorithm, taps) in [(Algorithm::Winograd, 3), (Algorithm::Fft, 15)] {
         let weights = random(CHANNELS * CHANNELS * taps * taps, identity);
-        let layer = || Conv::new(&weights, &[CHANNELS, CHANNELS, taps, taps]).padding(taps / 2).algorithm(algorithm);
+        let layer = || {
+            Conv::new(&weights, &[CHANNELS, CHANNELS, taps, taps])
+                .padding(taps / 2)
+                .algorithm(algorithm)
+        };
         let mut group = criterion.benchmark_group(algorithm.to_string());
         for isa in isas() {
             // A new layer each time, as a layer keeps the filters that it has transformed.

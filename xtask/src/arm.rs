@@ -1,4 +1,5 @@
-//! Builds the libraries for 64-bit Arm, runs their tests under qemu, and checks that other systems can build them.
+//! Builds the libraries for 64-bit Arm, runs their tests under qemu, and checks that other systems
+//! can build them.
 
 use std::env::consts::{ARCH, OS};
 
@@ -13,13 +14,22 @@ const TARGET: &str = "aarch64-unknown-linux-gnu";
 const LINKER: &str = "aarch64-linux-gnu-gcc";
 const OTHER_TARGETS: [&str; 2] = ["aarch64-apple-darwin", "x86_64-pc-windows-msvc"];
 
-/// qemu's models, the instruction sets that the tests must find missing on each, and the tests to run there. `sdot`
-/// changes only integers.
+/// qemu's models, the instruction sets that the tests must find missing on each, and the tests to
+/// run there. `sdot` changes only integers.
 const CPUS: [(&str, &str, &[&str]); 2] = [
-    ("neoverse-n1", "[Avx2, AvxVnni, Avx512, Avx512Vnni]", &["integers", "matmul", "reproducible::outputs"]),
-    ("cortex-a53", "[NeonDot, Avx2, AvxVnni, Avx512, Avx512Vnni]", &[]),
+    (
+        "neoverse-n1",
+        "[Avx2, AvxVnni, Avx512, Avx512Vnni]",
+        &["integers", "matmul", "reproducible::outputs"],
+    ),
+    (
+        "cortex-a53",
+        "[NeonDot, Avx2, AvxVnni, Avx512, Avx512Vnni]",
+        &[],
+    ),
 ];
-/// Emulated floats are a hundred times slower, so few random cases run, and no test of large layers.
+/// Emulated floats are a hundred times slower, so few random cases run, and no test of large
+/// layers.
 const CASES_PERCENT: &str = "4";
 const TOO_SLOW: [&str; 22] = [
     "largest_tiles",
@@ -65,31 +75,61 @@ pub fn build(shell: &Shell, dependencies: &Dependencies) -> Result<Option<Build>
 
 pub fn test(build: &Build, shell: &Shell, dependencies: &Dependencies) -> Result<()> {
     dependencies.require_program("qemu-aarch64", &["qemu-user"])?;
-    let skips: Vec<_> = TOO_SLOW.iter().map(|name| format!("--skip={name}")).collect();
+    let skips: Vec<_> = TOO_SLOW
+        .iter()
+        .map(|name| format!("--skip={name}"))
+        .collect();
     for (cpu, missing, filters) in CPUS {
         let mut notices = String::new();
         for program in &build.tests {
             let skips = &skips;
-            let qemu =
-                cmd!(shell, "qemu-aarch64 -cpu {cpu} -L /usr/aarch64-linux-gnu {program} {filters...} {skips...}");
-            let output = qemu.env("CASES_PERCENT", CASES_PERCENT).env("BEST_ISA_ONLY", "1").ignore_status().output()?;
-            let [report, errors] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
-            ensure!(output.status.success(), "{program} ended with {} on {cpu}:\n{report}{errors}", output.status);
-            println!("On {cpu}, {}", report.trim().lines().last().context("the tests printed nothing")?);
+            let qemu = cmd!(
+                shell,
+                "qemu-aarch64 -cpu {cpu} -L /usr/aarch64-linux-gnu {program} {filters...} \
+                 {skips...}"
+            );
+            let output = qemu
+                .env("CASES_PERCENT", CASES_PERCENT)
+                .env("BEST_ISA_ONLY", "1")
+                .ignore_status()
+                .output()?;
+            let [report, errors] =
+                [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+            ensure!(
+                output.status.success(),
+                "{program} ended with {} on {cpu}:\n{report}{errors}",
+                output.status
+            );
+            println!(
+                "On {cpu}, {}",
+                report
+                    .trim()
+                    .lines()
+                    .last()
+                    .context("the tests printed nothing")?
+            );
             notices += &errors;
         }
-        ensure!(notices.contains(&format!("lacks them: {missing}")), "{cpu} should lack just {missing}:\n{notices}");
+        ensure!(
+            notices.contains(&format!("lacks them: {missing}")),
+            "{cpu} should lack just {missing}:\n{notices}"
+        );
     }
-    println!("Under emulation, {CASES_PERCENT}% of the random cases ran, and not these: {}.", TOO_SLOW.join(", "));
+    println!(
+        "Under emulation, {CASES_PERCENT}% of the random cases ran, and not these: {}.",
+        TOO_SLOW.join(", ")
+    );
     Ok(())
 }
 
 pub fn check_other_systems(shell: &Shell, dependencies: &Dependencies) -> Result<()> {
     for target in OTHER_TARGETS {
         match dependencies.add_target(target) {
-            Ok(_) => {
-                cmd!(shell, "cargo clippy {LIBRARIES...} --profile=xtask --target={target} -- -D warnings").run()?
-            }
+            Ok(_) => cmd!(
+                shell,
+                "cargo clippy {LIBRARIES...} --profile=xtask --target={target} -- -D warnings"
+            )
+            .run()?,
             Err(error) => println!("{target} is not checked: {error:#}"),
         }
     }

@@ -1,4 +1,5 @@
-//! `cargo xtask bench`: builds and starts benches/sweep, which needs the library and a release build.
+//! `cargo xtask bench`: builds and starts benches/sweep, which needs the library and a release
+//! build.
 
 use std::ffi::OsString;
 use std::process::Command;
@@ -11,9 +12,18 @@ use crate::deps::Dependencies;
 pub fn run(shell: &Shell, arguments: &[OsString]) -> Result<()> {
     // Cargo stays in the caller's folder, where the paths among the arguments start.
     let mut cargo = Command::new("cargo");
-    cargo.args(["run", "--release", "--package", "conv-sweep", "--manifest-path"]);
+    cargo.args([
+        "run",
+        "--release",
+        "--package",
+        "conv-sweep",
+        "--manifest-path",
+    ]);
     cargo.arg(shell.current_dir().join("Cargo.toml"));
-    if arguments.iter().any(|argument| argument.to_string_lossy().split('=').next() == Some("--ranks")) {
+    if arguments
+        .iter()
+        .any(|argument| argument.to_string_lossy().split('=').next() == Some("--ranks"))
+    {
         Dependencies::new(shell, false).require_mpi()?;
         cargo.args(["--features", "mpi"]);
     }

@@ -25,5 +25,9 @@ pub fn check_renamed(shell: &Shell) -> Result<()> {
     shell.write_file(folder.join("Cargo.toml"), MANIFEST)?;
     shell.write_file(folder.join("src/lib.rs"), "")?;
     shell.copy_file("Cargo.lock", &folder)?;
-    Ok(cmd!(shell, "cargo update --quiet --workspace --manifest-path {folder}/Cargo.toml").run()?)
+    Ok(cmd!(
+        shell,
+        "cargo update --quiet --workspace --manifest-path {folder}/Cargo.toml"
+    )
+    .run()?)
 }

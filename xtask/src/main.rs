@@ -26,7 +26,8 @@ use xshell::Shell;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Run every check: structure, lints, docs, the tests, the oldest Rust, other CPUs under qemu, `asm`, Python and MPI
+    /// Run every check: structure, lints, docs, the tests, the oldest Rust, other CPUs under qemu,
+    /// `asm`, Python and MPI
     Test {
         /// Install the tools that are missing, with rustup, micromamba, pip or apt-get
         #[arg(long)]
@@ -59,8 +60,11 @@ enum Task {
 }
 
 fn main() -> ExitCode {
-    // Returning the error would bury a failed check under a backtrace wherever RUST_BACKTRACE is set.
-    let Err(error) = run(Task::parse()) else { return ExitCode::SUCCESS };
+    // Returning the error would bury a failed check under a backtrace wherever RUST_BACKTRACE is
+    // set.
+    let Err(error) = run(Task::parse()) else {
+        return ExitCode::SUCCESS;
+    };
     eprintln!("error: {error:#}");
     ExitCode::FAILURE
 }
@@ -74,11 +78,19 @@ fn run(task: Task) -> Result<()> {
         Task::Asm { filter, arm: false } => asm::run(&shell, filter.as_deref()),
         Task::Asm { filter, arm: true } => {
             let build = arm::build(&shell, &deps::Dependencies::new(&shell, false))?;
-            asm::check(&build.context("there is no build for Arm")?.assembly, filter.as_deref())
+            asm::check(
+                &build.context("there is no build for Arm")?.assembly,
+                filter.as_deref(),
+            )
         }
         Task::Structure => structure::run(&shell),
-        Task::Wheels { distributions, install_deps } => {
-            wheels::run(&shell, &deps::Dependencies::new(&shell, install_deps), &distributions)
-        }
+        Task::Wheels {
+            distributions,
+            install_deps,
+        } => wheels::run(
+            &shell,
+            &deps::Dependencies::new(&shell, install_deps),
+            &distributions,
+        ),
     }
 }

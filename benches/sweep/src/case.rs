@@ -16,7 +16,8 @@ pub enum Kind {
     Product,
 }
 
-/// A point of a sweep. A size of `None` is the suite's own, and the words are values of conv-bench's flags.
+/// A point of a sweep. A size of `None` is the suite's own, and the words are values of
+/// conv-bench's flags.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Settings {
     pub batch: Option<usize>,
@@ -43,12 +44,17 @@ mod by_name {
     use conv_gemm::Precision;
     use serde::{Deserialize, Deserializer, Serializer, de};
 
-    pub fn serialize<S: Serializer>(precision: &Precision, serializer: S) -> Result<S::Ok, S::Error> {
+    pub fn serialize<S: Serializer>(
+        precision: &Precision,
+        serializer: S,
+    ) -> Result<S::Ok, S::Error> {
         serializer.collect_str(precision)
     }
 
     pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Precision, D::Error> {
-        String::deserialize(deserializer)?.parse().map_err(de::Error::custom)
+        String::deserialize(deserializer)?
+            .parse()
+            .map_err(de::Error::custom)
     }
 }
 
@@ -73,8 +79,12 @@ impl Settings {
 
     /// Such as "dtype f32, threads 2", for the axes that are `wanted`.
     pub fn label(&self, wanted: impl Fn(&str) -> bool) -> String {
-        let axes = self.axes().into_iter().filter(|(name, value)| wanted(name) && !value.is_empty());
-        axes.map(|(name, value)| format!("{name} {value}")).join(", ")
+        let axes = self
+            .axes()
+            .into_iter()
+            .filter(|(name, value)| wanted(name) && !value.is_empty());
+        axes.map(|(name, value)| format!("{name} {value}"))
+            .join(", ")
     }
 
     /// The threads of all the ranks.
@@ -96,7 +106,11 @@ pub struct Case {
 impl Case {
     /// M, N and K of a product.
     pub fn product_sizes(&self) -> [usize; 3] {
-        [self.problem.axes[0].input, self.problem.filters, self.problem.channels]
+        [
+            self.problem.axes[0].input,
+            self.problem.filters,
+            self.problem.channels,
+        ]
     }
 
     /// What its descriptor does not tell, such as "nhwc int8 transposed".
@@ -105,7 +119,11 @@ impl Case {
             "{} {}{}",
             self.settings.layout,
             self.settings.dtype,
-            if self.problem.transposed { " transposed" } else { "" }
+            if self.problem.transposed {
+                " transposed"
+            } else {
+                ""
+            }
         )
     }
 
@@ -114,14 +132,29 @@ impl Case {
         if self.kind == Kind::Product {
             return self.product_sizes().map(|size| size.to_string()).join("x");
         }
-        let Problem { batch, channels, filters, groups, axes, .. } = &self.problem;
+        let Problem {
+            batch,
+            channels,
+            filters,
+            groups,
+            axes,
+            ..
+        } = &self.problem;
         let mut line = format!("g{groups}mb{batch}_ic{channels}oc{filters}");
-        for ((axis, output), a) in axes.iter().zip(self.problem.output_size()).zip("dhw"[3 - axes.len()..].chars()) {
+        for ((axis, output), a) in axes
+            .iter()
+            .zip(self.problem.output_size())
+            .zip("dhw"[3 - axes.len()..].chars())
+        {
             let input = axis.input;
             let kernel = axis.kernel;
             let stride = axis.stride;
             let gap = axis.dilation - 1;
-            let _ = write!(line, "_i{a}{input}o{a}{output}k{a}{kernel}s{a}{stride}d{a}{gap}p{a}{}", axis.pads[0]);
+            let _ = write!(
+                line,
+                "_i{a}{input}o{a}{output}k{a}{kernel}s{a}{stride}d{a}{gap}p{a}{}",
+                axis.pads[0]
+            );
         }
         line
     }
@@ -129,14 +162,26 @@ impl Case {
 
 #[test]
 fn a_descriptor_reads_back_as_the_same_problem() {
-    let lines = "ic3oc8ih9iw12kh3kw5sh2ph1\ng2mb3ic4oc6iw20kw4dw1sw3\nic2oc2id5kd3pd1\nic2oc2ih8oh8kh4";
+    let lines =
+        "ic3oc8ih9iw12kh3kw5sh2ph1\ng2mb3ic4oc6iw20kw4dw1sw3\nic2oc2id5kd3pd1\nic2oc2ih8oh8kh4";
     for transposed in [false, true] {
-        let parse = |text: &str| conv_dist::suite::Suite::parse(text, transposed).unwrap().layers;
+        let parse = |text: &str| {
+            conv_dist::suite::Suite::parse(text, transposed)
+                .unwrap()
+                .layers
+        };
         for layer in parse(lines) {
             let suite = String::new();
             let kind = Kind::Convolution;
             let settings = Settings::default();
-            let case = Case { suite, name: layer.name, count: 1, kind, problem: layer.problem, settings };
+            let case = Case {
+                suite,
+                name: layer.name,
+                count: 1,
+                kind,
+                problem: layer.problem,
+                settings,
+            };
             assert_eq!(parse(&case.descriptor())[0].problem, case.problem);
         }
     }

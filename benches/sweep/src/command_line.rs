@@ -19,7 +19,8 @@ Examples:
   cargo xtask bench planner cold
   cargo xtask bench prices --shapes 600";
 
-/// Times suites of layers under every combination of the given settings, and saves the results with plots
+/// Times suites of layers under every combination of the given settings, and saves the results with
+/// plots
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask bench", after_help = EXAMPLES, args_conflicts_with_subcommands = true)]
 pub struct Flags {

@@ -1,4 +1,5 @@
-//! Times our side: each round of each case is one conv-bench process, so that a failure ends nothing else.
+//! Times our side: each round of each case is one conv-bench process, so that a failure ends
+//! nothing else.
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -12,7 +13,8 @@ use serde::Deserialize;
 
 use crate::case::{Case, Kind};
 
-/// With this first argument the program is conv-bench. It is then never stale, and replaces no binary of the user's.
+/// With this first argument the program is conv-bench. It is then never stale, and replaces no
+/// binary of the user's.
 pub const OWN_COMMAND: &str = "conv-bench";
 
 /// What is used of conv-bench's JSON.
@@ -55,19 +57,29 @@ impl ConvBench {
     pub fn new(program: Option<&Path>) -> Result<Self> {
         let path = program.map_or_else(env::current_exe, Path::canonicalize);
         let name = program.unwrap_or(Path::new("this program")).display();
-        Ok(Self { program: path.with_context(|| format!("cannot find {name}"))?, is_own: program.is_none() })
+        Ok(Self {
+            program: path.with_context(|| format!("cannot find {name}"))?,
+            is_own: program.is_none(),
+        })
     }
 
     /// Runs `case` with more `flags`. A result that fails validation is a failure.
     pub fn run(&self, case: &Case, flags: &[&str]) -> Result<Report, Failure> {
-        let output = self.output(case, flags).map_err(|error| Failure::Error(format!("{error:#}")))?;
+        let output = self
+            .output(case, flags)
+            .map_err(|error| Failure::Error(format!("{error:#}")))?;
         if output.status.success() {
-            return serde_json::from_slice(&output.stdout)
-                .map_err(|error| Failure::Error(format!("cannot read conv-bench's report: {error}")));
+            return serde_json::from_slice(&output.stdout).map_err(|error| {
+                Failure::Error(format!("cannot read conv-bench's report: {error}"))
+            });
         }
         let message = complaint(&output).replace(&format!("{}: ", case.descriptor()), "");
         let is_unsupported = message.starts_with(&format!("{} cannot do", case.settings.algo));
-        Err(if is_unsupported { Failure::Unsupported(message) } else { Failure::Error(message) })
+        Err(if is_unsupported {
+            Failure::Unsupported(message)
+        } else {
+            Failure::Error(message)
+        })
     }
 
     fn output(&self, case: &Case, flags: &[&str]) -> Result<Output> {
@@ -75,11 +87,23 @@ impl ConvBench {
         let mut command = Command::new(&self.program);
         if settings.ranks > 1 {
             command = Command::new(env::var_os("MPIRUN").unwrap_or("mpirun".into()));
-            command.args(["-np", &settings.ranks.to_string(), "--bind-to", "none"]).arg(&self.program);
+            command
+                .args(["-np", &settings.ranks.to_string(), "--bind-to", "none"])
+                .arg(&self.program);
         }
-        command.args(self.is_own.then_some(OWN_COMMAND)).arg("--json").args(flags);
+        command
+            .args(self.is_own.then_some(OWN_COMMAND))
+            .arg("--json")
+            .args(flags);
         command.args(["--dtype", &settings.dtype, "--isa", &settings.isa]);
-        command.args([if settings.is_simulated { "--simulate" } else { "--threads" }, &settings.threads.to_string()]);
+        command.args([
+            if settings.is_simulated {
+                "--simulate"
+            } else {
+                "--threads"
+            },
+            &settings.threads.to_string(),
+        ]);
         // The conv-bench of an earlier release lacks the flag.
         if settings.precision != Precision::Full {
             command.args(["--precision", &settings.precision.to_string()]);
@@ -88,13 +112,22 @@ impl ConvBench {
 
         let mut suite = tempfile::NamedTempFile::new()?;
         if case.kind == Kind::Product {
-            command.arg("--gemm").args(case.product_sizes().map(|size| size.to_string()));
+            command
+                .arg("--gemm")
+                .args(case.product_sizes().map(|size| size.to_string()));
         } else {
             writeln!(suite, "{}", case.descriptor())?;
-            command.arg("--suite").arg(suite.path()).args(["--layout", &settings.layout, "--algo", &settings.algo]);
+            command.arg("--suite").arg(suite.path()).args([
+                "--layout",
+                &settings.layout,
+                "--algo",
+                &settings.algo,
+            ]);
             command.args((case.kind == Kind::Transposed).then_some("--transposed"));
         }
-        command.output().with_context(|| format!("cannot start {}", command.get_program().display()))
+        command
+            .output()
+            .with_context(|| format!("cannot start {}", command.get_program().display()))
     }
 }
 
@@ -105,6 +138,11 @@ pub fn complaint(output: &Output) -> String {
         return error.to_owned();
     }
     // A crash or a launcher: mpirun frames its text with dashes.
-    let mut lines = text.lines().filter(|line| line.contains(char::is_alphabetic)).take(3);
-    format!("{} ({})", lines.join(" "), output.status).trim_start().to_owned()
+    let mut lines = text
+        .lines()
+        .filter(|line| line.contains(char::is_alphabetic))
+        .take(3);
+    format!("{} ({})", lines.join(" "), output.status)
+        .trim_start()
+        .to_owned()
 }

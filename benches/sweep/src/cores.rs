@@ -1,4 +1,5 @@
-//! `cargo xtask bench cores`: the speed-up of each suite over one thread, simulated or on this machine's own cores.
+//! `cargo xtask bench cores`: the speed-up of each suite over one thread, simulated or on this
+//! machine's own cores.
 
 use std::path::PathBuf;
 use std::time::UNIX_EPOCH;
@@ -14,7 +15,15 @@ use crate::progress::Progress;
 use crate::report::{Folder, Speedups};
 use crate::{grid, values};
 
-const SUITES: [&str; 7] = ["filter16", "large_filter", "vgg16", "generative", "video", "audio", "resnet50"];
+const SUITES: [&str; 7] = [
+    "filter16",
+    "large_filter",
+    "vgg16",
+    "generative",
+    "video",
+    "audio",
+    "resnet50",
+];
 const MOST_CORES: usize = 128;
 
 #[derive(clap::Args)]
@@ -45,9 +54,17 @@ pub struct Flags {
 impl Flags {
     /// The numbers of cores in order. The first is 1, which the others are compared with.
     fn cores(&self) -> Vec<usize> {
-        let most = if self.real { machine::cores() } else { MOST_CORES };
+        let most = if self.real {
+            machine::cores()
+        } else {
+            MOST_CORES
+        };
         let powers = (0..most.ilog2() + 1).map(|power| 1 << power).chain([most]);
-        let wanted = if self.cores.is_empty() { powers.collect() } else { self.cores.clone() };
+        let wanted = if self.cores.is_empty() {
+            powers.collect()
+        } else {
+            self.cores.clone()
+        };
         wanted.into_iter().chain([1]).sorted().dedup().collect()
     }
 }
@@ -78,38 +95,77 @@ pub fn run(flags: &Flags, conv_bench: &ConvBench) -> Result<()> {
 
     let mut table = Table::new();
     table.load_preset(presets::NOTHING);
-    table.set_header(["cores".to_owned()].into_iter().chain(cores.iter().map(usize::to_string)));
+    table.set_header(
+        ["cores".to_owned()]
+            .into_iter()
+            .chain(cores.iter().map(usize::to_string)),
+    );
     let mut all = Vec::new();
     for (suite, layers) in &cases.iter().zip(&timings).chunk_by(|(case, _)| &case.suite) {
         let layers = layers.collect_vec();
         let total = |index: usize, figure: fn(&Timing) -> f64| -> f64 {
-            layers.iter().map(|(case, timings)| case.count as f64 * figure(&timings[index])).sum()
+            layers
+                .iter()
+                .map(|(case, timings)| case.count as f64 * figure(&timings[index]))
+                .sum()
         };
         let speedup = |index: usize| total(0, |it| it.seconds) / total(index, |it| it.seconds);
-        let reads =
-            |index: usize| total(index, |it| it.weight_reads * it.weight_bytes) / total(0, |it| it.weight_bytes);
+        let reads = |index: usize| {
+            total(index, |it| it.weight_reads * it.weight_bytes) / total(0, |it| it.weight_bytes)
+        };
         let cell = |index: usize| match flags.real {
             true => format!("{:.2}", speedup(index)),
             false => format!("{:.2} ({:.1})", speedup(index), reads(index)),
         };
-        table.add_row([suite.clone()].into_iter().chain((0..cores.len()).map(cell)));
-        all.push(Speedups { suite: suite.clone(), factors: (0..cores.len()).map(speedup).collect() });
+        table.add_row(
+            [suite.clone()]
+                .into_iter()
+                .chain((0..cores.len()).map(cell)),
+        );
+        all.push(Speedups {
+            suite: suite.clone(),
+            factors: (0..cores.len()).map(speedup).collect(),
+        });
     }
-    table.column_iter_mut().skip(1).for_each(|column| column.set_cell_alignment(CellAlignment::Right));
+    table
+        .column_iter_mut()
+        .skip(1)
+        .for_each(|column| column.set_cell_alignment(CellAlignment::Right));
 
-    let title =
-        format!("{} over one thread, in {}", if flags.real { "Speed-up" } else { "Simulated speed-up" }, flags.dtype);
-    let brackets = if flags.real { "" } else { ". In brackets is how often the threads read the weights" };
+    let title = format!(
+        "{} over one thread, in {}",
+        if flags.real {
+            "Speed-up"
+        } else {
+            "Simulated speed-up"
+        },
+        flags.dtype
+    );
+    let brackets = if flags.real {
+        ""
+    } else {
+        ". In brackets is how often the threads read the weights"
+    };
     println!("{title}{brackets}.\n{table}");
     folder.draw_speedups([&title, &Machine::describe()?.cpu], &cores, &all)?;
     eprintln!("Saved cores.svg in {}", folder.path().display());
     Ok(())
 }
 
-/// For each case, its timing on each number of cores. The numbers take turns, and the first round also validates.
-fn measure(flags: &Flags, cases: &[Case], cores: &[usize], conv_bench: &ConvBench) -> Result<Vec<Vec<Timing>>> {
+/// For each case, its timing on each number of cores. The numbers take turns, and the first round
+/// also validates.
+fn measure(
+    flags: &Flags,
+    cases: &[Case],
+    cores: &[usize],
+    conv_bench: &ConvBench,
+) -> Result<Vec<Vec<Timing>>> {
     let progress = Progress::new(flags.rounds.saturating_mul(cases.len() * cores.len()))?;
-    let untimed = Timing { seconds: f64::INFINITY, weight_bytes: 0.0, weight_reads: 0.0 };
+    let untimed = Timing {
+        seconds: f64::INFINITY,
+        weight_bytes: 0.0,
+        weight_reads: 0.0,
+    };
     let mut timings = vec![vec![untimed; cores.len()]; cases.len()];
     let seconds = flags.seconds.to_string();
     for (round, layer, index) in iproduct!(0..flags.rounds, 0..cases.len(), 0..cores.len()) {

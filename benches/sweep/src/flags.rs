@@ -14,8 +14,8 @@ pub enum Peer {
 
 #[derive(Args)]
 pub struct Sweep {
-    /// A name from benches/suites, `all` of them, `product`, or a suite file [default: resnet50; with --size,
-    /// --channels or --filter, one 3x3 layer of 64 channels at 56x56]
+    /// A name from benches/suites, `all` of them, `product`, or a suite file [default: resnet50;
+    /// with --size, --channels or --filter, one 3x3 layer of 64 channels at 56x56]
     #[arg(value_name = "SUITE")]
     pub suites: Vec<String>,
     /// The layers of your own files are transposed

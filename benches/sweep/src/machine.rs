@@ -24,10 +24,13 @@ impl Machine {
         let unknown = || "unknown".to_owned();
         let rustc = env::var_os("RUSTC").unwrap_or("rustc".into());
         Ok(Self {
-            cpu: linux_cpu().or_else(|| ask(cmd!(shell, "sysctl -n machdep.cpu.brand_string"))).unwrap_or_else(unknown),
+            cpu: linux_cpu()
+                .or_else(|| ask(cmd!(shell, "sysctl -n machdep.cpu.brand_string")))
+                .unwrap_or_else(unknown),
             cores: cores(),
             compiler: ask(cmd!(shell, "{rustc} --version")).unwrap_or_else(unknown),
-            commit: ask(cmd!(shell, "git describe --always --dirty --abbrev=12")).unwrap_or_else(unknown),
+            commit: ask(cmd!(shell, "git describe --always --dirty --abbrev=12"))
+                .unwrap_or_else(unknown),
         })
     }
 }
@@ -39,7 +42,12 @@ fn linux_cpu() -> Option<String> {
         let mut fields = info.lines().filter_map(|line| line.split_once(':'));
         fields.find_map(|(name, value)| (name.trim() == key).then_some(value.trim()))
     };
-    Some(format!("{} (family {}, model {})", field("model name")?, field("cpu family")?, field("model")?))
+    Some(format!(
+        "{} (family {}, model {})",
+        field("model name")?,
+        field("cpu family")?,
+        field("model")?
+    ))
 }
 
 pub fn cores() -> usize {

@@ -1,4 +1,5 @@
-//! The program behind `cargo xtask bench`. docs/benchmarks.md tells how to run it and read its results.
+//! The program behind `cargo xtask bench`. docs/benchmarks.md tells how to run it and read its
+//! results.
 
 mod case;
 mod command_line;
@@ -31,10 +32,15 @@ use command_line::{Flags, Mode};
 use conv_bench::ConvBench;
 
 fn main() -> ExitCode {
-    if env::args_os().nth(1).is_some_and(|first| first == conv_bench::OWN_COMMAND) {
+    if env::args_os()
+        .nth(1)
+        .is_some_and(|first| first == conv_bench::OWN_COMMAND)
+    {
         return conv_dist::conv_bench(env::args_os().skip(1));
     }
-    let Err(error) = run(&Flags::parse()) else { return ExitCode::SUCCESS };
+    let Err(error) = run(&Flags::parse()) else {
+        return ExitCode::SUCCESS;
+    };
     eprintln!("error: {error:#}");
     ExitCode::FAILURE
 }

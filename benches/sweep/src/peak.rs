@@ -1,4 +1,5 @@
-//! Measures the most arithmetic that this CPU can do: multiply-adds that touch no memory, on its best vectors.
+//! Measures the most arithmetic that this CPU can do: multiply-adds that touch no memory, on its
+//! best vectors.
 
 use std::hint::black_box;
 use std::thread;
@@ -15,9 +16,19 @@ pub fn gflops(dtype: &str, threads: usize) -> f64 {
     let attempt = || {
         let start = Instant::now();
         let operations: usize = thread::scope(|scope| {
-            let workers: Vec<_> =
-                (0..threads).map(|_| scope.spawn(|| Cpu::best().visit(Peak { integers: dtype == "int8" }))).collect();
-            workers.into_iter().map(|worker| worker.join().expect("arithmetic does not panic")).sum()
+            let workers: Vec<_> = (0..threads)
+                .map(|_| {
+                    scope.spawn(|| {
+                        Cpu::best().visit(Peak {
+                            integers: dtype == "int8",
+                        })
+                    })
+                })
+                .collect();
+            workers
+                .into_iter()
+                .map(|worker| worker.join().expect("arithmetic does not panic"))
+                .sum()
         });
         operations as f64 / start.elapsed().as_secs_f64() / 1e9
     };
@@ -41,7 +52,8 @@ impl Visitor for Peak {
     }
 }
 
-/// Sums `PRODUCTS` products a step into each lane: one of floats, two of 16-bit integers or four of bytes.
+/// Sums `PRODUCTS` products a step into each lane: one of floats, two of 16-bit integers or four of
+/// bytes.
 struct Chains<const PRODUCTS: usize>;
 
 impl<const PRODUCTS: usize> Routine for Chains<PRODUCTS> {

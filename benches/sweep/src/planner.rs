@@ -1,4 +1,5 @@
-//! `cargo xtask bench planner`: how near `auto` comes to the best forced algorithm, on random layers.
+//! `cargo xtask bench planner`: how near `auto` comes to the best forced algorithm, on random
+//! layers.
 
 use std::fmt;
 use std::io::{self, Write};
@@ -52,7 +53,11 @@ struct Entrant {
 
 impl fmt::Display for Entrant {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let (mark, seconds) = if self.seconds.is_finite() { ("", self.seconds) } else { ("~", self.screening) };
+        let (mark, seconds) = if self.seconds.is_finite() {
+            ("", self.seconds)
+        } else {
+            ("~", self.screening)
+        };
         write!(f, "{} {mark}{:.3} ms", self.name, seconds * 1e3)
     }
 }
@@ -70,7 +75,9 @@ pub fn run(flags: &Flags, conv_bench: &ConvBench) -> Result<()> {
             if progress.is_interrupted() {
                 break;
             }
-            contests.push(contest.with_context(|| format!("{} in {}", case.descriptor(), case.variety()))?);
+            contests.push(
+                contest.with_context(|| format!("{} in {}", case.descriptor(), case.variety()))?,
+            );
             progress.advance();
         }
         let is_interrupted = progress.finish();
@@ -81,11 +88,14 @@ pub fn run(flags: &Flags, conv_bench: &ConvBench) -> Result<()> {
 }
 
 fn cases(flags: &Flags, mode: Mode) -> impl Iterator<Item = Case> {
-    flags.layers.cases(mode == Mode::Batches).map(move |mut case| {
-        case.settings.cold = mode == Mode::Cold;
-        case.problem.batch *= if mode == Mode::Warm { 16 } else { 1 };
-        case
-    })
+    flags
+        .layers
+        .cases(mode == Mode::Batches)
+        .map(move |mut case| {
+            case.settings.cold = mode == Mode::Cold;
+            case.problem.batch *= if mode == Mode::Warm { 16 } else { 1 };
+            case
+        })
 }
 
 impl Contest {
@@ -95,17 +105,31 @@ impl Contest {
             for index in 0..contest.0.len() {
                 if contest.needs_round(index, round) {
                     let entrant = &mut contest.0[index];
-                    let seconds = conv_bench.run(&entrant.case, &["--seconds", "0.015"])?.seconds;
+                    let seconds = conv_bench
+                        .run(&entrant.case, &["--seconds", "0.015"])?
+                        .seconds;
                     entrant.seconds = entrant.seconds.min(seconds);
                 }
             }
         }
-        // The two that make the ratio must be right. One warm image under the same plan shows that quickly.
-        let winner = contest.0.iter().position_min_by(|a, b| a.seconds.total_cmp(&b.seconds));
+        // The two that make the ratio must be right. One warm image under the same plan shows that
+        // quickly.
+        let winner = contest
+            .0
+            .iter()
+            .position_min_by(|a, b| a.seconds.total_cmp(&b.seconds));
         for index in winner.into_iter().chain([0]).unique() {
             let mut image = contest.0[index].case.clone();
             (image.problem.batch, image.settings.cold) = (1, false);
-            conv_bench.run(&image, &["-v", "-n1", "--expected-batch", &case.problem.batch.to_string()])?;
+            conv_bench.run(
+                &image,
+                &[
+                    "-v",
+                    "-n1",
+                    "--expected-batch",
+                    &case.problem.batch.to_string(),
+                ],
+            )?;
         }
         Ok(contest)
     }
@@ -116,15 +140,27 @@ impl Contest {
         for algorithm in Algorithm::ALL {
             let mut case = case.clone();
             case.settings.algo = algorithm.to_string();
-            let warm = Case { settings: Settings { cold: false, ..case.settings.clone() }, ..case.clone() };
+            let warm = Case {
+                settings: Settings {
+                    cold: false,
+                    ..case.settings.clone()
+                },
+                ..case.clone()
+            };
             let report = match conv_bench.run(&warm, &["-n1"]) {
                 Err(Failure::Unsupported(_)) => continue,
                 report => report?,
             };
-            // Timing one plan a second time, under either of its names, would only measure the noise.
+            // Timing one plan a second time, under either of its names, would only measure the
+            // noise.
             let name = report.algo.replace("direct channels", "gemm");
             if entrants.iter().all(|entrant| entrant.name != name) {
-                entrants.push(Entrant { case, name, screening: report.seconds, seconds: f64::INFINITY });
+                entrants.push(Entrant {
+                    case,
+                    name,
+                    screening: report.seconds,
+                    seconds: f64::INFINITY,
+                });
             }
         }
         Ok(Self(entrants))
@@ -140,7 +176,10 @@ impl Contest {
     }
 
     fn best(&self) -> f64 {
-        self.0.iter().map(|entrant| entrant.seconds).fold(f64::INFINITY, f64::min)
+        self.0
+            .iter()
+            .map(|entrant| entrant.seconds)
+            .fold(f64::INFINITY, f64::min)
     }
 
     fn ratio(&self) -> f64 {
@@ -150,12 +189,18 @@ impl Contest {
 
 fn print(mode: Mode, contests: &mut [Contest], worst: usize) -> io::Result<()> {
     contests.sort_by(|a, b| b.ratio().total_cmp(&a.ratio()));
-    let Some(first) = contests.first() else { return Ok(()) };
-    let near = contests.iter().filter(|contest| contest.ratio() <= NEAR).count();
+    let Some(first) = contests.first() else {
+        return Ok(());
+    };
+    let near = contests
+        .iter()
+        .filter(|contest| contest.ratio() <= NEAR)
+        .count();
     let mut out = io::stdout();
     writeln!(
         out,
-        "# {}: auto is within 10% of the best on {near} of {} layers ({:.1}%), and at worst takes {:.2} times as long",
+        "# {}: auto is within 10% of the best on {near} of {} layers ({:.1}%), and at worst takes \
+         {:.2} times as long",
         ["Cold at batch 1", "Warm at batch 16", "Warm at any batch"][mode as usize],
         contests.len(),
         100.0 * near as f64 / contests.len() as f64,
@@ -164,7 +209,13 @@ fn print(mode: Mode, contests: &mut [Contest], worst: usize) -> io::Result<()> {
     for contest in contests.iter().take(worst) {
         let case = &contest.0[0].case;
         let times = contest.0.iter().join(", ");
-        writeln!(out, "{}  # {:.2}x {}, auto = {times}", case.descriptor(), contest.ratio(), case.variety())?;
+        writeln!(
+            out,
+            "{}  # {:.2}x {}, auto = {times}",
+            case.descriptor(),
+            contest.ratio(),
+            case.variety()
+        )?;
     }
     Ok(())
 }

@@ -21,7 +21,10 @@ impl Progress {
             signal_hook::flag::register(signal, interrupted.clone())?;
         }
         let style = ProgressStyle::with_template("{bar:30} {pos}/{len}, {eta} left  {wide_msg}")?;
-        Ok(Self { bar: ProgressBar::new(steps as u64).with_style(style), interrupted })
+        Ok(Self {
+            bar: ProgressBar::new(steps as u64).with_style(style),
+            interrupted,
+        })
     }
 
     pub fn start(&self, step: &str) {
@@ -33,7 +36,8 @@ impl Progress {
     }
 
     pub fn warn(&self, message: &str) {
-        self.bar.suspend(|| eprintln!("{}", crate::text::printable(message)));
+        self.bar
+            .suspend(|| eprintln!("{}", crate::text::printable(message)));
     }
 
     pub fn is_interrupted(&self) -> bool {

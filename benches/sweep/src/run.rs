@@ -67,17 +67,42 @@ impl Timing {
 
     /// How much longer the worst round took than the best, as a share.
     pub fn spread(&self) -> Option<f64> {
-        let worst = self.rounds.iter().copied().reduce(f64::max).filter(|_| self.rounds.len() > 1)?;
+        let worst = self
+            .rounds
+            .iter()
+            .copied()
+            .reduce(f64::max)
+            .filter(|_| self.rounds.len() > 1)?;
         Some(worst / self.seconds()? - 1.0)
     }
 
     /// The rounds of a whole network, as far as all its layers have come.
     fn total<'a>(layers: impl Iterator<Item = (usize, &'a Timing)> + Clone) -> Timing {
-        // Best with best and worst with worst, so that the total is the sum of the times that are shown.
-        let rounds = layers.clone().map(|(_, timing)| timing.rounds.len()).min().unwrap_or(0);
-        let sorted = |timing: &Timing| timing.rounds.iter().copied().sorted_by(f64::total_cmp).collect_vec();
-        let round = |index: usize| layers.clone().map(|(count, timing)| count as f64 * sorted(timing)[index]).sum();
-        Timing { implementation: String::new(), rounds: (0..rounds).map(round).collect() }
+        // Best with best and worst with worst, so that the total is the sum of the times that are
+        // shown.
+        let rounds = layers
+            .clone()
+            .map(|(_, timing)| timing.rounds.len())
+            .min()
+            .unwrap_or(0);
+        let sorted = |timing: &Timing| {
+            timing
+                .rounds
+                .iter()
+                .copied()
+                .sorted_by(f64::total_cmp)
+                .collect_vec()
+        };
+        let round = |index: usize| {
+            layers
+                .clone()
+                .map(|(count, timing)| count as f64 * sorted(timing)[index])
+                .sum()
+        };
+        Timing {
+            implementation: String::new(),
+            rounds: (0..rounds).map(round).collect(),
+        }
     }
 }
 
@@ -102,12 +127,21 @@ impl Row {
 
     /// The sum of some layers under the same settings. It has a time only if all of them have.
     pub fn total(rows: &[&Row]) -> Row {
-        let peers: Option<Vec<_>> = rows.iter().map(|row| Some((row.count, row.peer.as_ref()?))).collect();
+        let peers: Option<Vec<_>> = rows
+            .iter()
+            .map(|row| Some((row.count, row.peer.as_ref()?)))
+            .collect();
         Row {
             name: "total".into(),
             count: 1,
-            descriptor: rows.iter().map(|row| format!("{}*{}", row.descriptor, row.count)).join(" "),
-            operations: rows.iter().map(|row| row.count as f64 * row.operations).sum(),
+            descriptor: rows
+                .iter()
+                .map(|row| format!("{}*{}", row.descriptor, row.count))
+                .join(" "),
+            operations: rows
+                .iter()
+                .map(|row| row.count as f64 * row.operations)
+                .sum(),
             message: None,
             plan_seconds: None,
             ours: Timing::total(rows.iter().map(|row| (row.count, &row.ours))),
@@ -138,7 +172,11 @@ impl Row {
     }
 
     pub fn peer_name(&self) -> &'static str {
-        if self.kind == Kind::Product { "matrixmultiply" } else { "oneDNN" }
+        if self.kind == Kind::Product {
+            "matrixmultiply"
+        } else {
+            "oneDNN"
+        }
     }
 }
 
@@ -148,18 +186,27 @@ impl Run {
         struct Header {
             version: u32,
         }
-        let text = fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+        let text =
+            fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
         let not_a_run = || format!("{} is not the run.json of a sweep", path.display());
         let Header { version } = serde_json::from_str(&text).with_context(not_a_run)?;
-        ensure!(version == VERSION, "{} has format version {version}; this checkout reads {VERSION}", path.display());
+        ensure!(
+            version == VERSION,
+            "{} has format version {version}; this checkout reads {VERSION}",
+            path.display()
+        );
         serde_json::from_str(&text).with_context(not_a_run)
     }
 
     /// The rows that were reached, suite by suite.
     pub fn suites(&self) -> Vec<Vec<&Row>> {
-        let suites = self.rows.chunk_by(|a, b| (&a.suite, a.kind) == (&b.suite, b.kind));
+        let suites = self
+            .rows
+            .chunk_by(|a, b| (&a.suite, a.kind) == (&b.suite, b.kind));
         let reached = suites.map(|rows| rows.iter().collect_vec());
-        reached.filter(|rows| rows.iter().any(|row| row.status != Status::Pending)).collect()
+        reached
+            .filter(|rows| rows.iter().any(|row| row.status != Status::Pending))
+            .collect()
     }
 }
 
@@ -170,6 +217,18 @@ pub fn points<'a>(suite: &'a [&'a Row]) -> impl Iterator<Item = &'a [&'a Row]> {
 
 /// The names of the axes that have several values among `rows`.
 pub fn swept_axes(rows: &[&Row]) -> Vec<&'static str> {
-    let axes = rows.iter().flat_map(|row| row.settings.axes()).unique().map(|(name, _)| name);
-    axes.duplicates().sorted_by_key(|name| rows[0].settings.axes().iter().position(|axis| axis.0 == *name)).collect()
+    let axes = rows
+        .iter()
+        .flat_map(|row| row.settings.axes())
+        .unique()
+        .map(|(name, _)| name);
+    axes.duplicates()
+        .sorted_by_key(|name| {
+            rows[0]
+                .settings
+                .axes()
+                .iter()
+                .position(|axis| axis.0 == *name)
+        })
+        .collect()
 }

@@ -1,4 +1,5 @@
-//! The timing of a sweep. A round passes over all the cases, so that the spread shows how the machine drifts.
+//! The timing of a sweep. A round passes over all the cases, so that the spread shows how the
+//! machine drifts.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
@@ -27,7 +28,10 @@ pub fn run(flags: &Sweep, conv_bench: &ConvBench) -> Result<()> {
     let mut run = Run {
         version: VERSION,
         started: SystemTime::now().duration_since(UNIX_EPOCH)?.as_secs(),
-        arguments: env::args_os().skip(1).map(|argument| argument.to_string_lossy().into_owned()).collect(),
+        arguments: env::args_os()
+            .skip(1)
+            .map(|argument| argument.to_string_lossy().into_owned())
+            .collect(),
         machine: Machine::describe()?,
         complete: false,
         rows: cases.iter().map(Row::pending).collect(),
@@ -35,19 +39,35 @@ pub fn run(flags: &Sweep, conv_bench: &ConvBench) -> Result<()> {
     let folder = Folder::create(flags.out.as_deref(), run.started)?;
 
     let progress = Progress::new(flags.rounds.saturating_mul(cases.len()))?;
-    let timer = Timer { conv_bench, onednn, seconds: flags.seconds, progress: &progress };
+    let timer = Timer {
+        conv_bench,
+        onednn,
+        seconds: flags.seconds,
+        progress: &progress,
+    };
     timer.rounds(flags.rounds, &cases, &mut run, &folder)?;
     run.complete = !progress.finish();
 
     folder.save(&run)?;
     folder.draw(&run)?;
     table::print(&mut io::stdout(), &run, baseline.as_ref())?;
-    eprintln!("Saved run.json, run.csv and the plots in {}", folder.path().display());
+    eprintln!(
+        "Saved run.json, run.csv and the plots in {}",
+        folder.path().display()
+    );
 
     let count = |status| run.rows.iter().filter(|row| row.status == status).count();
     ensure!(run.complete, "interrupted; what had been measured is saved");
-    ensure!(count(Status::Failed) == 0, "{} of {} cases failed", count(Status::Failed), cases.len());
-    ensure!(count(Status::Valid) > 0, "no layer could run with these settings");
+    ensure!(
+        count(Status::Failed) == 0,
+        "{} of {} cases failed",
+        count(Status::Failed),
+        cases.len()
+    );
+    ensure!(
+        count(Status::Valid) > 0,
+        "no layer could run with these settings"
+    );
     Ok(())
 }
 
@@ -72,11 +92,17 @@ impl Timer<'_> {
                     return Ok(());
                 }
                 if let Some(warning) = warning {
-                    self.progress.warn(&format!("{} ({}): {warning}", case.name, case.settings.label(|_| true)));
+                    self.progress.warn(&format!(
+                        "{} ({}): {warning}",
+                        case.name,
+                        case.settings.label(|_| true)
+                    ));
                 }
                 let dtype = &case.settings.dtype;
                 let workers = case.settings.workers().min(run.machine.cores);
-                let peak = *peaks.entry((dtype, workers)).or_insert_with(|| peak::gflops(dtype, workers));
+                let peak = *peaks
+                    .entry((dtype, workers))
+                    .or_insert_with(|| peak::gflops(dtype, workers));
                 row.peak_gflops = Some(row.peak_gflops.map_or(peak, |earlier| earlier.max(peak)));
                 run.rows[index] = row;
                 if saved.elapsed() >= SAVE_INTERVAL {
@@ -102,22 +128,33 @@ impl Timer<'_> {
             Ok(report) => report,
             Err(failure) => {
                 let is_error = matches!(failure, Failure::Error(_));
-                row.status = if is_error { Status::Failed } else { Status::Unsupported };
-                (row.ours, row.peer, row.message) = (Default::default(), None, Some(failure.to_string()));
+                row.status = if is_error {
+                    Status::Failed
+                } else {
+                    Status::Unsupported
+                };
+                (row.ours, row.peer, row.message) =
+                    (Default::default(), None, Some(failure.to_string()));
                 return row.message.clone().filter(|_| is_error);
             }
         };
         row.status = Status::Valid;
         row.ours.implementation = format!("{} {}", report.algo, report.isa);
         row.ours.rounds.push(report.seconds);
-        row.plan_seconds = Some(row.plan_seconds.map_or(report.plan_seconds, |best| best.min(report.plan_seconds)));
+        row.plan_seconds = Some(
+            row.plan_seconds
+                .map_or(report.plan_seconds, |best| best.min(report.plan_seconds)),
+        );
 
         // A message on a valid row means that the peer has failed before.
         if row.message.is_some() {
             return None;
         }
         match self.peer(case)? {
-            Ok(Round { seconds, implementation }) => {
+            Ok(Round {
+                seconds,
+                implementation,
+            }) => {
                 let peer = row.peer.get_or_insert_default();
                 if peer.seconds().is_none_or(|best| seconds < best) {
                     peer.implementation = implementation;
@@ -135,6 +172,7 @@ impl Timer<'_> {
             return Some(self.onednn.as_ref()?.time(case, self.seconds));
         }
         let is_comparable = settings.dtype == "f32" && !settings.cold;
-        is_comparable.then(|| matrixmultiply::time(case.product_sizes(), settings.workers(), self.seconds))
+        is_comparable
+            .then(|| matrixmultiply::time(case.product_sizes(), settings.workers(), self.seconds))
     }
 }

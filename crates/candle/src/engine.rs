@@ -6,7 +6,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use candle_core::{DType, Module, Result, Storage, Tensor, WithDType};
 use candle_nn::Activation;
-use conv_gemm::{Activation as Fused, Conv, Element, Error, Float, Precision, Workspace, bf16, f16};
+use conv_gemm::{
+    Activation as Fused, Conv, Element, Error, Float, Precision, Workspace, bf16, f16,
+};
 use rayon::prelude::*;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
@@ -14,7 +16,8 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 const TASK_ELEMENTS: usize = 64 << 10;
 
 thread_local! {
-    /// A run takes the workspace out, since rayon may start another run on the same thread meanwhile.
+    /// A run takes the workspace out, since rayon may start another run on the same thread
+    /// meanwhile.
     static WORKSPACE: Cell<Workspace> = Cell::default();
 }
 
@@ -52,7 +55,8 @@ struct Finish {
     high: f32,
 }
 
-/// Starts a `Conv` with all that depends on the type of its sums: the weights, the bias and the activation.
+/// Starts a `Conv` with all that depends on the type of its sums: the weights, the bias and the
+/// activation.
 type Start<T> = fn(&Layer<'_>, Option<Activation>) -> Result<Conv<T>>;
 
 #[derive(Clone, Debug, Default)]
@@ -66,14 +70,28 @@ pub struct Engine {
 impl Engine {
     /// An engine with these options, and with nothing packed.
     pub fn afresh(&self) -> Engine {
-        Engine { packed: Arc::default(), ..*self }
+        Engine {
+            packed: Arc::default(),
+            ..*self
+        }
     }
 
-    /// Runs a layer on the engine if it can, and otherwise `original`, which is that layer on candle's operators.
-    pub fn forward(&self, layer: &Layer<'_>, original: &impl Module, input: &Tensor) -> Result<Tensor> {
-        let suits = |tensor: &Tensor| tensor.device().is_cpu() && !tensor.track_op() && tensor.dtype() == input.dtype();
-        let ranks_fit = [input, layer.weight].iter().all(|tensor| tensor.rank() == layer.rank + 2);
-        let takes = ranks_fit && suits(input) && suits(layer.weight) && layer.bias.is_none_or(suits);
+    /// Runs a layer on the engine if it can, and otherwise `original`, which is that layer on
+    /// candle's operators.
+    pub fn forward(
+        &self,
+        layer: &Layer<'_>,
+        original: &impl Module,
+        input: &Tensor,
+    ) -> Result<Tensor> {
+        let suits = |tensor: &Tensor| {
+            tensor.device().is_cpu() && !tensor.track_op() && tensor.dtype() == input.dtype()
+        };
+        let ranks_fit = [input, layer.weight]
+            .iter()
+            .all(|tensor| tensor.rank() == layer.rank + 2);
+        let takes =
+            ranks_fit && suits(input) && suits(layer.weight) && layer.bias.is_none_or(suits);
         let output = match input.dtype() {
             DType::F32 if takes => self.run(layer, input, summed_in_f32::<f32>)?,
             DType::F16 if takes => self.run(layer, input, summed_in_f32::<f16>)?,
@@ -99,8 +117,11 @@ impl Engine {
         let input = input.contiguous()?;
         let size = &input.dims()[2..];
         let weights = layer.weight.dims();
-        let channels =
-            if layer.output_padding.is_some() { weights[0] } else { weights[1].saturating_mul(layer.groups) };
+        let channels = if layer.output_padding.is_some() {
+            weights[0]
+        } else {
+            weights[1].saturating_mul(layer.groups)
+        };
         if input.dims()[1] != channels {
             return Ok(None);
         }
@@ -124,17 +145,33 @@ impl Engine {
         }
     }
 
-    fn conv<T: Element + WithDType>(&self, layer: &Layer<'_>, start: Start<T>) -> Result<Arc<Conv<T>>> {
-        let hash = |tensor: Option<&Tensor>| tensor.filter(|_| !self.frozen).map_or(Ok(0), hash::<T>);
-        let hash_both = || Result::Ok(Hashes { weight: hash(Some(layer.weight))?, bias: hash(layer.bias)? });
+    fn conv<T: Element + WithDType>(
+        &self,
+        layer: &Layer<'_>,
+        start: Start<T>,
+    ) -> Result<Arc<Conv<T>>> {
+        let hash =
+            |tensor: Option<&Tensor>| tensor.filter(|_| !self.frozen).map_or(Ok(0), hash::<T>);
+        let hash_both = || {
+            Result::Ok(Hashes {
+                weight: hash(Some(layer.weight))?,
+                bias: hash(layer.bias)?,
+            })
+        };
         let hashes = hash_both()?;
         let packed = || self.packed.lock().unwrap_or_else(PoisonError::into_inner);
-        let current = packed().clone().filter(|old| old.hashes == hashes).and_then(|old| old.conv.downcast().ok());
+        let current = packed()
+            .clone()
+            .filter(|old| old.hashes == hashes)
+            .and_then(|old| old.conv.downcast().ok());
         if let Some(conv) = current {
             return Ok(conv);
         }
         let mut conv = start(layer, self.activation)?.groups(layer.groups);
-        conv = conv.padding(layer.padding).stride(layer.stride).dilation(layer.dilation);
+        conv = conv
+            .padding(layer.padding)
+            .stride(layer.stride)
+            .dilation(layer.dilation);
         if T::DTYPE != DType::F64 {
             conv = conv.precision(self.precision);
         }
@@ -144,18 +181,25 @@ impl Engine {
         let conv = Arc::new(conv);
         // Another thread may have changed the weights while they were copied.
         if hash_both()? == hashes {
-            *packed() = Some(Packed { conv: conv.clone(), hashes });
+            *packed() = Some(Packed {
+                conv: conv.clone(),
+                hashes,
+            });
         }
         Ok(conv)
     }
 }
 
-/// The engine's clamp keeps a NaN, as candle's other activations do. But candle's ReLU is `max`, which makes it 0.
+/// The engine's clamp keeps a NaN, as candle's other activations do. But candle's ReLU is `max`,
+/// which makes it 0.
 fn clear_nans<T: WithDType>(outputs: &mut [T]) {
     let is_nan = |value: &T| value.partial_cmp(value).is_none();
     outputs.par_chunks_mut(TASK_ELEMENTS).for_each(|outputs| {
         if outputs.iter().fold(false, |any, value| any | is_nan(value)) {
-            outputs.iter_mut().filter(|value| is_nan(value)).for_each(|value| *value = T::zero());
+            outputs
+                .iter_mut()
+                .filter(|value| is_nan(value))
+                .for_each(|value| *value = T::zero());
         }
     });
 }
@@ -174,7 +218,9 @@ fn summed_in_f64(layer: &Layer<'_>, activation: Option<Activation>) -> Result<Co
         conv = conv.bias_f64(&values(bias)?);
     }
     if let Some(Activation::Elu(value) | Activation::LeakyRelu(value)) = activation
-        && let Some(Finish { curve: Some(curve), .. }) = activation.and_then(fused)
+        && let Some(Finish {
+            curve: Some(curve), ..
+        }) = activation.and_then(fused)
     {
         return Ok(conv.activation_f64(curve, value));
     }
@@ -186,7 +232,9 @@ fn values<T: WithDType>(tensor: &Tensor) -> Result<Vec<T>> {
 }
 
 fn fuse<T: Element>(conv: Conv<T>, activation: Option<Activation>) -> Conv<T> {
-    let Some(Finish { curve, low, high }) = activation.and_then(fused) else { return conv };
+    let Some(Finish { curve, low, high }) = activation.and_then(fused) else {
+        return conv;
+    };
     let conv = conv.clamp(low, high);
     match curve {
         Some(curve) => conv.activation(curve),
@@ -197,8 +245,20 @@ fn fuse<T: Element>(conv: Conv<T>, activation: Option<Activation>) -> Conv<T> {
 /// The engine's activation and clamp for one of candle's, if it has them.
 fn fused(activation: Activation) -> Option<Finish> {
     let curve = match activation {
-        Activation::Relu => return Some(Finish { curve: None, low: 0.0, high: f32::INFINITY }),
-        Activation::Relu6 => return Some(Finish { curve: None, low: 0.0, high: 6.0 }),
+        Activation::Relu => {
+            return Some(Finish {
+                curve: None,
+                low: 0.0,
+                high: f32::INFINITY,
+            });
+        }
+        Activation::Relu6 => {
+            return Some(Finish {
+                curve: None,
+                low: 0.0,
+                high: 6.0,
+            });
+        }
         Activation::Gelu => Fused::Gelu,
         Activation::NewGelu | Activation::GeluPytorchTanh => Fused::GeluTanh,
         Activation::Silu | Activation::Swish => Fused::Silu,
@@ -210,20 +270,31 @@ fn fused(activation: Activation) -> Option<Finish> {
         Activation::LeakyRelu(slope) => Fused::LeakyRelu(slope as f32),
         _ => return None,
     };
-    Some(Finish { curve: Some(curve), low: f32::NEG_INFINITY, high: f32::INFINITY })
+    Some(Finish {
+        curve: Some(curve),
+        low: f32::NEG_INFINITY,
+        high: f32::INFINITY,
+    })
 }
 
 /// Lends the memory from a tensor's first element to its last, under its lock.
 ///
-/// `read` must not wait in rayon. A thread that does may start another task, which would wait for this lock forever if
-/// it wrote to the tensor.
+/// `read` must not wait in rayon. A thread that does may start another task, which would wait for
+/// this lock forever if it wrote to the tensor.
 fn with_elements<T: WithDType, R>(tensor: &Tensor, read: impl FnOnce(&[T]) -> R) -> Result<R> {
     let (storage, layout) = tensor.storage_and_layout();
-    let Storage::Cpu(storage) = &*storage else { candle_core::bail!("the tensor is not on the CPU") };
+    let Storage::Cpu(storage) = &*storage else {
+        candle_core::bail!("the tensor is not on the CPU")
+    };
     if tensor.elem_count() == 0 {
         return Ok(read(&[]));
     }
-    let last: usize = layout.dims().iter().zip(layout.stride()).map(|(size, stride)| (size - 1) * stride).sum();
+    let last: usize = layout
+        .dims()
+        .iter()
+        .zip(layout.stride())
+        .map(|(size, stride)| (size - 1) * stride)
+        .sum();
     Ok(read(&storage.as_slice()?[layout.start_offset()..][..=last]))
 }
 
@@ -231,7 +302,13 @@ fn hash<T: Element + WithDType>(tensor: &Tensor) -> Result<u64> {
     let len = with_elements(tensor, <[T]>::len)?;
     let hash_from = |first: usize| {
         let own = first..len.min(first + TASK_ELEMENTS);
-        with_elements(tensor, |elements: &[T]| xxh3_64_with_seed(bytemuck::cast_slice(&elements[own]), first as u64))
+        with_elements(tensor, |elements: &[T]| {
+            xxh3_64_with_seed(bytemuck::cast_slice(&elements[own]), first as u64)
+        })
     };
-    (0..len).into_par_iter().step_by(TASK_ELEMENTS).map(hash_from).try_reduce(|| 0, |a, b| Ok(a.wrapping_add(b)))
+    (0..len)
+        .into_par_iter()
+        .step_by(TASK_ELEMENTS)
+        .map(hash_from)
+        .try_reduce(|| 0, |a, b| Ok(a.wrapping_add(b)))
 }

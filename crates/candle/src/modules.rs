@@ -1,8 +1,10 @@
-//! The modules and their constructors. Each holds candle-nn's own, for what the engine does not take.
+//! The modules and their constructors. Each holds candle-nn's own, for what the engine does not
+//! take.
 
 use candle_core::{Module, Result, Tensor};
 use candle_nn::{
-    Activation, BatchNorm, Conv1dConfig, Conv2dConfig, ConvTranspose1dConfig, ConvTranspose2dConfig, VarBuilder,
+    Activation, BatchNorm, Conv1dConfig, Conv2dConfig, ConvTranspose1dConfig,
+    ConvTranspose2dConfig, VarBuilder,
 };
 use conv_gemm::Precision;
 
@@ -40,8 +42,9 @@ macro_rules! modules {
                 self.original.bias()
             }
 
-            /// Applies an activation to the output, in place of any earlier one. The engine computes ReLU, ReLU6, leaky
-            /// ReLU, ELU, both sigmoids, SiLU, hard swish, Mish and the GELUs as it stores the output.
+            /// Applies an activation to the output, in place of any earlier one. The engine
+            /// computes ReLU, ReLU6, leaky ReLU, ELU, both sigmoids, SiLU, hard swish, Mish and the
+            /// GELUs as it stores the output.
             #[must_use]
             pub fn fuse(mut self, activation: Activation) -> Self {
                 self.engine = self.engine.afresh();
@@ -49,7 +52,8 @@ macro_rules! modules {
                 self
             }
 
-            /// With [`Precision::Fast`], lets the engine multiply in 16-bit fixed point. Tensors of f64 keep their precision.
+            /// With [`Precision::Fast`], lets the engine multiply in 16-bit fixed point. Tensors of
+            /// f64 keep their precision.
             #[must_use]
             pub fn precision(mut self, precision: Precision) -> Self {
                 self.engine = self.engine.afresh();
@@ -57,7 +61,8 @@ macro_rules! modules {
                 self
             }
 
-            /// Promises that nothing will write to the weights or the bias, which then are not hashed at each call.
+            /// Promises that nothing will write to the weights or the bias, which then are not
+            /// hashed at each call.
             #[must_use]
             pub fn frozen(mut self) -> Self {
                 self.engine = self.engine.afresh();
@@ -104,8 +109,8 @@ modules! {
     candle_nn::Conv1d, Conv1dConfig, 1 axes, [conv1d, conv1d_no_bias], |config| config.groups, None;
     /// In place of [`candle_nn::Conv2d`].
     candle_nn::Conv2d, Conv2dConfig, 2 axes, [conv2d, conv2d_no_bias], |config| config.groups, None;
-    /// A convolution over depth, height and width. Where the engine does not run, it is a sum of candle's 2-D
-    /// convolutions.
+    /// A convolution over depth, height and width. Where the engine does not run, it is a sum of
+    /// candle's 2-D convolutions.
     volume::Conv3d, Conv3dConfig, 3 axes, [conv3d, conv3d_no_bias], |config| config.groups, None;
     /// In place of [`candle_nn::ConvTranspose1d`].
     candle_nn::ConvTranspose1d, ConvTranspose1dConfig, 1 axes, [conv_transpose1d, conv_transpose1d_no_bias],
@@ -116,18 +121,30 @@ modules! {
 }
 
 impl Conv2d {
-    /// The layer that gives what a batch norm makes of this one's output. A fused activation comes after the norm.
+    /// The layer that gives what a batch norm makes of this one's output. A fused activation comes
+    /// after the norm.
     ///
     /// # Errors
     /// The norm has no weight and bias, or other channels.
     pub fn absorb_bn(&self, norm: &BatchNorm) -> Result<Self> {
         let mut original = self.original.absorb_bn(norm)?;
-        // A norm keeps its running statistics as variables even for inference, but nobody takes their gradient.
+        // A norm keeps its running statistics as variables even for inference, but nobody takes
+        // their gradient.
         let of_norm = norm.weight_and_bias().into_iter().flat_map(<[_; 2]>::from);
-        if !of_norm.chain([self.weight()]).chain(self.bias()).any(Tensor::track_op) {
-            original =
-                candle_nn::Conv2d::new(original.weight().detach(), original.bias().map(Tensor::detach), *self.config());
+        if !of_norm
+            .chain([self.weight()])
+            .chain(self.bias())
+            .any(Tensor::track_op)
+        {
+            original = candle_nn::Conv2d::new(
+                original.weight().detach(),
+                original.bias().map(Tensor::detach),
+                *self.config(),
+            );
         }
-        Ok(Self { original, engine: self.engine.afresh() })
+        Ok(Self {
+            original,
+            engine: self.engine.afresh(),
+        })
     }
 }

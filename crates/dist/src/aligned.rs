@@ -51,8 +51,13 @@ impl<T> DerefMut for Aligned<T> {
 
 #[test]
 fn tensors_start_on_a_cache_line() {
-    let tensors: Vec<_> = (0..20).map(|len| Aligned::filled(len, 7u16).unwrap()).collect();
+    let tensors: Vec<_> = (0..20)
+        .map(|len| Aligned::filled(len, 7u16).unwrap())
+        .collect();
     for (len, tensor) in tensors.iter().enumerate() {
-        assert_eq!((tensor.as_ptr().addr() % CACHE_LINE, &tensor[..]), (0, &vec![7; len][..]));
+        assert_eq!(
+            (tensor.as_ptr().addr() % CACHE_LINE, &tensor[..]),
+            (0, &vec![7; len][..])
+        );
     }
 }

@@ -1,5 +1,6 @@
-//! Shards a convolution's images, whole or cut, or a matrix product's rows, over MPI ranks. The output has the bits of a single
-//! process. The crate also holds the commands `conv-run` and `conv-bench`.
+//! Shards a convolution's images, whole or cut, or a matrix product's rows, over MPI ranks. The
+//! output has the bits of a single process. The crate also holds the commands `conv-run` and
+//! `conv-bench`.
 //!
 //! | feature | what it adds |
 //! | --- | --- |
@@ -38,8 +39,8 @@ pub use sharding::{Cluster, ClusterBuilder, Error, ShardedMatrix, ShardedPlan, S
 
 /// Which images of a batch, or rows of a matrix, belong to a rank.
 ///
-/// Shards follow each other in the order of the ranks, and the first ones are longer by one if the batch does not
-/// divide evenly. A rank of `ranks` or more has an empty shard.
+/// Shards follow each other in the order of the ranks, and the first ones are longer by one if the
+/// batch does not divide evenly. A rank of `ranks` or more has an empty shard.
 ///
 /// ```
 /// let shards = [0, 1, 2].map(|rank| conv_dist::shard(7, rank, 3));
@@ -55,7 +56,12 @@ pub fn shard(batch: usize, rank: usize, ranks: usize) -> Range<usize> {
 
 /// A rank's even share of the bands of a batch.
 #[cfg(feature = "mpi")]
-fn share<X: Element, Y: Element>(plan: &Plan<X, Y>, batch: usize, rank: usize, ranks: usize) -> Vec<Slab> {
+fn share<X: Element, Y: Element>(
+    plan: &Plan<X, Y>,
+    batch: usize,
+    rank: usize,
+    ranks: usize,
+) -> Vec<Slab> {
     plan.slabs_of_bands(shard(batch * plan.bands(), rank, ranks))
 }
 
@@ -66,7 +72,11 @@ fn shards_tile_the_batch_and_differ_by_one_at_most() {
             let shards: Vec<_> = (0..=ranks).map(|rank| shard(batch, rank, ranks)).collect();
             assert_eq!((shards[0].start, &shards[ranks]), (0, &(batch..batch)));
             assert!(shards.windows(2).all(|pair| pair[0].end == pair[1].start));
-            assert!(shards[..ranks].iter().all(|shard| (batch / ranks..=batch.div_ceil(ranks)).contains(&shard.len())));
+            assert!(
+                shards[..ranks]
+                    .iter()
+                    .all(|shard| (batch / ranks..=batch.div_ceil(ranks)).contains(&shard.len()))
+            );
         }
     }
 }

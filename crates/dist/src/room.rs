@@ -16,7 +16,9 @@ pub struct Room {
 pub fn of(file: &File) -> Option<Room> {
     use rustix::process::{Resource, getrlimit};
     // File systems without a size, as some of FUSE's, report no blocks.
-    let system = rustix::fs::fstatvfs(file).ok().filter(|system| system.f_blocks > 0)?;
+    let system = rustix::fs::fstatvfs(file)
+        .ok()
+        .filter(|system| system.f_blocks > 0)?;
     let limit = getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX);
     let free = system.f_bavail.saturating_mul(system.f_frsize).min(limit);
     Some(Room {

@@ -2,5 +2,7 @@
 
 /// The number of elements of a shape. It saturates, and so stays too large for any allocation.
 pub fn elements(shape: &[usize]) -> usize {
-    shape.iter().fold(1, |count, &size| count.saturating_mul(size))
+    shape
+        .iter()
+        .fold(1, |count, &size| count.saturating_mul(size))
 }

@@ -8,17 +8,31 @@ use anyhow::{Context, Result, ensure};
 use conv_gemm::Conv;
 use ndarray::{Array4, ArrayD, ArrayView4, Axis, array, s, stack};
 
-/// `torch.nn.functional.conv2d`, for views with any strides. To run a layer more than once, keep its plan.
-fn conv2d(images: ArrayView4<f32>, weights: ArrayView4<f32>, padding: usize) -> Result<ArrayD<f32>> {
+/// `torch.nn.functional.conv2d`, for views with any strides. To run a layer more than once, keep
+/// its plan.
+fn conv2d(
+    images: ArrayView4<f32>,
+    weights: ArrayView4<f32>,
+    padding: usize,
+) -> Result<ArrayD<f32>> {
     // These copy only an array that is not already in C order.
     let images = images.as_standard_layout();
     let weights = weights.as_standard_layout();
-    let conv = Conv::new(weights.as_slice().context("weights not in C order")?, weights.shape()).padding(padding);
+    let conv = Conv::new(
+        weights.as_slice().context("weights not in C order")?,
+        weights.shape(),
+    )
+    .padding(padding);
     let plan = conv.plan(&images.shape()[2..])?;
 
     // A slice has no shape: without this, wrong channels could pass for another batch size.
     let batch = images.len_of(Axis(0));
-    ensure!(images.shape() == plan.input_shape(batch), "{:?} is not {:?}", images.shape(), plan.input_shape(batch));
+    ensure!(
+        images.shape() == plan.input_shape(batch),
+        "{:?} is not {:?}",
+        images.shape(),
+        plan.input_shape(batch)
+    );
 
     let output = plan.run(images.as_slice().context("images not in C order")?)?;
     Ok(ArrayD::from_shape_vec(plan.output_shape(batch), output)?)

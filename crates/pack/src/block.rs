@@ -12,9 +12,13 @@ pub struct BlockSize {
 }
 
 impl Default for BlockSize {
-    /// 96 rows of 256 columns: 96 KiB of f32, which leaves room for the weights in a 256 KiB second-level cache.
+    /// 96 rows of 256 columns: 96 KiB of f32, which leaves room for the weights in a 256 KiB
+    /// second-level cache.
     fn default() -> BlockSize {
-        BlockSize { rows: 96, depth: 256 }
+        BlockSize {
+            rows: 96,
+            depth: 256,
+        }
     }
 }
 
@@ -54,7 +58,8 @@ impl<'a, T: Element> Block<'a, T> {
         (index < self.rows).then(|| &self.data[index * self.row_stride..][..self.depth])
     }
 
-    /// The sum of each row from column 0 to the end of this block, if the packer was asked for them.
+    /// The sum of each row from column 0 to the end of this block, if the packer was asked for
+    /// them.
     pub fn row_offsets(&self) -> Option<&'a [i32]> {
         self.row_offsets
     }
@@ -62,7 +67,12 @@ impl<'a, T: Element> Block<'a, T> {
 
 impl<'a, T: Element> From<Block<'a, T>> for Matrix<'a, T> {
     fn from(block: Block<'a, T>) -> Self {
-        Matrix { data: block.data, rows: block.rows, columns: block.depth, strides: [block.row_stride, 1] }
+        Matrix {
+            data: block.data,
+            rows: block.rows,
+            columns: block.depth,
+            strides: [block.row_stride, 1],
+        }
     }
 }
 

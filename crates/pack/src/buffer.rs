@@ -15,10 +15,14 @@ pub fn zeros<T: Zeroable>(len: usize) -> Result<Vec<T>> {
 }
 
 fn no_memory<T>(len: usize) -> Error {
-    Error::TooLarge(format!("cannot allocate {} bytes of memory", len as u128 * size_of::<T>() as u128))
+    Error::TooLarge(format!(
+        "cannot allocate {} bytes of memory",
+        len as u128 * size_of::<T>() as u128
+    ))
 }
 
-/// Huge pages help because transformed weights and tiles are read in more streams than the TLB has entries.
+/// Huge pages help because transformed weights and tiles are read in more streams than the TLB has
+/// entries.
 #[cfg(target_os = "linux")]
 #[allow(unsafe_code)]
 fn ask_for_huge_pages<T>(memory: &mut [T]) {
@@ -27,7 +31,8 @@ fn ask_for_huge_pages<T>(memory: &mut [T]) {
     let skipped = start.addr().wrapping_neg() % HUGE_PAGE;
     let bytes = size_of_val(memory).saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE;
     if bytes > 0 {
-        // SAFETY: the range lies within `memory`, and this advice never changes its contents. It may be refused.
+        // SAFETY: the range lies within `memory`, and this advice never changes its contents. It
+        // may be refused.
         unsafe { libc::madvise(start.add(skipped).cast(), bytes, libc::MADV_HUGEPAGE) };
     }
 }
@@ -41,7 +46,9 @@ impl Buffer {
     pub fn zeros<T>(len: usize) -> Result<Buffer> {
         let count = len.div_ceil(LINE / size_of::<T>());
         let mut lines = Vec::new();
-        lines.try_reserve_exact(count).map_err(|_| no_memory::<T>(len))?;
+        lines
+            .try_reserve_exact(count)
+            .map_err(|_| no_memory::<T>(len))?;
         #[cfg(target_os = "linux")]
         ask_for_huge_pages(lines.spare_capacity_mut());
         lines.resize(count, Line::zeroed());

@@ -2,7 +2,8 @@
 
 const SIGN_BIT: u8 = 0x80;
 
-/// `u8` or `i8` with a zero point, seen as `u8`. Flipping the top bit of an `i8` adds 128, and its zero point moves too.
+/// `u8` or `i8` with a zero point, seen as `u8`. Flipping the top bit of an `i8` adds 128, and its
+/// zero point moves too.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Bytes {
     flip: u8,
@@ -13,13 +14,19 @@ impl Bytes {
     /// Describes `i8` if `signed`, and else `u8`. Only the low byte of the zero point counts.
     pub const fn new(signed: bool, zero_point: i32) -> Bytes {
         let flip = if signed { SIGN_BIT } else { 0 };
-        Bytes { flip, zero: zero_point as u8 ^ flip }
+        Bytes {
+            flip,
+            zero: zero_point as u8 ^ flip,
+        }
     }
 
     /// Sees the bytes as `i8` instead. A stored `u8` is then flipped, and a stored `i8` is not.
     #[doc(hidden)]
     pub const fn as_signed(self) -> Bytes {
-        Bytes { flip: self.flip ^ SIGN_BIT, zero: self.zero ^ SIGN_BIT }
+        Bytes {
+            flip: self.flip ^ SIGN_BIT,
+            zero: self.zero ^ SIGN_BIT,
+        }
     }
 
     /// The bit to flip: 0x80 for `i8`, and else 0.
@@ -35,7 +42,8 @@ impl Bytes {
     }
 }
 
-/// The stored type of a [`Tensor`](crate::Tensor), and the type of the *operands* that its copies hold.
+/// The stored type of a [`Tensor`](crate::Tensor), and the type of the *operands* that its copies
+/// hold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Conversion {
@@ -83,12 +91,19 @@ impl Conversion {
     /// Whether stored elements are operands already.
     #[inline]
     pub fn is_identity(self) -> bool {
-        matches!(self, Conversion::F32 | Conversion::F64 | Conversion::Bytes(Bytes { flip: 0, .. }))
+        matches!(
+            self,
+            Conversion::F32 | Conversion::F64 | Conversion::Bytes(Bytes { flip: 0, .. })
+        )
     }
 
     /// The byte that an operand in the padding consists of.
     #[inline]
     pub fn padding(self) -> u8 {
-        if let Conversion::Bytes(bytes) = self { bytes.zero } else { 0 }
+        if let Conversion::Bytes(bytes) = self {
+            bytes.zero
+        } else {
+            0
+        }
     }
 }

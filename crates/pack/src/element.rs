@@ -2,8 +2,11 @@ use std::fmt::{Debug, Display};
 
 use half::{bf16, f16};
 
-/// A type that tensors are made of: `f64`, `f32`, `f16`, `bf16`, `u8`, `i8` or `i32`. It cannot be implemented elsewhere.
-pub trait Element: bytemuck::Pod + Send + Sync + Default + PartialOrd + Debug + Display + Sealed {
+/// A type that tensors are made of: `f64`, `f32`, `f16`, `bf16`, `u8`, `i8` or `i32`. It cannot be
+/// implemented elsewhere.
+pub trait Element:
+    bytemuck::Pod + Send + Sync + Default + PartialOrd + Debug + Display + Sealed
+{
     #[doc(hidden)]
     const FORMAT: Format;
 }

@@ -1,10 +1,12 @@
 use crate::axis::Axis;
 use crate::{Layout, Padding, PerAxis, Result, checked_extent, checked_product, ensure};
 
-/// The shape of a convolution's input side, checked: sizes, strides, dilations, pads, groups and layout.
+/// The shape of a convolution's input side, checked: sizes, strides, dilations, pads, groups and
+/// layout.
 ///
-/// A geometry defines the virtual matrix of each group. Rows are output pixels in row-major order, image after image.
-/// Columns are the filter's taps in row-major order, and within each tap the group's channels.
+/// A geometry defines the virtual matrix of each group. Rows are output pixels in row-major order,
+/// image after image. Columns are the filter's taps in row-major order, and within each tap the
+/// group's channels.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Geometry {
     /// Depth, height and width. With fewer axes, the first are unused.
@@ -30,9 +32,13 @@ pub struct GeometryBuilder {
 }
 
 impl Geometry {
-    /// Starts to describe a filter of `kernel_size` over images of `input_size`, with 1 to 3 spatial axes and
-    /// `channels` channels over all groups.
-    pub fn builder(channels: usize, input_size: &[usize], kernel_size: &[usize]) -> GeometryBuilder {
+    /// Starts to describe a filter of `kernel_size` over images of `input_size`, with 1 to 3
+    /// spatial axes and `channels` channels over all groups.
+    pub fn builder(
+        channels: usize,
+        input_size: &[usize],
+        kernel_size: &[usize],
+    ) -> GeometryBuilder {
         GeometryBuilder {
             channels,
             input_size: input_size.to_vec(),
@@ -62,12 +68,18 @@ impl Geometry {
 
     /// The spatial size of the input.
     pub fn input_size(&self) -> Vec<usize> {
-        self.axes[3 - self.rank..].iter().map(|axis| axis.input).collect()
+        self.axes[3 - self.rank..]
+            .iter()
+            .map(|axis| axis.input)
+            .collect()
     }
 
     /// The spatial size of the output.
     pub fn output_size(&self) -> Vec<usize> {
-        self.axes[3 - self.rank..].iter().map(|axis| axis.output).collect()
+        self.axes[3 - self.rank..]
+            .iter()
+            .map(|axis| axis.output)
+            .collect()
     }
 
     /// The elements of one input image.
@@ -104,17 +116,26 @@ impl Geometry {
 impl GeometryBuilder {
     /// The step from one output to the next. Default 1.
     pub fn stride(self, stride: impl Into<PerAxis>) -> Self {
-        Self { stride: stride.into(), ..self }
+        Self {
+            stride: stride.into(),
+            ..self
+        }
     }
 
     /// The step from one tap to the next. Default 1.
     pub fn dilation(self, dilation: impl Into<PerAxis>) -> Self {
-        Self { dilation: dilation.into(), ..self }
+        Self {
+            dilation: dilation.into(),
+            ..self
+        }
     }
 
     /// The padding around the image. Default none.
     pub fn padding(self, padding: impl Into<Padding>) -> Self {
-        Self { padding: padding.into(), ..self }
+        Self {
+            padding: padding.into(),
+            ..self
+        }
     }
 
     /// The number of groups that the channels fall into. Default 1.
@@ -130,13 +151,19 @@ impl GeometryBuilder {
     /// Checks the options.
     ///
     /// # Errors
-    /// A size, stride or dilation of 0, a list of the wrong length, groups that do not divide the channels, a filter
-    /// that reaches past the padded image, or a size that is too large.
+    /// A size, stride or dilation of 0, a list of the wrong length, groups that do not divide the
+    /// channels, a filter that reaches past the padded image, or a size that is too large.
     pub fn build(&self) -> Result<Geometry> {
         let rank = self.input_size.len();
         let mut axes = self.unpadded_axes()?;
         for (index, axis) in axes[3 - rank..].iter_mut().enumerate() {
-            let Axis { input, kernel, stride, dilation, .. } = *axis;
+            let Axis {
+                input,
+                kernel,
+                stride,
+                dilation,
+                ..
+            } = *axis;
             let reach = (kernel - 1) * dilation + 1;
             let same = ((input - 1) / stride * stride + reach).saturating_sub(input);
             let [before, after] = self.padding.resolve(index, rank, same)?;
@@ -146,13 +173,19 @@ impl GeometryBuilder {
             )?;
             ensure!(
                 reach <= padded,
-                "the filter reaches over {reach} positions on axis {index} (kernel {kernel}, dilation {dilation}), \
-                 but the input has {input} and its pads {before} and {after}"
+                "the filter reaches over {reach} positions on axis {index} (kernel {kernel}, \
+                 dilation {dilation}), but the input has {input} and its pads {before} and {after}"
             );
             axis.output = (padded - reach) / stride + 1;
             axis.pad = before as isize;
         }
-        let geometry = Geometry { axes, rank, channels: self.channels, groups: self.groups, layout: self.layout };
+        let geometry = Geometry {
+            axes,
+            rank,
+            channels: self.channels,
+            groups: self.groups,
+            layout: self.layout,
+        };
         checked_product("an output channel", &geometry.output_size())?;
         Ok(geometry)
     }
@@ -160,21 +193,43 @@ impl GeometryBuilder {
     /// Checks all but the padding, and gives the axes without their pad and output.
     #[doc(hidden)]
     pub fn unpadded_axes(&self) -> Result<[Axis; 3]> {
-        let Self { channels, groups, input_size, kernel_size, .. } = self;
+        let Self {
+            channels,
+            groups,
+            input_size,
+            kernel_size,
+            ..
+        } = self;
         let rank = kernel_size.len();
-        ensure!((1..=3).contains(&rank), "the filter {kernel_size:?} has {rank} spatial axes: 1 to 3 are supported");
+        ensure!(
+            (1..=3).contains(&rank),
+            "the filter {kernel_size:?} has {rank} spatial axes: 1 to 3 are supported"
+        );
         ensure!(
             input_size.len() == rank,
             "the image size {input_size:?} and the filter {kernel_size:?} differ in axes"
         );
-        ensure!(*groups > 0 && channels % groups == 0, "{groups} groups do not divide {channels} input channels");
+        ensure!(
+            *groups > 0 && channels % groups == 0,
+            "{groups} groups do not divide {channels} input channels"
+        );
         let strides = self.stride.resolve("stride", rank)?;
         let dilations = self.dilation.resolve("dilation", rank)?;
-        let sizes =
-            [("image size", input_size), ("filter size", kernel_size), ("stride", &strides), ("dilation", &dilations)];
+        let sizes = [
+            ("image size", input_size),
+            ("filter size", kernel_size),
+            ("stride", &strides),
+            ("dilation", &dilations),
+        ];
         for (what, values) in sizes {
-            ensure!(!values.contains(&0), "{what} {values:?}: every value must be at least 1");
-            checked_extent(format_args!("{what} {values:?}"), values.iter().copied().max().unwrap_or(0) as u128)?;
+            ensure!(
+                !values.contains(&0),
+                "{what} {values:?}: every value must be at least 1"
+            );
+            checked_extent(
+                format_args!("{what} {values:?}"),
+                values.iter().copied().max().unwrap_or(0) as u128,
+            )?;
         }
         ensure!(*channels > 0, "0 input channels: there must be at least 1");
         checked_product("an image", &[&[*channels], &input_size[..]].concat())?;
@@ -189,7 +244,14 @@ impl GeometryBuilder {
                 format_args!("kernel {kernel} with dilation {dilation}"),
                 kernel as u128 * dilation as u128,
             )?;
-            *axis = Axis { input: input_size[index], output: 0, kernel, stride, dilation, pad: 0 };
+            *axis = Axis {
+                input: input_size[index],
+                output: 0,
+                kernel,
+                stride,
+                dilation,
+                pad: 0,
+            };
         }
         Ok(axes)
     }

@@ -8,7 +8,8 @@ use crate::cpu::{Routine, Simd};
 use crate::tensor::{Rows, Strides, Tensor};
 use crate::{Axis, Block, BlockSize, Element, Geometry, Isa, Result, checked_product, ensure};
 
-/// An input type of [`Im2col::new`]. For `f64` there is [`Im2col::from_f64`], so that a number without a type is `f32`.
+/// An input type of [`Im2col::new`]. For `f64` there is [`Im2col::from_f64`], so that a number
+/// without a type is `f32`.
 pub trait Packable: Source<Operand = Self::Packed> {
     /// The type of the packed elements: `f32` for `f32`, `f16` and `bf16`, and `u8` for `u8`.
     type Packed: Element;
@@ -49,7 +50,8 @@ packable! {
 
 /// Packs blocks of the virtual matrix that a [`Geometry`] defines over a batch of images.
 ///
-/// A block may begin and end anywhere, also inside a tap or across images. See the [crate's example](crate).
+/// A block may begin and end anywhere, also inside a tap or across images. See the [crate's
+/// example](crate).
 #[derive(Debug)]
 pub struct Im2col<'a, T> {
     input: Input<'a, T>,
@@ -102,14 +104,39 @@ impl<'a, T: Source> Im2col<'a, T> {
     fn of(geometry: &Geometry, images: &'a [T], block_size: BlockSize) -> Result<Self> {
         let len = images.len();
         let image_len = geometry.input_len();
-        ensure!(len.is_multiple_of(image_len), "{len} input elements are not a whole number of images of {image_len}");
-        ensure!(checked_product("a block", &[block_size.rows, block_size.depth])? > 0, "{block_size:?} is empty");
-        let rows = checked_product("a column of the virtual matrix", &[len / image_len, geometry.rows_per_image()])?;
-        let strides = Strides::dense(geometry.layout(), geometry.channels(), image_len / geometry.channels());
+        ensure!(
+            len.is_multiple_of(image_len),
+            "{len} input elements are not a whole number of images of {image_len}"
+        );
+        ensure!(
+            checked_product("a block", &[block_size.rows, block_size.depth])? > 0,
+            "{block_size:?} is empty"
+        );
+        let rows = checked_product(
+            "a column of the virtual matrix",
+            &[len / image_len, geometry.rows_per_image()],
+        )?;
+        let strides = Strides::dense(
+            geometry.layout(),
+            geometry.channels(),
+            image_len / geometry.channels(),
+        );
         let size = Axis::flattened(geometry.axes()).map(|axis| axis.input);
         let tensor = Tensor::new(bytemuck::cast_slice(images), T::CONVERSION, strides, size);
-        let input = Input { geometry: geometry.clone(), images, rows, block_size, tensor };
-        Ok(Im2col { input, buffer: Buffer::default(), offsets: Vec::new(), summed: None, wants_offsets: false })
+        let input = Input {
+            geometry: geometry.clone(),
+            images,
+            rows,
+            block_size,
+            tensor,
+        };
+        Ok(Im2col {
+            input,
+            buffer: Buffer::default(),
+            offsets: Vec::new(),
+            summed: None,
+            wants_offsets: false,
+        })
     }
 
     /// Uses `isa` instead of the CPU's best instruction set.
@@ -141,23 +168,32 @@ impl<'a, T: Source> Im2col<'a, T> {
         self.input.block_size.rows * Input::<T>::padded(self.input.block_size.depth)
     }
 
-    /// Packs a block of a group's virtual matrix into the packer's own buffer. A point-wise block that lies in the
-    /// input as it is, with channels last, is a view of the input instead.
+    /// Packs a block of a group's virtual matrix into the packer's own buffer. A point-wise block
+    /// that lies in the input as it is, with channels last, is a view of the input instead.
     ///
     /// # Errors
-    /// The block is empty, larger than the block size or outside the matrix; row offsets were asked for, and it neither
-    /// starts at column 0 nor continues the block before it; or the buffer cannot be allocated.
-    pub fn pack(&mut self, group: usize, rows: Range<usize>, columns: Range<usize>) -> Result<Block<'_, T::Operand>> {
+    /// The block is empty, larger than the block size or outside the matrix; row offsets were asked
+    /// for, and it neither starts at column 0 nor continues the block before it; or the buffer
+    /// cannot be allocated.
+    pub fn pack(
+        &mut self,
+        group: usize,
+        rows: Range<usize>,
+        columns: Range<usize>,
+    ) -> Result<Block<'_, T::Operand>> {
         let place = self.input.check(group, rows, columns)?;
         let count = place.rows.len();
         let buffer_len = self.buffer_len();
         if self.wants_offsets {
             let continues = |last: &Place| {
-                last.group == group && last.rows == place.rows && last.columns.end == place.columns.start
+                last.group == group
+                    && last.rows == place.rows
+                    && last.columns.end == place.columns.start
             };
             ensure!(
                 place.columns.start == 0 || self.summed.as_ref().is_some_and(continues),
-                "row offsets add up from column 0, but columns {:?} do not continue the block packed before",
+                "row offsets add up from column 0, but columns {:?} do not continue the block \
+                 packed before",
                 place.columns
             );
             if self.offsets.len() < count {
@@ -174,16 +210,19 @@ impl<'a, T: Source> Im2col<'a, T> {
             }
         };
         if self.wants_offsets {
-            self.input.add_row_offsets(&place, &mut block, &mut self.offsets[..count]);
+            self.input
+                .add_row_offsets(&place, &mut block, &mut self.offsets[..count]);
             self.summed = Some(place);
         }
         Ok(block)
     }
 
-    /// Packs a block into the start of `buffer`, without gaps between its rows and without row offsets.
+    /// Packs a block into the start of `buffer`, without gaps between its rows and without row
+    /// offsets.
     ///
     /// # Errors
-    /// The block is empty, larger than the block size or outside the matrix, or the buffer is too short for it.
+    /// The block is empty, larger than the block size or outside the matrix, or the buffer is too
+    /// short for it.
     pub fn pack_into<'b>(
         &self,
         group: usize,
@@ -191,7 +230,8 @@ impl<'a, T: Source> Im2col<'a, T> {
         columns: Range<usize>,
         buffer: &'b mut [T::Operand],
     ) -> Result<Block<'b, T::Operand>> {
-        self.input.copy(&self.input.check(group, rows, columns)?, buffer)
+        self.input
+            .copy(&self.input.check(group, rows, columns)?, buffer)
     }
 }
 
@@ -203,17 +243,17 @@ impl Im2col<'_, u8> {
         self
     }
 
-    /// Makes [`pack`](Self::pack) sum each row, which a product needs when a weight zero point is not 0. The sums
-    /// include the padding, add up over consecutive blocks of the same rows, start again at column 0, and wrap at 32
-    /// bits.
+    /// Makes [`pack`](Self::pack) sum each row, which a product needs when a weight zero point is
+    /// not 0. The sums include the padding, add up over consecutive blocks of the same rows, start
+    /// again at column 0, and wrap at 32 bits.
     #[must_use]
     pub fn with_row_offsets(mut self) -> Self {
         self.wants_offsets = true;
         self
     }
 
-    /// As [`pack_into`](Self::pack_into), and adds the sum of each row to `row_offsets`. A block that starts at column
-    /// 0 overwrites them instead.
+    /// As [`pack_into`](Self::pack_into), and adds the sum of each row to `row_offsets`. A block
+    /// that starts at column 0 overwrites them instead.
     ///
     /// # Errors
     /// `pack_into` would refuse the block or the buffer, or there are fewer row offsets than rows.
@@ -227,9 +267,14 @@ impl Im2col<'_, u8> {
     ) -> Result<Block<'b, u8>> {
         let place = self.input.check(group, rows, columns)?;
         let count = place.rows.len();
-        ensure!(row_offsets.len() >= count, "{} row offsets are too few for {count} rows", row_offsets.len());
+        ensure!(
+            row_offsets.len() >= count,
+            "{} row offsets are too few for {count} rows",
+            row_offsets.len()
+        );
         let mut block = self.input.copy(&place, buffer)?;
-        self.input.add_row_offsets(&place, &mut block, &mut row_offsets[..count]);
+        self.input
+            .add_row_offsets(&place, &mut block, &mut row_offsets[..count]);
         Ok(block)
     }
 }
@@ -245,13 +290,28 @@ impl<'a, T: Source> Input<'a, T> {
         ensure!(group < groups, "there is no group {group} among {groups}");
         let sides = [
             ("rows", &rows, self.rows, self.block_size.rows),
-            ("columns", &columns, self.geometry.depth(), self.block_size.depth),
+            (
+                "columns",
+                &columns,
+                self.geometry.depth(),
+                self.block_size.depth,
+            ),
         ];
         for (what, range, all, most) in sides {
-            ensure!(range.end <= all, "{what} {range:?} leave the virtual matrix, which has {all}");
-            ensure!((1..=most).contains(&range.len()), "{what} {range:?}: a block has 1 to {most}");
+            ensure!(
+                range.end <= all,
+                "{what} {range:?} leave the virtual matrix, which has {all}"
+            );
+            ensure!(
+                (1..=most).contains(&range.len()),
+                "{what} {range:?}: a block has 1 to {most}"
+            );
         }
-        Ok(Place { group, rows, columns })
+        Ok(Place {
+            group,
+            rows,
+            columns,
+        })
     }
 
     /// The block as a view of the input, if it needs no copying.
@@ -259,35 +319,80 @@ impl<'a, T: Source> Input<'a, T> {
         let rows = place.rows.len();
         let depth = place.columns.len();
         let strides = self.tensor.strides;
-        let is_packed_already =
-            self.geometry.is_pointwise() && strides.channel == 1 && self.tensor.conversion.is_identity();
+        let is_packed_already = self.geometry.is_pointwise()
+            && strides.channel == 1
+            && self.tensor.conversion.is_identity();
         (is_packed_already && Self::padded(depth) == depth).then(|| {
-            let start = strides.at(0, place.rows.start, place.group * self.geometry.depth() + place.columns.start);
-            let data = bytemuck::cast_slice(&self.images[start..][..(rows - 1) * strides.pixel + depth]);
-            Block { data, rows, depth, row_stride: strides.pixel, row_offsets: None }
+            let start = strides.at(
+                0,
+                place.rows.start,
+                place.group * self.geometry.depth() + place.columns.start,
+            );
+            let data =
+                bytemuck::cast_slice(&self.images[start..][..(rows - 1) * strides.pixel + depth]);
+            Block {
+                data,
+                rows,
+                depth,
+                row_stride: strides.pixel,
+                row_offsets: None,
+            }
         })
     }
 
-    fn copy<'b>(&self, place: &Place, buffer: &'b mut [T::Operand]) -> Result<Block<'b, T::Operand>> {
+    fn copy<'b>(
+        &self,
+        place: &Place,
+        buffer: &'b mut [T::Operand],
+    ) -> Result<Block<'b, T::Operand>> {
         let rows = place.rows.len();
         let depth = Self::padded(place.columns.len());
-        ensure!(buffer.len() >= rows * depth, "a buffer of {} is too short for {rows} rows of {depth}", buffer.len());
+        ensure!(
+            buffer.len() >= rows * depth,
+            "a buffer of {} is too short for {rows} rows of {depth}",
+            buffer.len()
+        );
         let data = &mut buffer[..rows * depth];
-        data.chunks_exact_mut(depth).for_each(|row| bytemuck::fill_zeroes(&mut row[place.columns.len()..]));
+        data.chunks_exact_mut(depth)
+            .for_each(|row| bytemuck::fill_zeroes(&mut row[place.columns.len()..]));
 
         let channels = self.geometry.channels() / self.geometry.groups();
         let group = place.group * channels..(place.group + 1) * channels;
-        let to = Rows { data: bytemuck::cast_slice_mut(data), pitch: depth * size_of::<T::Operand>() };
+        let to = Rows {
+            data: bytemuck::cast_slice_mut(data),
+            pitch: depth * size_of::<T::Operand>(),
+        };
         let block = [place.rows.clone(), place.columns.clone()];
-        self.tensor.copy_im2col(&Axis::flattened(self.geometry.axes()), group, channels, block, to)?;
-        Ok(Block { data, rows, depth, row_stride: depth, row_offsets: None })
+        self.tensor.copy_im2col(
+            &Axis::flattened(self.geometry.axes()),
+            group,
+            channels,
+            block,
+            to,
+        )?;
+        Ok(Block {
+            data,
+            rows,
+            depth,
+            row_stride: depth,
+            row_offsets: None,
+        })
     }
 
-    fn add_row_offsets<'b>(&self, place: &Place, block: &mut Block<'b, T::Operand>, offsets: &'b mut [i32]) {
+    fn add_row_offsets<'b>(
+        &self,
+        place: &Place,
+        block: &mut Block<'b, T::Operand>,
+        offsets: &'b mut [i32],
+    ) {
         for (row, offset) in block.data.chunks(block.row_stride).zip(&mut *offsets) {
             let bytes: &[u8] = bytemuck::cast_slice(&row[..block.depth]);
             let sum = self.tensor.cpu().with_words::<f32>().run(SumBytes(bytes));
-            *offset = if place.columns.start == 0 { sum } else { offset.wrapping_add(sum) };
+            *offset = if place.columns.start == 0 {
+                sum
+            } else {
+                offset.wrapping_add(sum)
+            };
         }
         block.row_offsets = Some(offsets);
     }

@@ -1,21 +1,28 @@
 //! Convolution geometry, and the copying of operands into the blocks that a matrix product wants.
 //!
-//! A convolution is the product of a *virtual matrix*, with a row for each output pixel and a column for each tap and
-//! channel, and the matrix of the weights. This crate is for people who bring their own product:
+//! A convolution is the product of a *virtual matrix*, with a row for each output pixel and a
+//! column for each tap and channel, and the matrix of the weights. This crate is for people who
+//! bring their own product:
 //!
 //! - [`Geometry`] checks a layer's shape once.
-//! - [`Im2col`] packs any block of at most MCB rows and KCB columns of the virtual matrix, and sums its rows for
-//!   quantized layers. The whole matrix never exists.
-//! - [`Tensor`] is the view underneath, for any strides. It also copies lines and windows of an image.
-//! - [`Panels`] holds the weights, or a plain [`Matrix`], in the order that a microkernel reads them.
+//! - [`Im2col`] packs any block of at most MCB rows and KCB columns of the virtual matrix, and sums
+//!   its rows for quantized layers. The whole matrix never exists.
+//! - [`Tensor`] is the view underneath, for any strides. It also copies lines and windows of an
+//!   image.
+//! - [`Panels`] holds the weights, or a plain [`Matrix`], in the order that a microkernel reads
+//!   them.
 //!
 //! ```
 //! use conv_pack::{BlockSize, Geometry, Im2col};
 //!
 //! // One 3x3 image of one channel, under a 2x2 filter, with a column of padding on the left.
-//! let geometry = Geometry::builder(1, &[3, 3], &[2, 2]).padding([0, 1, 0, 0]).build()?;
+//! let geometry = Geometry::builder(1, &[3, 3], &[2, 2])
+//!     .padding([0, 1, 0, 0])
+//!     .build()?;
 //! let image: [u8; 9] = [1, 2, 3, 4, 5, 6, 7, 8, 9];
-//! let mut packer = Im2col::new(&geometry, &image, BlockSize::default())?.with_zero_point(10).with_row_offsets();
+//! let mut packer = Im2col::new(&geometry, &image, BlockSize::default())?
+//!     .with_zero_point(10)
+//!     .with_row_offsets();
 //!
 //! let block = packer.pack(0, 0..3, 0..4)?;
 //! assert_eq!(block.to_string(), "10  1 10  4\n 1  2  4  5\n 2  3  5  6\n");
@@ -55,7 +62,8 @@ pub use options::{Layout, Padding, PerAxis};
 pub use panels::{PanelShape, Panels};
 pub use tensor::{Rows, Strides, Tensor};
 
-// The vectors, their memory, margins and three checks serve conv-gemm, which pins this crate's exact version. They may change.
+// The vectors, their memory, margins and three checks serve conv-gemm, which pins this crate's
+// exact version. They may change.
 #[doc(hidden)]
 pub mod cpu;
 #[doc(hidden)]

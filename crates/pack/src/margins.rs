@@ -76,7 +76,8 @@ impl Margins {
             return self.shown(at, size);
         }
         let signals = self.interleaved as isize;
-        self.shown(at.div_euclid(signals), size / signals) * self.interleaved + at.rem_euclid(signals) as usize
+        self.shown(at.div_euclid(signals), size / signals) * self.interleaved
+            + at.rem_euclid(signals) as usize
     }
 
     /// The position in `0..size` that the mode shows at `at`, which may lie on either side.

@@ -66,18 +66,19 @@ impl PerAxis {
 #[non_exhaustive]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub enum Padding {
-    /// One number for all sides, one for both sides of each axis, or all beginnings and then all ends, such as
-    /// `[top, left, bottom, right]`. Numbers, arrays and slices convert to this.
+    /// One number for all sides, one for both sides of each axis, or all beginnings and then all
+    /// ends, such as `[top, left, bottom, right]`. Numbers, arrays and slices convert to this.
     Explicit(Vec<usize>),
-    /// As much padding as makes the output the input's size over the stride, rounded up. Of an odd total, the larger
-    /// half goes to the end.
+    /// As much padding as makes the output the input's size over the stride, rounded up. Of an odd
+    /// total, the larger half goes to the end.
     SameUpper,
     /// As much padding as [`SameUpper`](Self::SameUpper), with the larger half at the beginning.
     SameLower,
 }
 
 impl Padding {
-    /// The pads before and after one of `rank` axes. `same` is the sum of both that the named paddings stand for.
+    /// The pads before and after one of `rank` axes. `same` is the sum of both that the named
+    /// paddings stand for.
     #[doc(hidden)]
     pub fn resolve(&self, axis: usize, rank: usize, same: usize) -> Result<[usize; 2]> {
         match self {
@@ -86,7 +87,8 @@ impl Padding {
             Padding::Explicit(pads) => {
                 ensure!(
                     [1, rank, 2 * rank].contains(&pads.len()),
-                    "padding {pads:?}: give one number, one for each of {rank} axes, or {} for beginnings and ends",
+                    "padding {pads:?}: give one number, one for each of {rank} axes, or {} for \
+                     beginnings and ends",
                     2 * rank
                 );
                 Ok([pads[axis % pads.len()], pads[(rank + axis) % pads.len()]])

@@ -21,12 +21,14 @@ impl PanelShape {
     }
 }
 
-/// Matrices of the same size, such as one for each group, in the order that a microkernel reads them.
+/// Matrices of the same size, such as one for each group, in the order that a microkernel reads
+/// them.
 ///
-/// Each matrix is cut into *panels* of NR columns, and a panel is stored row after row. The last panel is only as many
-/// vectors wide as it needs, and filled up with zeros. Types under 32 bits are interleaved: a row of a panel holds, for
-/// each column, as many consecutive rows of the matrix as fill 32 bits, and the depth is rounded up to that with zeros.
-/// The first panel starts on a cache line.
+/// Each matrix is cut into *panels* of NR columns, and a panel is stored row after row. The last
+/// panel is only as many vectors wide as it needs, and filled up with zeros. Types under 32 bits
+/// are interleaved: a row of a panel holds, for each column, as many consecutive rows of the matrix
+/// as fill 32 bits, and the depth is rounded up to that with zeros. The first panel starts on a
+/// cache line.
 ///
 /// ```text
 /// a matrix of 3 rows       panel 0: 2 vectors of 2 lanes      panel 1: 1 vector
@@ -58,13 +60,19 @@ impl<T: Element> Panels<T> {
         })
     }
 
-    /// Packs a matrix for each group, whose rows match the columns of `geometry`'s virtual matrix. The weights are
-    /// `K x C/G x kernel...` for [`Layout::Nchw`], and `K x kernel... x C/G` for [`Layout::Nhwc`].
+    /// Packs a matrix for each group, whose rows match the columns of `geometry`'s virtual matrix.
+    /// The weights are `K x C/G x kernel...` for [`Layout::Nchw`], and `K x kernel... x C/G` for
+    /// [`Layout::Nhwc`].
     ///
     /// # Errors
-    /// The weights are not a whole number of filters for each group, the shape has no columns, or there is not enough
-    /// memory.
-    pub fn from_weights(geometry: &Geometry, weights: &[T], layout: Layout, shape: PanelShape) -> Result<Self> {
+    /// The weights are not a whole number of filters for each group, the shape has no columns, or
+    /// there is not enough memory.
+    pub fn from_weights(
+        geometry: &Geometry,
+        weights: &[T],
+        layout: Layout,
+        shape: PanelShape,
+    ) -> Result<Self> {
         let groups = geometry.groups();
         let depth = geometry.depth();
         let taps = geometry.taps();
@@ -76,7 +84,11 @@ impl<T: Element> Panels<T> {
         let filters = weights.len() / groups / depth;
         let channels = depth / taps;
         Self::from_rows(groups, depth, filters, shape, |group, row| {
-            let at = if layout == Layout::Nhwc { row } else { row % channels * taps + row / channels };
+            let at = if layout == Layout::Nhwc {
+                row
+            } else {
+                row % channels * taps + row / channels
+            };
             move |filter| weights[(group * filters + filter) * depth + at]
         })
     }
@@ -89,10 +101,23 @@ impl<T: Pod> Panels<T> {
     /// Matrices of zeros.
     #[doc(hidden)]
     pub fn zeros(matrices: usize, depth: usize, columns: usize, shape: PanelShape) -> Result<Self> {
-        ensure!(checked_product("a panel", &[shape.lanes, shape.vectors])? > 0, "{shape:?} has no columns");
+        ensure!(
+            checked_product("a panel", &[shape.lanes, shape.vectors])? > 0,
+            "{shape:?} has no columns"
+        );
         let depth = depth.next_multiple_of(Self::INTERLEAVE);
-        let len = checked_product("the packed matrix", &[matrices, depth, columns.next_multiple_of(shape.lanes)])?;
-        Ok(Panels { buffer: Buffer::zeros::<T>(len)?, matrices, depth, columns, shape, element: PhantomData })
+        let len = checked_product(
+            "the packed matrix",
+            &[matrices, depth, columns.next_multiple_of(shape.lanes)],
+        )?;
+        Ok(Panels {
+            buffer: Buffer::zeros::<T>(len)?,
+            matrices,
+            depth,
+            columns,
+            shape,
+            element: PhantomData,
+        })
     }
 
     /// Packs the elements that `elements(matrix, row)(column)` gives.
@@ -112,8 +137,8 @@ impl<T: Pod> Panels<T> {
                 let width = panels.width_at(first);
                 let panel = &mut panels.buffer.as_mut_slice::<T>()[start..];
                 for row in 0..depth {
-                    let slots =
-                        &mut panel[row / Self::INTERLEAVE * Self::INTERLEAVE * width + row % Self::INTERLEAVE..];
+                    let slots = &mut panel[row / Self::INTERLEAVE * Self::INTERLEAVE * width
+                        + row % Self::INTERLEAVE..];
                     let element = elements(matrix, row);
                     for column in 0..width.min(columns - first) {
                         slots[column * Self::INTERLEAVE] = element(first + column);
@@ -135,7 +160,9 @@ impl<T: Pod> Panels<T> {
     #[doc(hidden)]
     #[inline]
     pub fn width_at(&self, column: usize) -> usize {
-        self.shape.width().min((self.columns - column).next_multiple_of(self.shape.lanes))
+        self.shape
+            .width()
+            .min((self.columns - column).next_multiple_of(self.shape.lanes))
     }
 
     /// The number of matrices.
@@ -160,8 +187,9 @@ impl<T: Pod> Panels<T> {
 
     /// One panel of one matrix, if there is such a panel.
     pub fn panel(&self, matrix: usize, index: usize) -> Option<&[T]> {
-        let column =
-            index.checked_mul(self.shape.width()).filter(|&column| column < self.columns && matrix < self.matrices)?;
+        let column = index
+            .checked_mul(self.shape.width())
+            .filter(|&column| column < self.columns && matrix < self.matrices)?;
         Some(&self.as_slice()[self.offset(matrix, column)..][..self.depth * self.width_at(column)])
     }
 

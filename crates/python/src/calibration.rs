@@ -20,8 +20,9 @@ impl Calibration {
     #[pyo3(signature = (bytes=None))]
     fn new(bytes: Option<&[u8]>) -> PyResult<Self> {
         let calibration = bytes.map(postcard::from_bytes).transpose();
-        let calibration = calibration
-            .map_err(|error| PyValueError::new_err(format!("the stored calibration is damaged: {error}")))?;
+        let calibration = calibration.map_err(|error| {
+            PyValueError::new_err(format!("the stored calibration is damaged: {error}"))
+        })?;
         Ok(Calibration(calibration.unwrap_or_default()))
     }
 
@@ -29,11 +30,14 @@ impl Calibration {
         postcard::to_stdvec(&self.0).map_err(|error| PyValueError::new_err(error.to_string()))
     }
 
-    /// A copy of the calibration with these layers in int8 too, each with the least and the greatest of its input.
+    /// A copy of the calibration with these layers in int8 too, each with the least and the
+    /// greatest of its input.
     fn with_input_ranges(&self, ranges: Vec<(String, f32, f32)>) -> PyResult<Self> {
         let mut calibration = self.0.clone();
         for (layer, low, high) in ranges {
-            calibration.set_input_range(&layer, low, high).map_err(exception)?;
+            calibration
+                .set_input_range(&layer, low, high)
+                .map_err(exception)?;
         }
         Ok(Calibration(calibration))
     }
@@ -65,16 +69,36 @@ impl Observations {
     }
 
     fn layers(&self) -> Vec<String> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).layers().map(str::to_owned).collect()
+        self.0
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .layers()
+            .map(str::to_owned)
+            .collect()
     }
 
-    /// `measure` takes a calibration and whether a few images are enough, and gives the model's deviation.
-    fn choose(&self, limit: f64, kept_in_floats: Vec<String>, measure: &Bound<'_, PyAny>) -> PyResult<Calibration> {
-        let tolerance = kept_in_floats.into_iter().fold(Tolerance::new(limit), Tolerance::keep_float);
-        let observations = self.0.lock().unwrap_or_else(PoisonError::into_inner).clone();
+    /// `measure` takes a calibration and whether a few images are enough, and gives the model's
+    /// deviation.
+    fn choose(
+        &self,
+        limit: f64,
+        kept_in_floats: Vec<String>,
+        measure: &Bound<'_, PyAny>,
+    ) -> PyResult<Calibration> {
+        let tolerance = kept_in_floats
+            .into_iter()
+            .fold(Tolerance::new(limit), Tolerance::keep_float);
+        let observations = self
+            .0
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .clone();
         let calibration = observations.choose(&tolerance, |calibration, sample| {
-            let deviation = measure.call1((Calibration(calibration.clone()), sample == Sample::Few));
-            deviation.and_then(|deviation| deviation.extract()).map_err(Failure)
+            let deviation =
+                measure.call1((Calibration(calibration.clone()), sample == Sample::Few));
+            deviation
+                .and_then(|deviation| deviation.extract())
+                .map_err(Failure)
         });
         calibration.map(Calibration).map_err(|Failure(error)| error)
     }
@@ -97,7 +121,15 @@ impl Deviation {
         values: PyReadonlyArrayDyn<'_, f32>,
         right: PyReadonlyArrayDyn<'_, f32>,
     ) -> PyResult<()> {
-        self.0.add(output, values.as_slice()?, right.as_slice()?, right.shape(), Layout::Nchw).map_err(exception)
+        self.0
+            .add(
+                output,
+                values.as_slice()?,
+                right.as_slice()?,
+                right.shape(),
+                Layout::Nchw,
+            )
+            .map_err(exception)
     }
 
     fn worst(&self) -> f64 {

@@ -33,7 +33,11 @@ struct Geometry {
 impl Geometry {
     fn apply<X: Element>(self, conv: Conv<X>) -> Conv<X> {
         let padding = self.padding.map_or(Padding::SameUpper, Padding::from);
-        let conv = conv.stride(self.stride).padding(padding).dilation(self.dilation).groups(self.groups);
+        let conv = conv
+            .stride(self.stride)
+            .padding(padding)
+            .dilation(self.dilation)
+            .groups(self.groups);
         match self.output_padding {
             Some(output_padding) => conv.transposed().output_padding(output_padding),
             None => conv,
@@ -44,17 +48,27 @@ impl Geometry {
 #[pymethods]
 impl Weights {
     #[new]
-    fn new(name: String, weight: Floats<'_>, bias: Floats<'_>, geometry: Geometry) -> PyResult<Self> {
+    fn new(
+        name: String,
+        weight: Floats<'_>,
+        bias: Floats<'_>,
+        geometry: Geometry,
+    ) -> PyResult<Self> {
         Ok(Weights(match (weight, bias) {
             (Floats::Single(weight), Floats::Single(bias)) => {
                 let conv = Conv::new(weight.as_slice()?, weight.shape()).bias(bias.as_slice()?);
                 conv_net::Layer::named(name, geometry.apply(conv))
             }
             (Floats::Double(weight), Floats::Double(bias)) => {
-                let conv = Conv::from_f64(weight.as_slice()?, weight.shape()).bias_f64(bias.as_slice()?);
+                let conv =
+                    Conv::from_f64(weight.as_slice()?, weight.shape()).bias_f64(bias.as_slice()?);
                 conv_net::Layer::named(name, geometry.apply(conv))
             }
-            _ => return Err(PyValueError::new_err("the weights and the bias have different types")),
+            _ => {
+                return Err(PyValueError::new_err(
+                    "the weights and the bias have different types",
+                ));
+            }
         }))
     }
 
@@ -80,22 +94,35 @@ pub struct Output {
 }
 
 fn layout(channels_last: bool) -> Layout {
-    if channels_last { Layout::Nhwc } else { Layout::Nchw }
+    if channels_last {
+        Layout::Nhwc
+    } else {
+        Layout::Nchw
+    }
 }
 
 pub fn graph(nodes: &[Node<'_>], outputs: &[Output]) -> PyResult<Graph> {
     let graph = Graph::new();
     let mut tensors = Vec::with_capacity(nodes.len());
     for node in nodes {
-        let operands: Vec<Tensor<'_>> = node.operands.iter().map(|&operand| tensors[operand]).collect();
+        let operands: Vec<Tensor<'_>> = node
+            .operands
+            .iter()
+            .map(|&operand| tensors[operand])
+            .collect();
         tensors.push(node.add_to(&graph, &operands)?.named(&node.name));
     }
-    outputs.iter().for_each(|output| graph.output(tensors[output.node], layout(output.channels_last)));
+    outputs
+        .iter()
+        .for_each(|output| graph.output(tensors[output.node], layout(output.channels_last)));
     Ok(graph)
 }
 
 impl<'py> Node<'py> {
-    fn option<T: for<'a> FromPyObject<'a, 'py, Error: Into<PyErr>>>(&self, index: usize) -> PyResult<T> {
+    fn option<T: for<'a> FromPyObject<'a, 'py, Error: Into<PyErr>>>(
+        &self,
+        index: usize,
+    ) -> PyResult<T> {
         self.options.get_item(index)?.extract().map_err(Into::into)
     }
 
@@ -104,17 +131,33 @@ impl<'py> Node<'py> {
     }
 
     fn numbers(&self, index: usize) -> PyResult<Vec<f64>> {
-        Ok(self.options.get_item(index)?.extract::<PyReadonlyArray1<'_, f64>>()?.as_array().to_vec())
+        Ok(self
+            .options
+            .get_item(index)?
+            .extract::<PyReadonlyArray1<'_, f64>>()?
+            .as_array()
+            .to_vec())
     }
 
     fn layer(&self) -> PyResult<conv_net::Layer> {
-        Ok(self.options.get_item(0)?.getattr("weights")?.cast::<Weights>()?.get().0.clone())
+        Ok(self
+            .options
+            .get_item(0)?
+            .getattr("weights")?
+            .cast::<Weights>()?
+            .get()
+            .0
+            .clone())
     }
 
     fn window(&self) -> PyResult<Window> {
-        let window =
-            Window::new(self.sizes(0)?).stride(self.sizes(1)?).padding(self.sizes(2)?).dilation(self.sizes(3)?);
-        Ok(window.ceil_mode(self.option(4)?).count_include_pad(self.option(5)?))
+        let window = Window::new(self.sizes(0)?)
+            .stride(self.sizes(1)?)
+            .padding(self.sizes(2)?)
+            .dilation(self.sizes(3)?);
+        Ok(window
+            .ceil_mode(self.option(4)?)
+            .count_include_pad(self.option(5)?))
     }
 
     fn interpolation(&self) -> PyResult<Interpolation> {
@@ -127,7 +170,9 @@ impl<'py> Node<'py> {
     }
 
     fn add_to<'g>(&self, graph: &'g Graph, operands: &[Tensor<'g>]) -> PyResult<Tensor<'g>> {
-        let Some(&x) = operands.first() else { return Ok(graph.input(layout(self.option(0)?))) };
+        let Some(&x) = operands.first() else {
+            return Ok(graph.input(layout(self.option(0)?)));
+        };
         Ok(match self.operator.as_str() {
             "conv" => x.conv(self.layer()?),
             "linear" => x.linear(self.layer()?),
@@ -143,13 +188,19 @@ impl<'py> Node<'py> {
             "instance_norm" => x.instance_norm(self.option(0)?),
             "layer_norm" => x.layer_norm(self.option(0)?),
             "clamp" => x.clamp(self.option(0)?, self.option(1)?),
-            "activation" => x.activation_f64(self.option::<String>(0)?.parse().map_err(exception)?, self.option(1)?),
+            "activation" => x.activation_f64(
+                self.option::<String>(0)?.parse().map_err(exception)?,
+                self.option(1)?,
+            ),
             "prelu" => x.prelu(&self.numbers(0)?),
             "add" => x + operands[1],
             "mul" => x * operands[1],
             "concat" => graph.concat(operands),
             "slice" => x.slice(self.option(0)?..self.option(1)?),
-            "pad" => x.pad(&self.option::<Vec<isize>>(0)?, self.option::<String>(1)?.parse().map_err(exception)?),
+            "pad" => x.pad(
+                &self.option::<Vec<isize>>(0)?,
+                self.option::<String>(1)?.parse().map_err(exception)?,
+            ),
             "pad_with" => x.pad_with(&self.option::<Vec<isize>>(0)?, self.option(1)?),
             "pixel_shuffle" => x.pixel_shuffle(self.option(0)?),
             "flatten" => x.flatten(),
@@ -161,7 +212,11 @@ impl<'py> Node<'py> {
             "global_avg_pool" => x.global_avg_pool(),
             "resize_to" => x.resize_to(self.sizes(0)?, self.interpolation()?),
             "resize_by" => x.resize_by(&self.option::<Vec<f64>>(0)?, self.interpolation()?),
-            other => return Err(PyValueError::new_err(format!("no operator is called {other:?}"))),
+            other => {
+                return Err(PyValueError::new_err(format!(
+                    "no operator is called {other:?}"
+                )));
+            }
         })
     }
 }

@@ -16,10 +16,18 @@ pub struct Layer {
 
 #[pymethods]
 impl Layer {
-    /// `input_type` is NumPy's letter for the type. The letter of uint16 stands for bfloat16, which NumPy lacks.
+    /// `input_type` is NumPy's letter for the type. The letter of uint16 stands for bfloat16, which
+    /// NumPy lacks.
     #[new]
-    fn new(input_type: char, weight: &Bound<'_, PyUntypedArray>, options: Options<'_>) -> PyResult<Self> {
-        Ok(Layer { conv: options.layer(input_type, weight)?, weights: weight.len() })
+    fn new(
+        input_type: char,
+        weight: &Bound<'_, PyUntypedArray>,
+        options: Options<'_>,
+    ) -> PyResult<Self> {
+        Ok(Layer {
+            conv: options.layer(input_type, weight)?,
+            weights: weight.len(),
+        })
     }
 
     fn plan(&self, py: Python<'_>, size: Vec<usize>) -> PyResult<Plan> {
@@ -27,7 +35,20 @@ impl Layer {
     }
 
     /// Runs the plan for a size on whole images.
-    fn run<'py>(&self, size: Vec<usize>, input: Bound<'py, PyAny>, output: Bound<'py, PyAny>) -> PyResult<()> {
-        self.conv.run_on_arrays(&size, self.weights, Arrays { input, output, residual: None })
+    fn run<'py>(
+        &self,
+        size: Vec<usize>,
+        input: Bound<'py, PyAny>,
+        output: Bound<'py, PyAny>,
+    ) -> PyResult<()> {
+        self.conv.run_on_arrays(
+            &size,
+            self.weights,
+            Arrays {
+                input,
+                output,
+                residual: None,
+            },
+        )
     }
 }

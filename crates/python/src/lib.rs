@@ -1,4 +1,5 @@
-//! `conv_gemm._engine`: plans layers and networks, and runs them on contiguous arrays. Everything else about the package is in Python.
+//! `conv_gemm._engine`: plans layers and networks, and runs them on contiguous arrays. Everything
+//! else about the package is in Python.
 #![deny(unsafe_code)]
 
 mod calibration;
@@ -16,7 +17,8 @@ mod torch_pool;
 
 use pyo3::prelude::*;
 
-// The locks that outlive a call are safe across a fork because only a holder of the GIL takes them. A child makes a new pool.
+// The locks that outlive a call are safe across a fork because only a holder of the GIL takes them.
+// A child makes a new pool.
 #[pymodule(gil_used = true)]
 mod _engine {
     #[pymodule_export]

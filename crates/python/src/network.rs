@@ -36,12 +36,19 @@ pub struct Network {
 
 type Shapes = Vec<Vec<usize>>;
 
-fn plan<T: Number>(py: Python<'_>, network: &conv_net::Network<T>, shapes: &Shapes) -> PyResult<Plan<T>> {
+fn plan<T: Number>(
+    py: Python<'_>,
+    network: &conv_net::Network<T>,
+    shapes: &Shapes,
+) -> PyResult<Plan<T>> {
     let shapes: Vec<&[usize]> = shapes.iter().map(Vec::as_slice).collect();
     match network.find_plan(&shapes) {
         Some(plan) => Ok(plan),
-        // Packing takes as many threads as the pool that it runs in has. Outside one, it would start rayon's own.
-        None => Threads::pool(py)?.run(py, |workspace| network.plan_unless(&shapes, workspace.cancel())),
+        // Packing takes as many threads as the pool that it runs in has. Outside one, it would
+        // start rayon's own.
+        None => Threads::pool(py)?.run(py, |workspace| {
+            network.plan_unless(&shapes, workspace.cancel())
+        }),
     }
 }
 
@@ -60,18 +67,30 @@ impl Network {
         let network = if in_f64 {
             graph.build().map(Typed::Double)
         } else {
-            graph.build().map(|network| Typed::Single(network.precision(precision)))
+            graph
+                .build()
+                .map(|network| Typed::Single(network.precision(precision)))
         };
-        Ok(Network { network: network.map_err(exception)?, pool })
+        Ok(Network {
+            network: network.map_err(exception)?,
+            pool,
+        })
     }
 
     /// A network in f64 stays as it is.
     fn with_calibration(&self, calibration: &Calibration) -> PyResult<Network> {
         let network = match &self.network {
-            Typed::Single(network) => Typed::Single(network.with_calibration(&calibration.0).map_err(exception)?),
+            Typed::Single(network) => Typed::Single(
+                network
+                    .with_calibration(&calibration.0)
+                    .map_err(exception)?,
+            ),
             Typed::Double(network) => Typed::Double(network.clone()),
         };
-        Ok(Network { network, pool: self.pool })
+        Ok(Network {
+            network,
+            pool: self.pool,
+        })
     }
 
     /// The shapes of the outputs, and which axes of all its tensors have size 1.
@@ -79,7 +98,8 @@ impl Network {
         typed!(self, network => plan(py, network, &shapes).map(|plan| (plan.output_shapes().to_vec(), plan.unit_axes().to_vec())))
     }
 
-    /// Runs on the tensors at these addresses, and tells how many images were unlike the calibration.
+    /// Runs on the tensors at these addresses, and tells how many images were unlike the
+    /// calibration.
     fn run(
         &self,
         py: Python<'_>,
@@ -94,13 +114,21 @@ impl Network {
     }
 
     /// Runs as [`run`](Self::run) does, and gives each pass with its seconds.
-    fn profile(&self, py: Python<'_>, shapes: Shapes, addresses: Addresses) -> PyResult<Vec<(String, f64)>> {
+    fn profile(
+        &self,
+        py: Python<'_>,
+        shapes: Shapes,
+        addresses: Addresses,
+    ) -> PyResult<Vec<(String, f64)>> {
         let times = typed!(self, network => {
             let plan = plan(py, network, &shapes)?;
             let threads = self.threads(py)?;
             addresses.lend(&shapes, plan.output_shapes(), |inputs, outputs| threads.run(py, |workspace| plan.profile(inputs, outputs, workspace)))?
         });
-        Ok(times.into_iter().map(|step| (step.description, step.time.as_secs_f64())).collect())
+        Ok(times
+            .into_iter()
+            .map(|step| (step.description, step.time.as_secs_f64()))
+            .collect())
     }
 
     fn __str__(&self) -> String {
@@ -110,7 +138,10 @@ impl Network {
 
 impl Network {
     fn threads(&self, py: Python<'_>) -> PyResult<Threads> {
-        self.pool.map_or_else(|| Threads::for_work(py, usize::MAX), |pool| Ok(Threads::Torch(pool)))
+        self.pool.map_or_else(
+            || Threads::for_work(py, usize::MAX),
+            |pool| Ok(Threads::Torch(pool)),
+        )
     }
 
     fn run_plan<T: Number>(
@@ -121,16 +152,27 @@ impl Network {
         outputs: &mut [&mut [T]],
         observations: Option<&Observations>,
     ) -> PyResult<usize> {
-        // Observing, and running in floats after all, may have to pack weights, and so take the package's own pool.
-        if let Some(observations) = observations.filter(|_| matches!(self.network, Typed::Single(_))) {
+        // Observing, and running in floats after all, may have to pack weights, and so take the
+        // package's own pool.
+        if let Some(observations) =
+            observations.filter(|_| matches!(self.network, Typed::Single(_)))
+        {
             return Threads::pool(py)?.run(py, |workspace| {
-                let mut observations = observations.0.lock().unwrap_or_else(PoisonError::into_inner);
-                plan.observe(inputs, outputs, &mut observations, workspace).map(|()| 0)
+                let mut observations = observations
+                    .0
+                    .lock()
+                    .unwrap_or_else(PoisonError::into_inner);
+                plan.observe(inputs, outputs, &mut observations, workspace)
+                    .map(|()| 0)
             });
         }
-        if self.threads(py)?.run(py, |workspace| plan.run_if_familiar(inputs, outputs, workspace))? {
+        if self.threads(py)?.run(py, |workspace| {
+            plan.run_if_familiar(inputs, outputs, workspace)
+        })? {
             return Ok(0);
         }
-        Ok(Threads::pool(py)?.run(py, |workspace| plan.run_into(inputs, outputs, workspace))?.unfamiliar_images)
+        Ok(Threads::pool(py)?
+            .run(py, |workspace| plan.run_into(inputs, outputs, workspace))?
+            .unfamiliar_images)
     }
 }

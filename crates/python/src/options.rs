@@ -1,13 +1,16 @@
 //! Makes a layer of the options that Python has checked and converted.
 
 use conv_gemm::{Activation, Byte, Conv, Padding, Quantization, Weight, bf16, f16};
-use numpy::{PyArrayDyn, PyArrayMethods, PyReadonlyArrayDyn, PyUntypedArray, PyUntypedArrayMethods};
+use numpy::{
+    PyArrayDyn, PyArrayMethods, PyReadonlyArrayDyn, PyUntypedArray, PyUntypedArrayMethods,
+};
 use pyo3::prelude::*;
 
 use crate::errors::exception;
 use crate::plan::{AnyConv, Number};
 
-// NumPy's letters for the types of an input. NumPy lacks bfloat16, so the letter of uint16 stands for it.
+// NumPy's letters for the types of an input. NumPy lacks bfloat16, so the letter of uint16 stands
+// for it.
 const FLOAT64: char = 'd';
 const FLOAT16: char = 'e';
 const BFLOAT16: char = 'H';
@@ -60,34 +63,58 @@ struct Integers {
     residual: Option<(f32, i32)>,
 }
 
-fn conv<W: Weight + numpy::Element>(weight: &Bound<'_, PyUntypedArray>) -> PyResult<Conv<W::Input, W::Output>> {
-    Ok(Conv::new(weight.cast::<PyArrayDyn<W>>()?.try_readonly()?.as_slice()?, weight.shape()))
+fn conv<W: Weight + numpy::Element>(
+    weight: &Bound<'_, PyUntypedArray>,
+) -> PyResult<Conv<W::Input, W::Output>> {
+    Ok(Conv::new(
+        weight.cast::<PyArrayDyn<W>>()?.try_readonly()?.as_slice()?,
+        weight.shape(),
+    ))
 }
 
 impl Options<'_> {
-    pub fn layer(&self, input_type: char, weight: &Bound<'_, PyUntypedArray>) -> PyResult<Box<dyn AnyConv>> {
+    pub fn layer(
+        &self,
+        input_type: char,
+        weight: &Bound<'_, PyUntypedArray>,
+    ) -> PyResult<Box<dyn AnyConv>> {
         let Some(integers) = &self.integers else {
             return match input_type {
                 FLOAT64 => self.double(weight),
                 FLOAT16 => self.finish(conv::<f32>(weight)?.activations::<f16>()),
-                BFLOAT16 if self.full_output => self.finish(conv::<f32>(weight)?.activations::<bf16>().full_output()),
+                BFLOAT16 if self.full_output => {
+                    self.finish(conv::<f32>(weight)?.activations::<bf16>().full_output())
+                }
                 BFLOAT16 => self.finish(conv::<f32>(weight)?.activations::<bf16>()),
                 _ => self.finish(conv::<f32>(weight)?),
             };
         };
         let conv = conv::<i8>(weight).or_else(|_| conv::<u8>(weight))?;
-        if input_type == INT8 { self.quantized(conv.signed_input(), integers) } else { self.quantized(conv, integers) }
+        if input_type == INT8 {
+            self.quantized(conv.signed_input(), integers)
+        } else {
+            self.quantized(conv, integers)
+        }
     }
 
     fn double(&self, weight: &Bound<'_, PyUntypedArray>) -> PyResult<Box<dyn AnyConv>> {
-        let conv = Conv::from_f64(weight.cast::<PyArrayDyn<f64>>()?.try_readonly()?.as_slice()?, weight.shape());
-        let mut conv = self.configure(conv)?.clamp_f64(self.clamp[0], self.clamp[1]);
+        let conv = Conv::from_f64(
+            weight
+                .cast::<PyArrayDyn<f64>>()?
+                .try_readonly()?
+                .as_slice()?,
+            weight.shape(),
+        );
+        let mut conv = self
+            .configure(conv)?
+            .clamp_f64(self.clamp[0], self.clamp[1]);
         if let Some(Bias::Double(bias)) = &self.bias {
             conv = conv.bias_f64(bias.as_slice()?);
         }
         if let Some(text) = &self.activation {
             let activation: Activation = text.parse().map_err(exception)?;
-            // The value is read again with all its digits. A default one shows only in the activation's own text.
+            // The value is read again with all its digits. A default one shows only in the
+            // activation's own text.
             let value_in = |text: &str| text.split_once(':')?.1.parse().ok();
             if let Some(value) = value_in(text).or_else(|| value_in(&activation.to_string())) {
                 conv = conv.activation_f64(activation, value);
@@ -96,7 +123,11 @@ impl Options<'_> {
         Ok(Box::new(conv))
     }
 
-    fn quantized<X: Byte + Number>(&self, conv: Conv<X, i32>, integers: &Integers) -> PyResult<Box<dyn AnyConv>> {
+    fn quantized<X: Byte + Number>(
+        &self,
+        conv: Conv<X, i32>,
+        integers: &Integers,
+    ) -> PyResult<Box<dyn AnyConv>> {
         let (scale, zero_point) = integers.input;
         let (scales, zero_points) = &integers.weight;
         let conv = conv.input_quantization(Quantization::new(scale.unwrap_or(1.0), zero_point));
@@ -122,7 +153,11 @@ impl Options<'_> {
     fn configure<X: Number, Y: Number>(&self, conv: Conv<X, Y>) -> PyResult<Conv<X, Y>> {
         let mut conv = conv
             .stride(&self.stride[..])
-            .padding(self.padding.clone().map_or(Padding::SameUpper, Padding::from))
+            .padding(
+                self.padding
+                    .clone()
+                    .map_or(Padding::SameUpper, Padding::from),
+            )
             .dilation(&self.dilation[..])
             .groups(self.groups)
             .padding_mode(self.padding_mode.parse().map_err(exception)?)

@@ -18,7 +18,10 @@ const MANY_WEIGHTS: usize = 1 << 13;
 type Span = (usize, usize);
 
 fn spans(ranges: &[Range<usize>]) -> Vec<Span> {
-    ranges.iter().map(|range| (range.start, range.end)).collect()
+    ranges
+        .iter()
+        .map(|range| (range.start, range.end))
+        .collect()
 }
 
 #[pyclass(frozen)]
@@ -84,7 +87,11 @@ impl Plan {
         output: Bound<'py, PyAny>,
         residual: Option<Bound<'py, PyAny>>,
     ) -> PyResult<()> {
-        self.plan.any_run(Arrays { input, output, residual })
+        self.plan.any_run(Arrays {
+            input,
+            output,
+            residual,
+        })
     }
 }
 
@@ -119,8 +126,13 @@ fn plan_of<X: Number, Y: Number>(
     if let Some(plan) = conv.find_plan(size) {
         return Ok(plan);
     }
-    // Packing takes as many threads as the pool that it runs in has. Outside one, it would take all CPUs.
-    let threads = if weights >= MANY_WEIGHTS { Threads::pool(py)? } else { Threads::Alone };
+    // Packing takes as many threads as the pool that it runs in has. Outside one, it would take all
+    // CPUs.
+    let threads = if weights >= MANY_WEIGHTS {
+        Threads::pool(py)?
+    } else {
+        Threads::Alone
+    };
     threads.run(py, |workspace| conv.plan_unless(size, workspace.cancel()))
 }
 
@@ -152,7 +164,11 @@ impl<X: Number, Y: Number> AnyPlan for conv_gemm::Plan<X, Y> {
 
     fn any_run(&self, mut arrays: Arrays<'_>) -> PyResult<()> {
         let py = arrays.input.py();
-        let Tensors { input, output, residual } = arrays.tensors::<X::Stored, Y::Stored>()?;
+        let Tensors {
+            input,
+            output,
+            residual,
+        } = arrays.tensors::<X::Stored, Y::Stored>()?;
         let images = output.len() / self.output_len();
         let threads = Threads::for_work(py, (images as f64 * self.estimated_cycles()) as usize)?;
         let mut run = Run::new(cast_slice(input), cast_slice_mut(output));

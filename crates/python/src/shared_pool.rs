@@ -1,7 +1,7 @@
 //! A rayon pool that serves one call at a time.
 //!
-//! A job that waits in rayon's own queue behind another thread's long call could not be taken back after Ctrl-C. A call that
-//! waits here can.
+//! A job that waits in rayon's own queue behind another thread's long call could not be taken back
+//! after Ctrl-C. A call that waits here can.
 
 use std::sync::{Condvar, Mutex, PoisonError, mpsc};
 
@@ -21,12 +21,19 @@ pub struct Turn<'a>(&'a SharedPool);
 
 impl SharedPool {
     pub fn new(pool: ThreadPool) -> SharedPool {
-        SharedPool { pool, is_taken: Mutex::new(false), freed: Condvar::new() }
+        SharedPool {
+            pool,
+            is_taken: Mutex::new(false),
+            freed: Condvar::new(),
+        }
     }
 
     /// A turn, if the pool is free now.
     pub fn try_take(&self) -> Option<Turn<'_>> {
-        let was_taken = std::mem::replace(&mut *self.is_taken.lock().unwrap_or_else(PoisonError::into_inner), true);
+        let was_taken = std::mem::replace(
+            &mut *self.is_taken.lock().unwrap_or_else(PoisonError::into_inner),
+            true,
+        );
         (!was_taken).then(|| Turn(self))
     }
 
@@ -37,7 +44,10 @@ impl SharedPool {
                 return Ok(turn);
             }
             let is_taken = self.is_taken.lock().unwrap_or_else(PoisonError::into_inner);
-            drop(self.freed.wait_timeout_while(is_taken, PATIENCE, |is_taken| *is_taken));
+            drop(
+                self.freed
+                    .wait_timeout_while(is_taken, PATIENCE, |is_taken| *is_taken),
+            );
             cancel.check()?;
         }
     }
@@ -49,13 +59,15 @@ impl Turn<'_> {
         self.0.pool.install(work)
     }
 
-    /// Does any work in the pool. The calling thread has no task meanwhile, so it looks at the flag from time to time.
+    /// Does any work in the pool. The calling thread has no task meanwhile, so it looks at the flag
+    /// from time to time.
     pub fn run<R: Send>(self, cancel: &Cancel, work: impl FnOnce() -> R + Send) -> R {
         let (sender, receiver) = mpsc::sync_channel(1);
         let outcome = self.0.pool.in_place_scope(|scope| {
             scope.spawn(move |_| {
                 let outcome = work();
-                // The turn ends here, since the calling thread may be in a signal's handler that waits for one.
+                // The turn ends here, since the calling thread may be in a signal's handler that
+                // waits for one.
                 drop(self);
                 _ = sender.send(outcome);
             });
@@ -72,7 +84,11 @@ impl Turn<'_> {
 
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
-        *self.0.is_taken.lock().unwrap_or_else(PoisonError::into_inner) = false;
+        *self
+            .0
+            .is_taken
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner) = false;
         self.0.freed.notify_all();
     }
 }

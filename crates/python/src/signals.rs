@@ -18,7 +18,8 @@ struct Turns {
     raised: Option<PyErr>,
 }
 
-/// A flag for the engine that runs Python's signal handlers when the calling thread looks at it, and is set if one raises.
+/// A flag for the engine that runs Python's signal handlers when the calling thread looks at it,
+/// and is set if one raises.
 pub struct Signals {
     pub cancel: Arc<Cancel>,
     turns: Arc<Mutex<Turns>>,
@@ -27,7 +28,10 @@ pub struct Signals {
 impl Signals {
     pub fn of_this_thread() -> Signals {
         let caller = thread::current().id();
-        let turns = Arc::new(Mutex::new(Turns { last: Instant::now(), raised: None }));
+        let turns = Arc::new(Mutex::new(Turns {
+            last: Instant::now(),
+            raised: None,
+        }));
         let shared = turns.clone();
         let has_raised = move || {
             if thread::current().id() != caller {
@@ -40,12 +44,20 @@ impl Signals {
             }
             turns.raised.is_some()
         };
-        Signals { cancel: Arc::new(Cancel::when(has_raised)), turns }
+        Signals {
+            cancel: Arc::new(Cancel::when(has_raised)),
+            turns,
+        }
     }
 
     /// The outcome of the call, unless a handler has raised an exception meanwhile.
     pub fn outcome<R>(self, outcome: conv_gemm::Result<R>) -> PyResult<R> {
-        let raised = self.turns.lock().unwrap_or_else(PoisonError::into_inner).raised.take();
+        let raised = self
+            .turns
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .raised
+            .take();
         raised.map_or_else(|| outcome.map_err(exception), Err)
     }
 }

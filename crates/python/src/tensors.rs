@@ -1,8 +1,9 @@
 //! Lends the memory of NumPy's arrays and PyTorch's tensors to a run.
 //!
-//! The `numpy` crate keeps a table of the arrays that are borrowed. A child that is forked during another thread's run
-//! would find that run's arrays in it forever. So the borrows only serve as a check, and end before the GIL is released.
-//! The crate's table compares only arrays of one base, so overlaps are found here, by the addresses.
+//! The `numpy` crate keeps a table of the arrays that are borrowed. A child that is forked during
+//! another thread's run would find that run's arrays in it forever. So the borrows only serve as a
+//! check, and end before the GIL is released. The crate's table compares only arrays of one base,
+//! so overlaps are found here, by the addresses.
 #![allow(unsafe_code)]
 
 use std::ops::Range;
@@ -25,8 +26,8 @@ pub struct Tensors<'a, X, Y> {
     pub residual: Option<&'a [Y]>,
 }
 
-/// Where the tensors of a network's run start. PyTorch's tensors are passed so, since lending one to NumPy would fix its size
-/// for good.
+/// Where the tensors of a network's run start. PyTorch's tensors are passed so, since lending one
+/// to NumPy would fix its size for good.
 #[derive(FromPyObject)]
 pub struct Addresses(Vec<usize>, Vec<usize>);
 
@@ -40,32 +41,57 @@ impl Addresses {
     ) -> PyResult<R> {
         let Addresses(inputs, outputs) = self;
         let starts = || inputs.iter().chain(outputs);
-        let are_aligned = starts().all(|&start| start != 0 && start.is_multiple_of(align_of::<T>()));
-        if inputs.len() != input_shapes.len() || outputs.len() != output_shapes.len() || !are_aligned {
-            return Err(PyValueError::new_err("the tensors are not the network's, or one is not aligned"));
+        let are_aligned =
+            starts().all(|&start| start != 0 && start.is_multiple_of(align_of::<T>()));
+        if inputs.len() != input_shapes.len()
+            || outputs.len() != output_shapes.len()
+            || !are_aligned
+        {
+            return Err(PyValueError::new_err(
+                "the tensors are not the network's, or one is not aligned",
+            ));
         }
-        let bytes =
-            |(&start, shape): (&usize, &Vec<usize>)| start..start + shape.iter().product::<usize>() * size_of::<T>();
-        let places: Vec<_> = starts().zip(input_shapes.iter().chain(output_shapes)).map(bytes).collect();
-        (inputs.len()..places.len()).try_for_each(|written| check_apart(&places[written], &places[..written]))?;
+        let bytes = |(&start, shape): (&usize, &Vec<usize>)| {
+            start..start + shape.iter().product::<usize>() * size_of::<T>()
+        };
+        let places: Vec<_> = starts()
+            .zip(input_shapes.iter().chain(output_shapes))
+            .map(bytes)
+            .collect();
+        (inputs.len()..places.len())
+            .try_for_each(|written| check_apart(&places[written], &places[..written]))?;
         let mut slices = places.iter().map(|place| {
             std::ptr::slice_from_raw_parts_mut(
                 std::ptr::with_exposed_provenance_mut::<T>(place.start),
                 place.len() / size_of::<T>(),
             )
         });
-        // SAFETY: the package alone passes addresses: those of tensors without gaps, of this type and these shapes, which it keeps
-        // alive. They are aligned, and the outputs overlap nothing.
+        // SAFETY: the package alone passes addresses: those of tensors without gaps, of this type
+        // and these shapes, which it keeps alive. They are aligned, and the outputs overlap
+        // nothing.
         unsafe {
-            let inputs: Vec<&[T]> = slices.by_ref().take(inputs.len()).map(|slice| &*slice).collect();
-            work(&inputs, &mut slices.map(|slice| &mut *slice).collect::<Vec<_>>())
+            let inputs: Vec<&[T]> = slices
+                .by_ref()
+                .take(inputs.len())
+                .map(|slice| &*slice)
+                .collect();
+            work(
+                &inputs,
+                &mut slices.map(|slice| &mut *slice).collect::<Vec<_>>(),
+            )
         }
     }
 }
 
-fn typed<'a, 'py, T: Element>(array: &'a Bound<'py, PyAny>) -> PyResult<&'a Bound<'py, PyArrayDyn<T>>> {
+fn typed<'a, 'py, T: Element>(
+    array: &'a Bound<'py, PyAny>,
+) -> PyResult<&'a Bound<'py, PyArrayDyn<T>>> {
     let array = array.cast::<PyArrayDyn<T>>()?;
-    if array.is_c_contiguous() { Ok(array) } else { Err(PyValueError::new_err("an array is not in C order")) }
+    if array.is_c_contiguous() {
+        Ok(array)
+    } else {
+        Err(PyValueError::new_err("an array is not in C order"))
+    }
 }
 
 /// The bytes of an array in C order.
@@ -75,8 +101,13 @@ fn addresses<T: Element>(array: &Bound<'_, PyArrayDyn<T>>) -> Range<usize> {
 }
 
 fn check_apart(written: &Range<usize>, others: &[Range<usize>]) -> PyResult<()> {
-    let overlaps = |other: &Range<usize>| written.start.max(other.start) < written.end.min(other.end);
-    if others.iter().any(overlaps) { Err(PyValueError::new_err("an output overlaps another array")) } else { Ok(()) }
+    let overlaps =
+        |other: &Range<usize>| written.start.max(other.start) < written.end.min(other.end);
+    if others.iter().any(overlaps) {
+        Err(PyValueError::new_err("an output overlaps another array"))
+    } else {
+        Ok(())
+    }
 }
 
 impl Arrays<'_> {
@@ -84,14 +115,25 @@ impl Arrays<'_> {
         let input = typed::<X>(&self.input)?;
         let output = typed::<Y>(&self.output)?;
         let residual = self.residual.as_ref().map(typed::<Y>).transpose()?;
-        check_apart(&addresses(output), &[addresses(input), residual.map_or(0..0, addresses)])?;
-        let _borrows =
-            (input.try_readonly()?, output.try_readwrite()?, residual.map(|array| array.try_readonly()).transpose()?);
-        // SAFETY: the output is writable, as its borrow shows, and overlaps no other array. `self` keeps all alive.
-        // As with any function of NumPy that releases the GIL, it is the caller who keeps other threads away from them.
+        check_apart(
+            &addresses(output),
+            &[addresses(input), residual.map_or(0..0, addresses)],
+        )?;
+        let _borrows = (
+            input.try_readonly()?,
+            output.try_readwrite()?,
+            residual.map(|array| array.try_readonly()).transpose()?,
+        );
+        // SAFETY: the output is writable, as its borrow shows, and overlaps no other array. `self`
+        // keeps all alive. As with any function of NumPy that releases the GIL, it is the caller
+        // who keeps other threads away from them.
         unsafe {
             let residual = residual.map(|array| array.as_slice()).transpose()?;
-            Ok(Tensors { input: input.as_slice()?, output: output.as_slice_mut()?, residual })
+            Ok(Tensors {
+                input: input.as_slice()?,
+                output: output.as_slice_mut()?,
+                residual,
+            })
         }
     }
 }

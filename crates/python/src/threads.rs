@@ -20,7 +20,8 @@ const MOST_KEPT_BYTES: usize = 1 << 30;
 /// Even on the hardest data, a call of fewer cycles ends before Ctrl-C would be seen.
 const BRIEF_WORK: usize = 5_000_000;
 const MAX_THREADS: usize = 1024;
-/// Far more than a thread needs to start. glibc takes a block of this size from the system, never from its own heap.
+/// Far more than a thread needs to start. glibc takes a block of this size from the system, never
+/// from its own heap.
 const ROOM_FOR_A_THREAD: usize = 32 << 20;
 
 struct State {
@@ -45,10 +46,17 @@ enum Slot {
 
 /// Only a holder of the GIL locks the state, so a fork never finds it locked.
 fn state(_: Python<'_>) -> MutexGuard<'static, State> {
-    static STATE: Mutex<State> = Mutex::new(State { threads: 0, started: None });
+    static STATE: Mutex<State> = Mutex::new(State {
+        threads: 0,
+        started: None,
+    });
     let mut state = STATE.lock().unwrap_or_else(PoisonError::into_inner);
     // A child has its parent's pool without the threads, and may not even drop it.
-    std::mem::forget(state.started.take_if(|started| started.process != std::process::id()));
+    std::mem::forget(
+        state
+            .started
+            .take_if(|started| started.process != std::process::id()),
+    );
     if state.threads == 0 {
         state.threads = default_threads().min(MAX_THREADS);
     }
@@ -57,12 +65,22 @@ fn state(_: Python<'_>) -> MutexGuard<'static, State> {
 
 fn default_threads() -> usize {
     // OpenMP's variable may list a number for each level of nesting.
-    let read = |name| env::var(name).ok()?.split(',').next()?.trim().parse().ok().filter(|&threads| threads > 0);
+    let read = |name| {
+        env::var(name)
+            .ok()?
+            .split(',')
+            .next()?
+            .trim()
+            .parse()
+            .ok()
+            .filter(|&threads| threads > 0)
+    };
     let chosen = read("RAYON_NUM_THREADS").or_else(|| read("OMP_NUM_THREADS"));
     chosen.unwrap_or_else(|| thread::available_parallelism().map_or(1, usize::from))
 }
 
-/// The small allocations of a thread that starts abort the process if they fail, so a large one is tried first.
+/// The small allocations of a thread that starts abort the process if they fail, so a large one is
+/// tried first.
 fn check_room() -> io::Result<()> {
     let mut room = Vec::<u8>::new();
     room.try_reserve_exact(ROOM_FOR_A_THREAD)?;
@@ -79,20 +97,32 @@ fn start_pool(threads: usize) -> io::Result<ThreadPool> {
         wait.recv().map_err(io::Error::other)
     };
     check_room()?;
-    let builder = ThreadPoolBuilder::new().num_threads(threads).start_handler(move |_| _ = started.send(()));
-    builder.spawn_handler(spawn).build().map_err(io::Error::other)
+    let builder = ThreadPoolBuilder::new()
+        .num_threads(threads)
+        .start_handler(move |_| _ = started.send(()));
+    builder
+        .spawn_handler(spawn)
+        .build()
+        .map_err(io::Error::other)
 }
 
-/// Sets how many threads each later call may use. At first that is `RAYON_NUM_THREADS`, or else `OMP_NUM_THREADS`, or
-/// else the number of CPUs that the process may run on.
+/// Sets how many threads each later call may use. At first that is `RAYON_NUM_THREADS`, or else
+/// `OMP_NUM_THREADS`, or else the number of CPUs that the process may run on.
 #[pyfunction]
 pub fn set_num_threads(py: Python<'_>, n: &Bound<'_, PyAny>) -> PyResult<()> {
-    let threads = n.extract().ok().filter(|threads| (1..=MAX_THREADS).contains(threads));
-    let threads =
-        threads.ok_or_else(|| PyValueError::new_err(format!("{n:?} threads: expected 1 to {MAX_THREADS}")))?;
+    let threads = n
+        .extract()
+        .ok()
+        .filter(|threads| (1..=MAX_THREADS).contains(threads));
+    let threads = threads.ok_or_else(|| {
+        PyValueError::new_err(format!("{n:?} threads: expected 1 to {MAX_THREADS}"))
+    })?;
     let mut state = state(py);
     if state.threads != threads {
-        *state = State { threads, started: None };
+        *state = State {
+            threads,
+            started: None,
+        };
     }
     Ok(())
 }
@@ -128,15 +158,22 @@ impl Threads {
     pub fn pool(py: Python<'_>) -> PyResult<Threads> {
         let mut state = state(py);
         if state.started.is_none() {
-            let pool = start_pool(state.threads)
-                .map_err(|error| PyMemoryError::new_err(format!("cannot start {} threads: {error}", state.threads)))?;
-            state.started = Some(Started { pool: Arc::new(SharedPool::new(pool)), process: std::process::id() });
+            let pool = start_pool(state.threads).map_err(|error| {
+                PyMemoryError::new_err(format!("cannot start {} threads: {error}", state.threads))
+            })?;
+            state.started = Some(Started {
+                pool: Arc::new(SharedPool::new(pool)),
+                process: std::process::id(),
+            });
         }
-        Ok(state.started.as_ref().map_or(Threads::Alone, |started| Threads::Own(started.pool.clone())))
+        Ok(state
+            .started
+            .as_ref()
+            .map_or(Threads::Alone, |started| Threads::Own(started.pool.clone())))
     }
 
-    /// Does `work` without the GIL, and lends it a workspace of the calling thread, whose flag Ctrl-C sets. It returns only
-    /// when all threads have left the work.
+    /// Does `work` without the GIL, and lends it a workspace of the calling thread, whose flag
+    /// Ctrl-C sets. It returns only when all threads have left the work.
     pub fn run<R: Send>(
         &self,
         py: Python<'_>,
@@ -146,7 +183,11 @@ impl Threads {
             static WORKSPACES: [Cell<Option<Workspace>>; 3] = Default::default();
         }
         // A brief call does not wait for another thread's.
-        let brief_turn = if let Threads::Brief(pool) = self { pool.try_take() } else { None };
+        let brief_turn = if let Threads::Brief(pool) = self {
+            pool.try_take()
+        } else {
+            None
+        };
         let slot = match self {
             Threads::Brief(_) if brief_turn.is_some() => Slot::OwnPool,
             Threads::Alone | Threads::Brief(_) => Slot::Alone,
@@ -159,12 +200,16 @@ impl Threads {
             _ => Workspace::new(),
         };
         // The workspace leaves its slot, since a signal's handler may call the package again.
-        let mut workspace = WORKSPACES.with(|slots| slots[slot as usize].take()).unwrap_or_else(new);
+        let mut workspace = WORKSPACES
+            .with(|slots| slots[slot as usize].take())
+            .unwrap_or_else(new);
         let signals = Signals::of_this_thread();
         workspace.set_cancel(signals.cancel.clone());
         let outcome = py.detach(|| match (self, brief_turn) {
             (_, Some(turn)) => turn.run_briefly(|| work(&mut workspace)),
-            (Threads::Own(pool), _) => pool.take(&signals.cancel)?.run(&signals.cancel, || work(&mut workspace)),
+            (Threads::Own(pool), _) => pool
+                .take(&signals.cancel)?
+                .run(&signals.cancel, || work(&mut workspace)),
             _ => work(&mut workspace),
         });
         let kept = Some(workspace).filter(|workspace| workspace.bytes() <= MOST_KEPT_BYTES);

@@ -8,7 +8,8 @@ use pyo3::prelude::*;
 
 // As in `torch/csrc/stable/c/shim.h`. Both give 0 on success.
 type Body = unsafe extern "C" fn(begin: i64, end: i64, context: *mut c_void);
-type ParallelFor = unsafe extern "C" fn(begin: i64, end: i64, grain: i64, body: Body, context: *mut c_void) -> i32;
+type ParallelFor =
+    unsafe extern "C" fn(begin: i64, end: i64, grain: i64, body: Body, context: *mut c_void) -> i32;
 type GetNumThreads = unsafe extern "C" fn(threads: *mut u32) -> i32;
 
 #[pyclass(frozen, from_py_object)]
@@ -23,8 +24,10 @@ impl TorchPool {
     /// From the addresses of `torch_parallel_for` and `torch_get_num_threads`.
     #[new]
     fn new(parallel_for: std::num::NonZeroUsize, get_num_threads: std::num::NonZeroUsize) -> Self {
-        let [parallel_for, get_num_threads] = [parallel_for, get_num_threads].map(|address| address.get() as *const ());
-        // SAFETY: the package alone calls this, with those two functions of a library that is never unloaded.
+        let [parallel_for, get_num_threads] =
+            [parallel_for, get_num_threads].map(|address| address.get() as *const ());
+        // SAFETY: the package alone calls this, with those two functions of a library that is never
+        // unloaded.
         unsafe {
             TorchPool {
                 parallel_for: std::mem::transmute::<*const (), ParallelFor>(parallel_for),
@@ -48,7 +51,16 @@ impl Pool for TorchPool {
             let work = unsafe { *context.cast::<&(dyn Fn(usize) + Sync)>() };
             (begin as usize..end as usize).for_each(work)
         }
-        // SAFETY: it waits for all its calls of the body. If it fails, the caller does what is left.
-        unsafe { (self.parallel_for)(0, count as i64, 1, body, (&raw const work).cast_mut().cast()) };
+        // SAFETY: it waits for all its calls of the body. If it fails, the caller does what is
+        // left.
+        unsafe {
+            (self.parallel_for)(
+                0,
+                count as i64,
+                1,
+                body,
+                (&raw const work).cast_mut().cast(),
+            )
+        };
     }
 }

@@ -14,7 +14,8 @@ pub struct Instruction<'a> {
 impl<'a> Instruction<'a> {
     /// The registers, numbers and symbols in the operands.
     pub fn words(&self) -> impl Iterator<Item = &'a str> + use<'a> {
-        self.operands.split(|c: char| !c.is_ascii_alphanumeric() && !"_.$".contains(c))
+        self.operands
+            .split(|c: char| !c.is_ascii_alphanumeric() && !"_.$".contains(c))
     }
 
     /// The demangled names of the Rust symbols in the operands.
@@ -46,23 +47,47 @@ pub fn parse(assembly: &str) -> Vec<Function<'_>> {
     for line in assembly.lines().map(without_comment) {
         let label = line.strip_suffix(':');
         if let Some(name) = label.and_then(demangle) {
-            functions.push(Function { name, ..Function::default() });
+            functions.push(Function {
+                name,
+                ..Function::default()
+            });
             continue;
         }
-        let Some(function) = functions.last_mut() else { continue };
+        let Some(function) = functions.last_mut() else {
+            continue;
+        };
         let (mnemonic, operands) = line.split_once(char::is_whitespace).unwrap_or((line, ""));
         let operands = operands.trim();
         if let Some(label) = label {
-            function.labels.entry(label).or_insert(function.instructions.len());
-        } else if [".long", ".word", ".hword", ".byte"].contains(&mnemonic) && operands.contains("-.L") {
             function
-                .jump_table
-                .extend(operands.trim_start_matches('(').split('-').next().filter(|label| label.starts_with(".LBB")));
+                .labels
+                .entry(label)
+                .or_insert(function.instructions.len());
+        } else if [".long", ".word", ".hword", ".byte"].contains(&mnemonic)
+            && operands.contains("-.L")
+        {
+            function.jump_table.extend(
+                operands
+                    .trim_start_matches('(')
+                    .split('-')
+                    .next()
+                    .filter(|label| label.starts_with(".LBB")),
+            );
         } else if mnemonic == "{vex}" {
-            let (mnemonic, operands) = operands.split_once(char::is_whitespace).unwrap_or((operands, ""));
-            function.instructions.push(Instruction { mnemonic, operands, is_vex: true });
+            let (mnemonic, operands) = operands
+                .split_once(char::is_whitespace)
+                .unwrap_or((operands, ""));
+            function.instructions.push(Instruction {
+                mnemonic,
+                operands,
+                is_vex: true,
+            });
         } else if mnemonic.starts_with(|c: char| c.is_ascii_lowercase()) {
-            function.instructions.push(Instruction { mnemonic, operands, is_vex: false });
+            function.instructions.push(Instruction {
+                mnemonic,
+                operands,
+                is_vex: false,
+            });
         }
     }
     // Statics have symbols too.
@@ -72,9 +97,16 @@ pub fn parse(assembly: &str) -> Vec<Function<'_>> {
 
 /// On Arm, `#` starts a number.
 fn without_comment(line: &str) -> &str {
-    ["# ", "//"].iter().filter_map(|mark| line.find(mark)).min().map_or(line, |start| &line[..start]).trim()
+    ["# ", "//"]
+        .iter()
+        .filter_map(|mark| line.find(mark))
+        .min()
+        .map_or(line, |start| &line[..start])
+        .trim()
 }
 
 fn demangle(symbol: &str) -> Option<String> {
-    rustc_demangle::try_demangle(symbol).ok().map(|name| format!("{name:#}"))
+    rustc_demangle::try_demangle(symbol)
+        .ok()
+        .map(|name| format!("{name:#}"))
 }

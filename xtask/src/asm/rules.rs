@@ -3,12 +3,25 @@
 use super::listing::{Function, Instruction};
 use super::loops;
 
-/// What marks the names of the product's kernels and of the kernels for narrow groups, each with its kind.
-const TILES: [(&str, &str); 2] = [("::tile::Tile<", ""), ("::tile::SlidingTile<", " depthwise")];
+/// What marks the names of the product's kernels and of the kernels for narrow groups, each with
+/// its kind.
+const TILES: [(&str, &str); 2] = [
+    ("::tile::Tile<", ""),
+    ("::tile::SlidingTile<", " depthwise"),
+];
 /// The kernel with pixels in the lanes, which has all its shapes in one function.
 const SWEEP: &str = "::pixels::Sweep<";
 const INSTRUCTION_SETS: [&str; 3] = ["avx512", "avx2", "neon"];
-const MULTIPLIES: [&str; 8] = ["vfmadd", "vpdpbusd", "vpdpwssd", "vpmaddwd", "vpmaddubsw", "fmla", "sdot", "smlal"];
+const MULTIPLIES: [&str; 8] = [
+    "vfmadd",
+    "vpdpbusd",
+    "vpdpwssd",
+    "vpmaddwd",
+    "vpmaddubsw",
+    "fmla",
+    "sdot",
+    "smlal",
+];
 /// Feature detection runs once, so it may be a call.
 const DETECTION_INTRINSICS: [&str; 2] = ["cpuid", "xgetbv"];
 
@@ -25,10 +38,20 @@ struct KernelName<'a> {
 impl<'a> KernelName<'a> {
     fn parse(name: &'a str) -> Option<Self> {
         if let Some((_, entry)) = name.split_once(SWEEP) {
-            let tile = if entry.starts_with("f64") { "Doubles, sweep" } else { "Floats, sweep" };
-            return Some(Self { kind: " pixels", tile, entry });
+            let tile = if entry.starts_with("f64") {
+                "Doubles, sweep"
+            } else {
+                "Floats, sweep"
+            };
+            return Some(Self {
+                kind: " pixels",
+                tile,
+                entry,
+            });
         }
-        let (kind, rest) = TILES.iter().find_map(|(marker, kind)| Some((*kind, name.split_once(marker)?.1)))?;
+        let (kind, rest) = TILES
+            .iter()
+            .find_map(|(marker, kind)| Some((*kind, name.split_once(marker)?.1)))?;
         let (tile, entry) = rest.split_once("> as ")?;
         Some(Self { kind, tile, entry })
     }
@@ -47,9 +70,11 @@ impl<'a> Kernel<'a> {
     /// `None` for any function but a microkernel of a vector instruction set.
     pub fn recognize(function: &Function<'a>) -> Option<Self> {
         let KernelName { kind, tile, entry } = KernelName::parse(&function.name)?;
-        // Only the tests have the imitation of VNNI, whose longer products do not fit the registers.
-        let instruction_set =
-            INSTRUCTION_SETS.into_iter().find(|set| entry.contains(set) && !entry.contains("Imitation"))?;
+        // Only the tests have the imitation of VNNI, whose longer products do not fit the
+        // registers.
+        let instruction_set = INSTRUCTION_SETS
+            .into_iter()
+            .find(|set| entry.contains(set) && !entry.contains("Imitation"))?;
         let extension = if entry.contains("Vnni") {
             "-vnni"
         } else if entry.contains("Dot") {
@@ -59,13 +84,17 @@ impl<'a> Kernel<'a> {
         };
         let (operation, shape) = tile.split_once(", ")?;
         Some(Self {
-            family: format!("{instruction_set}{extension}{kind} {}", operation.rsplit("::").next()?),
+            family: format!(
+                "{instruction_set}{extension}{kind} {}",
+                operation.rsplit("::").next()?
+            ),
             shape: shape.replace(", ", "x"),
             inner_loops: loops::innermost(function, is_multiply),
-            has_frame_pointer: function
-                .instructions
-                .iter()
-                .any(|i| ["rbp, rsp", "x29, sp"].iter().any(|to| i.operands.starts_with(to))),
+            has_frame_pointer: function.instructions.iter().any(|i| {
+                ["rbp, rsp", "x29, sp"]
+                    .iter()
+                    .any(|to| i.operands.starts_with(to))
+            }),
         })
     }
 
@@ -76,15 +105,21 @@ impl<'a> Kernel<'a> {
     /// Why `instruction` may not be in an inner loop, if so.
     pub fn objection(&self, instruction: &Instruction) -> Option<&'static str> {
         let is_numbered = |word: &str, prefix| {
-            word.strip_prefix(prefix).is_some_and(|rest| rest.starts_with(|c: char| c.is_ascii_digit()))
+            word.strip_prefix(prefix)
+                .is_some_and(|rest| rest.starts_with(|c: char| c.is_ascii_digit()))
         };
-        let is_vector =
-            |word: &str| ["xmm", "ymm", "zmm", "q", "v", "d"].into_iter().any(|prefix| is_numbered(word, prefix));
+        let is_vector = |word: &str| {
+            ["xmm", "ymm", "zmm", "q", "v", "d"]
+                .into_iter()
+                .any(|prefix| is_numbered(word, prefix))
+        };
         // Without a frame pointer, rbp is an ordinary register that may well point at a panel.
-        let is_stack =
-            |word: &str| ["rsp", "sp"].contains(&word) || (["rbp", "x29"].contains(&word) && self.has_frame_pointer);
-        let needs_avx512 =
-            instruction.mnemonic.starts_with("vpdp") && !instruction.is_vex || instruction.operands.contains("zmm");
+        let is_stack = |word: &str| {
+            ["rsp", "sp"].contains(&word)
+                || (["rbp", "x29"].contains(&word) && self.has_frame_pointer)
+        };
+        let needs_avx512 = instruction.mnemonic.starts_with("vpdp") && !instruction.is_vex
+            || instruction.operands.contains("zmm");
         if ["call", "bl", "blr"].contains(&instruction.mnemonic) {
             Some("call")
         } else if self.family.starts_with("avx2") && needs_avx512 {
@@ -104,24 +139,41 @@ impl<'a> Kernel<'a> {
             return vec![format!("{}: no loop holds a vector multiply", self.name())];
         }
         let describe = |kind| {
-            let mut culprits = self.inner_loops.iter().flatten().filter(|i| self.objection(i) == Some(kind));
+            let mut culprits = self
+                .inner_loops
+                .iter()
+                .flatten()
+                .filter(|i| self.objection(i) == Some(kind));
             let first = culprits.next()?;
-            Some(format!("{}: {kind} in an inner loop ({} in all): {first}", self.name(), 1 + culprits.count()))
+            Some(format!(
+                "{}: {kind} in an inner loop ({} in all): {first}",
+                self.name(),
+                1 + culprits.count()
+            ))
         };
-        ["call", "spill", "AVX-512", "split product"].into_iter().filter_map(describe).collect()
+        ["call", "spill", "AVX-512", "split product"]
+            .into_iter()
+            .filter_map(describe)
+            .collect()
     }
 }
 
 pub fn is_multiply(instruction: &Instruction) -> bool {
-    MULTIPLIES.iter().any(|prefix| instruction.mnemonic.starts_with(prefix))
+    MULTIPLIES
+        .iter()
+        .any(|prefix| instruction.mnemonic.starts_with(prefix))
 }
 
-/// An intrinsic stays a call when its caller lacks the target feature. The answers are right, but many times slower.
+/// An intrinsic stays a call when its caller lacks the target feature. The answers are right, but
+/// many times slower.
 pub fn outlined_intrinsic(function: &Function) -> Option<String> {
     // Any mention counts: a loop loads the address first, and then calls a register.
     let mut symbols = function.instructions.iter().flat_map(Instruction::symbols);
     let intrinsic = symbols.find(|name| {
-        name.starts_with("core::core_arch::") && !DETECTION_INTRINSICS.iter().any(|allowed| name.contains(allowed))
+        name.starts_with("core::core_arch::")
+            && !DETECTION_INTRINSICS
+                .iter()
+                .any(|allowed| name.contains(allowed))
     })?;
     Some(format!("{} calls {intrinsic} out of line", function.name))
 }

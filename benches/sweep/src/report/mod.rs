@@ -20,11 +20,18 @@ pub struct Folder(PathBuf);
 impl Folder {
     /// Never one that holds files: they might be a baseline, and old plots would pass for new ones.
     pub fn create(path: Option<&Path>, started: u64) -> Result<Self> {
-        let numbered = (started..).map(|number| Path::new(REPOSITORY).join(format!("target/bench/{number}")));
-        let path = path.map(Path::to_owned).or_else(|| numbered.into_iter().find(|path| !path.exists()));
+        let numbered =
+            (started..).map(|number| Path::new(REPOSITORY).join(format!("target/bench/{number}")));
+        let path = path
+            .map(Path::to_owned)
+            .or_else(|| numbered.into_iter().find(|path| !path.exists()));
         let path = path.context("no free folder in target/bench")?;
         fs::create_dir_all(&path).with_context(|| format!("cannot create {}", path.display()))?;
-        ensure!(path.read_dir()?.next().is_none(), "{} holds files; expected a new or empty folder", path.display());
+        ensure!(
+            path.read_dir()?.next().is_none(),
+            "{} holds files; expected a new or empty folder",
+            path.display()
+        );
         Ok(Self(path.canonicalize()?))
     }
 
@@ -38,11 +45,21 @@ impl Folder {
     }
 
     pub fn draw(&self, run: &Run) -> Result<()> {
-        plots::draw(run)?.iter().try_for_each(|(name, svg)| self.write(name, svg.as_bytes()))
+        plots::draw(run)?
+            .iter()
+            .try_for_each(|(name, svg)| self.write(name, svg.as_bytes()))
     }
 
-    pub fn draw_speedups(&self, titles: [&str; 2], cores: &[usize], suites: &[Speedups]) -> Result<()> {
-        self.write("cores.svg", plots::speedups(titles, cores, suites)?.as_bytes())
+    pub fn draw_speedups(
+        &self,
+        titles: [&str; 2],
+        cores: &[usize],
+        suites: &[Speedups],
+    ) -> Result<()> {
+        self.write(
+            "cores.svg",
+            plots::speedups(titles, cores, suites)?.as_bytes(),
+        )
     }
 
     /// By renaming, so that a kill leaves the last whole file.

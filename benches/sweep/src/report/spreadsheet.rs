@@ -1,4 +1,5 @@
-//! `run.csv`: a line for each case, with the derived figures, that stands alone when files are joined.
+//! `run.csv`: a line for each case, with the derived figures, that stands alone when files are
+//! joined.
 
 use anyhow::Result;
 use serde_json::{Value, json};
@@ -30,7 +31,11 @@ fn columns(run: &Run, row: &Row) -> Vec<(&'static str, Value)> {
         ("kind", json!(row.kind)),
         ("descriptor", json!(row.descriptor)),
     ];
-    columns.extend(row.settings.axes().map(|(name, value)| (name, json!(value))));
+    columns.extend(
+        row.settings
+            .axes()
+            .map(|(name, value)| (name, json!(value))),
+    );
     columns.extend([
         ("cold", json!(row.settings.cold)),
         ("status", json!(row.status)),
@@ -42,7 +47,14 @@ fn columns(run: &Run, row: &Row) -> Vec<(&'static str, Value)> {
         ("share_of_peak", json!(row.share_of_peak())),
         ("spread", json!(row.ours.spread())),
         ("plan_seconds", json!(row.plan_seconds)),
-        ("peer", json!(row.peer.as_ref().map(|peer| format!("{} {}", row.peer_name(), peer.implementation)))),
+        (
+            "peer",
+            json!(row.peer.as_ref().map(|peer| format!(
+                "{} {}",
+                row.peer_name(),
+                peer.implementation
+            ))),
+        ),
         ("peer_seconds", json!(row.peer_seconds())),
         ("speedup", json!(row.speedup())),
         ("cpu", json!(run.machine.cpu)),

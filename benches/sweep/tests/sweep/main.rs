@@ -32,12 +32,17 @@ impl Folder {
 
     fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_conv-sweep"));
-        command.current_dir(self.0.path()).args(arguments.split(' '));
+        command
+            .current_dir(self.0.path())
+            .args(arguments.split(' '));
         command
     }
 
     fn sweep(&self, arguments: &str) -> Outcome {
-        self.command(&format!("--quick --seconds 0.001 --out out {arguments}")).output().unwrap().into()
+        self.command(&format!("--quick --seconds 0.001 --out out {arguments}"))
+            .output()
+            .unwrap()
+            .into()
     }
 
     fn saved(&self) -> Value {
@@ -46,7 +51,12 @@ impl Folder {
 
     /// One field of each saved row.
     fn column(&self, pointer: &str) -> Vec<Value> {
-        self.saved()["rows"].as_array().unwrap().iter().map(|row| row.pointer(pointer).unwrap().clone()).collect()
+        self.saved()["rows"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|row| row.pointer(pointer).unwrap().clone())
+            .collect()
     }
 }
 
@@ -57,8 +67,18 @@ struct Outcome {
 }
 
 impl From<Output> for Outcome {
-    fn from(Output { status, stdout, stderr }: Output) -> Self {
-        Self { code: status.code(), out: String::from_utf8(stdout).unwrap(), err: String::from_utf8(stderr).unwrap() }
+    fn from(
+        Output {
+            status,
+            stdout,
+            stderr,
+        }: Output,
+    ) -> Self {
+        Self {
+            code: status.code(),
+            out: String::from_utf8(stdout).unwrap(),
+            err: String::from_utf8(stderr).unwrap(),
+        }
     }
 }
 
@@ -71,7 +91,12 @@ impl Outcome {
 
     #[track_caller]
     fn failed(self, message: &str) -> String {
-        assert!(matches!(self.code, Some(1 | 2)) && self.err.contains(message), "{:?}: {}", self.code, self.err);
+        assert!(
+            matches!(self.code, Some(1 | 2)) && self.err.contains(message),
+            "{:?}: {}",
+            self.code,
+            self.err
+        );
         self.out
     }
 }

@@ -6,7 +6,8 @@ use std::time::Instant;
 
 use anyhow::Result;
 use conv_gemm::{
-    Conv, Element, Isa, Matrix, MatrixMut, PackedMatrix, Plan, Precision, Run, Simulated, Workspace, bf16, f16,
+    Conv, Element, Isa, Matrix, MatrixMut, PackedMatrix, Plan, Precision, Run, Simulated,
+    Workspace, bf16, f16,
 };
 
 #[cfg(feature = "mpi")]
@@ -28,7 +29,8 @@ pub struct Timing {
 
 /// The operands of one run.
 pub struct Operands<'a, X, Y> {
-    /// The box of a convolution's outputs, if they are not whole images. The tensors are those of its region.
+    /// The box of a convolution's outputs, if they are not whole images. The tensors are those of
+    /// its region.
     pub region: Option<&'a [Range<usize>]>,
     pub input: &'a [X],
     pub output: &'a mut [Y],
@@ -39,18 +41,38 @@ pub struct Operands<'a, X, Y> {
 impl<'a> Operands<'a, u8, u8> {
     /// Takes the bytes of the tensors as the elements that they hold.
     pub fn cast<X: Element, Y: Element>(self) -> Operands<'a, X, Y> {
-        let Operands { region, input, output, accumulates } = self;
-        Operands { region, input: bytemuck::cast_slice(input), output: bytemuck::cast_slice_mut(output), accumulates }
+        let Operands {
+            region,
+            input,
+            output,
+            accumulates,
+        } = self;
+        Operands {
+            region,
+            input: bytemuck::cast_slice(input),
+            output: bytemuck::cast_slice_mut(output),
+            accumulates,
+        }
     }
 }
 
 impl<X: Element, Y: Element> Operands<'_, X, Y> {
     /// Convolves the operands in this process.
     pub fn run_on(self, plan: &Plan<X, Y>, workspace: &mut Workspace) -> conv_gemm::Result<()> {
-        let region = self.region.map(|outputs| plan.region(outputs)).transpose()?;
+        let region = self
+            .region
+            .map(|outputs| plan.region(outputs))
+            .transpose()?;
         let run = Run::new(self.input, self.output);
-        let run = if self.accumulates { run.accumulate() } else { run };
-        region.as_ref().map_or(plan, |region| region.plan()).run_with(run, workspace)
+        let run = if self.accumulates {
+            run.accumulate()
+        } else {
+            run
+        };
+        region
+            .as_ref()
+            .map_or(plan, |region| region.plan())
+            .run_with(run, workspace)
     }
 }
 
@@ -87,7 +109,11 @@ pub trait Factor: Element {
     type Input: Element;
     type Output: Element;
 
-    fn pack(b: Matrix<Self>, packing: Packing, isa: Isa) -> conv_gemm::Result<PackedMatrix<Self::Input, Self::Output>>;
+    fn pack(
+        b: Matrix<Self>,
+        packing: Packing,
+        isa: Isa,
+    ) -> conv_gemm::Result<PackedMatrix<Self::Input, Self::Output>>;
 }
 
 macro_rules! float_factors {
@@ -117,7 +143,11 @@ impl Factor for i8 {
     type Input = u8;
     type Output = i32;
 
-    fn pack(b: Matrix<Self>, packing: Packing, isa: Isa) -> conv_gemm::Result<PackedMatrix<u8, i32>> {
+    fn pack(
+        b: Matrix<Self>,
+        packing: Packing,
+        isa: Isa,
+    ) -> conv_gemm::Result<PackedMatrix<u8, i32>> {
         let [of_a, of_b] = packing.zero_points;
         PackedMatrix::with_zero_points_and_isa(b, of_a, &[of_b], isa)
     }
@@ -178,7 +208,9 @@ impl Engine {
         match self {
             Self::Alone(workspace) => drop(workspace.replace(Workspace::simulating(cores))),
             #[cfg(feature = "mpi")]
-            Self::Sharded(_) => anyhow::bail!("--simulate is for a single process; start it without a launcher"),
+            Self::Sharded(_) => {
+                anyhow::bail!("--simulate is for a single process; start it without a launcher")
+            }
         }
         Ok(())
     }
@@ -203,7 +235,11 @@ impl Engine {
     }
 
     /// The plan is for asking shapes; the job runs it.
-    pub fn plan<X: Stored, Y: Stored>(&self, conv: &Conv<X, Y>, size: &[usize]) -> Result<(Plan<X, Y>, Job<'_, X, Y>)> {
+    pub fn plan<X: Stored, Y: Stored>(
+        &self,
+        conv: &Conv<X, Y>,
+        size: &[usize],
+    ) -> Result<(Plan<X, Y>, Job<'_, X, Y>)> {
         match self {
             Self::Alone(workspace) => {
                 let plan = conv.plan(size)?;
@@ -241,17 +277,27 @@ impl Engine {
     }
 }
 
-fn timed(workspace: &RefCell<Workspace>, call: impl FnOnce(&mut Workspace) -> conv_gemm::Result<()>) -> Result<Timing> {
+fn timed(
+    workspace: &RefCell<Workspace>,
+    call: impl FnOnce(&mut Workspace) -> conv_gemm::Result<()>,
+) -> Result<Timing> {
     let workspace = &mut workspace.borrow_mut();
     let start = Instant::now();
     call(workspace)?;
     let seconds = start.elapsed().as_secs_f64();
     let simulated = workspace.take_simulated();
-    Ok(Timing { total: seconds - simulated.map_or(0.0, |run| run.saved_seconds), waiting: 0.0, simulated })
+    Ok(Timing {
+        total: seconds - simulated.map_or(0.0, |run| run.saved_seconds),
+        waiting: 0.0,
+        simulated,
+    })
 }
 
 impl<'e, X: Element, Y: Element> Job<'e, X, Y> {
-    pub fn of_plan(plan: Plan<X, Y>, run: impl Fn(Operands<X, Y>) -> Result<Timing> + 'e) -> (Plan<X, Y>, Self) {
+    pub fn of_plan(
+        plan: Plan<X, Y>,
+        run: impl Fn(Operands<X, Y>) -> Result<Timing> + 'e,
+    ) -> (Plan<X, Y>, Self) {
         let algorithm = plan.name().to_owned();
         let run = Box::new(run);
         let job = Self {
@@ -265,10 +311,18 @@ impl<'e, X: Element, Y: Element> Job<'e, X, Y> {
         (plan, job)
     }
 
-    pub fn of_product(b: &PackedMatrix<X, Y>, run: impl Fn(&[X], &mut [Y]) -> Result<Timing> + 'e) -> Self {
+    pub fn of_product(
+        b: &PackedMatrix<X, Y>,
+        run: impl Fn(&[X], &mut [Y]) -> Result<Timing> + 'e,
+    ) -> Self {
         let run: Call<X, Y> = Box::new(move |operands| run(operands.input, operands.output));
         Self {
-            algorithm: if b.precision() == Precision::Fast { "gemm fast" } else { "gemm" }.to_owned(),
+            algorithm: if b.precision() == Precision::Fast {
+                "gemm fast"
+            } else {
+                "gemm"
+            }
+            .to_owned(),
             isa: b.isa(),
             weight_bytes: b.weight_bytes(),
             run,

@@ -21,7 +21,8 @@ pub struct SharedFlags {
     /// What lies in the padding
     #[arg(long, default_value = "zeros", value_parser = one_of(PaddingMode::ALL.iter().copied()))]
     pub pad_mode: PaddingMode,
-    /// leaky-relu[:SLOPE], elu[:ALPHA], sigmoid, tanh, silu, hard-swish, hard-sigmoid, mish, gelu or gelu-tanh; in a suite it replaces the ReLU
+    /// leaky-relu[:SLOPE], elu[:ALPHA], sigmoid, tanh, silu, hard-swish, hard-sigmoid, mish, gelu
+    /// or gelu-tanh; in a suite it replaces the ReLU
     #[arg(long, value_name = "NAME[:VALUE]")]
     pub activation: Option<Curve>,
     /// Algorithm; one that cannot do the problem is an error
@@ -68,21 +69,48 @@ impl std::str::FromStr for Curve {
             _ => String::new(),
         };
         let digits = text.split_once(':').map_or(&*default, |(_, digits)| digits);
-        Ok(Curve { activation, value: digits.parse().unwrap_or(0.0) })
+        Ok(Curve {
+            activation,
+            value: digits.parse().unwrap_or(0.0),
+        })
     }
 }
 
 impl SharedFlags {
     /// Applies every flag but the groups, which a suite gives for each layer.
-    pub fn configure<X: Element, Y: Element>(&self, conv: Conv<X, Y>, default_batch: usize) -> Conv<X, Y> {
+    pub fn configure<X: Element, Y: Element>(
+        &self,
+        conv: Conv<X, Y>,
+        default_batch: usize,
+    ) -> Conv<X, Y> {
         let batch = self.expected_batch.unwrap_or(default_batch.max(1));
-        let conv = conv.layout(self.layout).padding_mode(self.pad_mode).algorithm(self.algo).expected_batch(batch);
+        let conv = conv
+            .layout(self.layout)
+            .padding_mode(self.pad_mode)
+            .algorithm(self.algo)
+            .expected_batch(batch);
         let conv = conv.precision(self.precision);
         // The best of this CPU is no limit for other ranks.
-        let conv = if self.isa == Isa::best() { conv } else { conv.isa(self.isa) };
-        let conv = if self.reproducible { conv.reproducible() } else { conv };
-        let conv = if let Some(curve) = self.activation { conv.activation(curve.activation) } else { conv };
-        let conv = if self.transposed { conv.transposed() } else { conv };
+        let conv = if self.isa == Isa::best() {
+            conv
+        } else {
+            conv.isa(self.isa)
+        };
+        let conv = if self.reproducible {
+            conv.reproducible()
+        } else {
+            conv
+        };
+        let conv = if let Some(curve) = self.activation {
+            conv.activation(curve.activation)
+        } else {
+            conv
+        };
+        let conv = if self.transposed {
+            conv.transposed()
+        } else {
+            conv
+        };
         if self.strict { conv.strict() } else { conv }
     }
 
@@ -95,10 +123,15 @@ impl SharedFlags {
         }
     }
 
-    /// Says that a host has CPUs to spare, unless the user asked for no more threads than this rank can run.
+    /// Says that a host has CPUs to spare, unless the user asked for no more threads than this rank
+    /// can run.
     pub fn hint_at_binding(&self, idle_cpus: usize) {
         let own_cpus = crate::cores::own_cpus().iter().sum::<u32>();
-        if idle_cpus > 0 && self.threads.is_none_or(|threads| u32::from(threads) > own_cpus) {
+        if idle_cpus > 0
+            && self
+                .threads
+                .is_none_or(|threads| u32::from(threads) > own_cpus)
+        {
             super::tell(format_args!(
                 "hint: the ranks are bound so that a host leaves {idle_cpus} of its CPUs idle; \
                  pass `--bind-to none` to mpirun, or `--cpus-per-task` to srun"
@@ -108,25 +141,40 @@ impl SharedFlags {
 }
 
 pub fn positive(text: &str) -> Result<usize, &'static str> {
-    text.parse().map(NonZeroUsize::get).map_err(|_| "expected a whole number of 1 or more")
+    text.parse()
+        .map(NonZeroUsize::get)
+        .map_err(|_| "expected a whole number of 1 or more")
 }
 
 pub fn whole(text: &str) -> Result<usize, &'static str> {
-    text.parse().map_err(|_| "expected a whole number of 0 or more")
+    text.parse()
+        .map_err(|_| "expected a whole number of 0 or more")
 }
 
 /// Parses the values by their printed names, which `--help` then lists.
 fn one_of<T>(values: impl IntoIterator<Item = T>) -> impl TypedValueParser<Value = T>
 where
-    T: Display + std::str::FromStr<Err: std::error::Error + Send + Sync> + Clone + Send + Sync + 'static,
+    T: Display
+        + std::str::FromStr<Err: std::error::Error + Send + Sync>
+        + Clone
+        + Send
+        + Sync
+        + 'static,
 {
-    PossibleValuesParser::new(values.into_iter().map(|value| value.to_string())).try_map(|name| name.parse::<T>())
+    PossibleValuesParser::new(values.into_iter().map(|value| value.to_string()))
+        .try_map(|name| name.parse::<T>())
 }
 
 fn instruction_set() -> impl TypedValueParser<Value = Isa> {
     let names = std::iter::once("auto".to_owned()).chain(Isa::ALL.iter().map(Isa::to_string));
     PossibleValuesParser::new(names).try_map(|name| {
-        let isa = Isa::ALL.iter().copied().find(|isa| isa.to_string() == name).unwrap_or_else(Isa::best);
-        isa.is_available().then_some(isa).ok_or_else(|| format!("this CPU lacks it; its highest is {}", Isa::best()))
+        let isa = Isa::ALL
+            .iter()
+            .copied()
+            .find(|isa| isa.to_string() == name)
+            .unwrap_or_else(Isa::best);
+        isa.is_available()
+            .then_some(isa)
+            .ok_or_else(|| format!("this CPU lacks it; its highest is {}", Isa::best()))
     })
 }

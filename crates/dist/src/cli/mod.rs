@@ -26,12 +26,14 @@ use engine::Engine;
 use flags::SharedFlags;
 use launcher::Launcher;
 
-/// Runs the command `conv-bench` as the `main` of this process, whose threads, allocator and MPI it sets up. The first argument is the program's name.
+/// Runs the command `conv-bench` as the `main` of this process, whose threads, allocator and MPI it
+/// sets up. The first argument is the program's name.
 pub fn conv_bench(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     start::<bench::Flags>(arguments)
 }
 
-/// Runs the command `conv-run` as the `main` of this process, whose threads, allocator and MPI it sets up. The first argument is the program's name.
+/// Runs the command `conv-run` as the `main` of this process, whose threads, allocator and MPI it
+/// sets up. The first argument is the program's name.
 pub fn conv_run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     start::<run::Flags>(arguments)
 }
@@ -61,19 +63,27 @@ fn start<C: Command>(arguments: impl IntoIterator<Item = OsString>) -> ExitCode 
         Some(launcher) if informs && launcher.follows_root() => 0,
         _ if informs => conclude(command.map(drop).map_err(Into::into)),
         #[cfg(feature = "mpi")]
-        Some(launcher) if launcher.ranks > 1 || !launcher.counted => ranks::start(command, &arguments, launcher),
-        #[cfg(not(feature = "mpi"))]
-        Some(launcher) if launcher.ranks > 1 => {
-            launcher.refuse("this build has no MPI; rebuild it with `cargo build --release --features mpi`")
+        Some(launcher) if launcher.ranks > 1 || !launcher.counted => {
+            ranks::start(command, &arguments, launcher)
         }
-        _ => conclude(command.map_err(Into::into).and_then(|command| execute_alone(command, launcher.is_some()))),
+        #[cfg(not(feature = "mpi"))]
+        Some(launcher) if launcher.ranks > 1 => launcher.refuse(
+            "this build has no MPI; rebuild it with `cargo build --release --features mpi`",
+        ),
+        _ => conclude(
+            command
+                .map_err(Into::into)
+                .and_then(|command| execute_alone(command, launcher.is_some())),
+        ),
     })
 }
 
 /// The whole command runs inside the pool, so that no timed call pays for entering it.
 fn execute_alone<C: Command>(command: C, launched: bool) -> Result<()> {
     if launched {
-        command.shared().hint_at_binding(cores::idle_cpus(&cores::own_cpus()));
+        command
+            .shared()
+            .hint_at_binding(cores::idle_cpus(&cores::own_cpus()));
     }
     let asked = command.shared().threads.map(usize::from);
     let fitting = memory::threads_that_fit();
@@ -85,8 +95,13 @@ fn execute_alone<C: Command>(command: C, launched: bool) -> Result<()> {
         // Rayon chooses.
         None => 0,
     };
-    memory::ensure_room(format_args!("the stacks of {threads} threads"), &[(threads + 1) * memory::STACK_BYTES])?;
-    let builder = rayon::ThreadPoolBuilder::new().num_threads(threads).stack_size(memory::STACK_BYTES);
+    memory::ensure_room(
+        format_args!("the stacks of {threads} threads"),
+        &[(threads + 1) * memory::STACK_BYTES],
+    )?;
+    let builder = rayon::ThreadPoolBuilder::new()
+        .num_threads(threads)
+        .stack_size(memory::STACK_BYTES);
     let pool = builder.build().context("cannot start the threads")?;
     memory::obey_control_groups();
     pool.install(|| command.execute(&Engine::Alone(Default::default())))
@@ -105,7 +120,11 @@ fn conclude(outcome: Result<()>) -> u8 {
         return 0;
     }
     tell(format_args!("error: {error:#}"));
-    if io_error.is_some() || error.is::<bench::Invalid>() { 1 } else { 2 }
+    if io_error.is_some() || error.is::<bench::Invalid>() {
+        1
+    } else {
+        2
+    }
 }
 
 /// A line on standard error. Unlike `eprintln!`, it survives a closed pipe.

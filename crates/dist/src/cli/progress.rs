@@ -11,9 +11,14 @@ pub struct Progress(ProgressBar);
 
 impl Progress {
     pub fn new(steps: usize, unit: &'static str) -> Self {
-        let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} {msg}, {eta} left").expect("a valid template");
+        let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} {msg}, {eta} left")
+            .expect("a valid template");
         let bar = ProgressBar::with_draw_target(Some(steps as u64), ProgressDrawTarget::hidden());
-        Self(bar.with_style(style).with_message(unit).with_finish(ProgressFinish::AndClear))
+        Self(
+            bar.with_style(style)
+                .with_message(unit)
+                .with_finish(ProgressFinish::AndClear),
+        )
     }
 
     pub fn advance(&self, steps: usize) {

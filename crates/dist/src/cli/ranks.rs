@@ -1,4 +1,5 @@
-//! A command under MPI. Rank 0 runs it as a single process would, and the other ranks carry out its orders.
+//! A command under MPI. Rank 0 runs it as a single process would, and the other ranks carry out its
+//! orders.
 
 use std::any::TypeId;
 use std::cell::Cell;
@@ -25,7 +26,10 @@ enum Order {
     /// Take part in making a buffer, and keep it.
     Allocate,
     /// Take part in a run of the job with this index.
-    Run { job: usize, region: Option<Vec<Range<usize>>> },
+    Run {
+        job: usize,
+        region: Option<Vec<Range<usize>>>,
+    },
     /// Do a share of these files.
     RunOnFiles { job: usize, files: SharedFiles },
     /// Drop the jobs and the buffers.
@@ -45,7 +49,15 @@ trait Part {
 
 impl<X: Stored, Y: Stored> Part for ShardedPlan<'_, X, Y> {
     fn follow(&self, region: Option<&[Range<usize>]>) -> Result<(), Error> {
-        convolve(self, Operands { region, input: &[], output: &mut [], accumulates: false })
+        convolve(
+            self,
+            Operands {
+                region,
+                input: &[],
+                output: &mut [],
+                accumulates: false,
+            },
+        )
     }
 
     fn follow_on_files(&self, cluster: &Cluster, files: &SharedFiles) -> Result<()> {
@@ -59,11 +71,23 @@ impl<X: Element, Y: Element> Part for ShardedMatrix<'_, X, Y> {
     }
 }
 
-fn convolve<X: Element, Y: Element>(plan: &ShardedPlan<X, Y>, operands: Operands<X, Y>) -> Result<(), Error> {
-    let Operands { region, input, output, accumulates } = operands;
+fn convolve<X: Element, Y: Element>(
+    plan: &ShardedPlan<X, Y>,
+    operands: Operands<X, Y>,
+) -> Result<(), Error> {
+    let Operands {
+        region,
+        input,
+        output,
+        accumulates,
+    } = operands;
     let region = region.map(|outputs| plan.region(outputs)).transpose()?;
     let plan = region.as_ref().unwrap_or(plan);
-    if accumulates { plan.accumulate(input, output) } else { plan.run_into(input, output) }
+    if accumulates {
+        plan.accumulate(input, output)
+    } else {
+        plan.run_into(input, output)
+    }
 }
 
 type Prepare = fn(&Cluster, Packing) -> Result<Box<dyn Part + '_>, Error>;
@@ -94,7 +118,10 @@ const JOB_KINDS: [JobKind; 15] = [
 ];
 
 const fn layer<X: Stored, Y: Stored>() -> JobKind {
-    JobKind { types: TypeId::of::<(X, Y)>, prepare: |cluster, _| Ok(Box::new(cluster.plan::<X, Y>(None, &[])?)) }
+    JobKind {
+        types: TypeId::of::<(X, Y)>,
+        prepare: |cluster, _| Ok(Box::new(cluster.plan::<X, Y>(None, &[])?)),
+    }
 }
 
 const fn product<W: Factor>() -> JobKind {
@@ -114,14 +141,22 @@ fn pack<'c, W: Factor>(
 }
 
 /// Runs this rank's side of the command, and gives its exit status.
-pub fn start<C: Command>(command: Result<C, clap::Error>, arguments: &[OsString], launcher: &Launcher) -> u8 {
-    let (universe, _) = mpi::initialize_with_threading(mpi::Threading::Funneled).expect("MPI is initialised only here");
+pub fn start<C: Command>(
+    command: Result<C, clap::Error>,
+    arguments: &[OsString],
+    launcher: &Launcher,
+) -> u8 {
+    let (universe, _) = mpi::initialize_with_threading(mpi::Threading::Funneled)
+        .expect("MPI is initialised only here");
     let world = universe.world();
     let size = world.size() as usize;
     if size < launcher.ranks || (launcher.counted && size > launcher.ranks) {
-        return launcher.refuse(&format!("MPI sees {size}; use the launcher of the MPI that this was built with"));
+        return launcher.refuse(&format!(
+            "MPI sees {size}; use the launcher of the MPI that this was built with"
+        ));
     }
-    // Unwinding would finalise MPI, which waits for the other ranks. A rank that dies makes the launcher end them.
+    // Unwinding would finalise MPI, which waits for the other ranks. A rank that dies makes the
+    // launcher end them.
     let print = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
         print(panic);
@@ -133,7 +168,11 @@ pub fn start<C: Command>(command: Result<C, clap::Error>, arguments: &[OsString]
         builder = builder.isa(command.shared().isa);
         if let Some(threads) = command.shared().threads {
             // The threads of a cluster have the stacks of Rust's default, which are twice as large.
-            let fitting = if C::SPARES_THREADS { memory::threads_that_fit().div_ceil(2) } else { usize::MAX };
+            let fitting = if C::SPARES_THREADS {
+                memory::threads_that_fit().div_ceil(2)
+            } else {
+                usize::MAX
+            };
             builder = builder.threads(fitting.min(threads.into()));
         }
     }
@@ -149,7 +188,10 @@ pub fn start<C: Command>(command: Result<C, clap::Error>, arguments: &[OsString]
         return serve(&cluster).unwrap_or(2);
     }
 
-    let ranks = Rc::new(Ranks { cluster, jobs: Cell::new(0) });
+    let ranks = Rc::new(Ranks {
+        cluster,
+        jobs: Cell::new(0),
+    });
     let status = conclude(command.map_err(Into::into).and_then(|command| {
         agreed?;
         command.shared().hint_at_binding(idle_cpus as usize);
@@ -168,9 +210,13 @@ fn serve(cluster: &Cluster) -> Result<u8, Error> {
     let mut buffers = Vec::new();
     loop {
         match next_order(cluster, None)? {
-            Order::Prepare { types, packing } => parts.extend((JOB_KINDS[types].prepare)(cluster, packing)),
+            Order::Prepare { types, packing } => {
+                parts.extend((JOB_KINDS[types].prepare)(cluster, packing))
+            }
             Order::Allocate => buffers.extend(cluster.buffer::<u8>(0)),
-            Order::Run { job, region } => drop(between_barriers(cluster, || parts[job].follow(region.as_deref()))),
+            Order::Run { job, region } => drop(between_barriers(cluster, || {
+                parts[job].follow(region.as_deref())
+            })),
             Order::RunOnFiles { job, files } => drop(parts[job].follow_on_files(cluster, &files)),
             Order::Reset => {
                 parts.clear();
@@ -182,14 +228,21 @@ fn serve(cluster: &Cluster) -> Result<u8, Error> {
     }
 }
 
-fn between_barriers(cluster: &Cluster, run: impl FnOnce() -> Result<(), Error>) -> Result<Timing, Error> {
+fn between_barriers(
+    cluster: &Cluster,
+    run: impl FnOnce() -> Result<(), Error>,
+) -> Result<Timing, Error> {
     cluster.barrier();
     let start = Instant::now();
     run()?;
     cluster.barrier();
     let total = start.elapsed();
     let waiting = total.saturating_sub(cluster.compute_time());
-    Ok(Timing { total: total.as_secs_f64(), waiting: waiting.as_secs_f64(), simulated: None })
+    Ok(Timing {
+        total: total.as_secs_f64(),
+        waiting: waiting.as_secs_f64(),
+        simulated: None,
+    })
 }
 
 /// The root's hold on the ranks.
@@ -209,8 +262,11 @@ impl Ranks {
         packing: Packing,
         make: impl FnOnce() -> Result<T, Error>,
     ) -> Result<(T, usize)> {
-        let types = JOB_KINDS.iter().position(|kind| (kind.types)() == TypeId::of::<Types>());
-        let types = types.with_context(|| format!("no rank knows jobs of {}", std::any::type_name::<Types>()))?;
+        let types = JOB_KINDS
+            .iter()
+            .position(|kind| (kind.types)() == TypeId::of::<Types>());
+        let types = types
+            .with_context(|| format!("no rank knows jobs of {}", std::any::type_name::<Types>()))?;
         self.order(Order::Prepare { types, packing })?;
         Ok((make()?, self.jobs.replace(self.jobs.get() + 1)))
     }
@@ -221,7 +277,10 @@ impl Ranks {
         region: Option<&[Range<usize>]>,
         run: impl FnOnce() -> Result<(), Error>,
     ) -> Result<Timing> {
-        self.order(Order::Run { job, region: region.map(<[_]>::to_vec) })?;
+        self.order(Order::Run {
+            job,
+            region: region.map(<[_]>::to_vec),
+        })?;
         Ok(between_barriers(&self.cluster, run)?)
     }
 
@@ -236,16 +295,32 @@ impl Ranks {
         Ok(self.order(Order::Reset)?)
     }
 
-    pub fn plan<X: Stored, Y: Stored>(&self, conv: &Conv<X, Y>, size: &[usize]) -> Result<(Plan<X, Y>, Job<'_, X, Y>)> {
-        let (plan, job) = self.prepare::<(X, Y), _>(Packing::default(), || self.cluster.plan(Some(conv), size))?;
+    pub fn plan<X: Stored, Y: Stored>(
+        &self,
+        conv: &Conv<X, Y>,
+        size: &[usize],
+    ) -> Result<(Plan<X, Y>, Job<'_, X, Y>)> {
+        let (plan, job) =
+            self.prepare::<(X, Y), _>(Packing::default(), || self.cluster.plan(Some(conv), size))?;
         let local = plan.local().clone();
-        let run = move |operands: Operands<X, Y>| self.run(job, operands.region, || convolve(&plan, operands));
+        let run = move |operands: Operands<X, Y>| {
+            self.run(job, operands.region, || convolve(&plan, operands))
+        };
         let (plan, planned) = Job::of_plan(local.clone(), run);
         let on_files = move |files: &SharedFiles| {
-            self.order(Order::RunOnFiles { job, files: files.clone() })?;
+            self.order(Order::RunOnFiles {
+                job,
+                files: files.clone(),
+            })?;
             files.convolve(&self.cluster, &local)
         };
-        Ok((plan, Job { run_on_shared_files: Some(Box::new(on_files)), ..planned }))
+        Ok((
+            plan,
+            Job {
+                run_on_shared_files: Some(Box::new(on_files)),
+                ..planned
+            },
+        ))
     }
 
     pub fn pack<W: Factor>(
@@ -254,7 +329,10 @@ impl Ranks {
         shape: [usize; 2],
         packing: Packing,
     ) -> Result<Job<'_, W::Input, W::Output>> {
-        let (matrix, job) = self.prepare::<W, _>(packing, || pack(&self.cluster, Some(b), shape, packing))?;
-        Ok(Job::of_product(&matrix.local().clone(), move |a, c| self.run(job, None, || matrix.multiply_add(a, c))))
+        let (matrix, job) =
+            self.prepare::<W, _>(packing, || pack(&self.cluster, Some(b), shape, packing))?;
+        Ok(Job::of_product(&matrix.local().clone(), move |a, c| {
+            self.run(job, None, || matrix.multiply_add(a, c))
+        }))
     }
 }

@@ -16,10 +16,11 @@ use serde::de::DeserializeOwned;
 use super::{Error, Local, ROOT};
 use crate::aligned::Aligned;
 
-/// The messages of one transfer that are under way at a time. With more, the handshakes of the opposite direction
-/// queue behind them.
+/// The messages of one transfer that are under way at a time. With more, the handshakes of the
+/// opposite direction queue behind them.
 const IN_FLIGHT: usize = 4;
-/// The messages under way at a time on one host, where nothing queues and a single poll can finish them all.
+/// The messages under way at a time on one host, where nothing queues and a single poll can finish
+/// them all.
 const IN_FLIGHT_ON_ONE_HOST: usize = 256;
 
 pub struct Channel {
@@ -32,10 +33,19 @@ pub struct Channel {
     pub one_host: bool,
 }
 
-/// Bytes for or from one rank. Transfers of one exchange between the same two ranks need different tags.
+/// Bytes for or from one rank. Transfers of one exchange between the same two ranks need different
+/// tags.
 pub enum Transfer<'a> {
-    Send { to: usize, tag: i32, bytes: &'a [u8] },
-    Receive { from: usize, tag: i32, bytes: &'a mut [u8] },
+    Send {
+        to: usize,
+        tag: i32,
+        bytes: &'a [u8],
+    },
+    Receive {
+        from: usize,
+        tag: i32,
+        bytes: &'a mut [u8],
+    },
 }
 
 impl Channel {
@@ -43,7 +53,12 @@ impl Channel {
     pub fn greatest(&self, values: &[u64]) -> Vec<u64> {
         let mut greatest = vec![0; values.len()];
         mpi::request::scope(|scope| {
-            wait(self.communicator.immediate_all_reduce_into(scope, values, &mut greatest[..], SystemOperation::max()));
+            wait(self.communicator.immediate_all_reduce_into(
+                scope,
+                values,
+                &mut greatest[..],
+                SystemOperation::max(),
+            ));
         });
         greatest
     }
@@ -59,8 +74,8 @@ impl Channel {
         self.greatest(&values)
     }
 
-    /// `bytes` has the same length on every rank. An empty slice sends nothing, as it must: Open MPI takes its
-    /// dangling pointer for `MPI_IN_PLACE`.
+    /// `bytes` has the same length on every rank. An empty slice sends nothing, as it must: Open
+    /// MPI takes its dangling pointer for `MPI_IN_PLACE`.
     pub fn broadcast(&self, from: usize, bytes: &mut [u8]) {
         let sender = self.communicator.process_at_rank(from as i32);
         for message in bytes.chunks_mut(self.message_bytes) {
@@ -68,7 +83,11 @@ impl Channel {
         }
     }
 
-    pub fn broadcast_numbers<const N: usize>(&self, from: usize, numbers: [usize; N]) -> [usize; N] {
+    pub fn broadcast_numbers<const N: usize>(
+        &self,
+        from: usize,
+        numbers: [usize; N],
+    ) -> [usize; N] {
         let mut numbers = numbers.map(|number| number as u64);
         self.broadcast(from, bytemuck::cast_slice_mut(&mut numbers));
         numbers.map(|number| number as usize)
@@ -76,7 +95,11 @@ impl Channel {
 
     /// Turns a failure on any rank into the same error on all.
     pub fn agree<T>(&self, outcome: Result<T, impl Display>) -> Result<T, Error> {
-        let precedence = if outcome.is_err() { self.ranks - self.rank } else { 0 };
+        let precedence = if outcome.is_err() {
+            self.ranks - self.rank
+        } else {
+            0
+        };
         let rank = self.ranks - self.greatest(&[precedence as u64])[0] as usize;
         let mut message = match outcome {
             Ok(value) if rank == self.ranks => return Ok(value),
@@ -86,12 +109,17 @@ impl Channel {
         let [len] = self.broadcast_numbers(rank, [message.len()]);
         message.resize(len, 0);
         self.broadcast(rank, &mut message);
-        Err(Error { rank, message: String::from_utf8_lossy(&message).into_owned() })
+        Err(Error {
+            rank,
+            message: String::from_utf8_lossy(&message).into_owned(),
+        })
     }
 
     /// Gives every rank the root's value, as postcard encodes it. Only the root passes one.
     pub fn publish(&self, value: Option<impl Serialize>) -> Result<Encoded, Error> {
-        let len = value.as_ref().map_or(Ok(0), postcard::experimental::serialized_size);
+        let len = value
+            .as_ref()
+            .map_or(Ok(0), postcard::experimental::serialized_size);
         let [len] = self.broadcast_numbers(ROOT, [self.agree(len)?]);
         let encode = || -> Local<_> {
             let mut bytes = Aligned::filled(len, 0)?;
@@ -105,19 +133,28 @@ impl Channel {
         Ok(Encoded(bytes))
     }
 
-    /// Carries out all the transfers at once. `computing` tells whether this rank's cores have better things to do.
+    /// Carries out all the transfers at once. `computing` tells whether this rank's cores have
+    /// better things to do.
     pub fn exchange(&self, transfers: Vec<Transfer>, computing: &AtomicBool) {
         mpi::request::scope(|scope| {
-            let mut streams: Vec<_> =
-                transfers.into_iter().map(|transfer| (self.messages(transfer, scope), VecDeque::new())).collect();
+            let mut streams: Vec<_> = transfers
+                .into_iter()
+                .map(|transfer| (self.messages(transfer, scope), VecDeque::new()))
+                .collect();
             let mut pace = Pace::new();
-            let most_in_flight = if self.one_host { IN_FLIGHT_ON_ONE_HOST } else { IN_FLIGHT };
+            let most_in_flight = if self.one_host {
+                IN_FLIGHT_ON_ONE_HOST
+            } else {
+                IN_FLIGHT
+            };
             while !streams.is_empty() {
                 let mut finished = 0;
                 streams.retain_mut(|(messages, in_flight)| {
                     loop {
                         in_flight.extend(messages.take(most_in_flight - in_flight.len()));
-                        let Some(oldest) = in_flight.pop_front() else { return false };
+                        let Some(oldest) = in_flight.pop_front() else {
+                            return false;
+                        };
                         if let Err(unfinished) = oldest.test() {
                             in_flight.push_front(unfinished);
                             return true;
@@ -148,11 +185,11 @@ impl Channel {
                     .chunks(self.message_bytes)
                     .map(move |message| peer(to).immediate_send_with_tag(scope, message, tag)),
             ),
-            Transfer::Receive { from, tag, bytes } => Box::new(
-                bytes
-                    .chunks_mut(self.message_bytes)
-                    .map(move |message| peer(from).immediate_receive_into_with_tag(scope, message, tag)),
-            ),
+            Transfer::Receive { from, tag, bytes } => {
+                Box::new(bytes.chunks_mut(self.message_bytes).map(move |message| {
+                    peer(from).immediate_receive_into_with_tag(scope, message, tag)
+                }))
+            }
         }
     }
 }
@@ -162,11 +199,13 @@ pub struct Encoded(Aligned<u8>);
 
 impl Encoded {
     pub fn decode<T: DeserializeOwned>(self) -> Local<T> {
-        postcard::from_bytes(&self.0).map_err(|error| format!("cannot take in what the root sent: {error}").into())
+        postcard::from_bytes(&self.0)
+            .map_err(|error| format!("cannot take in what the root sent: {error}").into())
     }
 }
 
-/// Waits for a request, and sleeps if that takes long. MPI's own waits spin, however long they last.
+/// Waits for a request, and sleeps if that takes long. MPI's own waits spin, however long they
+/// last.
 fn wait<'a, D: ?Sized, S: Scope<'a>>(mut request: Request<'a, D, S>) {
     let mut pace = Pace::new();
     while let Err(unfinished) = request.test() {
@@ -186,7 +225,10 @@ impl Pace {
     const LONGEST: Duration = Duration::from_millis(2);
 
     fn new() -> Self {
-        Self { last_progress: Instant::now(), interval: Self::SHORTEST }
+        Self {
+            last_progress: Instant::now(),
+            interval: Self::SHORTEST,
+        }
     }
 
     /// Waits after a poll that found so many messages finished.
@@ -196,7 +238,8 @@ impl Pace {
         }
         let waited = self.last_progress.elapsed();
         if computing {
-            // Each poll interrupts a computing thread, so poll only as often as keeps the link busy.
+            // Each poll interrupts a computing thread, so poll only as often as keeps the link
+            // busy.
             self.interval = match finished {
                 0 => Self::LONGEST.min(self.interval * 3 / 2),
                 IN_FLIGHT.. => Self::SHORTEST.max(self.interval / 4),

@@ -21,17 +21,18 @@ use crate::cores;
 /// The default of [`ClusterBuilder::piece_bytes`].
 const MESSAGE_BYTES: usize = 256 << 10;
 
-/// The ranks of a communicator, set up to share work. Rank 0 is the root: it gives the weights and the batch, and
-/// gets the output.
+/// The ranks of a communicator, set up to share work. Rank 0 is the root: it gives the weights and
+/// the batch, and gets the output.
 ///
-/// A method marked *collective* must be called by every rank, in the same order. If it fails on one rank it fails on
-/// all, and the cluster stays usable.
+/// A method marked *collective* must be called by every rank, in the same order. If it fails on one
+/// rank it fails on all, and the cluster stays usable.
 ///
-/// The cluster works on a duplicate of the communicator, and never initialises or finalises MPI. A failure of MPI itself
-/// on that duplicate ends the job, whatever the caller's error handler, since the ranks could no longer agree on it.
+/// The cluster works on a duplicate of the communicator, and never initialises or finalises MPI. A
+/// failure of MPI itself on that duplicate ends the job, whatever the caller's error handler, since
+/// the ranks could no longer agree on it.
 ///
-/// It calls MPI only from the calling thread, and computes on threads of its own, so MPI needs [`Threading::Funneled`]
-/// or more. Drop it before MPI is finalised.
+/// It calls MPI only from the calling thread, and computes on threads of its own, so MPI needs
+/// [`Threading::Funneled`] or more. Drop it before MPI is finalised.
 ///
 /// ```no_run
 /// use conv_dist::{Cluster, mpi};
@@ -40,11 +41,18 @@ const MESSAGE_BYTES: usize = 256 << 10;
 /// let (universe, _) = mpi::initialize_with_threading(mpi::Threading::Funneled).unwrap();
 /// let cluster = Cluster::new(&universe.world())?;
 ///
-/// let conv = cluster.is_root().then(|| Conv::new(&[0.5f32; 8 * 3 * 3 * 3][..], &[8, 3, 3, 3]).relu());
+/// let conv = cluster
+///     .is_root()
+///     .then(|| Conv::new(&[0.5f32; 8 * 3 * 3 * 3][..], &[8, 3, 3, 3]).relu());
 /// let plan = cluster.plan(conv.as_ref(), &[32, 32])?;
 ///
-/// let images = if cluster.is_root() { vec![1.0; 100 * plan.local().input_len()] } else { Vec::new() };
+/// let images = if cluster.is_root() {
+///     vec![1.0; 100 * plan.local().input_len()]
+/// } else {
+///     Vec::new()
+/// };
 /// let output = plan.run(&images)?; // 100 images on the root, none elsewhere
+///     
 /// # Ok::<(), conv_dist::Error>(())
 /// ```
 ///
@@ -84,40 +92,58 @@ pub struct ClusterBuilder {
 }
 
 impl ClusterBuilder {
-    /// The threads of this rank. By default, each CPU that the rank may run on is divided evenly among the
-    /// communicator's ranks that may run on it.
+    /// The threads of this rank. By default, each CPU that the rank may run on is divided evenly
+    /// among the communicator's ranks that may run on it.
     pub fn threads(self, threads: usize) -> Self {
-        Self { threads: Some(threads), ..self }
+        Self {
+            threads: Some(threads),
+            ..self
+        }
     }
 
     /// The highest instruction set that this rank offers. By default it is the CPU's.
     pub fn isa(self, isa: Isa) -> Self {
-        Self { isa: Some(isa), ..self }
+        Self {
+            isa: Some(isa),
+            ..self
+        }
     }
 
-    /// The size of the messages that tensors are cut into, below 2 GiB. The root's counts; the default is 256 KiB.
+    /// The size of the messages that tensors are cut into, below 2 GiB. The root's counts; the
+    /// default is 256 KiB.
     pub fn piece_bytes(self, bytes: usize) -> Self {
-        Self { message_bytes: Some(bytes), ..self }
+        Self {
+            message_bytes: Some(bytes),
+            ..self
+        }
     }
 
-    /// This rank shares no [buffer](Cluster::buffer), and gets its work in messages as if it were on a host of its own.
+    /// This rank shares no [buffer](Cluster::buffer), and gets its work in messages as if it were
+    /// on a host of its own.
     pub fn messages_only(self) -> Self {
-        Self { messages_only: true, ..self }
+        Self {
+            messages_only: true,
+            ..self
+        }
     }
 
     /// Starts the threads and settles on an instruction set. *Collective.*
     ///
-    /// Below [`Threading::Serialized`], only the thread that initialised MPI may call it. Any other gets an error at
-    /// once. That thread may not use MPI, so the error has rank 0 and the other ranks do not learn of it. The same
-    /// holds if the communicator returns errors and cannot be duplicated.
+    /// Below [`Threading::Serialized`], only the thread that initialised MPI may call it. Any other
+    /// gets an error at once. That thread may not use MPI, so the error has rank 0 and the other
+    /// ranks do not learn of it. The same holds if the communicator returns errors and cannot be
+    /// duplicated.
     pub fn build(self, communicator: &impl Communicator) -> Result<Cluster, Error> {
         let threading = mpi::environment::threading_support();
         if threading < Threading::Serialized && !is_main_thread() {
             let message = format!(
-                "Threading::{threading:?} allows MPI only on the thread that initialised it; \
-                 make the cluster there, or initialise MPI with Serialized or more"
+                "Threading::{threading:?} allows MPI only on the thread that initialised it; make \
+                 the cluster there, or initialise MPI with Serialized or more"
             );
-            return Err(Error { rank: ROOT, message });
+            return Err(Error {
+                rank: ROOT,
+                message,
+            });
         }
         if communicator.test_inter() {
             return Err(Error {
@@ -130,20 +156,43 @@ impl ClusterBuilder {
         let ranks = communicator.size() as usize;
         let host = communicator.split_shared(0);
         let one_host = host.size() == communicator.size();
-        let is_with_root = communicator.group().translate_rank(ROOT as i32, &host.group()).is_some();
-        let mut channel = Channel { communicator, rank, ranks, message_bytes: MESSAGE_BYTES, one_host };
+        let is_with_root = communicator
+            .group()
+            .translate_rank(ROOT as i32, &host.group())
+            .is_some();
+        let mut channel = Channel {
+            communicator,
+            rank,
+            ranks,
+            message_bytes: MESSAGE_BYTES,
+            one_host,
+        };
         let users = cores::users(&channel.communicator);
         let pool = channel.agree(self.start_threads(&users))?;
-        [channel.message_bytes] = channel.broadcast_numbers(ROOT, [self.message_bytes.unwrap_or(MESSAGE_BYTES)]);
+        [channel.message_bytes] =
+            channel.broadcast_numbers(ROOT, [self.message_bytes.unwrap_or(MESSAGE_BYTES)]);
 
-        let threads =
-            channel.of_each(pool.current_num_threads() as u64).into_iter().map(|count| count as usize).collect();
+        let threads = channel
+            .of_each(pool.current_num_threads() as u64)
+            .into_iter()
+            .map(|count| count as usize)
+            .collect();
 
-        let lacks = |isa: &Isa| u64::from(!isa.is_available() || self.isa.is_some_and(|highest| *isa > highest));
+        let lacks = |isa: &Isa| {
+            u64::from(!isa.is_available() || self.isa.is_some_and(|highest| *isa > highest))
+        };
         let lacking = channel.greatest(&Isa::ALL.iter().map(lacks).collect::<Vec<_>>());
-        let common = Isa::ALL.iter().zip(lacking).filter(|&(_, lacking)| lacking == 0).map(|(&isa, _)| isa);
+        let common = Isa::ALL
+            .iter()
+            .zip(lacking)
+            .filter(|&(_, lacking)| lacking == 0)
+            .map(|(&isa, _)| isa);
         let shared_isas = common.collect();
-        let own_isas = Isa::ALL.iter().copied().filter(|isa| lacks(isa) == 0).collect();
+        let own_isas = Isa::ALL
+            .iter()
+            .copied()
+            .filter(|isa| lacks(isa) == 0)
+            .collect();
         Ok(Cluster {
             channel,
             pool,
@@ -161,13 +210,21 @@ impl ClusterBuilder {
 
     fn start_threads(&self, users: &[u32]) -> Local<ThreadPool> {
         if mpi::environment::threading_support() < Threading::Funneled {
-            return Err("MPI was initialised with Threading::Single; expected Funneled or more".into());
+            return Err(
+                "MPI was initialised with Threading::Single; expected Funneled or more".into(),
+            );
         }
-        if let Some(bytes) = self.message_bytes.filter(|&bytes| bytes == 0 || bytes > i32::MAX as usize) {
+        if let Some(bytes) = self
+            .message_bytes
+            .filter(|&bytes| bytes == 0 || bytes > i32::MAX as usize)
+        {
             return Err(format!("messages of {bytes} bytes; expected 1 to {}", i32::MAX).into());
         }
         let parallelism = std::thread::available_parallelism().map_or(1, usize::from);
-        match self.threads.unwrap_or_else(|| cores::fair_share(&cores::own_cpus(), users, parallelism)) {
+        match self
+            .threads
+            .unwrap_or_else(|| cores::fair_share(&cores::own_cpus(), users, parallelism))
+        {
             0 => Err("0 threads; expected 1 or more".into()),
             threads => rayon::ThreadPoolBuilder::new()
                 .num_threads(threads)
@@ -177,22 +234,27 @@ impl ClusterBuilder {
     }
 }
 
-/// The `mpi` crate drops MPI's return codes. So the code of the duplication is checked here, and a later
-/// failure on the duplicate ends the job.
+/// The `mpi` crate drops MPI's return codes. So the code of the duplication is checked here, and a
+/// later failure on the duplicate ends the job.
 fn duplicate(communicator: &impl Communicator) -> Result<SimpleCommunicator, Error> {
     use mpi::ffi::{self, MPI_SUCCESS};
     let check = |code: i32| match code == MPI_SUCCESS as i32 {
         true => Ok(()),
-        false => {
-            Err(Error { rank: ROOT, message: format!("MPI cannot duplicate the communicator: error code {code}") })
-        }
+        false => Err(Error {
+            rank: ROOT,
+            message: format!("MPI cannot duplicate the communicator: error code {code}"),
+        }),
     };
-    // SAFETY: the handle is a live intra-communicator. The new one is used only once it is made, and has one owner.
+    // SAFETY: the handle is a live intra-communicator. The new one is used only once it is made,
+    // and has one owner.
     unsafe {
         let mut handle = ffi::RSMPI_COMM_NULL;
         check(ffi::MPI_Comm_dup(communicator.as_raw(), &mut handle))?;
         let duplicate = SimpleCommunicator::from_raw(handle);
-        check(ffi::MPI_Comm_set_errhandler(duplicate.as_raw(), ffi::RSMPI_ERRORS_ARE_FATAL))?;
+        check(ffi::MPI_Comm_set_errhandler(
+            duplicate.as_raw(),
+            ffi::RSMPI_ERRORS_ARE_FATAL,
+        ))?;
         Ok(duplicate)
     }
 }
@@ -236,29 +298,36 @@ impl Cluster {
         &self.threads
     }
 
-    /// The highest instruction set that every rank has. Only [reproducible](conv_gemm::Conv::reproducible)
-    /// plans go above it.
+    /// The highest instruction set that every rank has. Only
+    /// [reproducible](conv_gemm::Conv::reproducible) plans go above it.
     pub fn isa(&self) -> Isa {
-        self.shared_isas.iter().copied().max().unwrap_or(Isa::Portable)
+        self.shared_isas
+            .iter()
+            .copied()
+            .max()
+            .unwrap_or(Isa::Portable)
     }
 
-    /// This rank's even share of the whole images of a batch. [`shard`](crate::shard) tells those of any rank.
+    /// This rank's even share of the whole images of a batch. [`shard`](crate::shard) tells those
+    /// of any rank.
     pub fn shard(&self, batch: usize) -> Range<usize> {
         crate::shard(batch, self.rank(), self.ranks())
     }
 
-    /// Calls `work` on this rank's threads, so that a [local plan](crate::ShardedPlan::local) run in it keeps to the
-    /// rank's share of the cores.
+    /// Calls `work` on this rank's threads, so that a [local plan](crate::ShardedPlan::local) run
+    /// in it keeps to the rank's share of the cores.
     pub fn install<R: Send>(&self, work: impl FnOnce() -> R + Send) -> R {
         self.pool.install(work)
     }
 
-    /// Makes a failure on any rank, such as a file that it cannot read, an error on all. *Collective.*
+    /// Makes a failure on any rank, such as a file that it cannot read, an error on all.
+    /// *Collective.*
     pub fn agree<T>(&self, outcome: Result<T, impl Display>) -> Result<T, Error> {
         self.channel.agree(outcome)
     }
 
-    /// How long the busiest rank computed in the last sharded run. The rest of that run was spent waiting.
+    /// How long the busiest rank computed in the last sharded run. The rest of that run was spent
+    /// waiting.
     pub fn compute_time(&self) -> Duration {
         self.compute_time.get()
     }
@@ -266,13 +335,17 @@ impl Cluster {
     /// Refuses ranks whose type parameters are not the root's, which would misread its bytes.
     pub(super) fn agree_on_types<T>(&self) -> Result<(), Error> {
         let own = std::any::type_name::<T>();
-        let same = self.channel.publish(self.is_root().then_some(own))?.decode::<String>().and_then(|roots| {
-            if roots == own {
-                Ok(())
-            } else {
-                Err(format!("the element types are {own}, but the root's are {roots}").into())
-            }
-        });
+        let same = self
+            .channel
+            .publish(self.is_root().then_some(own))?
+            .decode::<String>()
+            .and_then(|roots| {
+                if roots == own {
+                    Ok(())
+                } else {
+                    Err(format!("the element types are {own}, but the root's are {roots}").into())
+                }
+            });
         self.agree(same)
     }
 
@@ -309,7 +382,8 @@ impl Cluster {
     /// Whether this rank's value differs from the root's. *Collective.*
     pub(crate) fn differs_from_root(&self, value: u64) -> bool {
         let mut root_value = value;
-        self.channel.broadcast(ROOT, bytemuck::bytes_of_mut(&mut root_value));
+        self.channel
+            .broadcast(ROOT, bytemuck::bytes_of_mut(&mut root_value));
         root_value != value
     }
 
@@ -355,8 +429,10 @@ fn a_failure_of_mpi_ends_the_job_even_if_the_caller_has_errors_returned() {
     use super::launch::{is_rank, relaunch};
 
     if !is_rank() {
-        let output =
-            relaunch("sharding::cluster::a_failure_of_mpi_ends_the_job_even_if_the_caller_has_errors_returned", 2);
+        let output = relaunch(
+            "sharding::cluster::a_failure_of_mpi_ends_the_job_even_if_the_caller_has_errors_returned",
+            2,
+        );
         let text = String::from_utf8_lossy(&output.stdout);
         return assert!(
             !output.status.success() && text.contains("receiving") && !text.contains("missed"),
@@ -365,9 +441,14 @@ fn a_failure_of_mpi_ends_the_job_even_if_the_caller_has_errors_returned() {
     }
     let (universe, _) = mpi::initialize_with_threading(Threading::Funneled).unwrap();
     // SAFETY: both handles are MPI's own.
-    unsafe { mpi::ffi::MPI_Comm_set_errhandler(universe.world().as_raw(), mpi::ffi::RSMPI_ERRORS_RETURN) };
+    unsafe {
+        mpi::ffi::MPI_Comm_set_errhandler(universe.world().as_raw(), mpi::ffi::RSMPI_ERRORS_RETURN)
+    };
     let cluster = Cluster::new(&universe.world()).unwrap();
-    let other = cluster.channel.communicator.process_at_rank(1 - cluster.rank() as i32);
+    let other = cluster
+        .channel
+        .communicator
+        .process_at_rank(1 - cluster.rank() as i32);
     if cluster.is_root() {
         println!("receiving");
         // Lets the launcher pass the line on.

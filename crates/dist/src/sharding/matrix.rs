@@ -8,8 +8,8 @@ use crate::aligned::Aligned;
 
 /// The matrix B of `C += A * B`, packed on every rank of a [`Cluster`].
 ///
-/// A and C are row-major without gaps. Products are *collective*, but only the root's slices are used: the other
-/// ranks pass empty ones. After an error the contents of C are unspecified.
+/// A and C are row-major without gaps. Products are *collective*, but only the root's slices are
+/// used: the other ranks pass empty ones. After an error the contents of C are unspecified.
 #[derive(Debug)]
 pub struct ShardedMatrix<'c, X: Element = f32, Y: Element = X> {
     cluster: &'c Cluster,
@@ -17,9 +17,9 @@ pub struct ShardedMatrix<'c, X: Element = f32, Y: Element = X> {
 }
 
 impl Cluster {
-    /// Sends the root's row-major B, of the root's `[rows, columns]`, to every rank, once. The other ranks pass
-    /// `None`. Each rank then packs it with `pack` for the common instruction set: pass
-    /// [`PackedMatrix::with_isa`], or a closure that adds zero points. *Collective.*
+    /// Sends the root's row-major B, of the root's `[rows, columns]`, to every rank, once. The
+    /// other ranks pass `None`. Each rank then packs it with `pack` for the common instruction set:
+    /// pass [`PackedMatrix::with_isa`], or a closure that adds zero points. *Collective.*
     pub fn matrix<W: Element, X: Element, Y: Element>(
         &self,
         b: Option<&[W]>,
@@ -32,7 +32,11 @@ impl Cluster {
         let len = rows.saturating_mul(columns);
         let copy = || -> Local<_> {
             if let Some(b) = b.filter(|b| b.len() != len || len == 0) {
-                return Err(format!("B has {} elements; expected {rows} x {columns}, and at least one", b.len()).into());
+                return Err(format!(
+                    "B has {} elements; expected {rows} x {columns}, and at least one",
+                    b.len()
+                )
+                .into());
             }
             let mut copy = Aligned::filled(len, W::zeroed())?;
             if let Some(b) = b {
@@ -41,31 +45,46 @@ impl Cluster {
             Ok(copy)
         };
         let mut b = self.agree(copy())?;
-        self.channel.broadcast(ROOT, bytemuck::cast_slice_mut(&mut b));
+        self.channel
+            .broadcast(ROOT, bytemuck::cast_slice_mut(&mut b));
         let isa = self.isa();
-        let packed = self.install(|| without_unwinding(|| Ok(pack(Matrix::new(&b, rows, columns)?, isa)?)));
-        Ok(ShardedMatrix { cluster: self, packed: self.agree(packed)? })
+        let packed =
+            self.install(|| without_unwinding(|| Ok(pack(Matrix::new(&b, rows, columns)?, isa)?)));
+        Ok(ShardedMatrix {
+            cluster: self,
+            packed: self.agree(packed)?,
+        })
     }
 }
 
 impl<X: Element, Y: Element> ShardedMatrix<'_, X, Y> {
-    /// This rank's packed B, for rows that already lie on this rank; use it inside [`Cluster::install`].
+    /// This rank's packed B, for rows that already lie on this rank; use it inside
+    /// [`Cluster::install`].
     pub fn local(&self) -> &PackedMatrix<X, Y> {
         &self.packed
     }
 
     /// `C = A * B`.
     pub fn multiply(&self, a: &[X], c: &mut [Y]) -> Result<(), Error> {
-        self.run(Tensors { input: a, addend: Addend::Nothing, output: c })
+        self.run(Tensors {
+            input: a,
+            addend: Addend::Nothing,
+            output: c,
+        })
     }
 
     /// `C += A * B`.
     pub fn multiply_add(&self, a: &[X], c: &mut [Y]) -> Result<(), Error> {
-        self.run(Tensors { input: a, addend: Addend::Output, output: c })
+        self.run(Tensors {
+            input: a,
+            addend: Addend::Output,
+            output: c,
+        })
     }
 
     fn run(&self, tensors: Tensors<X, Y>) -> Result<(), Error> {
-        self.cluster.pipeline(&self.packed, self.cluster.announce(&self.packed, tensors)?)
+        self.cluster
+            .pipeline(&self.packed, self.cluster.announce(&self.packed, tensors)?)
     }
 }
 
@@ -73,7 +92,10 @@ impl<X: Element, Y: Element> Work<X, Y> for PackedMatrix<X, Y> {
     const ITEM: &str = "row";
 
     fn item_lens(&self) -> ItemSize {
-        ItemSize { input: self.rows(), output: self.columns() }
+        ItemSize {
+            input: self.rows(),
+            output: self.columns(),
+        }
     }
 
     fn weight_bytes(&self) -> usize {
@@ -81,7 +103,11 @@ impl<X: Element, Y: Element> Work<X, Y> for PackedMatrix<X, Y> {
     }
 
     fn compute(&self, _: usize, tensors: Tensors<X, Y>, workspace: &mut Workspace) -> Local<()> {
-        let Tensors { input: a, addend, output: c } = tensors;
+        let Tensors {
+            input: a,
+            addend,
+            output: c,
+        } = tensors;
         let rows = a.len() / self.rows();
         let a = Matrix::new(a, rows, self.rows())?;
         let c = MatrixMut::new(c, rows, self.columns())?;

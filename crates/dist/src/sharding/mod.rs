@@ -1,5 +1,5 @@
-//! The MPI library. A `Cluster` holds the ranks; its plans and matrices announce a `call`, and run it in a `window`
-//! of shared memory or on the `pipeline`, which talks through a `channel`.
+//! The MPI library. A `Cluster` holds the ranks; its plans and matrices announce a `call`, and run
+//! it in a `window` of shared memory or on the `pipeline`, which talks through a `channel`.
 
 mod call;
 mod channel;
@@ -23,8 +23,8 @@ pub use window::SharedBuffer;
 /// The rank that holds the weights and the whole batch.
 const ROOT: usize = 0;
 
-/// A failure on some rank. Every rank gets the same one, so one of them can print it and all can go on or stop
-/// together.
+/// A failure on some rank. Every rank gets the same one, so one of them can print it and all can go
+/// on or stop together.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Error {
     rank: usize,
@@ -49,5 +49,6 @@ impl fmt::Display for Error {
 
 impl std::error::Error for Error {}
 
-/// A failure that the other ranks do not know of yet. It must reach `Channel::agree` before the next collective.
+/// A failure that the other ranks do not know of yet. It must reach `Channel::agree` before the
+/// next collective.
 type Local<T> = Result<T, Box<dyn std::error::Error + Send + Sync>>;

@@ -1,4 +1,5 @@
-//! Scatter, compute and gather, overlapped. A rank that addresses the root's tensors just computes its shard there.
+//! Scatter, compute and gather, overlapped. A rank that addresses the root's tensors just computes
+//! its shard there.
 //!
 //! ```text
 //! the root, while its threads compute its whole shard      another rank
@@ -8,7 +9,8 @@
 //!     receive every rank's chunk `step - 2`                    send chunk `step - 2`
 //! ```
 //!
-//! A rank whose compute fails keeps to the steps, so that nobody waits for it, and tells the others at the end.
+//! A rank whose compute fails keeps to the steps, so that nobody waits for it, and tells the others
+//! at the end.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -51,10 +53,12 @@ impl Schedule {
         0..(longest_shard + self.chunk_items / 2).div_ceil(self.chunk_items) + 2
     }
 
-    /// The items of a shard that are `age` steps into the pipeline; none before the first and after the last.
-    /// The first chunk is half as long, as the rank has nothing to do until it arrives.
+    /// The items of a shard that are `age` steps into the pipeline; none before the first and after
+    /// the last. The first chunk is half as long, as the rank has nothing to do until it arrives.
     fn chunk(&self, shard: &Range<usize>, step: usize, age: usize) -> Range<usize> {
-        let offset = |step: usize| (step.saturating_sub(age) * self.chunk_items).saturating_sub(self.chunk_items / 2);
+        let offset = |step: usize| {
+            (step.saturating_sub(age) * self.chunk_items).saturating_sub(self.chunk_items / 2)
+        };
         shard.end.min(shard.start + offset(step))..shard.end.min(shard.start + offset(step + 1))
     }
 }
@@ -65,15 +69,27 @@ fn scaled(items: &Range<usize>, size: usize) -> Range<usize> {
 
 /// The number of items in a chunk.
 ///
-/// Nothing hides the transfer of the first and the last chunk, while each chunk costs a hand-over and a pass over the
-/// weights. Counting both in bytes of transfer, their sum is least at the geometric mean. The first chunk is half of one,
-/// and may be the whole shard.
-fn chunk_items(shard_items: usize, item_bytes: usize, weight_bytes: usize, one_host: bool) -> usize {
-    // Within a host, a byte of weights takes longer than a byte of transfer, since it is also multiplied by few tiles.
-    let cost_of_a_chunk =
-        if one_host { (1 << 20) + weight_bytes.saturating_mul(2) } else { (128 << 10) + weight_bytes / 16 };
+/// Nothing hides the transfer of the first and the last chunk, while each chunk costs a hand-over
+/// and a pass over the weights. Counting both in bytes of transfer, their sum is least at the
+/// geometric mean. The first chunk is half of one, and may be the whole shard.
+fn chunk_items(
+    shard_items: usize,
+    item_bytes: usize,
+    weight_bytes: usize,
+    one_host: bool,
+) -> usize {
+    // Within a host, a byte of weights takes longer than a byte of transfer, since it is also
+    // multiplied by few tiles.
+    let cost_of_a_chunk = if one_host {
+        (1 << 20) + weight_bytes.saturating_mul(2)
+    } else {
+        (128 << 10) + weight_bytes / 16
+    };
     let items = (shard_items as f64 * cost_of_a_chunk as f64 / item_bytes as f64).sqrt();
-    (items.round() as usize).min(2 * shard_items).min(MAX_CHUNK_BYTES.max(weight_bytes) / item_bytes).max(1)
+    (items.round() as usize)
+        .min(2 * shard_items)
+        .min(MAX_CHUNK_BYTES.max(weight_bytes) / item_bytes)
+        .max(1)
 }
 
 impl Cluster {
@@ -83,7 +99,13 @@ impl Cluster {
         work: &impl Work<X, Y>,
         call: Call<X, Y>,
     ) -> Result<(), Error> {
-        let Call { items, adds, weight_bytes, in_place, mut tensors } = call;
+        let Call {
+            items,
+            adds,
+            weight_bytes,
+            in_place,
+            mut tensors,
+        } = call;
         let lens = work.item_lens();
         let item_bytes = lens.in_bytes::<X, Y>();
         let chunk_items = chunk_items(
@@ -92,10 +114,23 @@ impl Cluster {
             weight_bytes,
             self.channel.one_host,
         );
-        let schedule = Schedule { items, chunk_items, adds, item_bytes };
+        let schedule = Schedule {
+            items,
+            chunk_items,
+            adds,
+            item_bytes,
+        };
         let shard = self.shard(items);
         let scratch = &mut *self.scratch.borrow_mut();
-        self.agree(reserve_chunks(&mut scratch.chunks, schedule, if in_place[self.rank()] { 0 } else { shard.len() }))?;
+        self.agree(reserve_chunks(
+            &mut scratch.chunks,
+            schedule,
+            if in_place[self.rank()] {
+                0
+            } else {
+                shard.len()
+            },
+        ))?;
 
         let mut account = Account::new();
         if self.is_root() {
@@ -107,7 +142,9 @@ impl Cluster {
             );
         } else if in_place[self.rank()] {
             let workspace = &mut scratch.workspace;
-            self.install(|| account.record(|| work.compute(shard.start, tensors.select(shard, lens), workspace)));
+            self.install(|| {
+                account.record(|| work.compute(shard.start, tensors.select(shard, lens), workspace))
+            });
         } else {
             self.follow(work, schedule, scratch, &mut account);
         }
@@ -124,8 +161,15 @@ impl Cluster {
     ) {
         let input: &[u8] = cast_slice(tensors.input);
         let output: &mut [u8] = cast_slice_mut(tensors.output);
-        let residual = if let Addend::Residual(residual) = tensors.addend { Some(cast_slice(residual)) } else { None };
-        let ItemSize { input: input_bytes, output: output_bytes } = schedule.item_bytes;
+        let residual = if let Addend::Residual(residual) = tensors.addend {
+            Some(cast_slice(residual))
+        } else {
+            None
+        };
+        let ItemSize {
+            input: input_bytes,
+            output: output_bytes,
+        } = schedule.item_bytes;
         for step in schedule.steps(self.ranks()) {
             let mut transfers = Vec::new();
             let mut unclaimed = &mut *output;
@@ -143,13 +187,21 @@ impl Cluster {
                 }
                 let (sent, unsent) = results.split_at_mut(leaving.start * output_bytes);
 
-                transfers.push(Transfer::Send { to: rank, tag: INPUT, bytes: &input[scaled(&in_batch, input_bytes)] });
+                transfers.push(Transfer::Send {
+                    to: rank,
+                    tag: INPUT,
+                    bytes: &input[scaled(&in_batch, input_bytes)],
+                });
                 if schedule.adds {
                     let bytes = match residual {
                         Some(residual) => &residual[scaled(&in_batch, output_bytes)],
                         None => &unsent[..leaving.len() * output_bytes],
                     };
-                    transfers.push(Transfer::Send { to: rank, tag: OUTPUT, bytes });
+                    transfers.push(Transfer::Send {
+                        to: rank,
+                        tag: OUTPUT,
+                        bytes,
+                    });
                 }
                 transfers.push(Transfer::Receive {
                     from: rank,
@@ -161,7 +213,8 @@ impl Cluster {
         }
     }
 
-    /// The whole run of another rank. An addend arrives in the buffer that the result is then added to.
+    /// The whole run of another rank. An addend arrives in the buffer that the result is then added
+    /// to.
     fn follow<X: Element, Y: Element>(
         &self,
         work: &impl Work<X, Y>,
@@ -170,29 +223,63 @@ impl Cluster {
         account: &mut Account,
     ) {
         let shard = self.shard(schedule.items);
-        let ItemSize { input: input_bytes, output: output_bytes } = schedule.item_bytes;
+        let ItemSize {
+            input: input_bytes,
+            output: output_bytes,
+        } = schedule.item_bytes;
         let mut unclaimed = &mut scratch.chunks[..];
         let mut buffers = buffer_bytes(schedule, shard.len()).map(|bytes| {
             let buffer;
             (buffer, unclaimed) = std::mem::take(&mut unclaimed).split_at_mut(bytes);
             buffer
         });
-        let addend = if schedule.adds { Addend::Output } else { Addend::Nothing };
+        let addend = if schedule.adds {
+            Addend::Output
+        } else {
+            Addend::Nothing
+        };
         for step in schedule.steps(self.ranks()) {
-            let [arriving, ready, leaving] = [0, 1, 2].map(|age| schedule.chunk(&shard, step, age).len());
+            let [arriving, ready, leaving] =
+                [0, 1, 2].map(|age| schedule.chunk(&shard, step, age).len());
             let [next_input, input, next_output, output, last_output] = &mut buffers;
-            let addend_bytes = if schedule.adds { arriving * output_bytes } else { 0 };
+            let addend_bytes = if schedule.adds {
+                arriving * output_bytes
+            } else {
+                0
+            };
             let transfers = vec![
-                Transfer::Receive { from: ROOT, tag: INPUT, bytes: &mut next_input[..arriving * input_bytes] },
-                Transfer::Receive { from: ROOT, tag: OUTPUT, bytes: &mut next_output[..addend_bytes] },
-                Transfer::Send { to: ROOT, tag: OUTPUT, bytes: &last_output[..leaving * output_bytes] },
+                Transfer::Receive {
+                    from: ROOT,
+                    tag: INPUT,
+                    bytes: &mut next_input[..arriving * input_bytes],
+                },
+                Transfer::Receive {
+                    from: ROOT,
+                    tag: OUTPUT,
+                    bytes: &mut next_output[..addend_bytes],
+                },
+                Transfer::Send {
+                    to: ROOT,
+                    tag: OUTPUT,
+                    bytes: &last_output[..leaving * output_bytes],
+                },
             ];
             if ready > 0 && account.outcome.is_ok() {
                 let input = cast_slice(&input[..ready * input_bytes]);
-                let tensors = Tensors { input, addend, output: cast_slice_mut(&mut output[..ready * output_bytes]) };
+                let tensors = Tensors {
+                    input,
+                    addend,
+                    output: cast_slice_mut(&mut output[..ready * output_bytes]),
+                };
                 self.overlap(
                     account,
-                    || work.compute(schedule.chunk(&shard, step, 1).start, tensors, &mut scratch.workspace),
+                    || {
+                        work.compute(
+                            schedule.chunk(&shard, step, 1).start,
+                            tensors,
+                            &mut scratch.workspace,
+                        )
+                    },
                     |computing| self.channel.exchange(transfers, computing),
                 );
             } else {
@@ -223,17 +310,25 @@ impl Cluster {
     }
 }
 
-/// The sizes of a rank's buffers for chunks: two inputs and three outputs, each a whole number of cache lines.
+/// The sizes of a rank's buffers for chunks: two inputs and three outputs, each a whole number of
+/// cache lines.
 fn buffer_bytes(schedule: Schedule, shard_items: usize) -> [usize; 5] {
     let items = schedule.chunk_items.min(shard_items);
-    let of_chunk = |item_bytes: usize| item_bytes.saturating_mul(items).div_ceil(CACHE_LINE).saturating_mul(CACHE_LINE);
+    let of_chunk = |item_bytes: usize| {
+        item_bytes
+            .saturating_mul(items)
+            .div_ceil(CACHE_LINE)
+            .saturating_mul(CACHE_LINE)
+    };
     let input = of_chunk(schedule.item_bytes.input);
     let output = of_chunk(schedule.item_bytes.output);
     [input, input, output, output, output]
 }
 
 fn reserve_chunks(chunks: &mut Aligned<u8>, schedule: Schedule, shard_items: usize) -> Local<()> {
-    let bytes = buffer_bytes(schedule, shard_items).into_iter().fold(0, usize::saturating_add);
+    let bytes = buffer_bytes(schedule, shard_items)
+        .into_iter()
+        .fold(0, usize::saturating_add);
     if chunks.len() < bytes {
         *chunks = Aligned::default();
         *chunks = Aligned::filled(bytes, 0)?;
@@ -249,8 +344,15 @@ mod tests {
     #[test]
     fn a_rank_holds_a_small_part_of_a_large_shard() {
         let chunk_items = chunk_items(1000, 1 << 20, 10 << 20, true);
-        let schedule =
-            Schedule { items: 8000, chunk_items, adds: true, item_bytes: ItemSize { input: 1 << 19, output: 1 << 19 } };
+        let schedule = Schedule {
+            items: 8000,
+            chunk_items,
+            adds: true,
+            item_bytes: ItemSize {
+                input: 1 << 19,
+                output: 1 << 19,
+            },
+        };
         let held: usize = buffer_bytes(schedule, 1000).iter().sum();
         assert!(held < 100 << 20, "{held} bytes of 1000 MiB");
     }
@@ -262,14 +364,22 @@ mod tests {
         const ITEM: &str = "item";
 
         fn item_lens(&self) -> ItemSize {
-            ItemSize { input: 1 << 20, output: 1 << 20 }
+            ItemSize {
+                input: 1 << 20,
+                output: 1 << 20,
+            }
         }
 
         fn weight_bytes(&self) -> usize {
             0
         }
 
-        fn compute(&self, _: usize, Tensors { input, output, .. }: Tensors<u8, u8>, _: &mut Workspace) -> Local<()> {
+        fn compute(
+            &self,
+            _: usize,
+            Tensors { input, output, .. }: Tensors<u8, u8>,
+            _: &mut Workspace,
+        ) -> Local<()> {
             assert!(!input.contains(&1), "on purpose");
             output.copy_from_slice(input);
             Ok(())
@@ -278,16 +388,29 @@ mod tests {
 
     #[test]
     fn a_panic_in_any_chunk_is_an_error_on_all_ranks() {
-        on_ranks("sharding::pipeline::tests::a_panic_in_any_chunk_is_an_error_on_all_ranks", &[3], |world| {
-            let cluster = Cluster::new(world).unwrap();
-            for item in 0..9 {
-                let mut input = vec![0; 9 << 20];
-                let mut output = vec![0; 9 << 20];
-                input[item << 20] = 1;
-                let tensors = Tensors { input: &input, addend: Addend::Nothing, output: &mut output };
-                let error = cluster.pipeline(&Fragile, cluster.announce(&Fragile, tensors).unwrap()).unwrap_err();
-                assert_eq!((error.rank, error.message.as_str()), (item / 3, "the work panicked"));
-            }
-        });
+        on_ranks(
+            "sharding::pipeline::tests::a_panic_in_any_chunk_is_an_error_on_all_ranks",
+            &[3],
+            |world| {
+                let cluster = Cluster::new(world).unwrap();
+                for item in 0..9 {
+                    let mut input = vec![0; 9 << 20];
+                    let mut output = vec![0; 9 << 20];
+                    input[item << 20] = 1;
+                    let tensors = Tensors {
+                        input: &input,
+                        addend: Addend::Nothing,
+                        output: &mut output,
+                    };
+                    let error = cluster
+                        .pipeline(&Fragile, cluster.announce(&Fragile, tensors).unwrap())
+                        .unwrap_err();
+                    assert_eq!(
+                        (error.rank, error.message.as_str()),
+                        (item / 3, "the work panicked")
+                    );
+                }
+            },
+        );
     }
 }

@@ -5,16 +5,18 @@ use conv_gemm::{Conv, Element, Plan, Slab, Workspace};
 use super::call::{Account, Addend, Call, ItemSize, Tensors, Work, without_unwinding};
 use super::{Cluster, Error, Local};
 
-/// Above this many images for each rank, an uneven division costs less than cutting the images left over into slabs.
+/// Above this many images for each rank, an uneven division costs less than cutting the images left
+/// over into slabs.
 const MANY_IMAGES: usize = 16;
 
 /// A convolution planned on every rank of a [`Cluster`].
 ///
-/// A run divides the root's batch evenly, and cuts images where it does not divide. Ranks of the root's host work in place
-/// on tensors that lie in a [`SharedBuffer`](crate::SharedBuffer). All else travels, hidden behind the compute.
+/// A run divides the root's batch evenly, and cuts images where it does not divide. Ranks of the
+/// root's host work in place on tensors that lie in a [`SharedBuffer`](crate::SharedBuffer). All
+/// else travels, hidden behind the compute.
 ///
-/// Runs are *collective*, but only the root's slices are used: the other ranks pass empty ones. After an
-/// error the output's contents are unspecified.
+/// Runs are *collective*, but only the root's slices are used: the other ranks pass empty ones.
+/// After an error the output's contents are unspecified.
 #[derive(Debug)]
 pub struct ShardedPlan<'c, X: Element = f32, Y: Element = X> {
     cluster: &'c Cluster,
@@ -22,8 +24,8 @@ pub struct ShardedPlan<'c, X: Element = f32, Y: Element = X> {
 }
 
 impl Cluster {
-    /// Sends the root's layer to every rank, once, and plans it there for images of the root's spatial `size`.
-    /// The other ranks pass `None`. *Collective.*
+    /// Sends the root's layer to every rank, once, and plans it there for images of the root's
+    /// spatial `size`. The other ranks pass `None`. *Collective.*
     pub fn plan<X: Element, Y: Element>(
         &self,
         conv: Option<&Conv<X, Y>>,
@@ -41,24 +43,33 @@ impl Cluster {
                 Ok(conv.isa_among(shared_isas, own_isas).plan(&size)?)
             })
         });
-        Ok(ShardedPlan { cluster: self, plan: self.agree(plan)? })
+        Ok(ShardedPlan {
+            cluster: self,
+            plan: self.agree(plan)?,
+        })
     }
 }
 
 impl<X: Element, Y: Element> ShardedPlan<'_, X, Y> {
-    /// This rank's plan. It tells the shapes, and gives the same bits as a sharded run on images that already lie on
-    /// this rank; run it inside [`Cluster::install`].
+    /// This rank's plan. It tells the shapes, and gives the same bits as a sharded run on images
+    /// that already lie on this rank; run it inside [`Cluster::install`].
     pub fn local(&self) -> &Plan<X, Y> {
         &self.plan
     }
 
     /// Convolves the root's images into a new vector, which is empty on the other ranks.
     pub fn run(&self, images: &[X]) -> Result<Vec<Y>, Error> {
-        let batch = if self.cluster.is_root() { images.len() / self.plan.input_len() } else { 0 };
+        let batch = if self.cluster.is_root() {
+            images.len() / self.plan.input_len()
+        } else {
+            0
+        };
         let len = batch.saturating_mul(self.plan.output_len());
         let mut output = Vec::new();
         self.cluster.agree(
-            output.try_reserve_exact(len).map_err(|_| format!("too large for memory: an output of {len} elements")),
+            output
+                .try_reserve_exact(len)
+                .map_err(|_| format!("too large for memory: an output of {len} elements")),
         )?;
         output.resize(len, Y::zeroed());
         self.run_into(images, &mut output)?;
@@ -67,24 +78,45 @@ impl<X: Element, Y: Element> ShardedPlan<'_, X, Y> {
 
     /// Convolves the root's images into its `output`.
     pub fn run_into(&self, images: &[X], output: &mut [Y]) -> Result<(), Error> {
-        self.convolve(Tensors { input: images, addend: Addend::Nothing, output })
+        self.convolve(Tensors {
+            input: images,
+            addend: Addend::Nothing,
+            output,
+        })
     }
 
-    /// Adds `residual`, which has the output's shape, as [`Run::residual`](conv_gemm::Run::residual) does.
-    pub fn run_with_residual(&self, images: &[X], residual: &[Y], output: &mut [Y]) -> Result<(), Error> {
-        self.convolve(Tensors { input: images, addend: Addend::Residual(residual), output })
+    /// Adds `residual`, which has the output's shape, as
+    /// [`Run::residual`](conv_gemm::Run::residual) does.
+    pub fn run_with_residual(
+        &self,
+        images: &[X],
+        residual: &[Y],
+        output: &mut [Y],
+    ) -> Result<(), Error> {
+        self.convolve(Tensors {
+            input: images,
+            addend: Addend::Residual(residual),
+            output,
+        })
     }
 
     /// Takes `output` as its own residual: `y += conv(x)`.
     pub fn accumulate(&self, images: &[X], output: &mut [Y]) -> Result<(), Error> {
-        self.convolve(Tensors { input: images, addend: Addend::Output, output })
+        self.convolve(Tensors {
+            input: images,
+            addend: Addend::Output,
+            output,
+        })
     }
 
     /// The sharded plan of a [region](Plan::region), which every rank names. *Collective.*
     #[cfg(feature = "cli")]
     pub(crate) fn region(&self, outputs: &[std::ops::Range<usize>]) -> Result<Self, Error> {
         let region = self.cluster.agree(self.plan.region(outputs))?;
-        Ok(ShardedPlan { cluster: self.cluster, plan: region.plan().clone() })
+        Ok(ShardedPlan {
+            cluster: self.cluster,
+            plan: region.plan().clone(),
+        })
     }
 
     fn convolve(&self, tensors: Tensors<X, Y>) -> Result<(), Error> {
@@ -98,19 +130,45 @@ impl<X: Element, Y: Element> ShardedPlan<'_, X, Y> {
             return cluster.pipeline(plan, call);
         }
         let whole = call.items - left_over;
-        let held = if call.in_place[cluster.rank()] { whole } else { 0 };
+        let held = if call.in_place[cluster.rank()] {
+            whole
+        } else {
+            0
+        };
         let (first, last) = call.tensors.split_at(held, plan.item_lens());
-        cluster.pipeline(plan, Call { items: whole, tensors: first, in_place: call.in_place.clone(), ..call })?;
-        cluster.in_slabs(plan, Call { items: left_over, tensors: last, ..call })
+        cluster.pipeline(
+            plan,
+            Call {
+                items: whole,
+                tensors: first,
+                in_place: call.in_place.clone(),
+                ..call
+            },
+        )?;
+        cluster.in_slabs(
+            plan,
+            Call {
+                items: left_over,
+                tensors: last,
+                ..call
+            },
+        )
     }
 
     /// Every rank addresses the tensors, so nothing travels, not even a halo.
-    fn convolve_in_place(&self, Call { items, mut tensors, .. }: Call<X, Y>) -> Result<(), Error> {
+    fn convolve_in_place(
+        &self,
+        Call {
+            items, mut tensors, ..
+        }: Call<X, Y>,
+    ) -> Result<(), Error> {
         let ShardedPlan { cluster, plan } = self;
         let share = crate::share(plan, items, cluster.rank(), cluster.ranks());
         let workspace = &mut cluster.scratch.borrow_mut().workspace;
         let compute = |slab: Slab| {
-            let run = tensors.select(slab.images.clone(), plan.item_lens()).into_run();
+            let run = tensors
+                .select(slab.images.clone(), plan.item_lens())
+                .into_run();
             match slab == plan.whole_images(slab.images.clone()) {
                 true => plan.run_with(run, workspace),
                 false => plan.run_slab(slab.outputs[0].clone(), run, workspace),
@@ -126,7 +184,10 @@ impl<X: Element, Y: Element> Work<X, Y> for Plan<X, Y> {
     const ITEM: &str = "image";
 
     fn item_lens(&self) -> ItemSize {
-        ItemSize { input: self.input_len(), output: self.output_len() }
+        ItemSize {
+            input: self.input_len(),
+            output: self.output_len(),
+        }
     }
 
     fn weight_bytes(&self) -> usize {

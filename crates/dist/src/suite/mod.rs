@@ -32,7 +32,8 @@ pub struct Suite {
 impl Suite {
     /// Reads a file. The notation does not say whether its layers are transposed.
     pub fn read(path: &Path, transposed: bool) -> Result<Self> {
-        let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+        let bytes =
+            std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
         // A byte-order mark overrides the encoding, so this reads UTF-16 too.
         let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
         Self::parse(&text, transposed).with_context(|| path.display().to_string())
@@ -41,17 +42,27 @@ impl Suite {
     /// Reads the text of a file.
     pub fn parse(text: &str, transposed: bool) -> Result<Self> {
         let mut suite = Self::default();
-        for (line, number) in text.trim_start_matches('\u{feff}').replace("\r\n", "\n").split(['\n', '\r']).zip(1..) {
+        for (line, number) in text
+            .trim_start_matches('\u{feff}')
+            .replace("\r\n", "\n")
+            .split(['\n', '\r'])
+            .zip(1..)
+        {
             let descriptor = without_comment(line).trim();
             if descriptor.is_empty() {
                 continue;
             }
             match layer(descriptor, transposed).with_context(|| format!("line {number}"))? {
                 Some(layer) => suite.layers.push(layer),
-                None => suite.skipped.push(format!("skipping line {number}, whose leading pad is negative")),
+                None => suite.skipped.push(format!(
+                    "skipping line {number}, whose leading pad is negative"
+                )),
             }
         }
-        ensure!(suite.layers.len() + suite.skipped.len() > 0, "no layers; expected lines like {EXAMPLE}");
+        ensure!(
+            suite.layers.len() + suite.skipped.len() > 0,
+            "no layers; expected lines like {EXAMPLE}"
+        );
         Ok(suite)
     }
 }
@@ -75,7 +86,9 @@ fn layer(descriptor: &str, transposed: bool) -> Result<Option<Layer>> {
         excerpt(descriptor)
     );
     // No field has an `n`, so the first one starts the name.
-    let (sizes, label) = descriptor.split_once('n').unwrap_or((descriptor, descriptor));
+    let (sizes, label) = descriptor
+        .split_once('n')
+        .unwrap_or((descriptor, descriptor));
     let fields = Fields::parse(sizes, descriptor)?;
     let (name, count) = name_and_count(label)?;
 
@@ -92,18 +105,44 @@ fn layer(descriptor: &str, transposed: bool) -> Result<Option<Layer>> {
     let groups = fields.get("g").unwrap_or(1) as usize;
     let channels = fields.required("ic")? as usize;
     let filters = fields.required("oc")? as usize;
-    let axes = letters.chars().map(|letter| fields.axis(letter, transposed)).collect::<Result<Option<_>>>()?;
-    Ok(axes.map(|axes| Layer { name, count, problem: Problem { batch, channels, filters, groups, transposed, axes } }))
+    let axes = letters
+        .chars()
+        .map(|letter| fields.axis(letter, transposed))
+        .collect::<Result<Option<_>>>()?;
+    Ok(axes.map(|axes| Layer {
+        name,
+        count,
+        problem: Problem {
+            batch,
+            channels,
+            filters,
+            groups,
+            transposed,
+            axes,
+        },
+    }))
 }
 
 fn name_and_count(label: &str) -> Result<(String, usize)> {
     let name = match label.strip_prefix('"').map(|rest| rest.split_once('"')) {
         None if !label.contains(char::is_whitespace) => label.to_owned(),
-        Some(Some((name, after))) if after.is_empty() || after.starts_with('*') => [name, after].concat(),
-        _ => bail!("cannot read the name {}; expected n\"name\" or nname to end the line", excerpt(label)),
+        Some(Some((name, after))) if after.is_empty() || after.starts_with('*') => {
+            [name, after].concat()
+        }
+        _ => bail!(
+            "cannot read the name {}; expected n\"name\" or nname to end the line",
+            excerpt(label)
+        ),
     };
-    let Some((stem, count)) = name.rsplit_once('*') else { return Ok((name, 1)) };
-    Ok((stem.to_owned(), count.parse().with_context(|| format!("expected a count after the * of {}", excerpt(&name)))?))
+    let Some((stem, count)) = name.rsplit_once('*') else {
+        return Ok((name, 1));
+    };
+    Ok((
+        stem.to_owned(),
+        count
+            .parse()
+            .with_context(|| format!("expected a count after the * of {}", excerpt(&name)))?,
+    ))
 }
 
 /// The start of a text, quoted and escaped, as the file may not be a suite at all.
@@ -120,21 +159,32 @@ impl<'a> Fields<'a> {
         let mut fields = BTreeMap::new();
         let mut rest = sizes.trim_start_matches('_');
         while !rest.is_empty() {
-            let (key, tail) = rest.split_at(rest.find(|c: char| !c.is_ascii_lowercase()).unwrap_or(rest.len()));
+            let (key, tail) = rest.split_at(
+                rest.find(|c: char| !c.is_ascii_lowercase())
+                    .unwrap_or(rest.len()),
+            );
             let least = match key.as_bytes() {
                 [b'p', b'd' | b'h' | b'w'] => i32::MIN,
                 b"mb" | [b'd', b'd' | b'h' | b'w'] => 0,
                 b"g" | b"ic" | b"oc" | [b'i' | b'o' | b'k' | b's', b'd' | b'h' | b'w'] => 1,
                 _ => bail!(
-                    "unknown field at {}; expected g, mb, ic, oc, n, or one of i, o, k, s, d, p before d, h or w",
+                    "unknown field at {}; expected g, mb, ic, oc, n, or one of i, o, k, s, d, p \
+                     before d, h or w",
                     excerpt(&descriptor[sizes.len() - rest.len()..])
                 ),
             };
-            let (digits, tail) =
-                tail.split_at(tail.find(|c: char| !c.is_ascii_digit() && c != '-').unwrap_or(tail.len()));
+            let (digits, tail) = tail.split_at(
+                tail.find(|c: char| !c.is_ascii_digit() && c != '-')
+                    .unwrap_or(tail.len()),
+            );
             let value = digits.parse::<i32>().ok().filter(|&value| value >= least);
-            let value =
-                value.with_context(|| format!("{key} is {digits:?}; expected {} to {}", least.max(0), i32::MAX))?;
+            let value = value.with_context(|| {
+                format!(
+                    "{key} is {digits:?}; expected {} to {}",
+                    least.max(0),
+                    i32::MAX
+                )
+            })?;
             let earlier = fields.insert(key, i64::from(value));
             ensure!(
                 earlier.is_none_or(|earlier| earlier == i64::from(value)),
@@ -151,15 +201,17 @@ impl<'a> Fields<'a> {
     }
 
     fn required(&self, key: &str) -> Result<i64> {
-        self.get(key).with_context(|| format!("{key} is missing; expected a layer like {EXAMPLE}"))
+        self.get(key)
+            .with_context(|| format!("{key} is missing; expected a layer like {EXAMPLE}"))
     }
 
     /// Spelling out a default does not bring an axis into being.
     fn has_axis(&self, letter: char) -> bool {
         let defaults = [('i', 0), ('o', 0), ('k', 0), ('s', 1), ('d', 0), ('p', 0)];
-        defaults
-            .iter()
-            .any(|(field, default)| self.get(&format!("{field}{letter}")).is_some_and(|value| value != *default))
+        defaults.iter().any(|(field, default)| {
+            self.get(&format!("{field}{letter}"))
+                .is_some_and(|value| value != *default)
+        })
     }
 
     fn axis(&self, letter: char, transposed: bool) -> Result<Option<Axis>> {
@@ -181,12 +233,17 @@ impl<'a> Fields<'a> {
                 };
                 ensure!(
                     output > 0,
-                    "a filter that reaches over {reach} with p{letter}{pad} leaves no output of i{letter}{input}"
+                    "a filter that reaches over {reach} with p{letter}{pad} leaves no output of \
+                     i{letter}{input}"
                 );
                 (output, Some(pad))
             }
         };
-        let (coarse, fine) = if transposed { (input, output) } else { (output, input) };
+        let (coarse, fine) = if transposed {
+            (input, output)
+        } else {
+            (output, input)
+        };
         let both_pads = (coarse - 1) * stride - fine + reach;
         let leading = pad.unwrap_or(both_pads / 2);
         let trailing = both_pads - leading;

@@ -1,4 +1,5 @@
-//! The sizes of a benchmark problem. They are worked out here, apart from the library, which is held to them.
+//! The sizes of a benchmark problem. They are worked out here, apart from the library, which is
+//! held to them.
 
 use conv_gemm::{Conv, Element};
 
@@ -51,22 +52,38 @@ impl Problem {
     /// The spatial size of an output image; 0 along an axis that leaves no output.
     pub fn output_size(&self) -> Vec<usize> {
         self.per_axis(|axis| {
-            let reach = axis.kernel.saturating_sub(1).saturating_mul(axis.dilation).saturating_add(1);
+            let reach = axis
+                .kernel
+                .saturating_sub(1)
+                .saturating_mul(axis.dilation)
+                .saturating_add(1);
             let pads = axis.pads[0].saturating_add(axis.pads[1]);
             if self.transposed {
                 let last = axis.input.saturating_sub(1).saturating_mul(axis.stride);
-                last.saturating_add(reach).saturating_add(axis.output_padding).saturating_sub(pads)
+                last.saturating_add(reach)
+                    .saturating_add(axis.output_padding)
+                    .saturating_sub(pads)
             } else {
-                axis.input.saturating_add(pads).checked_sub(reach).map_or(0, |room| room / axis.stride + 1)
+                axis.input
+                    .saturating_add(pads)
+                    .checked_sub(reach)
+                    .map_or(0, |room| room / axis.stride + 1)
             }
         })
     }
 
     /// K x C/G x kernel, or C x K/G x kernel when transposed.
     pub fn weight_shape(&self) -> Vec<usize> {
-        let (outer, inner) =
-            if self.transposed { (self.channels, self.filters) } else { (self.filters, self.channels) };
-        [vec![outer, inner / self.groups], self.per_axis(|axis| axis.kernel)].concat()
+        let (outer, inner) = if self.transposed {
+            (self.channels, self.filters)
+        } else {
+            (self.filters, self.channels)
+        };
+        [
+            vec![outer, inner / self.groups],
+            self.per_axis(|axis| axis.kernel),
+        ]
+        .concat()
     }
 
     /// Elements of the whole input.
@@ -91,17 +108,33 @@ impl Problem {
 
     /// Two for each multiply-add of the plain algorithm.
     pub fn operations(&self) -> f64 {
-        let positions = if self.transposed { self.input_size() } else { self.output_size() };
+        let positions = if self.transposed {
+            self.input_size()
+        } else {
+            self.output_size()
+        };
         2.0 * self.batch as f64 * elements(&positions) as f64 * self.weight_len() as f64
     }
 
-    /// Gives a layer this problem's groups, strides, dilations and pads, and transposes it if need be.
+    /// Gives a layer this problem's groups, strides, dilations and pads, and transposes it if need
+    /// be.
     pub fn shape<X: Element, Y: Element>(&self, conv: Conv<X, Y>) -> Conv<X, Y> {
         let conv = conv
             .groups(self.groups)
             .stride(self.per_axis(|axis| axis.stride))
             .dilation(self.per_axis(|axis| axis.dilation))
-            .padding([self.per_axis(|axis| axis.pads[0]), self.per_axis(|axis| axis.pads[1])].concat());
-        if self.transposed { conv.transposed().output_padding(self.per_axis(|axis| axis.output_padding)) } else { conv }
+            .padding(
+                [
+                    self.per_axis(|axis| axis.pads[0]),
+                    self.per_axis(|axis| axis.pads[1]),
+                ]
+                .concat(),
+            );
+        if self.transposed {
+            conv.transposed()
+                .output_padding(self.per_axis(|axis| axis.output_padding))
+        } else {
+            conv
+        }
     }
 }

@@ -14,15 +14,32 @@ const OWN_LIST: &str = "system.posix_acl_access";
 
 /// A list under which the owner and one more user may read and write, and nobody else.
 fn list_for(user: u32) -> Vec<u8> {
-    let entries = [(0x01, 6, u32::MAX), (0x02, 6, user), (0x04, 0, u32::MAX), (0x10, 6, u32::MAX), (0x20, 0, u32::MAX)];
-    let words = entries.into_iter().flat_map(|(tag, rights, id): (u32, u32, u32)| [tag | rights << 16, id]);
-    std::iter::once(2).chain(words).flat_map(u32::to_le_bytes).collect()
+    let entries = [
+        (0x01, 6, u32::MAX),
+        (0x02, 6, user),
+        (0x04, 0, u32::MAX),
+        (0x10, 6, u32::MAX),
+        (0x20, 0, u32::MAX),
+    ];
+    let words = entries
+        .into_iter()
+        .flat_map(|(tag, rights, id): (u32, u32, u32)| [tag | rights << 16, id]);
+    std::iter::once(2)
+        .chain(words)
+        .flat_map(u32::to_le_bytes)
+        .collect()
 }
 
 /// Tells whether the file system has such attributes.
 fn set(path: &Path, name: &str, value: &[u8]) -> bool {
     let outcome = setxattr(path, name, value, XattrFlags::empty());
-    outcome.inspect_err(|error| notice(&format!("{name} is not tested, since it cannot be set: {error}"))).is_ok()
+    outcome
+        .inspect_err(|error| {
+            notice(&format!(
+                "{name} is not tested, since it cannot be set: {error}"
+            ))
+        })
+        .is_ok()
 }
 
 fn get(path: &Path, name: &str) -> Option<Vec<u8>> {
@@ -40,7 +57,10 @@ fn with_earlier_output(mode: u32) -> Folder {
 
 #[test]
 fn a_replaced_output_keeps_its_access_list_and_attributes() {
-    for (name, value) in [(OWN_LIST, list_for(4321)), ("user.origin", b"a camera".to_vec())] {
+    for (name, value) in [
+        (OWN_LIST, list_for(4321)),
+        ("user.origin", b"a camera".to_vec()),
+    ] {
         let folder = with_earlier_output(0o600);
         if set(&folder.path("y.npy"), name, &value) {
             assert_eq!(result::<f32>(&folder, ""), [21., 32., 43.]);
@@ -52,10 +72,17 @@ fn a_replaced_output_keeps_its_access_list_and_attributes() {
 #[test]
 fn a_replaced_output_gains_no_list_from_its_folder() {
     let folder = with_earlier_output(0o640);
-    if set(&folder.path(""), "system.posix_acl_default", &list_for(4321)) {
+    if set(
+        &folder.path(""),
+        "system.posix_acl_default",
+        &list_for(4321),
+    ) {
         assert_eq!(result::<f32>(&folder, ""), [21., 32., 43.]);
         assert_eq!(get(&folder.path("y.npy"), OWN_LIST), None);
-        assert_eq!(folder.path("y.npy").metadata().unwrap().mode() & 0o777, 0o640);
+        assert_eq!(
+            folder.path("y.npy").metadata().unwrap().mode() & 0o777,
+            0o640
+        );
     }
 }
 
@@ -79,11 +106,22 @@ fn another_user_who_replaces_an_output_changes_nobodys_access() {
         folder
     };
     let run_as = |folder: &Folder, user: u32, groups: [u32; 2], command: &str| {
-        let identity = format!("--reuid={user} --regid={} --groups={}", groups[0], groups[1]);
-        folder.command("setpriv", &identity).args(["sh", "-c", command]).output().unwrap()
+        let identity = format!(
+            "--reuid={user} --regid={} --groups={}",
+            groups[0], groups[1]
+        );
+        folder
+            .command("setpriv", &identity)
+            .args(["sh", "-c", command])
+            .output()
+            .unwrap()
     };
     let replace = format!("./conv-run {FILES}");
-    let may_write = |folder: &Folder, user, group| run_as(folder, user, [group; 2], ": >> y.npy").status.success();
+    let may_write = |folder: &Folder, user, group| {
+        run_as(folder, user, [group; 2], ": >> y.npy")
+            .status
+            .success()
+    };
 
     let of_team = shared_folder(0o660);
     succeeded(run_as(&of_team, WRITER, [WRITERS_GROUP, TEAM], &replace));
@@ -94,6 +132,8 @@ fn another_user_who_replaces_an_output_changes_nobodys_access() {
     if set(&listed.path("y.npy"), OWN_LIST, &list_for(WRITER)) {
         succeeded(run_as(&listed, WRITER, [WRITERS_GROUP; 2], &replace));
         assert!(may_write(&listed, OWNER, TEAM) && may_write(&listed, WRITER, WRITERS_GROUP));
-        assert!(!may_write(&listed, STRANGER, TEAM) && !may_write(&listed, STRANGER, WRITERS_GROUP));
+        assert!(
+            !may_write(&listed, STRANGER, TEAM) && !may_write(&listed, STRANGER, WRITERS_GROUP)
+        );
     }
 }

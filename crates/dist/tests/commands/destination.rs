@@ -11,7 +11,11 @@ fn an_output_that_cannot_be_written_is_refused() {
     let folder = line(f32::from, f32::from);
     symlink("cycle", folder.path("cycle")).unwrap();
     for (path, status) in [("absent/y.npy", 1), ("cycle", 1), (".", 2), ("absent/", 2)] {
-        let output = folder.command(RUN, "--input x.npy --weight w.npy --output").arg(path).output().unwrap();
+        let output = folder
+            .command(RUN, "--input x.npy --weight w.npy --output")
+            .arg(path)
+            .output()
+            .unwrap();
         assert_refused(&output, status, &format!("--output {path}"));
     }
 }
@@ -23,7 +27,16 @@ fn a_replaced_output_keeps_its_permissions() {
         fs::write(folder.path("y.npy"), "earlier").unwrap();
         fs::set_permissions(folder.path("y.npy"), Permissions::from_mode(mode)).unwrap();
         assert_eq!(result::<f32>(&folder, ""), [21., 32., 43.]);
-        assert_eq!(folder.path("y.npy").metadata().unwrap().permissions().mode() & 0o777, mode);
+        assert_eq!(
+            folder
+                .path("y.npy")
+                .metadata()
+                .unwrap()
+                .permissions()
+                .mode()
+                & 0o777,
+            mode
+        );
     }
 }
 
@@ -40,7 +53,13 @@ fn a_read_only_output_is_left_alone() {
 fn the_longest_names_are_written_and_replaced() {
     let folder = line(f32::from, f32::from);
     for len in [248, 255, 255] {
-        succeeded(folder.command(RUN, "--input x.npy --weight w.npy --output").arg("y".repeat(len)).output().unwrap());
+        succeeded(
+            folder
+                .command(RUN, "--input x.npy --weight w.npy --output")
+                .arg("y".repeat(len))
+                .output()
+                .unwrap(),
+        );
         fs::copy(folder.path(&"y".repeat(len)), folder.path("y.npy")).unwrap();
         assert_eq!(folder.output::<f32>().1, [21., 32., 43.]);
     }
@@ -52,7 +71,15 @@ fn an_output_without_room_is_refused_before_the_work() {
     let folder = line(f32::from, f32::from);
     fs::write(folder.path("y.npy"), "earlier").unwrap();
     let script = format!("ulimit -f 100; exec \"$0\" {FILES} --pad 1000000");
-    assert_refused(&folder.command("sh", "-c").args([&script, RUN]).output().unwrap(), 1, "there is space for");
+    assert_refused(
+        &folder
+            .command("sh", "-c")
+            .args([&script, RUN])
+            .output()
+            .unwrap(),
+        1,
+        "there is space for",
+    );
     assert_eq!(fs::read(folder.path("y.npy")).unwrap(), b"earlier");
     assert_eq!(fs::read_dir(folder.path("")).unwrap().count(), 3);
 }
@@ -78,17 +105,34 @@ fn a_signal_during_the_write_leaves_the_folder_as_it_was() {
 
     let folder = line(f32::from, f32::from);
     let is_draft = |descriptor: fs::DirEntry| {
-        descriptor.path().metadata().is_ok_and(|file| file.is_file() && file.len() > 1 << 20)
-            && descriptor.path().read_link().is_ok_and(|path| path.starts_with(folder.path("").canonicalize().unwrap()))
+        descriptor
+            .path()
+            .metadata()
+            .is_ok_and(|file| file.is_file() && file.len() > 1 << 20)
+            && descriptor
+                .path()
+                .read_link()
+                .is_ok_and(|path| path.starts_with(folder.path("").canonicalize().unwrap()))
     };
     fs::write(folder.path("y.npy"), "earlier").unwrap();
     for signal in [Signal::INT, Signal::TERM, Signal::KILL] {
         // A shell starts background jobs with Ctrl-C ignored, and their children inherit that.
         let mut command = folder.command("env", "--default-signal=INT");
-        command.arg(RUN).args(FILES.split(' ')).args(["--pad", "20000000"]);
+        command
+            .arg(RUN)
+            .args(FILES.split(' '))
+            .args(["--pad", "20000000"]);
         let mut child = command.spawn().unwrap();
-        while !fs::read_dir(format!("/proc/{}/fd", child.id())).unwrap().flatten().any(is_draft) {
-            assert_eq!(child.try_wait().unwrap(), None, "it ended before its draft was seen");
+        while !fs::read_dir(format!("/proc/{}/fd", child.id()))
+            .unwrap()
+            .flatten()
+            .any(is_draft)
+        {
+            assert_eq!(
+                child.try_wait().unwrap(),
+                None,
+                "it ended before its draft was seen"
+            );
         }
         kill_process(Pid::from_child(&child), signal).unwrap();
         assert_eq!(child.wait().unwrap().signal(), Some(signal.as_raw()));

@@ -24,7 +24,12 @@ impl Folder {
 
     pub fn save<T: AutoSerialize + Copy>(&self, name: &str, shape: &[u64], values: &[T]) -> &Self {
         let file = BufWriter::new(File::create(self.path(name)).unwrap());
-        let mut writer = WriteOptions::new().default_dtype().shape(shape).writer(file).begin_nd().unwrap();
+        let mut writer = WriteOptions::new()
+            .default_dtype()
+            .shape(shape)
+            .writer(file)
+            .begin_nd()
+            .unwrap();
         writer.extend(values.iter().copied()).unwrap();
         writer.finish().unwrap();
         self
@@ -46,7 +51,9 @@ impl Folder {
 
     pub fn command(&self, program: &str, arguments: &str) -> Command {
         let mut command = Command::new(program);
-        command.args(arguments.split_whitespace()).current_dir(self.0.path());
+        command
+            .args(arguments.split_whitespace())
+            .current_dir(self.0.path());
         command
     }
 }
@@ -57,13 +64,22 @@ pub fn succeeded(output: Output) -> String {
 }
 
 pub fn json_rows(output: Output) -> Vec<serde_json::Value> {
-    succeeded(output).lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    succeeded(output)
+        .lines()
+        .map(|line| serde_json::from_str(line).unwrap())
+        .collect()
 }
 
 /// One error, with this status, that mentions the value at fault.
 pub fn assert_refused(output: &Output, status: i32, mention: &str) {
     let text = String::from_utf8_lossy(&output.stderr);
-    let errors: Vec<_> = text.lines().filter(|line| line.starts_with("error: ")).collect();
-    assert!(matches!(errors[..], [error] if error.contains(mention)), "expected one error about {mention}: {output:?}");
+    let errors: Vec<_> = text
+        .lines()
+        .filter(|line| line.starts_with("error: "))
+        .collect();
+    assert!(
+        matches!(errors[..], [error] if error.contains(mention)),
+        "expected one error about {mention}: {output:?}"
+    );
     assert_eq!(output.status.code(), Some(status), "{output:?}");
 }

@@ -16,12 +16,15 @@ const AS_RANK: &str = "CONV_TEST_AS_RANK";
 pub fn mpirun() -> Command {
     let mut command = Command::new(std::env::var_os("MPIRUN").unwrap_or("mpirun".into()));
     command.args(["--bind-to", "none"]);
-    // Other launchers ignore these, where they would refuse the flags. The first is Open MPI 4's, the second 5's.
+    // Other launchers ignore these, where they would refuse the flags. The first is Open MPI 4's,
+    // the second 5's.
     command
         .env("OMPI_MCA_rmaps_base_oversubscribe", "1")
         .env("PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe");
     if geteuid().is_root() {
-        command.env("OMPI_ALLOW_RUN_AS_ROOT", "1").env("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1");
+        command
+            .env("OMPI_ALLOW_RUN_AS_ROOT", "1")
+            .env("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1");
     }
     command
 }
@@ -32,8 +35,14 @@ pub fn finish(command: &mut Command) -> Output {
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
     let _turn = ONE_AT_A_TIME.lock();
     let files = [(); 2].map(|()| tempfile::tempfile().unwrap());
-    command.stdin(Stdio::null()).stdout(files[0].try_clone().unwrap()).stderr(files[1].try_clone().unwrap());
-    let (mut child, start) = (command.spawn().expect("MPI's launcher is not installed"), Instant::now());
+    command
+        .stdin(Stdio::null())
+        .stdout(files[0].try_clone().unwrap())
+        .stderr(files[1].try_clone().unwrap());
+    let (mut child, start) = (
+        command.spawn().expect("MPI's launcher is not installed"),
+        Instant::now(),
+    );
     while child.try_wait().unwrap().is_none() && start.elapsed() < LIMIT {
         std::thread::sleep(Duration::from_millis(10));
     }
@@ -44,10 +53,16 @@ pub fn finish(command: &mut Command) -> Output {
     let status = child.wait().unwrap();
     let [stdout, stderr] = files.map(|mut file| {
         let mut bytes = Vec::new();
-        file.rewind().and_then(|()| file.read_to_end(&mut bytes)).unwrap();
+        file.rewind()
+            .and_then(|()| file.read_to_end(&mut bytes))
+            .unwrap();
         bytes
     });
-    let output = Output { status, stdout, stderr };
+    let output = Output {
+        status,
+        stdout,
+        stderr,
+    };
     assert!(!hung, "{command:?} hangs: {output:?}");
     output
 }
@@ -59,7 +74,10 @@ pub fn is_rank() -> bool {
 /// What starts the calling test, whose full name is `test`, again on each rank.
 pub fn again(test: &str, ranks: usize) -> Command {
     let mut command = mpirun();
-    command.env(AS_RANK, "1").args(["-np", &ranks.to_string()]).arg(std::env::current_exe().unwrap());
+    command
+        .env(AS_RANK, "1")
+        .args(["-np", &ranks.to_string()])
+        .arg(std::env::current_exe().unwrap());
     command.args(["--exact", test, "--nocapture"]);
     command
 }
@@ -80,7 +98,9 @@ pub fn on_ranks(test: &str, sizes: &[usize], body: impl FnOnce(&SimpleCommunicat
     }
     for &ranks in sizes {
         let output = relaunch(test, ranks);
-        let passes = String::from_utf8_lossy(&output.stdout).matches(PASSED).count();
+        let passes = String::from_utf8_lossy(&output.stdout)
+            .matches(PASSED)
+            .count();
         assert!(
             output.status.success() && passes == ranks,
             "on {ranks} ranks: {}",

@@ -10,18 +10,29 @@ pub const SIDE: usize = 224;
 const MEAN: [f32; 3] = [0.485, 0.456, 0.406];
 const DEVIATION: [f32; 3] = [0.229, 0.224, 0.225];
 
-/// `SIDE x SIDE x 3` normalized values: the middle of the photo, once its shorter side has `scaled_side` pixels.
+/// `SIDE x SIDE x 3` normalized values: the middle of the photo, once its shorter side has
+/// `scaled_side` pixels.
 pub fn read(path: &Path, scaled_side: f64) -> Result<Vec<f32>> {
-    let mut decoder = ImageReader::open(path)?.with_guessed_format()?.into_decoder()?;
+    let mut decoder = ImageReader::open(path)?
+        .with_guessed_format()?
+        .into_decoder()?;
     let (width, height) = decoder.dimensions();
     // A damaged header must not take all memory.
-    Limits::default().reserve(decoder.total_bytes()).with_context(|| format!("it has {width}x{height} pixels"))?;
+    Limits::default()
+        .reserve(decoder.total_bytes())
+        .with_context(|| format!("it has {width}x{height} pixels"))?;
     let orientation = decoder.orientation()?;
     let mut photo = DynamicImage::from_decoder(decoder)?;
     photo.apply_orientation(orientation);
 
-    let normalize = |(index, &byte): (usize, &u8)| (f32::from(byte) / 255.0 - MEAN[index % 3]) / DEVIATION[index % 3];
-    Ok(fit(photo.into_rgb8(), scaled_side).iter().enumerate().map(normalize).collect())
+    let normalize = |(index, &byte): (usize, &u8)| {
+        (f32::from(byte) / 255.0 - MEAN[index % 3]) / DEVIATION[index % 3]
+    };
+    Ok(fit(photo.into_rgb8(), scaled_side)
+        .iter()
+        .enumerate()
+        .map(normalize)
+        .collect())
 }
 
 /// Crops before it scales, so that a long thin photo does not grow huge on the way.

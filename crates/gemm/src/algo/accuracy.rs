@@ -1,8 +1,9 @@
 //! Whether a transform keeps its error bound with a layer's weights.
 //!
-//! Rounding errors that are independent add up like a filter's Euclidean norm. But channels may resemble each other, as
-//! the frames of a video do. Then the weights of one tap act as their sum, and if they are alike too, every addition
-//! rounds the same way. The estimate takes the worst of the three. Its constants were measured, not proved.
+//! Rounding errors that are independent add up like a filter's Euclidean norm. But channels may
+//! resemble each other, as the frames of a video do. Then the weights of one tap act as their sum,
+//! and if they are alike too, every addition rounds the same way. The estimate takes the worst of
+//! the three. Its constants were measured, not proved.
 
 use conv_pack::cpu::Cpu;
 use conv_pack::{Result, zeros};
@@ -14,8 +15,9 @@ use crate::layer::check::Part;
 use crate::layer::filters::total;
 use crate::layer::originals::FilterChannel;
 
-/// What the transforms may add to the error, over `max|x| * sum|w|`. All errors here are those of f32. In f64 they are
-/// 2^-29 times as large, but the transformed weights and the twiddles are not rounded from a wider type.
+/// What the transforms may add to the error, over `max|x| * sum|w|`. All errors here are those of
+/// f32. In f64 they are 2^-29 times as large, but the transformed weights and the twiddles are not
+/// rounded from a wider type.
 pub const ALLOWED_ERROR: f64 = 5e-6;
 /// The largest error of the transforms of a tile with a gain of 1.
 const OF_TRANSFORMS: f64 = 2.6e-7;
@@ -24,7 +26,8 @@ const OF_SUMS: f64 = 4.5e-8;
 /// The largest error of a sum of equal terms, over their number.
 const OF_EQUAL_SUMS: f64 = 4e-8;
 
-/// How many times larger the transforms' errors are in f64, whose weights and twiddles come from no wider type.
+/// How many times larger the transforms' errors are in f64, whose weights and twiddles come from no
+/// wider type.
 const UNROUNDED: f64 = 1.5;
 
 /// The terms of a short sum.
@@ -41,7 +44,8 @@ pub enum Summing {
 /// The largest norms among a layer's filters, each over the sum of that filter's magnitudes.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Norms {
-    /// The Euclidean norm of the weights, or that of each tap's running sum over the channels if it is larger.
+    /// The Euclidean norm of the weights, or that of each tap's running sum over the channels if it
+    /// is larger.
     euclidean: f64,
     /// The Euclidean norm of the running sums, as far as the weights agree in sign.
     alike: f64,
@@ -74,8 +78,16 @@ impl Norms {
                 running.fill(0.0);
                 for first in (0..problem.channels).step_by(together) {
                     let weights = &mut copy[..together.min(problem.channels - first) * taps];
-                    filters.originals.copy_taps(FilterChannel { channel: first, ..filter }, weights);
-                    for (weights, sums) in weights.chunks_exact(taps).zip(sums.chunks_exact_mut(taps)) {
+                    filters.originals.copy_taps(
+                        FilterChannel {
+                            channel: first,
+                            ..filter
+                        },
+                        weights,
+                    );
+                    for (weights, sums) in
+                        weights.chunks_exact(taps).zip(sums.chunks_exact_mut(taps))
+                    {
                         for ((running, weight), sum) in running.iter_mut().zip(weights).zip(sums) {
                             *running += weight;
                             *sum = *running;
@@ -95,8 +107,10 @@ impl Norms {
                     // The squares may have vanished, so the worst is assumed.
                     norms.euclidean = norms.euclidean.max(1.0);
                 }
-                // With random signs, the norm of the running sums is on average the Euclidean norm again.
-                let summed = (2.0 * running_squares / (problem.channels + 1) as f64).sqrt() / magnitude;
+                // With random signs, the norm of the running sums is on average the Euclidean norm
+                // again.
+                let summed =
+                    (2.0 * running_squares / (problem.channels + 1) as f64).sqrt() / magnitude;
                 let agreement = total(&running, f64::abs) / magnitude;
                 // `max` passes over the NaN of a filter of zeros.
                 norms.euclidean = norms.euclidean.max(squares.sqrt() / magnitude).max(summed);
@@ -109,9 +123,14 @@ impl Norms {
 
     /// The error of a tile that multiplies errors by `gain`, and whose sums have so many terms.
     pub fn error(&self, cpu: Cpu, gain: f64, terms: usize, summing: Summing) -> f64 {
-        let terms = if summing == Summing::Whole { terms } else { terms.min(SHORT_SUM) + terms / SHORT_SUM } as f64;
+        let terms = if summing == Summing::Whole {
+            terms
+        } else {
+            terms.min(SHORT_SUM) + terms / SHORT_SUM
+        } as f64;
         let of_transforms = OF_TRANSFORMS * if cpu.has_doubles() { UNROUNDED } else { 1.0 };
-        let independent = self.euclidean * (of_transforms * of_transforms + OF_SUMS * OF_SUMS * terms).sqrt();
+        let independent =
+            self.euclidean * (of_transforms * of_transforms + OF_SUMS * OF_SUMS * terms).sqrt();
         gain * independent.max(self.alike * OF_EQUAL_SUMS * terms)
     }
 }
@@ -119,7 +138,14 @@ impl Norms {
 impl Summing {
     /// [`Pass::multiply`], with the products added up in this way.
     #[inline]
-    pub fn multiply(self, pass: Pass<'_>, strip: Strip<'_>, segments: &[Segment], sums: &mut [u8], pitch: usize) {
+    pub fn multiply(
+        self,
+        pass: Pass<'_>,
+        strip: Strip<'_>,
+        segments: &[Segment],
+        sums: &mut [u8],
+        pitch: usize,
+    ) {
         if self == Summing::Whole || segments.is_empty() {
             return pass.multiply(strip, segments, sums, pitch);
         }
@@ -143,14 +169,25 @@ impl Summing {
             let end = segment.depth + segment.words as usize;
             (first / SHORT_SUM..end.div_ceil(SHORT_SUM)).map(move |sum| {
                 let own = first.max(sum * SHORT_SUM)..end.min((sum + 1) * SHORT_SUM);
-                Segment::new(segment.input + (own.start - first) * word_bytes, own.start, own.len())
+                Segment::new(
+                    segment.input + (own.start - first) * word_bytes,
+                    own.start,
+                    own.len(),
+                )
             })
         };
         let mut parts = segments.iter().copied().flat_map(cut).peekable();
         let room = &mut [segments[0]; SHORT_SUM];
         while let Some(first) = parts.next() {
-            let rest = std::iter::from_fn(|| parts.next_if(|next| next.depth / SHORT_SUM == first.depth / SHORT_SUM));
-            pass.multiply(strip, Segment::joined(std::iter::once(first).chain(rest), room, word_bytes), sums, pitch);
+            let rest = std::iter::from_fn(|| {
+                parts.next_if(|next| next.depth / SHORT_SUM == first.depth / SHORT_SUM)
+            });
+            pass.multiply(
+                strip,
+                Segment::joined(std::iter::once(first).chain(rest), room, word_bytes),
+                sums,
+                pitch,
+            );
             pass.start = Start::Apart;
             pass.panels.ahead_depth = 0;
         }

@@ -20,14 +20,14 @@ pub trait Candidate: Display {
     /// The work of one core for a batch.
     fn counts(&self, problem: &Problem, batch: usize) -> Counts;
 
-    /// A lower bound on the work, if one is much quicker to count. The planner asks no more of a candidate that loses
-    /// by this alone.
+    /// A lower bound on the work, if one is much quicker to count. The planner asks no more of a
+    /// candidate that loses by this alone.
     fn least_counts(&self, _: &Problem, _batch: usize) -> Counts {
         Counts::default()
     }
 
-    /// The share of its time that the candidate must save to be taken, if its packing is not one of the few that serve
-    /// all sizes.
+    /// The share of its time that the candidate must save to be taken, if its packing is not one of
+    /// the few that serve all sizes.
     fn handicap(&self, _: &Problem) -> f64 {
         0.0
     }
@@ -52,14 +52,19 @@ pub trait Candidate: Display {
         matches!(self.algorithm(), Algorithm::Gemm | Algorithm::Direct)
     }
 
-    /// For whole numbers in f64: the sums provably round to the exact ones while the largest input times the largest weight
-    /// stays below this. It is 0 without such a proof.
+    /// For whole numbers in f64: the sums provably round to the exact ones while the largest input
+    /// times the largest weight stays below this. It is 0 without such a proof.
     fn exact_products(&self, problem: &Problem) -> f64 {
         let whole_numbers = (1_u64 << f64::MANTISSA_DIGITS) as f64;
-        if self.is_plain() { whole_numbers / (problem.taps() as f64 * problem.channels as f64) } else { 0.0 }
+        if self.is_plain() {
+            whole_numbers / (problem.taps() as f64 * problem.channels as f64)
+        } else {
+            0.0
+        }
     }
 
-    /// Why these weights rule the candidate out, if they do. This is asked last, since it has to read them.
+    /// Why these weights rule the candidate out, if they do. This is asked last, since it has to
+    /// read them.
     fn objection(&self, _: &Part<'_>) -> Result<Option<Refusal>> {
         Ok(None)
     }
@@ -75,7 +80,10 @@ pub enum Refusal {
     OtherVariant,
     #[error("strict allows only plain sums")]
     Strict,
-    #[error("it needs 2 or more taps a stride apart along some axis, which a filter of {0:?} at stride {1:?} lacks")]
+    #[error(
+        "it needs 2 or more taps a stride apart along some axis, which a filter of {0:?} at \
+         stride {1:?} lacks"
+    )]
     SingleTaps([usize; 3], [usize; 3]),
     #[error("the transformed weights would take {:.0} MiB, and do not fit the limit of {} MiB", .0 / 1048576.0, .1 >> 20)]
     WeightMemory(f64, usize),

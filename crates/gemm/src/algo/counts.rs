@@ -2,7 +2,8 @@
 
 macro_rules! counts {
     ($($(#[$doc:meta])* $name:ident,)*) => {
-        /// The kinds of work that algorithms do: how much a run does of each, or what one of each costs.
+        /// The kinds of work that algorithms do: how much a run does of each, or what one of each
+        /// costs.
         #[derive(Clone, Copy, Debug, Default, PartialEq)]
         pub struct Counts {
             $($(#[$doc])* pub $name: f64,)*
@@ -55,7 +56,8 @@ counts! {
     tile_runs,
     /// Loops over a line of the filter, for each vector of pixels.
     filter_lines,
-    /// Multiplications at the top and bottom of a filter, where a tile of several lines is not full.
+    /// Multiplications at the top and bottom of a filter, where a tile of several lines is not
+    /// full.
     edge_multiplies,
     /// Vectors that a sliding tile loads.
     sliding_loads,
@@ -103,11 +105,15 @@ impl Counts {
     /// The time that this work takes one core at these prices.
     pub fn cycles(self, prices: Counts) -> f64 {
         let cycles = self.zip(prices, |count, price| count * price);
-        let products = cycles.multiplies + cycles.short_multiplies + cycles.scaled_multiplies + cycles.byte_multiplies;
+        let products = cycles.multiplies
+            + cycles.short_multiplies
+            + cycles.scaled_multiplies
+            + cycles.byte_multiplies;
         let multiplying = products + cycles.idle_steps;
         let reading = cycles.cold_bytes + cycles.cached_bytes;
         // Weights are fetched while others are multiplied. The two overlap, but not perfectly.
-        cycles.total() - multiplying - reading + (multiplying * multiplying + reading * reading).sqrt()
+        cycles.total() - multiplying - reading
+            + (multiplying * multiplying + reading * reading).sqrt()
     }
 
     /// Multiplies every number by a factor.

@@ -28,7 +28,8 @@ use crate::layer::algorithm::Algorithm;
 use crate::layer::problem::Problem;
 use candidate::Candidate;
 
-/// The ways worth trying on a layer whose first part is this problem. Of two that cost the same, the earlier is taken.
+/// The ways worth trying on a layer whose first part is this problem. Of two that cost the same,
+/// the earlier is taken.
 pub fn candidates(problem: &Problem, wanted: Algorithm) -> Vec<Box<dyn Candidate>> {
     let mut all = Vec::new();
     if problem.is_ragged() {

@@ -25,13 +25,23 @@ pub fn prices(cpu: Cpu) -> Counts {
 }
 
 /// These prices are estimates, from the fact that an integer product is one instruction.
-const AVX_VNNI: Counts = Counts { short_multiplies: 0.6, scaled_multiplies: 0.62, byte_multiplies: 0.6, ..AVX2 };
+const AVX_VNNI: Counts = Counts {
+    short_multiplies: 0.6,
+    scaled_multiplies: 0.62,
+    byte_multiplies: 0.6,
+    ..AVX2
+};
 
 /// These prices are estimates for a core with two vector pipes.
-const NEON: Counts = Counts { multiplies: 0.55, short_multiplies: 1.1, byte_multiplies: 0.55, ..AVX2 };
+const NEON: Counts = Counts {
+    multiplies: 0.55,
+    short_multiplies: 1.1,
+    byte_multiplies: 0.55,
+    ..AVX2
+};
 
-/// Each price is a geometric mean of fits on two cores: seven parts Zen 3, and one part Emerald Rapids. The prices of
-/// scaled words are from Zen 3 alone.
+/// Each price is a geometric mean of fits on two cores: seven parts Zen 3, and one part Emerald
+/// Rapids. The prices of scaled words are from Zen 3 alone.
 const AVX2: Counts = Counts {
     multiplies: 0.6,
     short_multiplies: 0.72,
@@ -70,8 +80,8 @@ const AVX2: Counts = Counts {
     lane_vectors: 0.898,
 };
 
-/// The prices were fitted on two cores of Skylake. Work that waits for memory varies most between fits, and has a price
-/// from the upper end.
+/// The prices were fitted on two cores of Skylake. Work that waits for memory varies most between
+/// fits, and has a price from the upper end.
 const AVX512: Counts = Counts {
     multiplies: 0.6,
     short_multiplies: 1.0,
@@ -110,8 +120,9 @@ const AVX512: Counts = Counts {
     lane_vectors: 1.09,
 };
 
-/// Intel and AMD both have VNNI, so each price is the geometric mean of fits on Emerald Rapids and on Zen 5.
-/// The products of i16 are set by hand, near that of bytes: each is one instruction. Scaling is estimated from AVX2.
+/// Intel and AMD both have VNNI, so each price is the geometric mean of fits on Emerald Rapids and
+/// on Zen 5. The products of i16 are set by hand, near that of bytes: each is one instruction.
+/// Scaling is estimated from AVX2.
 const AVX512_VNNI: Counts = Counts {
     multiplies: 0.6,
     short_multiplies: 0.7,

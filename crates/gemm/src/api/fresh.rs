@@ -22,16 +22,19 @@ impl<X: Element, Y: Element> Plan<X, Y> {
     pub(super) fn run_new(&self, images: &[X], workspace: &mut Workspace) -> Result<Vec<Y>> {
         let len = checked_product("the output", &self.output_shape(self.batch(images)?))?;
         let mut output = Vec::new();
-        output
-            .try_reserve_exact(len)
-            .map_err(|_| Error::TooLarge(format!("cannot allocate memory for an output of {len} elements")))?;
+        output.try_reserve_exact(len).map_err(|_| {
+            Error::TooLarge(format!(
+                "cannot allocate memory for an output of {len} elements"
+            ))
+        })?;
         self.run_uninit(images, &mut output.spare_capacity_mut()[..len], workspace)?;
         // SAFETY: the run has written them.
         unsafe { output.set_len(len) };
         Ok(output)
     }
 
-    /// [`run_into`](Self::run_into) for memory that need not be zeroed first. It gives the output back, written in full.
+    /// [`run_into`](Self::run_into) for memory that need not be zeroed first. It gives the output
+    /// back, written in full.
     ///
     /// # Errors
     /// It fails where [`run_into`](Self::run_into) does.
@@ -42,7 +45,9 @@ impl<X: Element, Y: Element> Plan<X, Y> {
         workspace: &mut Workspace,
     ) -> Result<&'a mut [Y]> {
         // SAFETY: these are the same bytes, which need no value either.
-        let bytes = unsafe { std::slice::from_raw_parts_mut(output.as_mut_ptr().cast(), size_of_val(output)) };
+        let bytes = unsafe {
+            std::slice::from_raw_parts_mut(output.as_mut_ptr().cast(), size_of_val(output))
+        };
         let run = RunBytes {
             input: bytemuck::cast_slice(images),
             output: OutputBytes::Fresh(bytes),

@@ -14,10 +14,12 @@ use crate::layer::filters::Planning;
 use crate::layer::quantization::Quantization;
 use crate::layer::stage::Formats;
 
-/// A layer made ready for one image size. It is immutable, cheap to clone, and may run on many threads at once.
+/// A layer made ready for one image size. It is immutable, cheap to clone, and may run on many
+/// threads at once.
 ///
-/// A plan shares the packed weights with its [`Conv`](crate::Conv). A plan that reads the originals, as the guard of a
-/// transform may, shares those too. An image gives the same bits whatever the threads, the batch and its place in the batch.
+/// A plan shares the packed weights with its [`Conv`](crate::Conv). A plan that reads the
+/// originals, as the guard of a transform may, shares those too. An image gives the same bits
+/// whatever the threads, the batch and its place in the batch.
 #[derive(Clone, Debug)]
 pub struct Plan<X = f32, Y = X> {
     pub(super) ready: Arc<Ready>,
@@ -27,13 +29,26 @@ pub struct Plan<X = f32, Y = X> {
 
 impl<X: Element, Y: Element> Plan<X, Y> {
     /// Checks, chooses and packs. With a `name`, only that variant is chosen.
-    pub(super) fn new(layer: &Layer, planning: Planning<'_>, input_size: &[usize], name: Option<&str>) -> Result<Self> {
-        let (ready, numbers) = Ready::new(layer, planning, Formats::of::<X, Y>(), input_size, name)?;
-        Ok(Plan { ready: Arc::new(ready), numbers: Arc::new(numbers), types: PhantomData })
+    pub(super) fn new(
+        layer: &Layer,
+        planning: Planning<'_>,
+        input_size: &[usize],
+        name: Option<&str>,
+    ) -> Result<Self> {
+        let (ready, numbers) =
+            Ready::new(layer, planning, Formats::of::<X, Y>(), input_size, name)?;
+        Ok(Plan {
+            ready: Arc::new(ready),
+            numbers: Arc::new(numbers),
+            types: PhantomData,
+        })
     }
 
     pub(super) fn with_ready(&self, ready: Ready) -> Self {
-        Plan { ready: Arc::new(ready), ..self.clone() }
+        Plan {
+            ready: Arc::new(ready),
+            ..self.clone()
+        }
     }
 
     pub(super) fn batch(&self, images: &[X]) -> Result<usize> {
@@ -45,7 +60,12 @@ impl<X: Element, Y: Element> Plan<X, Y> {
     /// # Errors
     /// A length is wrong, or the workspace cannot grow. The output is then untouched. A run that is
     /// [cancelled](crate::Cancel) leaves it written in part.
-    pub fn run_into(&self, images: &[X], output: &mut [Y], workspace: &mut Workspace) -> Result<()> {
+    pub fn run_into(
+        &self,
+        images: &[X],
+        output: &mut [Y],
+        workspace: &mut Workspace,
+    ) -> Result<()> {
         self.run_with(Run::new(images, output), workspace)
     }
 
@@ -69,12 +89,16 @@ impl<X: Element, Y: Element> Plan<X, Y> {
 
     /// The shape of a batch of inputs, in the order of the layout.
     pub fn input_shape(&self, batch: usize) -> Vec<usize> {
-        self.ready.layout.shape(batch, self.ready.input.channels, &self.ready.input.size)
+        self.ready
+            .layout
+            .shape(batch, self.ready.input.channels, &self.ready.input.size)
     }
 
     /// The shape of a batch of outputs, in the order of the layout.
     pub fn output_shape(&self, batch: usize) -> Vec<usize> {
-        self.ready.layout.shape(batch, self.ready.output.channels, &self.ready.output.size)
+        self.ready
+            .layout
+            .shape(batch, self.ready.output.channels, &self.ready.output.size)
     }
 
     /// The order of the input, the output and the residual.
@@ -112,22 +136,23 @@ impl<X: Element, Y: Element> Plan<X, Y> {
         self.ready.schedule.weight_bytes()
     }
 
-    /// The most that a [`Workspace`] grows to for this plan, on all threads of the current rayon pool and for any batch.
+    /// The most that a [`Workspace`] grows to for this plan, on all threads of the current rayon
+    /// pool and for any batch.
     pub fn workspace_bytes(&self) -> usize {
         self.ready.schedule.workspace_bytes()
     }
 
-    /// The planner's estimate of the cycles that one image takes one core. It is rough, and tells whether waking threads
-    /// is worth it.
+    /// The planner's estimate of the cycles that one image takes one core. It is rough, and tells
+    /// whether waking threads is worth it.
     pub fn estimated_cycles(&self) -> f64 {
         self.ready.schedule.cycles()
     }
 
     /// How large whole numbers may be, for a layer in f64 to add up their products exactly.
     ///
-    /// While the largest input times the largest weight is below this, rounding a sum to the nearest whole number provably
-    /// gives the exact one. It is 0 where nothing is proved: in any other type, for Winograd, and for a filter that runs as
-    /// one pass for each axis.
+    /// While the largest input times the largest weight is below this, rounding a sum to the
+    /// nearest whole number provably gives the exact one. It is 0 where nothing is proved: in any
+    /// other type, for Winograd, and for a filter that runs as one pass for each axis.
     pub fn exact_products_below(&self) -> f64 {
         self.ready.exact_products
     }
@@ -140,12 +165,15 @@ impl<X: Element, Y: Element> Plan<X, Y> {
 }
 
 impl<X: Byte, Y: Element> Plan<X, Y> {
-    /// A copy of this plan for another scale and zero point of the input. Nothing is packed again, so this suits
-    /// dynamic quantization.
+    /// A copy of this plan for another scale and zero point of the input. Nothing is packed again,
+    /// so this suits dynamic quantization.
     ///
     /// # Errors
     /// The scale or zero point is not valid, or with them the sums could pass 32 bits.
     pub fn with_input_quantization(&self, input: Quantization) -> Result<Self> {
-        Ok(Plan { numbers: Arc::new(self.ready.numbers(input)?), ..self.clone() })
+        Ok(Plan {
+            numbers: Arc::new(self.ready.numbers(input)?),
+            ..self.clone()
+        })
     }
 }

@@ -27,7 +27,8 @@ pub struct Ready {
     pub layout: Layout,
     pub input: ImageShape,
     pub output: ImageShape,
-    /// The pixels of the input and of the output that lie before the region, if one is computed in place.
+    /// The pixels of the input and of the output that lie before the region, if one is computed in
+    /// place.
     skipped_input: usize,
     skipped_output: usize,
     pub isa: Isa,
@@ -65,12 +66,26 @@ impl Ready {
     ) -> Result<(Ready, Numbers)> {
         let checked = layer.check(planning, formats.input, input_size)?;
         let magnitudes = checked.magnitudes()?;
-        let epilogue = layer.stage.epilogue(formats, checked.output.channels, layer.input, &magnitudes)?;
+        let epilogue =
+            layer
+                .stage
+                .epilogue(formats, checked.output.channels, layer.input, &magnitudes)?;
         let choice = planner::choose(layer, &checked, name)?;
-        let runners = choice.parts.iter().map(|part| choice.candidate.prepare(part)).collect::<Result<_>>()?;
-        let parts =
-            if layer.transposed { choice.parts.iter().map(|part| part.problem).collect() } else { vec![checked.whole] };
-        let gaps = if layer.transposed { Gaps::of(&checked.whole) } else { None };
+        let runners = choice
+            .parts
+            .iter()
+            .map(|part| choice.candidate.prepare(part))
+            .collect::<Result<_>>()?;
+        let parts = if layer.transposed {
+            choice.parts.iter().map(|part| part.problem).collect()
+        } else {
+            vec![checked.whole]
+        };
+        let gaps = if layer.transposed {
+            Gaps::of(&checked.whole)
+        } else {
+            None
+        };
         let ready = Ready {
             formats,
             layout: layer.layout,
@@ -82,17 +97,37 @@ impl Ready {
             algorithm: choice.candidate.algorithm(),
             name: choice.name(),
             counts: choice.counts,
-            exact_products: if checked.whole.cpu.has_doubles() { choice.exact_products() } else { 0.0 },
-            schedule: Arc::new(Schedule::new(runners, parts, gaps, choice.cycles / layer.expected_batch as f64)),
+            exact_products: if checked.whole.cpu.has_doubles() {
+                choice.exact_products()
+            } else {
+                0.0
+            },
+            schedule: Arc::new(Schedule::new(
+                runners,
+                parts,
+                gaps,
+                choice.cycles / layer.expected_batch as f64,
+            )),
             stage: layer.stage.clone(),
             magnitudes,
         };
-        Ok((ready, Numbers { epilogue, input: layer.input.bytes(formats.input) }))
+        Ok((
+            ready,
+            Numbers {
+                epilogue,
+                input: layer.input.bytes(formats.input),
+            },
+        ))
     }
 
     pub fn numbers(&self, input: Quantization) -> Result<Numbers> {
-        let epilogue = self.stage.epilogue(self.formats, self.output.channels, input, &self.magnitudes)?;
-        Ok(Numbers { epilogue, input: input.bytes(self.formats.input) })
+        let epilogue =
+            self.stage
+                .epilogue(self.formats, self.output.channels, input, &self.magnitudes)?;
+        Ok(Numbers {
+            epilogue,
+            input: input.bytes(self.formats.input),
+        })
     }
 
     /// The step between two cheap cuts, along each spatial axis that the layer has.
@@ -106,7 +141,8 @@ impl Ready {
         let fits = |(range, size): (&Range<usize>, &usize)| !range.is_empty() && range.end <= *size;
         ensure!(
             outputs.len() == size.len() && outputs.iter().zip(size).all(fits),
-            "the region {outputs:?} needs one range for each axis, that is not empty and lies in the output of {size:?}"
+            "the region {outputs:?} needs one range for each axis, that is not empty and lies in \
+             the output of {size:?}"
         );
         Ok(())
     }
@@ -115,13 +151,23 @@ impl Ready {
     fn cropped(&self, outputs: &[Range<usize>], may_wrap: bool) -> Result<Cropped> {
         self.check_box(outputs)?;
         let unused = 3 - outputs.len();
-        let outputs = std::array::from_fn(|axis| axis.checked_sub(unused).map_or(0..1, |axis| outputs[axis].clone()));
+        let outputs = std::array::from_fn(|axis| {
+            axis.checked_sub(unused)
+                .map_or(0..1, |axis| outputs[axis].clone())
+        });
         let (schedule, inputs) = self.schedule.cropped(&outputs, may_wrap);
-        let ready = Ready { schedule: Arc::new(schedule), ..self.clone() };
-        Ok(Cropped { ready, inputs: inputs[unused..].to_vec() })
+        let ready = Ready {
+            schedule: Arc::new(schedule),
+            ..self.clone()
+        };
+        Ok(Cropped {
+            ready,
+            inputs: inputs[unused..].to_vec(),
+        })
     }
 
-    /// The plan for tensors that hold just a box of the output, and the box of the input that comes with it.
+    /// The plan for tensors that hold just a box of the output, and the box of the input that comes
+    /// with it.
     pub fn region(&self, outputs: &[Range<usize>]) -> Result<Cropped> {
         let Cropped { mut ready, inputs } = self.cropped(outputs, true)?;
         ready.input.size = inputs.iter().map(Range::len).collect();
@@ -145,13 +191,19 @@ impl Ready {
         let image = channels * self.input.pixels();
         ensure!(
             len.is_multiple_of(image),
-            "the input has {len} elements, not a whole number of images of {image} ({channels} channels of {size:?})"
+            "the input has {len} elements, not a whole number of images of {image} ({channels} \
+             channels of {size:?})"
         );
         Ok(len / image)
     }
 
     /// Runs on tensors whose elements have been cast to bytes.
-    pub fn run(&self, numbers: &Numbers, run: RunBytes<'_>, workspace: &mut Workspace) -> Result<()> {
+    pub fn run(
+        &self,
+        numbers: &Numbers,
+        run: RunBytes<'_>,
+        workspace: &mut Workspace,
+    ) -> Result<()> {
         let input_bytes = self.formats.input.bytes();
         let output_bytes = self.formats.output.bytes();
         let from = check_channels(run.input_channels, "input", &self.input)?;
@@ -173,24 +225,46 @@ impl Ready {
             Residual::Output => Residual::Output,
             Residual::Other(other) => {
                 let strides = like_output("residual", other.len(), self.output.channels)?;
-                Residual::Other((&other[strides.at(0, self.skipped_output, 0) * output_bytes..], strides))
+                Residual::Other((
+                    &other[strides.at(0, self.skipped_output, 0) * output_bytes..],
+                    strides,
+                ))
             }
         };
         if batch == 0 {
             return Ok(());
         }
-        let output = (run.output.from(strides.at(0, self.skipped_output, to.first) * output_bytes), strides);
+        let output = (
+            run.output
+                .from(strides.at(0, self.skipped_output, to.first) * output_bytes),
+            strides,
+        );
         let strides = Strides::dense(self.layout, from.total, self.input.pixels());
         let data = &run.input[strides.at(0, self.skipped_input, from.first) * input_bytes..];
-        let tensors = Tensors { batch, input: Input { data, strides, bytes: numbers.input }, output, residual };
+        let tensors = Tensors {
+            batch,
+            input: Input {
+                data,
+                strides,
+                bytes: numbers.input,
+            },
+            output,
+            residual,
+        };
         self.schedule.run(&numbers.epilogue, tensors, workspace)
     }
 }
 
 fn check_channels(channels: Option<Channels>, what: &str, shape: &ImageShape) -> Result<Channels> {
-    let Channels { first, total } = channels.unwrap_or(Channels { first: 0, total: shape.channels });
+    let Channels { first, total } = channels.unwrap_or(Channels {
+        first: 0,
+        total: shape.channels,
+    });
     let own = shape.channels;
-    ensure!(own <= total && first <= total - own, "{own} {what} channels from {first} on do not fit in {total}");
+    ensure!(
+        own <= total && first <= total - own,
+        "{own} {what} channels from {first} on do not fit in {total}"
+    );
     checked_product("an image", &[total, shape.pixels()])?;
     Ok(Channels { first, total })
 }

@@ -1,5 +1,6 @@
-//! `serde` for a [`Conv`]: its element types, its description and its weights, but no packing. Every later release reads what
-//! an earlier one wrote, so fields and variants keep their names, their order and their meaning.
+//! `serde` for a [`Conv`]: its element types, its description and its weights, but no packing.
+//! Every later release reads what an earlier one wrote, so fields and variants keep their names,
+//! their order and their meaning.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -13,7 +14,8 @@ use crate::layer::description::Layer;
 use crate::layer::precision::Precision;
 use crate::layer::weights::Weights;
 
-/// The output's type, and the options that version 1 of the format lacks. A layer that sets none is in that version.
+/// The output's type, and the options that version 1 of the format lacks. A layer that sets none is
+/// in that version.
 #[derive(Serialize, Deserialize)]
 enum Head {
     F32,
@@ -43,12 +45,23 @@ impl Head {
     fn new(output: Format, layer: &Layer) -> Head {
         let extras = [
             layer.reproducible.then_some(Extra::Reproducible),
-            (layer.padding_mode != PaddingMode::Zeros).then_some(Extra::PaddingMode(layer.padding_mode)),
+            (layer.padding_mode != PaddingMode::Zeros)
+                .then_some(Extra::PaddingMode(layer.padding_mode)),
             layer.stage.activation.map(Extra::Activation),
             layer.stage.residual_last.then_some(Extra::ResidualLast),
-            layer.stage.double_clamp.map(|clamp| Extra::DoubleClamp(clamp.map(f64::to_bits))),
-            layer.stage.double_parameter.map(|value| Extra::DoubleParameter(value.to_bits())),
-            layer.stage.slopes.as_ref().map(|slopes| Extra::Slopes(bytemuck::cast_slice(slopes).to_vec())),
+            layer
+                .stage
+                .double_clamp
+                .map(|clamp| Extra::DoubleClamp(clamp.map(f64::to_bits))),
+            layer
+                .stage
+                .double_parameter
+                .map(|value| Extra::DoubleParameter(value.to_bits())),
+            layer
+                .stage
+                .slopes
+                .as_ref()
+                .map(|slopes| Extra::Slopes(bytemuck::cast_slice(slopes).to_vec())),
             (layer.precision != Precision::Full).then_some(Extra::Precision(layer.precision)),
         ];
         match (output, extras.into_iter().flatten().collect::<Vec<_>>()) {
@@ -79,9 +92,15 @@ impl Head {
                         Extra::PaddingMode(mode) => layer.padding_mode = mode,
                         Extra::Activation(activation) => layer.stage.activation = Some(activation),
                         Extra::ResidualLast => layer.stage.residual_last = true,
-                        Extra::DoubleClamp(bits) => layer.stage.double_clamp = Some(bits.map(f64::from_bits)),
-                        Extra::DoubleParameter(bits) => layer.stage.double_parameter = Some(f64::from_bits(bits)),
-                        Extra::Slopes(bits) => layer.stage.slopes = Some(bytemuck::cast_slice(&bits).to_vec()),
+                        Extra::DoubleClamp(bits) => {
+                            layer.stage.double_clamp = Some(bits.map(f64::from_bits))
+                        }
+                        Extra::DoubleParameter(bits) => {
+                            layer.stage.double_parameter = Some(f64::from_bits(bits))
+                        }
+                        Extra::Slopes(bits) => {
+                            layer.stage.slopes = Some(bytemuck::cast_slice(&bits).to_vec())
+                        }
                         Extra::Precision(precision) => layer.precision = precision,
                     }
                 }
@@ -97,15 +116,19 @@ impl<X: Element, Y: Element> Serialize for Conv<X, Y> {
     }
 }
 
-/// Only the element types are checked here. [`Conv::plan`] checks the rest, as it does for any layer.
+/// Only the element types are checked here. [`Conv::plan`] checks the rest, as it does for any
+/// layer.
 impl<'de, X: Element, Y: Element> Deserialize<'de> for Conv<X, Y> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         use Format::{Bf16, F16, F32, F64, I8, I32, U8};
-        let ((input, head), mut layer): ((Format, Head), Layer) = Deserialize::deserialize(deserializer)?;
+        let ((input, head), mut layer): ((Format, Head), Layer) =
+            Deserialize::deserialize(deserializer)?;
         let formats = [input, head.apply(&mut layer)];
         let expected = [X::FORMAT, Y::FORMAT];
         if formats != expected {
-            return Err(de::Error::custom(format!("a layer of types {formats:?}, where {expected:?} is expected")));
+            return Err(de::Error::custom(format!(
+                "a layer of types {formats:?}, where {expected:?} is expected"
+            )));
         }
         // The builder makes no other combination, and the kernels rely on that.
         let possible = match (layer.weights.as_ref().map(Weights::format), formats) {
@@ -125,12 +148,15 @@ impl<'de, X: Element, Y: Element> Deserialize<'de> for Conv<X, Y> {
 }
 
 impl<X: Element, Y: Element> Conv<X, Y> {
-    /// Lowers the instruction set to the best that every receiver of the layer has or, if that changes no bit, to the
-    /// best that this one has.
+    /// Lowers the instruction set to the best that every receiver of the layer has or, if that
+    /// changes no bit, to the best that this one has.
     #[doc(hidden)]
     pub fn isa_among(self, shared: &[Isa], own: &[Isa]) -> Self {
         let offered = if self.layer.reproducible { own } else { shared };
-        let allowed = offered.iter().copied().filter(|&isa| self.layer.isa.is_none_or(|highest| isa <= highest));
+        let allowed = offered
+            .iter()
+            .copied()
+            .filter(|&isa| self.layer.isa.is_none_or(|highest| isa <= highest));
         match allowed.max() {
             Some(isa) => self.isa(isa),
             None => self,
@@ -154,8 +180,9 @@ impl Serialize for Weights {
 impl<'de> Deserialize<'de> for Weights {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         fn values<T: Element>(bytes: &[u8]) -> Option<Arc<Vec<T>>> {
-            let mut values =
-                zeros(bytes.len() / size_of::<T>()).ok().filter(|_| bytes.len().is_multiple_of(size_of::<T>()))?;
+            let mut values = zeros(bytes.len() / size_of::<T>())
+                .ok()
+                .filter(|_| bytes.len().is_multiple_of(size_of::<T>()))?;
             bytemuck::cast_slice_mut(&mut values).copy_from_slice(bytes);
             Some(Arc::new(values))
         }
@@ -167,7 +194,12 @@ impl<'de> Deserialize<'de> for Weights {
             Format::U8 => values(&bytes).map(Weights::Unsigned),
             _ => None,
         };
-        weights.ok_or_else(|| de::Error::custom(format!("cannot hold {} bytes as weights of {format:?}", bytes.len())))
+        weights.ok_or_else(|| {
+            de::Error::custom(format!(
+                "cannot hold {} bytes as weights of {format:?}",
+                bytes.len()
+            ))
+        })
     }
 }
 

@@ -7,15 +7,19 @@ use conv_pack::{Element, Result};
 use super::plan::Plan;
 use super::ready::Ready;
 
-/// Cutting a later axis scatters a slab over the tensors. It must save this share of the halos to be worth it.
+/// Cutting a later axis scatters a slab over the tensors. It must save this share of the halos to
+/// be worth it.
 const PRICE_OF_SCATTERING: f64 = 0.15;
 /// A box is halved only if the bytes for each of its outputs grow by less than this factor.
 const MOST_GROWTH: f64 = 1.5;
 
-/// Some images of a batch, and a box of their outputs with all the channels. [`Plan::region`] computes such a box.
+/// Some images of a batch, and a box of their outputs with all the channels. [`Plan::region`]
+/// computes such a box.
 ///
 /// ```
-/// let plan = conv_gemm::Conv::new(&[1.0_f32; 9], &[1, 1, 3, 3]).padding(1).plan(&[4000, 4000])?;
+/// let plan = conv_gemm::Conv::new(&[1.0_f32; 9], &[1, 1, 3, 3])
+///     .padding(1)
+///     .plan(&[4000, 4000])?;
 /// for slab in plan.slabs_within(&plan.whole_images(0..2), 1 << 20)? {
 ///     let region = plan.region(&slab.outputs)?;
 ///     let elements = slab.images.len() * (region.plan().input_len() + region.plan().output_len());
@@ -37,10 +41,12 @@ impl<X: Element, Y: Element> Plan<X, Y> {
         self.ready.whole_images(images)
     }
 
-    /// Cuts a slab into smaller ones, in C order, whose input and output together take at most `bytes`.
+    /// Cuts a slab into smaller ones, in C order, whose input and output together take at most
+    /// `bytes`.
     ///
-    /// Images are cut only if one is too large, and then at the [cheap places](Self::cut_steps). A slab takes more than `bytes`
-    /// where a smaller one would split a transform's tile, or would be mostly the input that its neighbours read too.
+    /// Images are cut only if one is too large, and then at the [cheap places](Self::cut_steps). A
+    /// slab takes more than `bytes` where a smaller one would split a transform's tile, or would be
+    /// mostly the input that its neighbours read too.
     ///
     /// # Errors
     /// The slab's box is no [region](Self::region).
@@ -48,13 +54,15 @@ impl<X: Element, Y: Element> Plan<X, Y> {
         self.ready.slabs_within(slab, bytes)
     }
 
-    /// The *bands* of an image: the stretches of its first spatial axis between two [cheap cuts](Self::cut_steps).
+    /// The *bands* of an image: the stretches of its first spatial axis between two [cheap
+    /// cuts](Self::cut_steps).
     pub fn bands(&self) -> usize {
         self.ready.bands()
     }
 
-    /// The slabs that make up some [bands](Self::bands), which are counted on through the batch. They are at most three: the
-    /// end of an image, whole images, and the start of another. Equal numbers of bands are equal shares of the work.
+    /// The slabs that make up some [bands](Self::bands), which are counted on through the batch.
+    /// They are at most three: the end of an image, whole images, and the start of another. Equal
+    /// numbers of bands are equal shares of the work.
     pub fn slabs_of_bands(&self, bands: Range<usize>) -> Vec<Slab> {
         self.ready.slabs_of_bands(bands)
     }
@@ -69,9 +77,15 @@ struct Load {
 
 impl Load {
     fn of(ready: &Ready) -> Load {
-        let input_bytes = ready.input.len().saturating_mul(ready.formats.input.bytes());
+        let input_bytes = ready
+            .input
+            .len()
+            .saturating_mul(ready.formats.input.bytes());
         let outputs = ready.output.len();
-        Load { bytes: input_bytes.saturating_add(outputs.saturating_mul(ready.formats.output.bytes())), outputs }
+        Load {
+            bytes: input_bytes.saturating_add(outputs.saturating_mul(ready.formats.output.bytes())),
+            outputs,
+        }
     }
 
     fn bytes_of_an_output(&self) -> f64 {
@@ -81,7 +95,10 @@ impl Load {
 
 impl Ready {
     fn whole_images(&self, images: Range<usize>) -> Slab {
-        Slab { images, outputs: self.output.size.iter().map(|&size| 0..size).collect() }
+        Slab {
+            images,
+            outputs: self.output.size.iter().map(|&size| 0..size).collect(),
+        }
     }
 
     fn bands(&self) -> usize {
@@ -96,7 +113,11 @@ impl Ready {
             let image = bands.start / of_an_image;
             let first = bands.start % of_an_image;
             let end = of_an_image.min(first + bands.len());
-            let images = if first == 0 { (bands.len() / of_an_image).max(1) } else { 1 };
+            let images = if first == 0 {
+                (bands.len() / of_an_image).max(1)
+            } else {
+                1
+            };
             let mut slab = self.whole_images(image..image + images);
             slab.outputs[0] = first * step..self.output.size[0].min(end * step);
             slabs.push(slab);
@@ -112,13 +133,17 @@ impl Ready {
         let mut slabs = Vec::new();
         for images in spans(&slab.images, images_together) {
             for outputs in &boxes {
-                slabs.push(Slab { images: images.clone(), outputs: outputs.clone() });
+                slabs.push(Slab {
+                    images: images.clone(),
+                    outputs: outputs.clone(),
+                });
             }
         }
         Ok(slabs)
     }
 
-    /// The extent of the boxes of an image. It is halved along one axis after another until it fits.
+    /// The extent of the boxes of an image. It is halved along one axis after another until it
+    /// fits.
     fn box_within(&self, bytes: usize) -> Result<Vec<usize>> {
         let steps = self.cut_steps();
         let mut extent = self.output.size.clone();
@@ -130,7 +155,8 @@ impl Ready {
                 let mut halved = extent.clone();
                 halved[axis] = extent[axis].div_ceil(steps[axis]).div_ceil(2) * steps[axis];
                 let halved_load = self.load_in_the_middle(&halved)?;
-                // Where the halo is most of a box, a smaller one saves little memory and reads the input many times over.
+                // Where the halo is most of a box, a smaller one saves little memory and reads the
+                // input many times over.
                 let growth = halved_load.bytes_of_an_output() / load.bytes_of_an_output();
                 let price = growth + PRICE_OF_SCATTERING * axis as f64;
                 if growth < MOST_GROWTH && price < least_price {
@@ -144,7 +170,8 @@ impl Ready {
         Ok(extent)
     }
 
-    /// The load of a box of this extent in the middle of the image, where it has a halo on every side.
+    /// The load of a box of this extent in the middle of the image, where it has a halo on every
+    /// side.
     fn load_in_the_middle(&self, extent: &[usize]) -> Result<Load> {
         let mut outputs = Vec::new();
         for (size, extent) in self.output.size.iter().zip(extent) {
@@ -161,7 +188,8 @@ fn boxes(outputs: &[Range<usize>], extent: &[usize]) -> Vec<Vec<Range<usize>>> {
     for (range, &longest) in outputs.iter().zip(extent) {
         let mut with_this_axis = Vec::new();
         for outer_axes in &boxes {
-            with_this_axis.extend(spans(range, longest).map(|span| [&outer_axes[..], &[span]].concat()));
+            with_this_axis
+                .extend(spans(range, longest).map(|span| [&outer_axes[..], &[span]].concat()));
         }
         boxes = with_this_axis;
     }
@@ -170,5 +198,8 @@ fn boxes(outputs: &[Range<usize>], extent: &[usize]) -> Vec<Vec<Range<usize>>> {
 
 /// Cuts a range into consecutive ranges of `longest`, of which the last may be shorter.
 fn spans(range: &Range<usize>, longest: usize) -> impl Iterator<Item = Range<usize>> {
-    range.clone().step_by(longest).map(move |first| first..range.end.min(first.saturating_add(longest)))
+    range
+        .clone()
+        .step_by(longest)
+        .map(move |first| first..range.end.min(first.saturating_add(longest)))
 }

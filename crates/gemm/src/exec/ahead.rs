@@ -9,7 +9,8 @@ use crate::layer::problem::Problem;
 /// Smaller images tend to lie in a cache, and fetching them ahead would only cost time.
 const UNCACHED_PIXELS: usize = 2_000_000;
 
-/// The lines that the next block reads anew, and the outputs of this one, if a large grey image is being filtered.
+/// The lines that the next block reads anew, and the outputs of this one, if a large grey image is
+/// being filtered.
 pub fn coming<'a>(
     problem: &Problem,
     tensor: &Tensor<'a>,
@@ -25,9 +26,18 @@ pub fn coming<'a>(
     if !is_grey || !is_dense || problem.input_pixels() < UNCACHED_PIXELS {
         return None;
     }
-    let [y, x] = if x + width < across.output { [y, x + width] } else { [y + height, 0] };
+    let [y, x] = if x + width < across.output {
+        [y, x + width]
+    } else {
+        [y + height, 0]
+    };
     // From an output to the line of its last tap, if the padding is the same on both sides.
-    let below = (stored.size[1] + (down.kernel - 1) * down.dilation).saturating_sub(down.output) / 2;
-    let input = stored.from(image, stored.line_start([z as isize, (y + below) as isize])? + x, group)?;
+    let below =
+        (stored.size[1] + (down.kernel - 1) * down.dilation).saturating_sub(down.output) / 2;
+    let input = stored.from(
+        image,
+        stored.line_start([z as isize, (y + below) as isize])? + x,
+        group,
+    )?;
     Some([Coming::new(input, stored.size[2]), output.area()?.coming()?])
 }

@@ -1,8 +1,8 @@
 //! Divides the output among threads.
 //!
-//! An [`Area`] cannot leave its thread, so this is the one place where threads come to share an output. They never
-//! write the same element: each task goes to one thread, neither the tasks of a [`Split`] nor the parts of a task overlap,
-//! and the problems of a layer lie in different phases.
+//! An [`Area`] cannot leave its thread, so this is the one place where threads come to share an
+//! output. They never write the same element: each task goes to one thread, neither the tasks of a
+//! [`Split`] nor the parts of a task overlap, and the problems of a layer lie in different phases.
 
 use std::ops::{Deref, Range};
 
@@ -91,7 +91,8 @@ fn chunk(range: &Range<usize>, index: usize, longest: usize) -> Range<usize> {
     edge(index)..edge(index + 1)
 }
 
-/// The most tiles, lines of each tile, and columns in the tasks that a shared block is divided into.
+/// The most tiles, lines of each tile, and columns in the tasks that a shared block is divided
+/// into.
 #[derive(Clone, Copy, Debug)]
 pub struct Grain {
     pub tiles: usize,
@@ -118,17 +119,42 @@ impl<'a> Deref for Task<'a> {
 pub type TaskWork<'a> = dyn Fn(&mut [u8], &mut dyn Iterator<Item = Task<'_>>) + Sync + 'a;
 
 impl<'a> Task<'a> {
-    fn new(whole: &'a Area<'a>, problem: &'a Problem, split: &'a Split, number: usize, cancel: &'a Cancel) -> Self {
+    fn new(
+        whole: &'a Area<'a>,
+        problem: &'a Problem,
+        split: &'a Split,
+        number: usize,
+        cancel: &'a Cancel,
+    ) -> Self {
         let (block, group, columns) = split.get(number);
-        let lines = 0..split.tiling.as_ref().map_or(0, |tiling| tiling.along()[1].side.outputs);
-        Task { whole, problem, scope: Scope { split, block, group, columns, lines, cancel } }
+        let lines = 0..split
+            .tiling
+            .as_ref()
+            .map_or(0, |tiling| tiling.along()[1].side.outputs);
+        Task {
+            whole,
+            problem,
+            scope: Scope {
+                split,
+                block,
+                group,
+                columns,
+                lines,
+                cancel,
+            },
+        }
     }
 
     #[inline]
     fn output_at(&self, images: Range<usize>, [z, y, x]: [Span; 3]) -> Output<'a> {
         let before = self.split.columns_before(self.group);
-        let is_inside = |span: Span, axis: usize| (span.at(span.count - 1) as usize) < self.problem.axes[axis].output;
-        assert!(is_inside(z, 0) && is_inside(y, 1) && is_inside(x, 2), "the split is for a larger problem");
+        let is_inside = |span: Span, axis: usize| {
+            (span.at(span.count - 1) as usize) < self.problem.axes[axis].output
+        };
+        assert!(
+            is_inside(z, 0) && is_inside(y, 1) && is_inside(x, 2),
+            "the split is for a larger problem"
+        );
         Output::new(
             self.whole,
             self.problem,
@@ -141,42 +167,67 @@ impl<'a> Task<'a> {
     #[inline]
     pub fn output(&self) -> Output<'a> {
         assert!(self.split.tiling.is_none(), "the task has tiles");
-        self.output_at(self.block.images.clone(), self.block.along.each_ref().map(span))
+        self.output_at(
+            self.block.images.clone(),
+            self.block.along.each_ref().map(span),
+        )
     }
 
-    /// Its tiles, at most `longest` at a time, each with the outputs of [its lines](Scope::lines_of).
+    /// Its tiles, at most `longest` at a time, each with the outputs of [its
+    /// lines](Scope::lines_of).
     #[inline]
     pub fn tiles(&self, longest: usize) -> impl Iterator<Item = (TileRun, Output<'a>)> + Clone {
         let with_output = |run: TileRun| {
             let whole = self.output_at(run.image..run.image + 1, run.outputs);
             (run, whole.along(1, self.lines_of(&run)))
         };
-        self.runs(longest).filter(|run| !self.lines_of(run).is_empty()).map(with_output)
+        self.runs(longest)
+            .filter(|run| !self.lines_of(run).is_empty())
+            .map(with_output)
     }
 
     /// Spreads its tiles over the team, as smaller tasks. Consecutive ones share their tiles.
     pub(super) fn divide(&self, grain: Grain, team: &mut Team<'_>, work: &TaskWork<'_>) {
-        let Task { whole, problem, scope } = self;
+        let Task {
+            whole,
+            problem,
+            scope,
+        } = self;
         let shared = SharedArea(whole);
         let column_parts = scope.columns.len().div_ceil(grain.columns);
         let line_parts = scope.lines.len().div_ceil(grain.lines);
         let tile_parts = scope.tile_numbers().len().div_ceil(grain.tiles);
-        team.spread(tile_parts * column_parts * line_parts, &|memory, numbers| {
-            let task = |number: usize| {
-                let scope = Scope {
-                    lines: chunk(&scope.lines, number % line_parts, grain.lines),
-                    columns: chunk(&scope.columns, number / line_parts % column_parts, grain.columns),
-                    ..scope.some_tiles(number / line_parts / column_parts, grain.tiles)
+        team.spread(
+            tile_parts * column_parts * line_parts,
+            &|memory, numbers| {
+                let task = |number: usize| {
+                    let scope = Scope {
+                        lines: chunk(&scope.lines, number % line_parts, grain.lines),
+                        columns: chunk(
+                            &scope.columns,
+                            number / line_parts % column_parts,
+                            grain.columns,
+                        ),
+                        ..scope.some_tiles(number / line_parts / column_parts, grain.tiles)
+                    };
+                    Task {
+                        whole: shared.get(),
+                        problem,
+                        scope,
+                    }
                 };
-                Task { whole: shared.get(), problem, scope }
-            };
-            work(memory, &mut numbers.map(task))
-        });
+                work(memory, &mut numbers.map(task))
+            },
+        );
     }
 }
 
 fn span(range: &Range<usize>) -> Span {
-    Span { first: range.start as isize, count: range.len(), step: 1 }
+    Span {
+        first: range.start as isize,
+        count: range.len(),
+        step: 1,
+    }
 }
 
 /// The work of one thread on tasks of the problem with this index, given its memory.
@@ -195,15 +246,22 @@ impl<'a> SharedArea<'a> {
 }
 
 #[allow(unsafe_code)]
-// SAFETY: threads reach the area only through their tasks, whose outputs are disjoint. It outlives them all.
+// SAFETY: threads reach the area only through their tasks, whose outputs are disjoint. It outlives
+// them all.
 unsafe impl Sync for SharedArea<'_> {}
 
 impl Disjoint {
     pub fn new(problems: Vec<Problem>) -> Disjoint {
-        // Two outputs differ if their remainders by the step do. So it is enough that no box of remainders comes twice.
+        // Two outputs differ if their remainders by the step do. So it is enough that no box of
+        // remainders comes twice.
         let remainders = |problem: &Problem| {
             problem.placement.map(|along| {
-                let remainder = |phase| along.of(Span::all(1), phase).first.rem_euclid(along.step as isize);
+                let remainder = |phase| {
+                    along
+                        .of(Span::all(1), phase)
+                        .first
+                        .rem_euclid(along.step as isize)
+                };
                 (0..along.phases).map(remainder).collect::<Vec<_>>()
             })
         };
@@ -214,9 +272,13 @@ impl Disjoint {
             runs.dedup();
             let mut all = runs.concat();
             all.sort_unstable();
-            let same_step =
-                problems.iter().all(|problem| problem.placement[axis].step == problems[0].placement[axis].step);
-            assert!(same_step && all.is_sorted_by(|a, b| a < b), "phases overlap");
+            let same_step = problems
+                .iter()
+                .all(|problem| problem.placement[axis].step == problems[0].placement[axis].step);
+            assert!(
+                same_step && all.is_sorted_by(|a, b| a < b),
+                "phases overlap"
+            );
         }
         boxes.sort_unstable();
         assert!(boxes.is_sorted_by(|a, b| a < b), "problems overlap");
@@ -242,19 +304,38 @@ impl Disjoint {
 }
 
 /// Spreads the tasks of a layer that is a single problem.
-pub(super) fn spread_one(problem: &Problem, whole: &Area<'_>, split: Split, team: &mut Team<'_>, work: &Work<'_>) {
+pub(super) fn spread_one(
+    problem: &Problem,
+    whole: &Area<'_>,
+    split: Split,
+    team: &mut Team<'_>,
+    work: &Work<'_>,
+) {
     assert!(problem.is_dense());
     spread(std::slice::from_ref(problem), whole, &[split], team, work);
 }
 
-fn spread(problems: &[Problem], whole: &Area<'_>, splits: &[Split], team: &mut Team<'_>, work: &Work<'_>) {
+fn spread(
+    problems: &[Problem],
+    whole: &Area<'_>,
+    splits: &[Split],
+    team: &mut Team<'_>,
+    work: &Work<'_>,
+) {
     let shared = SharedArea(whole);
     let count = problems.len();
     let longest = splits.iter().map(Split::len).max().unwrap_or(0);
     let cancel = team.cancel;
     team.spread(longest * count, &|memory, numbers| {
-        let task =
-            |index: usize, number: usize| Task::new(shared.get(), &problems[index], &splits[index], number, cancel);
+        let task = |index: usize, number: usize| {
+            Task::new(
+                shared.get(),
+                &problems[index],
+                &splits[index],
+                number,
+                cancel,
+            )
+        };
         if count == 1 {
             return work(0, memory, &mut numbers.map(|number| task(0, number)));
         }

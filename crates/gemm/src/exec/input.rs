@@ -27,14 +27,22 @@ impl<'a> Input<'a> {
             (Format::F32, _) => Conversion::F32,
             (Format::F16, _) => Conversion::F16,
             (Format::Bf16, _) => Conversion::Bf16,
-            (_, InputType::Float) if problem.cpu.has_doubles() => Conversion::BytesToF64(self.bytes),
+            (_, InputType::Float) if problem.cpu.has_doubles() => {
+                Conversion::BytesToF64(self.bytes)
+            }
             (_, InputType::Float) => Conversion::BytesToF32(self.bytes),
             (_, InputType::I16) => Conversion::BytesToI16(self.bytes),
             (_, InputType::U8) => Conversion::Bytes(self.bytes),
             (_, InputType::I8) => Conversion::Bytes(self.bytes.as_signed()),
         };
-        Tensor::on(problem.cpu, self.data, conversion, self.strides, problem.axes.map(|axis| axis.input))
-            .with_margins(problem.margins)
+        Tensor::on(
+            problem.cpu,
+            self.data,
+            conversion,
+            self.strides,
+            problem.axes.map(|axis| axis.input),
+        )
+        .with_margins(problem.margins)
     }
 }
 
@@ -64,7 +72,12 @@ pub struct Reader<'a> {
 
 impl<'a> Reader<'a> {
     pub fn new(tensor: Tensor<'a>, buffer: &'a mut [u8]) -> Reader<'a> {
-        Reader { tensor, buffer, scaler: None, held: None }
+        Reader {
+            tensor,
+            buffer,
+            scaler: None,
+            held: None,
+        }
     }
 
     /// Has the scaler make the copies, if there is one.
@@ -74,11 +87,13 @@ impl<'a> Reader<'a> {
 
     /// Whether the latest copy is packets, of which one holds an infinity.
     fn has_infinities(&self) -> bool {
-        self.scaler.as_ref().is_some_and(|scaler| scaler.met_infinity)
+        self.scaler
+            .as_ref()
+            .is_some_and(|scaler| scaler.met_infinity)
     }
 
-    /// Copies some words of the virtual matrix over a group's channels, for a block whose pixels are consecutive rows of it.
-    /// They come to lie `pitch` bytes apart.
+    /// Copies some words of the virtual matrix over a group's channels, for a block whose pixels
+    /// are consecutive rows of it. They come to lie `pitch` bytes apart.
     pub fn read_im2col(
         &mut self,
         problem: &Problem,
@@ -89,7 +104,10 @@ impl<'a> Reader<'a> {
         pitch: usize,
     ) -> Window<'_> {
         self.held = None;
-        let to = Rows { data: self.buffer, pitch };
+        let to = Rows {
+            data: self.buffer,
+            pitch,
+        };
         let operands = |bytes: usize| bytes / self.tensor.conversion.operand_bytes();
         let copied = if let Some(scaler) = &mut self.scaler {
             scaler.met_infinity = false;
@@ -97,14 +115,27 @@ impl<'a> Reader<'a> {
         } else {
             let [planes, lines, pixels] = problem.output_size();
             let [z, y, x] = &block.along;
-            let first =
-                offset([block.images.start, z.start, y.start, x.start], dense_steps([1, planes, lines, pixels], 1));
+            let first = offset(
+                [block.images.start, z.start, y.start, x.start],
+                dense_steps([1, planes, lines, pixels], 1),
+            );
             let rows = first..first + block.pixels();
-            let [start, end] = [words.start, words.end].map(|word| operands(word * problem.cpu.word_bytes));
-            self.tensor.copy_im2col(&problem.axes, channels, operands(tap_bytes), [rows, start..end], to)
+            let [start, end] =
+                [words.start, words.end].map(|word| operands(word * problem.cpu.word_bytes));
+            self.tensor.copy_im2col(
+                &problem.axes,
+                channels,
+                operands(tap_bytes),
+                [rows, start..end],
+                to,
+            )
         };
         copied.expect(COPY_FITS);
-        Window { data: self.buffer, steps: [0, 0, 0, pitch], has_infinities: self.has_infinities() }
+        Window {
+            data: self.buffer,
+            steps: [0, 0, 0, pitch],
+            has_infinities: self.has_infinities(),
+        }
     }
 
     /// The buffer, for another use.
@@ -113,9 +144,9 @@ impl<'a> Reader<'a> {
         self.buffer
     }
 
-    /// Some channels of the pixels in a box, which lies inside the images. With a `pitch` they are copied that many
-    /// bytes apart, unless the last call did that. Without one, the input must [lie as](Problem::lies_as) the kernel
-    /// wants it.
+    /// Some channels of the pixels in a box, which lies inside the images. With a `pitch` they are
+    /// copied that many bytes apart, unless the last call did that. Without one, the input must
+    /// [lie as](Problem::lies_as) the kernel wants it.
     #[inline]
     pub fn read(
         &mut self,
@@ -126,15 +157,26 @@ impl<'a> Reader<'a> {
     ) -> Window<'_> {
         let (tensor, [depth, height, width]) = (&self.tensor, spans.map(|span| span.count));
         if depth == 0 || height == 0 || width == 0 {
-            return Window { data: &[], steps: [0; 4], has_infinities: false };
+            return Window {
+                data: &[],
+                steps: [0; 4],
+                has_infinities: false,
+            };
         }
         let Some(pitch) = pitch else {
             let (bytes, [_, lines, pixels]) = (tensor.conversion.stored_bytes(), tensor.size);
             let [z, y, x] = spans.map(|span| span.first as usize);
             let dense = dense_steps(tensor.size, tensor.strides.pixel * bytes);
-            let [deep, down, across] = [0, 1, 2].map(|axis| dense[axis].wrapping_mul(spans[axis].step));
-            let data = tensor.from(images.start, (z * lines + y) * pixels + x, channels.start).expect(COPY_FITS);
-            return Window { data, steps: [tensor.strides.image * bytes, deep, down, across], has_infinities: false };
+            let [deep, down, across] =
+                [0, 1, 2].map(|axis| dense[axis].wrapping_mul(spans[axis].step));
+            let data = tensor
+                .from(images.start, (z * lines + y) * pixels + x, channels.start)
+                .expect(COPY_FITS);
+            return Window {
+                data,
+                steps: [tensor.strides.image * bytes, deep, down, across],
+                has_infinities: false,
+            };
         };
         let steps = dense_steps([images.len(), depth, height, width], pitch);
         let wanted = Some((images.clone(), spans, channels.clone()));
@@ -143,15 +185,24 @@ impl<'a> Reader<'a> {
                 scaler.met_infinity = false;
             }
             for (index, image) in images.enumerate() {
-                let rows = Rows { data: &mut self.buffer[index * steps[0]..], pitch };
+                let rows = Rows {
+                    data: &mut self.buffer[index * steps[0]..],
+                    pitch,
+                };
                 let copied = match &mut self.scaler {
-                    Some(scaler) => scaler.copy_window(tensor, image, spans, channels.clone(), rows),
+                    Some(scaler) => {
+                        scaler.copy_window(tensor, image, spans, channels.clone(), rows)
+                    }
                     None => tensor.copy_window(image, spans, channels.clone(), rows),
                 };
                 copied.expect(COPY_FITS);
             }
             self.held = wanted;
         }
-        Window { data: self.buffer, steps, has_infinities: self.has_infinities() }
+        Window {
+            data: self.buffer,
+            steps,
+            has_infinities: self.has_infinities(),
+        }
     }
 }

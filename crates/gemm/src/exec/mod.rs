@@ -1,4 +1,5 @@
-//! Tasks, threads and scratch. Each task gets the input, and a part of the output that is its alone.
+//! Tasks, threads and scratch. Each task gets the input, and a part of the output that is its
+//! alone.
 
 pub mod ahead;
 mod crew;

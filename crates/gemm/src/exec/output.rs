@@ -8,10 +8,11 @@ use crate::kernel::bounds::{dense_steps, offset};
 use crate::kernel::finish::{Area, Sums};
 use crate::layer::problem::Problem;
 
-/// A box of a problem's outputs and a range of its columns, which count on across the groups. It can only be narrowed.
+/// A box of a problem's outputs and a range of its columns, which count on across the groups. It
+/// can only be narrowed.
 ///
-/// It hides where they lie in the layer's output. For a transposed layer that is an [`Area`] for each phase, less what
-/// the padding cuts off.
+/// It hides where they lie in the layer's output. For a transposed layer that is an [`Area`] for
+/// each phase, less what the padding cuts off.
 #[derive(Clone, Copy)]
 pub struct Output<'a> {
     whole: &'a Area<'a>,
@@ -29,7 +30,13 @@ impl<'a> Output<'a> {
         places: [Span; 4],
         columns: Range<usize>,
     ) -> Output<'a> {
-        Output { whole, problem, places, first_column: columns.start, columns: columns.len() }
+        Output {
+            whole,
+            problem,
+            places,
+            first_column: columns.start,
+            columns: columns.len(),
+        }
     }
 
     #[inline]
@@ -45,7 +52,11 @@ impl<'a> Output<'a> {
     #[inline]
     pub fn columns(&self, columns: Range<usize>) -> Output<'a> {
         assert!(columns.end <= self.columns, "columns outside the task");
-        Output { first_column: self.first_column + columns.start, columns: columns.len(), ..*self }
+        Output {
+            first_column: self.first_column + columns.start,
+            columns: columns.len(),
+            ..*self
+        }
     }
 
     /// Some of its outputs along the depth, the height or the width.
@@ -54,21 +65,27 @@ impl<'a> Output<'a> {
         let mut narrowed = *self;
         let span = self.places[axis + 1];
         assert!(outputs.end <= span.count, "outputs outside the task");
-        narrowed.places[axis + 1] = Span { first: span.at(outputs.start), count: outputs.len(), ..span };
+        narrowed.places[axis + 1] = Span {
+            first: span.at(outputs.start),
+            count: outputs.len(),
+            ..span
+        };
         narrowed
     }
 
-    /// The outputs of as many columns from `column` on as are one box of pixels, with a range of channels.
+    /// The outputs of as many columns from `column` on as are one box of pixels, with a range of
+    /// channels.
     ///
-    /// Along an axis with a single output, as on a single pixel, the phases are evenly spaced pixels. Several of them
-    /// then make a box, if they lie in the columns in that order.
+    /// Along an axis with a single output, as on a single pixel, the phases are evenly spaced
+    /// pixels. Several of them then make a box, if they lie in the columns in that order.
     #[inline]
     fn stretch_from(&self, column: usize) -> Stretch {
         let problem = self.problem;
         let left = self.first_column + self.columns - column;
         let [images, own @ ..] = self.places;
         let place = |phase: [usize; 3]| {
-            let [z, y, x] = [0, 1, 2].map(|axis| problem.placement[axis].of(own[axis], phase[axis]));
+            let [z, y, x] =
+                [0, 1, 2].map(|axis| problem.placement[axis].of(own[axis], phase[axis]));
             [images, z, y, x]
         };
         if problem.phases() == 1 {
@@ -88,8 +105,13 @@ impl<'a> Output<'a> {
         let steps = dense_steps(counts, phase_step);
         let phase = [0, 1, 2].map(|axis| within / steps[axis] % counts[axis]);
 
-        // The box grows from the innermost of the columns' axes outwards, for as long as it holds all of the last.
-        let channels = if problem.phases_last { 1 } else { left.min(filters - filter) };
+        // The box grows from the innermost of the columns' axes outwards, for as long as it holds
+        // all of the last.
+        let channels = if problem.phases_last {
+            1
+        } else {
+            left.min(filters - filter)
+        };
         let mut stretch = Stretch {
             places: place(phase),
             channels: channel..channel + channels,
@@ -116,27 +138,50 @@ impl<'a> Output<'a> {
     /// All of it as one area, if it is one.
     #[inline]
     pub fn area(&self) -> Option<Area<'a>> {
-        let Stretch { places, channels, .. } = self.stretch_from(self.first_column);
+        let Stretch {
+            places, channels, ..
+        } = self.stretch_from(self.first_column);
         let size = self.whole.extent();
-        let inside =
-            (1..4).all(|axis| places[axis].first >= 0 && places[axis].at(places[axis].count - 1) < size[axis] as isize);
+        let inside = (1..4).all(|axis| {
+            places[axis].first >= 0 && places[axis].at(places[axis].count - 1) < size[axis] as isize
+        });
         (inside && channels.len() == self.columns).then(|| self.whole.select(places, channels))
     }
 
-    /// Finishes all of it from a row of sums for each pixel, in row-major order and `pitch` words apart.
+    /// Finishes all of it from a row of sums for each pixel, in row-major order and `pitch` words
+    /// apart.
     pub fn finish_rows(&self, words: &[u8], pitch: usize) {
         self.finish(Sums::new(words, dense_steps(self.extent(), pitch)));
     }
 
-    /// Finishes all of it from sums whose columns lie side by side. A vector must be readable from each column.
+    /// Finishes all of it from sums whose columns lie side by side. A vector must be readable from
+    /// each column.
     pub fn finish(&self, sums: Sums<'_>) {
-        let channel_step = if self.problem.phases_last { self.problem.phases() } else { 1 };
+        let channel_step = if self.problem.phases_last {
+            self.problem.phases()
+        } else {
+            1
+        };
         let mut done = 0;
         while done < self.columns {
-            let Stretch { places, channels, columns, phase_steps } = self.stretch_from(self.first_column + done);
+            let Stretch {
+                places,
+                channels,
+                columns,
+                phase_steps,
+            } = self.stretch_from(self.first_column + done);
             let [z, y, x] = [0, 1, 2].map(|axis| phase_steps[axis].unwrap_or(sums.steps[axis + 1]));
             let words = &sums.words[done * self.problem.cpu.word_bytes..];
-            self.finish_inside(places, channels, Sums { words, steps: [sums.steps[0], z, y, x], channel_step, ..sums });
+            self.finish_inside(
+                places,
+                channels,
+                Sums {
+                    words,
+                    steps: [sums.steps[0], z, y, x],
+                    channel_step,
+                    ..sums
+                },
+            );
             done += columns;
         }
     }
@@ -152,8 +197,16 @@ impl<'a> Output<'a> {
     /// Finishes such columns from lines in which their sums take turns, as their outputs do.
     pub fn finish_woven(&self, sums: Sums<'_>) {
         assert!(self.is_woven());
-        let Stretch { mut places, channels, .. } = self.columns(0..1).stretch_from(self.first_column);
-        places[3] = Span { count: 2 * places[3].count, step: 1, ..places[3] };
+        let Stretch {
+            mut places,
+            channels,
+            ..
+        } = self.columns(0..1).stretch_from(self.first_column);
+        places[3] = Span {
+            count: 2 * places[3].count,
+            step: 1,
+            ..places[3]
+        };
         self.finish_inside(places, channels, sums);
     }
 
@@ -165,7 +218,9 @@ impl<'a> Output<'a> {
         let places = [0, 1, 2, 3].map(|axis| places[axis].clipped(size[axis]));
         if places.iter().all(|span| span.count > 0) {
             let words = &sums.words[offset(skipped, sums.steps) * self.problem.cpu.word_bytes..];
-            self.whole.select(places, channels).finish(Sums { words, ..sums });
+            self.whole
+                .select(places, channels)
+                .finish(Sums { words, ..sums });
         }
     }
 }

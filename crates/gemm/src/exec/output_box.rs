@@ -14,7 +14,12 @@ pub struct OutputBox {
 impl OutputBox {
     #[inline]
     pub fn extent(&self) -> [usize; 4] {
-        [self.images.len(), self.along[0].len(), self.along[1].len(), self.along[2].len()]
+        [
+            self.images.len(),
+            self.along[0].len(),
+            self.along[1].len(),
+            self.along[2].len(),
+        ]
     }
 
     pub fn pixels(&self) -> usize {
@@ -33,17 +38,28 @@ impl OutputBox {
     /// The part of the input under it, without the padding.
     #[inline]
     pub fn window(&self, axes: &[Axis; 3]) -> [Span; 3] {
-        [0, 1, 2].map(|axis| axes[axis].window(&self.along[axis]).clipped(axes[axis].input))
+        [0, 1, 2].map(|axis| {
+            axes[axis]
+                .window(&self.along[axis])
+                .clipped(axes[axis].input)
+        })
     }
 }
 
-/// The largest box within `size` that `fits`, or a single pixel. It shrinks the axis whose extent is largest against
-/// its weight. Axes of weight 0 go first, from the outermost.
-pub fn largest_box(size: [usize; 4], weights: [usize; 4], fits: impl Fn([usize; 4]) -> bool) -> [usize; 4] {
+/// The largest box within `size` that `fits`, or a single pixel. It shrinks the axis whose extent
+/// is largest against its weight. Axes of weight 0 go first, from the outermost.
+pub fn largest_box(
+    size: [usize; 4],
+    weights: [usize; 4],
+    fits: impl Fn([usize; 4]) -> bool,
+) -> [usize; 4] {
     let mut extent = size;
     while !fits(extent) {
         let excess = |axis: usize| extent[axis] as f64 / weights[axis] as f64;
-        let Some(axis) = (0..4).rev().filter(|&axis| extent[axis] > 1).max_by(|&a, &b| excess(a).total_cmp(&excess(b)))
+        let Some(axis) = (0..4)
+            .rev()
+            .filter(|&axis| extent[axis] > 1)
+            .max_by(|&a, &b| excess(a).total_cmp(&excess(b)))
         else {
             break;
         };
@@ -56,12 +72,21 @@ pub fn largest_box(size: [usize; 4], weights: [usize; 4], fits: impl Fn([usize; 
 pub fn parts(size: [usize; 3], extent: [usize; 3]) -> impl Iterator<Item = [Range<usize>; 3]> {
     let mut next = (!size.contains(&0)).then_some([0; 3]);
     std::iter::from_fn(move || {
-        let part = next
-            .map(|first| [0, 1, 2].map(|axis| first[axis]..first[axis] + extent[axis].min(size[axis] - first[axis])))?;
-        next = (0..3).rfind(|&axis| part[axis].end < size[axis]).map(|moved| {
+        let part = next.map(|first| {
             [0, 1, 2]
-                .map(|axis| if axis < moved { part[axis].start } else { usize::from(axis == moved) * part[axis].end })
-        });
+                .map(|axis| first[axis]..first[axis] + extent[axis].min(size[axis] - first[axis]))
+        })?;
+        next = (0..3)
+            .rfind(|&axis| part[axis].end < size[axis])
+            .map(|moved| {
+                [0, 1, 2].map(|axis| {
+                    if axis < moved {
+                        part[axis].start
+                    } else {
+                        usize::from(axis == moved) * part[axis].end
+                    }
+                })
+            });
         Some(part)
     })
 }

@@ -3,14 +3,15 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-/// Threads that the caller lends to the runs of a [`Workspace`](crate::Workspace::on), in place of rayon's.
+/// Threads that the caller lends to the runs of a [`Workspace`](crate::Workspace::on), in place of
+/// rayon's.
 ///
-/// The engine hands out the tasks itself, so a pool only has to get each thread started. Whatever it does, the output
-/// is the same.
+/// The engine hands out the tasks itself, so a pool only has to get each thread started. Whatever
+/// it does, the output is the same.
 ///
 /// ```
-/// use std::sync::Arc;
 /// use conv_gemm::{Conv, Pool, Workspace};
+/// use std::sync::Arc;
 ///
 /// struct Fresh;
 ///
@@ -20,23 +21,29 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 ///     }
 ///
 ///     fn run(&self, count: usize, work: &(dyn Fn(usize) + Sync)) {
-///         std::thread::scope(|scope| (0..count).for_each(|index| drop(scope.spawn(move || work(index)))));
+///         std::thread::scope(|scope| {
+///             (0..count).for_each(|index| drop(scope.spawn(move || work(index))))
+///         });
 ///     }
 /// }
 ///
 /// let double = Conv::new(&[2.0_f32], &[1, 1, 1]);
 /// let mut workspace = Workspace::on(Arc::new(Fresh));
-/// assert_eq!(double.run(&[3.0; 100_000], &[100_000], &mut workspace)?.0, [6.0; 100_000]);
+/// assert_eq!(
+///     double.run(&[3.0; 100_000], &[100_000], &mut workspace)?.0,
+///     [6.0; 100_000]
+/// );
 /// # Ok::<(), conv_gemm::Error>(())
 /// ```
 pub trait Pool: Send + Sync {
     /// The most threads that the next run may use.
     fn threads(&self) -> usize;
 
-    /// Calls `work` with each index below `count`, each on a thread of its own if it can, and waits for them all.
+    /// Calls `work` with each index below `count`, each on a thread of its own if it can, and waits
+    /// for them all.
     ///
-    /// `work` never panics and never waits for another index to start. An index gets the same part of each layer, so it is
-    /// fastest on the same thread each time.
+    /// `work` never panics and never waits for another index to start. An index gets the same part
+    /// of each layer, so it is fastest on the same thread each time.
     fn run(&self, count: usize, work: &(dyn Fn(usize) + Sync));
 }
 
@@ -71,9 +78,14 @@ impl Pool for Rayon {
             working.fetch_add(1, Relaxed);
             work(index);
             working.fetch_sub(1, Relaxed);
-            // Back in the pool it would fall asleep within microseconds, and be late for the next layer.
+            // Back in the pool it would fall asleep within microseconds, and be late for the next
+            // layer.
             for turn in (0..SPINS + YIELDS).take_while(|_| working.load(Relaxed) > 0) {
-                if turn < SPINS { std::hint::spin_loop() } else { std::thread::yield_now() }
+                if turn < SPINS {
+                    std::hint::spin_loop()
+                } else {
+                    std::thread::yield_now()
+                }
             }
         });
     }
@@ -84,5 +96,8 @@ fn fork(indices: Range<usize>, work: &(dyn Fn(usize) + Sync)) {
         return work(indices.start);
     }
     let middle = indices.start + indices.len() / 2;
-    rayon::join(|| fork(indices.start..middle, work), || fork(middle..indices.end, work));
+    rayon::join(
+        || fork(indices.start..middle, work),
+        || fork(middle..indices.end, work),
+    );
 }

@@ -12,7 +12,8 @@ use crate::kernel::scaled::{Packets, RowScaling};
 use crate::kernel::word::InputType;
 use crate::layer::problem::Problem;
 
-/// The pixels that are converted to rows of f32 at a time, one packet of each. Most stay in the first-level cache.
+/// The pixels that are converted to rows of f32 at a time, one packet of each. Most stay in the
+/// first-level cache.
 const STAGED_PIXELS: usize = 32;
 
 pub struct Scaler<'a> {
@@ -36,10 +37,18 @@ impl<'a> Scaler<'a> {
     ) -> Scaler<'a> {
         let reads_in_place = problem.lies_as(InputType::Float, problem.channels);
         let stage = scratch.take(STAGED_PIXELS * odd_lines(2 * packets.pairs()));
-        Scaler { cpu: problem.cpu, packets, factors, reads_in_place, stage, met_infinity: false }
+        Scaler {
+            cpu: problem.cpu,
+            packets,
+            factors,
+            reads_in_place,
+            stage,
+            met_infinity: false,
+        }
     }
 
-    /// As [`Tensor::copy_window`], for the channels of a group and a box that lies inside the image.
+    /// As [`Tensor::copy_window`], for the channels of a group and a box that lies inside the
+    /// image.
     pub fn copy_window(
         &mut self,
         tensor: &Tensor<'_>,
@@ -58,8 +67,16 @@ impl<'a> Scaler<'a> {
         };
         for z in 0..planes.count {
             for y in (0..lines.count).step_by(together) {
-                let plane = Span { first: planes.at(z), count: 1, ..planes };
-                let some = Span { first: lines.at(y), count: together.min(lines.count - y), ..lines };
+                let plane = Span {
+                    first: planes.at(z),
+                    count: 1,
+                    ..planes
+                };
+                let some = Span {
+                    first: lines.at(y),
+                    count: together.min(lines.count - y),
+                    ..lines
+                };
                 let to = &mut words[(z * lines.count + y) * pixels.count * to_step..];
                 self.copy_lines(tensor, image, [plane, some, pixels], &channels, to, to_step)?;
             }
@@ -81,7 +98,9 @@ impl<'a> Scaler<'a> {
         let packets = self.packets.holding(channels);
         if self.reads_in_place {
             let start = tensor.line_start([plane.first, lines.first]);
-            let from = start.and_then(|start| tensor.from(image, start + pixels.first as usize, channels.start));
+            let from = start.and_then(|start| {
+                tensor.from(image, start + pixels.first as usize, channels.start)
+            });
             let scaling = RowScaling {
                 packets,
                 factors: &self.factors[channels.clone()],
@@ -100,8 +119,15 @@ impl<'a> Scaler<'a> {
             for first in (0..rows).step_by(STAGED_PIXELS) {
                 let staged = STAGED_PIXELS.min(rows - first);
                 // Several lines are staged whole.
-                let some = Span { first: pixels.at(first), count: staged / lines.count, ..pixels };
-                let stage = Rows { data: bytemuck::cast_slice_mut(self.stage), pitch: from_step * size_of::<f32>() };
+                let some = Span {
+                    first: pixels.at(first),
+                    count: staged / lines.count,
+                    ..pixels
+                };
+                let stage = Rows {
+                    data: bytemuck::cast_slice_mut(self.stage),
+                    pitch: from_step * size_of::<f32>(),
+                };
                 tensor.copy_window(image, [plane, lines, some], own.clone(), stage)?;
                 let scaling = RowScaling {
                     packets: packets.holding(&own),
@@ -118,8 +144,8 @@ impl<'a> Scaler<'a> {
         Ok(())
     }
 
-    /// Copies some words of a block's rows of the virtual matrix, which are whole packets. Taps in the padding are left as
-    /// they are, since the kernel does not read them.
+    /// Copies some words of a block's rows of the virtual matrix, which are whole packets. Taps in
+    /// the padding are left as they are, since the kernel does not read them.
     pub fn copy_im2col(
         &mut self,
         tensor: &Tensor<'_>,
@@ -137,23 +163,42 @@ impl<'a> Scaler<'a> {
         for tap in words.start / tap_words..words.end.div_ceil(tap_words) {
             let own_words = words.start.max(tap * tap_words)..words.end.min((tap + 1) * tap_words);
             let packet_at = |word: usize| (word - tap * tap_words) / self.packets.words();
-            let own = self.packets.channels_of(packet_at(own_words.start)..packet_at(own_words.end));
+            let own = self
+                .packets
+                .channels_of(packet_at(own_words.start)..packet_at(own_words.end));
             let own = channels.start + own.start..channels.start + own.end;
             let spans = [0, 1, 2].map(|index| {
                 let axis = &axes[index];
                 let outputs = &block.along[index];
                 let first = axis.position(outputs.start, tap / tap_steps[index] % axis.kernel);
-                Span { first, count: outputs.len(), step: axis.stride }
+                Span {
+                    first,
+                    count: outputs.len(),
+                    step: axis.stride,
+                }
             });
-            let [planes, lines, pixels] = [0, 1, 2].map(|index| spans[index].inside(axes[index].input));
+            let [planes, lines, pixels] =
+                [0, 1, 2].map(|index| spans[index].inside(axes[index].input));
             if pixels.is_empty() {
                 continue;
             }
             for (index, image) in block.images.clone().enumerate() {
-                for (z, y) in planes.clone().flat_map(|z| lines.clone().map(move |y| (z, y))) {
-                    let one = |span: Span, at: usize| Span { first: span.at(at), count: 1, step: 1 };
-                    let line = [one(spans[0], z), one(spans[1], y), spans[2].clipped(axes[2].input)];
-                    let start = offset([index, z, y, pixels.start], row_steps) + own_words.start - words.start;
+                for (z, y) in planes
+                    .clone()
+                    .flat_map(|z| lines.clone().map(move |y| (z, y)))
+                {
+                    let one = |span: Span, at: usize| Span {
+                        first: span.at(at),
+                        count: 1,
+                        step: 1,
+                    };
+                    let line = [
+                        one(spans[0], z),
+                        one(spans[1], y),
+                        spans[2].clipped(axes[2].input),
+                    ];
+                    let start = offset([index, z, y, pixels.start], row_steps) + own_words.start
+                        - words.start;
                     self.copy_lines(tensor, image, line, &own, &mut to[start..], to_step)?;
                 }
             }

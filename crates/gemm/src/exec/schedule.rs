@@ -28,7 +28,8 @@ pub trait Runner: Debug + Send + Sync {
         [Side::PLAIN; 3]
     }
 
-    /// A runner for a [cropped](Problem::cropped) problem, which keeps these weights, tiles and order of sums.
+    /// A runner for a [cropped](Problem::cropped) problem, which keeps these weights, tiles and
+    /// order of sums.
     fn moved(&self, problem: &Problem) -> Box<dyn Runner>;
 
     /// The packed weights.
@@ -40,8 +41,14 @@ pub trait Runner: Debug + Send + Sync {
     /// The tasks of a batch.
     fn split(&self, batch: usize, threads: usize) -> Split;
 
-    /// Does some of those tasks, and writes each of their outputs once. It may leave a task that is cancelled.
-    fn run(&self, input: &Input<'_>, scratch: &mut Scratch<'_>, tasks: &mut dyn Iterator<Item = Task<'_>>);
+    /// Does some of those tasks, and writes each of their outputs once. It may leave a task that is
+    /// cancelled.
+    fn run(
+        &self,
+        input: &Input<'_>,
+        scratch: &mut Scratch<'_>,
+        tasks: &mut dyn Iterator<Item = Task<'_>>,
+    );
 
     /// Its way to let threads share a block, if it has one.
     fn staged(&self) -> Option<&dyn Staged> {
@@ -62,7 +69,14 @@ impl<'a> Tensors<'a> {
     fn into_area(self, problem: &Problem, epilogue: &'a Epilogue) -> Area<'a> {
         let [depth, height, width] = problem.placement.map(|along| along.size);
         let channels = problem.groups * problem.phase_filters();
-        Area::new(problem.cpu, epilogue, self.output, self.residual, [self.batch, depth, height, width], channels)
+        Area::new(
+            problem.cpu,
+            epilogue,
+            self.output,
+            self.residual,
+            [self.batch, depth, height, width],
+            channels,
+        )
     }
 }
 
@@ -81,10 +95,26 @@ pub struct Schedule {
 
 impl Schedule {
     /// It needs a runner or gaps.
-    pub fn new(runners: Vec<Box<dyn Runner>>, parts: Vec<Problem>, gaps: Option<Gaps>, cycles: f64) -> Schedule {
+    pub fn new(
+        runners: Vec<Box<dyn Runner>>,
+        parts: Vec<Problem>,
+        gaps: Option<Gaps>,
+        cycles: f64,
+    ) -> Schedule {
         let problems = Disjoint::new(runners.iter().map(|runner| *runner.problem()).collect());
-        let scratch_bytes = runners.iter().map(|runner| runner.scratch_bytes()).max().unwrap_or(0);
-        Schedule { runners, parts, problems, gaps, scratch_bytes, cycles }
+        let scratch_bytes = runners
+            .iter()
+            .map(|runner| runner.scratch_bytes())
+            .max()
+            .unwrap_or(0);
+        Schedule {
+            runners,
+            parts,
+            problems,
+            gaps,
+            scratch_bytes,
+            cycles,
+        }
     }
 
     fn tilings(&self) -> impl Iterator<Item = Tiling> {
@@ -99,7 +129,10 @@ impl Schedule {
         std::array::from_fn(|axis| {
             let step = |(tiling, part): (Tiling, &Problem)| {
                 let placement = part.placement[axis];
-                tiling.along()[axis].cut_step().saturating_mul(placement.step).min(placement.size)
+                tiling.along()[axis]
+                    .cut_step()
+                    .saturating_mul(placement.step)
+                    .min(placement.size)
             };
             self.tilings().zip(&self.parts).map(step).max().unwrap_or(1)
         })
@@ -107,13 +140,24 @@ impl Schedule {
 
     /// The schedule of a box of the outputs, and the box of the stored input that it reads.
     ///
-    /// Each runner keeps the whole tiles that meet the box, and all their inputs. Every tile is thus what it is in the
-    /// whole run, and so are its bits. The outputs that lie outside the box are dropped.
-    pub fn cropped(&self, outputs: &[Range<usize>; 3], may_wrap: bool) -> (Schedule, [Range<usize>; 3]) {
-        let whole = self.parts.first().or(self.gaps.as_ref().map(|gaps| &gaps.whole)).expect("the layer has outputs");
+    /// Each runner keeps the whole tiles that meet the box, and all their inputs. Every tile is
+    /// thus what it is in the whole run, and so are its bits. The outputs that lie outside the box
+    /// are dropped.
+    pub fn cropped(
+        &self,
+        outputs: &[Range<usize>; 3],
+        may_wrap: bool,
+    ) -> (Schedule, [Range<usize>; 3]) {
+        let whole = self
+            .parts
+            .first()
+            .or(self.gaps.as_ref().map(|gaps| &gaps.whole))
+            .expect("the layer has outputs");
         let kept = self.tilings().enumerate().filter_map(|(index, tiling)| {
             let own = |axis: usize| {
-                self.parts[index].own_outputs(axis, &outputs[axis]).map(|own| tiling.along()[axis].whole_tiles(own))
+                self.parts[index]
+                    .own_outputs(axis, &outputs[axis])
+                    .map(|own| tiling.along()[axis].whole_tiles(own))
             };
             Some((index, tiling, [own(0)?, own(1)?, own(2)?]))
         });
@@ -122,7 +166,10 @@ impl Schedule {
             if outputs[axis].len() == whole.placement[axis].size {
                 return InputCrop::whole(whole, axis);
             }
-            let read = hull(kept.iter().map(|(_, tiling, own)| tiling.along()[axis].read_by(&own[axis])));
+            let read = hull(
+                kept.iter()
+                    .map(|(_, tiling, own)| tiling.along()[axis].read_by(&own[axis])),
+            );
             InputCrop::new(whole, axis, read.unwrap_or(0..0), may_wrap)
         });
         let moved = kept.iter().map(|&(index, _, ref own)| {
@@ -130,9 +177,17 @@ impl Schedule {
             (self.runners[index].moved(&part.lowered()), part)
         });
         let (runners, parts) = moved.unzip();
-        let gaps = self.gaps.as_ref().and_then(|gaps| gaps.cropped(outputs, &inputs));
-        let share: f64 = (0..3).map(|axis| outputs[axis].len() as f64 / whole.placement[axis].size as f64).product();
-        (Schedule::new(runners, parts, gaps, share * self.cycles), inputs.map(|input| input.stored))
+        let gaps = self
+            .gaps
+            .as_ref()
+            .and_then(|gaps| gaps.cropped(outputs, &inputs));
+        let share: f64 = (0..3)
+            .map(|axis| outputs[axis].len() as f64 / whole.placement[axis].size as f64)
+            .product();
+        (
+            Schedule::new(runners, parts, gaps, share * self.cycles),
+            inputs.map(|input| input.stored),
+        )
     }
 
     pub fn cycles(&self) -> f64 {
@@ -140,14 +195,21 @@ impl Schedule {
     }
 
     pub fn weight_bytes(&self) -> usize {
-        self.runners.iter().map(|runner| runner.weight_bytes()).sum()
+        self.runners
+            .iter()
+            .map(|runner| runner.weight_bytes())
+            .sum()
     }
 
     /// The scratch of all threads of the current pool.
     pub fn workspace_bytes(&self) -> usize {
         let threads = rayon::current_num_threads();
         let may_share = threads > 1 && self.runners.iter().any(|runner| runner.staged().is_some());
-        threads.saturating_mul(if may_share { self.pooled_bytes() } else { self.scratch_bytes })
+        threads.saturating_mul(if may_share {
+            self.pooled_bytes()
+        } else {
+            self.scratch_bytes
+        })
     }
 
     /// The most memory for each thread, if they share blocks.
@@ -155,26 +217,50 @@ impl Schedule {
         self.scratch_bytes.max(POOLED_BYTES)
     }
 
-    pub fn run(&self, epilogue: &Epilogue, tensors: Tensors<'_>, workspace: &mut Workspace) -> Result<()> {
-        let any = self.runners.first().map(|runner| runner.problem()).or(self.gaps.as_ref().map(|gaps| &gaps.whole));
+    pub fn run(
+        &self,
+        epilogue: &Epilogue,
+        tensors: Tensors<'_>,
+        workspace: &mut Workspace,
+    ) -> Result<()> {
+        let any = self
+            .runners
+            .first()
+            .map(|runner| runner.problem())
+            .or(self.gaps.as_ref().map(|gaps| &gaps.whole));
         let Tensors { batch, input, .. } = tensors;
         let whole = tensors.into_area(any.expect("the layer has outputs"), epilogue);
-        let run = LayerRun { batch, input, whole, threads: workspace.threads_for(batch as f64 * self.cycles) };
+        let run = LayerRun {
+            batch,
+            input,
+            whole,
+            threads: workspace.threads_for(batch as f64 * self.cycles),
+        };
         let mut splits = std::mem::take(&mut workspace.splits);
         let outcome = self.run_parts(&run, &mut splits, workspace);
         workspace.splits = splits;
         outcome?;
         if let Some(gaps) = &self.gaps {
             let team = &mut workspace.team(run.threads, 0)?;
-            spread_one(&gaps.whole, &run.whole, gaps.split(batch), team, &|_, _, tasks| {
-                tasks.for_each(|task| gaps.fill(&task))
-            });
+            spread_one(
+                &gaps.whole,
+                &run.whole,
+                gaps.split(batch),
+                team,
+                &|_, _, tasks| tasks.for_each(|task| gaps.fill(&task)),
+            );
         }
         workspace.cancel().check()
     }
 
-    /// The runners whose blocks are shared go first, one by one. The others then divide the threads among them.
-    fn run_parts(&self, run: &LayerRun<'_>, splits: &mut Vec<Split>, workspace: &mut Workspace) -> Result<()> {
+    /// The runners whose blocks are shared go first, one by one. The others then divide the threads
+    /// among them.
+    fn run_parts(
+        &self,
+        run: &LayerRun<'_>,
+        splits: &mut Vec<Split>,
+        workspace: &mut Workspace,
+    ) -> Result<()> {
         splits.clear();
         for (index, runner) in self.runners.iter().enumerate() {
             let split = runner.split(run.batch, run.threads.div_ceil(self.runners.len()));
@@ -190,12 +276,16 @@ impl Schedule {
             return Ok(());
         }
         let mut team = workspace.team(run.threads, self.scratch_bytes)?;
-        let weights_read = splits.iter().zip(&self.runners).map(|(split, it)| split.blocks() * it.weight_bytes());
+        let weights_read = splits
+            .iter()
+            .zip(&self.runners)
+            .map(|(split, it)| split.blocks() * it.weight_bytes());
         team.note_weights_read(|| weights_read.sum());
         let input = &run.input;
-        self.problems.spread(&run.whole, splits, &mut team, &|index, memory, tasks| {
-            self.runners[index].run(input, &mut Scratch::new(memory), tasks)
-        });
+        self.problems
+            .spread(&run.whole, splits, &mut team, &|index, memory, tasks| {
+                self.runners[index].run(input, &mut Scratch::new(memory), tasks)
+            });
         Ok(())
     }
 
@@ -211,7 +301,10 @@ impl Schedule {
         let cycles = run.batch as f64 * self.cycles / runners as f64;
         let may_gain = cycles > LEAST_SHARED_CYCLES || workspace.always_shares;
         let staged = runner.staged().filter(|_| run.threads > 1 && may_gain)?;
-        let sharing = staged.sharing(run.batch, workspace.sharers(run.threads, self.pooled_bytes()))?;
+        let sharing = staged.sharing(
+            run.batch,
+            workspace.sharers(run.threads, self.pooled_bytes()),
+        )?;
         // With tasks of their own, all runners go at once, each on its part of the threads.
         let threads = run.threads.div_ceil(runners);
         let mut overheads = staged.overheads();
@@ -219,7 +312,8 @@ impl Schedule {
             // A full block is large enough to hide the reading of its weights.
             overheads.weight_rows = 0.0;
         }
-        let is_quicker = sharing.work(overheads, cycles) < tasks.longest_work(threads, overheads) / runners as f64;
+        let is_quicker = sharing.work(overheads, cycles)
+            < tasks.longest_work(threads, overheads) / runners as f64;
         (is_quicker || workspace.always_shares).then_some((staged, sharing))
     }
 
@@ -231,9 +325,17 @@ impl Schedule {
         run: &LayerRun<'_>,
         workspace: &mut Workspace,
     ) -> Result<()> {
-        let (mut team, memory) = workspace.team_with_block(run.threads, sharing.own_bytes, sharing.block_bytes)?;
-        for block in self.problems.tasks(index, &run.whole, &sharing.blocks, team.cancel) {
-            let mut stages = Stages { team: &mut team, block, threads: sharing.threads };
+        let (mut team, memory) =
+            workspace.team_with_block(run.threads, sharing.own_bytes, sharing.block_bytes)?;
+        for block in self
+            .problems
+            .tasks(index, &run.whole, &sharing.blocks, team.cancel)
+        {
+            let mut stages = Stages {
+                team: &mut team,
+                block,
+                threads: sharing.threads,
+            };
             staged.run_shared(&run.input, sharing, memory, &mut stages);
         }
         Ok(())
@@ -262,8 +364,12 @@ pub fn run_one(
     let whole = tensors.into_area(runner.problem(), epilogue);
     let mut team = workspace.team(threads, runner.scratch_bytes())?;
     team.note_weights_read(|| split.blocks() * runner.weight_bytes());
-    spread_one(runner.problem(), &whole, split, &mut team, &|_, memory, tasks| {
-        runner.run(&input, &mut Scratch::new(memory), tasks)
-    });
+    spread_one(
+        runner.problem(),
+        &whole,
+        split,
+        &mut team,
+        &|_, memory, tasks| runner.run(&input, &mut Scratch::new(memory), tasks),
+    );
     team.cancel.check()
 }

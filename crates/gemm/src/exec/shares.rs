@@ -1,4 +1,5 @@
-//! Deals numbered tasks out to threads. Each thread starts on a share of its own, and then takes over from the others.
+//! Deals numbered tasks out to threads. Each thread starts on a share of its own, and then takes
+//! over from the others.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -6,8 +7,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use crate::kernel::bounds::part;
 use crate::layer::cancel::Cancel;
 
-/// The consecutive tasks that one thread starts with. It takes them from the front, so that it meets the same data on
-/// every run; threads that have run out take them from the back.
+/// The consecutive tasks that one thread starts with. It takes them from the front, so that it
+/// meets the same data on every run; threads that have run out take them from the back.
 #[derive(Debug, Default)]
 #[repr(align(128))]
 pub struct Share {
@@ -19,7 +20,10 @@ pub struct Share {
 
 impl Share {
     pub fn new(tasks: usize, threads: usize, thread: usize) -> Share {
-        Share { tasks: part(tasks, threads, thread), ..Share::default() }
+        Share {
+            tasks: part(tasks, threads, thread),
+            ..Share::default()
+        }
     }
 
     pub fn has_tasks(&self) -> bool {
@@ -43,7 +47,12 @@ pub struct Tasks<'a> {
 
 impl<'a> Tasks<'a> {
     pub fn new(shares: &'a [Share], thread: usize, cancel: &'a Cancel) -> Tasks<'a> {
-        Tasks { shares, thread, emptied: 0, cancel }
+        Tasks {
+            shares,
+            thread,
+            emptied: 0,
+            cancel,
+        }
     }
 }
 

@@ -1,7 +1,8 @@
 //! Estimates the time of a run on more cores than the machine has.
 //!
-//! The calling thread plays each thread in turn, and times its tasks. The real [scheduler](super::shares) deals them out, by
-//! the times that they took in earlier runs. A thread starts afresh, so it reuses nothing that another has made.
+//! The calling thread plays each thread in turn, and times its tasks. The real
+//! [scheduler](super::shares) deals them out, by the times that they took in earlier runs. A thread
+//! starts afresh, so it reuses nothing that another has made.
 
 use std::time::Instant;
 
@@ -33,7 +34,12 @@ pub struct Simulation {
 
 impl Simulation {
     pub fn new(cores: usize) -> Simulation {
-        Simulation { cores, report: Simulated::default(), histories: Vec::new(), pool_runs: 0 }
+        Simulation {
+            cores,
+            report: Simulated::default(),
+            histories: Vec::new(),
+            pool_runs: 0,
+        }
     }
 
     /// The runs after a report are taken to repeat those before it.
@@ -42,10 +48,19 @@ impl Simulation {
         std::mem::take(&mut self.report)
     }
 
-    /// Does one run of the pool. All threads get the same scratch, which is thus as warm as their own would be.
-    pub fn spread(&mut self, threads: usize, tasks: usize, scratch: &mut [u8], cancel: &Cancel, work: &ThreadWork<'_>) {
+    /// Does one run of the pool. All threads get the same scratch, which is thus as warm as their
+    /// own would be.
+    pub fn spread(
+        &mut self,
+        threads: usize,
+        tasks: usize,
+        scratch: &mut [u8],
+        cancel: &Cancel,
+        work: &ThreadWork<'_>,
+    ) {
         let start = Instant::now();
-        self.histories.resize_with(self.histories.len().max(self.pool_runs + 1), Vec::new);
+        self.histories
+            .resize_with(self.histories.len().max(self.pool_runs + 1), Vec::new);
         let histories = &mut self.histories[self.pool_runs];
         self.pool_runs += 1;
         if histories.len() != tasks {
@@ -55,7 +70,11 @@ impl Simulation {
         let mut longest = 0.0;
         for own in deal(&seconds, threads, cancel) {
             play(&own, histories, scratch, work);
-            longest = own.iter().map(|&task| histories[task].seconds()).sum::<f64>().max(longest);
+            longest = own
+                .iter()
+                .map(|&task| histories[task].seconds())
+                .sum::<f64>()
+                .max(longest);
         }
         let wait = if threads > 1 { WAIT_SECONDS } else { 0.0 };
         self.report.saved_seconds += start.elapsed().as_secs_f64() - (longest + wait);
@@ -64,11 +83,12 @@ impl Simulation {
 
 /// The latest times of one task.
 ///
-/// Playing many threads takes long enough to meet an interrupt nearly always, which would count against whichever thread it
-/// hits. So a task's time is the median of its last three.
+/// Playing many threads takes long enough to meet an interrupt nearly always, which would count
+/// against whichever thread it hits. So a task's time is the median of its last three.
 #[derive(Clone, Default)]
 struct History {
-    /// The task that its thread did before it. What that one left can be reused, so times after another do not count.
+    /// The task that its thread did before it. What that one left can be reused, so times after
+    /// another do not count.
     after: Option<usize>,
     times: Vec<f64>,
 }
@@ -85,25 +105,37 @@ impl History {
     fn seconds(&self) -> f64 {
         let mut times = self.times.clone();
         times.sort_by(f64::total_cmp);
-        times.get(times.len().saturating_sub(1) / 2).copied().unwrap_or(1e9)
+        times
+            .get(times.len().saturating_sub(1) / 2)
+            .copied()
+            .unwrap_or(1e9)
     }
 }
 
 /// The tasks of each thread, if they take these times.
 fn deal(seconds: &[f64], threads: usize, cancel: &Cancel) -> Vec<Vec<usize>> {
-    let shares: Vec<_> = (0..threads).map(|thread| Share::new(seconds.len(), threads, thread)).collect();
-    let mut sources: Vec<_> = (0..threads).map(|thread| Tasks::new(&shares, thread, cancel)).collect();
+    let shares: Vec<_> = (0..threads)
+        .map(|thread| Share::new(seconds.len(), threads, thread))
+        .collect();
+    let mut sources: Vec<_> = (0..threads)
+        .map(|thread| Tasks::new(&shares, thread, cancel))
+        .collect();
     let mut clocks = vec![0.0_f64; threads];
     let mut dealt = vec![Vec::new(); threads];
     loop {
-        let first_free = (0..threads).min_by(|&a, &b| clocks[a].total_cmp(&clocks[b])).expect("a run has a thread");
-        let Some(task) = sources[first_free].next() else { return dealt };
+        let first_free = (0..threads)
+            .min_by(|&a, &b| clocks[a].total_cmp(&clocks[b]))
+            .expect("a run has a thread");
+        let Some(task) = sources[first_free].next() else {
+            return dealt;
+        };
         clocks[first_free] += seconds[task];
         dealt[first_free].push(task);
     }
 }
 
-/// Does the tasks of one thread, and notes their times. The first includes that of starting the thread's work.
+/// Does the tasks of one thread, and notes their times. The first includes that of starting the
+/// thread's work.
 fn play(own: &[usize], histories: &mut [History], scratch: &mut [u8], work: &ThreadWork<'_>) {
     // When the thread asked for each task.
     let mut asked = Vec::with_capacity(own.len() + 1);

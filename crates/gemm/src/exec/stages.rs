@@ -1,14 +1,16 @@
 //! Lets all threads share one block of a transform.
 //!
-//! A thread that has only a few tiles reads all the weights for them, or repeats the transform of the input for a few
-//! columns, or has nothing to do. Where that would cost more, the threads go through each block together:
+//! A thread that has only a few tiles reads all the weights for them, or repeats the transform of
+//! the input for a few columns, or has nothing to do. Where that would cost more, the threads go
+//! through each block together:
 //!
 //! 1. they transform the inputs, divided by tile, line or channel;
 //! 2. they multiply, divided by position or frequency, so that each weight is read by one thread;
 //! 3. they transform back and finish, divided by tile, line or column.
 //!
-//! Each *stage* is one run of the pool, so no task waits for another. In it, a thread may read all that earlier stages wrote,
-//! and writes only a part that is its alone. Every sum has the same terms in the same order as on one thread.
+//! Each *stage* is one run of the pool, so no task waits for another. In it, a thread may read all
+//! that earlier stages wrote, and writes only a part that is its alone. Every sum has the same
+//! terms in the same order as on one thread.
 
 use super::division::{Grain, Scope, Task, TaskWork};
 use super::input::Input;
@@ -17,14 +19,17 @@ use super::threads::{Team, UnitWork};
 
 /// The scratch that each thread may bring to a shared block, even if it needs less by itself.
 pub const POOLED_BYTES: usize = 3 << 20;
-/// A block stays in the last cache between its stages if it has this size, or this much for each thread.
+/// A block stays in the last cache between its stages if it has this size, or this much for each
+/// thread.
 const CACHED_BYTES: usize = 16 << 20;
 const CACHED_BYTES_EACH: usize = 1 << 20;
 /// A stage has about this many tasks for each thread, so that the threads end together.
 pub const TASKS_EACH: usize = 6;
-/// Shared transforms take this many times as long, because each stage finds its operands in the caches of other cores.
+/// Shared transforms take this many times as long, because each stage finds its operands in the
+/// caches of other cores.
 const SHARING_COST: f64 = 2.0;
-/// So few threads hardly compete for the memory, and share a block only if that is this many times as quick.
+/// So few threads hardly compete for the memory, and share a block only if that is this many times
+/// as quick.
 const FEW_THREADS: usize = 4;
 const FEW_THREADS_MARGIN: f64 = 1.12;
 /// The cycles that the three stages of a block lose to waiting for all threads.
@@ -39,8 +44,15 @@ pub trait Staged {
     /// How the threads would share the blocks of a batch, if a block fits their memory.
     fn sharing(&self, batch: usize, sharers: Sharers) -> Option<Sharing>;
 
-    /// Does the block of the stages, and writes each of its outputs once. `memory` has any contents.
-    fn run_shared(&self, input: &Input<'_>, sharing: &Sharing, memory: &mut [u8], stages: &mut Stages<'_, '_>);
+    /// Does the block of the stages, and writes each of its outputs once. `memory` has any
+    /// contents.
+    fn run_shared(
+        &self,
+        input: &Input<'_>,
+        sharing: &Sharing,
+        memory: &mut [u8],
+        stages: &mut Stages<'_, '_>,
+    );
 }
 
 /// The threads that may share blocks.
@@ -54,7 +66,8 @@ pub struct Sharers {
 }
 
 impl Sharers {
-    /// The size that a block should keep to. Each further block reads the weights again, so large ones allow more.
+    /// The size that a block should keep to. Each further block reads the weights again, so large
+    /// ones allow more.
     pub fn wanted_bytes(&self, weight_bytes: usize) -> usize {
         let cached = CACHED_BYTES.max(self.seats * CACHED_BYTES_EACH);
         self.room(0).min(cached.max(2 * weight_bytes))
@@ -62,7 +75,9 @@ impl Sharers {
 
     /// The most memory for a block, if each thread keeps so much for itself.
     pub fn room(&self, own_bytes: usize) -> usize {
-        self.bytes_each.saturating_sub(own_bytes).saturating_mul(self.seats)
+        self.bytes_each
+            .saturating_sub(own_bytes)
+            .saturating_mul(self.seats)
     }
 }
 
@@ -81,13 +96,22 @@ pub struct Sharing {
 }
 
 impl Sharing {
-    /// Its time, in the units of [`Split::longest_work`], for a run that takes one thread so many cycles.
+    /// Its time, in the units of [`Split::longest_work`], for a run that takes one thread so many
+    /// cycles.
     pub(super) fn work(&self, overheads: Overheads, cycles: f64) -> f64 {
-        let all = self
-            .blocks
-            .longest_work(1, Overheads { input_columns: SHARING_COST * overheads.input_columns, ..overheads });
+        let all = self.blocks.longest_work(
+            1,
+            Overheads {
+                input_columns: SHARING_COST * overheads.input_columns,
+                ..overheads
+            },
+        );
         let waiting = all * WAITING_CYCLES * self.blocks.len() as f64 / cycles;
-        let margin = if self.threads <= FEW_THREADS { FEW_THREADS_MARGIN } else { 1.0 };
+        let margin = if self.threads <= FEW_THREADS {
+            FEW_THREADS_MARGIN
+        } else {
+            1.0
+        };
         margin * all / self.speedup + waiting
     }
 }
@@ -111,7 +135,8 @@ impl<'a> Stages<'a, '_> {
 
     /// A stage that fills some memory, which the threads divide in units of so many bytes.
     pub fn fill(&mut self, memory: &mut [u8], unit_bytes: usize, work: &UnitWork<'_>) {
-        self.team.divide(memory, unit_bytes, TASKS_EACH * self.threads, work);
+        self.team
+            .divide(memory, unit_bytes, TASKS_EACH * self.threads, work);
     }
 
     /// A stage that writes outputs, which the threads divide in tasks of this size.

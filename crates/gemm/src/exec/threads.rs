@@ -1,5 +1,6 @@
-//! Spreads numbered tasks over the threads of a pool, without allocating. It trusts the pool with nothing: each task is
-//! done exactly once, however often an index is called, unless the run is cancelled.
+//! Spreads numbered tasks over the threads of a pool, without allocating. It trusts the pool with
+//! nothing: each task is done exactly once, however often an index is called, unless the run is
+//! cancelled.
 #![allow(unsafe_code)]
 
 use std::any::Any;
@@ -15,7 +16,8 @@ use super::shares::{Share, Tasks, ThreadWork};
 use super::simulation::Simulation;
 use crate::layer::cancel::Cancel;
 
-/// The place of one thread in a run. Whoever holds its lock may use its scratch, and leaves a panic there.
+/// The place of one thread in a run. Whoever holds its lock may use its scratch, and leaves a panic
+/// there.
 #[derive(Debug, Default)]
 #[repr(align(128))]
 pub struct Seat(Mutex<Option<Box<dyn Any + Send>>>);
@@ -32,7 +34,11 @@ unsafe impl Sync for Divided<'_> {}
 
 impl<'a> Divided<'a> {
     fn new(memory: &'a mut [u8]) -> Divided<'a> {
-        Divided { start: memory.as_mut_ptr(), len: memory.len(), lifetime: PhantomData }
+        Divided {
+            start: memory.as_mut_ptr(),
+            len: memory.len(),
+            lifetime: PhantomData,
+        }
     }
 
     /// # Safety
@@ -84,7 +90,9 @@ impl Team<'_> {
 
     /// Calls `work` once for each thread, unless there are fewer tasks than that.
     pub fn spread(&mut self, tasks: usize, work: &ThreadWork<'_>) {
-        let Team { bytes_each, cancel, .. } = *self;
+        let Team {
+            bytes_each, cancel, ..
+        } = *self;
         let threads = self.seats.len().min(tasks).max(1);
         if let Some(simulation) = &mut self.simulation {
             return simulation.spread(threads, tasks, &mut self.memory[..bytes_each], cancel, work);
@@ -92,14 +100,17 @@ impl Team<'_> {
         for (thread, share) in self.shares[..threads].iter_mut().enumerate() {
             *share = Share::new(tasks, threads, thread);
         }
-        // The memory is divided evenly, so that a thread's scratch stays in its place from layer to layer.
+        // The memory is divided evenly, so that a thread's scratch stays in its place from layer to
+        // layer.
         let step = self.memory.len() / LINE / self.seats.len() * LINE;
         assert!(bytes_each <= step, "the scratch of two threads overlaps");
         let memory = Divided::new(self.memory);
         let seats = &self.seats[..threads];
         let shares = &self.shares[..threads];
         let take_seat = |thread: usize| {
-            let Some(Ok(mut seat)) = seats.get(thread).map(|seat| seat.0.try_lock()) else { return };
+            let Some(Ok(mut seat)) = seats.get(thread).map(|seat| seat.0.try_lock()) else {
+                return;
+            };
             // SAFETY: each seat has other bytes, and its lock is held for as long as they are used.
             let scratch = unsafe { memory.part(thread * step, bytes_each) };
             let mut tasks = Tasks::new(shares, thread, cancel);
@@ -114,14 +125,25 @@ impl Team<'_> {
         if shares.iter().any(Share::has_tasks) {
             take_seat(0);
         }
-        let panic_of = |seat: &mut Seat| seat.0.get_mut().unwrap_or_else(PoisonError::into_inner).take();
+        let panic_of = |seat: &mut Seat| {
+            seat.0
+                .get_mut()
+                .unwrap_or_else(PoisonError::into_inner)
+                .take()
+        };
         if let Some(panic) = self.seats[..threads].iter_mut().filter_map(panic_of).last() {
             resume_unwind(panic);
         }
     }
 
     /// Divides `output` into at most so many tasks, each of whole units.
-    pub fn divide(&mut self, output: &mut [u8], unit_bytes: usize, tasks: usize, work: &UnitWork<'_>) {
+    pub fn divide(
+        &mut self,
+        output: &mut [u8],
+        unit_bytes: usize,
+        tasks: usize,
+        work: &UnitWork<'_>,
+    ) {
         let units = output.len() / unit_bytes;
         let tasks = tasks.min(units);
         // The longer tasks are spread evenly, so that no thread starts with many of them.
@@ -131,7 +153,8 @@ impl Team<'_> {
             let units_of = |task: usize| {
                 let numbers = first_unit(task)..first_unit(task + 1);
                 // SAFETY: the units of two tasks do not overlap, and each task is handed out once.
-                let bytes = unsafe { output.part(numbers.start * unit_bytes, numbers.len() * unit_bytes) };
+                let bytes =
+                    unsafe { output.part(numbers.start * unit_bytes, numbers.len() * unit_bytes) };
                 Units { numbers, bytes }
             };
             work(scratch, &mut tasks.map(units_of))

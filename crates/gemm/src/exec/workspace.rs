@@ -19,11 +19,12 @@ const CYCLES_PER_THREAD: f64 = 10_000.0;
 /// No stage of a shared block is cut for more threads.
 const MOST_SHARERS: usize = 4096;
 
-/// Scratch memory for runs, and the threads that they use. It grows on demand, and one serves any number of plans, one
-/// run at a time.
+/// Scratch memory for runs, and the threads that they use. It grows on demand, and one serves any
+/// number of plans, one run at a time.
 ///
-/// Once it has grown, a run from inside a rayon pool allocates nothing, except on [`Isa::Portable`](crate::Isa). An FFT also
-/// transforms its weights once more when it first meets data that spans many orders of magnitude.
+/// Once it has grown, a run from inside a rayon pool allocates nothing, except on
+/// [`Isa::Portable`](crate::Isa). An FFT also transforms its weights once more when it first meets
+/// data that spans many orders of magnitude.
 #[derive(Default)]
 pub struct Workspace {
     seats: Vec<Seat>,
@@ -71,9 +72,13 @@ impl Workspace {
         Workspace::default()
     }
 
-    /// An empty workspace whose runs use these threads. They neither use a rayon pool nor start one.
+    /// An empty workspace whose runs use these threads. They neither use a rayon pool nor start
+    /// one.
     pub fn on(pool: Arc<dyn Pool>) -> Workspace {
-        Workspace { pool: Some(AssertUnwindSafe(pool)), ..Workspace::default() }
+        Workspace {
+            pool: Some(AssertUnwindSafe(pool)),
+            ..Workspace::default()
+        }
     }
 
     /// An empty workspace whose runs stay on the calling thread.
@@ -81,23 +86,33 @@ impl Workspace {
         Workspace::on(Arc::new(Alone))
     }
 
-    /// For tests: an empty workspace whose runs are cut into the tasks that so many threads would get, however small the
-    /// layer is. The threads of the current pool then do them.
+    /// For tests: an empty workspace whose runs are cut into the tasks that so many threads would
+    /// get, however small the layer is. The threads of the current pool then do them.
     #[doc(hidden)]
     pub fn cut_for(threads: usize) -> Workspace {
-        Workspace { cut_for: Some(threads.max(1)), ..Workspace::default() }
+        Workspace {
+            cut_for: Some(threads.max(1)),
+            ..Workspace::default()
+        }
     }
 
     /// For tests: has the threads share the blocks of a transform, even where that is slower.
     #[doc(hidden)]
     pub fn always_sharing(self) -> Workspace {
-        Workspace { always_shares: true, ..self }
+        Workspace {
+            always_shares: true,
+            ..self
+        }
     }
 
-    /// For benchmarks: an empty workspace whose runs do the tasks of so many threads one by one, on the calling thread.
+    /// For benchmarks: an empty workspace whose runs do the tasks of so many threads one by one, on
+    /// the calling thread.
     #[doc(hidden)]
     pub fn simulating(cores: usize) -> Workspace {
-        Workspace { simulation: Some(Simulation::new(cores.max(1))), ..Workspace::single_threaded() }
+        Workspace {
+            simulation: Some(Simulation::new(cores.max(1))),
+            ..Workspace::single_threaded()
+        }
     }
 
     /// What the runs since the last call would have been on those cores, if it simulates any.
@@ -106,8 +121,8 @@ impl Workspace {
         self.simulation.as_mut().map(Simulation::take_report)
     }
 
-    /// Lets a flag end its runs early, and the planning that [`Conv::run`](crate::Conv::run) does for them. It takes the
-    /// place of the flag before it.
+    /// Lets a flag end its runs early, and the planning that [`Conv::run`](crate::Conv::run) does
+    /// for them. It takes the place of the flag before it.
     pub fn set_cancel(&mut self, cancel: Arc<Cancel>) {
         self.cancel = cancel;
     }
@@ -117,22 +132,30 @@ impl Workspace {
         &self.cancel
     }
 
-    /// Lends `work` this much memory, with any contents and from the start of a cache line, beside the workspace itself.
-    /// The workspace keeps the memory for the next call.
+    /// Lends `work` this much memory, with any contents and from the start of a cache line, beside
+    /// the workspace itself. The workspace keeps the memory for the next call.
     ///
     /// # Errors
     /// The memory cannot be allocated.
-    pub fn with_memory<R>(&mut self, bytes: usize, work: impl FnOnce(&mut [u8], &mut Workspace) -> R) -> Result<R> {
+    pub fn with_memory<R>(
+        &mut self,
+        bytes: usize,
+        work: impl FnOnce(&mut [u8], &mut Workspace) -> R,
+    ) -> Result<R> {
         let mut memory = std::mem::take(&mut self.memory);
         let result = work(&mut grown(&mut memory, bytes)?[..bytes], self);
         self.memory = memory;
         Ok(result)
     }
 
-    /// Does a series of runs with one start of the pool's threads, which wait between the runs instead of going back to
-    /// the pool. That speeds up a series of small layers. `series` may be called on any of those threads, and should do little
-    /// but run: planning, for one, would get no help from them.
-    pub fn keeping_threads<R: Send>(&mut self, series: impl FnOnce(&mut Workspace) -> R + Send) -> R {
+    /// Does a series of runs with one start of the pool's threads, which wait between the runs
+    /// instead of going back to the pool. That speeds up a series of small layers. `series` may be
+    /// called on any of those threads, and should do little but run: planning, for one, would get
+    /// no help from them.
+    pub fn keeping_threads<R: Send>(
+        &mut self,
+        series: impl FnOnce(&mut Workspace) -> R + Send,
+    ) -> R {
         let mut series = Some(series);
         let mut result = None;
         self.with_crew(&mut |workspace| result = series.take().map(|series| series(workspace)));
@@ -144,11 +167,16 @@ impl Workspace {
         if threads <= 1 || self.is_in_series {
             return series(self);
         }
-        let crew =
-            self.crew.take().filter(|crew| crew.threads() == threads).unwrap_or_else(|| Arc::new(Crew::new(threads)));
+        let crew = self
+            .crew
+            .take()
+            .filter(|crew| crew.threads() == threads)
+            .unwrap_or_else(|| Arc::new(Crew::new(threads)));
         let pool = self.pool.replace(AssertUnwindSafe(crew.clone()));
         self.is_in_series = true;
-        let outcome = catch_unwind(AssertUnwindSafe(|| crew.serve(or_rayon(&pool), &mut || series(self))));
+        let outcome = catch_unwind(AssertUnwindSafe(|| {
+            crew.serve(or_rayon(&pool), &mut || series(self))
+        }));
         self.is_in_series = false;
         self.pool = pool;
         self.crew = Some(crew);
@@ -157,19 +185,32 @@ impl Workspace {
 
     /// How many threads a run of about this many cycles should use.
     pub(super) fn threads_for(&self, cycles: f64) -> usize {
-        let cores = || self.simulation.as_ref().map_or_else(|| or_rayon(&self.pool).threads(), |it| it.cores);
+        let cores = || {
+            self.simulation
+                .as_ref()
+                .map_or_else(|| or_rayon(&self.pool).threads(), |it| it.cores)
+        };
         let worthwhile = || cores().min((cycles / CYCLES_PER_THREAD) as usize).max(1);
         self.cut_for.unwrap_or_else(worthwhile)
     }
 
     /// The threads that really do a run which is cut for so many.
     fn seats_for(&self, threads: usize) -> usize {
-        if self.cut_for.is_some() { or_rayon(&self.pool).threads().max(1) } else { threads }
+        if self.cut_for.is_some() {
+            or_rayon(&self.pool).threads().max(1)
+        } else {
+            threads
+        }
     }
 
-    /// The threads that may share blocks in a run which is cut for so many, each with at most so much memory.
+    /// The threads that may share blocks in a run which is cut for so many, each with at most so
+    /// much memory.
     pub(super) fn sharers(&self, threads: usize, bytes_each: usize) -> Sharers {
-        Sharers { threads: threads.min(MOST_SHARERS), seats: self.seats_for(threads).max(2), bytes_each }
+        Sharers {
+            threads: threads.min(MOST_SHARERS),
+            seats: self.seats_for(threads).max(2),
+            bytes_each,
+        }
     }
 
     /// The size that it has grown to.
@@ -190,11 +231,16 @@ impl Workspace {
         block_bytes: usize,
     ) -> Result<(Team<'_>, &mut [u8])> {
         let threads = self.seats_for(threads);
-        self.seats.resize_with(threads.max(self.seats.len()), Seat::default);
+        self.seats
+            .resize_with(threads.max(self.seats.len()), Seat::default);
         self.shares.resize_with(self.seats.len(), Share::default);
         let in_lines = |bytes: usize| bytes.div_ceil(LINE).saturating_mul(LINE);
         let block_bytes = in_lines(block_bytes);
-        let bytes_for = |threads: usize| in_lines(bytes_each).saturating_mul(threads).saturating_add(block_bytes);
+        let bytes_for = |threads: usize| {
+            in_lines(bytes_each)
+                .saturating_mul(threads)
+                .saturating_add(block_bytes)
+        };
         let mut bytes = bytes_for(threads);
         if let Some(Simulation { report, .. }) = &mut self.simulation {
             report.workspace_bytes = report.workspace_bytes.max(bytes);
@@ -217,6 +263,8 @@ impl Workspace {
 
 impl fmt::Debug for Workspace {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Workspace").field("bytes", &self.bytes()).finish_non_exhaustive()
+        f.debug_struct("Workspace")
+            .field("bytes", &self.bytes())
+            .finish_non_exhaustive()
     }
 }

@@ -29,9 +29,18 @@ pub struct AxisFilter<'a, T> {
 impl<T: Real> AxisFilter<'_, T> {
     pub fn apply(self, from: &[T], to: &mut [T]) {
         let width = self.width.next_multiple_of(LEAST_VECTORS * self.cpu.lanes);
-        assert_holds(from.len(), [self.lines, self.weights.len()], [self.pitch, self.step], width);
+        assert_holds(
+            from.len(),
+            [self.lines, self.weights.len()],
+            [self.pitch, self.step],
+            width,
+        );
         assert_holds(to.len(), [self.lines], [self.pitch], width);
-        self.cpu.run(Checked { filter: AxisFilter { width, ..self }, from: from.into(), to: to.into() })
+        self.cpu.run(Checked {
+            filter: AxisFilter { width, ..self },
+            from: from.into(),
+            to: to.into(),
+        })
     }
 }
 
@@ -88,8 +97,11 @@ impl<T: Real> Checked<'_, T> {
         unsafe {
             for &weight in self.filter.weights {
                 for vector in 0..COUNT {
-                    sums[vector] =
-                        simd.mul_add(from.skip(vector * S::LANES).load(simd), simd.splat(weight), sums[vector]);
+                    sums[vector] = simd.mul_add(
+                        from.skip(vector * S::LANES).load(simd),
+                        simd.splat(weight),
+                        sums[vector],
+                    );
                 }
                 from = from.step(self.filter.step);
             }

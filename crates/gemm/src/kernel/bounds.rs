@@ -32,10 +32,13 @@ pub fn part(len: usize, parts: usize, index: usize) -> Range<usize> {
     start..start + size + usize::from(index < longer)
 }
 
-/// The offset of a place in a box. The arithmetic wraps, because a place in the padding may lie anywhere.
+/// The offset of a place in a box. The arithmetic wraps, because a place in the padding may lie
+/// anywhere.
 #[inline(always)]
 pub fn offset<const N: usize>(place: [usize; N], steps: [usize; N]) -> usize {
-    (0..N).fold(0, |sum, axis| place[axis].wrapping_mul(steps[axis]).wrapping_add(sum))
+    (0..N).fold(0, |sum, axis| {
+        place[axis].wrapping_mul(steps[axis]).wrapping_add(sum)
+    })
 }
 
 /// The steps of a row-major box whose last axis has the step `innermost`.
@@ -51,8 +54,16 @@ pub fn dense_steps<const N: usize>(extent: [usize; N], innermost: usize) -> [usi
 /// Panics unless a slice of `len` holds `width` elements at each place of a box.
 #[inline(always)]
 #[track_caller]
-pub(super) fn assert_holds<const N: usize>(len: usize, extent: [usize; N], steps: [usize; N], width: usize) {
+pub(super) fn assert_holds<const N: usize>(
+    len: usize,
+    extent: [usize; N],
+    steps: [usize; N],
+    width: usize,
+) {
     let reach = |axis: usize| extent[axis].wrapping_sub(1).saturating_mul(steps[axis]);
     let end = (0..N).map(reach).fold(width, usize::saturating_add);
-    assert!(end <= len || extent.contains(&0), "a kernel was given too short a slice");
+    assert!(
+        end <= len || extent.contains(&0),
+        "a kernel was given too short a slice"
+    );
 }

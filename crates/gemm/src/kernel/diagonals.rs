@@ -4,7 +4,8 @@ use conv_pack::cpu::{Cpu, Cursor, CursorMut, Real, Routine, Simd};
 
 use super::bounds::{assert_holds, whole_words};
 
-/// Each pixel of the sums gets, one after another, tap `t` of the pixel that lies `t` further on in the products.
+/// Each pixel of the sums gets, one after another, tap `t` of the pixel that lies `t` further on in
+/// the products.
 #[derive(Clone, Copy)]
 pub struct DiagonalSums {
     pub cpu: Cpu,
@@ -20,14 +21,32 @@ pub struct DiagonalSums {
 }
 
 impl DiagonalSums {
-    /// Adds the products into the sums. A product of floats keeps only the bits that are set in `masks`, which are laid
-    /// out as one pixel's products are.
+    /// Adds the products into the sums. A product of floats keeps only the bits that are set in
+    /// `masks`, which are laid out as one pixel's products are.
     pub fn add(&self, products: &[u8], masks: Option<&[u8]>, sums: &mut [u8]) {
-        let DiagonalSums { cpu, pixels, taps, filters, product_pitch, sum_pitch, .. } = *self;
+        let DiagonalSums {
+            cpu,
+            pixels,
+            taps,
+            filters,
+            product_pitch,
+            sum_pitch,
+            ..
+        } = *self;
         let width = filters.next_multiple_of(cpu.lanes);
         let diagonal = product_pitch.saturating_add(filters);
-        assert_holds(whole_words(products, cpu.word_bytes), [pixels, taps], [product_pitch, diagonal], width);
-        assert_holds(whole_words(sums, cpu.word_bytes), [pixels], [sum_pitch], width);
+        assert_holds(
+            whole_words(products, cpu.word_bytes),
+            [pixels, taps],
+            [product_pitch, diagonal],
+            width,
+        );
+        assert_holds(
+            whole_words(sums, cpu.word_bytes),
+            [pixels],
+            [sum_pitch],
+            width,
+        );
         if let Some(masks) = masks {
             assert_holds(whole_words(masks, cpu.word_bytes), [taps], [filters], width);
         }
@@ -49,9 +68,19 @@ struct Add<'a, T, const INTEGER: bool> {
 
 impl<'a, T: Real, const INTEGER: bool> Add<'a, T, INTEGER> {
     #[inline(always)]
-    fn new(shape: &'a DiagonalSums, products: &'a [u8], masks: Option<&'a [u8]>, sums: &'a mut [u8]) -> Self {
+    fn new(
+        shape: &'a DiagonalSums,
+        products: &'a [u8],
+        masks: Option<&'a [u8]>,
+        sums: &'a mut [u8],
+    ) -> Self {
         let masks = masks.map(|masks| Cursor::from(masks).cast());
-        Add { shape, products: Cursor::from(products).cast(), masks, sums: CursorMut::from(sums).cast() }
+        Add {
+            shape,
+            products: Cursor::from(products).cast(),
+            masks,
+            sums: CursorMut::from(sums).cast(),
+        }
     }
 }
 
@@ -62,7 +91,14 @@ impl<T: Real, const INTEGER: bool> Routine for Add<'_, T, INTEGER> {
 
     #[inline(always)]
     fn run<S: Simd<Real = T>>(self, simd: S) {
-        let DiagonalSums { pixels, taps, filters, product_pitch, sum_pitch, .. } = *self.shape;
+        let DiagonalSums {
+            pixels,
+            taps,
+            filters,
+            product_pitch,
+            sum_pitch,
+            ..
+        } = *self.shape;
         for first in (0..filters).step_by(S::LANES) {
             for pixel in 0..pixels {
                 let mut from = self.products.skip(pixel * product_pitch + first);
@@ -74,9 +110,10 @@ impl<T: Real, const INTEGER: bool> Routine for Add<'_, T, INTEGER> {
                         let product = from.load(simd);
                         sum = match self.masks {
                             _ if INTEGER => simd.add_i32(sum, product),
-                            Some(masks) => {
-                                simd.add(sum, simd.and(product, masks.skip(tap * filters + first).load(simd)))
-                            }
+                            Some(masks) => simd.add(
+                                sum,
+                                simd.and(product, masks.skip(tap * filters + first).load(simd)),
+                            ),
                             None => simd.add(sum, product),
                         };
                         from = from.step(product_pitch + filters);

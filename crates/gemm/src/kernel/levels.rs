@@ -2,9 +2,11 @@
 
 use conv_pack::cpu::{MAX_LANES, Real, Simd};
 
-/// The exponent of a float and the first bits of its fraction. The lowest bit is also set if any later one is.
+/// The exponent of a float and the first bits of its fraction. The lowest bit is also set if any
+/// later one is.
 ///
-/// Levels are in the order of the magnitudes, and a ratio is a difference. Zero has level 0, and NaN the highest ones.
+/// Levels are in the order of the magnitudes, and a ratio is a difference. Zero has level 0, and
+/// NaN the highest ones.
 pub type Level = u16;
 
 /// The levels of one type.
@@ -16,7 +18,8 @@ pub struct Scale {
     pub one: Level,
     /// The level of infinity.
     pub infinite: Level,
-    /// With inputs and weights within this many octaves of 1, no transform leaves the range of the type on the way.
+    /// With inputs and weights within this many octaves of 1, no transform leaves the range of the
+    /// type on the way.
     pub safe_octaves: Level,
 }
 
@@ -28,7 +31,12 @@ impl Scale {
         let exponent_bias = (1 << (exponent_bits - 1)) - 1;
         let infinite_exponent = (1 << exponent_bits) - 1;
         let safe_octaves = if doubles { 480 } else { 60 };
-        Scale { octave, one: exponent_bias * octave, infinite: infinite_exponent * octave, safe_octaves }
+        Scale {
+            octave,
+            one: exponent_bias * octave,
+            infinite: infinite_exponent * octave,
+            safe_octaves,
+        }
     }
 
     pub fn is_safe(&self, level: Level) -> bool {
@@ -57,11 +65,16 @@ pub fn level<T: Real>(value: T) -> Level {
 #[inline(always)]
 pub fn highest_among<T: Real>(values: &[T]) -> Level {
     let (chunks, rest) = values.as_chunks::<8>();
-    let mut highest = rest.iter().fold(0, |highest, &value| first_bits(value).max(highest));
+    let mut highest = rest
+        .iter()
+        .fold(0, |highest, &value| first_bits(value).max(highest));
     if !chunks.is_empty() {
         let mut lanes = [0; 8];
         for chunk in chunks {
-            lanes.iter_mut().zip(chunk).for_each(|(lane, &value)| *lane = first_bits(value).max(*lane));
+            lanes
+                .iter_mut()
+                .zip(chunk)
+                .for_each(|(lane, &value)| *lane = first_bits(value).max(*lane));
         }
         highest = lanes.into_iter().fold(highest, u32::max);
     }
@@ -79,7 +92,8 @@ pub fn at_level<T: Real>(level: Level) -> T {
 /// All bits but the sign.
 const MAGNITUDE: u32 = u32::MAX >> 1;
 
-/// Takes more values into a running maximum, which starts as zeros. Its lanes have at least the values' levels.
+/// Takes more values into a running maximum, which starts as zeros. Its lanes have at least the
+/// values' levels.
 #[inline(always)]
 pub(super) fn louder<S: Simd>(simd: S, loudest: S::Vector, values: S::Vector) -> S::Vector {
     simd.max_i32(loudest, simd.and(values, simd.splat_i32(MAGNITUDE as i32)))
@@ -90,7 +104,12 @@ pub(super) fn louder<S: Simd>(simd: S, loudest: S::Vector, values: S::Vector) ->
 pub(super) fn first_lanes<S: Simd>(simd: S, vector: S::Vector, count: usize) -> S::Vector {
     static ONES_THEN_ZEROS: [[i32; MAX_LANES]; 2] = [[-1; MAX_LANES], [0; MAX_LANES]];
     let ones = count.min(S::LANES) * S::Real::HALVES;
-    simd.and(vector, simd.load(&ONES_THEN_ZEROS.as_flattened()[MAX_LANES - ones..][..S::LANES * S::Real::HALVES]))
+    simd.and(
+        vector,
+        simd.load(
+            &ONES_THEN_ZEROS.as_flattened()[MAX_LANES - ones..][..S::LANES * S::Real::HALVES],
+        ),
+    )
 }
 
 /// The highest level among the lanes.

@@ -1,12 +1,17 @@
 //! The inner loops, behind safe functions.
 //!
-//! Each function checks its slices once and panics if they are too short. It then walks them with cursors, which only
-//! debug builds check. So a wrong index on a floor above is a panic, and never a wrong write.
+//! Each function checks its slices once and panics if they are too short. It then walks them with
+//! cursors, which only debug builds check. So a wrong index on a floor above is a panic, and never
+//! a wrong write.
 #![allow(unsafe_code)]
 #![allow(missing_docs, reason = "only the tests see these items")]
-#![allow(clippy::needless_range_loop, reason = "constant loops over constant indices keep the vectors in registers")]
+#![allow(
+    clippy::needless_range_loop,
+    reason = "constant loops over constant indices keep the vectors in registers"
+)]
 
-/// Unrolls a loop over a tile. The compiler would give up on a long one, and the sums would then leave the registers.
+/// Unrolls a loop over a tile. The compiler would give up on a long one, and the sums would then
+/// leave the registers.
 macro_rules! unrolled {
     ($index:ident in 0..$count:expr, $body:block) => {
         const { assert!($count <= 11) };

@@ -1,7 +1,7 @@
 //! The kernel with pixels in the lanes and broadcast weights.
 //!
-//! A tile is four *slots*, each a few vectors of one line of one filter's outputs. Slots share their loads, whether
-//! they are different filters or neighbouring lines of the same one.
+//! A tile is four *slots*, each a few vectors of one line of one filter's outputs. Slots share
+//! their loads, whether they are different filters or neighbouring lines of the same one.
 //!
 //! ```text
 //! line of the plane     0    1    2    3        two filters a and b of three rows, on two lines of outputs
@@ -20,7 +20,8 @@ use super::coming::Coming;
 
 pub const SLOTS: usize = 4;
 
-/// A line of the plane that a tile reads, and the row of `taps` weights that each slot meets there, if any.
+/// A line of the plane that a tile reads, and the row of `taps` weights that each slot meets there,
+/// if any.
 #[derive(Clone, Copy, Debug)]
 struct Visit {
     plane: usize,
@@ -70,51 +71,102 @@ pub struct PlaneSums<'a> {
     pub filters: usize,
     pub lines: usize,
     pub width: usize,
-    /// Input and output to prefetch, of as many lines and pixels as the block. Each tile of a single filter fetches its
-    /// share.
+    /// Input and output to prefetch, of as many lines and pixels as the block. Each tile of a
+    /// single filter fetches its share.
     pub coming: Option<[Coming<'a>; 2]>,
 }
 
 impl Stencil {
-    /// A stencil for a plane in which the lines of outputs are `pitch` words apart. The taps of each row of the filter
-    /// lie at the offsets `columns` from the row's start.
-    pub fn new(filters: usize, rows: &[FilterRow], columns: Vec<usize>, pitch: usize, filter_pitch: usize) -> Stencil {
+    /// A stencil for a plane in which the lines of outputs are `pitch` words apart. The taps of
+    /// each row of the filter lie at the offsets `columns` from the row's start.
+    pub fn new(
+        filters: usize,
+        rows: &[FilterRow],
+        columns: Vec<usize>,
+        pitch: usize,
+        filter_pitch: usize,
+    ) -> Stencil {
         assert!(SLOTS.is_multiple_of(filters));
-        // Taps that lie side by side can be visited in parts, so that lines which overlap share what they can.
+        // Taps that lie side by side can be visited in parts, so that lines which overlap share
+        // what they can.
         let dense = columns.iter().copied().eq(0..columns.len());
-        let slot_rows = || rows.iter().flat_map(|row| (0..SLOTS).map(move |slot| (row, slot)));
+        let slot_rows = || {
+            rows.iter()
+                .flat_map(|row| (0..SLOTS).map(move |slot| (row, slot)))
+        };
         let start_of = |row: &FilterRow, slot: usize| row.plane + slot / filters * pitch;
         let starts = slot_rows().map(|(row, slot)| start_of(row, slot));
-        let cuts: BTreeSet<usize> = starts.flat_map(|start| [start, start + columns.len()]).collect();
+        let cuts: BTreeSet<usize> = starts
+            .flat_map(|start| [start, start + columns.len()])
+            .collect();
         let mut visits = BTreeMap::new();
         for (row, slot) in slot_rows() {
             let start = start_of(row, slot);
             let mut plane = start;
             let end = start + columns.len();
             for &cut in cuts.range(if dense { start + 1..=end } else { end..=end }) {
-                let visit = visits.entry(plane).or_insert(Visit { plane, taps: cut - plane, weights: [None; SLOTS] });
-                visit.weights[slot] = Some(slot % filters * filter_pitch + row.weights + plane - start);
+                let visit = visits.entry(plane).or_insert(Visit {
+                    plane,
+                    taps: cut - plane,
+                    weights: [None; SLOTS],
+                });
+                visit.weights[slot] =
+                    Some(slot % filters * filter_pitch + row.weights + plane - start);
                 plane = cut;
             }
         }
         let visits: Vec<Visit> = visits.into_values().collect();
-        let furthest = |visit: &Visit| visit.plane.saturating_add(*columns[..visit.taps].iter().max().unwrap_or(&0));
-        let weights_end = |visit: &Visit| visit.weights.iter().flatten().max().unwrap_or(&0).saturating_add(visit.taps);
+        let furthest = |visit: &Visit| {
+            visit
+                .plane
+                .saturating_add(*columns[..visit.taps].iter().max().unwrap_or(&0))
+        };
+        let weights_end = |visit: &Visit| {
+            visit
+                .weights
+                .iter()
+                .flatten()
+                .max()
+                .unwrap_or(&0)
+                .saturating_add(visit.taps)
+        };
         let reach = visits.iter().map(furthest).max().unwrap_or(0);
         let weight_reach = visits.iter().map(weights_end).max().unwrap_or(0);
-        Stencil { filters, visits, columns, pitch, filter_pitch, weight_reach, reach }
+        Stencil {
+            filters,
+            visits,
+            columns,
+            pitch,
+            filter_pitch,
+            weight_reach,
+            reach,
+        }
     }
 
-    /// Multiplies a plane by weights of `[filter][tap]`. Filters, lines and pixels are rounded up to whole tiles and
-    /// vectors, in the plane and the weights too.
-    pub fn multiply(&self, cpu: Cpu, plane: &[u8], weights: &[u8], block: PlaneSums<'_>, adding: Adding) {
+    /// Multiplies a plane by weights of `[filter][tap]`. Filters, lines and pixels are rounded up
+    /// to whole tiles and vectors, in the plane and the weights too.
+    pub fn multiply(
+        &self,
+        cpu: Cpu,
+        plane: &[u8],
+        weights: &[u8],
+        block: PlaneSums<'_>,
+        adding: Adding,
+    ) {
         match cpu.has_doubles() {
             true => self.multiply_words::<f64>(cpu, plane, weights, block, adding),
             false => self.multiply_words::<f32>(cpu, plane, weights, block, adding),
         }
     }
 
-    fn multiply_words<T: Real>(&self, cpu: Cpu, plane: &[u8], weights: &[u8], block: PlaneSums<'_>, adding: Adding) {
+    fn multiply_words<T: Real>(
+        &self,
+        cpu: Cpu,
+        plane: &[u8],
+        weights: &[u8],
+        block: PlaneSums<'_>,
+        adding: Adding,
+    ) {
         let tile_lines = SLOTS / self.filters;
         let filters = block.filters.next_multiple_of(self.filters);
         let lines = block.lines.next_multiple_of(tile_lines);
@@ -138,8 +190,15 @@ impl Stencil {
             [block.filter_pitch, block.line_pitch],
             width,
         );
-        let PlaneSums { filter_pitch, line_pitch, coming, .. } = block;
-        let slots = std::array::from_fn(|slot| slot % self.filters * filter_pitch + slot / self.filters * line_pitch);
+        let PlaneSums {
+            filter_pitch,
+            line_pitch,
+            coming,
+            ..
+        } = block;
+        let slots = std::array::from_fn(|slot| {
+            slot % self.filters * filter_pitch + slot / self.filters * line_pitch
+        });
         cpu.run(Sweep {
             stencil: self,
             plane: Cursor::from(plane).cast::<T>(),
@@ -198,9 +257,15 @@ impl<T: Real> Routine for Sweep<'_, T> {
                     // SAFETY: the tile lies within the filters, the lines and the width.
                     unsafe {
                         match width {
-                            2 if const { S::CPU.pixel_vectors >= 2 } => self.tile::<S, 2>(simd, filter, y, x),
-                            3 if const { S::CPU.pixel_vectors >= 3 } => self.tile::<S, 3>(simd, filter, y, x),
-                            4 if const { S::CPU.pixel_vectors == 4 } => self.tile::<S, 4>(simd, filter, y, x),
+                            2 if const { S::CPU.pixel_vectors >= 2 } => {
+                                self.tile::<S, 2>(simd, filter, y, x)
+                            }
+                            3 if const { S::CPU.pixel_vectors >= 3 } => {
+                                self.tile::<S, 3>(simd, filter, y, x)
+                            }
+                            4 if const { S::CPU.pixel_vectors == 4 } => {
+                                self.tile::<S, 4>(simd, filter, y, x)
+                            }
                             _ => self.tile::<S, 1>(simd, filter, y, x),
                         }
                     }
@@ -215,12 +280,19 @@ impl<T: Real> Sweep<'_, T> {
     /// # Safety
     /// The tile that starts at this filter, line and pixel lies within the sweep.
     #[inline(always)]
-    unsafe fn tile<S: Simd<Real = T>, const VECTORS: usize>(&self, simd: S, filter: usize, y: usize, x: usize) {
+    unsafe fn tile<S: Simd<Real = T>, const VECTORS: usize>(
+        &self,
+        simd: S,
+        filter: usize,
+        y: usize,
+        x: usize,
+    ) {
         let stencil = self.stencil;
         let first = filter * self.filter_pitch + y * self.line_pitch + x;
         let mut sums = [[simd.zero(); VECTORS]; SLOTS];
         let mut places = [self.sums; SLOTS];
-        // SAFETY: the slots are the tile's, and the visits stay within the stencil's reach and its taps.
+        // SAFETY: the slots are the tile's, and the visits stay within the stencil's reach and its
+        // taps.
         unsafe {
             for slot in 0..SLOTS {
                 places[slot] = self.sums.step(first + self.slots[slot]);
@@ -238,10 +310,14 @@ impl<T: Real> Sweep<'_, T> {
                 macro_rules! taps {
                     ($($rows:tt)*) => { Self::taps(simd, line, columns, weights, [$($rows)*], &mut sums) };
                 }
-                // The usual cases get loops without branches. Narrower tiles are too rare to be worth their code.
+                // The usual cases get loops without branches. Narrower tiles are too rare to be
+                // worth their code.
                 match visit.weights {
-                    [Some(a), Some(b), Some(c), Some(d)] => taps![Some(a), Some(b), Some(c), Some(d)],
-                    [a, b, c, d] if const { VECTORS + 1 < S::CPU.pixel_vectors || S::CPU.is_compact } => {
+                    [Some(a), Some(b), Some(c), Some(d)] => {
+                        taps![Some(a), Some(b), Some(c), Some(d)]
+                    }
+                    [a, b, c, d] if const { VECTORS + 1 < S::CPU.pixel_vectors || S::CPU.is_compact } =>
+                    {
                         taps![a, b, c, d]
                     }
                     [Some(a), None, None, None] => taps![Some(a), None, None, None],
@@ -265,7 +341,8 @@ impl<T: Real> Sweep<'_, T> {
         }
     }
 
-    /// Multiplies one line of the plane. A slot without a row is left out, since a product with zero would spread a NaN.
+    /// Multiplies one line of the plane. A slot without a row is left out, since a product with
+    /// zero would spread a NaN.
     ///
     /// # Safety
     /// The line and the rows are those of one of a tile's visits.
@@ -289,8 +366,10 @@ impl<T: Real> Sweep<'_, T> {
                     let Some(row) = rows[slot] else { continue };
                     let weight = simd.splat(weights.skip(row + tap).read());
                     for vector in 0..VECTORS {
-                        // The widest tile has no register to spare for a weight that is loaded early.
-                        sums[slot][vector] = simd.settled(simd.mul_add(inputs[vector], weight, sums[slot][vector]));
+                        // The widest tile has no register to spare for a weight that is loaded
+                        // early.
+                        sums[slot][vector] =
+                            simd.settled(simd.mul_add(inputs[vector], weight, sums[slot][vector]));
                     }
                 }
             }

@@ -9,7 +9,8 @@ pub enum Word {
     Float,
     /// i16 on both sides, which is exact everywhere.
     Shorts,
-    /// Bytes by i8. This is exact only where the CPU's products do not saturate, or the weights rule that out.
+    /// Bytes by i8. This is exact only where the CPU's products do not saturate, or the weights
+    /// rule that out.
     Bytes,
     /// Floats as i16 on both sides, in packets that end with their scale. The sums are f32.
     Scaled,
@@ -59,12 +60,14 @@ impl Word {
         }
     }
 
-    /// Whether the product's tiles can go through the epilogue. Where bytes suit all weights, only Winograd multiplies i16.
+    /// Whether the product's tiles can go through the epilogue. Where bytes suit all weights, only
+    /// Winograd multiplies i16.
     pub(super) const fn is_finished(self, cpu: &Descriptor) -> bool {
         !(matches!(self, Word::Shorts) && cpu.byte_products.suit_all_weights())
     }
 
-    /// The registers that a multiplication needs for products, constants, and a load that the compiler moves ahead.
+    /// The registers that a multiplication needs for products, constants, and a load that the
+    /// compiler moves ahead.
     pub(super) const fn spare_registers(self, cpu: &Descriptor) -> usize {
         match (self, cpu.byte_products) {
             (Word::Bytes, ByteProducts::Exact | ByteProducts::ExactSigned) => 0,
@@ -78,7 +81,11 @@ impl InputType {
     /// The number that a byte stands for.
     #[inline(always)]
     pub fn value_of(self, byte: u8) -> i32 {
-        if self == InputType::I8 { (byte as i8).into() } else { byte.into() }
+        if self == InputType::I8 {
+            (byte as i8).into()
+        } else {
+            byte.into()
+        }
     }
 }
 
@@ -88,7 +95,12 @@ pub trait Multiply {
     const WORD: Word;
     const INTEGER: bool = Self::WORD.has_integer_sums();
 
-    fn multiply_add<S: Simd>(simd: S, input: S::Vector, weights: S::Vector, sum: S::Vector) -> S::Vector;
+    fn multiply_add<S: Simd>(
+        simd: S,
+        input: S::Vector,
+        weights: S::Vector,
+        sum: S::Vector,
+    ) -> S::Vector;
 
     /// [`multiply_add`](Self::multiply_add) with one lane of `inputs`, broadcast.
     fn multiply_add_by<S: Simd>(

@@ -7,15 +7,18 @@ use conv_pack::{Error, Result};
 #[non_exhaustive]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub enum Algorithm {
-    /// Whichever the cost model expects to be fastest. The choice never depends on timing or on the batch that arrives.
+    /// Whichever the cost model expects to be fastest. The choice never depends on timing or on the
+    /// batch that arrives.
     #[default]
     Auto,
     /// The packed matrix product on the virtual im2col matrix. It can do every layer.
     Gemm,
-    /// Plain sums with pixels, groups or output channels in the lanes, whichever suits the layer. A filter that is an
-    /// outer product may run as one pass for each axis, unless the layer is strict.
+    /// Plain sums with pixels, groups or output channels in the lanes, whichever suits the layer. A
+    /// filter that is an outer product may run as one pass for each axis, unless the layer is
+    /// strict.
     Direct,
-    /// Fewer multiplications for short filters, along any axes and at any stride. Integers stay exact.
+    /// Fewer multiplications for short filters, along any axes and at any stride. Integers stay
+    /// exact.
     Winograd,
     /// Far fewer multiplications for long filters along 1 to 3 axes. Integers stay exact.
     Fft,
@@ -23,8 +26,13 @@ pub enum Algorithm {
 
 impl Algorithm {
     /// Every choice.
-    pub const ALL: &[Algorithm] =
-        &[Algorithm::Auto, Algorithm::Gemm, Algorithm::Direct, Algorithm::Winograd, Algorithm::Fft];
+    pub const ALL: &[Algorithm] = &[
+        Algorithm::Auto,
+        Algorithm::Gemm,
+        Algorithm::Direct,
+        Algorithm::Winograd,
+        Algorithm::Fft,
+    ];
 }
 
 impl fmt::Display for Algorithm {

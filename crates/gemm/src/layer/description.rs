@@ -1,5 +1,5 @@
-//! A layer as the user described it. Stored layers have these fields, by name or in this order. The fields that serde
-//! skips are stored apart, so that the others keep their places.
+//! A layer as the user described it. Stored layers have these fields, by name or in this order. The
+//! fields that serde skips are stored apart, so that the others keep their places.
 
 use conv_pack::{Isa, Layout, Padding, PaddingMode, PerAxis};
 

@@ -11,7 +11,8 @@ pub trait Byte: Weight + Into<i32> {}
 
 /// A type of weights, which decides the types that a [`Conv`](crate::Conv) starts with.
 ///
-/// `f64` is not among them, so that numbers without a type stay `f32`. It has [`Conv::from_f64`](crate::Conv::from_f64).
+/// `f64` is not among them, so that numbers without a type stay `f32`. It has
+/// [`Conv::from_f64`](crate::Conv::from_f64).
 pub trait Weight: Element {
     /// The type itself for floats, and `u8` for bytes.
     type Input: Element;

@@ -28,7 +28,8 @@ pub struct Filters<'a> {
     taps: Vec<usize>,
 }
 
-/// For each filter, the sum of its positive weights and that of its negative ones, less the zero point.
+/// For each filter, the sum of its positive weights and that of its negative ones, less the zero
+/// point.
 #[derive(Debug)]
 pub struct Magnitudes {
     pub sums: Vec<[f64; 2]>,
@@ -45,7 +46,11 @@ impl Magnitudes {
     pub fn of_channel(&self, channel: usize) -> impl Iterator<Item = [f64; 2]> {
         let filters = self.columns / self.phases;
         let first = channel / filters * self.columns + channel % filters * self.filter_step;
-        self.sums[first..].iter().step_by(self.phase_step).take(self.phases).copied()
+        self.sums[first..]
+            .iter()
+            .step_by(self.phase_step)
+            .take(self.phases)
+            .copied()
     }
 }
 
@@ -60,7 +65,13 @@ impl<'a> Filters<'a> {
         taps: [Taps; 3],
     ) -> Result<Filters<'a>> {
         let originals = Arc::new(Originals::new(weights, zero_points, problem, order, taps)?);
-        Ok(Filters { originals, cancel, packings, problem: *problem, taps: order.offsets(taps)? })
+        Ok(Filters {
+            originals,
+            cancel,
+            packings,
+            problem: *problem,
+            taps: order.offsets(taps)?,
+        })
     }
 
     /// A weight less its zero point.
@@ -71,8 +82,12 @@ impl<'a> Filters<'a> {
 
     /// The first channel of every filter.
     pub fn each(&self) -> impl Iterator<Item = FilterChannel> + use<> {
-        let Problem { groups, filters, .. } = self.problem;
-        (0..groups).flat_map(move |group| (0..filters).map(move |filter| FilterChannel::first(group, filter)))
+        let Problem {
+            groups, filters, ..
+        } = self.problem;
+        (0..groups).flat_map(move |group| {
+            (0..filters).map(move |filter| FilterChannel::first(group, filter))
+        })
     }
 
     /// Shows `visit` each filter's number among all, and its weights, channel after channel.
@@ -85,16 +100,25 @@ impl<'a> Filters<'a> {
         Ok(())
     }
 
-    /// Copies one tap of some filters and channels into rows of a panel. `convert` gets each filter and weight.
+    /// Copies one tap of some filters and channels into rows of a panel. `convert` gets each filter
+    /// and weight.
     #[inline]
-    pub fn copy_tap<T>(&self, block: &WeightBlock, tap: usize, to: &mut [T], convert: impl Fn(usize, f64) -> T) {
+    pub fn copy_tap<T>(
+        &self,
+        block: &WeightBlock,
+        tap: usize,
+        to: &mut [T],
+        convert: impl Fn(usize, f64) -> T,
+    ) {
         self.originals.copy_tap(block, self.taps[tap], to, convert)
     }
 
     /// Whether leaving out a tap in the padding is the same as multiplying it by zero.
     pub fn are_finite(&self) -> Result<bool> {
         struct AreFinite(bool);
-        Ok(self.remembered(|| Ok(AreFinite(self.originals.are_finite())))?.0)
+        Ok(self
+            .remembered(|| Ok(AreFinite(self.originals.are_finite())))?
+            .0)
     }
 
     pub fn magnitudes(&self) -> Result<Arc<Magnitudes>> {
@@ -107,18 +131,39 @@ impl<'a> Filters<'a> {
             })?;
             let problem = &self.problem;
             let [phase_step, filter_step] = problem.column_steps();
-            Ok(Magnitudes { sums, columns: problem.filters, phases: problem.phases(), phase_step, filter_step })
+            Ok(Magnitudes {
+                sums,
+                columns: problem.filters,
+                phases: problem.phases(),
+                phase_step,
+                filter_step,
+            })
         })
     }
 
-    /// What `pack` makes of these weights, unless a plan has it for this type and variant. It must depend on no image size.
-    pub fn packed<T: Any + Send + Sync>(&self, variant: &[usize], pack: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
-        self.packings.get_or_pack(self.selection(), variant, Keeping::WhileInUse, || self.unless_cancelled(pack))
+    /// What `pack` makes of these weights, unless a plan has it for this type and variant. It must
+    /// depend on no image size.
+    pub fn packed<T: Any + Send + Sync>(
+        &self,
+        variant: &[usize],
+        pack: impl FnOnce() -> Result<T>,
+    ) -> Result<Arc<T>> {
+        self.packings
+            .get_or_pack(self.selection(), variant, Keeping::WhileInUse, || {
+                self.unless_cancelled(pack)
+            })
     }
 
-    /// What `find` makes of these weights. It is found once and kept as long as the layer, so it should be small.
-    pub fn remembered<T: Any + Send + Sync>(&self, find: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
-        self.packings.get_or_pack(self.selection(), &[], Keeping::Always, || self.unless_cancelled(find))
+    /// What `find` makes of these weights. It is found once and kept as long as the layer, so it
+    /// should be small.
+    pub fn remembered<T: Any + Send + Sync>(
+        &self,
+        find: impl FnOnce() -> Result<T>,
+    ) -> Result<Arc<T>> {
+        self.packings
+            .get_or_pack(self.selection(), &[], Keeping::Always, || {
+                self.unless_cancelled(find)
+            })
     }
 
     fn unless_cancelled<T>(&self, make: impl FnOnce() -> Result<T>) -> Result<T> {
@@ -142,7 +187,10 @@ impl<'a> Filters<'a> {
 pub fn total(weights: &[f64], term: impl Fn(f64) -> f64) -> f64 {
     const LANES: usize = 8;
     let (chunks, rest) = weights.as_chunks::<LANES>();
-    let sums =
-        chunks.iter().fold([0.0; LANES], |sums, chunk| std::array::from_fn(|lane| sums[lane] + term(chunk[lane])));
-    sums.into_iter().chain(rest.iter().map(|&weight| term(weight))).sum()
+    let sums = chunks.iter().fold([0.0; LANES], |sums, chunk| {
+        std::array::from_fn(|lane| sums[lane] + term(chunk[lane]))
+    });
+    sums.into_iter()
+        .chain(rest.iter().map(|&weight| term(weight)))
+        .sum()
 }

@@ -14,7 +14,10 @@ use super::weights::Weights;
 impl Layer {
     pub fn after_padding(&self, pads: &[usize], mode: PaddingMode) -> Option<Layer> {
         let axes = self.outline().ok()?.axes;
-        if self.transposed || pads.len() != 2 * axes || !matches!(self.padding, Padding::Explicit(_)) {
+        if self.transposed
+            || pads.len() != 2 * axes
+            || !matches!(self.padding, Padding::Explicit(_))
+        {
             return None;
         }
         let mut sums = pads.to_vec();
@@ -26,17 +29,29 @@ impl Layer {
         // A mirror of a mirrored image is not a wider mirror of the first.
         let are_both_zeros = mode == PaddingMode::Zeros && self.padding_mode == PaddingMode::Zeros;
         let has_own_pads = sums != pads;
-        (are_both_zeros || !has_own_pads).then(|| Layer { padding: sums.into(), padding_mode: mode, ..self.clone() })
+        (are_both_zeros || !has_own_pads).then(|| Layer {
+            padding: sums.into(),
+            padding_mode: mode,
+            ..self.clone()
+        })
     }
 
-    /// The pads of the transposed layer that has the same outputs with the filter flipped, if this layer is plain enough.
+    /// The pads of the transposed layer that has the same outputs with the filter flipped, if this
+    /// layer is plain enough.
     pub fn transposed_pads(&self) -> Option<Vec<usize>> {
         let axes = self.outline().ok()?.axes;
-        let is_one = |numbers: &conv_pack::PerAxis| numbers.resolve("", axes).is_ok_and(|all| all == vec![1; axes]);
-        let is_dense = self.groups == 1 && !self.transposed && is_one(&self.stride) && is_one(&self.dilation);
+        let is_one = |numbers: &conv_pack::PerAxis| {
+            numbers
+                .resolve("", axes)
+                .is_ok_and(|all| all == vec![1; axes])
+        };
+        let is_dense =
+            self.groups == 1 && !self.transposed && is_one(&self.stride) && is_one(&self.dilation);
         let is_floats = matches!(self.weights, Some(Weights::Floats(_) | Weights::Doubles(_)));
-        let is_usual = self.weight_layout == Layout::Nchw && self.padding_mode == PaddingMode::Zeros;
-        // An algorithm that was asked for may not do a transposed layer, and a strict one adds no weights up.
+        let is_usual =
+            self.weight_layout == Layout::Nchw && self.padding_mode == PaddingMode::Zeros;
+        // An algorithm that was asked for may not do a transposed layer, and a strict one adds no
+        // weights up.
         let is_free = self.algorithm == Algorithm::Auto && !self.strict;
         if !(is_dense && is_floats && is_usual && is_free) {
             return None;
@@ -49,12 +64,21 @@ impl Layer {
     }
 
     pub fn after_repeating(&self, times: &[usize]) -> Option<Layer> {
-        let pads = self.transposed_pads().filter(|pads| pads.len() == 2 * times.len() && !times.contains(&0))?;
+        let pads = self
+            .transposed_pads()
+            .filter(|pads| pads.len() == 2 * times.len() && !times.contains(&0))?;
         let mut shape = vec![self.shape[1], self.shape[0]];
-        shape.extend(self.shape[2..].iter().zip(times).map(|(size, times)| size.saturating_add(times - 1)));
+        shape.extend(
+            self.shape[2..]
+                .iter()
+                .zip(times)
+                .map(|(size, times)| size.saturating_add(times - 1)),
+        );
         let weights = match self.weights.as_ref()? {
             Weights::Floats(weights) => repeated(weights, &self.shape, &shape).map(Weights::Floats),
-            Weights::Doubles(weights) => repeated(weights, &self.shape, &shape).map(Weights::Doubles),
+            Weights::Doubles(weights) => {
+                repeated(weights, &self.shape, &shape).map(Weights::Doubles)
+            }
             _ => return None,
         };
         // Weights that could not be allocated are an error when the layer is planned.
@@ -101,38 +125,64 @@ impl Layer {
         Ok(bias)
     }
 
-    fn with_scaled_weights(&self, outline: &Outline, factor: impl Fn(&Link) -> f64) -> Result<Layer> {
+    fn with_scaled_weights(
+        &self,
+        outline: &Outline,
+        factor: impl Fn(&Link) -> f64,
+    ) -> Result<Layer> {
         let weights = match &self.weights {
             Some(Weights::Floats(weights)) => Weights::Floats(scaled(weights, outline, factor)?),
             Some(Weights::Doubles(weights)) => Weights::Doubles(scaled(weights, outline, factor)?),
-            _ => return Err(Error::Invalid("only weights that are floats can be scaled".to_owned())),
+            _ => {
+                return Err(Error::Invalid(
+                    "only weights that are floats can be scaled".to_owned(),
+                ));
+            }
         };
-        Ok(Layer { weights: Some(weights), ..self.clone() })
+        Ok(Layer {
+            weights: Some(weights),
+            ..self.clone()
+        })
     }
 }
 
-/// The weights of a transposed layer, of the shape `wider`, in which each tap of the flipped filter covers a box of taps.
+/// The weights of a transposed layer, of the shape `wider`, in which each tap of the flipped filter
+/// covers a box of taps.
 fn repeated<T: Real>(weights: &[T], shape: &[usize], wider: &[usize]) -> Result<Arc<Vec<T>>> {
     let mut result = zeros::<T>(checked_product("a weight tensor", wider)?)?;
     // Each tap of the old filter with each tap that it covers in the new one, as their numbers.
     let mut pairs = vec![[0, 0]];
     for (&size, &wide) in shape[2..].iter().zip(&wider[2..]) {
-        let along = (0..size).flat_map(|tap| (0..=wide - size).map(move |offset| [tap, size - 1 - tap + offset]));
-        let extended =
-            |[old, new]: [usize; 2]| along.clone().map(move |[tap, covered]| [old * size + tap, new * wide + covered]);
+        let along = (0..size)
+            .flat_map(|tap| (0..=wide - size).map(move |offset| [tap, size - 1 - tap + offset]));
+        let extended = |[old, new]: [usize; 2]| {
+            along
+                .clone()
+                .map(move |[tap, covered]| [old * size + tap, new * wide + covered])
+        };
         pairs = pairs.into_iter().flat_map(extended).collect();
     }
     let filters = shape[0];
     let channels = shape[1];
     let wide_taps = result.len() / (filters * channels);
-    for (index, filter) in weights.chunks(weights.len() / (filters * channels)).enumerate() {
-        let target = &mut result[(index % channels * filters + index / channels) * wide_taps..][..wide_taps];
-        pairs.iter().for_each(|&[old, new]| target[new] += filter[old]);
+    for (index, filter) in weights
+        .chunks(weights.len() / (filters * channels))
+        .enumerate()
+    {
+        let target =
+            &mut result[(index % channels * filters + index / channels) * wide_taps..][..wide_taps];
+        pairs
+            .iter()
+            .for_each(|&[old, new]| target[new] += filter[old]);
     }
     Ok(Arc::new(result))
 }
 
-fn scaled<T: Real>(weights: &[T], outline: &Outline, factor: impl Fn(&Link) -> f64) -> Result<Arc<Vec<T>>> {
+fn scaled<T: Real>(
+    weights: &[T],
+    outline: &Outline,
+    factor: impl Fn(&Link) -> f64,
+) -> Result<Arc<Vec<T>>> {
     let mut result = zeros(weights.len())?;
     outline.for_each_link(|link| {
         let factor = factor(&link);
@@ -144,6 +194,9 @@ fn scaled<T: Real>(weights: &[T], outline: &Outline, factor: impl Fn(&Link) -> f
 }
 
 pub(super) fn check_count(what: &str, count: usize, side: &str, channels: usize) -> Result<()> {
-    ensure!(count == channels, "there are {count} {what}, but {channels} {side} channels");
+    ensure!(
+        count == channels,
+        "there are {count} {what}, but {channels} {side} channels"
+    );
     Ok(())
 }

@@ -48,7 +48,11 @@ impl Outline {
         let [rows, columns] = sides;
         let group_rows = rows / self.groups;
         let group_columns = columns / self.groups;
-        let len = if self.weight_layout == Layout::Nhwc { 1 } else { self.taps };
+        let len = if self.weight_layout == Layout::Nhwc {
+            1
+        } else {
+            self.taps
+        };
         let mut start = 0;
         for row in 0..rows {
             let first = row / group_rows * group_columns;
@@ -56,8 +60,16 @@ impl Outline {
                 for column in first..first + group_columns {
                     let weights = start..start + len;
                     visit(match self.is_transposed {
-                        true => Link { input: row, output: column, weights },
-                        false => Link { input: column, output: row, weights },
+                        true => Link {
+                            input: row,
+                            output: column,
+                            weights,
+                        },
+                        false => Link {
+                            input: column,
+                            output: row,
+                            weights,
+                        },
                     });
                     start += len;
                 }

@@ -6,7 +6,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use conv_pack::Result;
 
-/// The weights that one part of a layer has. Which parts a transposed layer has depends on the image size.
+/// The weights that one part of a layer has. Which parts a transposed layer has depends on the
+/// image size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Selection {
     pub first_tap: usize,
@@ -55,11 +56,21 @@ impl Packings {
         keeping: Keeping,
         pack: impl FnOnce() -> Result<T>,
     ) -> Result<Arc<T>> {
-        let key = Key { type_id: TypeId::of::<T>(), part, variant: variant.to_vec() };
-        if let Some(packing) = self.store().table.get(&key).and_then(|packing| packing.upgrade()?.downcast().ok()) {
+        let key = Key {
+            type_id: TypeId::of::<T>(),
+            part,
+            variant: variant.to_vec(),
+        };
+        if let Some(packing) = self
+            .store()
+            .table
+            .get(&key)
+            .and_then(|packing| packing.upgrade()?.downcast().ok())
+        {
             return Ok(packing);
         }
-        // The lock is not held meanwhile, since one packing may need another. Two threads pack twice at worst.
+        // The lock is not held meanwhile, since one packing may need another. Two threads pack
+        // twice at worst.
         let packing = Arc::new(pack()?);
         self.insert(key, packing.clone(), keeping);
         Ok(packing)
@@ -67,7 +78,8 @@ impl Packings {
 
     fn insert(&self, key: Key, packing: Arc<Anything>, keeping: Keeping) {
         let mut store = self.store();
-        // Sweeping only when the table is full keeps the many parts of a transposed layer from taking quadratic time.
+        // Sweeping only when the table is full keeps the many parts of a transposed layer from
+        // taking quadratic time.
         if store.table.len() == store.table.capacity() {
             store.table.retain(|_, packing| packing.strong_count() > 0);
         }

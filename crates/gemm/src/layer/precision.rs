@@ -12,8 +12,8 @@ pub enum Precision {
     Full,
     /// Products may be made in 16-bit fixed point, where that is quicker. It needs no calibration.
     ///
-    /// An output errs by at most `4e-3 * max|x| * sum|w|` over its own window, and on ordinary data each output channel
-    /// is right to 1.5e-3. It is for tensors of `f32`, `f16` and `bf16`.
+    /// An output errs by at most `4e-3 * max|x| * sum|w|` over its own window, and on ordinary data
+    /// each output channel is right to 1.5e-3. It is for tensors of `f32`, `f16` and `bf16`.
     Fast,
 }
 

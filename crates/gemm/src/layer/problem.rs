@@ -22,8 +22,8 @@ pub struct Problem {
     pub channels: usize,
     /// The output channels of one group, for each phase. They are the *columns* of its product.
     pub filters: usize,
-    /// Whether the phases of a filter lie side by side in the columns, and not the filters of a phase. On a single
-    /// pixel, either is the order of the output in one of the layouts.
+    /// Whether the phases of a filter lie side by side in the columns, and not the filters of a
+    /// phase. On a single pixel, either is the order of the output in one of the layouts.
     pub phases_last: bool,
     /// The axes of one tap that are still to be [absorbed](Self::lowered).
     pub absorbed: [bool; 3],
@@ -50,14 +50,30 @@ pub struct Placement {
 impl Placement {
     /// The placement of a layer that is not transposed.
     pub fn dense(axes: &[Axis; 3]) -> [Placement; 3] {
-        axes.map(|axis| Placement { first: 0, step: 1, phases: 1, phase_step: 1, size: axis.output, short: 0 })
+        axes.map(|axis| Placement {
+            first: 0,
+            step: 1,
+            phases: 1,
+            phase_step: 1,
+            size: axis.output,
+            short: 0,
+        })
     }
 
     /// Where some outputs of a phase lie.
     #[inline]
     pub fn of(&self, outputs: Span, phase: usize) -> Span {
-        let first = self.first + outputs.first * self.step as isize + (phase * self.phase_step) as isize;
-        Span { first, count: outputs.count, step: if outputs.count > 1 { outputs.step * self.step } else { 1 } }
+        let first =
+            self.first + outputs.first * self.step as isize + (phase * self.phase_step) as isize;
+        Span {
+            first,
+            count: outputs.count,
+            step: if outputs.count > 1 {
+                outputs.step * self.step
+            } else {
+                1
+            },
+        }
     }
 }
 
@@ -75,13 +91,25 @@ impl Problem {
             stored: self.axes.map(|axis| axis.input),
             interleaved: 1,
         };
-        let axes = self.axes.map(|axis| Axis { input: (axis.pad + end(&axis)) as usize, pad: 0, ..axis });
-        Problem { axes, margins: Some(margins), ..self }
+        let axes = self.axes.map(|axis| Axis {
+            input: (axis.pad + end(&axis)) as usize,
+            pad: 0,
+            ..axis
+        });
+        Problem {
+            axes,
+            margins: Some(margins),
+            ..self
+        }
     }
 
-    /// This problem on the model of a CPU that decides every choice which could change the output's bits.
+    /// This problem on the model of a CPU that decides every choice which could change the output's
+    /// bits.
     pub fn for_deciding(&self) -> Problem {
-        Problem { cpu: self.cpu.deciding(), ..*self }
+        Problem {
+            cpu: self.cpu.deciding(),
+            ..*self
+        }
     }
 
     pub fn kernel(&self) -> [usize; 3] {
@@ -103,12 +131,22 @@ impl Problem {
 
     /// The columns from one phase to the next, and from one filter to the next.
     pub fn column_steps(&self) -> [usize; 2] {
-        if self.phases_last { [1, self.phases()] } else { [self.phase_filters(), 1] }
+        if self.phases_last {
+            [1, self.phases()]
+        } else {
+            [self.phase_filters(), 1]
+        }
     }
 
-    /// Whether each pair of columns is the two phases of a filter that take turns along a line of the output.
+    /// Whether each pair of columns is the two phases of a filter that take turns along a line of
+    /// the output.
     pub fn has_woven_phases(&self) -> bool {
-        let Placement { step, phases, phase_step, .. } = self.placement[2];
+        let Placement {
+            step,
+            phases,
+            phase_step,
+            ..
+        } = self.placement[2];
         let take_turns = step == 2 && phases == 2 && phase_step == 1;
         let [columns_between_phases, _] = self.column_steps();
         take_turns && columns_between_phases == 1
@@ -122,12 +160,17 @@ impl Problem {
     pub fn has_tap(&self, column: usize, mut tap: usize) -> bool {
         let [phase_step, _] = self.column_steps();
         let mut phase = column / phase_step % self.phases();
-        self.placement.iter().zip(self.kernel()).rev().all(|(along, taps)| {
-            let is_there = !tap.is_multiple_of(taps) || phase % along.phases < along.phases - along.short;
-            tap /= taps;
-            phase /= along.phases;
-            is_there
-        })
+        self.placement
+            .iter()
+            .zip(self.kernel())
+            .rev()
+            .all(|(along, taps)| {
+                let is_there =
+                    !tap.is_multiple_of(taps) || phase % along.phases < along.phases - along.short;
+                tap /= taps;
+                phase /= along.phases;
+                is_there
+            })
     }
 
     pub fn output_size(&self) -> [usize; 3] {
@@ -139,23 +182,29 @@ impl Problem {
     }
 
     pub fn input_pixels(&self) -> usize {
-        self.axes.iter().map(|axis| axis.input).fold(1, usize::saturating_mul)
+        self.axes
+            .iter()
+            .map(|axis| axis.input)
+            .fold(1, usize::saturating_mul)
     }
 
     pub fn is_integer(&self) -> bool {
         self.input.bytes() == 1
     }
 
-    /// Whether each output is added up from partial sums. Under a large filter the terms are often alike, and in a
-    /// single running sum every addition would then round the same way.
+    /// Whether each output is added up from partial sums. Under a large filter the terms are often
+    /// alike, and in a single running sum every addition would then round the same way.
     pub fn has_long_sums(&self) -> bool {
-        !self.is_integer() && self.taps() > MANY_TAPS && self.taps() * self.channels > PARTIAL_SUM_TERMS
+        !self.is_integer()
+            && self.taps() > MANY_TAPS
+            && self.taps() * self.channels > PARTIAL_SUM_TERMS
     }
 
     /// Whether its outputs are all of the layer's.
     pub fn is_dense(&self) -> bool {
-        let dense =
-            |(along, axis): (&Placement, &Axis)| along.first == 0 && along.phases == 1 && along.size == axis.output;
+        let dense = |(along, axis): (&Placement, &Axis)| {
+            along.first == 0 && along.phases == 1 && along.size == axis.output
+        };
         self.placement.iter().zip(&self.axes).all(dense)
     }
 
@@ -168,12 +217,15 @@ impl Problem {
     pub fn is_stored_as(&self, wanted: InputType, channels: usize) -> bool {
         let stored = matches!(
             (wanted, self.input),
-            (InputType::Float, Format::F32 | Format::F64) | (InputType::U8, Format::U8) | (InputType::I8, Format::I8)
+            (InputType::Float, Format::F32 | Format::F64)
+                | (InputType::U8, Format::U8)
+                | (InputType::I8, Format::I8)
         );
         stored && (self.layout == Layout::Nhwc || channels == 1)
     }
 
-    /// The most pixels in the *window* of a block of this extent: the part of the input under it, without the padding.
+    /// The most pixels in the *window* of a block of this extent: the part of the input under it,
+    /// without the padding.
     pub fn window_pixels(&self, extent: [usize; 4]) -> usize {
         let along = self.axes.iter().zip(&extent[1..]).map(|(axis, &outputs)| {
             let span = axis.window(&(0..outputs));
@@ -190,6 +242,14 @@ impl Problem {
     /// This problem as one long line of pixels if it is point-wise, and otherwise unchanged.
     pub fn flattened(self) -> Problem {
         let axes = Axis::flattened(&self.axes);
-        if self.is_point_wise() { Problem { axes, placement: Placement::dense(&axes), ..self } } else { self }
+        if self.is_point_wise() {
+            Problem {
+                axes,
+                placement: Placement::dense(&axes),
+                ..self
+            }
+        } else {
+            self
+        }
     }
 }

@@ -27,17 +27,27 @@ impl Default for Quantization {
 }
 
 fn byte_range(format: Format) -> RangeInclusive<i32> {
-    if format == Format::I8 { -128..=127 } else { 0..=255 }
+    if format == Format::I8 {
+        -128..=127
+    } else {
+        0..=255
+    }
 }
 
 pub(crate) fn check_scale(what: &str, scale: f32) -> Result<()> {
-    ensure!(scale.is_finite() && scale > 0.0, "{what} scale {scale}: it must be finite and above 0");
+    ensure!(
+        scale.is_finite() && scale > 0.0,
+        "{what} scale {scale}: it must be finite and above 0"
+    );
     Ok(())
 }
 
 pub(crate) fn check_zero_point(what: &str, zero_point: i32, format: Format) -> Result<()> {
     let range = byte_range(format);
-    ensure!(range.contains(&zero_point), "{what} zero point {zero_point} is outside its type's range {range:?}");
+    ensure!(
+        range.contains(&zero_point),
+        "{what} zero point {zero_point} is outside its type's range {range:?}"
+    );
     Ok(())
 }
 
@@ -47,20 +57,28 @@ impl Quantization {
         Quantization { scale, zero_point }
     }
 
-    /// Spreads the range over all values of `T`. It is first widened to hold 0, so that padding is exact.
+    /// Spreads the range over all values of `T`. It is first widened to hold 0, so that padding is
+    /// exact.
     ///
     /// # Errors
     /// A bound is not finite, or they are in the wrong order.
     pub fn from_range<T: Byte>(min: f32, max: f32) -> Result<Quantization> {
-        ensure!(min.is_finite() && max.is_finite() && min <= max, "the range {min} to {max} is empty or not finite");
+        ensure!(
+            min.is_finite() && max.is_finite() && min <= max,
+            "the range {min} to {max} is empty or not finite"
+        );
         let min = f64::from(min.min(0.0));
         let max = f64::from(max.max(0.0));
         let scale = usable_scale((max - min) / 255.0);
         let zero = (-min / f64::from(scale)).round_ties_even().min(255.0) as i32;
-        Ok(Quantization::new(scale, byte_range(T::FORMAT).start() + zero))
+        Ok(Quantization::new(
+            scale,
+            byte_range(T::FORMAT).start() + zero,
+        ))
     }
 
-    /// Writes `saturate(round(value / scale) + zero_point)`, with ties to even. A NaN becomes the lowest byte.
+    /// Writes `saturate(round(value / scale) + zero_point)`, with ties to even. A NaN becomes the
+    /// lowest byte.
     ///
     /// # Errors
     /// The lengths differ, or the scale or zero point is not valid.
@@ -79,18 +97,31 @@ impl Quantization {
     fn quantize_bytes(self, values: &[f32], bytes: &mut [u8], format: Format) -> Result<()> {
         self.check_slices(values.len(), bytes.len(), format)?;
         let limits = self.limits(format, [f32::NEG_INFINITY, f32::INFINITY]);
-        Cpu::best().run(Quantize { values, bytes, scale: self.scale, limits });
+        Cpu::best().run(Quantize {
+            values,
+            bytes,
+            scale: self.scale,
+            limits,
+        });
         Ok(())
     }
 
     fn dequantize_bytes(self, bytes: &[u8], values: &mut [f32], format: Format) -> Result<()> {
         self.check_slices(values.len(), bytes.len(), format)?;
-        Cpu::best().run(Dequantize { bytes, values, scale: self.scale, zero_point: self.bytes(format) });
+        Cpu::best().run(Dequantize {
+            bytes,
+            values,
+            scale: self.scale,
+            zero_point: self.bytes(format),
+        });
         Ok(())
     }
 
     fn check_slices(self, values: usize, bytes: usize, format: Format) -> Result<()> {
-        ensure!(values == bytes, "{values} values do not match {bytes} bytes");
+        ensure!(
+            values == bytes,
+            "{values} values do not match {bytes} bytes"
+        );
         self.check("the", format)
     }
 
@@ -108,7 +139,8 @@ impl Quantization {
         let range = byte_range(format);
         let [min, max] = [range.start(), range.end()].map(|bound| (bound - self.zero_point) as f32);
         let [low, high] = clamp.map(|bound| (bound / self.scale).clamp(min, max).round_ties_even());
-        // The lower bound is repeated to fill a word: in both halves without the zero point, and in all bytes with it.
+        // The lower bound is repeated to fill a word: in both halves without the zero point, and in
+        // all bytes with it.
         let floor = (low as i32 & 0xffff).wrapping_mul(0x1_0001);
         let base = i32::from_le_bytes([(low as i32 + self.zero_point) as u8; 4]);
         Limits {
@@ -123,5 +155,9 @@ impl Quantization {
 
 /// A scale as a normal f32. Values that are all zero would give a scale of 0, and get 1 instead.
 pub(crate) fn usable_scale(scale: f64) -> f32 {
-    if scale == 0.0 { 1.0 } else { (scale as f32).max(f32::MIN_POSITIVE) }
+    if scale == 0.0 {
+        1.0
+    } else {
+        (scale as f32).max(f32::MIN_POSITIVE)
+    }
 }

@@ -1,7 +1,7 @@
 //! Lowers axes of one tap away, so that the taps lie along the axes that algorithms are fast on.
 //!
-//! Such an axis is *absorbed* by the one before it. If it has several positions, as the colours of a photo do, those
-//! are signals that take turns, and a dilation keeps them apart.
+//! Such an axis is *absorbed* by the one before it. If it has several positions, as the colours of
+//! a photo do, those are signals that take turns, and a dilation keeps them apart.
 //!
 //! ```text
 //! 3 x 2 under 2 x 1 taps       a0 b0        6 under 2 taps at a dilation of 2
@@ -17,16 +17,28 @@ use super::problem::{Placement, Problem};
 const MAX_INTERLEAVED: usize = 16;
 
 impl Problem {
-    /// This problem with the axes marked that are worth absorbing. It must not be part of a transposed layer.
+    /// This problem with the axes marked that are worth absorbing. It must not be part of a
+    /// transposed layer.
     pub fn absorbing(self) -> Problem {
-        let Some(first) = self.axes.iter().position(|axis| axis.kernel > 1) else { return self };
-        let last = self.axes.iter().rposition(|axis| axis.kernel > 1).unwrap_or(first);
+        let Some(first) = self.axes.iter().position(|axis| axis.kernel > 1) else {
+            return self;
+        };
+        let last = self
+            .axes
+            .iter()
+            .rposition(|axis| axis.kernel > 1)
+            .unwrap_or(first);
         let is_identity = |index: usize| {
             let axis = &self.axes[index];
-            let is_stored = |margins: Margins| margins.before[index] == 0 && margins.stored[index] == axis.input;
+            let is_stored = |margins: Margins| {
+                margins.before[index] == 0 && margins.stored[index] == axis.input
+            };
             axis.is_identity() && self.margins.is_none_or(is_stored)
         };
-        let signals = self.axes[last + 1..].iter().map(|axis| axis.input).fold(1, usize::saturating_mul);
+        let signals = self.axes[last + 1..]
+            .iter()
+            .map(|axis| axis.input)
+            .fold(1, usize::saturating_mul);
         // With channels, the vectors are full anyway.
         let interleaves = signals <= MAX_INTERLEAVED
             && self.groups * self.channels == 1
@@ -37,7 +49,10 @@ impl Problem {
             let holds_signals = index > last && interleaves;
             index > first && is_identity(index) && (has_one_position || holds_signals)
         };
-        Problem { absorbed: [0, 1, 2].map(is_absorbed), ..self }
+        Problem {
+            absorbed: [0, 1, 2].map(is_absorbed),
+            ..self
+        }
     }
 
     /// The axes that are left.
@@ -50,10 +65,17 @@ impl Problem {
         if !self.absorbed.contains(&true) {
             return *self;
         }
-        let interleaved = (0..3).filter(|&axis| self.absorbed[axis]).map(|axis| self.axes[axis].input).product();
+        let interleaved = (0..3)
+            .filter(|&axis| self.absorbed[axis])
+            .map(|axis| self.axes[axis].input)
+            .product();
         let mut axes = [Axis::identity(1); 3];
-        let mut margins =
-            self.margins.map(|margins| Margins { before: [0; 3], stored: [1; 3], interleaved, ..margins });
+        let mut margins = self.margins.map(|margins| Margins {
+            before: [0; 3],
+            stored: [1; 3],
+            interleaved,
+            ..margins
+        });
         for (from, to) in self.kept().rev().zip([2, 1, 0]) {
             let axis = self.axes[from];
             let signals = if to == 2 { interleaved } else { 1 };
@@ -75,13 +97,23 @@ impl Problem {
             placement[to].first = self.placement[from].first * signals as isize;
             placement[to].size = self.placement[from].size * signals;
         }
-        Problem { axes, margins, placement, absorbed: [false; 3], ..*self }
+        Problem {
+            axes,
+            margins,
+            placement,
+            absorbed: [false; 3],
+            ..*self
+        }
     }
 
-    /// Values for the axes of the lowered problem, at the places of this one's. Absorbed axes get `none`.
+    /// Values for the axes of the lowered problem, at the places of this one's. Absorbed axes get
+    /// `none`.
     pub fn raised<T: Copy>(&self, lowered: [T; 3], none: T) -> [T; 3] {
         let mut values = [none; 3];
-        self.kept().rev().zip([2, 1, 0]).for_each(|(own, index)| values[own] = lowered[index]);
+        self.kept()
+            .rev()
+            .zip([2, 1, 0])
+            .for_each(|(own, index)| values[own] = lowered[index]);
         values
     }
 }

@@ -27,7 +27,10 @@ pub struct Formats {
 
 impl Formats {
     pub fn of<X: Element, Y: Element>() -> Formats {
-        Formats { input: X::FORMAT, output: Y::FORMAT }
+        Formats {
+            input: X::FORMAT,
+            output: Y::FORMAT,
+        }
     }
 }
 
@@ -71,7 +74,10 @@ fn read_clamp<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<[f32;
         return Deserialize::deserialize(deserializer);
     }
     let [Bound::Number(low), Bound::Number(high)] = Deserialize::deserialize(deserializer)?;
-    Ok([low.unwrap_or(f32::NEG_INFINITY), high.unwrap_or(f32::INFINITY)])
+    Ok([
+        low.unwrap_or(f32::NEG_INFINITY),
+        high.unwrap_or(f32::INFINITY),
+    ])
 }
 
 impl Default for OutputStage {
@@ -97,24 +103,37 @@ fn set<T: bytemuck::Pod>(table: &mut [u8], channel: usize, word: T) {
 }
 
 fn set_real(table: &mut [u8], channel: usize, value: f64, finishing: Finishing) {
-    if finishing == Finishing::F64 { set(table, channel, value) } else { set(table, channel, value as f32) }
+    if finishing == Finishing::F64 {
+        set(table, channel, value)
+    } else {
+        set(table, channel, value as f32)
+    }
 }
 
 fn slope_table(slopes: &[f64], channels: usize, finishing: Finishing) -> Result<Vec<u8>> {
     let count = slopes.len();
-    ensure!([1, channels].contains(&count), "{count} slopes: give 1, or {channels} for the output channels");
-    ensure!(finishing != Finishing::I32, "slopes need real values, not i32 sums: give the layer its scales");
+    ensure!(
+        [1, channels].contains(&count),
+        "{count} slopes: give 1, or {channels} for the output channels"
+    );
+    ensure!(
+        finishing != Finishing::I32,
+        "slopes need real values, not i32 sums: give the layer its scales"
+    );
     let mut table = zeros((channels + MAX_LANES) * finishing.word_bytes())?;
     for (channel, &slope) in slopes.iter().cycle().take(channels).enumerate() {
-        ensure!((slope as f32).is_finite(), "the slope {slope} of output channel {channel} must be finite in f32");
+        ensure!(
+            (slope as f32).is_finite(),
+            "the slope {slope} of output channel {channel} must be finite in f32"
+        );
         set_real(&mut table, channel, slope, finishing);
     }
     Ok(table)
 }
 
 impl OutputStage {
-    /// Checks the stage, and works it out for one quantization of the input. `magnitudes` are those of each part of an
-    /// integer layer.
+    /// Checks the stage, and works it out for one quantization of the input. `magnitudes` are those
+    /// of each part of an integer layer.
     pub fn epilogue(
         &self,
         formats: Formats,
@@ -123,7 +142,12 @@ impl OutputStage {
         magnitudes: &[Arc<Magnitudes>],
     ) -> Result<Epilogue> {
         let written = self.double_clamp.unwrap_or(self.clamp.map(as_written));
-        ensure!(written[0] <= written[1], "the clamp from {} to {} is empty", written[0], written[1]);
+        ensure!(
+            written[0] <= written[1],
+            "the clamp from {} to {} is empty",
+            written[0],
+            written[1]
+        );
         let [low, high] = self.clamp;
         let given = match &self.bias {
             Some(Bias::Real(bias)) => bias.len(),
@@ -131,7 +155,10 @@ impl OutputStage {
             Some(Bias::Double(bias)) => bias.len(),
             None => channels,
         };
-        ensure!(given == channels, "the bias has {given} values, but there are {channels} output channels");
+        ensure!(
+            given == channels,
+            "the bias has {given} values, but there are {channels} output channels"
+        );
 
         let integer = formats.input.bytes() == 1;
         let finishing = match formats.output {
@@ -146,7 +173,10 @@ impl OutputStage {
         let limits = match finishing {
             Finishing::Requantize => self.requantizing_limits(formats.output, self.clamp)?,
             Finishing::I32 => {
-                ensure!(low.ceil() <= high.floor(), "the clamp from {low} to {high} holds no integer");
+                ensure!(
+                    low.ceil() <= high.floor(),
+                    "the clamp from {low} to {high} holds no integer"
+                );
                 Limits::clamping(self.clamp.map(f64::from))
             }
             Finishing::F64 => Limits::clamping(written),
@@ -159,15 +189,23 @@ impl OutputStage {
             stages: self.stages(finishing, limits)?,
             bias: zeros(table_bytes)?,
             scale: zeros(if integer { table_bytes } else { 0 })?,
-            slopes: self.slopes.as_ref().map_or(Ok(Vec::new()), |slopes| slope_table(slopes, channels, finishing))?,
+            slopes: self.slopes.as_ref().map_or(Ok(Vec::new()), |slopes| {
+                slope_table(slopes, channels, finishing)
+            })?,
         };
         if integer {
             input.check("the input", formats.input)?;
-            self.fill_integer_terms(&mut epilogue, input.scale, input.bytes(formats.input).zero(), magnitudes)?;
+            self.fill_integer_terms(
+                &mut epilogue,
+                input.scale,
+                input.bytes(formats.input).zero(),
+                magnitudes,
+            )?;
             return Ok(epilogue);
         }
         for channel in 0..channels {
-            // Skipping a padded tap can change the sign of a zero sum. Adding a bias of +0, never -0, hides that.
+            // Skipping a padded tap can change the sign of a zero sum. Adding a bias of +0, never
+            // -0, hides that.
             let bias = match &self.bias {
                 Some(Bias::Real(bias)) => f64::from(bias[channel]) + 0.0,
                 Some(Bias::Double(bias)) => f64::from_bits(bias[channel]) + 0.0,
@@ -187,10 +225,14 @@ impl OutputStage {
             );
             ensure!(
                 finishing != Finishing::I32,
-                "the activation {activation} needs real values, not i32 sums: give the layer its scales"
+                "the activation {activation} needs real values, not i32 sums: give the layer its \
+                 scales"
             );
         }
-        let parameter = self.double_parameter.map(Scalar::new).or(self.activation.map(Activation::value));
+        let parameter = self
+            .double_parameter
+            .map(Scalar::new)
+            .or(self.activation.map(Activation::value));
         let unit = (finishing == Finishing::Requantize).then_some(self.output.scale);
         let before_residual = match unit {
             _ if !self.residual_last => None,
@@ -198,7 +240,11 @@ impl OutputStage {
             // Only the sum with the residual is rounded, and has to fit a byte.
             Some(unit) => {
                 let [low, high] = self.clamp.map(|bound| (bound / unit).into());
-                Some(Limits { low, high, ..limits })
+                Some(Limits {
+                    low,
+                    high,
+                    ..limits
+                })
             }
         };
         Ok(Stages {
@@ -219,17 +265,22 @@ impl OutputStage {
     ) -> Result<()> {
         let count = self.weight_scales.len();
         let channels = epilogue.bias.len() / size_of::<i32>() - MAX_LANES;
-        ensure!([1, channels].contains(&count), "{count} weight scales: give 1, or {channels} for the output channels");
+        ensure!(
+            [1, channels].contains(&count),
+            "{count} weight scales: give 1, or {channels} for the output channels"
+        );
         // How far an input can lie from its zero point, on either side.
         let below = f64::from(input_zero);
         let above = f64::from(255 - input_zero);
-        for (channel, &weight_scale) in self.weight_scales.iter().cycle().take(channels).enumerate() {
+        for (channel, &weight_scale) in self.weight_scales.iter().cycle().take(channels).enumerate()
+        {
             check_scale("the weight", weight_scale)?;
             let unit = input_scale * weight_scale;
             let scale = unit / self.output.scale;
             ensure!(
                 scale.is_finite() && unit > 0.0,
-                "the input scale {input_scale}, weight scale {weight_scale} and output scale {} leave the range of f32",
+                "the input scale {input_scale}, weight scale {weight_scale} and output scale {} \
+                 leave the range of f32",
                 self.output.scale
             );
             let bias = match &self.bias {
@@ -237,13 +288,17 @@ impl OutputStage {
                 Some(Bias::Integer(bias)) => f64::from(bias[channel]),
                 Some(Bias::Double(_)) | None => 0.0,
             };
-            for [up, down] in magnitudes.iter().flat_map(|part| part.of_channel(channel)).chain([[0.0; 2]]) {
+            for [up, down] in magnitudes
+                .iter()
+                .flat_map(|part| part.of_channel(channel))
+                .chain([[0.0; 2]])
+            {
                 let least = bias - below * up - above * down;
                 let most = bias + above * up + below * down;
                 ensure!(
                     least >= i32::MIN.into() && most <= i32::MAX.into(),
-                    "the sums of output channel {channel} could overflow 32 bits: \
-                     its weights and its bias of {bias} allow {least} to {most}"
+                    "the sums of output channel {channel} could overflow 32 bits: its weights and \
+                     its bias of {bias} allow {least} to {most}"
                 );
             }
             set(&mut epilogue.scale, channel, scale);
@@ -264,6 +319,10 @@ impl OutputStage {
             residual.scale,
             output.scale
         );
-        Ok(Limits { residual: residual.bytes(format), residual_scale, ..output.limits(format, clamp) })
+        Ok(Limits {
+            residual: residual.bytes(format),
+            residual_scale,
+            ..output.limits(format, clamp)
+        })
     }
 }

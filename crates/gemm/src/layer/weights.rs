@@ -17,7 +17,10 @@ pub enum Weights {
 
 impl Weights {
     /// Joins lines of `len` weights in all. `None` if there is no memory for the copy.
-    pub fn copy<'a, W: Element>(len: usize, lines: impl Iterator<Item = &'a [W]>) -> Option<Weights> {
+    pub fn copy<'a, W: Element>(
+        len: usize,
+        lines: impl Iterator<Item = &'a [W]>,
+    ) -> Option<Weights> {
         fn join<'a, W: Element, T>(
             len: usize,
             lines: impl Iterator<Item = &'a [W]>,
@@ -32,9 +35,16 @@ impl Weights {
             Format::I8 => join(len, lines, bytemuck::cast).map(Weights::Signed),
             Format::U8 => join(len, lines, bytemuck::cast).map(Weights::Unsigned),
             Format::F64 => join(len, lines, bytemuck::cast).map(Weights::Doubles),
-            // `half`'s other conversions use F16C wherever the CPU has it, even if the system has switched AVX off.
-            Format::F16 => join(len, lines, |weight| f16::to_f32_const(bytemuck::cast(weight))).map(Weights::Floats),
-            Format::Bf16 => join(len, lines, |weight| bf16::to_f32_const(bytemuck::cast(weight))).map(Weights::Floats),
+            // `half`'s other conversions use F16C wherever the CPU has it, even if the system has
+            // switched AVX off.
+            Format::F16 => join(len, lines, |weight| {
+                f16::to_f32_const(bytemuck::cast(weight))
+            })
+            .map(Weights::Floats),
+            Format::Bf16 => join(len, lines, |weight| {
+                bf16::to_f32_const(bytemuck::cast(weight))
+            })
+            .map(Weights::Floats),
             Format::F32 | Format::I32 => join(len, lines, bytemuck::cast).map(Weights::Floats),
         }
     }

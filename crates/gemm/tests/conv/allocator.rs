@@ -11,7 +11,8 @@ const BUFFER_ALIGNMENT: usize = 64;
 
 thread_local!(static LAST_BUFFER: Cell<Option<Range<usize>>> = const { Cell::new(None) });
 
-/// The result of `work`, and the addresses of the last buffer that it allocated on this thread, if any.
+/// The result of `work`, and the addresses of the last buffer that it allocated on this thread, if
+/// any.
 pub fn with_last_buffer<T>(work: impl FnOnce() -> T) -> (T, Option<Range<usize>>) {
     LAST_BUFFER.set(None);
     (work(), LAST_BUFFER.take())
@@ -23,7 +24,8 @@ struct Buffers;
 // SAFETY: `pages` gives fresh memory of the layout, and takes it back with the same one.
 unsafe impl GlobalAlloc for Buffers {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        // The side follows from the size alone, so that a crash comes back when its test is run again.
+        // The side follows from the size alone, so that a crash comes back when its test is run
+        // again.
         let at_end = noise(layout.size() as u64, 1).all(|bits| !bits.is_multiple_of(4));
         let start = pages::allocate(layout, at_end);
         LAST_BUFFER.set(Some(start.addr()..start.addr() + layout.size()));
@@ -39,10 +41,15 @@ unsafe impl GlobalAlloc for Buffers {
 struct ByAlignment;
 
 fn allocator_of(layout: Layout) -> &'static dyn GlobalAlloc {
-    if layout.align() == BUFFER_ALIGNMENT { &Buffers } else { &System }
+    if layout.align() == BUFFER_ALIGNMENT {
+        &Buffers
+    } else {
+        &System
+    }
 }
 
-// SAFETY: an allocation never changes its alignment, so every call for it goes to the same allocator.
+// SAFETY: an allocation never changes its alignment, so every call for it goes to the same
+// allocator.
 unsafe impl GlobalAlloc for ByAlignment {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: passed on from the caller.

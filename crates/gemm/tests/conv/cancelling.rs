@@ -12,11 +12,16 @@ use crate::common::uniform;
 pub fn after(looks: usize) -> (Arc<Cancel>, Arc<AtomicUsize>) {
     let count = Arc::new(AtomicUsize::new(0));
     let counted = count.clone();
-    (Arc::new(Cancel::when(move || counted.fetch_add(1, Relaxed) >= looks)), count)
+    (
+        Arc::new(Cancel::when(move || counted.fetch_add(1, Relaxed) >= looks)),
+        count,
+    )
 }
 
 fn layer(algorithm: Algorithm) -> Conv {
-    Conv::new(&uniform(1, 40 * 8 * 9), &[40, 8, 3, 3]).padding(1).algorithm(algorithm)
+    Conv::new(&uniform(1, 40 * 8 * 9), &[40, 8, 3, 3])
+        .padding(1)
+        .algorithm(algorithm)
 }
 
 #[test]
@@ -29,10 +34,19 @@ fn a_cancelled_run_leaves_each_output_right_or_untouched() {
             let mut workspace = Workspace::cut_for(64);
             let mut output = vec![f32::NAN; wanted.len()];
             workspace.set_cancel(after(5).0);
-            let outcome = pool(threads).install(|| plan.run_into(&input, &mut output, &mut workspace));
+            let outcome =
+                pool(threads).install(|| plan.run_into(&input, &mut output, &mut workspace));
             assert_eq!(outcome, Err(Error::Cancelled));
-            assert!(output.iter().any(|value| value.is_nan()), "{algorithm} went on");
-            assert!(output.iter().zip(&wanted).all(|(got, wanted)| got.is_nan() || got == wanted));
+            assert!(
+                output.iter().any(|value| value.is_nan()),
+                "{algorithm} went on"
+            );
+            assert!(
+                output
+                    .iter()
+                    .zip(&wanted)
+                    .all(|(got, wanted)| got.is_nan() || got == wanted)
+            );
 
             workspace.set_cancel(Arc::default());
             plan.run_into(&input, &mut output, &mut workspace).unwrap();
@@ -52,13 +66,22 @@ fn a_shared_block_can_be_left_in_any_stage() {
             let mut output = vec![f32::NAN; wanted.len()];
             workspace.set_cancel(cancel);
             let outcome = pool(1).install(|| plan.run_into(&input, &mut output, &mut workspace));
-            assert!(output.iter().zip(&wanted).all(|(got, wanted)| got.is_nan() || got == wanted));
+            assert!(
+                output
+                    .iter()
+                    .zip(&wanted)
+                    .all(|(got, wanted)| got.is_nan() || got == wanted)
+            );
             outcome
         };
         let (never, looks) = after(usize::MAX);
         run(never).unwrap();
         for look in 0..looks.load(Relaxed) {
-            assert_eq!(run(after(look).0), Err(Error::Cancelled), "{algorithm} at look {look}");
+            assert_eq!(
+                run(after(look).0),
+                Err(Error::Cancelled),
+                "{algorithm} at look {look}"
+            );
         }
     }
 }
@@ -71,7 +94,10 @@ fn a_long_task_is_left_halfway() {
         let (mut workspace, mut output) = (Workspace::single_threaded(), [0.0; 4]);
         workspace.set_cancel(after(20).0);
         let plan = conv.plan_variant(&[taps + 3], name).unwrap();
-        assert_eq!(plan.run_into(&vec![1.0; taps + 3], &mut output, &mut workspace), Err(Error::Cancelled));
+        assert_eq!(
+            plan.run_into(&vec![1.0; taps + 3], &mut output, &mut workspace),
+            Err(Error::Cancelled)
+        );
         assert_eq!(output, [0.0; 4], "{name}");
     }
 }
@@ -81,12 +107,25 @@ fn a_planning_that_is_cancelled_at_any_point_leaves_no_half_packing() {
     let (size, input) = ([9, 9], uniform(2, 8 * 9 * 9));
     for algorithm in [Algorithm::Gemm, Algorithm::Winograd, Algorithm::Fft] {
         let (never, looks) = after(usize::MAX);
-        let wanted = layer(algorithm).plan_unless(&size, &never).unwrap().run(&input).unwrap();
-        assert!(looks.load(Relaxed) > 2, "{algorithm} does not look while it packs");
+        let wanted = layer(algorithm)
+            .plan_unless(&size, &never)
+            .unwrap()
+            .run(&input)
+            .unwrap();
+        assert!(
+            looks.load(Relaxed) > 2,
+            "{algorithm} does not look while it packs"
+        );
         for look in 0..looks.load(Relaxed) {
             let conv = layer(algorithm);
-            assert_eq!(conv.plan_unless(&size, &after(look).0).unwrap_err(), Error::Cancelled);
-            assert!(conv.plan(&size).unwrap().run(&input).unwrap() == wanted, "{algorithm} at look {look}");
+            assert_eq!(
+                conv.plan_unless(&size, &after(look).0).unwrap_err(),
+                Error::Cancelled
+            );
+            assert!(
+                conv.plan(&size).unwrap().run(&input).unwrap() == wanted,
+                "{algorithm} at look {look}"
+            );
         }
     }
 }

@@ -2,7 +2,9 @@
 
 use std::sync::LazyLock;
 
-use conv_gemm::{Algorithm, Conv, Element, Isa, Layout, PaddingMode, Plan, Precision, Run, Workspace};
+use conv_gemm::{
+    Algorithm, Conv, Element, Isa, Layout, PaddingMode, Plan, Precision, Run, Workspace,
+};
 use proptest::prelude::*;
 use proptest::sample::select;
 use rayon::{ThreadPool, ThreadPoolBuilder};
@@ -70,20 +72,45 @@ pub struct Case {
 pub const FINEST: usize = 1 << 30;
 
 pub fn cuts() -> impl Strategy<Value = Option<usize>> {
-    prop_oneof![Just(None), (2..=16_usize).prop_map(Some), (17..=256_usize).prop_map(Some), Just(Some(FINEST))]
+    prop_oneof![
+        Just(None),
+        (2..=16_usize).prop_map(Some),
+        (17..=256_usize).prop_map(Some),
+        Just(Some(FINEST))
+    ]
 }
 
 pub fn pool(threads: usize) -> &'static ThreadPool {
     static POOLS: LazyLock<Vec<ThreadPool>> = LazyLock::new(|| {
-        (1..=7).map(|threads| ThreadPoolBuilder::new().num_threads(threads).build().unwrap()).collect()
+        (1..=7)
+            .map(|threads| {
+                ThreadPoolBuilder::new()
+                    .num_threads(threads)
+                    .build()
+                    .unwrap()
+            })
+            .collect()
     });
     &POOLS[threads - 1]
 }
 
 impl Case {
     /// A plain layer with the same filter size and pad on every axis.
-    pub fn plain(channels: usize, filters: usize, size: &[usize], kernel: usize, pad: usize) -> Case {
-        let axis = |&input| Axis { input, kernel, stride: 1, dilation: 1, pads: [pad; 2], output_padding: 0 };
+    pub fn plain(
+        channels: usize,
+        filters: usize,
+        size: &[usize],
+        kernel: usize,
+        pad: usize,
+    ) -> Case {
+        let axis = |&input| Axis {
+            input,
+            kernel,
+            stride: 1,
+            dilation: 1,
+            pads: [pad; 2],
+            output_padding: 0,
+        };
         Case {
             batch: 1,
             groups: 1,
@@ -109,7 +136,10 @@ impl Case {
     }
 
     pub fn layouts(&self) -> [Case; 2] {
-        [Layout::Nchw, Layout::Nhwc].map(|layout| Case { layout, ..self.clone() })
+        [Layout::Nchw, Layout::Nhwc].map(|layout| Case {
+            layout,
+            ..self.clone()
+        })
     }
 
     pub fn along(&self, value: impl Fn(&Axis) -> usize) -> Vec<usize> {
@@ -119,10 +149,16 @@ impl Case {
     /// 0 where nothing is left.
     pub fn output_size(&self) -> Vec<usize> {
         self.along(|axis| {
-            let (reach, pads) = ((axis.kernel - 1) * axis.dilation + 1, axis.pads[0] + axis.pads[1]);
+            let (reach, pads) = (
+                (axis.kernel - 1) * axis.dilation + 1,
+                axis.pads[0] + axis.pads[1],
+            );
             match self.transposed {
-                true => ((axis.input - 1) * axis.stride + reach + axis.output_padding).saturating_sub(pads),
-                false => (axis.input + pads).checked_sub(reach).map_or(0, |room| room / axis.stride + 1),
+                true => ((axis.input - 1) * axis.stride + reach + axis.output_padding)
+                    .saturating_sub(pads),
+                false => (axis.input + pads)
+                    .checked_sub(reach)
+                    .map_or(0, |room| room / axis.stride + 1),
             }
         })
     }
@@ -177,18 +213,43 @@ impl Case {
         weights: &[W],
         new: fn(&[W], &[usize]) -> Conv<X, Y>,
     ) -> Conv<X, Y> {
-        let [outer, inner] =
-            if self.transposed { [self.channels, self.filters] } else { [self.filters, self.channels] };
-        let shape = self.weight_layout.shape(self.groups * outer, inner, &self.along(|axis| axis.kernel));
-        let conv = new(&arranged(weights, self.weight_layout, [inner, self.taps()], [0; 2], W::zeroed()), &shape)
-            .weight_layout(self.weight_layout)
-            .layout(self.layout)
-            .padding_mode(self.padding_mode)
-            .groups(self.groups)
-            .stride(self.along(|axis| axis.stride))
-            .dilation(self.along(|axis| axis.dilation))
-            .padding([self.along(|axis| axis.pads[0]), self.along(|axis| axis.pads[1])].concat());
-        if self.transposed { conv.transposed().output_padding(self.along(|axis| axis.output_padding)) } else { conv }
+        let [outer, inner] = if self.transposed {
+            [self.channels, self.filters]
+        } else {
+            [self.filters, self.channels]
+        };
+        let shape =
+            self.weight_layout
+                .shape(self.groups * outer, inner, &self.along(|axis| axis.kernel));
+        let conv = new(
+            &arranged(
+                weights,
+                self.weight_layout,
+                [inner, self.taps()],
+                [0; 2],
+                W::zeroed(),
+            ),
+            &shape,
+        )
+        .weight_layout(self.weight_layout)
+        .layout(self.layout)
+        .padding_mode(self.padding_mode)
+        .groups(self.groups)
+        .stride(self.along(|axis| axis.stride))
+        .dilation(self.along(|axis| axis.dilation))
+        .padding(
+            [
+                self.along(|axis| axis.pads[0]),
+                self.along(|axis| axis.pads[1]),
+            ]
+            .concat(),
+        );
+        if self.transposed {
+            conv.transposed()
+                .output_padding(self.along(|axis| axis.output_padding))
+        } else {
+            conv
+        }
     }
 
     pub fn plan<X: Element, Y: Element>(&self, conv: &Conv<X, Y>) -> Plan<X, Y> {
@@ -196,44 +257,79 @@ impl Case {
     }
 
     /// Plans in that way, and asserts that it is the plan that was asked for.
-    pub fn plan_as<X: Element, Y: Element>(&self, conv: &Conv<X, Y>, way: impl Into<Way>, isa: Isa) -> Plan<X, Y> {
+    pub fn plan_as<X: Element, Y: Element>(
+        &self,
+        conv: &Conv<X, Y>,
+        way: impl Into<Way>,
+        isa: Isa,
+    ) -> Plan<X, Y> {
         let (conv, size) = (conv.clone().isa(isa), self.along(|axis| axis.input));
         let way = way.into();
-        let is_fast = matches!(way, Way::Fast(_)) || matches!(way, Way::Named(name) if name.contains("fast"));
-        let conv = if is_fast { conv.precision(Precision::Fast) } else { conv };
+        let is_fast =
+            matches!(way, Way::Fast(_)) || matches!(way, Way::Named(name) if name.contains("fast"));
+        let conv = if is_fast {
+            conv.precision(Precision::Fast)
+        } else {
+            conv
+        };
         let name = match way {
             Way::Forced(algorithm) => {
                 let plan = self.plan(&conv.algorithm(algorithm));
-                assert!([Algorithm::Auto, plan.algorithm()].contains(&algorithm) && plan.isa() == isa);
+                assert!(
+                    [Algorithm::Auto, plan.algorithm()].contains(&algorithm) && plan.isa() == isa
+                );
                 return plan;
             }
             Way::Named(name) => name.to_owned(),
             Way::Numbered(number) | Way::Fast(number) => {
                 let mut names = conv.variants(&size).unwrap();
-                names.retain(|name| !is_fast || name.contains("fast") && !name.starts_with("direct"));
+                names.retain(|name| {
+                    !is_fast || name.contains("fast") && !name.starts_with("direct")
+                });
                 names.swap_remove(number % names.len())
             }
         };
-        let plan = conv.plan_variant(&size, &name).unwrap_or_else(|error| panic!("{name} on {isa}: {error}"));
+        let plan = conv
+            .plan_variant(&size, &name)
+            .unwrap_or_else(|error| panic!("{name} on {isa}: {error}"));
         assert_eq!((plan.name(), plan.isa()), (&*name, isa));
         plan
     }
 
     /// Runs between guard pages, with all ones (a NaN) in the output and in the foreign channels.
-    pub fn run<X: Element, Y: Element>(&self, plan: &Plan<X, Y>, input: &[X], residual: &[Y]) -> Vec<Y> {
+    pub fn run<X: Element, Y: Element>(
+        &self,
+        plan: &Plan<X, Y>,
+        input: &[X],
+        residual: &[Y],
+    ) -> Vec<Y> {
         fn ones<T: Element>() -> T {
             bytemuck::pod_read_unaligned(&[0xff; 8][..size_of::<T>()])
         }
-        let (from, to) =
-            ([self.groups * self.channels, self.input_pixels()], [self.output_channels(), self.output_pixels()]);
+        let (from, to) = (
+            [self.groups * self.channels, self.input_pixels()],
+            [self.output_channels(), self.output_pixels()],
+        );
         let (at_end, [before, after]) = (!self.seed.is_multiple_of(4), self.margins);
-        let input = Guarded::new(&arranged(input, self.layout, from, self.margins, ones()), at_end);
-        let start = if self.residual == Residual::Output { residual.to_vec() } else { vec![ones(); self.output_len()] };
-        let mut output = Guarded::new(&arranged(&start, self.layout, to, self.margins, ones()), at_end);
+        let input = Guarded::new(
+            &arranged(input, self.layout, from, self.margins, ones()),
+            at_end,
+        );
+        let start = if self.residual == Residual::Output {
+            residual.to_vec()
+        } else {
+            vec![ones(); self.output_len()]
+        };
+        let mut output = Guarded::new(
+            &arranged(&start, self.layout, to, self.margins, ones()),
+            at_end,
+        );
         let residual = Guarded::new(&arranged(residual, self.layout, to, [0; 2], ones()), at_end);
 
         let run = Run::new(&input, &mut output);
-        let run = run.input_channels(before, before + from[0] + after).output_channels(before, before + to[0] + after);
+        let run = run
+            .input_channels(before, before + from[0] + after)
+            .output_channels(before, before + to[0] + after);
         let run = match self.residual {
             Residual::None => run,
             Residual::Other => run.residual(&residual),
@@ -241,15 +337,24 @@ impl Case {
         };
         pool(self.threads).install(|| {
             let workspace = self.cut_for.map_or_else(Workspace::new, Workspace::cut_for);
-            let mut workspace = if self.shares { workspace.always_sharing() } else { workspace };
+            let mut workspace = if self.shares {
+                workspace.always_sharing()
+            } else {
+                workspace
+            };
             plan.run_with(run, &mut workspace).unwrap();
             // A single thread that plays many has the memory of two.
-            let threads = if self.cut_for.is_some() { self.threads.max(2) } else { self.threads };
+            let threads = if self.cut_for.is_some() {
+                self.threads.max(2)
+            } else {
+                self.threads
+            };
             assert!(workspace.bytes() <= pool(threads).install(|| plan.workspace_bytes()));
         });
 
-        let own: Vec<Y> =
-            (0..self.output_len()).map(|index| output[place(index, self.layout, to, self.margins)]).collect();
+        let own: Vec<Y> = (0..self.output_len())
+            .map(|index| output[place(index, self.layout, to, self.margins)])
+            .collect();
         let untouched = arranged(&own, self.layout, to, self.margins, ones());
         assert!(
             bytemuck::cast_slice::<_, u8>(&untouched) == bytemuck::cast_slice::<_, u8>(&output),
@@ -258,25 +363,43 @@ impl Case {
         own
     }
 
-    /// For each output, the sum of its products, the sum of their magnitudes, and the largest magnitude in its window.
+    /// For each output, the sum of its products, the sum of their magnitudes, and the largest
+    /// magnitude in its window.
     pub fn reference(&self, input: &[f64], weights: &[f64]) -> Vec<[f64; 3]> {
-        let (inputs, outputs, taps, sizes) =
-            (self.input_pixels(), self.output_pixels(), self.taps(), self.output_size());
+        let (inputs, outputs, taps, sizes) = (
+            self.input_pixels(),
+            self.output_pixels(),
+            self.taps(),
+            self.output_size(),
+        );
         let mut sums = vec![[0.0; 3]; self.output_len()];
         for tap in 0..taps {
             let (mut pairs, mut rest) = (vec![(0, 0)], taps);
             for (axis, &size) in self.axes.iter().zip(&sizes) {
                 rest /= axis.kernel;
-                let [coarse, fine] = if self.transposed { [axis.input, size] } else { [size, axis.input] };
+                let [coarse, fine] = if self.transposed {
+                    [axis.input, size]
+                } else {
+                    [size, axis.input]
+                };
                 let met = (0..coarse).filter_map(|at| {
+                    let other = (at * axis.stride + tap / rest % axis.kernel * axis.dilation)
+                        as isize
+                        - axis.pads[0] as isize;
                     let other =
-                        (at * axis.stride + tap / rest % axis.kernel * axis.dilation) as isize - axis.pads[0] as isize;
-                    let other = usize::try_from(shown(self.padding_mode, other, fine as isize)).ok()?;
-                    (other < fine).then_some(if self.transposed { (at, other) } else { (other, at) })
+                        usize::try_from(shown(self.padding_mode, other, fine as isize)).ok()?;
+                    (other < fine).then_some(if self.transposed {
+                        (at, other)
+                    } else {
+                        (other, at)
+                    })
                 });
                 pairs = pairs
                     .iter()
-                    .flat_map(|&(i, o)| met.clone().map(move |(x, y)| (i * axis.input + x, o * size + y)))
+                    .flat_map(|&(i, o)| {
+                        met.clone()
+                            .map(move |(x, y)| (i * axis.input + x, o * size + y))
+                    })
                     .collect();
             }
             for (plane, sums) in sums.chunks_mut(outputs).enumerate() {
@@ -288,11 +411,18 @@ impl Case {
                         filter * self.channels + channel
                     };
                     let weight =
-                        weights[(image_group % self.groups * self.filters * self.channels + within) * taps + tap];
+                        weights[(image_group % self.groups * self.filters * self.channels
+                            + within)
+                            * taps
+                            + tap];
                     let input = &input[(image_group * self.channels + channel) * inputs..];
                     for &(from, to) in &pairs {
                         let term = input[from] * weight;
-                        sums[to] = [sums[to][0] + term, sums[to][1] + term.abs(), sums[to][2].max(input[from].abs())];
+                        sums[to] = [
+                            sums[to][0] + term,
+                            sums[to][1] + term.abs(),
+                            sums[to][2].max(input[from].abs()),
+                        ];
                     }
                 }
             }
@@ -326,8 +456,17 @@ fn shown(mode: PaddingMode, at: isize, size: isize) -> isize {
     shown(mode, next, size)
 }
 
-fn place(index: usize, layout: Layout, [channels, pixels]: [usize; 2], [before, after]: [usize; 2]) -> usize {
-    let (image, channel, pixel) = (index / pixels / channels, before + index / pixels % channels, index % pixels);
+fn place(
+    index: usize,
+    layout: Layout,
+    [channels, pixels]: [usize; 2],
+    [before, after]: [usize; 2],
+) -> usize {
+    let (image, channel, pixel) = (
+        index / pixels / channels,
+        before + index / pixels % channels,
+        index % pixels,
+    );
     let total = before + channels + after;
     if layout == Layout::Nhwc {
         (image * pixels + pixel) * total + channel
@@ -336,9 +475,18 @@ fn place(index: usize, layout: Layout, [channels, pixels]: [usize; 2], [before, 
     }
 }
 
-fn arranged<T: Copy>(values: &[T], layout: Layout, shape: [usize; 2], margins: [usize; 2], filler: T) -> Vec<T> {
+fn arranged<T: Copy>(
+    values: &[T],
+    layout: Layout,
+    shape: [usize; 2],
+    margins: [usize; 2],
+    filler: T,
+) -> Vec<T> {
     let mut arranged = vec![filler; values.len() / shape[0] * (shape[0] + margins[0] + margins[1])];
-    values.iter().enumerate().for_each(|(index, &value)| arranged[place(index, layout, shape, margins)] = value);
+    values
+        .iter()
+        .enumerate()
+        .for_each(|(index, &value)| arranged[place(index, layout, shape, margins)] = value);
     arranged
 }
 
@@ -355,7 +503,9 @@ pub struct Family {
     pub transposed: bool,
 }
 
-const COUNTS: &[usize] = &[1, 2, 3, 4, 5, 7, 8, 15, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65, 100, 130];
+const COUNTS: &[usize] = &[
+    1, 2, 3, 4, 5, 7, 8, 15, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65, 100, 130,
+];
 
 pub const ANY: Family = Family {
     ranks: &[1, 2, 2, 2, 3],
@@ -367,26 +517,62 @@ pub const ANY: Family = Family {
     filters: COUNTS,
     transposed: false,
 };
-pub const POINTWISE: Family =
-    Family { kernels: &[1], strides: &[1, 1, 1, 1, 2], channels: &[3, 16, 65, 700, 1300], ..ANY };
-pub const TRANSPOSED: Family = Family { transposed: true, strides: &[1, 2, 2, 3, 4], ..ANY };
-pub const DEPTHWISE: Family = Family { groups: COUNTS, channels: &[1], filters: &[1, 1, 1, 2, 3], ..ANY };
-pub const TALL: Family = Family { ranks: &[2], kernels: &[4, 5, 7, 9, 13], dilations: &[1, 1, 1, 2], ..DEPTHWISE };
-pub const NARROW: Family =
-    Family { groups: &[2, 3, 8, 32], channels: &[2, 3, 4, 6, 8, 16], filters: &[1, 2, 3, 4, 8, 16], ..ANY };
+pub const POINTWISE: Family = Family {
+    kernels: &[1],
+    strides: &[1, 1, 1, 1, 2],
+    channels: &[3, 16, 65, 700, 1300],
+    ..ANY
+};
+pub const TRANSPOSED: Family = Family {
+    transposed: true,
+    strides: &[1, 2, 2, 3, 4],
+    ..ANY
+};
+pub const DEPTHWISE: Family = Family {
+    groups: COUNTS,
+    channels: &[1],
+    filters: &[1, 1, 1, 2, 3],
+    ..ANY
+};
+pub const TALL: Family = Family {
+    ranks: &[2],
+    kernels: &[4, 5, 7, 9, 13],
+    dilations: &[1, 1, 1, 2],
+    ..DEPTHWISE
+};
+pub const NARROW: Family = Family {
+    groups: &[2, 3, 8, 32],
+    channels: &[2, 3, 4, 6, 8, 16],
+    filters: &[1, 2, 3, 4, 8, 16],
+    ..ANY
+};
 
 impl Family {
     pub fn cases(self) -> impl Strategy<Value = Case> {
         let axes = select(self.ranks).prop_flat_map(move |rank| {
-            let shape = (select(self.kernels), select(self.strides), select(self.dilations));
-            let axis = (shape, 0..[150_usize, 40, 10][rank - 1], 0..3, any::<[u8; 3]>());
+            let shape = (
+                select(self.kernels),
+                select(self.strides),
+                select(self.dilations),
+            );
+            let axis = (
+                shape,
+                0..[150_usize, 40, 10][rank - 1],
+                0..3,
+                any::<[u8; 3]>(),
+            );
             let axis = axis.prop_map(move |((kernel, stride, dilation), beyond, style, random)| {
-                let pads =
-                    [[0; 2], [kernel / 2; 2], [0, 1].map(|side| random[side] as usize % (kernel + 2))][style as usize];
+                let pads = [
+                    [0; 2],
+                    [kernel / 2; 2],
+                    [0, 1].map(|side| random[side] as usize % (kernel + 2)),
+                ][style as usize];
                 let least = if self.transposed {
                     1
                 } else {
-                    ((kernel - 1) * dilation + 1).saturating_sub(pads[0] + pads[1]).max(1)
+                    ((kernel - 1) * dilation + 1)
+                        .saturating_sub(pads[0] + pads[1])
+                        .max(1)
                 };
                 Axis {
                     input: least + beyond,
@@ -399,11 +585,31 @@ impl Family {
             });
             proptest::collection::vec(axis, rank)
         });
-        let counts = (select(&[1, 1, 2, 3][..]), select(self.groups), select(self.channels), select(self.filters));
+        let counts = (
+            select(&[1, 1, 2, 3][..]),
+            select(self.groups),
+            select(self.channels),
+            select(self.filters),
+        );
         let layouts = [(); 2].map(|()| select(&[Layout::Nchw, Layout::Nhwc][..]));
-        let residual = select(&[Residual::None, Residual::None, Residual::Other, Residual::Output][..]);
+        let residual = select(
+            &[
+                Residual::None,
+                Residual::None,
+                Residual::Other,
+                Residual::Output,
+            ][..],
+        );
         let margins = select(&[[0, 0], [0, 0], [0, 0], [3, 0], [1, 4]][..]);
-        (axes, counts, layouts, residual, margins, (select(&[1, 2, 5][..]), cuts()), any::<u64>())
+        (
+            axes,
+            counts,
+            layouts,
+            residual,
+            margins,
+            (select(&[1, 2, 5][..]), cuts()),
+            any::<u64>(),
+        )
             .prop_map(
                 move |(
                     axes,
@@ -435,8 +641,13 @@ impl Family {
                 },
             )
             .prop_filter("a small job with outputs", |case| {
-                let pixels = if case.transposed { case.input_pixels() } else { case.output_pixels() };
-                (1..1 << 19).contains(&case.output_len()) && case.batch * pixels * case.weights_len() < 30_000_000
+                let pixels = if case.transposed {
+                    case.input_pixels()
+                } else {
+                    case.output_pixels()
+                };
+                (1..1 << 19).contains(&case.output_len())
+                    && case.batch * pixels * case.weights_len() < 30_000_000
             })
     }
 }

@@ -46,15 +46,26 @@ fn operands_are_guarded_on_the_side_that_is_asked_for() {
 #[test]
 fn workspaces_are_guarded_on_either_side() {
     let guard_of_workspace = |channels| {
-        let case = Case { layout: Layout::Nchw, ..Case::plain(channels, 8, &[9, 9], 3, 1) };
-        let plan = case.plan(&case.conv(&uniform(1, case.weights_len())).algorithm(Algorithm::Gemm));
+        let case = Case {
+            layout: Layout::Nchw,
+            ..Case::plain(channels, 8, &[9, 9], 3, 1)
+        };
+        let plan = case.plan(
+            &case
+                .conv(&uniform(1, case.weights_len()))
+                .algorithm(Algorithm::Gemm),
+        );
         let (input, mut output) = (uniform(2, case.input_len()), vec![0.0; case.output_len()]);
         let mut workspace = Workspace::new();
-        let ((), memory) = with_last_buffer(|| plan.run_into(&input, &mut output, &mut workspace).unwrap());
+        let ((), memory) =
+            with_last_buffer(|| plan.run_into(&input, &mut output, &mut workspace).unwrap());
         let memory = memory.expect("the workspace did not come from the guarding allocator");
         assert_eq!(memory.len(), workspace.bytes());
         guard_of(memory)
     };
     let guards: Vec<Guard> = pool(1).install(|| (1..=64).map(guard_of_workspace).collect());
-    assert!(guards.contains(&Guard::End) && guards.contains(&Guard::Start), "{guards:?}");
+    assert!(
+        guards.contains(&Guard::End) && guards.contains(&Guard::Start),
+        "{guards:?}"
+    );
 }

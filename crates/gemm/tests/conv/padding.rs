@@ -12,7 +12,10 @@ use crate::promises::check_same_bits;
 
 fn padded() -> impl Strategy<Value = Case> {
     let layers = prop_oneof![3 => ANY.cases(), 2 => DEPTHWISE.cases(), 1 => TALL.cases(), 1 => NARROW.cases()];
-    (layers, select(&PaddingMode::ALL[1..])).prop_map(|(case, padding_mode)| Case { padding_mode, ..case })
+    (layers, select(&PaddingMode::ALL[1..])).prop_map(|(case, padding_mode)| Case {
+        padding_mode,
+        ..case
+    })
 }
 
 proptest! {
@@ -46,19 +49,39 @@ proptest! {
 #[test]
 fn pads_wider_than_the_image_are_those_of_numpy() {
     let padded = |mode: &str, image: &[f32]| {
-        let conv = Conv::new(&[1.0_f32], &[1, 1, 1]).padding([5, 4]).padding_mode(mode.parse().unwrap());
-        conv.plan(&[image.len()]).unwrap().run(image).unwrap().iter().map(f32::to_string).collect::<String>()
+        let conv = Conv::new(&[1.0_f32], &[1, 1, 1])
+            .padding([5, 4])
+            .padding_mode(mode.parse().unwrap());
+        conv.plan(&[image.len()])
+            .unwrap()
+            .run(image)
+            .unwrap()
+            .iter()
+            .map(f32::to_string)
+            .collect::<String>()
     };
     let modes = ["reflect", "symmetric", "replicate", "circular"];
     assert_eq!(
         modes.map(|mode| padded(mode, &[1.0, 2.0, 3.0])),
-        ["212321232123", "233211233211", "111111233333", "231231231231"]
+        [
+            "212321232123",
+            "233211233211",
+            "111111233333",
+            "231231231231"
+        ]
     );
     assert_eq!(modes.map(|mode| padded(mode, &[7.0])), ["7777777777"; 4]);
 }
 
 #[test]
 fn a_transposed_layer_has_only_zeros() {
-    let conv = Conv::new(&[1.0_f32; 3], &[1, 1, 3]).transposed().padding_mode(PaddingMode::Reflect);
-    assert!(conv.plan(&[4]).unwrap_err().to_string().contains("padding mode reflect"));
+    let conv = Conv::new(&[1.0_f32; 3], &[1, 1, 3])
+        .transposed()
+        .padding_mode(PaddingMode::Reflect);
+    assert!(
+        conv.plan(&[4])
+            .unwrap_err()
+            .to_string()
+            .contains("padding mode reflect")
+    );
 }

@@ -12,7 +12,10 @@ fn plans() -> Vec<Plan> {
         signal.clone().algorithm(Algorithm::Direct).plan(&[3000]),
         signal.algorithm(Algorithm::Fft).plan(&[3000]),
         image.clone().algorithm(Algorithm::Winograd).plan(&[45, 38]),
-        image.clone().padding_mode(PaddingMode::Circular).plan(&[2, 700]),
+        image
+            .clone()
+            .padding_mode(PaddingMode::Circular)
+            .plan(&[2, 700]),
         image.transposed().stride(2).plan(&[20, 17]),
         volume.stride(2).plan(&[21, 30, 25]),
     ];
@@ -26,7 +29,10 @@ fn assert_cover(plan: &Plan, slabs: &[Slab]) {
     for slab in slabs {
         let mut places: Vec<usize> = slab.images.clone().collect();
         for (range, side) in slab.outputs.iter().zip(size) {
-            places = places.iter().flat_map(|outer| range.clone().map(move |at| outer * side + at)).collect();
+            places = places
+                .iter()
+                .flat_map(|outer| range.clone().map(move |at| outer * side + at))
+                .collect();
         }
         places.into_iter().for_each(|place| counts[place] += 1);
     }
@@ -37,10 +43,17 @@ fn assert_cover(plan: &Plan, slabs: &[Slab]) {
 fn any_budget_covers_the_batch_once_and_cuts_only_where_that_is_cheap() {
     for plan in plans() {
         for bytes in [0, 3000, 20_000, 150_000, usize::MAX] {
-            let slabs = plan.slabs_within(&plan.whole_images(0..BATCH), bytes).unwrap();
+            let slabs = plan
+                .slabs_within(&plan.whole_images(0..BATCH), bytes)
+                .unwrap();
             assert_cover(&plan, &slabs);
             for slab in &slabs {
-                assert!(slab.outputs.iter().zip(plan.cut_steps()).all(|(range, step)| range.start % step == 0));
+                assert!(
+                    slab.outputs
+                        .iter()
+                        .zip(plan.cut_steps())
+                        .all(|(range, step)| range.start % step == 0)
+                );
             }
         }
     }
@@ -48,15 +61,24 @@ fn any_budget_covers_the_batch_once_and_cuts_only_where_that_is_cheap() {
 
 #[test]
 fn slabs_keep_to_a_budget_that_is_above_the_filters_reach_and_use_much_of_it() {
-    for plan in plans().into_iter().filter(|plan| plan.algorithm() != Algorithm::Fft) {
+    for plan in plans()
+        .into_iter()
+        .filter(|plan| plan.algorithm() != Algorithm::Fft)
+    {
         for bytes in [12_000, 20_000, 90_000] {
             let bytes_of = |slab: &Slab| {
                 let region = plan.region(&slab.outputs).unwrap();
                 4 * slab.images.len() * (region.plan().input_len() + region.plan().output_len())
             };
-            let slabs = plan.slabs_within(&plan.whole_images(0..BATCH), bytes).unwrap();
+            let slabs = plan
+                .slabs_within(&plan.whole_images(0..BATCH), bytes)
+                .unwrap();
             let largest = slabs.iter().map(bytes_of).max().unwrap();
-            assert!((bytes / 3..=bytes).contains(&largest), "{largest} of {bytes} by {}", plan.name());
+            assert!(
+                (bytes / 3..=bytes).contains(&largest),
+                "{largest} of {bytes} by {}",
+                plan.name()
+            );
         }
     }
 }
@@ -70,7 +92,10 @@ fn shares_of_the_bands_cover_the_batch_once_and_can_be_cut_further() {
             for share in 0..shares {
                 let own = plan.slabs_of_bands(share * bands / shares..(share + 1) * bands / shares);
                 assert!(own.len() <= 3);
-                slabs.extend(own.iter().flat_map(|slab| plan.slabs_within(slab, 8000).unwrap()));
+                slabs.extend(
+                    own.iter()
+                        .flat_map(|slab| plan.slabs_within(slab, 8000).unwrap()),
+                );
             }
             assert_cover(&plan, &slabs);
         }
@@ -81,7 +106,15 @@ fn shares_of_the_bands_cover_the_batch_once_and_can_be_cut_further() {
 fn a_box_outside_the_output_is_refused() {
     let plan = &plans()[2];
     for outputs in [vec![], vec![0..46, 0..38], vec![3..3, 0..38]] {
-        let error = plan.slabs_within(&Slab { images: 0..1, outputs }, 1000).unwrap_err();
+        let error = plan
+            .slabs_within(
+                &Slab {
+                    images: 0..1,
+                    outputs,
+                },
+                1000,
+            )
+            .unwrap_err();
         assert!(error.to_string().contains("[45, 38]"), "{error}");
     }
 }

@@ -22,13 +22,33 @@ pub enum Spoiling {
 }
 
 pub fn spoilings() -> impl Strategy<Value = Spoiling> {
-    let values = || select(&[0.0, -9999.0, 1e10, 9.96921e36, 1e-30, f32::NAN, f32::INFINITY][..]);
-    let kinds = select(&[Spoiling::Scattered, Spoiling::Patchy, Spoiling::Decaying, Spoiling::PointsOnZeros][..]);
+    let values = || {
+        select(
+            &[
+                0.0,
+                -9999.0,
+                1e10,
+                9.96921e36,
+                1e-30,
+                f32::NAN,
+                f32::INFINITY,
+            ][..],
+        )
+    };
+    let kinds = select(
+        &[
+            Spoiling::Scattered,
+            Spoiling::Patchy,
+            Spoiling::Decaying,
+            Spoiling::PointsOnZeros,
+        ][..],
+    );
     prop_oneof![2 => kinds, 1 => values().prop_map(Spoiling::Fill), 1 => values().prop_map(Spoiling::Spikes)]
 }
 
 impl Spoiling {
-    /// All channels of a pixel are changed alike, as otherwise each window would hold a large value.
+    /// All channels of a pixel are changed alike, as otherwise each window would hold a large
+    /// value.
     pub fn apply(self, case: &Case, input: &mut [f32]) {
         let pixels = case.input_pixels();
         let width = case.axes[case.axes.len() - 1].input;
@@ -39,7 +59,9 @@ impl Spoiling {
             let x = pixel % width;
             *value = match self {
                 Spoiling::Scattered => *value * 1e30_f32.powf(random[pixel]),
-                Spoiling::Patchy => *value * 1e30_f32.powf(random[pixel / width / 9 * width + x / 19]),
+                Spoiling::Patchy => {
+                    *value * 1e30_f32.powf(random[pixel / width / 9 * width + x / 19])
+                }
                 Spoiling::Decaying => *value * 1e30_f32.powf(0.5 - x as f32 / width as f32),
                 Spoiling::Fill(fill) if 3 * x < width => fill,
                 // One channel is spared, so that finite values lie beside the others.
@@ -53,7 +75,11 @@ impl Spoiling {
 
 /// Without a bias, which would hide the errors of faint outputs.
 pub fn check<T: Real>(case: &Case, way: impl Into<Way>, input: Vec<f32>, weights: Vec<f32>) {
-    let case = Case { residual: Residual::None, seed: case.seed / 3 * 3, ..case.clone() };
+    let case = Case {
+        residual: Residual::None,
+        seed: case.seed / 3 * 3,
+        ..case.clone()
+    };
     check_typed::<T>(
         &instruction_sets(),
         &case,
@@ -68,13 +94,28 @@ proptest! {
     #![proptest_config(seeded(150))]
 
     #[test]
-    fn data_of_any_range_keeps_each_bound((algorithm, case) in cases(), spoiling in spoilings(), mode in select(PaddingMode::ALL), kind in 0..8) {
-        let padding_mode = if case.transposed || case.seed % 2 == 0 { PaddingMode::Zeros } else { mode };
-        let case = Case { padding_mode, ..case };
+    fn data_of_any_range_keeps_each_bound(
+        (algorithm, case) in cases(),
+        spoiling in spoilings(),
+        mode in select(PaddingMode::ALL),
+        kind in 0..8,
+    ) {
+        let padding_mode = if case.transposed || case.seed % 2 == 0 {
+            PaddingMode::Zeros
+        } else {
+            mode
+        };
+        let case = Case {
+            padding_mode,
+            ..case
+        };
         let mut input = uniform(1, case.input_len());
         spoiling.apply(&case, &mut input);
         // No sum of the largest fill value overflows.
-        let weights = uniform(2, case.weights_len()).iter().map(|weight| weight / (case.taps() * case.channels) as f32).collect();
+        let weights = uniform(2, case.weights_len())
+            .iter()
+            .map(|weight| weight / (case.taps() * case.channels) as f32)
+            .collect();
         match kind {
             0 => check::<f16>(&case, algorithm, input, weights),
             1 => check::<bf16>(&case, algorithm, input, weights),
@@ -95,13 +136,19 @@ proptest! {
 
 fn bell(taps: usize) -> Vec<f32> {
     let along = |at: usize| (-(5.0 * (at as f32 / (taps - 1) as f32 - 0.5)).powi(2)).exp();
-    (0..taps * taps).map(|tap| along(tap / taps) * along(tap % taps)).collect()
+    (0..taps * taps)
+        .map(|tap| along(tap / taps) * along(tap % taps))
+        .collect()
 }
 
 #[test]
 fn a_gaussian_beside_fill_values_and_on_a_steep_decay() {
     let case = Case::plain(1, 1, &[70, 150], 31, 15);
-    for spoiling in [Spoiling::Fill(1e10), Spoiling::Fill(f32::NAN), Spoiling::Decaying] {
+    for spoiling in [
+        Spoiling::Fill(1e10),
+        Spoiling::Fill(f32::NAN),
+        Spoiling::Decaying,
+    ] {
         let mut input = uniform(1, case.input_len());
         spoiling.apply(&case, &mut input);
         check::<f32>(&case, Algorithm::Fft, input, bell(31));
@@ -113,7 +160,12 @@ fn a_small_filter_beside_a_huge_value() {
     for case in Case::plain(16, 16, &[12, 30], 3, 1).layouts() {
         let mut input = uniform(1, case.input_len());
         input[100] = 1e12;
-        check::<f32>(&case, Algorithm::Winograd, input, uniform(2, case.weights_len()));
+        check::<f32>(
+            &case,
+            Algorithm::Winograd,
+            input,
+            uniform(2, case.weights_len()),
+        );
     }
 }
 
@@ -127,29 +179,70 @@ fn a_long_filter_on_noise_with_one_spike() {
 
 #[test]
 fn windows_of_zeros_give_exactly_the_bias() {
-    for (algorithm, taps, channels) in [(Algorithm::Fft, 17, 1), (Algorithm::Fft, 17, 5), (Algorithm::Winograd, 3, 5)] {
+    for (algorithm, taps, channels) in [
+        (Algorithm::Fft, 17, 1),
+        (Algorithm::Fft, 17, 5),
+        (Algorithm::Winograd, 3, 5),
+    ] {
         let mut input = vec![0.0; 60 * 60 * channels];
         noise(1, 4).for_each(|bits| input[bits as usize % (60 * 60 * channels)] = 1000.0);
-        let conv =
-            Conv::new(&bell(taps).repeat(channels), &[1, channels, taps, taps]).layout(Layout::Nhwc).bias(&[0.3]);
-        let plain = conv.clone().strict().plan(&[60, 60]).unwrap().run(&input).unwrap();
+        let conv = Conv::new(&bell(taps).repeat(channels), &[1, channels, taps, taps])
+            .layout(Layout::Nhwc)
+            .bias(&[0.3]);
+        let plain = conv
+            .clone()
+            .strict()
+            .plan(&[60, 60])
+            .unwrap()
+            .run(&input)
+            .unwrap();
         assert!(plain.contains(&0.3));
         for isa in instruction_sets() {
-            let got = conv.clone().algorithm(algorithm).isa(isa).plan(&[60, 60]).unwrap().run(&input).unwrap();
-            assert!(got.iter().zip(&plain).all(|(&got, &plain)| plain != 0.3 || got == 0.3), "{algorithm} on {isa}");
+            let got = conv
+                .clone()
+                .algorithm(algorithm)
+                .isa(isa)
+                .plan(&[60, 60])
+                .unwrap()
+                .run(&input)
+                .unwrap();
+            assert!(
+                got.iter()
+                    .zip(&plain)
+                    .all(|(&got, &plain)| plain != 0.3 || got == 0.3),
+                "{algorithm} on {isa}"
+            );
         }
     }
 }
 
-/// The hardest data for the ratio of the guard: most of a tile is as large as can be, and one weight does everything.
+/// The hardest data for the ratio of the guard: most of a tile is as large as can be, and one
+/// weight does everything.
 #[test]
 fn a_quiet_patch_at_any_depth_below_loud_noise() {
     let case = Case::plain(1, 1, &[64, 128], 9, 4);
     let single: Vec<f32> = (0..81).map(|tap| f32::from(tap == 40)).collect();
-    for (depth, weights) in (2..12).flat_map(|octaves| [(octaves, single.clone()), (octaves, vec![1.0; 81])]) {
-        let sign = |bits: u32| if bits.is_multiple_of(2) || weights[0] == 1.0 { 0.999 } else { -0.999 };
-        let quiet = |at: usize| if at % 128 > 110 { 0.5_f32.powi(depth) } else { 1.0 };
-        let input: Vec<f32> = noise(1, 64 * 128).enumerate().map(|(at, bits)| sign(bits >> 9) * quiet(at)).collect();
+    for (depth, weights) in
+        (2..12).flat_map(|octaves| [(octaves, single.clone()), (octaves, vec![1.0; 81])])
+    {
+        let sign = |bits: u32| {
+            if bits.is_multiple_of(2) || weights[0] == 1.0 {
+                0.999
+            } else {
+                -0.999
+            }
+        };
+        let quiet = |at: usize| {
+            if at % 128 > 110 {
+                0.5_f32.powi(depth)
+            } else {
+                1.0
+            }
+        };
+        let input: Vec<f32> = noise(1, 64 * 128)
+            .enumerate()
+            .map(|(at, bits)| sign(bits >> 9) * quiet(at))
+            .collect();
         check::<f32>(&case, Algorithm::Fft, input.clone(), weights.clone());
         check::<f64>(&case, Algorithm::Fft, input, weights);
     }
@@ -157,7 +250,10 @@ fn a_quiet_patch_at_any_depth_below_loud_noise() {
 
 #[test]
 fn doubles_over_their_whole_range() {
-    let case = Case { seed: 0, ..Case::plain(1, 1, &[8000], 200, 0) };
+    let case = Case {
+        seed: 0,
+        ..Case::plain(1, 1, &[8000], 200, 0)
+    };
     let weights: Vec<f64> = typed(uniform(2, 200));
     let falling = typed::<f64>(uniform(1, 8000))
         .into_iter()

@@ -7,9 +7,14 @@ mod kernel_entries {
 
 #[test]
 fn the_entries_of_the_kernels_are_out_of_reach() {
-    #[allow(unused_imports, reason = "a module of the crate's would hide the one above")]
+    #[allow(
+        unused_imports,
+        reason = "a module of the crate's would hide the one above"
+    )]
     use conv_gemm::*;
 
     assert!(std::any::type_name::<kernel_entries::Word>().starts_with(module_path!()));
-    crate::common::notice("The kernels' checks of their slices are tested only with the feature kernel-entries.");
+    crate::common::notice(
+        "The kernels' checks of their slices are tested only with the feature kernel-entries.",
+    );
 }

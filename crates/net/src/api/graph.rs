@@ -14,7 +14,8 @@ use crate::graph::options::{BatchNorm, Interpolation, NewSize, Window};
 
 /// A network that is being described. Its [`Tensor`]s have the operators as methods.
 ///
-/// No operator fails: [`build`](Self::build) checks their options, and [`Network::plan`] their shapes.
+/// No operator fails: [`build`](Self::build) checks their options, and [`Network::plan`] their
+/// shapes.
 #[derive(Debug, Default)]
 pub struct Graph {
     nodes: RefCell<Nodes>,
@@ -23,10 +24,11 @@ pub struct Graph {
 
 /// A tensor of a [`Graph`]: a batch, channels, and from none to three spatial axes.
 ///
-/// A batch of vectors has no spatial axis, and tokens are the pixels of one. Operators never mix the images of a batch.
+/// A batch of vectors has no spatial axis, and tokens are the pixels of one. Operators never mix
+/// the images of a batch.
 ///
-/// Tensors have `+`, `-` and `*`, with each other and with an `f64`. Either tensor may have one pixel for all of the
-/// other's, as a gate does, or one channel.
+/// Tensors have `+`, `-` and `*`, with each other and with an `f64`. Either tensor may have one
+/// pixel for all of the other's, as a gate does, or one channel.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Tensor<'g> {
@@ -40,8 +42,8 @@ impl Graph {
         Graph::default()
     }
 
-    /// Adds an input, whose axes come in this order. Tokens of the shape `[batch, tokens, features]` are
-    /// [`Layout::Nhwc`].
+    /// Adds an input, whose axes come in this order. Tokens of the shape
+    /// `[batch, tokens, features]` are [`Layout::Nhwc`].
     pub fn input(&self, layout: Layout) -> Tensor<'_> {
         self.add("input", Op::Input(layout), &[])
     }
@@ -49,7 +51,10 @@ impl Graph {
     /// Makes a tensor the next output, with its axes in this order.
     pub fn output(&self, tensor: Tensor<'_>, layout: Layout) {
         let node = self.node_of(tensor);
-        self.nodes.borrow_mut().outputs.push(Output { node, layout });
+        self.nodes
+            .borrow_mut()
+            .outputs
+            .push(Output { node, layout });
     }
 
     /// Puts the channels of some tensors side by side.
@@ -60,31 +65,49 @@ impl Graph {
     /// The network, for tensors of type `T`.
     ///
     /// # Errors
-    /// There is no output, an operator's options are wrong, or its layers are not all in f64 or all in narrower floats,
-    /// as `T` is.
+    /// There is no output, an operator's options are wrong, or its layers are not all in f64 or all
+    /// in narrower floats, as `T` is.
     pub fn build<T: Number>(&self) -> Result<Network<T>> {
-        ensure!(!self.has_foreign_tensor.get(), "a tensor of another graph was used in this one");
+        ensure!(
+            !self.has_foreign_tensor.get(),
+            "a tensor of another graph was used in this one"
+        );
         Network::of(self.nodes.borrow().clone())
     }
 
     fn node_of(&self, tensor: Tensor<'_>) -> usize {
-        self.has_foreign_tensor.set(self.has_foreign_tensor.get() || !std::ptr::eq(self, tensor.graph));
+        self.has_foreign_tensor
+            .set(self.has_foreign_tensor.get() || !std::ptr::eq(self, tensor.graph));
         tensor.node
     }
 
     fn add(&self, title: &str, op: Op, operands: &[Tensor<'_>]) -> Tensor<'_> {
-        let operands = operands.iter().map(|&operand| self.node_of(operand)).collect();
+        let operands = operands
+            .iter()
+            .map(|&operand| self.node_of(operand))
+            .collect();
         let nodes = &mut self.nodes.borrow_mut().nodes;
-        nodes.push(Node { op, operands, title: title.to_owned(), name: String::new() });
-        Tensor { graph: self, node: nodes.len() - 1 }
+        nodes.push(Node {
+            op,
+            operands,
+            title: title.to_owned(),
+            name: String::new(),
+        });
+        Tensor {
+            graph: self,
+            node: nodes.len() - 1,
+        }
     }
 
     fn layer_number(&self, layer: Layer) -> usize {
         let layers = &mut self.nodes.borrow_mut().layers;
-        layers.iter().position(|known| known.is(&layer)).unwrap_or_else(|| {
-            layers.push(layer);
-            layers.len() - 1
-        })
+        layers
+            .iter()
+            .position(|known| known.is(&layer))
+            .unwrap_or_else(|| {
+                layers.push(layer);
+                layers.len() - 1
+            })
     }
 }
 
@@ -114,41 +137,74 @@ impl<'g> Tensor<'g> {
         self.then(&title, Op::Conv(self.graph.layer_number(layer)))
     }
 
-    /// A linear layer on the channels of each vector, pixel or token. It is a [`Conv`](conv_gemm::Conv) whose weights
-    /// have the shape `[outputs, inputs, 1]`.
+    /// A linear layer on the channels of each vector, pixel or token. It is a
+    /// [`Conv`](conv_gemm::Conv) whose weights have the shape `[outputs, inputs, 1]`.
     pub fn linear(self, layer: impl Into<Layer>) -> Self {
         self.then("linear", Op::Linear(self.graph.layer_number(layer.into())))
     }
 
-    /// `x * scale + shift`. Each list has one number for all channels, or one for each. After a norm, they are its
-    /// weight and its bias.
+    /// `x * scale + shift`. Each list has one number for all channels, or one for each. After a
+    /// norm, they are its weight and its bias.
     pub fn affine<T: Copy + Into<f64>>(self, scale: &[T], shift: &[T]) -> Self {
-        self.then("affine", Op::Affine(Affine { scale: doubles(scale), shift: doubles(shift) }))
+        self.then(
+            "affine",
+            Op::Affine(Affine {
+                scale: doubles(scale),
+                shift: doubles(shift),
+            }),
+        )
     }
 
     /// A batch norm with its running statistics.
     pub fn batch_norm<T: Copy + Into<f64>>(self, norm: BatchNorm<'_, T>) -> Self {
-        let BatchNorm { mean, variance, weight, bias, epsilon } = norm;
-        let mut affine = Affine { scale: Vec::new(), shift: Vec::new() };
+        let BatchNorm {
+            mean,
+            variance,
+            weight,
+            bias,
+            epsilon,
+        } = norm;
+        let mut affine = Affine {
+            scale: Vec::new(),
+            shift: Vec::new(),
+        };
         // Lists of unequal lengths leave it empty, which `build` refuses.
-        if [variance, weight, bias].iter().all(|list| list.len() == mean.len()) {
+        if [variance, weight, bias]
+            .iter()
+            .all(|list| list.len() == mean.len())
+        {
             for channel in 0..mean.len() {
                 let scale = weight[channel].into() / (variance[channel].into() + epsilon).sqrt();
                 affine.scale.push(scale);
-                affine.shift.push(bias[channel].into() - mean[channel].into() * scale);
+                affine
+                    .shift
+                    .push(bias[channel].into() - mean[channel].into() * scale);
             }
         }
         self.then("batch_norm", Op::Affine(affine))
     }
 
-    /// Brings each of so many groups of channels to a mean of 0 and a variance of 1, over all pixels of an image.
+    /// Brings each of so many groups of channels to a mean of 0 and a variance of 1, over all
+    /// pixels of an image.
     pub fn group_norm(self, groups: usize, epsilon: f64) -> Self {
-        self.then("group_norm", Op::GroupNorm(GroupNorm { groups: Some(groups), epsilon }))
+        self.then(
+            "group_norm",
+            Op::GroupNorm(GroupNorm {
+                groups: Some(groups),
+                epsilon,
+            }),
+        )
     }
 
     /// A [group norm](Self::group_norm) with each channel as a group.
     pub fn instance_norm(self, epsilon: f64) -> Self {
-        self.then("instance_norm", Op::GroupNorm(GroupNorm { groups: None, epsilon }))
+        self.then(
+            "instance_norm",
+            Op::GroupNorm(GroupNorm {
+                groups: None,
+                epsilon,
+            }),
+        )
     }
 
     /// Brings the channels of each vector, pixel or token to a mean of 0 and a variance of 1.
@@ -158,7 +214,11 @@ impl<'g> Tensor<'g> {
 
     /// Keeps the values from `low` to `high`. A NaN stays a NaN.
     pub fn clamp(self, low: f64, high: f64) -> Self {
-        let title = if low == 0.0 && high == f64::INFINITY { "relu" } else { "clamp" };
+        let title = if low == 0.0 && high == f64::INFINITY {
+            "relu"
+        } else {
+            "clamp"
+        };
         self.then(title, Op::Clamp(Clamp { low, high }))
     }
 
@@ -172,14 +232,18 @@ impl<'g> Tensor<'g> {
         self.activation_f64(activation, activation.value_f64())
     }
 
-    /// [`activation`](Self::activation) with `value` in the place of its slope or alpha, if it has one.
+    /// [`activation`](Self::activation) with `value` in the place of its slope or alpha, if it has
+    /// one.
     pub fn activation_f64(self, activation: Activation, value: f64) -> Self {
         let activation = match activation {
             Activation::LeakyRelu(_) => Activation::LeakyRelu(value as f32),
             Activation::Elu(_) => Activation::Elu(value as f32),
             other => other,
         };
-        let text = activation.to_string().replace("hard-", "hard").replace('-', "_");
+        let text = activation
+            .to_string()
+            .replace("hard-", "hard")
+            .replace('-', "_");
         let title = text.split(':').next().unwrap_or_default();
         self.then(title, Op::Curve(Curve::Named(activation, value)))
     }
@@ -189,15 +253,29 @@ impl<'g> Tensor<'g> {
         self.then("prelu", Op::Curve(Curve::Slopes(doubles(slopes))))
     }
 
-    /// Surrounds each image. `amounts` lists the beginnings of all spatial axes and then their ends, such as
-    /// `[top, left, bottom, right]`. With zeros, a negative amount cuts pixels off.
+    /// Surrounds each image. `amounts` lists the beginnings of all spatial axes and then their
+    /// ends, such as `[top, left, bottom, right]`. With zeros, a negative amount cuts pixels off.
     pub fn pad(self, amounts: &[isize], mode: PaddingMode) -> Self {
-        self.then("pad", Op::Spatial(Spatial::Pad(Pad { amounts: amounts.to_vec(), mode, value: 0.0 })))
+        self.then(
+            "pad",
+            Op::Spatial(Spatial::Pad(Pad {
+                amounts: amounts.to_vec(),
+                mode,
+                value: 0.0,
+            })),
+        )
     }
 
     /// [Pads](Self::pad) with a constant.
     pub fn pad_with(self, amounts: &[isize], value: f64) -> Self {
-        self.then("pad", Op::Spatial(Spatial::Pad(Pad { amounts: amounts.to_vec(), mode: PaddingMode::Zeros, value })))
+        self.then(
+            "pad",
+            Op::Spatial(Spatial::Pad(Pad {
+                amounts: amounts.to_vec(),
+                mode: PaddingMode::Zeros,
+                value,
+            })),
+        )
     }
 
     /// Some of the channels. Nothing is copied.
@@ -205,7 +283,8 @@ impl<'g> Tensor<'g> {
         self.then("slice", Op::Slice(channels))
     }
 
-    /// Makes each pixel a block with `factor` pixels along every spatial axis, which take its channels in turn.
+    /// Makes each pixel a block with `factor` pixels along every spatial axis, which take its
+    /// channels in turn.
     pub fn pixel_shuffle(self, factor: usize) -> Self {
         self.then("pixel_shuffle", Op::PixelShuffle(factor))
     }
@@ -215,8 +294,8 @@ impl<'g> Tensor<'g> {
         self.then("flatten", Op::Flatten)
     }
 
-    /// Gives the pixels another spatial size, and keeps their order. That turns an image into tokens, or a vector into
-    /// an image of one pixel, and back. Nothing is copied.
+    /// Gives the pixels another spatial size, and keeps their order. That turns an image into
+    /// tokens, or a vector into an image of one pixel, and back. Nothing is copied.
     pub fn reshape_pixels(self, size: &[usize]) -> Self {
         self.then("reshape", Op::Reshape(size.to_vec()))
     }
@@ -233,12 +312,18 @@ impl<'g> Tensor<'g> {
 
     /// The greatest value in each of the windows that divide an image into this size.
     pub fn adaptive_max_pool(self, size: impl Into<PerAxis>) -> Self {
-        self.then("adaptive_max_pool", Op::Spatial(Spatial::AdaptiveMaxPool(size.into())))
+        self.then(
+            "adaptive_max_pool",
+            Op::Spatial(Spatial::AdaptiveMaxPool(size.into())),
+        )
     }
 
     /// The mean of each of the windows that divide an image into this size.
     pub fn adaptive_avg_pool(self, size: impl Into<PerAxis>) -> Self {
-        self.then("adaptive_avg_pool", Op::Spatial(Spatial::AdaptiveAveragePool(size.into())))
+        self.then(
+            "adaptive_avg_pool",
+            Op::Spatial(Spatial::AdaptiveAveragePool(size.into())),
+        )
     }
 
     /// The mean over all pixels, which leaves one.
@@ -248,17 +333,29 @@ impl<'g> Tensor<'g> {
 
     /// The greatest value of all pixels, which leaves one.
     pub fn global_max_pool(self) -> Self {
-        self.then("global_max_pool", Op::Spatial(Spatial::AdaptiveMaxPool(1.into())))
+        self.then(
+            "global_max_pool",
+            Op::Spatial(Spatial::AdaptiveMaxPool(1.into())),
+        )
     }
 
     /// Resizes each image to a size.
     pub fn resize_to(self, size: impl Into<PerAxis>, interpolation: Interpolation) -> Self {
-        self.then("resize", Op::Spatial(Spatial::Resize(NewSize::Fixed(size.into()), interpolation)))
+        self.then(
+            "resize",
+            Op::Spatial(Spatial::Resize(NewSize::Fixed(size.into()), interpolation)),
+        )
     }
 
     /// Resizes each image by one factor for all axes, or one for each. The size is rounded down.
     pub fn resize_by(self, factors: &[f64], interpolation: Interpolation) -> Self {
-        self.then("resize", Op::Spatial(Spatial::Resize(NewSize::Factors(factors.to_vec()), interpolation)))
+        self.then(
+            "resize",
+            Op::Spatial(Spatial::Resize(
+                NewSize::Factors(factors.to_vec()),
+                interpolation,
+            )),
+        )
     }
 }
 
@@ -290,7 +387,13 @@ impl<'g> Add<f64> for Tensor<'g> {
     type Output = Tensor<'g>;
 
     fn add(self, shift: f64) -> Self {
-        self.then("add", Op::Affine(Affine { scale: vec![1.0], shift: vec![shift] }))
+        self.then(
+            "add",
+            Op::Affine(Affine {
+                scale: vec![1.0],
+                shift: vec![shift],
+            }),
+        )
     }
 }
 
@@ -306,6 +409,12 @@ impl<'g> Mul<f64> for Tensor<'g> {
     type Output = Tensor<'g>;
 
     fn mul(self, scale: f64) -> Self {
-        self.then("mul", Op::Affine(Affine { scale: vec![scale], shift: vec![0.0] }))
+        self.then(
+            "mul",
+            Op::Affine(Affine {
+                scale: vec![scale],
+                shift: vec![0.0],
+            }),
+        )
     }
 }

@@ -1,4 +1,5 @@
-//! A network without its element type, and the schedules that it keeps for the shapes that it has met last.
+//! A network without its element type, and the schedules that it keeps for the shapes that it has
+//! met last.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -9,8 +10,8 @@ use crate::graph::node::Nodes;
 use crate::int8::calibration::Calibration;
 use crate::plan::schedule::{Schedule, Settings};
 
-/// The most schedules that are kept for each purpose. Each holds its layers' packed weights. The layers themselves keep
-/// plans for more sizes, from which a schedule is soon made.
+/// The most schedules that are kept for each purpose. Each holds its layers' packed weights. The
+/// layers themselves keep plans for more sizes, from which a schedule is soon made.
 const MOST_KEPT: usize = 4;
 
 /// Which of a network's schedules for a shape is meant.
@@ -41,7 +42,12 @@ pub struct Core {
 /// A clone is about to get other settings, so it keeps no schedule.
 impl Clone for Core {
     fn clone(&self) -> Core {
-        Core { graph: self.graph.clone(), calibration: self.calibration.clone(), kept: Mutex::default(), ..*self }
+        Core {
+            graph: self.graph.clone(),
+            calibration: self.calibration.clone(),
+            kept: Mutex::default(),
+            ..*self
+        }
     }
 }
 
@@ -64,12 +70,19 @@ impl Core {
 
     pub fn find(&self, purpose: Purpose, shapes: &[&[usize]]) -> Option<Arc<Schedule>> {
         let mut kept = self.kept();
-        let index = kept.iter().rposition(|kept| kept.purpose == purpose && kept.schedule.input_shapes == shapes)?;
+        let index = kept
+            .iter()
+            .rposition(|kept| kept.purpose == purpose && kept.schedule.input_shapes == shapes)?;
         kept[index..].rotate_left(1);
         kept.last().map(|kept| kept.schedule.clone())
     }
 
-    pub fn schedule(&self, purpose: Purpose, shapes: &[&[usize]], cancel: &Cancel) -> Result<Arc<Schedule>> {
+    pub fn schedule(
+        &self,
+        purpose: Purpose,
+        shapes: &[&[usize]],
+        cancel: &Cancel,
+    ) -> Result<Arc<Schedule>> {
         if let Some(schedule) = self.find(purpose, shapes) {
             return Ok(schedule);
         }
@@ -77,14 +90,23 @@ impl Core {
             format: self.format,
             fuses: self.fuses && purpose != Purpose::Observed,
             precision: self.precision,
-            calibration: self.calibration.as_ref().filter(|_| purpose == Purpose::Usual),
+            calibration: self
+                .calibration
+                .as_ref()
+                .filter(|_| purpose == Purpose::Usual),
         };
         // The lock is not held while planning.
         let schedule = Arc::new(Schedule::new(&self.graph, settings, shapes, cancel)?);
         let mut kept = self.kept();
-        kept.push(Kept { purpose, schedule: schedule.clone() });
+        kept.push(Kept {
+            purpose,
+            schedule: schedule.clone(),
+        });
         if kept.iter().filter(|kept| kept.purpose == purpose).count() > MOST_KEPT {
-            let oldest = kept.iter().position(|kept| kept.purpose == purpose).expect("one was just added");
+            let oldest = kept
+                .iter()
+                .position(|kept| kept.purpose == purpose)
+                .expect("one was just added");
             kept.remove(oldest);
         }
         Ok(schedule)

@@ -1,5 +1,5 @@
-//! `serde` for a [`Network`]: its graph as it was described, with its weights and its calibration, but nothing that is
-//! planned or packed. Every later release reads what an earlier one wrote.
+//! `serde` for a [`Network`]: its graph as it was described, with its weights and its calibration,
+//! but nothing that is planned or packed. Every later release reads what an earlier one wrote.
 
 use std::borrow::Cow;
 
@@ -15,7 +15,11 @@ use crate::int8::calibration::Calibration;
 /// The versions of the format. New ones go to the end.
 #[derive(Serialize, Deserialize)]
 enum Stored<'a> {
-    V1 { format: Format, graph: Cow<'a, Nodes>, options: Vec<Setting<'a>> },
+    V1 {
+        format: Format,
+        graph: Cow<'a, Nodes>,
+        options: Vec<Setting<'a>>,
+    },
 }
 
 /// An option that is not the default. New ones go to the end.
@@ -31,28 +35,42 @@ impl<T: Number> Serialize for Network<T> {
         let core = &self.core;
         let options = [
             (!core.fuses).then_some(Setting::Unfused),
-            core.calibration.as_ref().map(|calibration| Setting::Calibration(Cow::Borrowed(calibration))),
+            core.calibration
+                .as_ref()
+                .map(|calibration| Setting::Calibration(Cow::Borrowed(calibration))),
             (core.precision != Precision::Full).then_some(Setting::Precision(core.precision)),
         ];
         let options = options.into_iter().flatten().collect();
-        Stored::V1 { format: T::FORMAT, graph: Cow::Borrowed(&core.graph), options }.serialize(serializer)
+        Stored::V1 {
+            format: T::FORMAT,
+            graph: Cow::Borrowed(&core.graph),
+            options,
+        }
+        .serialize(serializer)
     }
 }
 
 impl<'de, T: Number> Deserialize<'de> for Network<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let Stored::V1 { format, graph, options } = Stored::deserialize(deserializer)?;
+        let Stored::V1 {
+            format,
+            graph,
+            options,
+        } = Stored::deserialize(deserializer)?;
         if format != T::FORMAT {
-            return Err(de::Error::custom(format!("a network of {format:?}, where {:?} is expected", T::FORMAT)));
+            return Err(de::Error::custom(format!(
+                "a network of {format:?}, where {:?} is expected",
+                T::FORMAT
+            )));
         }
         let mut network = Network::of(graph.into_owned()).map_err(de::Error::custom)?;
         for option in options {
             network = match option {
                 Setting::Precision(precision) => network.precision(precision),
                 Setting::Unfused => network.unfused(),
-                Setting::Calibration(calibration) => {
-                    network.with_calibration(&calibration).map_err(de::Error::custom)?
-                }
+                Setting::Calibration(calibration) => network
+                    .with_calibration(&calibration)
+                    .map_err(de::Error::custom)?,
             };
         }
         Ok(network)

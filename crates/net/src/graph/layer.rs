@@ -7,8 +7,8 @@ use conv_gemm::{Conv, Outline, Result, bf16, f16};
 
 /// A convolution, or a linear layer, for the nodes of a [`Graph`](crate::Graph).
 ///
-/// A [`Conv`] of floats converts to one. Clones share the weights and all that is packed from them, in one network or
-/// in many. So a layer that is used several times should be made once.
+/// A [`Conv`] of floats converts to one. Clones share the weights and all that is packed from them,
+/// in one network or in many. So a layer that is used several times should be made once.
 #[derive(Clone, Debug)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[cfg_attr(feature = "serde", serde(from = "Definition", into = "Definition"))]
@@ -42,7 +42,11 @@ struct Shared {
 
 impl From<Definition> for Layer {
     fn from(definition: Definition) -> Layer {
-        Layer(Arc::new(Shared { definition, input_gains: OnceLock::new(), made: Mutex::default() }))
+        Layer(Arc::new(Shared {
+            definition,
+            input_gains: OnceLock::new(),
+            made: Mutex::default(),
+        }))
     }
 }
 
@@ -76,10 +80,15 @@ impl From<&Layer> for Layer {
 }
 
 impl Layer {
-    /// A layer with a name, which messages show and under which a [`Calibration`](crate::Calibration) knows it. Others
-    /// are called `layer 0`, `layer 1` and so on, in the order of their first use.
+    /// A layer with a name, which messages show and under which a
+    /// [`Calibration`](crate::Calibration) knows it. Others are called `layer 0`, `layer 1` and so
+    /// on, in the order of their first use.
     pub fn named(name: impl Into<String>, conv: impl Into<Layer>) -> Layer {
-        Definition { name: Some(name.into()), conv: conv.into().floats().clone() }.into()
+        Definition {
+            name: Some(name.into()),
+            conv: conv.into().floats().clone(),
+        }
+        .into()
     }
 
     pub(crate) fn name(&self) -> Option<&str> {
@@ -118,22 +127,34 @@ impl Layer {
 
     /// [`Conv::input_gains`], which takes a pass over the weights only once. `None` in f64.
     pub(crate) fn input_gains(&self) -> Option<&[f32]> {
-        let Floats::Single(conv) = self.floats() else { return None };
-        self.0.input_gains.get_or_init(|| conv.input_gains()).as_deref().ok()
+        let Floats::Single(conv) = self.floats() else {
+            return None;
+        };
+        self.0
+            .input_gains
+            .get_or_init(|| conv.input_gains())
+            .as_deref()
+            .ok()
     }
 
     fn made(&self) -> MutexGuard<'_, Vec<Weak<Anything>>> {
         self.0.made.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Something that was made of this layer, is still in use and `fits`, or else what `make` gives.
+    /// Something that was made of this layer, is still in use and `fits`, or else what `make`
+    /// gives.
     pub(crate) fn find_or_make<T: Any + Send + Sync>(
         &self,
         fits: impl Fn(&T) -> bool,
         make: impl FnOnce() -> Result<T>,
     ) -> Result<Arc<T>> {
         let living = |made: &Weak<Anything>| made.upgrade()?.downcast::<T>().ok();
-        if let Some(found) = self.made().iter().filter_map(living).find(|made| fits(made)) {
+        if let Some(found) = self
+            .made()
+            .iter()
+            .filter_map(living)
+            .find(|made| fits(made))
+        {
             return Ok(found);
         }
         // The lock is not held while `make` runs. Two threads do the work twice at worst.

@@ -1,5 +1,5 @@
-//! The operators of a graph. Stored networks have these fields and variants, by name or in this order, so new variants
-//! go to the end.
+//! The operators of a graph. Stored networks have these fields and variants, by name or in this
+//! order, so new variants go to the end.
 
 use std::ops::Range;
 
@@ -26,18 +26,33 @@ pub fn per_channel(numbers: &[f64], channels: usize) -> impl Iterator<Item = f64
 
 impl Affine {
     pub fn identity() -> Affine {
-        Affine { scale: vec![1.0], shift: vec![0.0] }
+        Affine {
+            scale: vec![1.0],
+            shift: vec![0.0],
+        }
     }
 
-    /// The map that does this one and then `next`. `None` if a number would leave the range of f32, where the two might
-    /// not.
+    /// The map that does this one and then `next`. `None` if a number would leave the range of f32,
+    /// where the two might not.
     pub fn then(&self, next: &Affine) -> Option<Affine> {
-        let channels = [&self.scale, &self.shift, &next.scale, &next.shift].map(Vec::len).into_iter().max()?;
-        let times_next = |numbers| per_channel(numbers, channels).zip(per_channel(&next.scale, channels));
-        let scale: Vec<f64> = times_next(&self.scale).map(|(first, second)| first * second).collect();
+        let channels = [&self.scale, &self.shift, &next.scale, &next.shift]
+            .map(Vec::len)
+            .into_iter()
+            .max()?;
+        let times_next =
+            |numbers| per_channel(numbers, channels).zip(per_channel(&next.scale, channels));
+        let scale: Vec<f64> = times_next(&self.scale)
+            .map(|(first, second)| first * second)
+            .collect();
         let shifts = times_next(&self.shift).zip(per_channel(&next.shift, channels));
-        let shift: Vec<f64> = shifts.map(|((first, scale), second)| first * scale + second).collect();
-        scale.iter().chain(&shift).all(|&number| (number as f32).is_finite()).then_some(Affine { scale, shift })
+        let shift: Vec<f64> = shifts
+            .map(|((first, scale), second)| first * scale + second)
+            .collect();
+        scale
+            .iter()
+            .chain(&shift)
+            .all(|&number| (number as f32).is_finite())
+            .then_some(Affine { scale, shift })
     }
 }
 
@@ -46,7 +61,10 @@ impl Affine {
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub enum Curve {
     /// An activation, and its slope or alpha with all the digits of f64.
-    Named(Activation, #[cfg_attr(feature = "serde", serde(with = "super::bits"))] f64),
+    Named(
+        Activation,
+        #[cfg_attr(feature = "serde", serde(with = "super::bits"))] f64,
+    ),
     /// The slopes of a PReLU.
     Slopes(#[cfg_attr(feature = "serde", serde(with = "super::bits"))] Vec<f64>),
 }
@@ -123,7 +141,11 @@ pub enum Op {
 impl Op {
     /// The operator's place among the graph's layers, if it has weights.
     pub fn layer(&self) -> Option<usize> {
-        if let Op::Conv(layer) | Op::Linear(layer) = *self { Some(layer) } else { None }
+        if let Op::Conv(layer) | Op::Linear(layer) = *self {
+            Some(layer)
+        } else {
+            None
+        }
     }
 }
 
@@ -158,28 +180,40 @@ pub struct Nodes {
 impl Nodes {
     /// What a layer's calibration is kept under.
     pub fn layer_name(&self, layer: usize) -> String {
-        self.layers[layer].name().map_or_else(|| format!("layer {layer}"), str::to_owned)
+        self.layers[layer]
+            .name()
+            .map_or_else(|| format!("layer {layer}"), str::to_owned)
     }
 
     /// The first of some nodes that has weights.
     pub fn layer_node(&self, nodes: &[usize]) -> Option<usize> {
-        nodes.iter().copied().find(|&node| self.nodes[node].op.layer().is_some())
+        nodes
+            .iter()
+            .copied()
+            .find(|&node| self.nodes[node].op.layer().is_some())
     }
 
     /// What a node is called in messages and in print.
     pub fn name(&self, node: usize) -> String {
         match &self.nodes[node] {
             Node { name, .. } if !name.is_empty() => name.clone(),
-            Node { op: Op::Conv(layer) | Op::Linear(layer), .. } if *layer < self.layers.len() => {
-                self.layer_name(*layer)
-            }
+            Node {
+                op: Op::Conv(layer) | Op::Linear(layer),
+                ..
+            } if *layer < self.layers.len() => self.layer_name(*layer),
             _ => format!("node {node}"),
         }
     }
 
     /// The error with the node at fault named.
     pub fn blame(&self, node: usize, error: Error) -> Error {
-        let named = |message| format!("{} ({}): {message}", self.name(node), self.nodes[node].title);
+        let named = |message| {
+            format!(
+                "{} ({}): {message}",
+                self.name(node),
+                self.nodes[node].title
+            )
+        };
         match error {
             Error::Invalid(message) => Error::Invalid(named(message)),
             Error::Unsupported(message) => Error::Unsupported(named(message)),
@@ -191,9 +225,16 @@ impl Nodes {
     /// Checks all that does not depend on the inputs' shapes. A stored graph may hold anything.
     pub fn check(&self, has_doubles: bool) -> Result<()> {
         ensure!(!self.outputs.is_empty(), "the network has no output");
-        ensure!(self.outputs.iter().all(|output| output.node < self.nodes.len()), "an output is no node");
-        (0..self.nodes.len())
-            .try_for_each(|node| self.check_node(node, has_doubles).map_err(|error| self.blame(node, error)))
+        ensure!(
+            self.outputs
+                .iter()
+                .all(|output| output.node < self.nodes.len()),
+            "an output is no node"
+        );
+        (0..self.nodes.len()).try_for_each(|node| {
+            self.check_node(node, has_doubles)
+                .map_err(|error| self.blame(node, error))
+        })
     }
 
     fn check_node(&self, node: usize, has_doubles: bool) -> Result<()> {
@@ -204,8 +245,15 @@ impl Nodes {
             Op::Concat => operands.len().max(1),
             _ => 1,
         };
-        ensure!(operands.len() == count, "it has {} operands, and needs {count}", operands.len());
-        ensure!(operands.iter().all(|&operand| operand < node), "an operand is no earlier node");
+        ensure!(
+            operands.len() == count,
+            "it has {} operands, and needs {count}",
+            operands.len()
+        );
+        ensure!(
+            operands.iter().all(|&operand| operand < node),
+            "an operand is no earlier node"
+        );
         match op {
             Op::Conv(layer) | Op::Linear(layer) => {
                 ensure!(*layer < self.layers.len(), "the graph has no layer {layer}");
@@ -217,19 +265,31 @@ impl Nodes {
                 layer.outline()?;
             }
             Op::Affine(Affine { scale, shift }) => {
-                ensure!(!scale.is_empty() && !shift.is_empty(), "a list of its numbers is empty");
+                ensure!(
+                    !scale.is_empty() && !shift.is_empty(),
+                    "a list of its numbers is empty"
+                );
             }
             Op::Curve(Curve::Named(activation, value)) => {
-                ensure!((*value as f32).is_finite(), "the activation {activation} needs a finite value");
+                ensure!(
+                    (*value as f32).is_finite(),
+                    "the activation {activation} needs a finite value"
+                );
             }
             Op::Curve(Curve::Slopes(slopes)) => {
-                ensure!(slopes.iter().all(|&slope| (slope as f32).is_finite()), "a slope is not finite");
+                ensure!(
+                    slopes.iter().all(|&slope| (slope as f32).is_finite()),
+                    "a slope is not finite"
+                );
             }
             Op::Clamp(Clamp { low, high }) => {
                 ensure!(low <= high, "the clamp from {low} to {high} is empty");
             }
             Op::GroupNorm(GroupNorm { epsilon, .. }) | Op::LayerNorm(epsilon) => {
-                ensure!(*epsilon >= 0.0, "epsilon is {epsilon}: it must not be negative");
+                ensure!(
+                    *epsilon >= 0.0,
+                    "epsilon is {epsilon}: it must not be negative"
+                );
             }
             _ => (),
         }

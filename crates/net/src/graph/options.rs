@@ -2,7 +2,8 @@
 
 use conv_gemm::PerAxis;
 
-/// The window of a pool. Its options mean what they do in PyTorch, and are checked when the network is planned.
+/// The window of a pool. Its options mean what they do in PyTorch, and are checked when the network
+/// is planned.
 #[derive(Clone, Debug, PartialEq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[must_use]
@@ -20,33 +21,52 @@ impl Window {
     pub fn new(size: impl Into<PerAxis>) -> Window {
         let size = size.into();
         let stride = size.clone();
-        Window { size, stride, padding: 0.into(), dilation: 1.into(), rounds_up: false, counts_padding: true }
+        Window {
+            size,
+            stride,
+            padding: 0.into(),
+            dilation: 1.into(),
+            rounds_up: false,
+            counts_padding: true,
+        }
     }
 
     /// The step from one output to the next.
     pub fn stride(self, stride: impl Into<PerAxis>) -> Window {
-        Window { stride: stride.into(), ..self }
+        Window {
+            stride: stride.into(),
+            ..self
+        }
     }
 
     /// The pad on both sides of each axis: at most half the window. Default none.
     pub fn padding(self, padding: impl Into<PerAxis>) -> Window {
-        Window { padding: padding.into(), ..self }
+        Window {
+            padding: padding.into(),
+            ..self
+        }
     }
 
     /// The step from one tap to the next, for a maximum only. Default 1.
     pub fn dilation(self, dilation: impl Into<PerAxis>) -> Window {
-        Window { dilation: dilation.into(), ..self }
+        Window {
+            dilation: dilation.into(),
+            ..self
+        }
     }
 
-    /// Whether a last window that reaches past the padding gives an output too, if it starts before the image ends.
-    /// Default no.
+    /// Whether a last window that reaches past the padding gives an output too, if it starts before
+    /// the image ends. Default no.
     pub fn ceil_mode(self, rounds_up: bool) -> Window {
         Window { rounds_up, ..self }
     }
 
     /// Whether an average counts the padding, as zeros. Default yes.
     pub fn count_include_pad(self, counts_padding: bool) -> Window {
-        Window { counts_padding, ..self }
+        Window {
+            counts_padding,
+            ..self
+        }
     }
 }
 

@@ -19,12 +19,26 @@ pub struct Shape {
 impl Shape {
     /// The shape whose axes are listed in the order of a layout.
     fn read(axes: &[usize], layout: Layout) -> Result<Shape> {
-        ensure!((2..=5).contains(&axes.len()), "the shape {axes:?} needs a batch, channels, and up to 3 spatial axes");
-        ensure!(!axes[1..].contains(&0), "the shape {axes:?} has an axis of size 0");
+        ensure!(
+            (2..=5).contains(&axes.len()),
+            "the shape {axes:?} needs a batch, channels, and up to 3 spatial axes"
+        );
+        ensure!(
+            !axes[1..].contains(&0),
+            "the shape {axes:?} has an axis of size 0"
+        );
         let last = axes.len() - 1;
         Ok(match layout {
-            Layout::Nhwc => Shape { batch: axes[0], channels: axes[last], size: axes[1..last].to_vec() },
-            _ => Shape { batch: axes[0], channels: axes[1], size: axes[2..].to_vec() },
+            Layout::Nhwc => Shape {
+                batch: axes[0],
+                channels: axes[last],
+                size: axes[1..last].to_vec(),
+            },
+            _ => Shape {
+                batch: axes[0],
+                channels: axes[1],
+                size: axes[2..].to_vec(),
+            },
         })
     }
 
@@ -43,11 +57,17 @@ impl Shape {
 
     /// A bit for each axis that has size 1, channels first.
     pub fn unit_axes(&self) -> u8 {
-        [self.batch, self.channels].iter().chain(&self.size).fold(0, |bits, &size| bits << 1 | u8::from(size == 1))
+        [self.batch, self.channels]
+            .iter()
+            .chain(&self.size)
+            .fold(0, |bits, &size| bits << 1 | u8::from(size == 1))
     }
 
     pub fn with_channels(&self, channels: usize) -> Shape {
-        Shape { channels, ..self.clone() }
+        Shape {
+            channels,
+            ..self.clone()
+        }
     }
 
     fn with_size(&self, size: Vec<usize>) -> Shape {
@@ -86,38 +106,72 @@ impl Window {
 
     fn output_size(&self, input_size: &[usize]) -> Result<Vec<usize>> {
         let output = |(axis, &input): (WindowAxis, &usize)| {
-            let WindowAxis { size, stride, padding, dilation } = axis;
+            let WindowAxis {
+                size,
+                stride,
+                padding,
+                dilation,
+            } = axis;
             let reach = (size as u128 - 1) * dilation as u128 + 1;
-            let reach = checked_extent(format_args!("window {size} with dilation {dilation}"), reach)?;
-            ensure!(padding <= reach / 2, "the pad {padding} is more than half the window's {reach} positions");
+            let reach = checked_extent(
+                format_args!("window {size} with dilation {dilation}"),
+                reach,
+            )?;
+            ensure!(
+                padding <= reach / 2,
+                "the pad {padding} is more than half the window's {reach} positions"
+            );
             let room = input + 2 * padding + if self.rounds_up { stride - 1 } else { 0 };
             ensure!(
                 reach <= room,
-                "the window reaches over {reach} positions, but the input has {input} and pads of {padding}"
+                "the window reaches over {reach} positions, but the input has {input} and pads of \
+                 {padding}"
             );
             let last = (room - reach) / stride;
             let starts_outside = self.rounds_up && last * stride >= input + padding;
             Ok(if starts_outside { last } else { last + 1 })
         };
-        self.axes(input_size.len())?.into_iter().zip(input_size).map(output).collect()
+        self.axes(input_size.len())?
+            .into_iter()
+            .zip(input_size)
+            .map(output)
+            .collect()
     }
 }
 
 fn positive(what: &str, numbers: &PerAxis, axes: usize) -> Result<Vec<usize>> {
     let numbers = numbers.resolve(what, axes)?;
-    ensure!(!numbers.contains(&0), "{what} {numbers:?}: every value must be at least 1");
-    numbers.iter().map(|&number| checked_extent(format_args!("{what} {number}"), number as u128)).collect()
+    ensure!(
+        !numbers.contains(&0),
+        "{what} {numbers:?}: every value must be at least 1"
+    );
+    numbers
+        .iter()
+        .map(|&number| checked_extent(format_args!("{what} {number}"), number as u128))
+        .collect()
 }
 
 impl Nodes {
     /// The shape of each node's result, for inputs of these shapes.
     pub fn shapes(&self, inputs: &[&[usize]]) -> Result<Vec<Shape>> {
-        let wanted = self.nodes.iter().filter(|node| matches!(node.op, Op::Input(_))).count();
-        ensure!(inputs.len() == wanted, "the network has {wanted} inputs, but was given {}", inputs.len());
+        let wanted = self
+            .nodes
+            .iter()
+            .filter(|node| matches!(node.op, Op::Input(_)))
+            .count();
+        ensure!(
+            inputs.len() == wanted,
+            "the network has {wanted} inputs, but was given {}",
+            inputs.len()
+        );
         let mut inputs = inputs.iter();
         let mut shapes: Vec<Shape> = Vec::with_capacity(self.nodes.len());
         for (index, node) in self.nodes.iter().enumerate() {
-            let operands: Vec<&Shape> = node.operands.iter().map(|&operand| &shapes[operand]).collect();
+            let operands: Vec<&Shape> = node
+                .operands
+                .iter()
+                .map(|&operand| &shapes[operand])
+                .collect();
             let shape = match node.op {
                 Op::Input(layout) => Shape::read(inputs.next().expect("they were counted"), layout),
                 _ => self.result_shape(&node.op, &operands),
@@ -125,7 +179,11 @@ impl Nodes {
             let checked = shape.and_then(|shape| {
                 checked_product("a tensor", &shape.axes(Layout::Nchw))?;
                 let batch = shapes.first().unwrap_or(&shape).batch;
-                ensure!(shape.batch == batch, "it has a batch of {}, and the first input one of {batch}", shape.batch);
+                ensure!(
+                    shape.batch == batch,
+                    "it has a batch of {}, and the first input one of {batch}",
+                    shape.batch
+                );
                 Ok(shape)
             });
             shapes.push(checked.map_err(|error| self.blame(index, error))?);
@@ -144,11 +202,16 @@ impl Nodes {
             Op::Linear(layer) => {
                 let layer = &self.layers[*layer];
                 // A stride and padding can cancel at one length, but not at these two.
-                let keeps = |length: usize| layer.output_size(&[length]).is_ok_and(|size| size == [length]);
+                let keeps = |length: usize| {
+                    layer
+                        .output_size(&[length])
+                        .is_ok_and(|size| size == [length])
+                };
                 let is_linear = layer.outline()?.taps == 1 && keeps(1) && keeps(1 << 16);
                 ensure!(
                     is_linear,
-                    "a linear layer has weights of the shape [outputs, inputs, 1], and no stride or padding"
+                    "a linear layer has weights of the shape [outputs, inputs, 1], and no stride \
+                     or padding"
                 );
                 after_layer(layer, input)
             }
@@ -158,12 +221,25 @@ impl Nodes {
             Op::Add | Op::Multiply => broadcast(input, operands[1]),
             Op::Concat => {
                 for part in operands {
-                    ensure!(part.size == input.size, "its parts have the sizes {:?} and {:?}", input.size, part.size);
+                    ensure!(
+                        part.size == input.size,
+                        "its parts have the sizes {:?} and {:?}",
+                        input.size,
+                        part.size
+                    );
                 }
-                Ok(input.with_channels(operands.iter().map(|part| part.channels).fold(0, usize::saturating_add)))
+                Ok(input.with_channels(
+                    operands
+                        .iter()
+                        .map(|part| part.channels)
+                        .fold(0, usize::saturating_add),
+                ))
             }
             Op::Slice(range) => {
-                ensure!(!range.is_empty() && range.end <= channels, "the channels {range:?} are no part of {channels}");
+                ensure!(
+                    !range.is_empty() && range.end <= channels,
+                    "the channels {range:?} are no part of {channels}"
+                );
                 Ok(input.with_channels(range.len()))
             }
             Op::PixelShuffle(factor) => {
@@ -176,10 +252,16 @@ impl Nodes {
                     .with_channels(channels / block)
                     .with_size(input.size.iter().map(|size| size * factor).collect()))
             }
-            Op::Flatten => Ok(input.with_channels(channels * input.pixels()).with_size(Vec::new())),
+            Op::Flatten => Ok(input
+                .with_channels(channels * input.pixels())
+                .with_size(Vec::new())),
             Op::Reshape(size) => {
                 let fits = size.len() <= 3 && checked_product("an image", size)? == input.pixels();
-                ensure!(fits, "the pixels of {:?} do not fill up to 3 axes of {size:?}", input.size);
+                ensure!(
+                    fits,
+                    "the pixels of {:?} do not fill up to 3 axes of {size:?}",
+                    input.size
+                );
                 Ok(input.with_size(size.clone()))
             }
             Op::Spatial(spatial) => Ok(input.with_size(spatial.output_size(&input.size)?)),
@@ -199,7 +281,11 @@ impl Nodes {
 fn after_layer(layer: &Layer, input: &Shape) -> Result<Shape> {
     let outline = layer.outline()?;
     let wanted = outline.input_channels;
-    ensure!(input.channels == wanted, "its input has {} channels, but its weights are for {wanted}", input.channels);
+    ensure!(
+        input.channels == wanted,
+        "its input has {} channels, but its weights are for {wanted}",
+        input.channels
+    );
     Ok(input.with_channels(outline.output_channels))
 }
 
@@ -217,7 +303,8 @@ fn with_lists(input: &Shape, lists: &[&Vec<f64>]) -> Result<Shape> {
 /// Either operand may have a single pixel for all of the other's, or a single channel.
 fn broadcast(first: &Shape, second: &Shape) -> Result<Shape> {
     let sizes_fit = first.size == second.size || first.pixels() == 1 || second.pixels() == 1;
-    let channels_fit = first.channels == second.channels || first.channels == 1 || second.channels == 1;
+    let channels_fit =
+        first.channels == second.channels || first.channels == 1 || second.channels == 1;
     ensure!(
         sizes_fit && channels_fit,
         "its operands have {} channels of {:?} and {} of {:?}",
@@ -237,7 +324,10 @@ impl Spatial {
         match self {
             Spatial::MaxPool(window) => window.output_size(input_size),
             Spatial::AveragePool(window) => {
-                ensure!(window.axes(axes)?.iter().all(|axis| axis.dilation == 1), "an average has no dilation");
+                ensure!(
+                    window.axes(axes)?.iter().all(|axis| axis.dilation == 1),
+                    "an average has no dilation"
+                );
                 window.output_size(input_size)
             }
             Spatial::AdaptiveMaxPool(size)
@@ -249,17 +339,29 @@ impl Spatial {
                     "factors {factors:?}: give one, or one for each of {axes} axes"
                 );
                 let scaled = |(&size, factor): (&usize, &f64)| (size as f64 * factor) as usize;
-                let size: Vec<usize> = input_size.iter().zip(factors.iter().cycle()).map(scaled).collect();
+                let size: Vec<usize> = input_size
+                    .iter()
+                    .zip(factors.iter().cycle())
+                    .map(scaled)
+                    .collect();
                 positive("size", &size.into(), axes)
             }
             Spatial::Pad(Pad { amounts, mode, .. }) => {
-                ensure!(amounts.len() == 2 * axes, "pads {amounts:?}: give the beginnings and the ends of {axes} axes");
+                ensure!(
+                    amounts.len() == 2 * axes,
+                    "pads {amounts:?}: give the beginnings and the ends of {axes} axes"
+                );
                 let cuts = amounts.iter().any(|&amount| amount < 0);
-                ensure!(!cuts || *mode == PaddingMode::Zeros, "pads {amounts:?}: the mode {mode} cuts nothing off");
-                let padded =
-                    |axis: usize| input_size[axis] as i128 + amounts[axis] as i128 + amounts[axes + axis] as i128;
-                let size: Vec<usize> =
-                    (0..axes).map(|axis| padded(axis).clamp(0, isize::MAX as i128) as usize).collect();
+                ensure!(
+                    !cuts || *mode == PaddingMode::Zeros,
+                    "pads {amounts:?}: the mode {mode} cuts nothing off"
+                );
+                let padded = |axis: usize| {
+                    input_size[axis] as i128 + amounts[axis] as i128 + amounts[axes + axis] as i128
+                };
+                let size: Vec<usize> = (0..axes)
+                    .map(|axis| padded(axis).clamp(0, isize::MAX as i128) as usize)
+                    .collect();
                 positive("padded size", &size.into(), axes)
             }
         }

@@ -1,4 +1,5 @@
-//! The outcome of calibrating. Stored calibrations have these fields and variants, by name or in this order.
+//! The outcome of calibrating. Stored calibrations have these fields and variants, by name or in
+//! this order.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -55,14 +56,19 @@ impl Calibrated {
     }
 
     pub fn fits(&self, input_channels: usize, output_channels: usize) -> bool {
-        self.input.fits(input_channels) && self.output.as_ref().is_none_or(|output| output.fits(output_channels))
+        self.input.fits(input_channels)
+            && self
+                .output
+                .as_ref()
+                .is_none_or(|output| output.fits(output_channels))
     }
 }
 
 /// Which layers run in int8, and the ranges of their values.
 ///
-/// A calibration knows layers by their [names](crate::Layer::named), so it serves every network that has them. A layer
-/// that it does not know stays in floats. [`Network::calibrate`](crate::Network::calibrate) makes one.
+/// A calibration knows layers by their [names](crate::Layer::named), so it serves every network
+/// that has them. A layer that it does not know stays in floats.
+/// [`Network::calibrate`](crate::Network::calibrate) makes one.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Calibration {
@@ -87,9 +93,23 @@ impl Calibration {
     /// # Errors
     /// The range is empty or not finite.
     pub fn set_input_range(&mut self, layer: &str, low: f32, high: f32) -> Result<()> {
-        ensure!(low.is_finite() && high.is_finite() && low <= high, "the range {low} to {high} is empty or not finite");
-        let input = Ranges { low: vec![low], high: vec![high], mean: vec![0.0] };
-        self.layers.insert(layer.to_owned(), Calibrated { input, output: None, choice: Choice::Int8 });
+        ensure!(
+            low.is_finite() && high.is_finite() && low <= high,
+            "the range {low} to {high} is empty or not finite"
+        );
+        let input = Ranges {
+            low: vec![low],
+            high: vec![high],
+            mean: vec![0.0],
+        };
+        self.layers.insert(
+            layer.to_owned(),
+            Calibrated {
+                input,
+                output: None,
+                choice: Choice::Int8,
+            },
+        );
         self.error = None;
         Ok(())
     }
@@ -103,7 +123,10 @@ impl Calibration {
         match self.layer(name).map(|layer| layer.choice) {
             Some(Choice::Int8) => write!(f, "in int8"),
             Some(Choice::Asked) => write!(f, "in float32: as asked"),
-            Some(Choice::Harmful(error)) => write!(f, "in float32: in int8 it alone causes an error of {error:.3}"),
+            Some(Choice::Harmful(error)) => write!(
+                f,
+                "in float32: in int8 it alone causes an error of {error:.3}"
+            ),
             None => write!(f, "in float32: the calibration has no range for it"),
         }
     }

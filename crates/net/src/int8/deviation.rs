@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 use conv_gemm::{Layout, Result};
 use conv_pack::ensure;
 
-/// How far some outputs lie from the right ones: the root mean square of the differences, over the standard deviation
-/// of the right values.
+/// How far some outputs lie from the right ones: the root mean square of the differences, over the
+/// standard deviation of the right values.
 ///
-/// Each output is judged on its own, over all batches, and one with pixels in each of its channels. The worst counts.
+/// Each output is judged on its own, over all batches, and one with pixels in each of its channels.
+/// The worst counts.
 #[derive(Clone, Debug, Default)]
 pub struct Deviation {
     parts: BTreeMap<Part, Sums>,
@@ -59,7 +60,8 @@ impl Deviation {
         Deviation::default()
     }
 
-    /// Adds a batch of the output with this number. `shape` has any number of axes, in the order of `layout`.
+    /// Adds a batch of the output with this number. `shape` has any number of axes, in the order of
+    /// `layout`.
     ///
     /// # Errors
     /// The lengths are not those of the shape.
@@ -71,7 +73,9 @@ impl Deviation {
         shape: &[usize],
         layout: Layout,
     ) -> Result<()> {
-        let len = shape.iter().fold(1_usize, |len, &size| len.saturating_mul(size));
+        let len = shape
+            .iter()
+            .fold(1_usize, |len, &size| len.saturating_mul(size));
         ensure!(
             values.len() == len && right.len() == len,
             "outputs of {} and {} elements, for the shape {shape:?}",
@@ -88,14 +92,26 @@ impl Deviation {
         };
         let pixels = len / channels / shape.first().unwrap_or(&1);
         let channels = if pixels > 1 { channels } else { 1 };
-        let mut sums: Vec<Sums> =
-            (0..channels).map(|channel| self.parts.remove(&Part { output, channel }).unwrap_or_default()).collect();
+        let mut sums: Vec<Sums> = (0..channels)
+            .map(|channel| {
+                self.parts
+                    .remove(&Part { output, channel })
+                    .unwrap_or_default()
+            })
+            .collect();
         let run = if layout == Layout::Nhwc { 1 } else { pixels };
         for (index, (values, right)) in values.chunks(run).zip(right.chunks(run)).enumerate() {
             let sums = &mut sums[index % channels];
-            values.iter().zip(right).for_each(|(&value, &right)| sums.add(value.into(), right.into()));
+            values
+                .iter()
+                .zip(right)
+                .for_each(|(&value, &right)| sums.add(value.into(), right.into()));
         }
-        self.parts.extend(sums.into_iter().enumerate().map(|(channel, sums)| (Part { output, channel }, sums)));
+        self.parts.extend(
+            sums.into_iter()
+                .enumerate()
+                .map(|(channel, sums)| (Part { output, channel }, sums)),
+        );
         Ok(())
     }
 

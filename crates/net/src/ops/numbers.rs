@@ -1,4 +1,5 @@
-//! The types that operators store and compute in, and the way into code that is compiled for the CPU.
+//! The types that operators store and compute in, and the way into code that is compiled for the
+//! CPU.
 
 use bytemuck::Pod;
 use conv_gemm::{Activation, bf16, f16};
@@ -73,16 +74,17 @@ pub fn clamped<R: Real>(value: R, low: R, high: R) -> R {
     if high < raised { high } else { raised }
 }
 
-/// Runs `body` as code for the CPU's best instruction set. The body, and all that it calls in a loop, must be
-/// `#[inline(always)]`.
+/// Runs `body` as code for the CPU's best instruction set. The body, and all that it calls in a
+/// loop, must be `#[inline(always)]`.
 #[inline(always)]
 pub fn vectorized<T>(body: impl FnOnce() -> T) -> T {
     Cpu::best().vectorized(body)
 }
 
-/// Evaluates `$body` for blocks that cover `0..$channels`, with `$first` as a block's first channel and the constant
-/// `$width` as its length. An array of that length stays in registers. The blocks have the listed widths, from the widest, and
-/// then single channels. If `$may_overlap`, the last block of 8 goes back over the one before it instead.
+/// Evaluates `$body` for blocks that cover `0..$channels`, with `$first` as a block's first channel
+/// and the constant `$width` as its length. An array of that length stays in registers. The blocks
+/// have the listed widths, from the widest, and then single channels. If `$may_overlap`, the last
+/// block of 8 goes back over the one before it instead.
 macro_rules! for_each_block {
     ($channels:expr, [$($wide:literal),*], $may_overlap:expr, |$first:ident, $width:ident| $body:expr) => {{
         let channels: usize = $channels;
@@ -105,5 +107,7 @@ pub(super) use for_each_block;
 /// The block of `N` elements from `first` on.
 #[inline(always)]
 pub fn block<T, const N: usize>(elements: &[T], first: usize) -> &[T; N] {
-    elements[first..].first_chunk().expect("the block lies in the tensor")
+    elements[first..]
+        .first_chunk()
+        .expect("the block lies in the tensor")
 }

@@ -1,4 +1,5 @@
-//! The pixel shuffle: each input pixel becomes a block of output pixels, which take its channels in turn.
+//! The pixel shuffle: each input pixel becomes a block of output pixels, which take its channels in
+//! turn.
 
 use std::marker::PhantomData;
 
@@ -27,7 +28,13 @@ impl<R: Real> Shuffle<R> {
         size[unused..].copy_from_slice(input_size);
         let mut block = [1; 3];
         block[unused..].fill(factor);
-        Shuffle { input, output, size, block, real: PhantomData }
+        Shuffle {
+            input,
+            output,
+            size,
+            block,
+            real: PhantomData,
+        }
     }
 
     #[inline(always)]
@@ -35,7 +42,8 @@ impl<R: Real> Shuffle<R> {
         let [_, height, width] = self.size;
         let [block_depth, block_height, block_width] = self.block;
         let block_len = block_depth * block_height * block_width;
-        let mut pixels = cast_slice_mut::<u8, R>(stretch.output).chunks_exact_mut(self.output.pitch);
+        let mut pixels =
+            cast_slice_mut::<u8, R>(stretch.output).chunks_exact_mut(self.output.pitch);
         let mut done = stretch.units.start;
         while done < stretch.units.end {
             // Planes count on from one image to the next.
@@ -43,9 +51,11 @@ impl<R: Real> Shuffle<R> {
             let plane = line / (height * block_height);
             let y = line % (height * block_height);
             let x = done % (width * block_width);
-            let first_channel = (plane % block_depth * block_height + y % block_height) * block_width;
-            let mut source =
-                ((plane / block_depth * height + y / block_height) * width + x / block_width) * self.input.pitch;
+            let first_channel =
+                (plane % block_depth * block_height + y % block_height) * block_width;
+            let mut source = ((plane / block_depth * height + y / block_height) * width
+                + x / block_width)
+                * self.input.pitch;
             let mut within_block = x % block_width;
             let count = width * block_width - x;
             for pixel in pixels.by_ref().take(count) {
@@ -71,13 +81,18 @@ impl<R: Real> Shuffle<R> {
 #[inline(always)]
 fn pick<R: Copy>(blocks: &[R], block_len: usize, place: usize, values: &mut [R]) {
     assert!(place < block_len);
-    values.iter_mut().zip(blocks.chunks_exact(block_len)).for_each(|(value, block)| *value = block[place]);
+    values
+        .iter_mut()
+        .zip(blocks.chunks_exact(block_len))
+        .for_each(|(value, block)| *value = block[place]);
 }
 
 impl<R: Real> Operator for Shuffle<R> {
     fn run(&self, storages: Storages<'_>, workspace: &mut Workspace) -> Result<()> {
         let input = self.input.elements(storages.operands[0]);
-        let work = self.output.by_pixels(self.output.len() as f64 * CYCLES_PER_MOVE);
+        let work = self
+            .output
+            .by_pixels(self.output.len() as f64 * CYCLES_PER_MOVE);
         workspace.spread(storages.output, work, &|stretch| {
             vectorized(
                 #[inline(always)]

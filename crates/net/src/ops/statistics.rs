@@ -1,9 +1,9 @@
 //! The means of an image's channels, and the means and variances of groups of them.
 //!
-//! The pixels of an image fall into *bands*, whose length follows from the shape alone. A first pass gives each band
-//! the mean and the squared deviations of each channel, and a second merges those in f64 and in order. So the threads
-//! change no bit. A band sums the differences from its own first pixel, which keep their digits where the mean is far
-//! above the spread.
+//! The pixels of an image fall into *bands*, whose length follows from the shape alone. A first
+//! pass gives each band the mean and the squared deviations of each channel, and a second merges
+//! those in f64 and in order. So the threads change no bit. A band sums the differences from its
+//! own first pixel, which keep their digits where the mean is far above the spread.
 
 use std::marker::PhantomData;
 
@@ -20,12 +20,14 @@ const MIN_BAND_PIXELS: usize = 64;
 const MAX_BAND_PIXELS: usize = 512;
 /// The lists of a [`Band`]: its origins, sums and squares.
 const BAND_LISTS: usize = 3;
-/// The pixels that are summed in registers. So few stay in the first cache until all their channels are done.
+/// The pixels that are summed in registers. So few stay in the first cache until all their channels
+/// are done.
 const PIXELS_IN_REGISTERS: usize = 16;
 const CYCLES_PER_MERGE: f64 = 4.0;
 
-/// The operator that gives the mean of each image and channel. For a norm it gives a pair instead: the mean of the
-/// channel's group, and the factor that brings the group's variance to 1. The output fills its storage.
+/// The operator that gives the mean of each image and channel. For a norm it gives a pair instead:
+/// the mean of the channel's group, and the factor that brings the group's variance to 1. The
+/// output fills its storage.
 pub struct Statistics<T, R> {
     norm: Option<GroupNorm>,
     input: View,
@@ -50,7 +52,8 @@ impl<R: Real> Band<'_, R> {
     /// The sum of a channel's squared differences from `mean`.
     fn deviations(&self, channel: usize, mean: f64) -> f64 {
         let offset = self.origins[channel].into() - mean;
-        self.squares[channel].into() + offset * (2.0 * self.sums[channel].into() + offset * self.pixels)
+        self.squares[channel].into()
+            + offset * (2.0 * self.sums[channel].into() + offset * self.pixels)
     }
 }
 
@@ -84,13 +87,21 @@ impl<T> Strip<'_, T> {
 
 #[inline(always)]
 fn add<R: Real, const N: usize>(totals: &mut [R], terms: [R; N]) {
-    totals[..N].iter_mut().zip(terms).for_each(|(total, term)| *total += term);
+    totals[..N]
+        .iter_mut()
+        .zip(terms)
+        .for_each(|(total, term)| *total += term);
 }
 
 impl<T: Stored<R>, R: Real> Statistics<T, R> {
     pub fn new(norm: Option<GroupNorm>, input: View) -> Self {
         let band_pixels = (BAND_LEN / input.channels).clamp(MIN_BAND_PIXELS, MAX_BAND_PIXELS);
-        Statistics { norm, input, band_pixels, types: PhantomData }
+        Statistics {
+            norm,
+            input,
+            band_pixels,
+            types: PhantomData,
+        }
     }
 
     fn bands_per_image(&self) -> usize {
@@ -102,13 +113,16 @@ impl<T: Stored<R>, R: Real> Statistics<T, R> {
     }
 
     fn pixels_in(&self, band: usize) -> usize {
-        self.band_pixels.min(self.input.pixels - band * self.band_pixels)
+        self.band_pixels
+            .min(self.input.pixels - band * self.band_pixels)
     }
 
     /// Fills the lists of one [`Band`], which counts from the start of the batch.
     #[inline(always)]
     fn sum_band<const WITH_SQUARES: bool>(&self, input: &[T], number: usize, lists: &mut [R]) {
-        let View { channels, pitch, .. } = self.input;
+        let View {
+            channels, pitch, ..
+        } = self.input;
         let image = number / self.bands_per_image();
         let band = number % self.bands_per_image();
         let elements = &input[(image * self.input.pixels + band * self.band_pixels) * pitch..];
@@ -116,7 +130,10 @@ impl<T: Stored<R>, R: Real> Statistics<T, R> {
         let (origins, lists) = lists.split_at_mut(channels);
         let (sums, squares) = lists.split_at_mut(channels);
         if WITH_SQUARES {
-            origins.iter_mut().zip(elements).for_each(|(origin, element)| *origin = element.widen());
+            origins
+                .iter_mut()
+                .zip(elements)
+                .for_each(|(origin, element)| *origin = element.widen());
         }
         let pixels = self.pixels_in(band);
         // A strip's pixels lie apart, so that several streams keep the memory busy.
@@ -129,13 +146,17 @@ impl<T: Stored<R>, R: Real> Statistics<T, R> {
             };
             if WITH_SQUARES {
                 for_each_block!(channels, [32], false, |first, WIDTH| {
-                    let [own_sums, own_squares] = strip.sums::<R, WIDTH>(first, block(origins, first));
+                    let [own_sums, own_squares] =
+                        strip.sums::<R, WIDTH>(first, block(origins, first));
                     add(&mut sums[first..], own_sums);
                     add(&mut squares[first..], own_squares);
                 });
             } else {
                 for_each_block!(channels, [64, 32], false, |first, WIDTH| {
-                    add(&mut sums[first..], strip.sums::<R, WIDTH>(first, &[R::zero(); WIDTH])[0]);
+                    add(
+                        &mut sums[first..],
+                        strip.sums::<R, WIDTH>(first, &[R::zero(); WIDTH])[0],
+                    );
                 });
             }
         }
@@ -145,21 +166,30 @@ impl<T: Stored<R>, R: Real> Statistics<T, R> {
     fn bands<'a>(&'a self, all: &'a [R], image: usize) -> impl Iterator<Item = Band<'a, R>> {
         let channels = self.input.channels;
         let len = self.bands_per_image() * self.band_len();
-        all[image * len..][..len].chunks(self.band_len()).enumerate().map(move |(band, lists)| Band {
-            origins: &lists[..channels],
-            sums: &lists[channels..2 * channels],
-            squares: &lists[2 * channels..],
-            pixels: self.pixels_in(band) as f64,
-        })
+        all[image * len..][..len]
+            .chunks(self.band_len())
+            .enumerate()
+            .map(move |(band, lists)| Band {
+                origins: &lists[..channels],
+                sums: &lists[channels..2 * channels],
+                squares: &lists[2 * channels..],
+                pixels: self.pixels_in(band) as f64,
+            })
     }
 
     fn merge_means(&self, all: &[R], image: usize, totals: &mut [f64], means: &mut [R]) {
         totals.fill(0.0);
         for band in self.bands(all, image) {
-            totals.iter_mut().zip(band.sums).for_each(|(total, &sum)| *total += sum.into());
+            totals
+                .iter_mut()
+                .zip(band.sums)
+                .for_each(|(total, &sum)| *total += sum.into());
         }
         let share = 1.0 / self.input.pixels as f64;
-        means.iter_mut().zip(totals).for_each(|(mean, total)| *mean = R::nearest(*total * share));
+        means
+            .iter_mut()
+            .zip(totals)
+            .for_each(|(mean, total)| *mean = R::nearest(*total * share));
     }
 
     /// Fills the pairs of one group, whose channels count from the start of the batch.
@@ -167,10 +197,19 @@ impl<T: Stored<R>, R: Real> Statistics<T, R> {
         let image = first / self.input.channels;
         let channels = first % self.input.channels..first % self.input.channels + pairs.len();
         let count = (self.input.pixels * pairs.len()) as f64;
-        let total = |band: Band<'_, R>| channels.clone().map(|channel| band.total(channel)).sum::<f64>();
+        let total = |band: Band<'_, R>| {
+            channels
+                .clone()
+                .map(|channel| band.total(channel))
+                .sum::<f64>()
+        };
         let mean = self.bands(all, image).map(total).sum::<f64>() / count;
-        let deviations =
-            |band: Band<'_, R>| channels.clone().map(|channel| band.deviations(channel, mean)).sum::<f64>();
+        let deviations = |band: Band<'_, R>| {
+            channels
+                .clone()
+                .map(|channel| band.deviations(channel, mean))
+                .sum::<f64>()
+        };
         let variance = self.bands(all, image).map(deviations).sum::<f64>() / count;
         // Rounding may leave the variance of equal values a little below 0.
         pairs.fill([mean, (variance.abs() + epsilon).sqrt().recip()].map(R::nearest));
@@ -185,9 +224,15 @@ impl<T: Stored<R>, R: Real> Operator for Statistics<T, R> {
     fn run(&self, storages: Storages<'_>, workspace: &mut Workspace) -> Result<()> {
         let input = self.input.elements::<T>(storages.operands[0]);
         let channels = self.input.channels;
-        let summing = Work::new(self.band_len() * size_of::<R>(), self.input.len() as f64 * CYCLES_PER_ELEMENT);
+        let summing = Work::new(
+            self.band_len() * size_of::<R>(),
+            self.input.len() as f64 * CYCLES_PER_ELEMENT,
+        );
         workspace.spread(storages.spare, summing, &|stretch| {
-            for (number, lists) in stretch.units.zip(cast_slice_mut(stretch.output).chunks_mut(self.band_len())) {
+            for (number, lists) in stretch
+                .units
+                .zip(cast_slice_mut(stretch.output).chunks_mut(self.band_len()))
+            {
                 vectorized(
                     #[inline(always)]
                     || match self.norm {
@@ -201,17 +246,27 @@ impl<T: Stored<R>, R: Real> Operator for Statistics<T, R> {
         let all: &[R] = cast_slice(storages.spare);
         let merges = (all.len() / BAND_LISTS) as f64;
         let Some(norm) = self.norm else {
-            let work = Work::new(channels * size_of::<R>(), merges).scratch_bytes(channels * size_of::<f64>());
+            let work = Work::new(channels * size_of::<R>(), merges)
+                .scratch_bytes(channels * size_of::<f64>());
             return workspace.spread(storages.output, work, &|stretch| {
-                for (image, means) in stretch.units.zip(cast_slice_mut(stretch.output).chunks_mut(channels)) {
+                for (image, means) in stretch
+                    .units
+                    .zip(cast_slice_mut(stretch.output).chunks_mut(channels))
+                {
                     self.merge_means(all, image, cast_slice_mut(stretch.scratch), means);
                 }
             });
         };
         let group_channels = channels / norm.groups.unwrap_or(channels);
-        let work = Work::new(group_channels * size_of::<[R; 2]>(), merges * CYCLES_PER_MERGE);
+        let work = Work::new(
+            group_channels * size_of::<[R; 2]>(),
+            merges * CYCLES_PER_MERGE,
+        );
         workspace.spread(storages.output, work, &|stretch| {
-            for (group, pairs) in stretch.units.zip(cast_slice_mut(stretch.output).chunks_mut(group_channels)) {
+            for (group, pairs) in stretch
+                .units
+                .zip(cast_slice_mut(stretch.output).chunks_mut(group_channels))
+            {
                 self.merge_group(all, group * group_channels, norm.epsilon, pairs);
             }
         })

@@ -7,7 +7,8 @@ use conv_pack::Format;
 /// The most tensors that one operator reads.
 pub const MAX_OPERANDS: usize = 4;
 
-/// Where a tensor's elements lie in its *storage*, whose pixels may have more channels than the tensor has.
+/// Where a tensor's elements lie in its *storage*, whose pixels may have more channels than the
+/// tensor has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct View {
     pub format: Format,
@@ -45,7 +46,8 @@ impl View {
 
 /// The storages of one run of an operator.
 pub struct Storages<'a> {
-    /// The storage of each operand, in order. It is empty for an operand that the output overwrites.
+    /// The storage of each operand, in order. It is empty for an operand that the output
+    /// overwrites.
     pub operands: [&'a [u8]; MAX_OPERANDS],
     pub output: &'a mut [u8],
     /// The memory that the operator asked for, with any contents.

@@ -1,4 +1,5 @@
-//! Converts the caller's tensors to channels last and the type that is computed in, and the results back.
+//! Converts the caller's tensors to channels last and the type that is computed in, and the results
+//! back.
 
 use conv_gemm::Layout;
 use conv_pack::Format;
@@ -18,7 +19,9 @@ pub fn convert(program: &mut Program, graph: &Nodes, format: Format) {
     let mut imports = Vec::new();
     for index in 0..program.inputs.len() {
         let mut value = program.inputs[index];
-        let Op::Input(layout) = graph.nodes[value].op else { unreachable!("an input is an input node") };
+        let Op::Input(layout) = graph.nodes[value].op else {
+            unreachable!("an input is an input node")
+        };
         let is_read = readers[value] > 0;
         // The steps that convert an input are found from the last to the first.
         if is_read && is_planar(&program.values[value].shape, layout) {
@@ -38,12 +41,15 @@ pub fn convert(program: &mut Program, graph: &Nodes, format: Format) {
 
     for (index, output) in graph.outputs.iter().enumerate() {
         let mut value = program.outputs[index];
-        let has_own_memory = |step: &Step| step.result == value && !matches!(step.work, Work::Slice(_));
+        let has_own_memory =
+            |step: &Step| step.result == value && !matches!(step.work, Work::Slice(_));
         // No step reads the caller's outputs.
         let mut is_private = readers[value] == 1 && program.steps.iter().any(has_own_memory);
         if is_planar(&program.values[value].shape, output.layout) {
             let planes = program.add_twin(value);
-            program.steps.push(Step::serving(Work::ToPlanes, value, planes));
+            program
+                .steps
+                .push(Step::serving(Work::ToPlanes, value, planes));
             value = planes;
             is_private = true;
         }
@@ -57,19 +63,38 @@ pub fn convert(program: &mut Program, graph: &Nodes, format: Format) {
     }
 }
 
-/// Lets a layer that is the whole program run channels first, which is quicker than turning its tensors.
+/// Lets a layer that is the whole program run channels first, which is quicker than turning its
+/// tensors.
 pub fn keep_planes(program: &mut Program) {
     let [
-        Step { work: Work::ToPixels, operands: planes, .. },
-        layer @ Step { work: Work::Layer { .. }, .. },
-        Step { work: Work::ToPlanes, operands: turned, result, nodes },
+        Step {
+            work: Work::ToPixels,
+            operands: planes,
+            ..
+        },
+        layer @ Step {
+            work: Work::Layer { .. },
+            ..
+        },
+        Step {
+            work: Work::ToPlanes,
+            operands: turned,
+            result,
+            nodes,
+        },
     ] = &program.steps[..]
     else {
         return;
     };
-    let is_chain = layer.operands == [program.steps[0].result] && *turned == [layer.result] && nodes.is_empty();
+    let is_chain = layer.operands == [program.steps[0].result]
+        && *turned == [layer.result]
+        && nodes.is_empty();
     if is_chain && planes.iter().all(|planes| program.inputs.contains(planes)) {
-        let mut layer = Step { operands: planes.clone(), result: *result, ..layer.clone() };
+        let mut layer = Step {
+            operands: planes.clone(),
+            result: *result,
+            ..layer.clone()
+        };
         if let Work::Layer { form, .. } = &mut layer.work {
             form.layout = Layout::Nchw;
         }

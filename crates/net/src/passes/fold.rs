@@ -11,7 +11,8 @@ use crate::graph::node::{Affine, Clamp, Curve, Op, Pad, per_channel};
 
 /// The factors at which a nearest resize picks its pixels without rounding.
 const EXACT_REPEATS: [f64; 3] = [1.0, 2.0, 4.0];
-/// Bytes count as ending at a clamp's bound if they reach at most this many times as far, which allows for rounding.
+/// Bytes count as ending at a clamp's bound if they reach at most this many times as far, which
+/// allows for rounding.
 const CLAMP_TOLERANCE: f64 = 1.0001;
 
 /// How bytes stand for real values: `real = steps[channel] * (byte - zero_point)`.
@@ -33,13 +34,23 @@ impl Scales {
     /// From bytes to real values.
     pub fn decoding(&self) -> Affine {
         let scale: Vec<f64> = self.steps.iter().map(|&step| step.into()).collect();
-        Affine { shift: scale.iter().map(|step| -step * f64::from(self.zero_point)).collect(), scale }
+        Affine {
+            shift: scale
+                .iter()
+                .map(|step| -step * f64::from(self.zero_point))
+                .collect(),
+            scale,
+        }
     }
 
     /// From real values to bytes, before rounding.
     pub fn encoding(&self) -> Affine {
         Affine {
-            scale: self.steps.iter().map(|&step| f64::from(step).recip()).collect(),
+            scale: self
+                .steps
+                .iter()
+                .map(|&step| f64::from(step).recip())
+                .collect(),
             shift: vec![self.zero_point.into()],
         }
     }
@@ -68,8 +79,8 @@ pub struct Int8 {
     pub input: Scales,
     /// The usual real value of each input channel.
     pub input_means: Vec<f32>,
-    /// The output's scales, or `None` if it is floats. A residual has the type of the output, and steps in proportion
-    /// to its steps.
+    /// The output's scales, or `None` if it is floats. A residual has the type of the output, and
+    /// steps in proportion to its steps.
     pub output: Option<Scales>,
     pub residual: Option<Scales>,
 }
@@ -116,18 +127,30 @@ pub enum Engine {
 
 impl Form {
     pub fn linear() -> Form {
-        Form { is_linear: true, ..Form::default() }
+        Form {
+            is_linear: true,
+            ..Form::default()
+        }
     }
 
     /// The form of a layer that does a pad first, if it can.
     pub fn after_pad(layer: &Layer, pad: &Pad) -> Option<Form> {
-        let amounts: Vec<usize> = pad.amounts.iter().map(|&amount| amount.try_into().ok()).collect::<Option<_>>()?;
+        let amounts: Vec<usize> = pad
+            .amounts
+            .iter()
+            .map(|&amount| amount.try_into().ok())
+            .collect::<Option<_>>()?;
         let fits = match layer.floats() {
             Floats::Single(conv) => conv.after_padding(&amounts, pad.mode).is_some(),
             Floats::Double(conv) => conv.after_padding(&amounts, pad.mode).is_some(),
         };
-        (fits && pad.value == 0.0)
-            .then(|| Form { before: Some(Before::Pad { amounts, mode: pad.mode }), ..Form::default() })
+        (fits && pad.value == 0.0).then(|| Form {
+            before: Some(Before::Pad {
+                amounts,
+                mode: pad.mode,
+            }),
+            ..Form::default()
+        })
     }
 
     /// The form of a layer that repeats each pixel first, if it can and would gain.
@@ -137,24 +160,42 @@ impl Form {
             Floats::Double(conv) => conv.can_repeat(),
         };
         let is_exact = times.iter().all(|times| EXACT_REPEATS.contains(times));
-        let times = per_channel(times, layer.outline().ok()?.axes).map(|times| times as usize).collect();
-        (fits && is_exact).then(|| Form { before: Some(Before::Repeat(times)), ..Form::default() })
+        let times = per_channel(times, layer.outline().ok()?.axes)
+            .map(|times| times as usize)
+            .collect();
+        (fits && is_exact).then(|| Form {
+            before: Some(Before::Repeat(times)),
+            ..Form::default()
+        })
     }
 
-    /// Folds in an operator on the layer's result, if the engine has it at this point, and tells whether it did.
+    /// Folds in an operator on the layer's result, if the engine has it at this point, and tells
+    /// whether it did.
     pub fn take(&mut self, layer: &Layer, op: &Op) -> bool {
-        let Ok(own) = layer.outline() else { return false };
+        let Ok(own) = layer.outline() else {
+            return false;
+        };
         let is_clamped = own.has_clamp || self.clamp.is_some();
         let is_curved = is_clamped || own.has_activation || self.curve.is_some();
         match op {
             _ if self.residual == Some(Residual::Last) => return false,
             Op::Affine(next) if !is_curved && self.residual.is_none() => {
-                let Some(both) = self.affine.as_ref().unwrap_or(&Affine::identity()).then(next) else { return false };
+                let Some(both) = self
+                    .affine
+                    .as_ref()
+                    .unwrap_or(&Affine::identity())
+                    .then(next)
+                else {
+                    return false;
+                };
                 self.affine = Some(both);
             }
             Op::Add if self.residual.is_none() => {
-                self.residual =
-                    Some(if is_curved || own.takes_residual_last { Residual::Last } else { Residual::BeforeCurve });
+                self.residual = Some(if is_curved || own.takes_residual_last {
+                    Residual::Last
+                } else {
+                    Residual::BeforeCurve
+                });
             }
             Op::Curve(curve) if !is_curved => self.curve = Some(curve.clone()),
             Op::Clamp(clamp) if !is_clamped => self.clamp = Some(*clamp),
@@ -163,20 +204,27 @@ impl Form {
         true
     }
 
-    /// Whether scaling the curve's input scales its output alike, so that a factor can go into the weights. Only such a layer
-    /// gives bytes.
+    /// Whether scaling the curve's input scales its output alike, so that a factor can go into the
+    /// weights. Only such a layer gives bytes.
     pub fn is_homogeneous(&self) -> bool {
-        matches!(self.curve, None | Some(Curve::Slopes(_) | Curve::Named(Activation::LeakyRelu(_), _)))
+        matches!(
+            self.curve,
+            None | Some(Curve::Slopes(_) | Curve::Named(Activation::LeakyRelu(_), _))
+        )
     }
 
-    /// Whether the layer can give bytes with these scales. The engine has one clamp for all channels, and one scale for
-    /// the residual.
+    /// Whether the layer can give bytes with these scales. The engine has one clamp for all
+    /// channels, and one scale for the residual.
     pub fn can_give(&self, layer: &Layer, scales: &Scales) -> bool {
-        let is_plain = layer.outline().is_ok_and(|own| !own.has_activation && !own.has_clamp);
+        let is_plain = layer
+            .outline()
+            .is_ok_and(|own| !own.has_activation && !own.has_clamp);
         let is_free = |bound: f64, last_byte: f64| {
-            let reach = f64::from(scales.largest_step()) * (last_byte - f64::from(scales.zero_point));
+            let reach =
+                f64::from(scales.largest_step()) * (last_byte - f64::from(scales.zero_point));
             // The bytes end where the clamp would, or before it.
-            let saturates = self.residual != Some(Residual::Last) && (0.0..=CLAMP_TOLERANCE).contains(&(reach / bound));
+            let saturates = self.residual != Some(Residual::Last)
+                && (0.0..=CLAMP_TOLERANCE).contains(&(reach / bound));
             bound == 0.0 || bound.is_infinite() || saturates
         };
         let clamp_fits = self.clamp.is_none_or(|Clamp { low, high }| {
@@ -202,9 +250,9 @@ impl Form {
         };
         match &self.int8 {
             Some(int8) => self.in_int8(conv, int8),
-            None if self.is_fast && !conv.outline()?.is_strict => {
-                Ok(Engine::Single(self.with_finish(conv.precision(Precision::Fast))))
-            }
+            None if self.is_fast && !conv.outline()?.is_strict => Ok(Engine::Single(
+                self.with_finish(conv.precision(Precision::Fast)),
+            )),
             None => Ok(Engine::Single(self.with_finish(conv))),
         }
     }
@@ -215,9 +263,14 @@ impl Form {
             Before::Repeat(times) => conv.after_repeating(times),
         });
         let conv = extended.unwrap_or_else(|| conv.clone()).layout(self.layout);
-        let Some(Affine { scale, shift }) = &self.affine else { return Ok(conv) };
+        let Some(Affine { scale, shift }) = &self.affine else {
+            return Ok(conv);
+        };
         let channels = conv.outline()?.output_channels;
-        conv.then_scaling(&Vec::from_iter(per_channel(scale, channels)), &Vec::from_iter(per_channel(shift, channels)))
+        conv.then_scaling(
+            &Vec::from_iter(per_channel(scale, channels)),
+            &Vec::from_iter(per_channel(shift, channels)),
+        )
     }
 
     fn with_finish<X: Element, Y: Element>(&self, mut conv: Conv<X, Y>) -> Conv<X, Y> {
@@ -229,28 +282,52 @@ impl Form {
         if let Some(Clamp { low, high }) = self.clamp {
             conv = conv.clamp(low as f32, high as f32);
         }
-        if self.residual == Some(Residual::Last) { conv.residual_last() } else { conv }
+        if self.residual == Some(Residual::Last) {
+            conv.residual_last()
+        } else {
+            conv
+        }
     }
 
-    /// The engine has one scale for a tensor: the largest step. Each channel's own step is a factor on that, which goes
-    /// into the weights.
+    /// The engine has one scale for a tensor: the largest step. Each channel's own step is a factor
+    /// on that, which goes into the weights.
     fn in_int8(&self, mut conv: Conv<f32>, int8: &Int8) -> Result<Engine> {
         let input = Quantization::new(int8.input.largest_step(), int8.input.zero_point.into());
-        let input_factors: Vec<f64> = int8.input.steps.iter().map(|step| f64::from(step / input.scale)).collect();
-        let means: Vec<f32> =
-            int8.input_means.iter().zip(&input_factors).map(|(mean, &factor)| mean / factor as f32).collect();
+        let input_factors: Vec<f64> = int8
+            .input
+            .steps
+            .iter()
+            .map(|step| f64::from(step / input.scale))
+            .collect();
+        let means: Vec<f32> = int8
+            .input_means
+            .iter()
+            .zip(&input_factors)
+            .map(|(mean, &factor)| mean / factor as f32)
+            .collect();
         conv = conv.after_scaling(&input_factors)?;
         let Some(output) = &int8.output else {
-            return Ok(Engine::BytesToFloats(self.with_finish(conv.quantized(input, &means)?.dequantize())));
+            return Ok(Engine::BytesToFloats(
+                self.with_finish(conv.quantized(input, &means)?.dequantize()),
+            ));
         };
 
         let unit = output.largest_step();
-        let factors: Vec<f64> = output.steps.iter().map(|step| f64::from(unit / step)).collect();
+        let factors: Vec<f64> = output
+            .steps
+            .iter()
+            .map(|step| f64::from(unit / step))
+            .collect();
         conv = conv.then_scaling(&factors, &vec![0.0; factors.len()])?;
-        let conv = conv.quantized(input, &means)?.requantize(Quantization::new(unit, output.zero_point.into()));
+        let conv = conv
+            .quantized(input, &means)?
+            .requantize(Quantization::new(unit, output.zero_point.into()));
         let mut conv = self.with_finish(conv);
         if let Some(residual) = &int8.residual {
-            conv = conv.residual_quantization(Quantization::new(residual.largest_step(), residual.zero_point.into()));
+            conv = conv.residual_quantization(Quantization::new(
+                residual.largest_step(),
+                residual.zero_point.into(),
+            ));
         }
         Ok(Engine::Bytes(conv))
     }

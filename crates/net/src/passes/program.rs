@@ -1,4 +1,5 @@
-//! What the passes work on. A *step* is one pass over memory, and a *value* is a tensor that a step gives.
+//! What the passes work on. A *step* is one pass over memory, and a *value* is a tensor that a step
+//! gives.
 
 use conv_pack::Format;
 
@@ -15,7 +16,8 @@ pub enum Work {
         layer: usize,
         form: Box<Form>,
     },
-    /// Element-wise stages. A map without stages copies, and converts from its operand's type to its result's.
+    /// Element-wise stages. A map without stages copies, and converts from its operand's type to
+    /// its result's.
     Map(Vec<Stage>),
     /// The numbers that a norm needs or, without one, the mean over the pixels.
     Statistics(Option<GroupNorm>),
@@ -42,7 +44,12 @@ pub struct Step {
 impl Step {
     /// A step that only serves others.
     pub fn serving(work: Work, operand: usize, result: usize) -> Step {
-        Step { work, operands: vec![operand], result, nodes: Vec::new() }
+        Step {
+            work,
+            operands: vec![operand],
+            result,
+            nodes: Vec::new(),
+        }
     }
 
     pub fn copy(operand: usize, result: usize) -> Step {
@@ -51,7 +58,10 @@ impl Step {
 
     /// The operand that a layer adds to its sums.
     pub fn residual(&self) -> Option<usize> {
-        self.operands.get(1).copied().filter(|_| matches!(self.work, Work::Layer { .. }))
+        self.operands
+            .get(1)
+            .copied()
+            .filter(|_| matches!(self.work, Work::Layer { .. }))
     }
 }
 
@@ -65,7 +75,8 @@ pub struct Value {
     pub node: usize,
 }
 
-/// Each step comes after those that give its operands. The first values are the results of the graph's nodes.
+/// Each step comes after those that give its operands. The first values are the results of the
+/// graph's nodes.
 #[derive(Debug)]
 pub struct Program {
     pub steps: Vec<Step>,
@@ -78,17 +89,37 @@ pub struct Program {
 
 impl Program {
     pub fn new(graph: &Nodes, shapes: Vec<Shape>, steps: Vec<Step>, real: Format) -> Program {
-        let value = |(node, shape)| Value { shape, format: real, scales: None, node };
+        let value = |(node, shape)| Value {
+            shape,
+            format: real,
+            scales: None,
+            node,
+        };
         let mut values: Vec<Value> = shapes.into_iter().enumerate().map(value).collect();
-        // The statistics of norms are the only results so far that are no node's, and they are numbered in order.
+        // The statistics of norms are the only results so far that are no node's, and they are
+        // numbered in order.
         for step in steps.iter().filter(|step| step.result >= graph.nodes.len()) {
             let operand = &values[step.operands[0]];
-            let shape = operand.shape.pooled().with_channels(2 * operand.shape.channels);
-            values.push(Value { shape, ..operand.clone() });
+            let shape = operand
+                .shape
+                .pooled()
+                .with_channels(2 * operand.shape.channels);
+            values.push(Value {
+                shape,
+                ..operand.clone()
+            });
         }
-        let inputs = (0..graph.nodes.len()).filter(|&node| matches!(graph.nodes[node].op, Op::Input(_))).collect();
+        let inputs = (0..graph.nodes.len())
+            .filter(|&node| matches!(graph.nodes[node].op, Op::Input(_)))
+            .collect();
         let outputs = graph.outputs.iter().map(|output| output.node).collect();
-        Program { steps, values, inputs, outputs, real }
+        Program {
+            steps,
+            values,
+            inputs,
+            outputs,
+            real,
+        }
     }
 
     pub fn add_value(&mut self, value: Value) -> usize {
@@ -104,7 +135,11 @@ impl Program {
     /// How often each value is read, by a step or as an output.
     pub fn reader_counts(&self) -> Vec<usize> {
         let mut counts = vec![0; self.values.len()];
-        self.steps.iter().flat_map(|step| &step.operands).chain(&self.outputs).for_each(|&value| counts[value] += 1);
+        self.steps
+            .iter()
+            .flat_map(|step| &step.operands)
+            .chain(&self.outputs)
+            .for_each(|&value| counts[value] += 1);
         counts
     }
 }

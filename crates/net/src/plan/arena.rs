@@ -5,7 +5,8 @@ use std::ops::Range;
 use conv_gemm::{Error, Result};
 use conv_pack::cpu::LINE;
 
-/// Hands out the lowest room that is free, which was in use most often and so is likeliest to be in a cache.
+/// Hands out the lowest room that is free, which was in use most often and so is likeliest to be in
+/// a cache.
 #[derive(Default)]
 pub struct Arena {
     /// The rooms that are in use, sorted by their starts.
@@ -21,12 +22,20 @@ impl Arena {
         }
         let mut start = 0;
         let mut index = 0;
-        while let Some(next) = self.taken.get(index).filter(|next| next.start - start < bytes) {
+        while let Some(next) = self
+            .taken
+            .get(index)
+            .filter(|next| next.start - start < bytes)
+        {
             start = next.end.next_multiple_of(LINE);
             index += 1;
         }
-        let end = start.checked_add(bytes).filter(|&end| end <= isize::MAX as usize);
-        let end = end.ok_or_else(|| Error::TooLarge("the network's tensors are too large together".to_owned()))?;
+        let end = start
+            .checked_add(bytes)
+            .filter(|&end| end <= isize::MAX as usize);
+        let end = end.ok_or_else(|| {
+            Error::TooLarge("the network's tensors are too large together".to_owned())
+        })?;
         self.taken.insert(index, start..end);
         self.bytes = self.bytes.max(end);
         Ok(start..end)
@@ -45,19 +54,40 @@ pub struct Readable<'a> {
 
 impl<'a> Readable<'a> {
     /// Divides the memory. The two ranges do not overlap, and either may be empty.
-    pub fn split(memory: &'a mut [u8], written: [&Range<usize>; 2]) -> ([&'a mut [u8]; 2], Readable<'a>) {
+    pub fn split(
+        memory: &'a mut [u8],
+        written: [&Range<usize>; 2],
+    ) -> ([&'a mut [u8]; 2], Readable<'a>) {
         let is_in_order = written[0].end <= written[1].start;
-        let [lower, upper] = if is_in_order { written } else { [written[1], written[0]] };
+        let [lower, upper] = if is_in_order {
+            written
+        } else {
+            [written[1], written[0]]
+        };
         let (memory, after) = memory.split_at_mut(upper.end);
         let (memory, upper_room) = memory.split_at_mut(upper.start);
         let (memory, between) = memory.split_at_mut(lower.end);
         let (before, lower_room) = memory.split_at_mut(lower.start);
-        let rooms = if is_in_order { [lower_room, upper_room] } else { [upper_room, lower_room] };
-        (rooms, Readable { parts: [(0, before), (lower.end, between), (upper.end, after)] })
+        let rooms = if is_in_order {
+            [lower_room, upper_room]
+        } else {
+            [upper_room, lower_room]
+        };
+        (
+            rooms,
+            Readable {
+                parts: [(0, before), (lower.end, between), (upper.end, after)],
+            },
+        )
     }
 
     pub fn get(&self, room: &Range<usize>) -> &'a [u8] {
-        let within = |&(start, part): &(usize, &'a [u8])| part.get(room.start.checked_sub(start)?..room.end - start);
-        self.parts.iter().find_map(within).expect("no step reads what it writes")
+        let within = |&(start, part): &(usize, &'a [u8])| {
+            part.get(room.start.checked_sub(start)?..room.end - start)
+        };
+        self.parts
+            .iter()
+            .find_map(within)
+            .expect("no step reads what it writes")
     }
 }

@@ -45,12 +45,21 @@ pub fn plan(
         tensors: Tensors,
         cancel: &Cancel,
     ) -> Result<Box<dyn Operator>> {
-        Ok(Box::new(Planned { plan: conv.plan_unless(size, cancel)?, tensors, built: built.clone() }))
+        Ok(Box::new(Planned {
+            plan: conv.plan_unless(size, cancel)?,
+            tensors,
+            built: built.clone(),
+        }))
     }
     cancel.check()?;
     let built = layer.find_or_make(
         |built: &Built| built.form == *form,
-        || Ok(Built { form: form.clone(), engine: form.engine(layer)? }),
+        || {
+            Ok(Built {
+                form: form.clone(),
+                engine: form.engine(layer)?,
+            })
+        },
     )?;
     let line = [tensors.input.pixels];
     let size = if form.is_linear { &line } else { size };
@@ -64,12 +73,23 @@ pub fn plan(
 
 impl<X: Element, Y: Element> Operator for Planned<X, Y> {
     fn run(&self, storages: Storages<'_>, workspace: &mut Workspace) -> Result<()> {
-        let Tensors { input, output, accumulates } = self.tensors;
-        let mut run = Run::new(cast_slice(storages.operands[0]), cast_slice_mut(storages.output))
-            .input_channels(input.first, input.pitch)
-            .output_channels(output.first, output.pitch);
+        let Tensors {
+            input,
+            output,
+            accumulates,
+        } = self.tensors;
+        let mut run = Run::new(
+            cast_slice(storages.operands[0]),
+            cast_slice_mut(storages.output),
+        )
+        .input_channels(input.first, input.pitch)
+        .output_channels(output.first, output.pitch);
         if self.built.form.residual.is_some() {
-            run = if accumulates { run.accumulate() } else { run.residual(cast_slice(storages.operands[1])) };
+            run = if accumulates {
+                run.accumulate()
+            } else {
+                run.residual(cast_slice(storages.operands[1]))
+            };
         }
         self.plan.run_with(run, workspace)
     }

@@ -1,4 +1,5 @@
-//! A network made ready for one shape of its inputs: where each tensor lies, and the operators that run.
+//! A network made ready for one shape of its inputs: where each tensor lies, and the operators that
+//! run.
 
 mod arena;
 mod layers;

@@ -1,8 +1,8 @@
 //! Decides which values share a *storage*: a tensor without gaps, of which each has some channels.
 //!
-//! A slice lies in its operand. The parts of a concatenation are written straight into it where their steps allow that,
-//! and are copied otherwise. A concatenation whose parts also stand side by side in a later one lies within that, so a
-//! densely connected block copies nothing twice.
+//! A slice lies in its operand. The parts of a concatenation are written straight into it where
+//! their steps allow that, and are copied otherwise. A concatenation whose parts also stand side by
+//! side in a later one lies within that, so a densely connected block copies nothing twice.
 
 use std::collections::HashSet;
 
@@ -19,11 +19,17 @@ pub struct Place {
 
 impl Place {
     fn own(value: usize) -> Place {
-        Place { storage: value, first_channel: 0 }
+        Place {
+            storage: value,
+            first_channel: 0,
+        }
     }
 
     fn moved(self, channels: usize) -> Place {
-        Place { first_channel: self.first_channel + channels, ..self }
+        Place {
+            first_channel: self.first_channel + channels,
+            ..self
+        }
     }
 }
 
@@ -36,14 +42,24 @@ pub struct Placed {
 impl Placed {
     pub fn new(program: Program) -> Placed {
         let wishes = wishes(&program);
-        let mut placed = Placed { places: (0..program.values.len()).map(Place::own).collect(), program };
+        let mut placed = Placed {
+            places: (0..program.values.len()).map(Place::own).collect(),
+            program,
+        };
         // The parts that have been copied, and where to.
         let mut copied = HashSet::new();
-        let residuals: HashSet<usize> = placed.program.steps.iter().filter_map(Step::residual).collect();
+        let residuals: HashSet<usize> = placed
+            .program
+            .steps
+            .iter()
+            .filter_map(Step::residual)
+            .collect();
         for mut step in std::mem::take(&mut placed.program.steps) {
             let result = step.result;
             match step.work {
-                Work::Slice(first) => placed.places[result] = placed.places[step.operands[0]].moved(first),
+                Work::Slice(first) => {
+                    placed.places[result] = placed.places[step.operands[0]].moved(first)
+                }
                 Work::Guard(_) => {
                     placed.places[result] = placed.places[step.operands[0]];
                     placed.program.steps.push(step);
@@ -58,17 +74,27 @@ impl Placed {
                 }
                 _ => {
                     // The engine takes a residual only as a whole tensor.
-                    if let Some(residual) = step.residual().filter(|&residual| !placed.view(residual).is_dense()) {
+                    if let Some(residual) = step
+                        .residual()
+                        .filter(|&residual| !placed.view(residual).is_dense())
+                    {
                         step.operands[1] = placed.copy_out(residual);
                     }
                     let can_write_part = matches!(
                         step.work,
-                        Work::Layer { .. } | Work::Map(_) | Work::Spatial(_) | Work::PixelShuffle(_)
+                        Work::Layer { .. }
+                            | Work::Map(_)
+                            | Work::Spatial(_)
+                            | Work::PixelShuffle(_)
                     );
-                    let reads =
-                        |storage| step.operands.iter().any(|&operand| placed.places[operand].storage == storage);
-                    let wish = wishes[result]
-                        .filter(|wish| can_write_part && !reads(wish.storage) && !residuals.contains(&result));
+                    let reads = |storage| {
+                        step.operands
+                            .iter()
+                            .any(|&operand| placed.places[operand].storage == storage)
+                    };
+                    let wish = wishes[result].filter(|wish| {
+                        can_write_part && !reads(wish.storage) && !residuals.contains(&result)
+                    });
                     placed.places[result] = wish.unwrap_or(Place::own(result));
                     placed.program.steps.push(step);
                 }
@@ -79,7 +105,10 @@ impl Placed {
 
     pub fn view(&self, value: usize) -> View {
         let Value { shape, format, .. } = &self.program.values[value];
-        let Place { storage, first_channel } = self.places[value];
+        let Place {
+            storage,
+            first_channel,
+        } = self.places[value];
         let pitch = self.program.values[storage].shape.channels;
         View {
             format: *format,
@@ -118,7 +147,11 @@ fn as_part(program: &Program, value: usize, place: Place) -> Value {
         steps: whole.steps[place.first_channel..][..value.shape.channels].to_vec(),
         ..*whole
     };
-    Value { format: whole.format, scales: whole.scales.as_ref().map(part), ..value.clone() }
+    Value {
+        format: whole.format,
+        scales: whole.scales.as_ref().map(part),
+        ..value.clone()
+    }
 }
 
 /// The parts of a concatenation at a place, each with its own place.
@@ -140,12 +173,26 @@ fn wishes(program: &Program) -> Vec<Option<Place>> {
         is_readable && as_part(program, value, place).scales == program.values[value].scales
     };
     let mut wishes: Vec<Option<Place>> = vec![None; program.values.len()];
-    for step in program.steps.iter().rev().filter(|step| matches!(step.work, Work::Concat)) {
-        let has_all_parts =
-            |&start: &Place| parts(program, step, start).iter().all(|&(part, place)| wishes[part] == Some(place));
-        let within_later = wishes[step.operands[0]].filter(has_all_parts).filter(|&start| fits(step.result, start));
+    for step in program
+        .steps
+        .iter()
+        .rev()
+        .filter(|step| matches!(step.work, Work::Concat))
+    {
+        let has_all_parts = |&start: &Place| {
+            parts(program, step, start)
+                .iter()
+                .all(|&(part, place)| wishes[part] == Some(place))
+        };
+        let within_later = wishes[step.operands[0]]
+            .filter(has_all_parts)
+            .filter(|&start| fits(step.result, start));
         wishes[step.result] = wishes[step.result].or(within_later);
-        for (part, place) in parts(program, step, wishes[step.result].unwrap_or(Place::own(step.result))) {
+        for (part, place) in parts(
+            program,
+            step,
+            wishes[step.result].unwrap_or(Place::own(step.result)),
+        ) {
             if wishes[part].is_none() && fits(part, place) {
                 wishes[part] = Some(place);
             }

@@ -58,9 +58,11 @@ pub trait Tensors: Send {
     fn lend(&mut self, output: Option<usize>, borrower: &mut Borrower<'_>) -> Result<()>;
 }
 
-pub type Borrower<'b> = dyn for<'a> FnMut(&dyn Fn(usize) -> &'a [u8], &'a mut [u8]) -> Result<()> + 'b;
+pub type Borrower<'b> =
+    dyn for<'a> FnMut(&dyn Fn(usize) -> &'a [u8], &'a mut [u8]) -> Result<()> + 'b;
 
-/// A function that is shown each entry once it has run, with the storages of its first operand and of its result.
+/// A function that is shown each entry once it has run, with the storages of its first operand and
+/// of its result.
 pub type Watcher<'a> = dyn FnMut(&Entry, &[u8], &[u8]) + Send + 'a;
 
 /// How a run ended, if no error ended it.
@@ -81,12 +83,25 @@ pub struct Schedule {
 }
 
 impl Schedule {
-    pub fn new(graph: &Nodes, settings: Settings<'_>, input_shapes: &[&[usize]], cancel: &Cancel) -> Result<Schedule> {
+    pub fn new(
+        graph: &Nodes,
+        settings: Settings<'_>,
+        input_shapes: &[&[usize]],
+        cancel: &Cancel,
+    ) -> Result<Schedule> {
         let shapes = graph.shapes(input_shapes)?;
-        let output_shapes = graph.outputs.iter().map(|output| shapes[output.node].axes(output.layout)).collect();
+        let output_shapes = graph
+            .outputs
+            .iter()
+            .map(|output| shapes[output.node].axes(output.layout))
+            .collect();
         let unit_axes = shapes.iter().map(|shape| shape.unit_axes()).collect();
         let steps = fuse::steps(graph, Some(&shapes), settings.fuses);
-        let real = if settings.format == Format::F64 { Format::F64 } else { Format::F32 };
+        let real = if settings.format == Format::F64 {
+            Format::F64
+        } else {
+            Format::F32
+        };
         let mut program = Program::new(graph, shapes, steps, real);
         if let Some(calibration) = settings.calibration {
             quantize::quantize(&mut program, graph, calibration)?;
@@ -103,7 +118,13 @@ impl Schedule {
         let mut arena = Arena::default();
         let entries = entries(graph, &Placed::new(program), &mut arena, cancel)?;
         let input_shapes = input_shapes.iter().map(|shape| shape.to_vec()).collect();
-        Ok(Schedule { input_shapes, output_shapes, unit_axes, entries, memory_bytes: arena.bytes })
+        Ok(Schedule {
+            input_shapes,
+            output_shapes,
+            unit_axes,
+            entries,
+            memory_bytes: arena.bytes,
+        })
     }
 
     pub fn run(&self, tensors: &mut dyn Tensors, workspace: &mut Workspace) -> Result<Ending> {
@@ -137,19 +158,38 @@ impl Entry {
         workspace: &mut Workspace,
         watcher: &mut Watcher<'_>,
     ) -> Result<Ending> {
-        let in_arena = if let Home::Arena(room) = &self.output { room.clone() } else { 0..0 };
-        let callers = if let Home::Output(index) = self.output { Some(index) } else { None };
+        let in_arena = if let Home::Arena(room) = &self.output {
+            room.clone()
+        } else {
+            0..0
+        };
+        let callers = if let Home::Output(index) = self.output {
+            Some(index)
+        } else {
+            None
+        };
         let mut ending = Ending::Done;
         tensors.lend(callers, &mut |input, callers_output| {
             let ([own_output, spare], readable) = Readable::split(memory, [&in_arena, &self.spare]);
-            let output = if callers.is_some() { callers_output } else { own_output };
+            let output = if callers.is_some() {
+                callers_output
+            } else {
+                own_output
+            };
             let operands = std::array::from_fn(|index| match self.operands.get(index) {
                 Some(Home::Input(index)) => input(*index),
                 Some(home @ Home::Arena(room)) if *home != self.output => readable.get(room),
                 _ => &[],
             });
             match &self.action {
-                Action::Run(operator) => operator.run(Storages { operands, output, spare }, workspace)?,
+                Action::Run(operator) => operator.run(
+                    Storages {
+                        operands,
+                        output,
+                        spare,
+                    },
+                    workspace,
+                )?,
                 Action::Guard(guard) if guard.admits(&self.input_view, operands[0]) => (),
                 Action::Guard(_) => ending = Ending::Unfamiliar,
             }
@@ -161,25 +201,48 @@ impl Entry {
 }
 
 /// Plans each step, and gives each storage its memory from its first write to its last read.
-fn entries(graph: &Nodes, placed: &Placed, arena: &mut Arena, cancel: &Cancel) -> Result<Vec<Entry>> {
+fn entries(
+    graph: &Nodes,
+    placed: &Placed,
+    arena: &mut Arena,
+    cancel: &Cancel,
+) -> Result<Vec<Entry>> {
     let program = &placed.program;
     let storage_of = |value: usize| placed.places[value].storage;
     let mut homes: Vec<Option<Home>> = vec![None; program.values.len()];
-    program.inputs.iter().enumerate().for_each(|(index, &value)| homes[value] = Some(Home::Input(index)));
-    program.outputs.iter().enumerate().for_each(|(index, &value)| homes[value] = Some(Home::Output(index)));
+    program
+        .inputs
+        .iter()
+        .enumerate()
+        .for_each(|(index, &value)| homes[value] = Some(Home::Input(index)));
+    program
+        .outputs
+        .iter()
+        .enumerate()
+        .for_each(|(index, &value)| homes[value] = Some(Home::Output(index)));
     let mut last_uses = vec![0; program.values.len()];
     for (index, step) in program.steps.iter().enumerate() {
-        step.operands.iter().chain([&step.result]).for_each(|&value| last_uses[storage_of(value)] = index);
+        step.operands
+            .iter()
+            .chain([&step.result])
+            .for_each(|&value| last_uses[storage_of(value)] = index);
     }
 
     let mut entries = Vec::with_capacity(program.steps.len());
     for (index, step) in program.steps.iter().enumerate() {
-        let home_of = |&value: &usize| homes[storage_of(value)].clone().expect("an operand has been written");
+        let home_of = |&value: &usize| {
+            homes[storage_of(value)]
+                .clone()
+                .expect("an operand has been written")
+        };
         let operands: Vec<Home> = step.operands.iter().map(home_of).collect();
         let storage = storage_of(step.result);
-        let dies_here =
-            |&value: &usize| last_uses[storage_of(value)] == index && matches!(home_of(&value), Home::Arena(_));
-        let overwritten = overwritable(placed, step).filter(dies_here).filter(|_| homes[storage].is_none());
+        let dies_here = |&value: &usize| {
+            last_uses[storage_of(value)] == index && matches!(home_of(&value), Home::Arena(_))
+        };
+        let overwritten = overwritable(placed, step)
+            .filter(dies_here)
+            .filter(|_| homes[storage].is_none());
         let action;
         let output;
         if let Work::Guard(guard) = step.work {
@@ -190,16 +253,28 @@ fn entries(graph: &Nodes, placed: &Placed, arena: &mut Arena, cancel: &Cancel) -
                 homes[storage] = homes[storage_of(value)].take();
             } else if homes[storage].is_none() {
                 let whole = &program.values[storage];
-                homes[storage] = Some(Home::Arena(arena.take(whole.shape.len() * whole.format.bytes())?));
+                homes[storage] = Some(Home::Arena(
+                    arena.take(whole.shape.len() * whole.format.bytes())?,
+                ));
             }
-            let node = graph.layer_node(&step.nodes).unwrap_or(program.values[step.result].node);
+            let node = graph
+                .layer_node(&step.nodes)
+                .unwrap_or(program.values[step.result].node);
             let operator = operator(graph, placed, step, overwritten.is_some(), cancel);
             action = Action::Run(operator.map_err(|error| graph.blame(node, error))?);
             output = homes[storage].clone().expect("it has just got one");
         }
-        let spare = if let Action::Run(operator) = &action { arena.take(operator.spare_bytes())? } else { 0..0 };
+        let spare = if let Action::Run(operator) = &action {
+            arena.take(operator.spare_bytes())?
+        } else {
+            0..0
+        };
         arena.free(&spare);
-        for &value in step.operands.iter().chain([&step.result]).filter(|&&value| last_uses[storage_of(value)] == index)
+        for &value in step
+            .operands
+            .iter()
+            .chain([&step.result])
+            .filter(|&&value| last_uses[storage_of(value)] == index)
         {
             if let Some(Home::Arena(room)) = &homes[storage_of(value)] {
                 arena.free(room);
@@ -213,7 +288,11 @@ fn entries(graph: &Nodes, placed: &Placed, arena: &mut Arena, cancel: &Cancel) -
             input_view: placed.view(step.operands[0]),
             output_view: placed.view(step.result),
             nodes: step.nodes.clone(),
-            layer: if let Work::Layer { layer, .. } = step.work { Some(layer) } else { None },
+            layer: if let Work::Layer { layer, .. } = step.work {
+                Some(layer)
+            } else {
+                None
+            },
         });
     }
     // An empty batch has been checked and planned like any other, and has nothing to run.
@@ -223,9 +302,18 @@ fn entries(graph: &Nodes, placed: &Placed, arena: &mut Arena, cancel: &Cancel) -
 
 /// The operand that a step could write its result over. That touches half the memory.
 fn overwritable(placed: &Placed, step: &Step) -> Option<usize> {
-    let operand = if matches!(step.work, Work::Map(_)) { step.operands[0] } else { step.residual()? };
+    let operand = if matches!(step.work, Work::Map(_)) {
+        step.operands[0]
+    } else {
+        step.residual()?
+    };
     let storage = placed.places[operand].storage;
-    let is_read_once = step.operands.iter().filter(|&&other| placed.places[other].storage == storage).count() == 1;
+    let is_read_once = step
+        .operands
+        .iter()
+        .filter(|&&other| placed.places[other].storage == storage)
+        .count()
+        == 1;
     let view = placed.view(operand);
     (is_read_once && view.is_dense() && view == placed.view(step.result)).then_some(operand)
 }

@@ -1,7 +1,8 @@
 //! Networks through serde. The files are version 1 of the format, and must never change.
 
 use conv_net::{
-    Activation, Conv, Input, Interpolation, Layer, Network, PaddingMode, Precision, Tolerance, Window, Workspace,
+    Activation, Conv, Input, Interpolation, Layer, Network, PaddingMode, Precision, Tolerance,
+    Window, Workspace,
 };
 
 use crate::api::{conv, network, noise, run};
@@ -32,20 +33,27 @@ fn everything() -> Network {
             .adaptive_avg_pool(5)
             .adaptive_max_pool(4)
             .resize_to(2, Interpolation::NearestExact);
-        (y.reshape_pixels(&[4]).flatten().layer_norm(1e-3) * 0.5).linear(Conv::new(&noise(12, 5), &[3, 4, 1]))
+        (y.reshape_pixels(&[4]).flatten().layer_norm(1e-3) * 0.5)
+            .linear(Conv::new(&noise(12, 5), &[3, 4, 1]))
     });
     let tolerance = Tolerance::new(f64::INFINITY).keep_float("layer 1");
     let values = noise(288, 1);
     let batch = [Input::new(&values, &SHAPE)];
-    network.unwrap().precision(Precision::Fast).calibrate(&[&batch], &tolerance, &mut Workspace::new()).unwrap()
+    network
+        .unwrap()
+        .precision(Precision::Fast)
+        .calibrate(&[&batch], &tolerance, &mut Workspace::new())
+        .unwrap()
 }
 
 #[test]
 fn a_network_comes_back_with_the_same_bits() {
     let values = noise(288, 1);
     for network in [everything(), everything().unfused()] {
-        let by_json: Network = serde_json::from_str(&serde_json::to_string(&network).unwrap()).unwrap();
-        let by_postcard: Network = postcard::from_bytes(&postcard::to_stdvec(&network).unwrap()).unwrap();
+        let by_json: Network =
+            serde_json::from_str(&serde_json::to_string(&network).unwrap()).unwrap();
+        let by_postcard: Network =
+            postcard::from_bytes(&postcard::to_stdvec(&network).unwrap()).unwrap();
         for twin in [by_json, by_postcard] {
             assert_eq!(twin.to_string(), network.to_string());
             assert_eq!(run(&twin, &values, &SHAPE), run(&network, &values, &SHAPE));
@@ -56,12 +64,18 @@ fn a_network_comes_back_with_the_same_bits() {
 #[test]
 fn the_first_format_opens() {
     let by_json: Network = serde_json::from_str(include_str!("../stored/network-1.json")).unwrap();
-    let by_postcard: Network = postcard::from_bytes(include_bytes!("../stored/network-1.postcard")).unwrap();
+    let by_postcard: Network =
+        postcard::from_bytes(include_bytes!("../stored/network-1.postcard")).unwrap();
     let values = noise(288, 1);
     for stored in [by_json, by_postcard] {
         assert_eq!(stored.to_string(), everything().to_string());
         let wanted = run(&everything(), &values, &SHAPE);
-        assert!(run(&stored, &values, &SHAPE).iter().zip(wanted).all(|(got, wanted)| (got - wanted).abs() < 0.02));
+        assert!(
+            run(&stored, &values, &SHAPE)
+                .iter()
+                .zip(wanted)
+                .all(|(got, wanted)| (got - wanted).abs() < 0.02)
+        );
     }
 }
 
@@ -76,7 +90,14 @@ fn a_damaged_network_is_an_error_and_no_panic() {
         damaged[index] = byte;
         let ran = postcard::from_bytes::<Network>(&damaged)
             .ok()
-            .and_then(|network| network.run(&[Input::new(&values, &SHAPE)], &mut Workspace::single_threaded()).ok());
+            .and_then(|network| {
+                network
+                    .run(
+                        &[Input::new(&values, &SHAPE)],
+                        &mut Workspace::single_threaded(),
+                    )
+                    .ok()
+            });
         refused += usize::from(ran.is_none());
     }
     assert!(refused > 100, "only {refused} were refused");

@@ -1,4 +1,5 @@
-//! AVX2 with FMA and F16C: Intel since Haswell, and AMD since Zen. With AVX-VNNI: since Alder Lake and Zen 5.
+//! AVX2 with FMA and F16C: Intel since Haswell, and AMD since Zen. With AVX-VNNI: since Alder Lake
+//! and Zen 5.
 
 use std::arch::is_x86_feature_detected as is_detected;
 use std::arch::x86_64::*;
@@ -14,14 +15,30 @@ use super::simd::{MAX_LANES, Native, Routine, Sealed, Simd};
 #[derive(Clone, Copy)]
 pub struct Avx2<const DOTS: u8>(());
 
-/// The dot products of integers: those of AVX2, those of AVX-VNNI, or for tests the latter's results by other means.
+/// The dot products of integers: those of AVX2, those of AVX-VNNI, or for tests the latter's
+/// results by other means.
 pub const PAIRS: u8 = 0;
 pub const VNNI: u8 = 1;
 pub const IMITATED_VNNI: u8 = 2;
 
 entry_point!(Enter, has_avx2, Avx2::<PAIRS>(()), "avx2", "fma", "f16c");
-entry_point!(EnterVnni, has_vnni, Avx2::<VNNI>(()), "avx2", "fma", "f16c", "avxvnni");
-entry_point!(EnterImitation, can_imitate, Avx2::<IMITATED_VNNI>(()), "avx2", "fma", "f16c");
+entry_point!(
+    EnterVnni,
+    has_vnni,
+    Avx2::<VNNI>(()),
+    "avx2",
+    "fma",
+    "f16c",
+    "avxvnni"
+);
+entry_point!(
+    EnterImitation,
+    can_imitate,
+    Avx2::<IMITATED_VNNI>(()),
+    "avx2",
+    "fma",
+    "f16c"
+);
 
 integer_dots!("avx2", "avxvnni", "{{vex}} ", __m256i, ymm_reg);
 
@@ -29,7 +46,9 @@ integer_dots!("avx2", "avxvnni", "{{vex}} ", __m256i, ymm_reg);
 #[inline]
 fn settled(mut vector: __m256) -> __m256 {
     // SAFETY: there is no instruction.
-    unsafe { std::arch::asm!("/* {0} */", inout(ymm_reg) vector, options(nostack, preserves_flags)) };
+    unsafe {
+        std::arch::asm!("/* {0} */", inout(ymm_reg) vector, options(nostack, preserves_flags))
+    };
     vector
 }
 
@@ -38,7 +57,11 @@ fn settled(mut vector: __m256) -> __m256 {
 #[inline]
 fn imitated_dot_bytes(a: __m256i, b: __m256i, sum: __m256i) -> __m256i {
     let (even_a, even_b) = (_mm256_slli_epi16::<8>(a), _mm256_slli_epi16::<8>(b));
-    let sum = dot_i16(_mm256_srli_epi16::<8>(even_a), _mm256_srai_epi16::<8>(even_b), sum);
+    let sum = dot_i16(
+        _mm256_srli_epi16::<8>(even_a),
+        _mm256_srai_epi16::<8>(even_b),
+        sum,
+    );
     dot_i16(_mm256_srli_epi16::<8>(a), _mm256_srai_epi16::<8>(b), sum)
 }
 
@@ -58,7 +81,11 @@ impl<const DOTS: u8> Simd for Avx2<DOTS> {
         multiplies_by_lane: false,
         broadcasts_operands: false,
         masks_lanes: false,
-        byte_products: if DOTS == PAIRS { ByteProducts::SaturatingPairs } else { ByteProducts::Exact },
+        byte_products: if DOTS == PAIRS {
+            ByteProducts::SaturatingPairs
+        } else {
+            ByteProducts::Exact
+        },
         has_quick_shorts: true,
         prefers_matrixmultiply: false,
         is_compact: false,

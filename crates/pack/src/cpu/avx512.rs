@@ -1,4 +1,5 @@
-//! AVX-512 F, BW, DQ and VL, with or without VNNI: Intel's servers since Skylake, and AMD since Zen 4.
+//! AVX-512 F, BW, DQ and VL, with or without VNNI: Intel's servers since Skylake, and AMD since
+//! Zen 4.
 
 use std::arch::is_x86_feature_detected as is_detected;
 use std::arch::x86_64::*;
@@ -39,12 +40,15 @@ entry_point!(
 
 integer_dots!("avx512bw", "avx512vnni", "", __m512i, zmm_reg);
 
-/// Hides a constant. The optimiser rewrites shuffles whose indices it knows into three times as many.
+/// Hides a constant. The optimiser rewrites shuffles whose indices it knows into three times as
+/// many.
 #[target_feature(enable = "avx512f")]
 #[inline]
 fn opaque(mut indices: __m512i) -> __m512i {
     // SAFETY: there is no instruction.
-    unsafe { std::arch::asm!("/* {0} */", inout(zmm_reg) indices, options(pure, nomem, nostack, preserves_flags)) };
+    unsafe {
+        std::arch::asm!("/* {0} */", inout(zmm_reg) indices, options(pure, nomem, nostack, preserves_flags))
+    };
     indices
 }
 
@@ -60,7 +64,13 @@ struct Spread {
 
 /// The spread for each step, from 1 on.
 static SPREADS: [Spread; MAX_SCATTER_STEP] = {
-    let mut spreads = [const { Spread { sources: [0; MAX_LANES], mask: 0, words: 0 } }; _];
+    let mut spreads = [const {
+        Spread {
+            sources: [0; MAX_LANES],
+            mask: 0,
+            words: 0,
+        }
+    }; _];
     let mut step = 1;
     while step <= MAX_SCATTER_STEP {
         let spread = &mut spreads[step - 1];
@@ -96,7 +106,11 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         multiplies_by_lane: false,
         broadcasts_operands: true,
         masks_lanes: true,
-        byte_products: if VNNI { ByteProducts::Exact } else { ByteProducts::SaturatingPairs },
+        byte_products: if VNNI {
+            ByteProducts::Exact
+        } else {
+            ByteProducts::SaturatingPairs
+        },
         has_quick_shorts: VNNI,
         prefers_matrixmultiply: false,
         is_compact: false,
@@ -105,7 +119,13 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     #[inline(always)]
     fn run<R: Routine>(self, routine: R) -> R::Output {
         // SAFETY: the token proves that the CPU has the features.
-        unsafe { if VNNI { EnterVnni::enter(routine) } else { Enter::enter(routine) } }
+        unsafe {
+            if VNNI {
+                EnterVnni::enter(routine)
+            } else {
+                Enter::enter(routine)
+            }
+        }
     }
 
     #[inline(always)]
@@ -117,7 +137,9 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
                 64.. => _mm512_loadu_ps(start.cast()),
                 32 => _mm512_zextps256_ps512(_mm256_loadu_ps(start.cast())),
                 16 => _mm512_zextps128_ps512(_mm_loadu_ps(start.cast())),
-                count => _mm512_castsi512_ps(_mm512_maskz_loadu_epi8((1 << count) - 1, start.cast())),
+                count => {
+                    _mm512_castsi512_ps(_mm512_maskz_loadu_epi8((1 << count) - 1, start.cast()))
+                }
             }
         }
     }
@@ -131,7 +153,11 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
                 64.. => _mm512_storeu_ps(start.cast(), vector),
                 32 => _mm256_storeu_ps(start.cast(), _mm512_castps512_ps256(vector)),
                 16 => _mm_storeu_ps(start.cast(), _mm512_castps512_ps128(vector)),
-                count => _mm512_mask_storeu_epi8(start.cast(), (1 << count) - 1, _mm512_castps_si512(vector)),
+                count => _mm512_mask_storeu_epi8(
+                    start.cast(),
+                    (1 << count) - 1,
+                    _mm512_castps_si512(vector),
+                ),
             }
         }
     }
@@ -149,14 +175,21 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         let mask = first_bits(to.len());
         // SAFETY: no mask has more than the slice, and the rest is not touched.
         unsafe {
-            // A mask of bytes slows a store down even if it is full. A narrow store crosses fewer cache lines.
+            // A mask of bytes slows a store down even if it is full. A narrow store crosses fewer
+            // cache lines.
             match most {
                 _ if size_of::<T>() >= 4 => {
                     _mm512_mask_storeu_ps(start.cast(), first_bits(to.len() / 4) as u16, vector)
                 }
                 16 | 32 | 64 if to.len() == most => self.store_bytes(&mut to[..most], vector),
-                ..=16 => _mm_mask_storeu_epi8(start.cast(), mask as u16, _mm512_castsi512_si128(bytes)),
-                17..=32 => _mm256_mask_storeu_epi8(start.cast(), mask as u32, _mm512_castsi512_si256(bytes)),
+                ..=16 => {
+                    _mm_mask_storeu_epi8(start.cast(), mask as u16, _mm512_castsi512_si128(bytes))
+                }
+                17..=32 => _mm256_mask_storeu_epi8(
+                    start.cast(),
+                    mask as u32,
+                    _mm512_castsi512_si256(bytes),
+                ),
                 _ => _mm512_mask_storeu_epi8(start.cast(), mask, bytes),
             }
         }
@@ -164,12 +197,28 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
 
     #[inline(always)]
     unsafe fn scatter(self, mut to: *mut u8, step: usize, count: usize, vector: __m512) -> bool {
-        let Some(Spread { sources, mask, words }) = SPREADS.get(step.wrapping_sub(1)) else { return false };
+        let Some(Spread {
+            sources,
+            mask,
+            words,
+        }) = SPREADS.get(step.wrapping_sub(1))
+        else {
+            return false;
+        };
         let mut done = 0;
         while done < count {
-            let spread = self.permute(vector, self.add_i32(self.load(sources), self.splat_i32(done as i32)));
+            let spread = self.permute(
+                vector,
+                self.add_i32(self.load(sources), self.splat_i32(done as i32)),
+            );
             // SAFETY: the mask has only the caller's words, and the others are not touched.
-            unsafe { _mm512_mask_storeu_ps(to.cast(), mask & first_bits((count - done) * step) as u16, spread) };
+            unsafe {
+                _mm512_mask_storeu_ps(
+                    to.cast(),
+                    mask & first_bits((count - done) * step) as u16,
+                    spread,
+                )
+            };
             done += words;
             to = to.wrapping_add(4 * words * step);
         }
@@ -257,12 +306,19 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         unsafe {
             let [a_half, b_half] = [_mm512_castsi512_si256(a), _mm512_castsi512_si256(b)];
             let (ab, b_start) = match is_single {
-                true => (_mm512_castsi256_si512(_mm256_permute2x128_si256::<0x20>(a_half, b_half)), 4),
+                true => (
+                    _mm512_castsi256_si512(_mm256_permute2x128_si256::<0x20>(a_half, b_half)),
+                    4,
+                ),
                 false => (_mm512_inserti64x4::<1>(a, b_half), 8),
             };
             let quarters = _mm512_setr_epi32(0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3);
-            let starts = _mm512_add_epi32(_mm512_setr4_epi32(0, b_start, 16, 16), _mm512_set1_epi32(4 * vector as i32));
-            let by_quarters = _mm512_permutex2var_epi32(ab, opaque(_mm512_add_epi32(starts, quarters)), c);
+            let starts = _mm512_add_epi32(
+                _mm512_setr4_epi32(0, b_start, 16, 16),
+                _mm512_set1_epi32(4 * vector as i32),
+            );
+            let by_quarters =
+                _mm512_permutex2var_epi32(ab, opaque(_mm512_add_epi32(starts, quarters)), c);
             let by_lanes = _mm512_set4_epi32(0x0f0b_0703, 0x0e0a_0602, 0x0d09_0501, 0x0c08_0400);
             _mm512_castsi512_ps(_mm512_shuffle_epi8(by_quarters, by_lanes))
         }
@@ -285,8 +341,14 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
             }
             for at in 0..4 {
                 let [a, b, c, d] = [mixed[at], mixed[at + 4], mixed[at + 8], mixed[at + 12]];
-                let (ab_even, ab_odd) = (_mm512_shuffle_f32x4::<0x88>(a, b), _mm512_shuffle_f32x4::<0xdd>(a, b));
-                let (cd_even, cd_odd) = (_mm512_shuffle_f32x4::<0x88>(c, d), _mm512_shuffle_f32x4::<0xdd>(c, d));
+                let (ab_even, ab_odd) = (
+                    _mm512_shuffle_f32x4::<0x88>(a, b),
+                    _mm512_shuffle_f32x4::<0xdd>(a, b),
+                );
+                let (cd_even, cd_odd) = (
+                    _mm512_shuffle_f32x4::<0x88>(c, d),
+                    _mm512_shuffle_f32x4::<0xdd>(c, d),
+                );
                 rows[at] = _mm512_shuffle_f32x4::<0x88>(ab_even, cd_even);
                 rows[at + 4] = _mm512_shuffle_f32x4::<0x88>(ab_odd, cd_odd);
                 rows[at + 8] = _mm512_shuffle_f32x4::<0xdd>(ab_even, cd_even);

@@ -18,7 +18,8 @@ pub trait Convert: Copy {
     /// Converts one element.
     fn one<S: Simd>(self, simd: S, value: Self::From) -> Self::To;
 
-    /// Converts the elements at the start of `raw`, one to a lane. Bits above a narrow operand are zero.
+    /// Converts the elements at the start of `raw`, one to a lane. Bits above a narrow operand are
+    /// zero.
     fn spread<S: Simd>(self, simd: S, raw: S::Vector) -> S::Vector;
 
     /// Converts the elements at the start of `raw` into a whole vector of operands.
@@ -96,7 +97,10 @@ impl Convert for BytesToI16 {
 
     #[inline(always)]
     fn spread<S: Simd>(self, simd: S, raw: S::Vector) -> S::Vector {
-        simd.sub_i16(self.0.spread(simd, raw), simd.splat_i32(self.0.zero().into()))
+        simd.sub_i16(
+            self.0.spread(simd, raw),
+            simd.splat_i32(self.0.zero().into()),
+        )
     }
 
     #[inline(always)]
@@ -122,7 +126,10 @@ impl Convert for BytesToF32 {
 
     #[inline(always)]
     fn spread<S: Simd>(self, simd: S, raw: S::Vector) -> S::Vector {
-        simd.i32_to_f32(simd.sub_i32(self.0.spread(simd, raw), simd.splat_i32(self.0.zero().into())))
+        simd.i32_to_f32(simd.sub_i32(
+            self.0.spread(simd, raw),
+            simd.splat_i32(self.0.zero().into()),
+        ))
     }
 }
 
@@ -144,6 +151,9 @@ impl Convert for BytesToF64 {
         // The lowest bit of 2^52 is worth 1, so setting its low bits to a byte adds that byte.
         const BASE: f64 = (1_u64 << 52) as f64;
         let wide = simd.widen_u8(simd.widen_u8_to_u16(self.0.dense(simd, raw)));
-        simd.sub(simd.or(wide, simd.constant(BASE)), simd.constant(BASE + f64::from(self.0.zero())))
+        simd.sub(
+            simd.or(wide, simd.constant(BASE)),
+            simd.constant(BASE + f64::from(self.0.zero())),
+        )
     }
 }

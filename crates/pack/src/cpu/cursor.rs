@@ -11,8 +11,9 @@ use super::simd::Simd;
 
 /// A place in a slice, or near it, at any alignment.
 ///
-/// A kernel checks its slices once, and then walks them with cursors. In a release build a cursor is a bare pointer. In
-/// a debug build it remembers its slice, and every access asserts that it stays inside.
+/// A kernel checks its slices once, and then walks them with cursors. In a release build a cursor
+/// is a bare pointer. In a debug build it remembers its slice, and every access asserts that it
+/// stays inside.
 #[derive(Debug)]
 pub struct Cursor<'a, T, const WRITABLE: bool = false> {
     at: *mut T,
@@ -55,7 +56,8 @@ impl<'a, T: Pod> From<&'a mut [T]> for CursorMut<'a, T> {
 }
 
 impl<'a, T: Pod> CursorMut<'a, T> {
-    /// A cursor at the start of memory that may never have been written. Until it is, nothing may be read there.
+    /// A cursor at the start of memory that may never have been written. Until it is, nothing may
+    /// be read there.
     #[inline(always)]
     pub fn fresh(slice: &'a mut [MaybeUninit<T>]) -> Self {
         Cursor::at_start(std::ptr::from_mut(slice) as *mut [T])
@@ -68,7 +70,10 @@ impl<'a, T: Pod, const WRITABLE: bool> Cursor<'a, T, WRITABLE> {
         Cursor {
             at: slice.cast(),
             #[cfg(debug_assertions)]
-            slice: Addresses { start: slice.addr(), end: slice.addr() + slice.len() * size_of::<T>() },
+            slice: Addresses {
+                start: slice.addr(),
+                end: slice.addr() + slice.len() * size_of::<T>(),
+            },
             lifetime: PhantomData,
         }
     }
@@ -89,8 +94,9 @@ impl<'a, T: Pod, const WRITABLE: bool> Cursor<'a, T, WRITABLE> {
         self.moved(self.at.wrapping_add(count))
     }
 
-    /// As [`skip`](Self::skip), but the compiler cannot tell where it lands. It would otherwise keep an address of its own
-    /// for each access of an unrolled loop, and those do not fit the registers.
+    /// As [`skip`](Self::skip), but the compiler cannot tell where it lands. It would otherwise
+    /// keep an address of its own for each access of an unrolled loop, and those do not fit the
+    /// registers.
     #[inline(always)]
     pub fn step(self, count: usize) -> Self {
         self.moved(hidden(self.at.wrapping_add(count)))
@@ -126,7 +132,9 @@ impl<'a, T: Pod, const WRITABLE: bool> Cursor<'a, T, WRITABLE> {
     #[inline(always)]
     fn checked(self, _bytes: usize) -> *mut u8 {
         #[cfg(debug_assertions)]
-        if self.at.addr() < self.slice.start || self.at.addr().saturating_add(_bytes) > self.slice.end {
+        if self.at.addr() < self.slice.start
+            || self.at.addr().saturating_add(_bytes) > self.slice.end
+        {
             outside();
         }
         self.at.cast()
@@ -147,7 +155,8 @@ impl<'a, T: Pod, const WRITABLE: bool> Cursor<'a, T, WRITABLE> {
     #[inline(always)]
     pub unsafe fn load_first<S: Simd>(self, simd: S, count: usize) -> S::Vector {
         let bytes = count * size_of::<T>();
-        // SAFETY: the slice is borrowed for `'a`, and this reference ends before any cursor can write.
+        // SAFETY: the slice is borrowed for `'a`, and this reference ends before any cursor can
+        // write.
         simd.load_bytes(unsafe { &*std::ptr::slice_from_raw_parts(self.checked(bytes), bytes) })
     }
 
@@ -158,7 +167,8 @@ impl<'a, T: Pod, const WRITABLE: bool> Cursor<'a, T, WRITABLE> {
     #[inline(always)]
     pub unsafe fn load_part<S: Simd>(self, simd: S, count: usize) -> S::Vector {
         let bytes = count * size_of::<T>();
-        // SAFETY: the slice is borrowed for `'a`, and this reference ends before any cursor can write.
+        // SAFETY: the slice is borrowed for `'a`, and this reference ends before any cursor can
+        // write.
         simd.load_part(unsafe { &*std::ptr::slice_from_raw_parts(self.checked(bytes), bytes) })
     }
 
@@ -176,7 +186,9 @@ impl<'a, T: Pod, const WRITABLE: bool> Cursor<'a, T, WRITABLE> {
                 _ => {
                     let mut lanes = [simd.zero()];
                     // The hint keeps the loop rolled.
-                    for (lane, value) in bytemuck::cast_slice_mut(&mut lanes)[..black_box(count)].iter_mut().enumerate()
+                    for (lane, value) in bytemuck::cast_slice_mut(&mut lanes)[..black_box(count)]
+                        .iter_mut()
+                        .enumerate()
                     {
                         *value = self.skip(lane * step).read();
                     }
@@ -192,7 +204,11 @@ impl<'a, T: Pod, const WRITABLE: bool> Cursor<'a, T, WRITABLE> {
     pub unsafe fn load<S: Simd>(self, simd: S) -> S::Vector {
         let _ = simd;
         // SAFETY: the slice is borrowed for `'a`, and any bits are a vector.
-        unsafe { self.checked(size_of::<S::Vector>()).cast::<S::Vector>().read_unaligned() }
+        unsafe {
+            self.checked(size_of::<S::Vector>())
+                .cast::<S::Vector>()
+                .read_unaligned()
+        }
     }
 }
 
@@ -202,7 +218,11 @@ impl<T: Pod> CursorMut<'_, T> {
     #[inline(always)]
     pub unsafe fn write<U: Pod>(self, value: U) {
         // SAFETY: the slice is borrowed exclusively, and only cursors point into it.
-        unsafe { self.checked(size_of::<U>()).cast::<U>().write_unaligned(value) }
+        unsafe {
+            self.checked(size_of::<U>())
+                .cast::<U>()
+                .write_unaligned(value)
+        }
     }
 
     /// As [`Simd::store_bytes`], for `count` elements.
@@ -212,8 +232,12 @@ impl<T: Pod> CursorMut<'_, T> {
     #[inline(always)]
     pub unsafe fn store_first<S: Simd>(self, simd: S, count: usize, vector: S::Vector) {
         let bytes = count * size_of::<T>();
-        // SAFETY: the slice is borrowed exclusively, and this reference ends before any other cursor is used.
-        simd.store_bytes(unsafe { &mut *std::ptr::slice_from_raw_parts_mut(self.checked(bytes).cast(), bytes) }, vector)
+        // SAFETY: the slice is borrowed exclusively, and this reference ends before any other
+        // cursor is used.
+        simd.store_bytes(
+            unsafe { &mut *std::ptr::slice_from_raw_parts_mut(self.checked(bytes).cast(), bytes) },
+            vector,
+        )
     }
 
     /// As [`Simd::store_part`], for `count` elements, of which there are at most a constant `most`.
@@ -223,8 +247,10 @@ impl<T: Pod> CursorMut<'_, T> {
     #[inline(always)]
     pub unsafe fn store_part<S: Simd>(self, simd: S, count: usize, most: usize, vector: S::Vector) {
         let bytes = count * size_of::<T>();
-        // SAFETY: the slice is borrowed exclusively, and this reference ends before any other cursor is used.
-        let to = unsafe { &mut *std::ptr::slice_from_raw_parts_mut(self.checked(bytes).cast(), bytes) };
+        // SAFETY: the slice is borrowed exclusively, and this reference ends before any other
+        // cursor is used.
+        let to =
+            unsafe { &mut *std::ptr::slice_from_raw_parts_mut(self.checked(bytes).cast(), bytes) };
         simd.store_part::<T>(to, most * size_of::<T>(), vector)
     }
 
@@ -233,16 +259,30 @@ impl<T: Pod> CursorMut<'_, T> {
     /// # Safety
     /// The `count` elements lie in the slice.
     #[inline(always)]
-    pub unsafe fn store_spaced<S: Simd>(self, simd: S, step: usize, count: usize, vector: S::Vector) {
+    pub unsafe fn store_spaced<S: Simd>(
+        self,
+        simd: S,
+        step: usize,
+        count: usize,
+        vector: S::Vector,
+    ) {
         // SAFETY: passed on from the caller.
         unsafe {
             match (step, count == S::LANES) {
                 (1, true) => self.store_first(simd, S::LANES, vector),
                 (1, false) => self.store_first(simd, count, vector),
                 _ if size_of::<T>() == 4
-                    && simd.scatter(self.checked(4 * (count - 1) * step + 4), step, count, vector) => {}
-                // This loop is unrolled, which is worth its code for the phases of a transposed layer.
-                (_, true) if const { size_of::<T>() == 4 && !S::CPU.masks_lanes && !S::CPU.is_compact } => {
+                    && simd.scatter(
+                        self.checked(4 * (count - 1) * step + 4),
+                        step,
+                        count,
+                        vector,
+                    ) => {}
+                // This loop is unrolled, which is worth its code for the phases of a transposed
+                // layer.
+                (_, true)
+                    if const { size_of::<T>() == 4 && !S::CPU.masks_lanes && !S::CPU.is_compact } =>
+                {
                     let mut to = self;
                     for &value in bytemuck::cast_slice::<_, T>(&[vector]) {
                         to.write(value);
@@ -250,7 +290,10 @@ impl<T: Pod> CursorMut<'_, T> {
                     }
                 }
                 _ => {
-                    for (lane, &value) in bytemuck::cast_slice::<_, T>(&[vector])[..black_box(count)].iter().enumerate()
+                    for (lane, &value) in bytemuck::cast_slice::<_, T>(&[vector])
+                        [..black_box(count)]
+                        .iter()
+                        .enumerate()
                     {
                         self.skip(lane * step).write(value);
                     }
@@ -264,6 +307,7 @@ impl<T: Pod> CursorMut<'_, T> {
 #[cold]
 #[inline(never)]
 extern "C" fn outside() -> ! {
-    // An `extern "C"` function cannot unwind, which spares each of a kernel's accesses a landing pad.
+    // An `extern "C"` function cannot unwind, which spares each of a kernel's accesses a landing
+    // pad.
     panic!("a kernel left its slice");
 }

@@ -79,17 +79,23 @@ impl<S: Native> Simd for Doubles<S> {
     #[inline(always)]
     fn permute(self, a: S::Vector, indices: S::Vector) -> S::Vector {
         let halves = self.load(&[[0_u32, 1]; MAX_LANES / 2]);
-        self.0.permute(a, self.add_i32(self.add_i32(indices, indices), halves))
+        self.0
+            .permute(a, self.add_i32(self.add_i32(indices, indices), halves))
     }
 
-    /// Zipping the upper rows with the lower ones moves one bit of the row's number into that of the column.
+    /// Zipping the upper rows with the lower ones moves one bit of the row's number into that of
+    /// the column.
     #[inline(always)]
     fn transpose(self, rows: &mut [S::Vector; MAX_LANES]) {
         for _ in 0..Self::LANES.ilog2() {
             let before = *rows;
             for row in 0..Self::LANES / 2 {
-                rows[2 * row] = self.0.zip_low_f64(before[row], before[row + Self::LANES / 2]);
-                rows[2 * row + 1] = self.0.zip_high_f64(before[row], before[row + Self::LANES / 2]);
+                rows[2 * row] = self
+                    .0
+                    .zip_low_f64(before[row], before[row + Self::LANES / 2]);
+                rows[2 * row + 1] = self
+                    .0
+                    .zip_high_f64(before[row], before[row + Self::LANES / 2]);
             }
         }
     }

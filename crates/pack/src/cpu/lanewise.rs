@@ -1,4 +1,5 @@
-//! The vector operations in plain Rust, for any number of lanes. They are also the definition of each operation.
+//! The vector operations in plain Rust, for any number of lanes. They are also the definition of
+//! each operation.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -10,7 +11,8 @@ pub struct Lanes<const N: usize>(pub [[f32; 4]; N]);
 // SAFETY: the type holds floats alone, and its size is a multiple of its alignment.
 unsafe impl<const N: usize> Pod for Lanes<N> {}
 
-/// Implements operations on vectors that are read as arrays of `$from`, by the value of element `$at` of the result.
+/// Implements operations on vectors that are read as arrays of `$from`, by the value of element
+/// `$at` of the result.
 macro_rules! lanewise {
     ($inline:meta, $from:ty => $to:ty, $at:ident; $($name:ident($($vector:ident),*) = $element:expr;)*) => {$(
         #[$inline]
@@ -73,7 +75,8 @@ macro_rules! lanewise_native {
     };
 }
 
-/// All of an implementation of `Simd` but its descriptor. What takes many instructions is never inlined.
+/// All of an implementation of `Simd` but its descriptor. What takes many instructions is never
+/// inlined.
 macro_rules! lanewise_simd {
     ($lanes:literal lanes, $inline:meta, fused $fused:literal) => {
         type Real = f32;
@@ -142,7 +145,8 @@ macro_rules! lanewise_simd {
         lanewise! { $inline, u8 => u32, i; widen_u8(a) = a[i].into(); }
         lanewise! { $inline, u8 => u16, i; widen_u8_to_u16(a) = a[i].into(); }
         lanewise! { $inline, u16 => u32, i; widen_u16(a) = a[i].into(); }
-        // The other conversions of `half` use F16C wherever the CPU has it, even if the system has AVX off.
+        // The other conversions of `half` use F16C wherever the CPU has it, even if the system has
+        // AVX off.
         lanewise! { inline(never), half::f16 => f32, i; widen_f16(a) = a[i].to_f32_const(); }
         lanewise! { inline(never), f32 => half::f16, i; narrow_f16(a) = half::f16::from_f32_const(a[i % $lanes]); }
         lanewise! { $inline, u32 => u8, i; narrow_u8(a) = a[i % $lanes] as u8; }

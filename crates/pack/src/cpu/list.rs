@@ -8,8 +8,8 @@ use super::real::Real;
 use super::simd::{Native, Routine, Simd};
 use crate::error::{Error, Result};
 
-/// An instruction set. Sets compare by preference, as in [`ALL`](Self::ALL). A CPU need not have all that are below its
-/// best: only [`is_available`](Self::is_available) tells.
+/// An instruction set. Sets compare by preference, as in [`ALL`](Self::ALL). A CPU need not have
+/// all that are below its best: only [`is_available`](Self::is_available) tells.
 // Stored layers number the variants, so new ones go to the end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -48,7 +48,8 @@ enum Role {
     Model,
 }
 
-/// Evaluates `$body` with `$simd` naming the vectors of `$cpu`, or `$absent` if it has none on this target.
+/// Evaluates `$body` with `$simd` naming the vectors of `$cpu`, or `$absent` if it has none on this
+/// target.
 macro_rules! with_simd {
     ($cpu:expr, $simd:ident => $body:expr, $absent:expr) => {
         with_simd!(@ $cpu, $simd, $body, $absent,
@@ -78,12 +79,23 @@ macro_rules! with_simd {
 
 impl Isa {
     /// Every instruction set, from the lowest to the highest.
-    pub const ALL: &[Isa] =
-        &[Isa::Portable, Isa::Neon, Isa::NeonDot, Isa::Avx2, Isa::AvxVnni, Isa::Avx512, Isa::Avx512Vnni];
+    pub const ALL: &[Isa] = &[
+        Isa::Portable,
+        Isa::Neon,
+        Isa::NeonDot,
+        Isa::Avx2,
+        Isa::AvxVnni,
+        Isa::Avx512,
+        Isa::Avx512Vnni,
+    ];
 
     /// The highest instruction set of this CPU.
     pub fn best() -> Isa {
-        Isa::ALL.iter().copied().rfind(|isa| isa.is_available()).unwrap_or(Isa::Portable)
+        Isa::ALL
+            .iter()
+            .copied()
+            .rfind(|isa| isa.is_available())
+            .unwrap_or(Isa::Portable)
     }
 
     /// Whether this CPU has the instruction set.
@@ -93,15 +105,26 @@ impl Isa {
 
     #[doc(hidden)]
     pub fn require(self) -> Result<Cpu> {
-        let lacking =
-            || Error::Unsupported(format!("this CPU lacks {self}: its best instruction set is {}", Isa::best()));
-        self.is_available().then_some(Cpu::fastest(self)).ok_or_else(lacking)
+        let lacking = || {
+            Error::Unsupported(format!(
+                "this CPU lacks {self}: its best instruction set is {}",
+                Isa::best()
+            ))
+        };
+        self.is_available()
+            .then_some(Cpu::fastest(self))
+            .ok_or_else(lacking)
     }
 }
 
 impl Ord for Isa {
     fn cmp(&self, other: &Isa) -> Ordering {
-        let rank = |isa: &Isa| Isa::ALL.iter().position(|each| each == isa).unwrap_or(Isa::ALL.len() + *isa as usize);
+        let rank = |isa: &Isa| {
+            Isa::ALL
+                .iter()
+                .position(|each| each == isa)
+                .unwrap_or(Isa::ALL.len() + *isa as usize)
+        };
         rank(self).cmp(&rank(other))
     }
 }
@@ -126,7 +149,8 @@ impl FromStr for Isa {
     }
 }
 
-/// An instruction set that this process is known to have, and the type in its lanes. It dereferences to its [`Descriptor`].
+/// An instruction set that this process is known to have, and the type in its lanes. It
+/// dereferences to its [`Descriptor`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Cpu {
     isa: Isa,
@@ -143,7 +167,11 @@ pub trait Visitor {
 
 impl Cpu {
     fn fastest(isa: Isa) -> Cpu {
-        Cpu { isa, role: Role::Fastest, has_doubles: false }
+        Cpu {
+            isa,
+            role: Role::Fastest,
+            has_doubles: false,
+        }
     }
 
     pub fn best() -> Cpu {
@@ -153,7 +181,10 @@ impl Cpu {
     /// This CPU with `T` in its lanes.
     #[inline(always)]
     pub fn with_words<T: Real>(self) -> Cpu {
-        Cpu { has_doubles: T::IS_DOUBLE, ..self }
+        Cpu {
+            has_doubles: T::IS_DOUBLE,
+            ..self
+        }
     }
 
     #[inline(always)]
@@ -161,10 +192,14 @@ impl Cpu {
         self.has_doubles
     }
 
-    /// Panics unless the CPU's lanes hold `T`. Slices that were checked for its lanes would be too short for others.
+    /// Panics unless the CPU's lanes hold `T`. Slices that were checked for its lanes would be too
+    /// short for others.
     #[inline(always)]
     pub fn assert_words<T: Real>(self) {
-        assert!(self.has_doubles == T::IS_DOUBLE, "the lanes hold another type");
+        assert!(
+            self.has_doubles == T::IS_DOUBLE,
+            "the lanes hold another type"
+        );
     }
 
     pub fn isa(self) -> Isa {
@@ -173,12 +208,23 @@ impl Cpu {
 
     /// This CPU as it runs a layer whose floats have the same bits everywhere.
     pub fn reproducible(self) -> Cpu {
-        Cpu { role: Role::Reproducible, ..self }
+        Cpu {
+            role: Role::Reproducible,
+            ..self
+        }
     }
 
-    /// The CPU whose descriptor makes every choice that can change bits: this one, or for reproducible layers the model.
+    /// The CPU whose descriptor makes every choice that can change bits: this one, or for
+    /// reproducible layers the model.
     pub fn deciding(self) -> Cpu {
-        if self.role == Role::Fastest { self } else { Cpu { role: Role::Model, ..self } }
+        if self.role == Role::Fastest {
+            self
+        } else {
+            Cpu {
+                role: Role::Model,
+                ..self
+            }
+        }
     }
 
     /// Whether this is the model that reproducible layers are planned for.
@@ -186,13 +232,19 @@ impl Cpu {
         self.role == Role::Model
     }
 
-    /// The fewest lanes among the CPUs that have to follow the [deciding](Self::deciding) CPU's choices.
+    /// The fewest lanes among the CPUs that have to follow the [deciding](Self::deciding) CPU's
+    /// choices.
     pub fn fewest_lanes(self) -> usize {
-        if self.role == Role::Fastest { self.lanes } else { FEWEST_BYTES / self.word_bytes }
+        if self.role == Role::Fastest {
+            self.lanes
+        } else {
+            FEWEST_BYTES / self.word_bytes
+        }
     }
 
-    /// Runs plain loops, which the compiler then vectorises with this CPU's vectors. The closure, and all that it calls in a
-    /// loop, must be `#[inline(always)]`. It should be `move` too, or each store could change what it has borrowed.
+    /// Runs plain loops, which the compiler then vectorises with this CPU's vectors. The closure,
+    /// and all that it calls in a loop, must be `#[inline(always)]`. It should be `move` too, or
+    /// each store could change what it has borrowed.
     #[doc(hidden)]
     #[inline(always)]
     pub fn vectorized<R>(self, loops: impl FnOnce() -> R) -> R {
@@ -220,7 +272,11 @@ impl Cpu {
         unsafe fn run_on<S: Native, R: Routine>(routine: R) -> R::Output {
             // SAFETY: an instruction set includes its plainer forms.
             unsafe {
-                if const { R::ADDS_PRODUCTS } { S::assume().run(routine) } else { S::Unfused::assume().run(routine) }
+                if const { R::ADDS_PRODUCTS } {
+                    S::assume().run(routine)
+                } else {
+                    S::Unfused::assume().run(routine)
+                }
             }
         }
         self.assert_words::<R::Real>();
@@ -240,8 +296,7 @@ impl Deref for Cpu {
 
     #[inline]
     fn deref(&self) -> &Descriptor {
-        let both =
-            with_simd!(*self, S => &const { [S::CPU, S::CPU.for_doubles()] }, &const { [MODEL, MODEL.for_doubles()] });
+        let both = with_simd!(*self, S => &const { [S::CPU, S::CPU.for_doubles()] }, &const { [MODEL, MODEL.for_doubles()] });
         &both[usize::from(self.has_doubles)]
     }
 }

@@ -1,6 +1,8 @@
-//! The CPUs and their vectors. Intrinsics, and the names of instruction sets, appear in this folder only.
+//! The CPUs and their vectors. Intrinsics, and the names of instruction sets, appear in this folder
+//! only.
 //!
-//! A CPU is one file, which implements [`Simd`] and [`Native`] and has a [`Descriptor`], and one line in `list.rs`.
+//! A CPU is one file, which implements [`Simd`] and [`Native`] and has a [`Descriptor`], and one
+//! line in `list.rs`.
 #![allow(unsafe_code)]
 
 #[macro_use]

@@ -1,4 +1,5 @@
-//! The CPU that reproducible layers are planned for, wherever they run. Any change here changes their bits.
+//! The CPU that reproducible layers are planned for, wherever they run. Any change here changes
+//! their bits.
 
 use super::descriptor::{ByteProducts, Descriptor};
 

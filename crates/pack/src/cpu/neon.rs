@@ -1,4 +1,5 @@
-//! Arm's 64-bit CPUs, with or without the byte products that they have had since Cortex-A75 and Apple's A13.
+//! Arm's 64-bit CPUs, with or without the byte products that they have had since Cortex-A75 and
+//! Apple's A13.
 
 use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected as is_detected};
@@ -17,7 +18,8 @@ pub struct Neon<const DOT: bool>(());
 entry_point!(Enter, has_neon, Neon::<false>(()), "neon");
 entry_point!(EnterDot, has_dot, Neon::<true>(()), "neon", "dotprod");
 
-/// Defines an instruction that `core::arch` lacks, or that the optimiser would take apart. `$lane` picks a form.
+/// Defines an instruction that `core::arch` lacks, or that the optimiser would take apart. `$lane`
+/// picks a form.
 macro_rules! products {
     ($($feature:literal fn $name:ident($class:ident) { $($lane:pat => $text:literal,)* })*) => {$(
         #[target_feature(enable = $feature)]
@@ -51,7 +53,8 @@ products! {
     }
 }
 
-/// The first i16 of each lane, and then the second of each. The compiler does this once for all uses of an operand.
+/// The first i16 of each lane, and then the second of each. The compiler does this once for all
+/// uses of an operand.
 #[inline(always)]
 fn unzipped(pairs: float32x4_t) -> float32x4_t {
     let order: [u8; 16] = [0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15];
@@ -100,7 +103,11 @@ impl<const DOT: bool> Simd for Neon<DOT> {
         multiplies_by_lane: true,
         broadcasts_operands: false,
         masks_lanes: false,
-        byte_products: if DOT { ByteProducts::ExactSigned } else { ByteProducts::Slow },
+        byte_products: if DOT {
+            ByteProducts::ExactSigned
+        } else {
+            ByteProducts::Slow
+        },
         has_quick_shorts: false,
         prefers_matrixmultiply: false,
         is_compact: false,
@@ -109,7 +116,13 @@ impl<const DOT: bool> Simd for Neon<DOT> {
     #[inline(always)]
     fn run<R: Routine>(self, routine: R) -> R::Output {
         // SAFETY: the token proves that the CPU has the features.
-        unsafe { if DOT { EnterDot::enter(routine) } else { Enter::enter(routine) } }
+        unsafe {
+            if DOT {
+                EnterDot::enter(routine)
+            } else {
+                Enter::enter(routine)
+            }
+        }
     }
 
     #[inline(always)]
@@ -141,18 +154,36 @@ impl<const DOT: bool> Simd for Neon<DOT> {
     }
 
     #[inline(always)]
-    fn mul_add_by(self, a: float32x4_t, lane: usize, b: float32x4_t, sum: float32x4_t) -> float32x4_t {
+    fn mul_add_by(
+        self,
+        a: float32x4_t,
+        lane: usize,
+        b: float32x4_t,
+        sum: float32x4_t,
+    ) -> float32x4_t {
         with_lane!(lane, vfmaq_laneq_f32(sum, b, a))
     }
 
     #[inline(always)]
-    fn dot_i16_by(self, a: float32x4_t, lane: usize, b: float32x4_t, sum: float32x4_t) -> float32x4_t {
+    fn dot_i16_by(
+        self,
+        a: float32x4_t,
+        lane: usize,
+        b: float32x4_t,
+        sum: float32x4_t,
+    ) -> float32x4_t {
         let (a, b) = (unzipped(a), unzipped(b));
         with_lane!(lane, smlal(a, b, sum))
     }
 
     #[inline(always)]
-    fn dot_bytes_by(self, a: float32x4_t, lane: usize, b: float32x4_t, sum: float32x4_t) -> float32x4_t {
+    fn dot_bytes_by(
+        self,
+        a: float32x4_t,
+        lane: usize,
+        b: float32x4_t,
+        sum: float32x4_t,
+    ) -> float32x4_t {
         if DOT {
             with_lane!(lane, sdot(a, b, sum))
         } else {

@@ -26,7 +26,8 @@ impl Simd for Portable {
         is_compact: true,
     };
 
-    // A forced inlining would copy each loop over the lanes into the kernels before it is unrolled, which builds slowly.
+    // A forced inlining would copy each loop over the lanes into the kernels before it is unrolled,
+    // which builds slowly.
     lanewise_simd!(4 lanes, inline, fused false);
 }
 
@@ -36,8 +37,8 @@ impl Native for Portable {
     lanewise_native!(inline, fused false);
 }
 
-/// The portable vectors of reproducible layers. Without an instruction for it, each fused multiply-add is a call, so
-/// these vectors are built quickly rather than made fast.
+/// The portable vectors of reproducible layers. Without an instruction for it, each fused
+/// multiply-add is a call, so these vectors are built quickly rather than made fast.
 #[derive(Clone, Copy)]
 pub struct Fused;
 

@@ -8,7 +8,8 @@ use bytemuck::Pod;
 use super::doubles::Doubles;
 use super::simd::{Native, Simd};
 
-/// `f32` or `f64`. One of them is a *word*, which fills a lane of a vector. Integer layers have the words of `f32`.
+/// `f32` or `f64`. One of them is a *word*, which fills a lane of a vector. Integer layers have the
+/// words of `f32`.
 pub trait Real: Pod + Send + Sync + Debug + Default + PartialOrd + AddAssign + Into<f64> {
     /// The size of a word in units of 32 bits: 1 for `f32`, and 2 for `f64`.
     const HALVES: usize = size_of::<Self>() / 4;
@@ -34,13 +35,19 @@ pub struct Scalar {
 
 impl Scalar {
     pub const fn new(value: f64) -> Scalar {
-        Scalar { single: value as f32, double: value }
+        Scalar {
+            single: value as f32,
+            double: value,
+        }
     }
 }
 
 impl From<f32> for Scalar {
     fn from(single: f32) -> Scalar {
-        Scalar { single, double: single.into() }
+        Scalar {
+            single,
+            double: single.into(),
+        }
     }
 }
 

@@ -1,6 +1,7 @@
 //! Loads and stores of up to 16 bytes, made of narrower ones.
 //!
-//! Masked loads would be shorter, but AMD leaves open whether their unused lanes fault. Its masked stores are slower.
+//! Masked loads would be shorter, but AMD leaves open whether their unused lanes fault. Its masked
+//! stores are slower.
 
 use std::mem::MaybeUninit;
 
@@ -21,14 +22,20 @@ pub fn read_short(from: &[u8]) -> u128 {
     0
 }
 
-/// Writes what follows the last whole 16 bytes of `to`, with a store for each set bit of its length.
+/// Writes what follows the last whole 16 bytes of `to`, with a store for each set bit of its
+/// length.
 #[inline(always)]
 pub fn write_short(to: &mut [MaybeUninit<u8>], [mut bytes, upper]: [u64; 2]) {
     let len = to.len();
     for size in [8, 4, 2, 1] {
         if len & size != 0 {
-            to[len & !(2 * size - 1)..][..size].copy_from_slice(&bytes.to_le_bytes().map(MaybeUninit::new)[..size]);
-            bytes = if size == 8 { upper } else { bytes >> (8 * size) };
+            to[len & !(2 * size - 1)..][..size]
+                .copy_from_slice(&bytes.to_le_bytes().map(MaybeUninit::new)[..size]);
+            bytes = if size == 8 {
+                upper
+            } else {
+                bytes >> (8 * size)
+            };
         }
     }
 }
@@ -36,7 +43,11 @@ pub fn write_short(to: &mut [MaybeUninit<u8>], [mut bytes, upper]: [u64; 2]) {
 /// Loads the first 16 bytes of `from`. A shorter slice is filled up with zeros.
 #[inline(always)]
 pub fn load_sixteen<V: Pod>(from: &[u8]) -> V {
-    if from.len() >= 16 { bytemuck::pod_read_unaligned(&from[..16]) } else { bytemuck::must_cast(read_short(from)) }
+    if from.len() >= 16 {
+        bytemuck::pod_read_unaligned(&from[..16])
+    } else {
+        bytemuck::must_cast(read_short(from))
+    }
 }
 
 /// Stores as many of the vector's 16 bytes as `to` has room for.
@@ -44,7 +55,12 @@ pub fn load_sixteen<V: Pod>(from: &[u8]) -> V {
 pub fn store_sixteen<V: Pod>(to: &mut [MaybeUninit<u8>], vector: V) {
     match to.first_chunk_mut::<16>() {
         // SAFETY: these are 16 bytes of the slice.
-        Some(whole) => unsafe { whole.as_mut_ptr().cast::<[u8; 16]>().write(bytemuck::must_cast(vector)) },
+        Some(whole) => unsafe {
+            whole
+                .as_mut_ptr()
+                .cast::<[u8; 16]>()
+                .write(bytemuck::must_cast(vector))
+        },
         None => write_short(to, bytemuck::must_cast(vector)),
     }
 }

@@ -1,9 +1,10 @@
 //! The vector operations that all packers and kernels are written in.
 //!
-//! A vector is a row of lanes, each of which holds a [`Real`]. Operations on integers read it as lanes of 32 bits.
-//! A kernel's body is a [`Routine`], and reaches full speed only through [`Simd::run`], which compiles it with the
-//! instruction set switched on. Whatever it calls must be `#[inline(always)]`: in a closure or function that is not
-//! inlined, each intrinsic silently becomes a call.
+//! A vector is a row of lanes, each of which holds a [`Real`]. Operations on integers read it as
+//! lanes of 32 bits. A kernel's body is a [`Routine`], and reaches full speed only through
+//! [`Simd::run`], which compiles it with the instruction set switched on. Whatever it calls must be
+//! `#[inline(always)]`: in a closure or function that is not inlined, each intrinsic silently
+//! becomes a call.
 
 use std::mem::MaybeUninit;
 
@@ -12,7 +13,10 @@ use bytemuck::Pod;
 use super::descriptor::Descriptor;
 use super::real::{Real, Scalar};
 
-const _: () = assert!(cfg!(target_endian = "little"), "lanes are laid out in little-endian order");
+const _: () = assert!(
+    cfg!(target_endian = "little"),
+    "lanes are laid out in little-endian order"
+);
 
 /// The most lanes that any instruction set has.
 pub const MAX_LANES: usize = 16;
@@ -25,7 +29,8 @@ pub trait Routine {
     /// The type in the lanes of the routine's vectors.
     type Real: Real;
     type Output;
-    /// Whether the routine calls [`Simd::mul_add`]. If not, reproducible layers share its code with all others.
+    /// Whether the routine calls [`Simd::mul_add`]. If not, reproducible layers share its code with
+    /// all others.
     const ADDS_PRODUCTS: bool = true;
 
     /// Does the work. Implementations are `#[inline(always)]`.
@@ -34,7 +39,8 @@ pub trait Routine {
 
 macro_rules! by_lane {
     ($($name:ident: $whole:ident),*) => {$(
-        /// Adds to `sum` the product of `b` and one lane of `a`, broadcast. The lane is a constant once this is inlined.
+        /// Adds to `sum` the product of `b` and one lane of `a`, broadcast. The lane is a constant
+        /// once this is inlined.
         #[inline(always)]
         fn $name(self, a: Self::Vector, lane: usize, b: Self::Vector, sum: Self::Vector) -> Self::Vector {
             self.$whole(self.permute(a, self.splat_i32(lane as i32)), b, sum)
@@ -42,7 +48,8 @@ macro_rules! by_lane {
     )*};
 }
 
-/// Keeps other crates from implementing [`Simd`], whose safe methods trust each other to store only defined bytes.
+/// Keeps other crates from implementing [`Simd`], whose safe methods trust each other to store only
+/// defined bytes.
 pub trait Sealed {}
 
 /// A token that proves that the CPU has an instruction set.
@@ -97,14 +104,16 @@ pub trait Simd: Copy + Sealed + 'static {
 
     /// Adds to each lane of `sum` the two products of the i16 in that lane of `a` and `b`.
     fn dot_i16(self, a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector;
-    /// Adds to each lane of `sum` the four products of the u8 in that lane of `a` and the i8 in `b`, in the way
-    /// that [`Descriptor::byte_products`] says.
+    /// Adds to each lane of `sum` the four products of the u8 in that lane of `a` and the i8 in
+    /// `b`, in the way that [`Descriptor::byte_products`] says.
     fn dot_bytes(self, a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector;
 
     fn i32_to_f32(self, a: Self::Vector) -> Self::Vector;
-    /// Rounds to the nearest integer, and ties to even. A value below the range gives `i32::MIN`; one above it is not allowed.
+    /// Rounds to the nearest integer, and ties to even. A value below the range gives `i32::MIN`;
+    /// one above it is not allowed.
     fn round_to_i32(self, a: Self::Vector) -> Self::Vector;
-    // Widening reads the start of a vector, and narrowing fills it. Integers are zero-extended and truncated.
+    // Widening reads the start of a vector, and narrowing fills it. Integers are zero-extended and
+    // truncated.
     fn widen_u8(self, a: Self::Vector) -> Self::Vector;
     fn widen_u8_to_u16(self, a: Self::Vector) -> Self::Vector;
     fn widen_u16(self, a: Self::Vector) -> Self::Vector;
@@ -113,8 +122,9 @@ pub trait Simd: Copy + Sealed + 'static {
     fn narrow_u16(self, a: Self::Vector) -> Self::Vector;
     fn narrow_f16(self, a: Self::Vector) -> Self::Vector;
 
-    /// A byte for each i32 of four vectors, in order: `base` plus how far it lies above `floor`, from 0 to 255. The
-    /// sum wraps. `floor` is one i16 of at most 2^14 in size, repeated, and `base` one byte.
+    /// A byte for each i32 of four vectors, in order: `base` plus how far it lies above `floor`,
+    /// from 0 to 255. The sum wraps. `floor` is one i16 of at most 2^14 in size, repeated, and
+    /// `base` one byte.
     fn narrow_four(
         self,
         a: Self::Vector,
@@ -127,8 +137,8 @@ pub trait Simd: Copy + Sealed + 'static {
 
     /// Lanes 0, 2, 4... of `a`, then lanes 1, 3, 5... of `b`.
     fn even_then_odd(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
-    /// For each lane of `indices`, that lane of `a`. Indices count modulo the lanes, and stand in each
-    /// [half](Real::HALVES) of their own.
+    /// For each lane of `indices`, that lane of `a`. Indices count modulo the lanes, and stand in
+    /// each [half](Real::HALVES) of their own.
     fn permute(self, a: Self::Vector, indices: Self::Vector) -> Self::Vector;
     /// Transposes the square of the first `LANES` vectors.
     fn transpose(self, rows: &mut [Self::Vector; MAX_LANES]);
@@ -139,25 +149,33 @@ pub trait Simd: Copy + Sealed + 'static {
         self.mul_add(a, b, c)
     }
 
-    /// [`load_bytes`](Self::load_bytes) for whole words, without a branch on the length where the CPU has masks.
+    /// [`load_bytes`](Self::load_bytes) for whole words, without a branch on the length where the
+    /// CPU has masks.
     #[inline(always)]
     fn load_part(self, from: &[u8]) -> Self::Vector {
         self.load_bytes(from)
     }
 
-    /// [`store_bytes`](Self::store_bytes) for whole elements, without a branch on the length where the CPU has masks.
-    /// The elements take at most `_most` bytes, which is a constant.
+    /// [`store_bytes`](Self::store_bytes) for whole elements, without a branch on the length where
+    /// the CPU has masks. The elements take at most `_most` bytes, which is a constant.
     #[inline(always)]
     fn store_part<T>(self, to: &mut [MaybeUninit<u8>], _most: usize, vector: Self::Vector) {
         self.store_bytes(to, vector)
     }
 
-    /// Stores the first `count` words `step` words apart, if the CPU has a faster way than one by one. Tells whether it has.
+    /// Stores the first `count` words `step` words apart, if the CPU has a faster way than one by
+    /// one. Tells whether it has.
     ///
     /// # Safety
     /// Each of the `count` words may be written, and `count` is from 1 to the number of lanes.
     #[inline(always)]
-    unsafe fn scatter(self, _to: *mut u8, _step: usize, _count: usize, _vector: Self::Vector) -> bool {
+    unsafe fn scatter(
+        self,
+        _to: *mut u8,
+        _step: usize,
+        _count: usize,
+        _vector: Self::Vector,
+    ) -> bool {
         false
     }
 
@@ -185,8 +203,8 @@ pub trait Simd: Copy + Sealed + 'static {
         self.shift_left(a, self.splat_i32(f32::MANTISSA_DIGITS as i32 - 1))
     }
 
-    /// Makes the compiler compute `vector` here and no later. It would otherwise put the work off until the inputs fill
-    /// the registers.
+    /// Makes the compiler compute `vector` here and no later. It would otherwise put the work off
+    /// until the inputs fill the registers.
     #[inline(always)]
     fn settled(self, vector: Self::Vector) -> Self::Vector {
         vector
@@ -206,19 +224,22 @@ pub trait Simd: Copy + Sealed + 'static {
         self.store_bytes(unsafe { &mut *(bytes as *mut [MaybeUninit<u8>]) }, vector)
     }
 
-    /// Gives each lane a byte of each line as its three low bytes. The fourth is undefined. The lines have a byte for each
-    /// lane of one vector or of two, and `vector` says which of them to make.
+    /// Gives each lane a byte of each line as its three low bytes. The fourth is undefined. The
+    /// lines have a byte for each lane of one vector or of two, and `vector` says which of them to
+    /// make.
     #[inline(always)]
     fn zip_bytes(self, lines: [&[u8]; 3], vector: usize) -> Self::Vector {
         let mut words = [self.zero(); 3];
         for line in 0..3 {
-            words[line] = self.widen_u8(self.load_bytes(&lines[line][vector * Self::LANES..][..Self::LANES]));
+            words[line] =
+                self.widen_u8(self.load_bytes(&lines[line][vector * Self::LANES..][..Self::LANES]));
         }
         let high = self.or(words[1], self.shift_left(words[2], self.splat_i32(8)));
         self.or(words[0], self.shift_left(high, self.splat_i32(8)))
     }
 
-    /// The wrapping sum of the bytes in some slices. Call this on [base](Native::Base) vectors, which multiply u8 by i8.
+    /// The wrapping sum of the bytes in some slices. Call this on [base](Native::Base) vectors,
+    /// which multiply u8 by i8.
     #[inline(always)]
     fn sum_bytes<'a>(self, slices: impl Iterator<Item = &'a [u8]>, signed: bool) -> i32 {
         let mut sums = self.zero();
@@ -226,18 +247,27 @@ pub trait Simd: Copy + Sealed + 'static {
         for slice in slices {
             for bytes in slice.chunks(4 * Self::LANES) {
                 let bytes = self.load_bytes(bytes);
-                sums = if signed { self.dot_bytes(ones, bytes, sums) } else { self.dot_bytes(bytes, ones, sums) };
+                sums = if signed {
+                    self.dot_bytes(ones, bytes, sums)
+                } else {
+                    self.dot_bytes(bytes, ones, sums)
+                };
             }
         }
-        bytemuck::must_cast_slice(&[sums]).iter().fold(0_i32, |total, &lane| total.wrapping_add(lane))
+        bytemuck::must_cast_slice(&[sums])
+            .iter()
+            .fold(0_i32, |total, &lane| total.wrapping_add(lane))
     }
 }
 
-/// An instruction set. Its own vectors hold f32, and these operations make [those of f64](Real::Vectors) from them.
+/// An instruction set. Its own vectors hold f32, and these operations make [those of
+/// f64](Real::Vectors) from them.
 pub trait Native: Simd<Real = f32> {
-    /// The instruction set without any extension for integer products. All other code is compiled for this alone.
+    /// The instruction set without any extension for integer products. All other code is compiled
+    /// for this alone.
     type Base: Native;
-    /// The instruction set with the fastest [`mul_add`](Simd::mul_add), for code that never calls it.
+    /// The instruction set with the fastest [`mul_add`](Simd::mul_add), for code that never calls
+    /// it.
     type Unfused: Native;
 
     /// # Safety

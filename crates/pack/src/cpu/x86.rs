@@ -1,7 +1,8 @@
 //! What the x86-64 CPUs share.
 
-/// Defines the integer dot products for one width of register. Given intrinsics, the optimiser reorders the additions
-/// and moves loads ahead until it runs out of registers. These tie each sum to its register, and let no load pass.
+/// Defines the integer dot products for one width of register. Given intrinsics, the optimiser
+/// reorders the additions and moves loads ahead until it runs out of registers. These tie each sum
+/// to its register, and let no load pass.
 macro_rules! integer_dots {
     ($feature:literal, $vnni:literal, $encoding:literal, $vector:ty, $class:ident) => {
         /// The optimiser would also split this instruction into two, for their shorter latency.

@@ -22,7 +22,8 @@ mod mapped {
         unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
     }
 
-    /// Memory with the guard right after its end, or else right before its start. Null if there is none to be had.
+    /// Memory with the guard right after its end, or else right before its start. Null if there is
+    /// none to be had.
     pub fn allocate(layout: Layout, at_end: bool) -> *mut u8 {
         let page = page_size();
         let open = layout.size().next_multiple_of(page);
@@ -34,11 +35,19 @@ mod mapped {
                 return null_mut();
             }
             // qemu refuses to open no page at all.
-            if open > 0 && libc::mprotect(mapping.add(page), open, libc::PROT_READ | libc::PROT_WRITE) != 0 {
+            if open > 0
+                && libc::mprotect(mapping.add(page), open, libc::PROT_READ | libc::PROT_WRITE) != 0
+            {
                 libc::munmap(mapping, open + 2 * page);
                 return null_mut();
             }
-            mapping.add(if at_end { page + open - layout.pad_to_align().size() } else { page }).cast()
+            mapping
+                .add(if at_end {
+                    page + open - layout.pad_to_align().size()
+                } else {
+                    page
+                })
+                .cast()
         }
     }
 
@@ -49,7 +58,10 @@ mod mapped {
         // SAFETY: on either side, the memory starts in the second page of its own mapping.
         unsafe {
             let mapping = start.sub(start.addr() % page + page);
-            libc::munmap(mapping.cast(), layout.size().next_multiple_of(page) + 2 * page);
+            libc::munmap(
+                mapping.cast(),
+                layout.size().next_multiple_of(page) + 2 * page,
+            );
         }
     }
 }

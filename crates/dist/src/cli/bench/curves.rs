@@ -25,7 +25,8 @@ pub fn activated(Curve { activation, value }: Curve, v: f64) -> f64 {
     }
 }
 
-/// By how much the result may be off, if `v` is off by up to `error`. `scale` is that of the bounds of its type.
+/// By how much the result may be off, if `v` is off by up to `error`. `scale` is that of the bounds
+/// of its type.
 pub fn error(Curve { activation, value }: Curve, v: f64, error: f64, scale: f64) -> f64 {
     let steepest = match activation {
         Activation::LeakyRelu(_) | Activation::Elu(_) => value.abs().max(1.0),

@@ -14,7 +14,8 @@ pub const FLOAT_BOUND: f64 = 0.5;
 pub trait Sample: Element {
     /// What an output holds before it is written.
     const UNWRITTEN: Self;
-    /// Rounding to this type errs by at most this share of the value, plus this much. `None` for integers.
+    /// Rounding to this type errs by at most this share of the value, plus this much. `None` for
+    /// integers.
     const ROUNDING: Option<[f64; 2]>;
     /// The error bounds of a layer with this output, over those in f32.
     const ERROR_SCALE: f64 = 1.0;
@@ -42,7 +43,8 @@ macro_rules! floats {
         }
     )*};
 }
-// The other conversions of `half` use F16C wherever the CPU has it, which traps if the system has AVX off.
+// The other conversions of `half` use F16C wherever the CPU has it, which traps if the system has
+// AVX off.
 floats!(
     f32: f32::from, f64::from,
     f16: f16::from_f32_const, f16::to_f64_const,
@@ -95,8 +97,11 @@ pub fn random<T: Sample>(len: usize, seed: Seed) -> Result<Aligned<T>> {
 
 /// Draws the same numbers on any number of threads.
 pub fn fill_randomly<T: Sample>(tensor: &mut [T], seed: Seed) {
-    tensor.par_chunks_mut(1 << 16).enumerate().for_each(|(index, chunk)| {
-        let mut rng = Rng::with_seed((index as u64) << 8 | seed as u64).fork();
-        chunk.fill_with(|| T::draw(&mut rng));
-    });
+    tensor
+        .par_chunks_mut(1 << 16)
+        .enumerate()
+        .for_each(|(index, chunk)| {
+            let mut rng = Rng::with_seed((index as u64) << 8 | seed as u64).fork();
+            chunk.fill_with(|| T::draw(&mut rng));
+        });
 }

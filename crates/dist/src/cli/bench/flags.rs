@@ -25,7 +25,8 @@ const ONE_LAYER: [&str; 5] = ["sizes", "pad", "dilation", "stride", "groups"];
 #[command(name = "conv-bench", version, after_help = EXAMPLES, allow_negative_numbers = true)]
 #[command(override_usage = "conv-bench [OPTIONS] [N C H W K R S]")]
 pub struct Flags {
-    /// Batch N, channels C, height H, width W, filters K, filter height R and width S [default: 8 8 8 8 8 3 3]
+    /// Batch N, channels C, height H, width W, filters K, filter height R and width S [default: 8 8
+    /// 8 8 8 3 3]
     #[arg(value_name = "SIZE", value_parser = whole)]
     sizes: Vec<usize>,
     /// Compare the result with a plain loop
@@ -43,7 +44,8 @@ pub struct Flags {
     /// Number of timed runs [default: 1]
     #[arg(short = 'n', long, value_parser = positive, conflicts_with = "seconds")]
     iterations: Option<usize>,
-    /// Warm up, repeat for S seconds and at least 3 times, and report the median [default with --suite: 0.2]
+    /// Warm up, repeat for S seconds and at least 3 times, and report the median [default with
+    /// --suite: 0.2]
     #[arg(long, value_name = "S", value_parser = duration)]
     seconds: Option<Duration>,
     /// Element type; int8 is u8 input, i8 weights and u8 output
@@ -97,26 +99,41 @@ pub enum Schedule {
 }
 
 fn duration(text: &str) -> Result<Duration, &'static str> {
-    text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).ok_or("expected seconds, 0 or more")
+    text.parse()
+        .ok()
+        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
+        .ok_or("expected seconds, 0 or more")
 }
 
 impl Flags {
     /// Refuses flags that would have no effect.
     pub fn check(&self) -> Result<()> {
         let zero_points = self.input_zero_point.is_some() || self.weight_zero_point.is_some();
-        ensure!(self.dtype == Dtype::Int8 || !zero_points, "a zero point needs --dtype int8");
+        ensure!(
+            self.dtype == Dtype::Int8 || !zero_points,
+            "a zero point needs --dtype int8"
+        );
         ensure!(
             self.suite.is_some() || self.batch.is_none(),
             "--batch needs --suite; one layer's batch is its first size"
         );
         if self.shared.precision == Precision::Fast {
-            ensure!(!self.shared.strict, "--precision fast and --strict exclude each other");
+            ensure!(
+                !self.shared.strict,
+                "--precision fast and --strict exclude each other"
+            );
             let is_narrow_float = matches!(self.dtype, Dtype::F32 | Dtype::F16 | Dtype::Bf16);
-            ensure!(is_narrow_float, "--precision fast needs --dtype f32, f16 or bf16");
+            ensure!(
+                is_narrow_float,
+                "--precision fast needs --dtype f32, f16 or bf16"
+            );
         }
         let algo = self.shared.algo;
         let suits_product = matches!(algo, Algorithm::Auto | Algorithm::Gemm);
-        ensure!(self.gemm.is_none() || suits_product, "--algo {algo} cannot do --gemm; expected auto or gemm");
+        ensure!(
+            self.gemm.is_none() || suits_product,
+            "--algo {algo} cannot do --gemm; expected auto or gemm"
+        );
         Ok(())
     }
 
@@ -131,11 +148,16 @@ impl Flags {
 
     /// The zero points of the input and of the weights.
     pub fn zero_points(&self) -> [i32; 2] {
-        [self.input_zero_point.map_or(0, i32::from), self.weight_zero_point.map_or(0, i32::from)]
+        [
+            self.input_zero_point.map_or(0, i32::from),
+            self.weight_zero_point.map_or(0, i32::from),
+        ]
     }
 
     pub fn layers(&self) -> Result<Vec<Layer>> {
-        let Some(path) = &self.suite else { return Ok(vec![self.one_layer()?]) };
+        let Some(path) = &self.suite else {
+            return Ok(vec![self.one_layer()?]);
+        };
         let mut suite = Suite::read(path, self.shared.transposed)?;
         for notice in &suite.skipped {
             tell(format_args!("note: {}: {notice}", path.display()));
@@ -147,21 +169,61 @@ impl Flags {
     }
 
     fn one_layer(&self) -> Result<Layer> {
-        let Self { stride, dilation, pad, .. } = *self;
-        let axis = |input, kernel| Axis { input, kernel, stride, dilation, pads: [pad; 2], output_padding: 0 };
+        let Self {
+            stride,
+            dilation,
+            pad,
+            ..
+        } = *self;
+        let axis = |input, kernel| Axis {
+            input,
+            kernel,
+            stride,
+            dilation,
+            pads: [pad; 2],
+            output_padding: 0,
+        };
         if let Some(&[m, n, k]) = self.gemm.as_deref() {
-            // With channels last, a transposed point-wise layer has the memory layout of a row-major product.
-            let problem =
-                Problem { batch: 1, channels: k, filters: n, groups: 1, transposed: true, axes: vec![axis(m, 1)] };
-            return Ok(Layer { name: format!("gemm {m}x{n}x{k}"), count: 1, problem });
+            // With channels last, a transposed point-wise layer has the memory layout of a
+            // row-major product.
+            let problem = Problem {
+                batch: 1,
+                channels: k,
+                filters: n,
+                groups: 1,
+                transposed: true,
+                axes: vec![axis(m, 1)],
+            };
+            return Ok(Layer {
+                name: format!("gemm {m}x{n}x{k}"),
+                count: 1,
+                problem,
+            });
         }
         let mut sizes = [8, 8, 8, 8, 8, 3, 3];
-        ensure!(self.sizes.len() <= sizes.len(), "{} sizes; expected at most the 7 of N C H W K R S", self.sizes.len());
+        ensure!(
+            self.sizes.len() <= sizes.len(),
+            "{} sizes; expected at most the 7 of N C H W K R S",
+            self.sizes.len()
+        );
         sizes[..self.sizes.len()].copy_from_slice(&self.sizes);
         let [batch, channels, height, width, filters, rows, columns] = sizes;
-        let SharedFlags { groups, transposed, .. } = self.shared;
+        let SharedFlags {
+            groups, transposed, ..
+        } = self.shared;
         let axes = vec![axis(height, rows), axis(width, columns)];
         let name = format!("conv {}", sizes.map(|size| size.to_string()).join("x"));
-        Ok(Layer { name, count: 1, problem: Problem { batch, channels, filters, groups, transposed, axes } })
+        Ok(Layer {
+            name,
+            count: 1,
+            problem: Problem {
+                batch,
+                channels,
+                filters,
+                groups,
+                transposed,
+                axes,
+            },
+        })
     }
 }

@@ -50,9 +50,24 @@ impl<'a> Bench<'a> {
         let start = Instant::now();
         let mut jobs = vec![plan()?];
         let plan_seconds = start.elapsed().as_secs_f64();
-        let Job { ref algorithm, isa, weight_bytes, .. } = jobs[0];
-        let copies = if self.flags.cold { cold_copies(weight_bytes) } else { 1 };
-        let setup = Setup { algorithm: algorithm.clone(), isa, weight_bytes, plan_seconds, copies };
+        let Job {
+            ref algorithm,
+            isa,
+            weight_bytes,
+            ..
+        } = jobs[0];
+        let copies = if self.flags.cold {
+            cold_copies(weight_bytes)
+        } else {
+            1
+        };
+        let setup = Setup {
+            algorithm: algorithm.clone(),
+            isa,
+            weight_bytes,
+            plan_seconds,
+            copies,
+        };
         for _ in 1..copies {
             jobs.push(plan()?);
         }
@@ -62,30 +77,49 @@ impl<'a> Bench<'a> {
         fill_randomly(&mut input, Seed::Input);
         let accumulates = self.flags.gemm.is_some();
         let mut output = self.engine.tensor(self.problem.output_len())?;
-        output.fill(if accumulates { Y::zeroed() } else { Y::UNWRITTEN });
+        output.fill(if accumulates {
+            Y::zeroed()
+        } else {
+            Y::UNWRITTEN
+        });
         self.report.setup(&setup)?;
 
         let mut turns = (0..copies).cycle();
         let mut run = |output: &mut [Y]| {
-            (jobs[turns.next().unwrap_or(0)].run)(Operands { region: None, input: &input, output, accumulates })
+            (jobs[turns.next().unwrap_or(0)].run)(Operands {
+                region: None,
+                input: &input,
+                output,
+                accumulates,
+            })
         };
         let (seconds, timings) = self.repeat(|| run(&mut output))?;
 
         let mut verdict = None;
         if self.flags.validate {
-            // C holds the sum of all the iterations by now, so a product is checked on one more, from a known C.
-            let addend = accumulates.then(|| random::<Y>(output.len(), Seed::Addend)).transpose()?;
+            // C holds the sum of all the iterations by now, so a product is checked on one more,
+            // from a known C.
+            let addend = accumulates
+                .then(|| random::<Y>(output.len(), Seed::Addend))
+                .transpose()?;
             if let Some(addend) = &addend {
                 output.copy_from_slice(addend);
                 run(&mut output)?;
             }
-            verdict = Some(reference.check(&input, addend.as_deref(), &output, Bound::of(&setup.algorithm)));
+            verdict = Some(reference.check(
+                &input,
+                addend.as_deref(),
+                &output,
+                Bound::of(&setup.algorithm),
+            ));
         }
         let waiting: f64 = timings.iter().map(|run| run.waiting).sum();
         let total: f64 = timings.iter().map(|run| run.total).sum();
         let simulated = timings[0].simulated;
-        let workspace_bytes = simulated.map_or_else(|| self.engine.workspace_bytes(), |run| run.workspace_bytes);
-        let weight_reads = simulated.map(|run| run.weight_bytes_read as f64 / weight_bytes.max(1) as f64);
+        let workspace_bytes =
+            simulated.map_or_else(|| self.engine.workspace_bytes(), |run| run.workspace_bytes);
+        let weight_reads =
+            simulated.map(|run| run.weight_bytes_read as f64 / weight_bytes.max(1) as f64);
         Ok(Measurement {
             setup,
             seconds,
@@ -132,7 +166,10 @@ fn cold_copies(weight_bytes: usize) -> usize {
 /// The largest cache that Linux lists, and 64 MiB elsewhere.
 fn last_cache_bytes() -> usize {
     let kibibytes = |index| {
-        let size = std::fs::read_to_string(format!("/sys/devices/system/cpu/cpu0/cache/index{index}/size")).ok()?;
+        let size = std::fs::read_to_string(format!(
+            "/sys/devices/system/cpu/cpu0/cache/index{index}/size"
+        ))
+        .ok()?;
         size.trim().strip_suffix('K')?.parse::<usize>().ok()
     };
     (0..).map_while(kibibytes).max().unwrap_or(64 << 10) << 10

@@ -35,10 +35,18 @@ impl Command for Flags {
             if let Some(cores) = self.simulate {
                 engine.simulate(cores.into())?;
             }
-            let bench = measure::Bench { flags: self, engine, report: &report, problem: &layer.problem };
+            let bench = measure::Bench {
+                flags: self,
+                engine,
+                report: &report,
+                problem: &layer.problem,
+            };
             let measurement = bench.workload().with_context(|| layer.name.clone())?;
             report.result(layer, &measurement)?;
-            if measurement.verdict.is_some_and(|verdict| !verdict.is_valid()) {
+            if measurement
+                .verdict
+                .is_some_and(|verdict| !verdict.is_valid())
+            {
                 invalid.push(layer.name.clone());
             }
             engine.reset()?;

@@ -1,7 +1,7 @@
 //! The plain loop that `-v` holds the library to. It shares no code with the library.
 //!
-//! Sums are f64, which is exact for integers: none comes near 2^53. They carry their rounding errors along, and so
-//! can judge f64 too.
+//! Sums are f64, which is exact for integers: none comes near 2^53. They carry their rounding
+//! errors along, and so can judge f64 too.
 
 use conv_gemm::{Layout, PaddingMode, Quantization};
 use fastrand::Rng;
@@ -65,7 +65,8 @@ impl Bound {
         }
     }
 
-    /// What the promise allows beyond the error of plain sums, over `sum|w|`, given the largest input of the output's window.
+    /// What the promise allows beyond the error of plain sums, over `sum|w|`, given the largest
+    /// input of the output's window.
     fn allowance(self, largest_input: f64) -> f64 {
         match self {
             Bound::PlainSums => 0.0,
@@ -128,18 +129,35 @@ struct Shape {
 
 impl Shape {
     fn new(layout: Layout, channels: usize, size: &[usize]) -> Self {
-        let (channel_stride, pixel_stride) =
-            if layout == Layout::Nhwc { (1, channels) } else { (size.iter().product(), 1) };
-        Self { channels, size: three_axes(size, 1), channel_stride, pixel_stride }
+        let (channel_stride, pixel_stride) = if layout == Layout::Nhwc {
+            (1, channels)
+        } else {
+            (size.iter().product(), 1)
+        };
+        Self {
+            channels,
+            size: three_axes(size, 1),
+            channel_stride,
+            pixel_stride,
+        }
     }
 
     fn pixels(&self) -> usize {
         self.size.iter().product()
     }
 
-    fn index(&self, Place { image, channel, position: [d, h, w] }: Place) -> usize {
+    fn index(
+        &self,
+        Place {
+            image,
+            channel,
+            position: [d, h, w],
+        }: Place,
+    ) -> usize {
         let pixel = (d * self.size[1] + h) * self.size[2] + w;
-        image * self.channels * self.pixels() + channel * self.channel_stride + pixel * self.pixel_stride
+        image * self.channels * self.pixels()
+            + channel * self.channel_stride
+            + pixel * self.pixel_stride
     }
 
     fn place(&self, index: usize) -> Place {
@@ -148,24 +166,40 @@ impl Shape {
         Place {
             image: index / (self.channels * self.pixels()),
             channel: index / self.channel_stride % self.channels,
-            position: [pixel / (height * width), pixel / width % height, pixel % width],
+            position: [
+                pixel / (height * width),
+                pixel / width % height,
+                pixel % width,
+            ],
         }
     }
 
-    /// The sample starts with the corners, edges and faces of each image and with each channel, and goes on at
-    /// random, with a liking for borders.
+    /// The sample starts with the corners, edges and faces of each image and with each channel, and
+    /// goes on at random, with a liking for borders.
     fn sampled(&self, batch: usize, draw: usize) -> Place {
         let mut rng = Rng::with_seed(draw as u64).fork();
         let systematic = draw < batch * REGIONS;
         let position = std::array::from_fn(|axis| {
-            match if systematic { draw / 3usize.pow(axis as u32) % 3 } else { rng.usize(..8) } {
+            match if systematic {
+                draw / 3usize.pow(axis as u32) % 3
+            } else {
+                rng.usize(..8)
+            } {
                 0 => 0,
                 1 => self.size[axis] - 1,
                 _ => rng.usize(..self.size[axis]),
             }
         });
-        let image = if systematic { draw / REGIONS } else { rng.usize(..batch) };
-        Place { image, channel: draw % self.channels, position }
+        let image = if systematic {
+            draw / REGIONS
+        } else {
+            rng.usize(..batch)
+        };
+        Place {
+            image,
+            channel: draw % self.channels,
+            position,
+        }
     }
 }
 
@@ -201,26 +235,42 @@ impl<W: Sample> Reference<'_, W> {
         let problem = self.problem;
         let source = Shape::new(self.layout, problem.channels, &problem.input_size());
         let target = Shape::new(self.layout, problem.filters, &problem.output_size());
-        let norm = |filter: usize| if bound == Bound::PlainSums { 0.0 } else { self.filter_norm(filter) };
+        let norm = |filter: usize| {
+            if bound == Bound::PlainSums {
+                0.0
+            } else {
+                self.filter_norm(filter)
+            }
+        };
         let norms: Vec<f64> = (0..problem.filters).map(norm).collect();
         let summing_error = (4.0 + 2.0 * (problem.depth() as f64).sqrt()) / f64::from(1 << 24);
 
         let mismatch = |index: usize| {
             let place = target.place(index);
-            let extras = [self.epilogue.bias.get(place.channel).copied(), addend.map(|addend| addend[index].widen())];
+            let extras = [
+                self.epilogue.bias.get(place.channel).copied(),
+                addend.map(|addend| addend[index].widen()),
+            ];
             let mut terms = self.sum(input, &source, place);
-            extras.into_iter().flatten().for_each(|extra| terms.add(extra));
+            extras
+                .into_iter()
+                .flatten()
+                .for_each(|extra| terms.add(extra));
             let sum = terms.rounded + terms.lost;
             let wanted = self.finish(sum, place.channel);
             let got = output[index].widen();
             // An activation can put an integer on the other side of a tie.
-            let allowed = Y::ROUNDING.map_or(f64::from(self.epilogue.activation.is_some()), |[relative, absolute]| {
-                let allowance = bound.allowance(terms.largest_input) * norms[place.channel];
-                let of_sum = Y::ERROR_SCALE * (summing_error * terms.magnitude + allowance);
-                let before_rounding =
-                    self.epilogue.activation.map_or(of_sum, |curve| curves::error(curve, sum, of_sum, Y::ERROR_SCALE));
-                before_rounding + (wanted.abs() + before_rounding) * relative + absolute
-            });
+            let allowed = Y::ROUNDING.map_or(
+                f64::from(self.epilogue.activation.is_some()),
+                |[relative, absolute]| {
+                    let allowance = bound.allowance(terms.largest_input) * norms[place.channel];
+                    let of_sum = Y::ERROR_SCALE * (summing_error * terms.magnitude + allowance);
+                    let before_rounding = self.epilogue.activation.map_or(of_sum, |curve| {
+                        curves::error(curve, sum, of_sum, Y::ERROR_SCALE)
+                    });
+                    before_rounding + (wanted.abs() + before_rounding) * relative + absolute
+                },
+            );
             let right = (got - wanted).abs() <= allowed;
             let position = &place.position[3 - problem.axes.len()..];
             (!right).then(|| {
@@ -232,26 +282,61 @@ impl<W: Sample> Reference<'_, W> {
         };
 
         let affordable = budget / (problem.depth() + COST_OF_A_PLACE);
-        let compared = affordable.max(problem.batch * REGIONS).max(problem.filters).min(output.len());
-        let index_of =
-            |draw| if compared == output.len() { draw } else { target.index(target.sampled(problem.batch, draw)) };
-        let first_wrong = (0..compared).into_par_iter().find_first(|&draw| mismatch(index_of(draw)).is_some());
+        let compared = affordable
+            .max(problem.batch * REGIONS)
+            .max(problem.filters)
+            .min(output.len());
+        let index_of = |draw| {
+            if compared == output.len() {
+                draw
+            } else {
+                target.index(target.sampled(problem.batch, draw))
+            }
+        };
+        let first_wrong = (0..compared)
+            .into_par_iter()
+            .find_first(|&draw| mismatch(index_of(draw)).is_some());
         let suspects = (first_wrong.unwrap_or(compared)..compared).map(index_of);
         // A NaN needs no sum to be found, so every output is searched for one.
-        let first_nan =
-            first_wrong.is_none().then(|| output.par_iter().position_first(|&y| y.widen().is_nan())).flatten();
-        let mismatches = suspects.chain(first_nan).filter_map(mismatch).take(MISMATCHES_SHOWN).collect();
-        Verdict { compared, outputs: output.len(), mismatches }
+        let first_nan = first_wrong
+            .is_none()
+            .then(|| output.par_iter().position_first(|&y| y.widen().is_nan()))
+            .flatten();
+        let mismatches = suspects
+            .chain(first_nan)
+            .filter_map(mismatch)
+            .take(MISMATCHES_SHOWN)
+            .collect();
+        Verdict {
+            compared,
+            outputs: output.len(),
+            mismatches,
+        }
     }
 
-    /// Where the weights of an output channel start, and the step from one input channel's to the next.
+    /// Where the weights of an output channel start, and the step from one input channel's to the
+    /// next.
     fn filter_start(&self, filter: usize) -> (usize, usize) {
-        let Problem { channels, filters, groups, transposed, .. } = *self.problem;
+        let Problem {
+            channels,
+            filters,
+            groups,
+            transposed,
+            ..
+        } = *self.problem;
         let inputs = channels / groups;
         let outputs = filters / groups;
-        let taps = self.problem.axes.iter().map(|axis| axis.kernel).product::<usize>();
+        let taps = self
+            .problem
+            .axes
+            .iter()
+            .map(|axis| axis.kernel)
+            .product::<usize>();
         if transposed {
-            ((filter / outputs * inputs * outputs + filter % outputs) * taps, outputs * taps)
+            (
+                (filter / outputs * inputs * outputs + filter % outputs) * taps,
+                outputs * taps,
+            )
         } else {
             (filter * inputs * taps, taps)
         }
@@ -261,12 +346,16 @@ impl<W: Sample> Reference<'_, W> {
         let (start, step) = self.filter_start(filter);
         let inputs = self.problem.channels / self.problem.groups;
         let taps = self.problem.depth() / inputs;
-        (0..inputs).flat_map(|channel| &self.weights[start + channel * step..][..taps]).map(|&w| w.widen().abs()).sum()
+        (0..inputs)
+            .flat_map(|channel| &self.weights[start + channel * step..][..taps])
+            .map(|&w| w.widen().abs())
+            .sum()
     }
 
     /// The position that is read in place of one that may lie in the padding.
     fn source(&self, at: isize, size: isize) -> Option<usize> {
-        let folded = |period: isize, turn: isize| at.rem_euclid(period).min(turn - at.rem_euclid(period));
+        let folded =
+            |period: isize, turn: isize| at.rem_euclid(period).min(turn - at.rem_euclid(period));
         let source = match self.pad_mode {
             PaddingMode::Reflect => folded((2 * size - 2).max(1), 2 * size - 2),
             PaddingMode::Symmetric => folded(2 * size, 2 * size - 1),
@@ -277,7 +366,8 @@ impl<W: Sample> Reference<'_, W> {
         source.try_into().ok()
     }
 
-    /// The taps along an axis that meet the input at this output position, each with the position it reads.
+    /// The taps along an axis that meet the input at this output position, each with the position
+    /// it reads.
     fn taps(&self, axis: Axis, output: usize) -> impl Iterator<Item = (usize, usize)> {
         (0..axis.kernel).filter_map(move |tap| {
             let input = if self.problem.transposed {
@@ -295,8 +385,20 @@ impl<W: Sample> Reference<'_, W> {
 
     /// The products of an output.
     fn sum<X: Sample>(&self, input: &[X], source: &Shape, place: Place) -> Sum {
-        const POINT: Axis = Axis { input: 1, kernel: 1, stride: 1, dilation: 1, pads: [0; 2], output_padding: 0 };
-        let Problem { channels, filters, groups, .. } = *self.problem;
+        const POINT: Axis = Axis {
+            input: 1,
+            kernel: 1,
+            stride: 1,
+            dilation: 1,
+            pads: [0; 2],
+            output_padding: 0,
+        };
+        let Problem {
+            channels,
+            filters,
+            groups,
+            ..
+        } = *self.problem;
         let [depth, height, width] = three_axes(&self.problem.axes, POINT);
         let [input_zero, weight_zero] = self.zero_points.map(f64::from);
         let first_channel = place.channel / (filters / groups) * (channels / groups);
@@ -306,11 +408,17 @@ impl<W: Sample> Reference<'_, W> {
         for (t, d) in self.taps(depth, place.position[0]) {
             for (r, h) in self.taps(height, place.position[1]) {
                 for (s, w) in self.taps(width, place.position[2]) {
-                    let pixel = source.index(Place { image: place.image, channel: first_channel, position: [d, h, w] });
+                    let pixel = source.index(Place {
+                        image: place.image,
+                        channel: first_channel,
+                        position: [d, h, w],
+                    });
                     let tap = filter + (t * height.kernel + r) * width.kernel + s;
                     for channel in 0..channels / groups {
                         let x = input[pixel + channel * source.channel_stride].widen() - input_zero;
-                        sum.add(x * (self.weights[tap + channel * weight_step].widen() - weight_zero));
+                        sum.add(
+                            x * (self.weights[tap + channel * weight_step].widen() - weight_zero),
+                        );
                         sum.largest_input = sum.largest_input.max(x.abs());
                     }
                 }
@@ -320,14 +428,27 @@ impl<W: Sample> Reference<'_, W> {
     }
 
     fn finish(&self, sum: f64, channel: usize) -> f64 {
-        let value = if self.epilogue.relu { sum.max(0.0) } else { sum };
-        let activate = |value: f64, unit: f64| {
-            self.epilogue.activation.map_or(value, |curve| activated(curve, value * unit) / unit)
+        let value = if self.epilogue.relu {
+            sum.max(0.0)
+        } else {
+            sum
         };
-        let Some(Requantization { multipliers, output }) = &self.epilogue.requantize else {
+        let activate = |value: f64, unit: f64| {
+            self.epilogue
+                .activation
+                .map_or(value, |curve| activated(curve, value * unit) / unit)
+        };
+        let Some(Requantization {
+            multipliers,
+            output,
+        }) = &self.epilogue.requantize
+        else {
             return activate(value, 1.0);
         };
-        let steps = activate((value as f32 * multipliers[channel]).into(), output.scale.into());
+        let steps = activate(
+            (value as f32 * multipliers[channel]).into(),
+            output.scale.into(),
+        );
         (steps.round_ties_even() + f64::from(output.zero_point)).clamp(0.0, 255.0)
     }
 }
@@ -348,8 +469,22 @@ mod tests {
         budget: usize,
         damage: impl FnOnce(&mut [T]),
     ) -> Verdict {
-        let axis = Axis { input: 20, kernel: 3, stride: 1, dilation: 1, pads: [0; 2], output_padding: 0 };
-        let problem = Problem { batch: 4, channels: 1, filters: 1, groups: 1, transposed: false, axes: vec![axis; 2] };
+        let axis = Axis {
+            input: 20,
+            kernel: 3,
+            stride: 1,
+            dilation: 1,
+            pads: [0; 2],
+            output_padding: 0,
+        };
+        let problem = Problem {
+            batch: 4,
+            channels: 1,
+            filters: 1,
+            groups: 1,
+            transposed: false,
+            axes: vec![axis; 2],
+        };
         let reference = Reference {
             problem: &problem,
             layout: Layout::Nchw,
@@ -366,27 +501,42 @@ mod tests {
     #[test]
     fn a_small_error_is_found_and_placed() {
         assert!(verdict(BUDGET, |_| {}).is_valid());
-        let mismatches = verdict(BUDGET, |output| output[18 * 18 + 2 * 18 + 3] = 9.0 + 1.0 / 65536.0).mismatches;
-        assert_eq!(mismatches, ["image 1, channel 0, position [2, 3]: 9.000015258789063, expected 9"]);
+        let mismatches = verdict(BUDGET, |output| {
+            output[18 * 18 + 2 * 18 + 3] = 9.0 + 1.0 / 65536.0
+        })
+        .mismatches;
+        assert_eq!(
+            mismatches,
+            ["image 1, channel 0, position [2, 3]: 9.000015258789063, expected 9"]
+        );
     }
 
     #[test]
     fn f64_and_faint_windows_have_bounds_of_their_own() {
         for (error, is_valid) in [(2e-15, true), (1e-13, false)] {
             assert_eq!(
-                verdict_on::<f64>(1.0, Bound::Transform, BUDGET, |output| output[5] += error).is_valid(),
+                verdict_on::<f64>(1.0, Bound::Transform, BUDGET, |output| output[5] += error)
+                    .is_valid(),
                 is_valid
             );
         }
-        assert!(verdict_on::<f32>(0.5, Bound::Transform, BUDGET, |output| output[5] += 1e-5).is_valid());
-        assert!(!verdict_on::<f32>(0.001, Bound::Transform, BUDGET, |output| output[5] += 1e-5).is_valid());
+        assert!(
+            verdict_on::<f32>(0.5, Bound::Transform, BUDGET, |output| output[5] += 1e-5).is_valid()
+        );
+        assert!(
+            !verdict_on::<f32>(0.001, Bound::Transform, BUDGET, |output| output[5] += 1e-5)
+                .is_valid()
+        );
     }
 
     #[test]
     fn the_fast_precision_has_a_bound_of_its_own() {
         let bound = Bound::of("winograd F(4x4) fast joined");
         for (error, is_valid) in [(0.017, true), (0.019, false)] {
-            assert_eq!(verdict_on::<f32>(0.5, bound, BUDGET, |output| output[5] += error).is_valid(), is_valid);
+            assert_eq!(
+                verdict_on::<f32>(0.5, bound, BUDGET, |output| output[5] += error).is_valid(),
+                is_valid
+            );
         }
     }
 
@@ -394,15 +544,23 @@ mod tests {
     fn the_smallest_sample_holds_every_corner_of_every_image() {
         let whole = verdict(0, |_| {});
         assert!(whole.is_valid() && whole.compared < whole.outputs);
-        for index in (0..4).flat_map(|image| [0, 17, 17 * 18, 18 * 18 - 1].map(|corner| image * 18 * 18 + corner)) {
-            assert!(!verdict(0, |output| output[index] = 8.0).is_valid(), "element {index}");
+        for index in (0..4)
+            .flat_map(|image| [0, 17, 17 * 18, 18 * 18 - 1].map(|corner| image * 18 * 18 + corner))
+        {
+            assert!(
+                !verdict(0, |output| output[index] = 8.0).is_valid(),
+                "element {index}"
+            );
         }
     }
 
     #[test]
     fn a_nan_is_found_outside_the_sample() {
         for index in 100..120 {
-            assert!(!verdict(0, |output| output[index] = f32::NAN).is_valid(), "element {index}");
+            assert!(
+                !verdict(0, |output| output[index] = f32::NAN).is_valid(),
+                "element {index}"
+            );
         }
     }
 }

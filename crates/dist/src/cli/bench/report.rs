@@ -38,12 +38,27 @@ pub struct Report<'a> {
 impl<'a> Report<'a> {
     pub fn new(flags: &'a Flags, engine: &'a Engine, layers: &[Layer]) -> Self {
         let (style, progress) = match flags.schedule() {
-            Schedule::Mean(iterations) => (Style::Classic { iterations }, Progress::new(iterations, "iterations")),
+            Schedule::Mean(iterations) => (
+                Style::Classic { iterations },
+                Progress::new(iterations, "iterations"),
+            ),
             Schedule::Median(..) => (Style::Table, Progress::new(layers.len(), "layers")),
         };
         let style = if flags.json { Style::Json } else { style };
-        let name_width = layers.iter().map(|layer| layer.name.chars().count()).fold("layer".len(), usize::max);
-        Self { flags, engine, style, progress, name_width, rows: 0, total_seconds: 0.0, total_operations: 0.0 }
+        let name_width = layers
+            .iter()
+            .map(|layer| layer.name.chars().count())
+            .fold("layer".len(), usize::max);
+        Self {
+            flags,
+            engine,
+            style,
+            progress,
+            name_width,
+            rows: 0,
+            total_seconds: 0.0,
+            total_operations: 0.0,
+        }
     }
 
     fn line(&self, line: impl Display) -> io::Result<()> {
@@ -51,11 +66,19 @@ impl<'a> Report<'a> {
     }
 
     fn classic(&self, line: impl Display) -> io::Result<()> {
-        if matches!(self.style, Style::Classic { .. }) { self.line(line) } else { Ok(()) }
+        if matches!(self.style, Style::Classic { .. }) {
+            self.line(line)
+        } else {
+            Ok(())
+        }
     }
 
     fn dtype(&self) -> String {
-        self.flags.dtype.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+        self.flags
+            .dtype
+            .to_possible_value()
+            .map(|value| value.get_name().to_owned())
+            .unwrap_or_default()
     }
 
     fn machine(&self) -> String {
@@ -67,27 +90,64 @@ impl<'a> Report<'a> {
             threads.truncate(1);
         }
         let threads: Vec<_> = threads.iter().map(usize::to_string).collect();
-        format!("Ranks: {}, threads of each: {}", self.engine.ranks(), threads.join(", "))
+        format!(
+            "Ranks: {}, threads of each: {}",
+            self.engine.ranks(),
+            threads.join(", ")
+        )
     }
 
     pub fn options(&self, problem: &Problem) -> io::Result<()> {
-        let Style::Classic { iterations } = self.style else { return Ok(()) };
-        let Problem { batch: n, channels: c, filters: k, .. } = problem;
+        let Style::Classic { iterations } = self.style else {
+            return Ok(());
+        };
+        let Problem {
+            batch: n,
+            channels: c,
+            filters: k,
+            ..
+        } = problem;
         self.line("Options:")?;
         if let ([h, w], [oh, ow]) = (&problem.axes[..], &problem.output_size()[..]) {
-            self.line(format_args!("  Input size: N = {n}, C = {c}, H = {}, W = {}", h.input, w.input))?;
-            self.line(format_args!("  Output size: N = {n}, K = {k}, OH = {oh}, OW = {ow}"))?;
-            self.line(format_args!("  Filter size: K = {k}, C = {c}, R = {}, S = {}", h.kernel, w.kernel))?;
+            self.line(format_args!(
+                "  Input size: N = {n}, C = {c}, H = {}, W = {}",
+                h.input, w.input
+            ))?;
+            self.line(format_args!(
+                "  Output size: N = {n}, K = {k}, OH = {oh}, OW = {ow}"
+            ))?;
+            self.line(format_args!(
+                "  Filter size: K = {k}, C = {c}, R = {}, S = {}",
+                h.kernel, w.kernel
+            ))?;
         } else {
-            self.line(format_args!("  Problem size: M = {}, N = {k}, K = {c}", problem.axes[0].input))?;
+            self.line(format_args!(
+                "  Problem size: M = {}, N = {k}, K = {c}",
+                problem.axes[0].input
+            ))?;
         }
         self.line(format_args!("  Number of iterations: {iterations}"))?;
-        self.line(format_args!("  Validation: {}\n", if self.flags.validate { "on" } else { "off" }))
+        self.line(format_args!(
+            "  Validation: {}\n",
+            if self.flags.validate { "on" } else { "off" }
+        ))
     }
 
-    pub fn setup(&self, Setup { algorithm, isa, weight_bytes, plan_seconds, copies }: &Setup) -> io::Result<()> {
+    pub fn setup(
+        &self,
+        Setup {
+            algorithm,
+            isa,
+            weight_bytes,
+            plan_seconds,
+            copies,
+        }: &Setup,
+    ) -> io::Result<()> {
         self.classic("Initializing... done!\nInitializing Convolution...")?;
-        self.classic(format_args!("  Algorithm: {algorithm}, type: {}, instruction set: {isa}", self.dtype()))?;
+        self.classic(format_args!(
+            "  Algorithm: {algorithm}, type: {}, instruction set: {isa}",
+            self.dtype()
+        ))?;
         self.classic(format_args!("  {}", self.machine()))?;
         self.classic(format_args!(
             "  Planning and packing: {plan_seconds:.6} sec, {}",
@@ -101,7 +161,9 @@ impl<'a> Report<'a> {
 
     pub fn iteration(&self, index: usize, seconds: f64) -> io::Result<()> {
         self.progress.advance(1);
-        self.classic(format_args!("Calculating...(iter={index}) {seconds:.6} sec"))
+        self.classic(format_args!(
+            "Calculating...(iter={index}) {seconds:.6} sec"
+        ))
     }
 
     pub fn result(&mut self, layer: &Layer, measurement: &Measurement) -> io::Result<()> {
@@ -112,8 +174,13 @@ impl<'a> Report<'a> {
             Style::Table => self.table_row(layer, measurement, gflops)?,
             Style::Json => self.json_row(layer, measurement, gflops)?,
         }
-        for mismatch in measurement.verdict.iter().flat_map(|verdict| &verdict.mismatches) {
-            self.progress.suspend(|| tell(format_args!("{}: {mismatch}", layer.name)));
+        for mismatch in measurement
+            .verdict
+            .iter()
+            .flat_map(|verdict| &verdict.mismatches)
+        {
+            self.progress
+                .suspend(|| tell(format_args!("{}: {mismatch}", layer.name)));
         }
         self.rows += 1;
         self.total_seconds += layer.count as f64 * measurement.seconds;
@@ -123,9 +190,15 @@ impl<'a> Report<'a> {
     }
 
     fn classic_result(&self, measurement: &Measurement, gflops: f64) -> io::Result<()> {
-        self.line(format_args!("  Workspace: {}", HumanBytes(measurement.workspace_bytes as u64)))?;
+        self.line(format_args!(
+            "  Workspace: {}",
+            HumanBytes(measurement.workspace_bytes as u64)
+        ))?;
         if self.engine.ranks() > 1 {
-            self.line(format_args!("  Waiting for transfers: {:.1}% of the time", 100.0 * measurement.waiting_share))?;
+            self.line(format_args!(
+                "  Waiting for transfers: {:.1}% of the time",
+                100.0 * measurement.waiting_share
+            ))?;
         }
         if let Some(reads) = measurement.weight_reads {
             self.line(format_args!("  Weights read: {reads:.1} times"))?;
@@ -137,8 +210,18 @@ impl<'a> Report<'a> {
                     verdict.compared, verdict.outputs
                 ))?;
             }
-            self.line(format_args!("Validation Result: {}", if verdict.is_valid() { "VALID" } else { "INVALID" }))?;
-            verdict.mismatches.iter().try_for_each(|mismatch| self.line(format_args!("  {mismatch}")))?;
+            self.line(format_args!(
+                "Validation Result: {}",
+                if verdict.is_valid() {
+                    "VALID"
+                } else {
+                    "INVALID"
+                }
+            ))?;
+            verdict
+                .mismatches
+                .iter()
+                .try_for_each(|mismatch| self.line(format_args!("  {mismatch}")))?;
         }
         self.line(format_args!("Avg. throughput: {gflops:.6} GFLOPS"))
     }
@@ -166,14 +249,40 @@ impl<'a> Report<'a> {
             Some(verdict) if verdict.compared < verdict.outputs => " VALID (sample)",
             Some(_) => " VALID",
         };
-        self.figures(&layer.name, layer.count, measurement.seconds, gflops, &notes)
+        self.figures(
+            &layer.name,
+            layer.count,
+            measurement.seconds,
+            gflops,
+            &notes,
+        )
     }
 
-    fn figures(&self, name: &str, count: impl Display, seconds: f64, gflops: f64, notes: &str) -> io::Result<()> {
-        self.columns(name, &count.to_string(), &format!("{:.4}", seconds * 1e3), &format!("{gflops:.1}"), notes)
+    fn figures(
+        &self,
+        name: &str,
+        count: impl Display,
+        seconds: f64,
+        gflops: f64,
+        notes: &str,
+    ) -> io::Result<()> {
+        self.columns(
+            name,
+            &count.to_string(),
+            &format!("{:.4}", seconds * 1e3),
+            &format!("{gflops:.1}"),
+            notes,
+        )
     }
 
-    fn columns(&self, name: &str, count: &str, time: &str, speed: &str, notes: &str) -> io::Result<()> {
+    fn columns(
+        &self,
+        name: &str,
+        count: &str,
+        time: &str,
+        speed: &str,
+        notes: &str,
+    ) -> io::Result<()> {
         let width = self.name_width.min(100);
         self.line(format!("{name:width$} {count:>5} {time:>11} {speed:>9}  {notes}").trim_end())
     }
@@ -215,6 +324,12 @@ impl<'a> Report<'a> {
         if self.style != Style::Table || self.flags.suite.is_none() || self.rows == 0 {
             return Ok(());
         }
-        self.figures("total", "", self.total_seconds, self.total_operations / self.total_seconds / 1e9, "")
+        self.figures(
+            "total",
+            "",
+            self.total_seconds,
+            self.total_operations / self.total_seconds / 1e9,
+            "",
+        )
     }
 }

@@ -41,20 +41,38 @@ impl<'a> Bench<'a> {
 
     fn epilogue<T: Sample>(&self, bias: &[T], requantize: Option<Requantization>) -> Epilogue {
         let bias = bias.iter().map(|&value| value.widen()).collect();
-        Epilogue { bias, relu: self.relu(), activation: self.flags.shared.activation, requantize }
+        Epilogue {
+            bias,
+            relu: self.relu(),
+            activation: self.flags.shared.activation,
+            requantize,
+        }
     }
 
     fn bias<T: Sample>(&self) -> Result<Aligned<T>> {
-        random(if self.fused() { self.problem.filters } else { 0 }, Seed::Bias)
+        random(
+            if self.fused() {
+                self.problem.filters
+            } else {
+                0
+            },
+            Seed::Bias,
+        )
     }
 
     /// Draws the weights, once the whole problem is known to fit in memory.
     fn weights<X, W: Sample, Y>(&self) -> Result<Aligned<W>> {
         let problem = self.problem;
-        let Problem { channels, filters, groups, .. } = *problem;
+        let Problem {
+            channels,
+            filters,
+            groups,
+            ..
+        } = *problem;
         ensure!(
             channels % groups == 0 && filters % groups == 0,
-            "{groups} groups must divide both the {channels} input channels and the {filters} output channels"
+            "{groups} groups must divide both the {channels} input channels and the {filters} \
+             output channels"
         );
         let bytes = [
             problem.input_len().saturating_mul(size_of::<X>()),
@@ -67,7 +85,10 @@ impl<'a> Bench<'a> {
     }
 
     fn configure<X: Stored, Y: Stored>(&self, conv: Conv<X, Y>) -> Conv<X, Y> {
-        let conv = self.flags.shared.configure(self.problem.shape(conv), self.problem.batch);
+        let conv = self
+            .flags
+            .shared
+            .configure(self.problem.shape(conv), self.problem.batch);
         if self.relu() { conv.relu() } else { conv }
     }
 
@@ -76,7 +97,11 @@ impl<'a> Bench<'a> {
     }
 
     fn reference<'r, W>(&'r self, weights: &'r [W], epilogue: Epilogue) -> Reference<'r, W> {
-        let layout = if self.flags.gemm.is_some() { Layout::Nhwc } else { self.flags.shared.layout };
+        let layout = if self.flags.gemm.is_some() {
+            Layout::Nhwc
+        } else {
+            self.flags.shared.layout
+        };
         Reference {
             problem: self.problem,
             layout,
@@ -87,7 +112,9 @@ impl<'a> Bench<'a> {
         }
     }
 
-    fn float_layer<T: Float<Input = T, Output = T> + Sample + Stored>(&self) -> Result<Measurement> {
+    fn float_layer<T: Float<Input = T, Output = T> + Sample + Stored>(
+        &self,
+    ) -> Result<Measurement> {
         let weights = self.weights::<T, T, T>()?;
         let bias = self.bias::<f32>()?;
         let epilogue = self.epilogue(&bias, None);
@@ -100,10 +127,17 @@ impl<'a> Bench<'a> {
     fn double_layer(&self) -> Result<Measurement> {
         let weights = self.weights::<f64, f64, f64>()?;
         let bias = self.bias::<f64>()?;
-        self.measure(&self.reference(&weights, self.epilogue(&bias, None)), || {
-            let conv = self.configure(Conv::from_f64(&weights, &self.problem.weight_shape()));
-            self.plan(self.flags.shared.refine(if self.fused() { conv.bias_f64(&bias) } else { conv }))
-        })
+        self.measure(
+            &self.reference(&weights, self.epilogue(&bias, None)),
+            || {
+                let conv = self.configure(Conv::from_f64(&weights, &self.problem.weight_shape()));
+                self.plan(self.flags.shared.refine(if self.fused() {
+                    conv.bias_f64(&bias)
+                } else {
+                    conv
+                }))
+            },
+        )
     }
 
     fn quantized_layer(&self) -> Result<Measurement> {
@@ -111,37 +145,60 @@ impl<'a> Bench<'a> {
         let bias = self.bias::<i32>()?;
         let [input_zero, weight_zero] = self.flags.zero_points();
         let input = Quantization::new(0.02, input_zero);
-        let weight_scales: Vec<f32> =
-            (0..self.problem.filters).map(|filter| 0.004 + 0.0002 * (filter % 11) as f32).collect();
+        let weight_scales: Vec<f32> = (0..self.problem.filters)
+            .map(|filter| 0.004 + 0.0002 * (filter % 11) as f32)
+            .collect();
         let output_scale = input.scale * 0.005 * self.typical_sum() / 50.0;
         let output = Quantization::new(output_scale, if self.relu() { 0 } else { 128 });
 
-        let multipliers = weight_scales.iter().map(|scale| input.scale * scale / output.scale).collect();
-        let epilogue = self.epilogue(&bias, Some(Requantization { multipliers, output }));
+        let multipliers = weight_scales
+            .iter()
+            .map(|scale| input.scale * scale / output.scale)
+            .collect();
+        let epilogue = self.epilogue(
+            &bias,
+            Some(Requantization {
+                multipliers,
+                output,
+            }),
+        );
         self.measure(&self.reference(&weights, epilogue), || {
             let conv = Conv::new(&weights[..], &self.problem.weight_shape())
                 .input_quantization(input)
                 .weight_scales(&weight_scales)
                 .weight_zero_points(&[weight_zero])
                 .requantize(output);
-            self.plan(self.configure(if self.fused() { conv.integer_bias(&bias) } else { conv }))
+            self.plan(self.configure(if self.fused() {
+                conv.integer_bias(&bias)
+            } else {
+                conv
+            }))
         })
     }
 
-    /// The root mean square of an integer sum. Outputs scaled by it seldom saturate, which would hide errors.
+    /// The root mean square of an integer sum. Outputs scaled by it seldom saturate, which would
+    /// hide errors.
     fn typical_sum(&self) -> f32 {
         const VARIANCE_OF_A_BYTE: f32 = 256.0 * 256.0 / 12.0;
         let [input_zero, weight_zero] = self.flags.zero_points();
         let means = [127.5 - input_zero as f32, -0.5 - weight_zero as f32];
-        let mean_square: f32 = means.iter().map(|mean| VARIANCE_OF_A_BYTE + mean * mean).product();
+        let mean_square: f32 = means
+            .iter()
+            .map(|mean| VARIANCE_OF_A_BYTE + mean * mean)
+            .product();
         let depth = self.problem.depth().max(1) as f32;
-        (depth * mean_square).sqrt().hypot(depth * means[0] * means[1])
+        (depth * mean_square)
+            .sqrt()
+            .hypot(depth * means[0] * means[1])
     }
 
     fn product<W: Factor<Input: Sample, Output: Sample> + Sample>(&self) -> Result<Measurement> {
         let b = self.weights::<W::Input, W, W::Output>()?;
         let shape = [self.problem.channels, self.problem.filters];
-        let packing = Packing { zero_points: self.flags.zero_points(), precision: self.flags.shared.precision };
+        let packing = Packing {
+            zero_points: self.flags.zero_points(),
+            precision: self.flags.shared.precision,
+        };
         self.measure(&self.reference(&b, Epilogue::default()), || {
             self.engine.pack(&b, shape, packing, self.flags.shared.isa)
         })

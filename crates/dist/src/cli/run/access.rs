@@ -1,7 +1,8 @@
 //! Gives a new file the owner, the group and the rights of the one that it replaces.
 //!
-//! Only root may give a file away, and a user may choose only among their own groups. An owner or a group that cannot be
-//! kept gets an entry in the access list instead, and the new group gets no more than it had.
+//! Only root may give a file away, and a user may choose only among their own groups. An owner or a
+//! group that cannot be kept gets an entry in the access list instead, and the new group gets no
+//! more than it had.
 
 use std::fs::{File, Permissions};
 use std::io;
@@ -22,9 +23,8 @@ pub fn imitate(file: &File, earlier: &File) -> io::Result<()> {
 
     let stored = attributes::access_list(earlier)?;
     let mut list = match &stored {
-        Some(bytes) => {
-            AccessList::parse(bytes).ok_or_else(|| io::Error::other("its access list is of an unknown kind"))?
-        }
+        Some(bytes) => AccessList::parse(bytes)
+            .ok_or_else(|| io::Error::other("its access list is of an unknown kind"))?,
         None => AccessList::of_mode(old.mode()),
     };
     if new.gid() != old.gid() {
@@ -33,7 +33,11 @@ pub fn imitate(file: &File, earlier: &File) -> io::Result<()> {
     if new.uid() != old.uid() {
         list.change_owner(old.uid(), old.gid());
     }
-    let special_bits = if (new.uid(), new.gid()) == (old.uid(), old.gid()) { old.mode() & SPECIAL_BITS } else { 0 };
+    let special_bits = if (new.uid(), new.gid()) == (old.uid(), old.gid()) {
+        old.mode() & SPECIAL_BITS
+    } else {
+        0
+    };
     // This also replaces a list that the file has inherited from its folder.
     let mode = match attributes::set_access_list(file, &list.to_bytes()) {
         Ok(()) => file.metadata()?.mode() & 0o777,
@@ -52,7 +56,8 @@ mod attributes {
     use super::{File, io};
 
     const ACCESS_LIST: &str = "system.posix_acl_access";
-    /// The other attributes that belong to the file and not to its contents, by the start of their names.
+    /// The other attributes that belong to the file and not to its contents, by the start of their
+    /// names.
     const KEPT: [&[u8]; 3] = [b"user.", b"system.nfs4_acl", b"security.selinux"];
     /// Linux allows no longer value, and no longer list of names.
     const MAX_BYTES: usize = 64 << 10;
@@ -78,7 +83,10 @@ mod attributes {
     /// Copies as many as this process may.
     pub fn copy_others(from: &File, to: &File) {
         let names = read(|bytes| flistxattr(from, bytes)).unwrap_or_default();
-        for name in names.split(|&byte| byte == 0).filter(|name| KEPT.iter().any(|start| name.starts_with(start))) {
+        for name in names
+            .split(|&byte| byte == 0)
+            .filter(|name| KEPT.iter().any(|start| name.starts_with(start)))
+        {
             if let Ok(value) = read(|bytes| fgetxattr(from, name, bytes)) {
                 let _ = fsetxattr(to, name, &value, XattrFlags::empty());
             }

@@ -1,7 +1,8 @@
 //! A POSIX access list, in the form of Linux's attribute `system.posix_acl_access`.
 //!
-//! That is a version of 32 bits, and then for each entry a tag and rights of 16 bits and an id of 32, all little-endian.
-//! The crates for such lists need the C library libacl, which many hosts lack.
+//! That is a version of 32 bits, and then for each entry a tag and rights of 16 bits and an id of
+//! 32, all little-endian. The crates for such lists need the C library libacl, which many hosts
+//! lack.
 
 use std::collections::BTreeMap;
 
@@ -14,11 +15,23 @@ struct Subject {
     id: u32,
 }
 
-const OWNER: Subject = Subject { tag: 0x01, id: u32::MAX };
-const OWNING_GROUP: Subject = Subject { tag: 0x04, id: u32::MAX };
+const OWNER: Subject = Subject {
+    tag: 0x01,
+    id: u32::MAX,
+};
+const OWNING_GROUP: Subject = Subject {
+    tag: 0x04,
+    id: u32::MAX,
+};
 /// The mask limits the rights of all entries between the owner's and itself.
-const MASK: Subject = Subject { tag: 0x10, id: u32::MAX };
-const OTHERS: Subject = Subject { tag: 0x20, id: u32::MAX };
+const MASK: Subject = Subject {
+    tag: 0x10,
+    id: u32::MAX,
+};
+const OTHERS: Subject = Subject {
+    tag: 0x20,
+    id: u32::MAX,
+};
 
 const fn user(id: u32) -> Subject {
     Subject { tag: 0x02, id }
@@ -37,23 +50,43 @@ pub struct AccessList(BTreeMap<Subject, u16>);
 impl AccessList {
     pub fn of_mode(mode: u32) -> AccessList {
         let rights = |shift: u32| (mode >> shift & 0o7) as u16;
-        AccessList([(OWNER, rights(6)), (OWNING_GROUP, rights(3)), (OTHERS, rights(0))].into())
+        AccessList(
+            [
+                (OWNER, rights(6)),
+                (OWNING_GROUP, rights(3)),
+                (OTHERS, rights(0)),
+            ]
+            .into(),
+        )
     }
 
     pub fn parse(bytes: &[u8]) -> Option<AccessList> {
-        let (entries, []) = bytes.strip_prefix(&VERSION.to_le_bytes())?.as_chunks::<8>() else { return None };
+        let (entries, []) = bytes.strip_prefix(&VERSION.to_le_bytes())?.as_chunks::<8>() else {
+            return None;
+        };
         let entry = |&bytes: &[u8; 8]| {
             let bits = u64::from_le_bytes(bytes);
-            (Subject { tag: bits as u16, id: (bits >> 32) as u32 }, (bits >> 16) as u16)
+            (
+                Subject {
+                    tag: bits as u16,
+                    id: (bits >> 32) as u32,
+                },
+                (bits >> 16) as u16,
+            )
         };
         Some(AccessList(entries.iter().map(entry).collect()))
     }
 
     pub fn to_bytes(&self) -> Vec<u8> {
         let entry = |(subject, &rights): (&Subject, &u16)| {
-            (u64::from(subject.tag) | u64::from(rights) << 16 | u64::from(subject.id) << 32).to_le_bytes()
+            (u64::from(subject.tag) | u64::from(rights) << 16 | u64::from(subject.id) << 32)
+                .to_le_bytes()
         };
-        VERSION.to_le_bytes().into_iter().chain(self.0.iter().flat_map(entry)).collect()
+        VERSION
+            .to_le_bytes()
+            .into_iter()
+            .chain(self.0.iter().flat_map(entry))
+            .collect()
     }
 
     /// The mode without the named users and groups.
@@ -73,7 +106,8 @@ impl AccessList {
         }
     }
 
-    /// Lets a former owner go on reading and writing. An owner is taken to be a member of the file's former group.
+    /// Lets a former owner go on reading and writing. An owner is taken to be a member of the
+    /// file's former group.
     pub fn change_owner(&mut self, old: u32, old_group: u32) {
         let own = self.rights(OWNER).unwrap_or(0);
         let as_member = self.rights(group(old_group)).or(self.rights(OWNING_GROUP));
@@ -113,10 +147,25 @@ fn a_former_owner_and_group_keep_their_rights_and_nobody_gains_any() {
 
     let mut private = AccessList::of_mode(0o640);
     private.change_group(10, 20);
-    assert_eq!((private.rights(group(10)), private.plain_mode()), (Some(0o4), 0o600));
+    assert_eq!(
+        (private.rights(group(10)), private.plain_mode()),
+        (Some(0o4), 0o600)
+    );
 
-    let mut masked = AccessList([(OWNER, 6), (user(2), 7), (OWNING_GROUP, 0), (MASK, 4), (OTHERS, 0)].into());
+    let mut masked = AccessList(
+        [
+            (OWNER, 6),
+            (user(2), 7),
+            (OWNING_GROUP, 0),
+            (MASK, 4),
+            (OTHERS, 0),
+        ]
+        .into(),
+    );
     masked.change_owner(1, 10);
-    assert_eq!([user(1), user(2), OWNING_GROUP].map(|subject| masked.rights(subject)), [6, 4, 0].map(Some));
+    assert_eq!(
+        [user(1), user(2), OWNING_GROUP].map(|subject| masked.rights(subject)),
+        [6, 4, 0].map(Some)
+    );
     assert_eq!(AccessList::parse(&masked.to_bytes()), Some(masked));
 }

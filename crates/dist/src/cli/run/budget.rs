@@ -23,16 +23,21 @@ pub struct Budget {
 }
 
 impl Budget {
-    /// The budget for the threads of the current pool, once the weights are packed. `sharers` processes, this one
-    /// among them, may count on the same memory.
+    /// The budget for the threads of the current pool, once the weights are packed. `sharers`
+    /// processes, this one among them, may count on the same memory.
     pub fn new<X: Element, Y: Element>(plan: &Plan<X, Y>, sharers: usize) -> Budget {
         let available = memory::available().map_or(usize::MAX, |bytes| bytes / sharers);
         let all_threads = rayon::current_num_threads();
         let scratch_each = (plan.workspace_bytes() / all_threads).max(1);
         // Fewer threads give the same bits, so they are better than a refusal.
-        let threads = (available.saturating_sub(RESERVED_BYTES) / 2 / scratch_each).clamp(1, all_threads);
+        let threads =
+            (available.saturating_sub(RESERVED_BYTES) / 2 / scratch_each).clamp(1, all_threads);
         let other_bytes = RESERVED_BYTES + threads * scratch_each;
-        Budget { threads, other_bytes, slab_bytes: available.saturating_sub(other_bytes) / SLABS_IN_THE_REST }
+        Budget {
+            threads,
+            other_bytes,
+            slab_bytes: available.saturating_sub(other_bytes) / SLABS_IN_THE_REST,
+        }
     }
 
     /// A workspace whose runs keep to the budget's threads.

@@ -14,9 +14,11 @@ const MOST_BYTES: usize = 256 << 20;
 /// The multiply-adds of a thread between two updates of the progress bar.
 const WORK_OF_A_STEP: usize = 20_000_000_000;
 
-/// Cuts a share of the batch into slabs, which stay within `allowed_bytes` if the filter's reach lets them.
+/// Cuts a share of the batch into slabs, which stay within `allowed_bytes` if the filter's reach
+/// lets them.
 ///
-/// `threads` are those of each rank that works on a slab, and `depth` is the multiply-adds of an output.
+/// `threads` are those of each rank that works on a slab, and `depth` is the multiply-adds of an
+/// output.
 pub fn cut<X: Element, Y: Element>(
     plan: &Plan<X, Y>,
     share: &[Slab],
@@ -27,12 +29,17 @@ pub fn cut<X: Element, Y: Element>(
     let ranks = threads.len();
     let all_threads: usize = threads.iter().sum();
     let image_bytes = plan.input_len() * size_of::<X>() + plan.output_len() * size_of::<Y>();
-    // Each slab reads all the weights, and a large transform fills its scratch only from many tiles.
+    // Each slab reads all the weights, and a large transform fills its scratch only from many
+    // tiles.
     let worthwhile = 2 * ranks * plan.weight_bytes().max(2 * plan.workspace_bytes());
-    let mut bytes = (BYTES_EACH * all_threads).max(worthwhile).min(MOST_BYTES).min(allowed_bytes);
+    let mut bytes = (BYTES_EACH * all_threads)
+        .max(worthwhile)
+        .min(MOST_BYTES)
+        .min(allowed_bytes);
     if std::io::stderr().is_terminal() && plan.algorithm() != Algorithm::Fft {
         let outputs_of_a_step = WORK_OF_A_STEP.div_ceil(depth.max(1)) * all_threads;
-        bytes = bytes.min(outputs_of_a_step.saturating_mul(image_bytes.div_ceil(plan.output_len())));
+        bytes =
+            bytes.min(outputs_of_a_step.saturating_mul(image_bytes.div_ceil(plan.output_len())));
     }
     // Whole images should divide evenly among the ranks.
     let images = bytes / image_bytes;
@@ -62,11 +69,29 @@ fn slabs_stay_small_and_cover_any_shape_once() {
     ];
     for (batch, channels, size) in shapes {
         let shape = [&[channels; 2], &vec![3; size.len()][..]].concat();
-        let plan = Conv::new(&vec![1.0_f32; shape.iter().product()], &shape).padding(1).plan(size).unwrap();
+        let plan = Conv::new(&vec![1.0_f32; shape.iter().product()], &shape)
+            .padding(1)
+            .plan(size)
+            .unwrap();
         let cutouts = cut(&plan, &[plan.whole_images(0..batch)], &[2], 1, usize::MAX).unwrap();
-        assert!(cutouts.iter().all(|cutout| 4 * (cutout.input.len() + cutout.output.len()) <= MOST_BYTES), "{size:?}");
-        assert_eq!(cutouts.iter().map(|cutout| cutout.output.len()).sum::<usize>(), batch * plan.output_len());
+        assert!(
+            cutouts
+                .iter()
+                .all(|cutout| 4 * (cutout.input.len() + cutout.output.len()) <= MOST_BYTES),
+            "{size:?}"
+        );
+        assert_eq!(
+            cutouts
+                .iter()
+                .map(|cutout| cutout.output.len())
+                .sum::<usize>(),
+            batch * plan.output_len()
+        );
         let read: usize = cutouts.iter().map(|cutout| cutout.input.len()).sum();
-        assert!(read < 2 * batch * plan.input_len(), "{size:?} is read {} times", read / batch / plan.input_len());
+        assert!(
+            read < 2 * batch * plan.input_len(),
+            "{size:?} is read {} times",
+            read / batch / plan.input_len()
+        );
     }
 }

@@ -20,12 +20,22 @@ pub struct Destination {
 }
 
 impl Destination {
-    /// Finds out before the work whether its result could be written. Other ranks can open only a draft that `is_shared`.
+    /// Finds out before the work whether its result could be written. Other ranks can open only a
+    /// draft that `is_shared`.
     pub fn new(path: &Path, is_shared: bool) -> Result<Self> {
         let exists = path.try_exists().with_context(|| complaint(path))?;
-        let can_be_file = if exists { path.is_file() } else { !path.to_string_lossy().ends_with(is_separator) };
-        ensure!(can_be_file, "--output {} is not a regular file", path.display());
-        // `canonicalize` would fail on a link to a file not yet made. A cycle of links has failed above.
+        let can_be_file = if exists {
+            path.is_file()
+        } else {
+            !path.to_string_lossy().ends_with(is_separator)
+        };
+        ensure!(
+            can_be_file,
+            "--output {} is not a regular file",
+            path.display()
+        );
+        // `canonicalize` would fail on a link to a file not yet made. A cycle of links has failed
+        // above.
         let mut target = path.to_owned();
         while let Ok(next) = target.read_link() {
             target.set_file_name(next);
@@ -35,20 +45,27 @@ impl Destination {
             if exists {
                 // A rename would replace a file that its user may not write.
                 if target.metadata()?.permissions().readonly() {
-                    return Err(io::Error::new(io::ErrorKind::PermissionDenied, "it is read-only"));
+                    return Err(io::Error::new(
+                        io::ErrorKind::PermissionDenied,
+                        "it is read-only",
+                    ));
                 }
                 draft.imitate(&File::options().write(true).open(&target)?)?;
             }
             Ok(draft)
         };
-        Ok(Self { draft: open().with_context(|| complaint(&target))?, target })
+        Ok(Self {
+            draft: open().with_context(|| complaint(&target))?,
+            target,
+        })
     }
 
     pub fn folder(&self) -> &Path {
         folder_of(&self.target)
     }
 
-    /// The path of a shared draft. It is relative if the output's is, since hosts may mount a folder in different places.
+    /// The path of a shared draft. It is relative if the output's is, since hosts may mount a
+    /// folder in different places.
     #[cfg(feature = "mpi")]
     pub fn draft_path(&self) -> Option<PathBuf> {
         Some(self.target.with_file_name(self.draft.name()?.file_name()?))
@@ -63,18 +80,36 @@ impl Destination {
                 HumanBytes(bytes),
                 HumanBytes(room.free)
             );
-            ensure!(bytes <= room.capacity, "{}: {cause}", complaint(&self.target));
-            return Err(io::Error::new(io::ErrorKind::StorageFull, cause)).with_context(|| complaint(&self.target));
+            ensure!(
+                bytes <= room.capacity,
+                "{}: {cause}",
+                complaint(&self.target)
+            );
+            return Err(io::Error::new(io::ErrorKind::StorageFull, cause))
+                .with_context(|| complaint(&self.target));
         }
-        let file = self.draft.file.set_len(bytes).and_then(|()| self.draft.file.try_clone());
-        Ok(Writer::new(file.with_context(|| complaint(&self.target))?, header_bytes, &self.target))
+        let file = self
+            .draft
+            .file
+            .set_len(bytes)
+            .and_then(|()| self.draft.file.try_clone());
+        Ok(Writer::new(
+            file.with_context(|| complaint(&self.target))?,
+            header_bytes,
+            &self.target,
+        ))
     }
 
     /// The header comes last, so that a draft is no NumPy file before it is whole.
     pub fn commit(self, header: &[u8]) -> Result<()> {
         let Destination { target, mut draft } = self;
-        let written = draft.file.rewind().and_then(|()| draft.file.write_all(header));
-        written.and_then(|()| draft.commit(folder_of(&target), &target)).with_context(|| complaint(&target))
+        let written = draft
+            .file
+            .rewind()
+            .and_then(|()| draft.file.write_all(header));
+        written
+            .and_then(|()| draft.commit(folder_of(&target), &target))
+            .with_context(|| complaint(&target))
     }
 }
 
@@ -88,13 +123,22 @@ pub struct Writer {
 
 impl Writer {
     pub fn new(file: File, header_bytes: usize, target: &Path) -> Writer {
-        Writer { file, header_bytes, unflushed_bytes: 0, complaint: complaint(target) }
+        Writer {
+            file,
+            header_bytes,
+            unflushed_bytes: 0,
+            complaint: complaint(target),
+        }
     }
 
     pub fn write(&mut self, excerpt: &Excerpt, element_bytes: usize, values: &[u8]) -> Result<()> {
         let written = excerpt.stretches().try_for_each(|at| {
-            self.file.seek(SeekFrom::Start((self.header_bytes + at.in_tensor.start * element_bytes) as u64))?;
-            self.file.write_all(&values[at.in_excerpt.start * element_bytes..at.in_excerpt.end * element_bytes])
+            self.file.seek(SeekFrom::Start(
+                (self.header_bytes + at.in_tensor.start * element_bytes) as u64,
+            ))?;
+            self.file.write_all(
+                &values[at.in_excerpt.start * element_bytes..at.in_excerpt.end * element_bytes],
+            )
         });
         self.unflushed_bytes += excerpt.len() * element_bytes;
         if self.unflushed_bytes >= FLUSH_BYTES {
@@ -103,8 +147,8 @@ impl Writer {
         written.with_context(|| self.complaint.clone())
     }
 
-    /// Linux takes this advice as the sign to start writing, and to free what it has written. So the disk works during the
-    /// run and not after it, and a large output does not fill the memory.
+    /// Linux takes this advice as the sign to start writing, and to free what it has written. So
+    /// the disk works during the run and not after it, and a large output does not fill the memory.
     fn start_flush(&mut self) {
         #[cfg(target_os = "linux")]
         let _ = rustix::fs::fadvise(&self.file, 0, None, rustix::fs::Advice::DontNeed);
@@ -118,7 +162,9 @@ impl Writer {
 }
 
 fn folder_of(path: &Path) -> &Path {
-    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+    path.parent()
+        .filter(|folder| !folder.as_os_str().is_empty())
+        .unwrap_or(Path::new("."))
 }
 
 fn complaint(path: &Path) -> String {

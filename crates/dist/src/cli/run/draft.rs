@@ -20,11 +20,21 @@ impl Draft {
     /// The draft has no name, unless the caller or the file system needs one.
     pub fn new(folder: &Path, needs_name: bool) -> io::Result<Draft> {
         if let Some(file) = (!needs_name).then(|| nameless::create(folder)).flatten() {
-            return Ok(Draft { file, name: None, _sweeper: None });
+            return Ok(Draft {
+                file,
+                name: None,
+                _sweeper: None,
+            });
         }
-        let named = Builder::new().prefix(PREFIX).make_in(folder, |path| File::create_new(path))?;
+        let named = Builder::new()
+            .prefix(PREFIX)
+            .make_in(folder, |path| File::create_new(path))?;
         let (file, name) = named.into_parts();
-        Ok(Draft { file, _sweeper: Sweeper::start(&name), name: Some(name) })
+        Ok(Draft {
+            file,
+            _sweeper: Sweeper::start(&name),
+            name: Some(name),
+        })
     }
 
     #[cfg(feature = "mpi")]
@@ -45,9 +55,10 @@ impl Draft {
         self.file.sync_all()?;
         let name = match self.name {
             Some(name) => name,
-            None => {
-                Builder::new().prefix(PREFIX).make_in(folder, |path| nameless::link(&self.file, path))?.into_temp_path()
-            }
+            None => Builder::new()
+                .prefix(PREFIX)
+                .make_in(folder, |path| nameless::link(&self.file, path))?
+                .into_temp_path(),
         };
         name.persist(target)?;
         // The file is in place by now, also where a folder cannot be synced.
@@ -71,12 +82,20 @@ mod nameless {
     /// `None` if the file system has no such files, or `/proc` is not there to name one.
     pub fn create(folder: &Path) -> Option<File> {
         let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
-        let file = rustix::fs::open(folder, flags, Mode::from_raw_mode(0o666)).ok().map(File::from);
+        let file = rustix::fs::open(folder, flags, Mode::from_raw_mode(0o666))
+            .ok()
+            .map(File::from);
         file.filter(|file| Path::new(&handle(file)).exists())
     }
 
     pub fn link(file: &File, name: &Path) -> io::Result<()> {
-        Ok(rustix::fs::linkat(CWD, handle(file), CWD, name, AtFlags::SYMLINK_FOLLOW)?)
+        Ok(rustix::fs::linkat(
+            CWD,
+            handle(file),
+            CWD,
+            name,
+            AtFlags::SYMLINK_FOLLOW,
+        )?)
     }
 }
 
@@ -93,17 +112,24 @@ mod nameless {
     }
 }
 
-/// A shell that removes a name once this process is gone. A launcher ends ranks with signals that they cannot catch.
+/// A shell that removes a name once this process is gone. A launcher ends ranks with signals that
+/// they cannot catch.
 struct Sweeper(Child);
 
 impl Sweeper {
     fn start(name: &Path) -> Option<Sweeper> {
         let mut command = std::process::Command::new("/bin/sh");
         // Nothing is ever written to its input, which ends when this process does.
-        command.args(["-c", r#"trap '' HUP INT TERM; read -r line; rm -f -- "$0""#]).arg(name);
+        command
+            .args(["-c", r#"trap '' HUP INT TERM; read -r line; rm -f -- "$0""#])
+            .arg(name);
         #[cfg(unix)]
         std::os::unix::process::CommandExt::process_group(&mut command, 0);
-        command.stdin(std::process::Stdio::piped()).spawn().ok().map(Sweeper)
+        command
+            .stdin(std::process::Stdio::piped())
+            .spawn()
+            .ok()
+            .map(Sweeper)
     }
 }
 

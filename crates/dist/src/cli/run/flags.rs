@@ -15,14 +15,16 @@ Examples:
   conv-run --input xq.npy --weight wq.npy --output yq.npy --input-zero-point 128 \\
            --input-scale 0.02 --weight-scale scales.npy --output-scale 0.1";
 
-/// Convolves NumPy files over 1 to 3 axes, as ONNX's Conv, ConvTranspose, ConvInteger and QLinearConv do
+/// Convolves NumPy files over 1 to 3 axes, as ONNX's Conv, ConvTranspose, ConvInteger and
+/// QLinearConv do
 #[derive(clap::Parser)]
 #[command(name = "conv-run", version, after_help = EXAMPLES, allow_negative_numbers = true)]
 pub struct Flags {
     /// The batch: floats or integers; one image may lack the batch axis
     #[arg(long, value_name = "FILE")]
     pub input: PathBuf,
-    /// K x C/G x kernel in either layout, or C x K/G x kernel when transposed; or a bare 1-D or 2-D filter
+    /// K x C/G x kernel in either layout, or C x K/G x kernel when transposed; or a bare 1-D or 2-D
+    /// filter
     #[arg(long, value_name = "FILE")]
     pub weight: PathBuf,
     /// Written only once the result is whole
@@ -31,7 +33,8 @@ pub struct Flags {
     /// One value for each output channel
     #[arg(long, value_name = "FILE")]
     pub bias: Option<PathBuf>,
-    /// Of the output's shape and type; added after the bias, and before the activation and the clamp
+    /// Of the output's shape and type; added after the bias, and before the activation and the
+    /// clamp
     #[arg(long, value_name = "FILE")]
     pub residual: Option<PathBuf>,
     /// Add the residual after the activation and the clamp instead
@@ -43,7 +46,8 @@ pub struct Flags {
     /// One number, or one per axis
     #[arg(long, default_value = "1", value_delimiter = ',', value_parser = positive, action = clap::ArgAction::Set)]
     dilation: Vec<usize>,
-    /// One number; one per axis; all beginnings, then all ends; same-upper (or same), same-lower or valid
+    /// One number; one per axis; all beginnings, then all ends; same-upper (or same), same-lower or
+    /// valid
     #[arg(long, default_value = "valid", value_parser = padding, allow_hyphen_values = true)]
     pad: Padding,
     /// Extra outputs at the end of a transposed layer: one number, or one per axis
@@ -55,7 +59,8 @@ pub struct Flags {
     /// Clamp the output, in real values also when it is quantized
     #[arg(long, value_name = "LO,HI", value_parser = bounds, allow_hyphen_values = true)]
     clamp: Option<[f64; 2]>,
-    /// Arithmetic and output of a float layer [default: f64 for float64 and for integers past 16 bits]
+    /// Arithmetic and output of a float layer [default: f64 for float64 and for integers past 16
+    /// bits]
     #[arg(long, value_enum)]
     pub dtype: Option<Precision>,
     /// Under MPI: all ranks see the same files, and each reads and writes its own part
@@ -110,7 +115,11 @@ pub enum PerChannel<T> {
 
 /// Whatever reads as a number is meant as one.
 fn per_channel<T: FromStr>(text: &str) -> Result<PerChannel<T>, T::Err> {
-    if text.parse::<f64>().is_ok() { text.parse().map(PerChannel::Same) } else { Ok(PerChannel::File(text.into())) }
+    if text.parse::<f64>().is_ok() {
+        text.parse().map(PerChannel::Same)
+    } else {
+        Ok(PerChannel::File(text.into()))
+    }
 }
 
 fn padding(text: &str) -> Result<Padding, &'static str> {
@@ -123,13 +132,17 @@ fn padding(text: &str) -> Result<Padding, &'static str> {
             .map(str::parse)
             .collect::<Result<Vec<usize>, _>>()
             .map(Padding::from)
-            .map_err(|_| "expected whole numbers like 1,2, or same, same-upper, same-lower or valid"),
+            .map_err(
+                |_| "expected whole numbers like 1,2, or same, same-upper, same-lower or valid",
+            ),
     }
 }
 
 fn bounds(text: &str) -> Result<[f64; 2], &'static str> {
     let parse = |(low, high): (&str, &str)| Some([low.parse().ok()?, high.parse().ok()?]);
-    text.split_once(',').and_then(parse).ok_or("expected two numbers like 0,6 or -inf,1")
+    text.split_once(',')
+        .and_then(parse)
+        .ok_or("expected two numbers like 0,6 or -inf,1")
 }
 
 impl Flags {
@@ -143,7 +156,11 @@ impl Flags {
             .dilation(&self.dilation[..])
             .padding(self.pad.clone())
             .output_padding(&self.output_padding[..]);
-        let conv = if self.residual_last { conv.residual_last() } else { conv };
+        let conv = if self.residual_last {
+            conv.residual_last()
+        } else {
+            conv
+        };
         match self.clamp {
             Some([low, high]) => conv.clamp(low as f32, high as f32),
             None if self.relu => conv.relu(),
@@ -154,7 +171,11 @@ impl Flags {
     /// Configures a layer in f64, whose clamp and activation get all the digits that were given.
     pub fn configure_f64(&self, conv: Conv<f64>) -> Conv<f64> {
         let conv = self.shared.refine(self.configure(conv));
-        if let Some([low, high]) = self.clamp { conv.clamp_f64(low, high) } else { conv }
+        if let Some([low, high]) = self.clamp {
+            conv.clamp_f64(low, high)
+        } else {
+            conv
+        }
     }
 
     /// The first flag that would have no effect, or that lacks its partner, with what it needs.
@@ -170,24 +191,53 @@ impl Flags {
         let integers = condition("uint8 or int8 input and weights, without --dtype", integers);
         // The first condition of each pair needs the second.
         let needs = [
-            (condition("--input-zero-point", given.input_zero_point.is_some()), integers),
-            (condition("--weight-zero-point", given.weight_zero_point.is_some()), integers),
+            (
+                condition("--input-zero-point", given.input_zero_point.is_some()),
+                integers,
+            ),
+            (
+                condition("--weight-zero-point", given.weight_zero_point.is_some()),
+                integers,
+            ),
             (input_scale, integers),
             (weight_scale, integers),
             (output_scale, integers),
             (input_scale, weight_scale),
             (weight_scale, input_scale),
             (output_scale, both_scales),
-            (condition("--output-zero-point", given.output_zero_point.is_some()), output_scale),
+            (
+                condition("--output-zero-point", given.output_zero_point.is_some()),
+                output_scale,
+            ),
             (condition("--residual-last", self.residual_last), residual),
-            (condition("--activation on integers", integers.holds && self.shared.activation.is_some()), both_scales),
+            (
+                condition(
+                    "--activation on integers",
+                    integers.holds && self.shared.activation.is_some(),
+                ),
+                both_scales,
+            ),
             (residual_scale, residual),
             (residual_scale, output_scale),
-            (condition("--residual-zero-point", given.residual_zero_point.is_some()), residual_scale),
-            (condition("--residual with --output-scale", residual.holds && output_scale.holds), residual_scale),
+            (
+                condition("--residual-zero-point", given.residual_zero_point.is_some()),
+                residual_scale,
+            ),
+            (
+                condition(
+                    "--residual with --output-scale",
+                    residual.holds && output_scale.holds,
+                ),
+                residual_scale,
+            ),
         ];
-        let (flag, need) = needs.into_iter().find(|(flag, need)| flag.holds && !need.holds)?;
-        Some(UnmetNeed { flag: flag.name, need: need.name })
+        let (flag, need) = needs
+            .into_iter()
+            .find(|(flag, need)| flag.holds && !need.holds)?;
+        Some(UnmetNeed {
+            flag: flag.name,
+            need: need.name,
+        })
     }
 }
 

@@ -57,16 +57,26 @@ impl Array {
         let mut file = File::open(path)?;
         let metadata = file.metadata()?;
         let (header, header_len) = header::read(&mut file)?;
-        let shape: Vec<_> = header.shape().iter().map(|&size| usize::try_from(size).unwrap_or(usize::MAX)).collect();
+        let shape: Vec<_> = header
+            .shape()
+            .iter()
+            .map(|&size| usize::try_from(size).unwrap_or(usize::MAX))
+            .collect();
         let dtype = header.dtype();
         let element_bytes = dtype.num_bytes().unwrap_or(0);
         let promised = elements(&shape).saturating_mul(element_bytes);
         let found = metadata.len().saturating_sub(header_len as u64);
         if metadata.is_file() && found < promised as u64 {
-            let cause = format!("it is cut short: its shape {shape:?} takes {promised} bytes, and it has {found}");
+            let cause = format!(
+                "it is cut short: its shape {shape:?} takes {promised} bytes, and it has {found}"
+            );
             return Err(io::Error::other(cause));
         }
-        let foreign = if cfg!(target_endian = "big") { Endianness::Little } else { Endianness::Big };
+        let foreign = if cfg!(target_endian = "big") {
+            Endianness::Little
+        } else {
+            Endianness::Big
+        };
         Ok(Self {
             #[cfg(feature = "mpi")]
             path: path.to_owned(),
@@ -102,7 +112,11 @@ impl Array {
     }
 
     pub fn wrong_type<T>(&self, expected: &str) -> Result<T> {
-        bail!("{} has type {}; expected {expected}", self.label, self.dtype)
+        bail!(
+            "{} has type {}; expected {expected}",
+            self.label,
+            self.dtype
+        )
     }
 
     /// Refuses a table where one value for each channel is due. Axes of size 1 do no harm.
@@ -120,14 +134,22 @@ impl Array {
     /// Any numbers, rounded to f32, whose range must hold them.
     pub fn floats(self) -> Result<Aligned<f32>> {
         self.numbers(|value| {
-            ensure!(!overflows_f32(value), "{value:e} is past the range of float32, which ends at {:e}", f32::MAX);
+            ensure!(
+                !overflows_f32(value),
+                "{value:e} is past the range of float32, which ends at {:e}",
+                f32::MAX
+            );
             Ok(value as f32)
         })
     }
 
     /// Refuses integers, which are more likely the file of the zero points.
     pub fn scales(self) -> Result<Aligned<f32>> {
-        if self.is_float() { self.floats() } else { self.wrong_type("float16, float32 or float64") }
+        if self.is_float() {
+            self.floats()
+        } else {
+            self.wrong_type("float16, float32 or float64")
+        }
     }
 
     /// Integers that fit 32 bits.
@@ -136,7 +158,10 @@ impl Array {
             return self.wrong_type("integers");
         }
         self.numbers(|value| {
-            ensure!(f64::from(value as i32) == value, "{value} does not fit 32 bits");
+            ensure!(
+                f64::from(value as i32) == value,
+                "{value} does not fit 32 bits"
+            );
             Ok(value as i32)
         })
     }
@@ -144,8 +169,14 @@ impl Array {
     /// A residual has the output's type. The two wide floats pass for each other.
     pub fn check_residual(&self, output: ElementType) -> Result<()> {
         let expected = output.name();
-        let both_wide = [&expected, &self.dtype].iter().all(|name| matches!(name.as_str(), "float32" | "float64"));
-        if self.dtype == expected || both_wide { Ok(()) } else { self.wrong_type(&expected) }
+        let both_wide = [&expected, &self.dtype]
+            .iter()
+            .all(|name| matches!(name.as_str(), "float32" | "float64"));
+        if self.dtype == expected || both_wide {
+            Ok(())
+        } else {
+            self.wrong_type(&expected)
+        }
     }
 
     /// All the elements, as [`read`](Self::read) gives them.
@@ -153,10 +184,12 @@ impl Array {
         self.whole(|array, values| array.read_values(0, T::TYPE, bytemuck::cast_slice_mut(values)))
     }
 
-    /// Makes any part of the array readable. A pipe is emptied into a file without a name in `folder`.
+    /// Makes any part of the array readable. A pipe is emptied into a file without a name in
+    /// `folder`.
     pub fn seekable(mut self, folder: &Path) -> Result<Self> {
         let label = self.label.clone();
-        self.reorder().with_context(|| format!("cannot read {label}"))?;
+        self.reorder()
+            .with_context(|| format!("cannot read {label}"))?;
         if self.can_seek {
             return Ok(self);
         }
@@ -166,12 +199,17 @@ impl Array {
             io::copy(&mut self.bytes.by_ref().take(len), &mut copy)?;
             copy.rewind().map(|()| copy)
         };
-        let copy = spool().with_context(|| format!("cannot copy {label} into {}", folder.display()))?;
-        Ok(Array { bytes: Box::new(copy), start: 0, ..self })
+        let copy =
+            spool().with_context(|| format!("cannot copy {label} into {}", folder.display()))?;
+        Ok(Array {
+            bytes: Box::new(copy),
+            start: 0,
+            ..self
+        })
     }
 
-    /// Reads an excerpt. The elements must have the `wanted` type, unless that is f32 or f64, to which any number is converted.
-    /// A no-data value past the range of f32 becomes infinite.
+    /// Reads an excerpt. The elements must have the `wanted` type, unless that is f32 or f64, to
+    /// which any number is converted. A no-data value past the range of f32 becomes infinite.
     pub fn read(&mut self, excerpt: &Excerpt, wanted: ElementType, to: &mut [u8]) -> Result<()> {
         let read = excerpt.stretches().try_for_each(|at| {
             let bytes = at.in_excerpt.start * wanted.bytes..at.in_excerpt.end * wanted.bytes;
@@ -181,14 +219,20 @@ impl Array {
     }
 
     pub fn note_overflow(&self) {
-        tell(format_args!("note: some values of {} are past the range of float32, and became infinite", self.label));
+        tell(format_args!(
+            "note: some values of {} are past the range of float32, and became infinite",
+            self.label
+        ));
     }
 
     fn numbers<T: Pod>(self, convert: impl FnMut(f64) -> Result<T>) -> Result<Aligned<T>> {
         self.whole(|array, values| array.read_numbers(0, values, convert))
     }
 
-    fn whole<T: Pod>(mut self, read: impl FnOnce(&mut Self, &mut [T]) -> Result<()>) -> Result<Aligned<T>> {
+    fn whole<T: Pod>(
+        mut self,
+        read: impl FnOnce(&mut Self, &mut [T]) -> Result<()>,
+    ) -> Result<Aligned<T>> {
         let all = || {
             self.reorder()?;
             let mut values = Aligned::filled(elements(&self.shape), T::zeroed())?;
@@ -238,9 +282,15 @@ impl Array {
     }
 
     /// An f64 holds every float, and every integer of up to 53 bits.
-    fn read_numbers<T>(&mut self, first: usize, to: &mut [T], mut convert: impl FnMut(f64) -> Result<T>) -> Result<()> {
+    fn read_numbers<T>(
+        &mut self,
+        first: usize,
+        to: &mut [T],
+        mut convert: impl FnMut(f64) -> Result<T>,
+    ) -> Result<()> {
         match self.dtype.as_str() {
-            // The other conversions of `half` trap where the CPU has F16C and the system has AVX off.
+            // The other conversions of `half` trap where the CPU has F16C and the system has AVX
+            // off.
             "float16" => self.converted(first, to, |value: f16| convert(value.to_f64_const())),
             "float32" => self.converted(first, to, |value: f32| convert(value.into())),
             "float64" => self.converted(first, to, convert),
@@ -264,7 +314,10 @@ impl Array {
     ) -> Result<()> {
         let mut stored = vec![S::zeroed(); CHUNK.min(to.len())];
         for (index, to) in to.chunks_mut(CHUNK).enumerate() {
-            self.read_raw(first + index * CHUNK, bytemuck::cast_slice_mut(&mut stored[..to.len()]))?;
+            self.read_raw(
+                first + index * CHUNK,
+                bytemuck::cast_slice_mut(&mut stored[..to.len()]),
+            )?;
             for (to, &value) in to.iter_mut().zip(&stored) {
                 *to = convert(value)?;
             }
@@ -272,10 +325,13 @@ impl Array {
         Ok(())
     }
 
-    /// Reads elements as they are stored. It seeks only if it must, so a pipe can be read from start to end.
+    /// Reads elements as they are stored. It seeks only if it must, so a pipe can be read from
+    /// start to end.
     fn read_raw(&mut self, first: usize, to: &mut [u8]) -> io::Result<()> {
         if first != self.next {
-            self.bytes.seek(SeekFrom::Start(self.start + (first * self.element_bytes) as u64))?;
+            self.bytes.seek(SeekFrom::Start(
+                self.start + (first * self.element_bytes) as u64,
+            ))?;
         }
         self.next = first + to.len() / self.element_bytes;
         self.bytes.read_exact(to).map_err(header::name_early_end)?;
@@ -293,7 +349,11 @@ impl Array {
 
 /// Reverses the bytes of each element.
 fn reverse_each<const BYTES: usize>(elements: &mut [u8]) {
-    elements.as_chunks_mut::<BYTES>().0.iter_mut().for_each(|element| element.reverse());
+    elements
+        .as_chunks_mut::<BYTES>()
+        .0
+        .iter_mut()
+        .for_each(|element| element.reverse());
 }
 
 fn overflows_f32(value: f64) -> bool {
@@ -312,7 +372,9 @@ fn c_index(fortran_index: usize, shape: &[usize]) -> usize {
 }
 
 fn dtype_name(dtype: &DType) -> String {
-    let DType::Plain(plain) = dtype else { return "record".to_owned() };
+    let DType::Plain(plain) = dtype else {
+        return "record".to_owned();
+    };
     let kind = match plain.type_char() {
         TypeChar::Float => "float",
         TypeChar::Int => "int",

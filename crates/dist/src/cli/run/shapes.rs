@@ -18,15 +18,20 @@ pub struct Shapes {
 
 impl Shapes {
     pub fn new(input: &Array, weight: &Array, flags: &SharedFlags) -> Result<Self> {
-        let SharedFlags { layout, groups, transposed, .. } = *flags;
+        let SharedFlags {
+            layout,
+            groups,
+            transposed,
+            ..
+        } = *flags;
         let x = &input.shape;
         let w = &weight.shape;
         let full_weight = match w.len() {
             1 | 2 if x.len() == w.len() => [&[1, 1], &w[..]].concat(),
             3..=5 => w.clone(),
             _ => bail!(
-                "{} has shape {w:?} for an input of shape {x:?}; expected 3 to 5 axes, K x C/G x kernel, \
-                 or a bare filter and a bare input that both have 1 or 2",
+                "{} has shape {w:?} for an input of shape {x:?}; expected 3 to 5 axes, K x C/G x \
+                 kernel, or a bare filter and a bare input that both have 1 or 2",
                 weight.label
             ),
         };
@@ -37,7 +42,8 @@ impl Shapes {
             Some(1) => vec![0],
             _ if w.len() < axes => vec![0, channel_axis],
             _ => bail!(
-                "{} has shape {x:?}; expected {axes} axes as the weights have, the batch first, or {} without a batch",
+                "{} has shape {x:?}; expected {axes} axes as the weights have, the batch first, \
+                 or {} without a batch",
                 input.label,
                 axes - 1
             ),
@@ -48,13 +54,23 @@ impl Shapes {
         }
         let channels = size.remove(channel_axis);
         let batch = size.remove(0);
-        let expected = if transposed { full_weight[0] } else { full_weight[1].saturating_mul(groups) };
+        let expected = if transposed {
+            full_weight[0]
+        } else {
+            full_weight[1].saturating_mul(groups)
+        };
         ensure!(
             channels == expected,
-            "{} of shape {x:?} has {channels} channels with --layout {layout}; weights of shape {w:?} with --groups {groups} take {expected}",
+            "{} of shape {x:?} has {channels} channels with --layout {layout}; weights of shape \
+             {w:?} with --groups {groups} take {expected}",
             input.label
         );
-        Ok(Self { batch, size, weight: full_weight, omitted_axes })
+        Ok(Self {
+            batch,
+            size,
+            weight: full_weight,
+            omitted_axes,
+        })
     }
 
     /// The output's file leaves out the same axes as the input's.

@@ -7,7 +7,8 @@ use anyhow::{Context, Result, ensure};
 use super::destination::Destination;
 use super::stream::Sources;
 
-/// All that a rank needs besides the plan. Paths need not be UTF-8, and so travel as strings of the system.
+/// All that a rank needs besides the plan. Paths need not be UTF-8, and so travel as strings of the
+/// system.
 #[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub struct SharedFiles {
     pub(super) input: OsString,
@@ -29,13 +30,23 @@ impl SharedFiles {
         depth: usize,
     ) -> Result<Self> {
         for array in sources.arrays() {
-            ensure!(array.can_seek, "{} is a pipe; --shared-files needs a file that every rank can open", array.label);
+            ensure!(
+                array.can_seek,
+                "{} is a pipe; --shared-files needs a file that every rank can open",
+                array.label
+            );
         }
         Ok(SharedFiles {
             input: sources.input.path.clone().into(),
-            residual: sources.residual.as_ref().map(|residual| residual.path.clone().into()),
+            residual: sources
+                .residual
+                .as_ref()
+                .map(|residual| residual.path.clone().into()),
             output: destination.target.clone().into(),
-            draft: destination.draft_path().context("the draft of the output has no name")?.into(),
+            draft: destination
+                .draft_path()
+                .context("the draft of the output has no name")?
+                .into(),
             header_bytes,
             batch,
             depth,

@@ -36,11 +36,18 @@ impl Sources {
 
     pub fn seekable(self, folder: &Path) -> Result<Sources> {
         let input = self.input.seekable(folder)?;
-        Ok(Sources { input, residual: self.residual.map(|residual| residual.seekable(folder)).transpose()? })
+        Ok(Sources {
+            input,
+            residual: self
+                .residual
+                .map(|residual| residual.seekable(folder))
+                .transpose()?,
+        })
     }
 }
 
-/// The work on some slabs. It sees their elements only as bytes, so that it is compiled once for all types.
+/// The work on some slabs. It sees their elements only as bytes, so that it is compiled once for
+/// all types.
 pub struct Stream<'a> {
     pub slabs: Vec<Cutout>,
     pub input_type: ElementType,
@@ -60,21 +67,38 @@ struct Slot<'a> {
 }
 
 impl Stream<'_> {
-    /// Takes all slabs through `compute`. `allocate` gives the slots their memory, which must start on a cache line.
+    /// Takes all slabs through `compute`. `allocate` gives the slots their memory, which must start
+    /// on a cache line.
     pub fn run(
         self,
         allocate: &dyn Fn(usize) -> Result<Tensor<u8>>,
         compute: &mut dyn FnMut(Operands<u8, u8>) -> Result<()>,
     ) -> Result<()> {
-        let Stream { slabs, input_type, output_type, weight_bytes, budget, sources, mut writer, shows_progress } = self;
+        let Stream {
+            slabs,
+            input_type,
+            output_type,
+            weight_bytes,
+            budget,
+            sources,
+            mut writer,
+            shows_progress,
+        } = self;
         let input_bytes = |slab: &Cutout| slab.input.len() * input_type.bytes;
         let output_bytes = |slab: &Cutout| slab.output.len() * output_type.bytes;
         let largest_input = slabs.iter().map(input_bytes).max().unwrap_or(0);
         let largest_output = slabs.iter().map(output_bytes).max().unwrap_or(0);
         let slots = SLOTS.min(slabs.len());
         ensure_room(
-            format_args!("the slabs and the scratch, beside {} of packed weights,", HumanBytes(weight_bytes as u64)),
-            &[slots * largest_input, slots * largest_output, budget.other_bytes],
+            format_args!(
+                "the slabs and the scratch, beside {} of packed weights,",
+                HumanBytes(weight_bytes as u64)
+            ),
+            &[
+                slots * largest_input,
+                slots * largest_output,
+                budget.other_bytes,
+            ],
         )?;
         let mut memory = Vec::new();
         for _ in 0..slots {
@@ -87,7 +111,9 @@ impl Stream<'_> {
         let (to_compute, filled) = channel();
         let (to_writer, computed) = channel::<Slot>();
         for (input, output) in &mut memory {
-            to_reader.send(Slot { input, output }).expect("the receiver is here");
+            to_reader
+                .send(Slot { input, output })
+                .expect("the receiver is here");
         }
         let accumulates = sources.residual.is_some();
         let progress = shows_progress.then(|| Progress::new(slabs.len(), "slabs"));
@@ -115,7 +141,12 @@ impl Stream<'_> {
             for (slab, slot) in slabs.iter().zip(filled) {
                 let input = &slot.input[..input_bytes(slab)];
                 let output = &mut slot.output[..output_bytes(slab)];
-                compute(Operands { region: slab.region.as_deref(), input, output, accumulates })?;
+                compute(Operands {
+                    region: slab.region.as_deref(),
+                    input,
+                    output,
+                    accumulates,
+                })?;
                 progress.iter().for_each(|progress| progress.advance(1));
                 if to_writer.send(slot).is_err() {
                     break;
@@ -125,8 +156,12 @@ impl Stream<'_> {
         };
         let thread = || Builder::new().stack_size(STACK_BYTES);
         std::thread::scope(|scope| {
-            let reader = thread().spawn_scoped(scope, read).context("cannot start the thread that reads")?;
-            let writer = thread().spawn_scoped(scope, write).context("cannot start the thread that writes")?;
+            let reader = thread()
+                .spawn_scoped(scope, read)
+                .context("cannot start the thread that reads")?;
+            let writer = thread()
+                .spawn_scoped(scope, write)
+                .context("cannot start the thread that writes")?;
             work()?;
             reader.join().expect("reading does not panic")?;
             writer.join().expect("writing does not panic")?.finish()

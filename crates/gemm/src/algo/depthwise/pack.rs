@@ -20,8 +20,13 @@ pub const NARROW: &str = "the candidate has checked that the groups are narrow";
 
 /// A problem's groups, whose weights fit `integers` unless they are floats.
 pub fn groups(problem: &Problem, integers: Word) -> Groups {
-    let word = if problem.is_integer() { integers } else { Word::Float };
-    let half = Some(problem.input).filter(|format| format.bytes() == 2 && problem.layout == Layout::Nhwc);
+    let word = if problem.is_integer() {
+        integers
+    } else {
+        Word::Float
+    };
+    let half =
+        Some(problem.input).filter(|format| format.bytes() == 2 && problem.layout == Layout::Nhwc);
     Groups {
         count: problem.groups,
         channels: problem.channels,
@@ -71,18 +76,30 @@ impl LaneWeights {
         let len = checked_product("the weights", &[lanes.vectors, rows, lanes.lanes])?;
         let mut buffer = Buffer::zeros::<u8>(len * problem.cpu.word_bytes)?;
         let first_column = |vector: usize| {
-            vector * lanes.columns - if lanes.is_plain() { lanes.plain_load(vector * lanes.lanes).shift } else { 0 }
+            vector * lanes.columns
+                - if lanes.is_plain() {
+                    lanes.plain_load(vector * lanes.lanes).shift
+                } else {
+                    0
+                }
         };
-        let own_lanes =
-            |vector: usize| (first_column(vector)..problem.groups * problem.filters).take(lanes.columns).enumerate();
+        let own_lanes = |vector: usize| {
+            (first_column(vector)..problem.groups * problem.filters)
+                .take(lanes.columns)
+                .enumerate()
+        };
         let mut places = zeros::<Place>(problem.channels * problem.taps())?;
         for (index, place) in places.iter_mut().enumerate() {
             let channel = index / problem.taps();
             let tap = index % problem.taps();
             let line = tap / width + above;
-            let row = (line / stacked * width + tap % width) * lanes.words + channel / lanes.word_channels;
+            let row = (line / stacked * width + tap % width) * lanes.words
+                + channel / lanes.word_channels;
             let place_in_word = channel % lanes.word_channels + stacked - 1 - line % stacked;
-            *place = Place { word: row * lanes.lanes, bit: place_in_word * bits };
+            *place = Place {
+                word: row * lanes.lanes,
+                bit: place_in_word * bits,
+            };
         }
         let mut weights = zeros(places.len())?;
         for (vector, (lane, column)) in
@@ -107,6 +124,10 @@ impl LaneWeights {
                 }
             }
         }
-        Ok(LaneWeights { words: buffer, integers, finite: filters.are_finite()? })
+        Ok(LaneWeights {
+            words: buffer,
+            integers,
+            finite: filters.are_finite()?,
+        })
     }
 }

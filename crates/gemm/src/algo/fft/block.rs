@@ -41,8 +41,14 @@ pub trait Workers {
     /// The most units that go through a pass together.
     fn most_units(&self, tiles: &Tiles) -> usize;
 
-    /// Takes some tiles through a pass. In their first, it asks the guard about each before it writes any output.
-    fn run_pass<T: Real>(&mut self, pass: Pass<'_, T>, list: &[OpenTile], subjects: &mut Subjects<'_>);
+    /// Takes some tiles through a pass. In their first, it asks the guard about each before it
+    /// writes any output.
+    fn run_pass<T: Real>(
+        &mut self,
+        pass: Pass<'_, T>,
+        list: &[OpenTile],
+        subjects: &mut Subjects<'_>,
+    );
 
     fn sum_plainly(&mut self, list: &[OpenTile], tensor: &Tensor<'_>, subjects: &Subjects<'_>);
 }
@@ -55,28 +61,56 @@ impl<T: Real> OverlapSave<T> {
         guard: Option<Guard>,
         wide: Option<Wide>,
     ) -> Result<Self> {
-        Ok(OverlapSave { problem: part.problem, weights: FftWeights::of(part, &tiles)?, tiles, summing, guard, wide })
+        Ok(OverlapSave {
+            problem: part.problem,
+            weights: FftWeights::of(part, &tiles)?,
+            tiles,
+            summing,
+            guard,
+            wide,
+        })
     }
 
     /// A runner for a cropped problem, which keeps these weights and tiles.
     pub fn with_problem(&self, problem: &Problem) -> Self {
         let tiling = Tiling::new(&problem.axes, self.tiles.tiling.sides());
-        let tiles = Tiles { problem: widened(problem), tiling, ..self.tiles };
+        let tiles = Tiles {
+            problem: widened(problem),
+            tiling,
+            ..self.tiles
+        };
         let guard = self.guard.as_ref().map(|guard| guard.moved(problem));
         let wide = self.wide.as_ref().map(|wide| wide.moved(problem, tiling));
-        OverlapSave { problem: *problem, tiles, guard, wide, weights: self.weights.clone(), ..*self }
+        OverlapSave {
+            problem: *problem,
+            tiles,
+            guard,
+            wide,
+            weights: self.weights.clone(),
+            ..*self
+        }
     }
 
     /// As few blocks as possible, of at most so many units.
     pub fn blocks(&self, batch: usize, units: usize) -> Split {
         let tiles = &self.tiles;
         let columns = tiles.in_lanes.columns(tiles);
-        Split::of_tiles(batch, tiles.tiling, units * tiles.filling.unit_tiles, tiles.filling.unit_tiles, columns)
+        Split::of_tiles(
+            batch,
+            tiles.tiling,
+            units * tiles.filling.unit_tiles,
+            tiles.filling.unit_tiles,
+            columns,
+        )
     }
 
     /// The memory that plain sums need for their windows.
     pub fn window_bytes(&self) -> usize {
-        if self.guard.is_some() && self.tiles.filling.has_matrices { WINDOW_BYTES } else { 0 }
+        if self.guard.is_some() && self.tiles.filling.has_matrices {
+            WINDOW_BYTES
+        } else {
+            0
+        }
     }
 
     pub fn run_block(
@@ -86,26 +120,51 @@ impl<T: Real> OverlapSave<T> {
         subjects: &mut Subjects<'_>,
         workers: &mut impl Workers,
     ) {
-        let mut open = scope.runs(1).map(|run| OpenTile { slot: scope.slot_of(&run), pass: 0, run });
+        let mut open = scope.runs(1).map(|run| OpenTile {
+            slot: scope.slot_of(&run),
+            pass: 0,
+            run,
+        });
         let Some(first) = open.next() else { return };
         let mut list = [first; MAX_SHARED_TILES];
-        let count = 1 + open.zip(&mut list[1..]).map(|(tile, slot)| *slot = tile).count();
+        let count = 1 + open
+            .zip(&mut list[1..])
+            .map(|(tile, slot)| *slot = tile)
+            .count();
         let list = &list[..count];
         subjects.start(scope);
         // 1.
         let summing = self.summing;
-        let narrow = Pass { tiles: &self.tiles, weights: &self.weights, summing, tensor };
+        let narrow = Pass {
+            tiles: &self.tiles,
+            weights: &self.weights,
+            summing,
+            tensor,
+        };
         workers.run_pass(narrow, list, subjects);
         if !subjects.judge.any_surveyed() || scope.cancel().is_cancelled() {
             return;
         }
         // 2.
         run_further(narrow, false, list, subjects, workers);
-        if let Some(wide) = self.wide.as_ref().filter(|_| list.iter().any(|tile| subjects.has_wide_pass(tile))) {
+        if let Some(wide) = self
+            .wide
+            .as_ref()
+            .filter(|_| list.iter().any(|tile| subjects.has_wide_pass(tile)))
+        {
             match wide.weights(scope.cancel()) {
-                Ok(weights) => {
-                    run_further(Pass { tiles: &wide.tiles, weights, summing, tensor }, true, list, subjects, workers)
-                }
+                Ok(weights) => run_further(
+                    Pass {
+                        tiles: &wide.tiles,
+                        weights,
+                        summing,
+                        tensor,
+                    },
+                    true,
+                    list,
+                    subjects,
+                    workers,
+                ),
                 // Plain sums need no memory.
                 Err(_) => list.iter().for_each(|tile| subjects.drop_wide_passes(tile)),
             }
@@ -115,8 +174,8 @@ impl<T: Real> OverlapSave<T> {
     }
 }
 
-/// Does the further passes of some tiles that are wide, or those that are not. Each pass of each tile takes the place of a
-/// tile in a block, so the lanes stay full however unlike the tiles are.
+/// Does the further passes of some tiles that are wide, or those that are not. Each pass of each
+/// tile takes the place of a tile in a block, so the lanes stay full however unlike the tiles are.
 fn run_further<T: Real>(
     pass: Pass<'_, T>,
     wide: bool,
@@ -129,7 +188,10 @@ fn run_further<T: Real>(
     let mut count = 0;
     for tile in list {
         for number in 1..=subjects.passes(tile) {
-            block[count] = OpenTile { pass: number, ..*tile };
+            block[count] = OpenTile {
+                pass: number,
+                ..*tile
+            };
             count += usize::from(subjects.is_wide(&block[count]) == wide);
             if count == most {
                 workers.run_pass(pass, &block[..std::mem::take(&mut count)], subjects);

@@ -34,12 +34,29 @@ pub struct TileSums<'a, T> {
 impl<'a, T: Pod> TileSums<'a, T> {
     /// Turns sums in f64 for so many columns into words of 32 bits, where they lie.
     #[inline]
-    pub fn narrowed<U: Pod>(self, columns: usize, narrow: impl Fn(f64) -> u32 + Copy) -> TileSums<'a, U> {
-        let TileSums { tile, lines, xs, words, steps: [down, across] } = self;
+    pub fn narrowed<U: Pod>(
+        self,
+        columns: usize,
+        narrow: impl Fn(f64) -> u32 + Copy,
+    ) -> TileSums<'a, U> {
+        let TileSums {
+            tile,
+            lines,
+            xs,
+            words,
+            steps: [down, across],
+        } = self;
         let words: &mut [u32] = bytemuck::cast_slice_mut(words);
         let len = (xs.len() - 1) * across + columns;
-        (0..lines.ys.len()).for_each(|line| halve_in_place(&mut words[2 * line * down..][..2 * len], narrow));
-        TileSums { tile, lines, xs, words: bytemuck::cast_slice_mut(words), steps: [2 * down, across] }
+        (0..lines.ys.len())
+            .for_each(|line| halve_in_place(&mut words[2 * line * down..][..2 * len], narrow));
+        TileSums {
+            tile,
+            lines,
+            xs,
+            words: bytemuck::cast_slice_mut(words),
+            steps: [2 * down, across],
+        }
     }
 }
 
@@ -48,7 +65,8 @@ impl<'a, T: Pod> TileSums<'a, T> {
 fn halve_in_place(words: &mut [u32], narrow: impl Fn(f64) -> u32 + Copy) {
     #[inline(always)]
     fn halve<const COUNT: usize>(words: &mut [u32], first: usize, narrow: impl Fn(f64) -> u32) {
-        let values: [f64; COUNT] = bytemuck::pod_read_unaligned(bytemuck::cast_slice(&words[2 * first..][..2 * COUNT]));
+        let values: [f64; COUNT] =
+            bytemuck::pod_read_unaligned(bytemuck::cast_slice(&words[2 * first..][..2 * COUNT]));
         words[first..][..COUNT].copy_from_slice(&values.map(narrow));
     }
     let count = words.len() / 2;
@@ -61,18 +79,29 @@ fn widen_in_place(words: &mut [f32]) {
     #[inline(always)]
     fn widen<const COUNT: usize>(words: &mut [f32], first: usize) {
         let values: [f32; COUNT] = *words[first..].first_chunk().expect("it lies inside");
-        words[2 * first..][..2 * COUNT].copy_from_slice(bytemuck::cast_slice(&values.map(f64::from)));
+        words[2 * first..][..2 * COUNT]
+            .copy_from_slice(bytemuck::cast_slice(&values.map(f64::from)));
     }
     let count = words.len() / 2;
-    (count / 8 * 8..count).rev().for_each(|first| widen::<1>(words, first));
-    (0..count / 8).rev().for_each(|chunk| widen::<8>(words, 8 * chunk));
+    (count / 8 * 8..count)
+        .rev()
+        .for_each(|first| widen::<1>(words, first));
+    (0..count / 8)
+        .rev()
+        .for_each(|chunk| widen::<8>(words, 8 * chunk));
 }
 
 /// Some positions of a span. Those far out in the padding stay there.
 #[inline]
 pub fn part_of(span: Span, indices: &Range<usize>) -> Span {
-    let first = span.first.saturating_add_unsigned(indices.start.saturating_mul(span.step));
-    Span { first, count: indices.len(), ..span }
+    let first = span
+        .first
+        .saturating_add_unsigned(indices.start.saturating_mul(span.step));
+    Span {
+        first,
+        count: indices.len(),
+        ..span
+    }
 }
 
 /// The inputs that a unit reads for one bundle.
@@ -97,17 +126,38 @@ impl Source<'_> {
         self.inputs[0][2].count
     }
 
-    /// Copies the pixels `xs` of line `y` of plane `z` of a tile, so that they lie `pitch` operands apart.
+    /// Copies the pixels `xs` of line `y` of plane `z` of a tile, so that they lie `pitch` operands
+    /// apart.
     #[inline]
-    pub fn copy_line<T: Real>(&self, tile: usize, [z, y]: [usize; 2], xs: &Range<usize>, to: &mut [T], pitch: usize) {
+    pub fn copy_line<T: Real>(
+        &self,
+        tile: usize,
+        [z, y]: [usize; 2],
+        xs: &Range<usize>,
+        to: &mut [T],
+        pitch: usize,
+    ) {
         let [planes, lines, pixels] = self.inputs[tile];
-        let line = [part_of(planes, &(z..z)).first, part_of(lines, &(y..y)).first];
-        let to = Rows { data: bytemuck::cast_slice_mut(to), pitch: self.tensor.conversion.operand_bytes() * pitch };
-        let copied = self.tensor.copy_line(self.images[tile], line, part_of(pixels, xs), self.channels.clone(), to);
+        let line = [
+            part_of(planes, &(z..z)).first,
+            part_of(lines, &(y..y)).first,
+        ];
+        let to = Rows {
+            data: bytemuck::cast_slice_mut(to),
+            pitch: self.tensor.conversion.operand_bytes() * pitch,
+        };
+        let copied = self.tensor.copy_line(
+            self.images[tile],
+            line,
+            part_of(pixels, xs),
+            self.channels.clone(),
+            to,
+        );
         copied.expect(COPY_FITS);
     }
 
-    /// Turns what a copy has written into words. They differ in a wide pass, where the tensor's copies are still f32.
+    /// Turns what a copy has written into words. They differ in a wide pass, where the tensor's
+    /// copies are still f32.
     #[inline]
     pub fn widen<T: Real>(&self, copied: &mut [T]) {
         if self.tensor.conversion.operand_bytes() < size_of::<T>() {
@@ -117,11 +167,21 @@ impl Source<'_> {
 
     /// Copies the lines of a single tile, with the channels of each pixel side by side.
     pub fn copy_pixels<T: Real>(&self, tiles: &Tiles, target: Target<'_, T>) {
-        let Target { lines: Lines { z, ys }, words, .. } = target;
+        let Target {
+            lines: Lines { z, ys },
+            words,
+            ..
+        } = target;
         let pixels = self.line_pixels();
         for (y, line) in ys.zip(words.chunks_mut(tiles.line)) {
             for xs in tiles.stretches(pixels, pixels) {
-                self.copy_line(0, [z, y], &xs, &mut line[tiles.pixel(xs.start)..], tiles.filling.width);
+                self.copy_line(
+                    0,
+                    [z, y],
+                    &xs,
+                    &mut line[tiles.pixel(xs.start)..],
+                    tiles.filling.width,
+                );
             }
         }
     }
@@ -144,7 +204,13 @@ impl<T> Transformed<'_, T> {
         let steps = [tiles.line, tiles.filling.pixel_words];
         for xs in tiles.stretches(outputs, outputs) {
             let words = &mut self.words[tiles.pixel(xs.start)..];
-            finish(TileSums { tile: 0, lines: self.lines.clone(), xs, words, steps });
+            finish(TileSums {
+                tile: 0,
+                lines: self.lines.clone(),
+                xs,
+                words,
+                steps,
+            });
         }
     }
 }

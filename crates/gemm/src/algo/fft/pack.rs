@@ -21,7 +21,9 @@ pub struct FftWeights<T> {
 
 impl<T: Real> FftWeights<T> {
     pub fn of(part: &Part<'_>, tiles: &Tiles) -> Result<Arc<Self>> {
-        part.filters.packed(&tiles.key(), || Self::new(&part.filters.originals, tiles, part.filters.cancel))
+        part.filters.packed(&tiles.key(), || {
+            Self::new(&part.filters.originals, tiles, part.filters.cancel)
+        })
     }
 
     pub fn new(originals: &Originals, tiles: &Tiles, cancel: &Cancel) -> Result<Self> {
@@ -34,7 +36,11 @@ impl<T: Real> FftWeights<T> {
 
     /// The most rows in a tile of their product.
     pub fn tile_rows(&self) -> usize {
-        if let Spectra::Matrices(matrices) = &self.spectra { matrices.tile_rows } else { 1 }
+        if let Spectra::Matrices(matrices) = &self.spectra {
+            matrices.tile_rows
+        } else {
+            1
+        }
     }
 
     pub fn bytes(&self) -> usize {

@@ -1,4 +1,5 @@
-//! The middle stage of a block: the transforms down each column of frequencies, and the products between them.
+//! The middle stage of a block: the transforms down each column of frequencies, and the products
+//! between them.
 
 use std::ops::Range;
 
@@ -32,7 +33,11 @@ impl Job {
             units: count.div_ceil(tiles.filling.unit_tiles),
             group,
             pieces: 0..tiles.tiling.pieces(),
-            input_words: if tiles.filling.has_groups { columns.len() } else { tiles.filling.input_words },
+            input_words: if tiles.filling.has_groups {
+                columns.len()
+            } else {
+                tiles.filling.input_words
+            },
             output_words: tiles.filling.channel_words * columns.len(),
             columns,
         }
@@ -91,23 +96,43 @@ impl<'a, T: Real> Products<'a, T> {
     ) -> Self {
         let slots = scratch.take(tiles.buffers(units)[1]);
         let table = RowTable::new(scratch.take(2 * units), scratch.take(1), tile_rows);
-        Products { tiles, summing, slots, table, segments: scratch.take(2 * tiles.round_pieces), segment_count: 0 }
+        Products {
+            tiles,
+            summing,
+            slots,
+            table,
+            segments: scratch.take(2 * tiles.round_pieces),
+            segment_count: 0,
+        }
     }
 
     /// Gets ready for the columns of a job.
     pub fn start(&mut self, weights: &FftWeights<T>, job: &Job) {
-        self.segment_count = if let Spectra::Matrices(_) = weights.spectra { self.list_rows(job) } else { 0 };
+        self.segment_count = if let Spectra::Matrices(_) = weights.spectra {
+            self.list_rows(job)
+        } else {
+            0
+        };
     }
 
     /// The job's units, as many at a time as fit the first-level cache.
     fn bunches(&self, job: &Job) -> impl Iterator<Item = Range<usize>> + use<T> {
         let together = self.tiles.bunch_units();
         let units = job.units;
-        (0..units).step_by(together).map(move |first| first..units.min(first + together))
+        (0..units)
+            .step_by(together)
+            .map(move |first| first..units.min(first + together))
     }
 
     /// Ends the transform of a column of frequencies, and multiplies it.
-    pub fn multiply(&mut self, weights: &FftWeights<T>, job: &Job, column: usize, lines: &[T], steps: Steps) {
+    pub fn multiply(
+        &mut self,
+        weights: &FftWeights<T>,
+        job: &Job,
+        column: usize,
+        lines: &[T],
+        steps: Steps,
+    ) {
         let tiles = self.tiles;
         let slot = tiles.slot(job.units);
         let [gap, _] = tiles.gaps();
@@ -115,10 +140,24 @@ impl<'a, T: Real> Products<'a, T> {
         let lines = &lines[column * tiles.column_step()..];
         for units in self.bunches(job) {
             for bundle in tiles.bundles(job.pieces.clone(), job.input_words) {
-                let from = tiles.column_points(&lines[steps.start(units.start, &bundle)..], steps.unit);
+                let from =
+                    tiles.column_points(&lines[steps.start(units.start, &bundle)..], steps.unit);
                 let words = &mut self.slots[slot + units.start * pitch + bundle.in_slot..];
-                let fft = weights.transform.of_column(tiles, column, units.len(), bundle.words.len());
-                fft.forward_into(from, Points { words, pitch, stride: slot, gap }, self.segment_count > 0, steps.ahead);
+                let fft =
+                    weights
+                        .transform
+                        .of_column(tiles, column, units.len(), bundle.words.len());
+                fft.forward_into(
+                    from,
+                    Points {
+                        words,
+                        pitch,
+                        stride: slot,
+                        gap,
+                    },
+                    self.segment_count > 0,
+                    steps.ahead,
+                );
             }
         }
         match &weights.spectra {
@@ -128,37 +167,73 @@ impl<'a, T: Real> Products<'a, T> {
     }
 
     /// Transforms the products of that column back.
-    pub fn transform_back(&mut self, weights: &FftWeights<T>, job: &Job, column: usize, to: ColumnTarget<'_, T>) {
+    pub fn transform_back(
+        &mut self,
+        weights: &FftWeights<T>,
+        job: &Job,
+        column: usize,
+        to: ColumnTarget<'_, T>,
+    ) {
         let tiles = self.tiles;
         let slot = tiles.slot(job.units);
         let [_, gap] = tiles.gaps();
         let [_, pitch] = tiles.slot_steps();
-        let ColumnTarget { points, steps, near_bundles } = to;
+        let ColumnTarget {
+            points,
+            steps,
+            near_bundles,
+        } = to;
         for units in self.bunches(job) {
             for bundle in tiles.bundles(0..1, job.output_words) {
                 let words = &mut self.slots[units.start * pitch + bundle.in_slot..];
-                let from = Points { words, pitch, stride: slot, gap };
+                let from = Points {
+                    words,
+                    pitch,
+                    stride: slot,
+                    gap,
+                };
                 let words = &mut points.words[steps.start(units.start, &bundle)..];
-                let to = Points { words, pitch: points.pitch, stride: points.stride, gap: points.gap };
-                let fft = weights.transform.of_column(tiles, column, units.len(), bundle.words.len());
-                fft.inverse_into(from, to, (bundle.index >= near_bundles).then_some(steps.ahead));
+                let to = Points {
+                    words,
+                    pitch: points.pitch,
+                    stride: points.stride,
+                    gap: points.gap,
+                };
+                let fft =
+                    weights
+                        .transform
+                        .of_column(tiles, column, units.len(), bundle.words.len());
+                fft.inverse_into(
+                    from,
+                    to,
+                    (bundle.index >= near_bundles).then_some(steps.ahead),
+                );
             }
         }
     }
 
-    /// A tile is `re, im, -re`. Against weights of `re` over `im`, its first two thirds give the real part of the
-    /// product with their conjugate, and its last two the imaginary part. Tells how many segments that takes.
+    /// A tile is `re, im, -re`. Against weights of `re` over `im`, its first two thirds give the
+    /// real part of the product with their conjugate, and its last two the imaginary part. Tells
+    /// how many segments that takes.
     fn list_rows(&mut self, job: &Job) -> usize {
         let pieces = &job.pieces;
         let tiles = self.tiles;
         let third = tiles.gaps()[0] * size_of::<T>();
         let channels = tiles.problem.channels;
         self.table.clear([1, 1, 1, 2 * job.units], [0; 4]);
-        (0..job.units).for_each(|tile| self.table.push_line([0, 0, 0, 2 * tile], 2, 3 * tile * third, third));
+        (0..job.units).for_each(|tile| {
+            self.table
+                .push_line([0, 0, 0, 2 * tile], 2, 3 * tile * third, third)
+        });
         self.table.cut(2 * job.units);
         let segment = |part: usize, piece: usize| {
-            let input = part * third + (piece - pieces.start) * tiles.piece_words() * size_of::<T>();
-            Segment::new(input, (part * tiles.tiling.pieces() + piece) * channels, channels)
+            let input =
+                part * third + (piece - pieces.start) * tiles.piece_words() * size_of::<T>();
+            Segment::new(
+                input,
+                (part * tiles.tiling.pieces() + piece) * channels,
+                channels,
+            )
         };
         Segment::joined(
             (0..2).flat_map(|part| pieces.clone().map(move |piece| segment(part, piece))),
@@ -174,9 +249,16 @@ impl<'a, T: Real> Products<'a, T> {
         let slot = tiles.slot(job.units);
         let first = job.group * tiles.frequencies() + column * tiles.column;
         for index in 0..tiles.column {
-            let next = NextPanels { matrix: first + index + 1, column: job.columns.start, depth: 0..matrices.depth };
+            let next = NextPanels {
+                matrix: first + index + 1,
+                column: job.columns.start,
+                depth: 0..matrices.depth,
+            };
             let (sums, operand) = self.slots[index * slot..].split_at_mut(slot);
-            let pass = Pass::new(bytemuck::cast_slice(operand), matrices.view(first + index, &job.columns, next));
+            let pass = Pass::new(
+                bytemuck::cast_slice(operand),
+                matrices.view(first + index, &job.columns, next),
+            );
             self.summing.multiply(
                 pass,
                 strip,
@@ -190,15 +272,33 @@ impl<'a, T: Real> Products<'a, T> {
     fn multiply_lanes(&mut self, weights: &[T], job: &Job, column: usize) {
         let pieces = &job.pieces;
         let tiles = self.tiles;
-        let Problem { cpu, channels, filters: all_filters, .. } = tiles.problem;
-        let Filling { has_groups, weight_words, .. } = tiles.filling;
-        let group = if has_groups { job.columns.start / tiles.filling.width } else { job.group };
-        let filters = if has_groups { 0..1 } else { job.columns.clone() };
+        let Problem {
+            cpu,
+            channels,
+            filters: all_filters,
+            ..
+        } = tiles.problem;
+        let Filling {
+            has_groups,
+            weight_words,
+            ..
+        } = tiles.filling;
+        let group = if has_groups {
+            job.columns.start / tiles.filling.width
+        } else {
+            job.group
+        };
+        let filters = if has_groups {
+            0..1
+        } else {
+            job.columns.clone()
+        };
         let piece = channels * 2 * weight_words;
         let filter_step = tiles.tiling.pieces() * piece;
         let frequency_step = all_filters * filter_step;
         let frequency = group * tiles.frequencies() + column * tiles.column;
-        let weights = &weights[frequency * frequency_step + filters.start * filter_step + pieces.start * piece..];
+        let weights = &weights
+            [frequency * frequency_step + filters.start * filter_step + pieces.start * piece..];
         let [source_gap, result_gap] = tiles.gaps();
         let product = LaneProduct {
             cpu,

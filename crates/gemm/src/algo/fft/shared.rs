@@ -1,4 +1,5 @@
-//! A block that [all threads share](crate::exec::stages). A pass has these stages, whose units are the innermost brackets:
+//! A block that [all threads share](crate::exec::stages). A pass has these stages, whose units are
+//! the innermost brackets:
 //!
 //! ```text
 //! 1. lines       [unit][bundle][line]
@@ -7,7 +8,8 @@
 //! 4. outputs     [tile][bundle][band of lines]
 //! ```
 //!
-//! A *gang* is the units that go through a column together. There are several only if columns are too few for the threads.
+//! A *gang* is the units that go through a column together. There are several only if columns are
+//! too few for the threads.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -53,21 +55,49 @@ struct Layout<'a> {
 }
 
 impl<'a> Layout<'a> {
-    /// For a job of at most so many units. The gangs follow from that number, so a smaller job needs no more memory.
+    /// For a job of at most so many units. The gangs follow from that number, so a smaller job
+    /// needs no more memory.
     fn new(tiles: &'a Tiles, job: Job, most_units: usize, threads: usize) -> Layout<'a> {
         // An odd number of lines spreads the bundles over the sets of the cache.
         let bundle = (tiles.lines() | 1) * tiles.line;
         let unit = job.input_bundles(tiles) * bundle;
-        // A thread has few columns, so it fetches the same column of the next bundle or units, if there are any.
-        let next = if tiles.bunch_units() > 1 { tiles.bunch_units() * unit } else { bundle };
-        let ahead = if next < most_units * unit { next } else { tiles.column_step().max(MAX_LANES) };
-        let lines = Steps { unit, bundle, ahead };
+        // A thread has few columns, so it fetches the same column of the next bundle or units, if
+        // there are any.
+        let next = if tiles.bunch_units() > 1 {
+            tiles.bunch_units() * unit
+        } else {
+            bundle
+        };
+        let ahead = if next < most_units * unit {
+            next
+        } else {
+            tiles.column_step().max(MAX_LANES)
+        };
+        let lines = Steps {
+            unit,
+            bundle,
+            ahead,
+        };
 
         let bundle = 2 * tiles.column * tiles.filling.width;
-        let columns = Steps { unit: job.output_bundles(tiles) * bundle, bundle, ahead: 0 };
-        let sizes = (most_units.div_ceil(MAX_TILES)..=most_units).map(|gangs| most_units.div_ceil(gangs));
-        let gang_units = sizes.min_by_key(|&size| column_time(tiles, most_units, size, threads)).unwrap_or(1);
-        Layout { tiles, lines, columns, gangs: job.units.div_ceil(gang_units), gang_units, job }
+        let columns = Steps {
+            unit: job.output_bundles(tiles) * bundle,
+            bundle,
+            ahead: 0,
+        };
+        let sizes =
+            (most_units.div_ceil(MAX_TILES)..=most_units).map(|gangs| most_units.div_ceil(gangs));
+        let gang_units = sizes
+            .min_by_key(|&size| column_time(tiles, most_units, size, threads))
+            .unwrap_or(1);
+        Layout {
+            tiles,
+            lines,
+            columns,
+            gangs: job.units.div_ceil(gang_units),
+            gang_units,
+            job,
+        }
     }
 
     /// The speed-up of the third stage.
@@ -109,15 +139,26 @@ impl<'a> Layout<'a> {
         let words: &mut [T] = bytemuck::cast_slice_mut(own.bytes);
         for number in own.numbers.start / bundle_lines..own.numbers.end.div_ceil(bundle_lines) {
             let first = number * bundle_lines;
-            let lines = own.numbers.start.saturating_sub(first)..tiles.lines().min(own.numbers.end - first);
+            let lines =
+                own.numbers.start.saturating_sub(first)..tiles.lines().min(own.numbers.end - first);
             if lines.is_empty() {
                 continue;
             }
-            let unit =
-                Unit::new(list.chunks(tiles.filling.unit_tiles).nth(number / bundles).expect(IN_BLOCK), subjects);
-            let bundle = tiles.bundles(self.job.pieces.clone(), self.job.input_words).nth(number % bundles);
+            let unit = Unit::new(
+                list.chunks(tiles.filling.unit_tiles)
+                    .nth(number / bundles)
+                    .expect(IN_BLOCK),
+                subjects,
+            );
+            let bundle = tiles
+                .bundles(self.job.pieces.clone(), self.job.input_words)
+                .nth(number % bundles);
             let words = &mut words[(first + lines.start - own.numbers.start) * tiles.line..];
-            let to = BundleLines { bundle: &bundle.expect(IN_BLOCK), lines, words };
+            let to = BundleLines {
+                bundle: &bundle.expect(IN_BLOCK),
+                lines,
+                words,
+            };
             pass.transform_lines(&self.job, &unit, to, subjects, staging);
         }
     }
@@ -133,25 +174,50 @@ impl<'a> Layout<'a> {
     ) {
         let column = number / self.gangs;
         let first = number % self.gangs * self.gang_units;
-        let job = Job { units: self.gang_units.min(self.job.units - first), ..self.job.clone() };
+        let job = Job {
+            units: self.gang_units.min(self.job.units - first),
+            ..self.job.clone()
+        };
         products.start(pass.weights, &job);
-        products.multiply(pass.weights, &job, column, &lines[first * self.lines.unit..], self.lines);
+        products.multiply(
+            pass.weights,
+            &job,
+            column,
+            &lines[first * self.lines.unit..],
+            self.lines,
+        );
         let points = Points {
             words,
             pitch: self.columns.unit,
             stride: 2 * self.tiles.filling.width,
             gap: self.tiles.filling.width,
         };
-        let to = ColumnTarget { points, steps: self.columns, near_bundles: usize::MAX };
+        let to = ColumnTarget {
+            points,
+            steps: self.columns,
+            near_bundles: usize::MAX,
+        };
         products.transform_back(pass.weights, &job, column, to);
     }
 
     /// Collects some lines of a unit's bundle from all columns, and fetches the next lines.
-    fn gather<T: Real>(&self, columns: &[T], unit: usize, bundle: &Bundle, lines: &Lines, to: &mut [T]) {
+    fn gather<T: Real>(
+        &self,
+        columns: &[T],
+        unit: usize,
+        bundle: &Bundle,
+        lines: &Lines,
+        to: &mut [T],
+    ) {
         let tiles = self.tiles;
         let first = lines.z * tiles.tiling.points()[1] + lines.ys.start;
-        let points = if tiles.lines() == 1 { 0..tiles.column } else { first..first + lines.ys.len() };
-        let start = unit / self.gang_units * self.gang_words() + self.columns.start(unit % self.gang_units, bundle);
+        let points = if tiles.lines() == 1 {
+            0..tiles.column
+        } else {
+            first..first + lines.ys.len()
+        };
+        let start = unit / self.gang_units * self.gang_words()
+            + self.columns.start(unit % self.gang_units, bundle);
         let from = &columns[start + 2 * tiles.filling.width * points.start..];
         // A call of `memcpy` would take longer than one of a constant length.
         match size_of::<T>() * tiles.filling.width {
@@ -168,7 +234,11 @@ impl<'a> Layout<'a> {
         let stride = tiles.column_stride();
         let column_step = tiles.column_step();
         let ahead = count * 2 * width;
-        for (column, from) in from.chunks(self.gangs * self.gang_words()).enumerate().take(tiles.columns()) {
+        for (column, from) in from
+            .chunks(self.gangs * self.gang_words())
+            .enumerate()
+            .take(tiles.columns())
+        {
             for (point, from) in from.chunks_exact(2 * width).enumerate().take(count) {
                 (0..2 * width)
                     .step_by(LINE / size_of::<T>())
@@ -193,19 +263,29 @@ impl<'a, T: Real> LineBuffers<'a, T> {
     fn new(tiles: &Tiles, scratch: &mut Scratch<'a>) -> Self {
         let staging = scratch.take(MAX_LANES * STAGE_PITCH);
         // Finishing reads a vector further.
-        LineBuffers { staging, bunch: scratch.take(tiles.bunch_lines() * tiles.line + MAX_LANES) }
+        LineBuffers {
+            staging,
+            bunch: scratch.take(tiles.bunch_lines() * tiles.line + MAX_LANES),
+        }
     }
 }
 
 /// The most units of a shared block. Only a product of matrices gains from having several.
 fn most_units(tiles: &Tiles) -> usize {
-    if tiles.filling.has_matrices { MAX_SHARED_TILES } else { 1 }
+    if tiles.filling.has_matrices {
+        MAX_SHARED_TILES
+    } else {
+        1
+    }
 }
 
 /// The scratch of a thread in the stages of a pass.
 fn pass_bytes<T: Real>(tiles: &Tiles, gang_units: usize, summing: Summing) -> usize {
-    let products = Scratch::measure(|scratch| Products::<T>::new(tiles, gang_units, 1, summing, scratch));
-    products.max(Scratch::measure(|scratch| LineBuffers::<T>::new(tiles, scratch)))
+    let products =
+        Scratch::measure(|scratch| Products::<T>::new(tiles, gang_units, 1, summing, scratch));
+    products.max(Scratch::measure(|scratch| {
+        LineBuffers::<T>::new(tiles, scratch)
+    }))
 }
 
 struct AllThreads<'a, 's, 't> {
@@ -220,45 +300,90 @@ struct AllThreads<'a, 's, 't> {
 impl AllThreads<'_, '_, '_> {
     /// Cuts each tile into enough bands for the threads. A unit's tiles stay together.
     fn grain(&self, tiles: &Tiles, list: &[OpenTile], columns: usize) -> Grain {
-        let together = if tiles.filling.has_tiles() { usize::MAX } else { 1 };
-        let whole_tasks = list.len().div_ceil(together) * self.scope.columns().len().div_ceil(columns);
+        let together = if tiles.filling.has_tiles() {
+            usize::MAX
+        } else {
+            1
+        };
+        let whole_tasks =
+            list.len().div_ceil(together) * self.scope.columns().len().div_ceil(columns);
         let bands = (TASKS_EACH * self.threads).div_ceil(whole_tasks);
-        Grain { tiles: together, lines: tiles.tiling.along()[1].side.outputs.div_ceil(bands), columns }
+        Grain {
+            tiles: together,
+            lines: tiles.tiling.along()[1].side.outputs.div_ceil(bands),
+            columns,
+        }
     }
 
-    fn multiply<T: Real>(&mut self, pass: Pass<'_, T>, layout: &Layout<'_>, lines: &[T], columns: &mut [u8]) {
-        let Pass { tiles, weights, summing, .. } = pass;
+    fn multiply<T: Real>(
+        &mut self,
+        pass: Pass<'_, T>,
+        layout: &Layout<'_>,
+        lines: &[T],
+        columns: &mut [u8],
+    ) {
+        let Pass {
+            tiles,
+            weights,
+            summing,
+            ..
+        } = pass;
         let gang_bytes = size_of::<T>() * layout.gang_words();
         let columns_read = AtomicUsize::new(0);
         self.stages.fill(columns, gang_bytes, &|memory, own| {
             let scratch = &mut Scratch::new(memory);
-            let mut products = Products::new(tiles, layout.gang_units, weights.tile_rows(), summing, scratch);
+            let mut products = Products::new(
+                tiles,
+                layout.gang_units,
+                weights.tile_rows(),
+                summing,
+                scratch,
+            );
             let mut latest = None;
             let mut count = 0;
             for (number, words) in own.flat_map(|units| units.each(gang_bytes)) {
                 let column = number / layout.gangs;
                 count += usize::from(latest.replace(column) != Some(column));
-                layout.multiply(pass, lines, number, bytemuck::cast_slice_mut(words), &mut products);
+                layout.multiply(
+                    pass,
+                    lines,
+                    number,
+                    bytemuck::cast_slice_mut(words),
+                    &mut products,
+                );
             }
             columns_read.fetch_add(count, Relaxed);
         });
         let all_columns = tiles.columns() * tiles.problem.groups * tiles.problem.filters;
-        let share = (columns_read.into_inner() * layout.job.columns.len()) as f64 / all_columns as f64;
-        self.stages.note_weights_read((share * weights.bytes() as f64).round() as usize);
+        let share =
+            (columns_read.into_inner() * layout.job.columns.len()) as f64 / all_columns as f64;
+        self.stages
+            .note_weights_read((share * weights.bytes() as f64).round() as usize);
     }
 
     fn judge(&mut self, list: &[OpenTile], tensor: &Tensor<'_>, subjects: &mut Subjects<'_>) {
-        let Subjects { judge, records, record_bytes } = subjects;
+        let Subjects {
+            judge,
+            records,
+            record_bytes,
+        } = subjects;
         let Some(guard) = judge.guard else { return };
         let count = judge.subjects_of(&list[list.len() - 1]).end;
-        self.stages.fill(&mut records[..count * *record_bytes], *record_bytes, &|memory, own| {
-            let mut buffers = guard.buffers(&mut Scratch::new(memory));
-            for (subject, record) in own.flat_map(|units| units.each(*record_bytes)) {
-                if let Some(tile) = list.iter().find(|tile| judge.subjects_of(tile).contains(&subject)) {
-                    judge.judge(tile, subject, tensor, record, &mut buffers);
+        self.stages.fill(
+            &mut records[..count * *record_bytes],
+            *record_bytes,
+            &|memory, own| {
+                let mut buffers = guard.buffers(&mut Scratch::new(memory));
+                for (subject, record) in own.flat_map(|units| units.each(*record_bytes)) {
+                    if let Some(tile) = list
+                        .iter()
+                        .find(|tile| judge.subjects_of(tile).contains(&subject))
+                    {
+                        judge.judge(tile, subject, tensor, record, &mut buffers);
+                    }
                 }
-            }
-        });
+            },
+        );
     }
 }
 
@@ -267,17 +392,25 @@ impl Workers for AllThreads<'_, '_, '_> {
         self.units.min(most_units(tiles))
     }
 
-    fn run_pass<T: Real>(&mut self, pass: Pass<'_, T>, list: &[OpenTile], subjects: &mut Subjects<'_>) {
+    fn run_pass<T: Real>(
+        &mut self,
+        pass: Pass<'_, T>,
+        list: &[OpenTile],
+        subjects: &mut Subjects<'_>,
+    ) {
         let tiles = pass.tiles;
         let job = Job::new(tiles, list.len(), self.scope.group(), self.scope.columns());
         let layout = Layout::new(tiles, job, self.most_units(tiles), self.threads);
         let memory = std::mem::take(&mut self.memory);
-        let (lines, columns) = memory[..layout.bytes()].split_at_mut(size_of::<T>() * layout.line_words());
+        let (lines, columns) =
+            memory[..layout.bytes()].split_at_mut(size_of::<T>() * layout.line_words());
         // 1.
-        self.stages.fill(lines, size_of::<T>() * tiles.line, &|memory, own| {
-            let LineBuffers { staging, .. } = LineBuffers::new(tiles, &mut Scratch::new(memory));
-            own.for_each(|units| layout.transform(pass, list, subjects, units, staging));
-        });
+        self.stages
+            .fill(lines, size_of::<T>() * tiles.line, &|memory, own| {
+                let LineBuffers { staging, .. } =
+                    LineBuffers::new(tiles, &mut Scratch::new(memory));
+                own.for_each(|units| layout.transform(pass, list, subjects, units, staging));
+            });
         // 2.
         if list[0].pass == 0 {
             self.judge(list, pass.tensor, subjects);
@@ -289,12 +422,22 @@ impl Workers for AllThreads<'_, '_, '_> {
         }
         // 4.
         let columns = has_sums.then_some(bytemuck::cast_slice(columns));
-        let grain = self.grain(tiles, list, tiles.filling.width / tiles.filling.channel_words);
+        let grain = self.grain(
+            tiles,
+            list,
+            tiles.filling.width / tiles.filling.channel_words,
+        );
         self.stages.finish(grain, &|memory, tasks| {
             let mut buffers = LineBuffers::new(tiles, &mut Scratch::new(memory));
             for task in tasks {
                 let outputs = Outputs::new(&task, subjects);
-                let last = LastStage { pass, layout: &layout, columns, task: &task, outputs: &outputs };
+                let last = LastStage {
+                    pass,
+                    layout: &layout,
+                    columns,
+                    task: &task,
+                    outputs: &outputs,
+                };
                 for (index, own) in list.chunks(tiles.filling.unit_tiles).enumerate() {
                     if own.iter().any(|tile| outputs.of(tile).is_some()) {
                         last.finish(index, &Unit::new(own, subjects), &mut buffers);
@@ -306,22 +449,40 @@ impl Workers for AllThreads<'_, '_, '_> {
     }
 
     fn sum_plainly(&mut self, list: &[OpenTile], tensor: &Tensor<'_>, subjects: &Subjects<'_>) {
-        let Some(guard) = subjects.judge.guard else { return };
+        let Some(guard) = subjects.judge.guard else {
+            return;
+        };
         let verdicts = || list.iter().flat_map(|tile| subjects.verdicts(tile));
-        let height = list.iter().map(|tile| tile.run.outputs[1].count).max().unwrap_or(1);
+        let height = list
+            .iter()
+            .map(|tile| tile.run.outputs[1].count)
+            .max()
+            .unwrap_or(1);
         let bands = (TASKS_EACH * self.threads).div_ceil(list.len());
         // The signs of infinities are found for a whole tile at once.
-        let lines = if verdicts().any(Verdict::has_infinite) { usize::MAX } else { height.div_ceil(bands) };
+        let lines = if verdicts().any(Verdict::has_infinite) {
+            usize::MAX
+        } else {
+            height.div_ceil(bands)
+        };
         let window_bytes = self.window_bytes;
-        self.stages.finish(Grain { tiles: 1, lines, columns: usize::MAX }, &|memory, tasks| {
-            let scratch = &mut Scratch::new(memory);
-            let windows = scratch.take(window_bytes);
-            let mut buffers = guard.buffers(scratch);
-            for task in tasks {
-                let outputs = Outputs::new(&task, subjects);
-                list.iter().for_each(|tile| outputs.sum_plainly(tile, tensor, windows, &mut buffers));
-            }
-        });
+        self.stages.finish(
+            Grain {
+                tiles: 1,
+                lines,
+                columns: usize::MAX,
+            },
+            &|memory, tasks| {
+                let scratch = &mut Scratch::new(memory);
+                let windows = scratch.take(window_bytes);
+                let mut buffers = guard.buffers(scratch);
+                for task in tasks {
+                    let outputs = Outputs::new(&task, subjects);
+                    list.iter()
+                        .for_each(|tile| outputs.sum_plainly(tile, tensor, windows, &mut buffers));
+                }
+            },
+        );
     }
 }
 
@@ -337,18 +498,37 @@ struct LastStage<'a, 'b, T> {
 
 impl<T: Real> LastStage<'_, '_, T> {
     fn finish(&self, index: usize, unit: &Unit<'_, T>, buffers: &mut LineBuffers<'_, T>) {
-        let LastStage { pass, layout, outputs, .. } = *self;
+        let LastStage {
+            pass,
+            layout,
+            outputs,
+            ..
+        } = *self;
         let tiles = pass.tiles;
         let mut bundles = tiles.bundles(0..1, layout.job.output_words);
-        let bundle =
-            &bundles.nth(outputs.first_column * tiles.filling.channel_words / tiles.filling.width).expect(IN_BLOCK);
-        let band = unit.tiles.iter().map(|tile| self.task.lines_of(&tile.run)).max_by_key(|lines| lines.len());
+        let bundle = &bundles
+            .nth(outputs.first_column * tiles.filling.channel_words / tiles.filling.width)
+            .expect(IN_BLOCK);
+        let band = unit
+            .tiles
+            .iter()
+            .map(|tile| self.task.lines_of(&tile.run))
+            .max_by_key(|lines| lines.len());
         for lines in pass.bunches(0..unit.outputs(0), band.unwrap_or_default()) {
             if let Some(columns) = self.columns {
                 layout.gather(columns, index, bundle, &lines, buffers.bunch);
                 pass.invert_lines(bundle, &lines, buffers.bunch);
             }
-            pass.finish_lines(unit, Bunch { bundle, lines, words: buffers.bunch }, outputs, buffers.staging);
+            pass.finish_lines(
+                unit,
+                Bunch {
+                    bundle,
+                    lines,
+                    words: buffers.bunch,
+                },
+                outputs,
+                buffers.staging,
+            );
         }
     }
 }
@@ -361,8 +541,12 @@ impl<T: Real> OverlapSave<T> {
 
     /// The scratch of a thread in any stage.
     fn own_bytes(&self, gang_units: usize) -> usize {
-        let wide = self.wide.as_ref().map_or(0, |wide| pass_bytes::<f64>(&wide.tiles, 1, self.summing));
-        let guard = Scratch::measure(|scratch| self.guard.as_ref().map(|guard| guard.buffers(scratch)));
+        let wide = self
+            .wide
+            .as_ref()
+            .map_or(0, |wide| pass_bytes::<f64>(&wide.tiles, 1, self.summing));
+        let guard =
+            Scratch::measure(|scratch| self.guard.as_ref().map(|guard| guard.buffers(scratch)));
         pass_bytes::<T>(&self.tiles, gang_units, self.summing)
             .max(wide)
             .max(guard + self.window_bytes().next_multiple_of(LINE))
@@ -371,7 +555,9 @@ impl<T: Real> OverlapSave<T> {
 
 impl<T: Real> Staged for OverlapSave<T> {
     fn overheads(&self) -> Overheads {
-        self.tiles.in_lanes.overheads(&self.tiles, self.weights.bytes())
+        self.tiles
+            .in_lanes
+            .overheads(&self.tiles, self.weights.bytes())
     }
 
     fn sharing(&self, batch: usize, sharers: Sharers) -> Option<Sharing> {
@@ -386,7 +572,8 @@ impl<T: Real> Staged for OverlapSave<T> {
             * tiles.line
             * (tiles.round_pieces * tiles.filling.input_words + tiles.filling.output_words)
             / tiles.filling.width;
-        let mut units = (sharers.wanted_bytes(self.weights.bytes()) / unit_bytes).clamp(1, most_units(tiles));
+        let mut units =
+            (sharers.wanted_bytes(self.weights.bytes()) / unit_bytes).clamp(1, most_units(tiles));
         while units > 0 {
             let blocks = self.blocks(batch, units);
             units = blocks.rows();
@@ -395,29 +582,51 @@ impl<T: Real> Staged for OverlapSave<T> {
                 let units = units.min(most_units(tiles));
                 Layout::new(tiles, Job { units, ..job }, units, threads)
             };
-            let subjects = Scratch::measure(|scratch| Subjects::new(tiles, units, self.guard.as_ref(), scratch));
-            let block_bytes = subjects + self.all_tiles().map(|tiles| layout(tiles).bytes()).max()?;
+            let subjects = Scratch::measure(|scratch| {
+                Subjects::new(tiles, units, self.guard.as_ref(), scratch)
+            });
+            let block_bytes =
+                subjects + self.all_tiles().map(|tiles| layout(tiles).bytes()).max()?;
             let first = layout(tiles);
             let own_bytes = self.own_bytes(first.gang_units);
             if block_bytes <= sharers.room(own_bytes) {
-                let lines = units * first.job.output_bundles(tiles) * tiles.tiling.along()[1].side.outputs;
+                let lines =
+                    units * first.job.output_bundles(tiles) * tiles.tiling.along()[1].side.outputs;
                 let speedup = first.speedup(threads).min(lines as f64);
-                return Some(Sharing { blocks, threads, speedup, block_bytes, own_bytes });
+                return Some(Sharing {
+                    blocks,
+                    threads,
+                    speedup,
+                    block_bytes,
+                    own_bytes,
+                });
             }
             units = units * 3 / 4;
         }
         None
     }
 
-    fn run_shared(&self, input: &Input<'_>, sharing: &Sharing, memory: &mut [u8], stages: &mut Stages<'_, '_>) {
+    fn run_shared(
+        &self,
+        input: &Input<'_>,
+        sharing: &Sharing,
+        memory: &mut [u8],
+        stages: &mut Stages<'_, '_>,
+    ) {
         let tensor = input.tensor(&self.tiles.problem, InputType::Float);
         let scope = &stages.scope();
         let units = sharing.blocks.rows();
         let scratch = &mut Scratch::new(memory);
         let mut subjects = Subjects::new(&self.tiles, units, self.guard.as_ref(), scratch);
         let window_bytes = self.window_bytes();
-        let mut workers =
-            AllThreads { stages, scope, threads: sharing.threads, units, window_bytes, memory: scratch.rest() };
+        let mut workers = AllThreads {
+            stages,
+            scope,
+            threads: sharing.threads,
+            units,
+            window_bytes,
+            memory: scratch.rest(),
+        };
         self.run_block(scope, &tensor, &mut subjects, &mut workers);
     }
 }

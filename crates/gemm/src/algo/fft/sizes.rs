@@ -9,7 +9,8 @@ const MAX_SHORT_SIGNAL_POINTS: usize = 1 << 16;
 const MAX_LONG_SIGNAL_POINTS: usize = 1 << 18;
 /// The most points along any axis of anything but a signal.
 const MAX_POINTS: usize = 1 << 10;
-/// A signal is long if it has this many tiles, which pay for their planning and keep lanes and threads busy.
+/// A signal is long if it has this many tiles, which pay for their planning and keep lanes and
+/// threads busy.
 const MANY_TILES: usize = 16;
 /// A tile this many times as long as the filter wastes little.
 const FILTER_LENGTHS: usize = 6;
@@ -22,11 +23,13 @@ const DOUBLINGS: usize = 48;
 const TINY_POINTS: [usize; 3] = [1, 4, 6];
 /// A size that is no power of two is kept only below this share of the work of the smaller sizes.
 const UNEVEN_GAIN: f64 = 0.96;
-/// A size is dropped if it takes more than this many times the least work, for a signal and for anything else.
+/// A size is dropped if it takes more than this many times the least work, for a signal and for
+/// anything else.
 const SIGNAL_SLACK: f64 = 16.0;
 const SLACK: f64 = 2.0;
 
-/// A size of tile along one axis, with the pieces of the filter and the tiles of an image that it makes.
+/// A size of tile along one axis, with the pieces of the filter and the tiles of an image that it
+/// makes.
 #[derive(Clone, Copy)]
 pub struct Size {
     pub points: usize,
@@ -41,7 +44,11 @@ impl Size {
 
     fn of(axis: &Axis, side: Side) -> Size {
         let along = Along::new(*axis, side);
-        Size { points: side.points, pieces: along.pieces, tiles: along.used() }
+        Size {
+            points: side.points,
+            pieces: along.pieces,
+            tiles: along.used(),
+        }
     }
 
     fn work(self, overhead: usize) -> f64 {
@@ -59,7 +66,9 @@ pub struct Grid {
 
 impl Grid {
     pub fn of(sizes: [&Size; 3]) -> Grid {
-        let product = |number: fn(&Size) -> usize| sizes.into_iter().map(|size| number(size) as f64).product();
+        let product = |number: fn(&Size) -> usize| {
+            sizes.into_iter().map(|size| number(size) as f64).product()
+        };
         Grid {
             points: product(|size| size.points),
             pieces: product(|size| size.pieces),
@@ -78,20 +87,30 @@ pub fn side(axis: &Axis, points: usize) -> Side {
     if taps > points {
         return halves;
     }
-    // The transform wraps around. If all that wraps is padding, the zeros before the input serve as those after it.
-    let reach = (axis.output + taps - 1).saturating_sub(axis.pad.max(0) as usize).max(axis.output);
+    // The transform wraps around. If all that wraps is padding, the zeros before the input serve as
+    // those after it.
+    let reach = (axis.output + taps - 1)
+        .saturating_sub(axis.pad.max(0) as usize)
+        .max(axis.output);
     let holds_all = axis.pad >= 0 && points >= reach.max(axis.input + axis.pad as usize);
     if holds_all && axis.stride == 1 && axis.dilation == 1 {
-        return Side { points, taps, outputs: axis.output };
+        return Side {
+            points,
+            taps,
+            outputs: axis.output,
+        };
     }
     let transforms = |side: &Side| Size::of(axis, *side).work(0);
-    std::cmp::min_by(Side::new(points, taps), halves, |a, b| transforms(a).total_cmp(&transforms(b)))
+    std::cmp::min_by(Side::new(points, taps), halves, |a, b| {
+        transforms(a).total_cmp(&transforms(b))
+    })
 }
 
 /// The sizes to try along axis `index`.
 ///
-/// Larger tiles have more weights and leave the caches, so each has to save work over all the smaller ones.
-/// All are multiples of `unit`. With `grows`, a long filter allows tiles past the usual limits.
+/// Larger tiles have more weights and leave the caches, so each has to save work over all the
+/// smaller ones. All are multiples of `unit`. With `grows`, a long filter allows tiles past the
+/// usual limits.
 pub fn sizes(axes: &[Axis; 3], index: usize, unit: usize, grows: bool) -> Vec<Size> {
     let axis = &axes[index];
     let is_width = index == 2;
@@ -101,11 +120,18 @@ pub fn sizes(axes: &[Axis; 3], index: usize, unit: usize, grows: bool) -> Vec<Si
     } else {
         MAX_POINTS
     };
-    let most = if grows { most.max(FILTER_LENGTHS * phase_taps(axis)) } else { most };
-    let smooth = (0..DOUBLINGS).flat_map(|doublings| SMOOTH_POINTS.map(|points| points << doublings));
+    let most = if grows {
+        most.max(FILTER_LENGTHS * phase_taps(axis))
+    } else {
+        most
+    };
+    let smooth =
+        (0..DOUBLINGS).flat_map(|doublings| SMOOTH_POINTS.map(|points| points << doublings));
     // A line is transformed as half as many complex points, so its size must be even.
-    let all =
-        TINY_POINTS.into_iter().filter(|_| !is_width).chain(smooth.filter(|&points| !is_width || points % 2 == 0));
+    let all = TINY_POINTS
+        .into_iter()
+        .filter(|_| !is_width)
+        .chain(smooth.filter(|&points| !is_width || points % 2 == 0));
     let mut kept: Vec<(Size, f64)> = Vec::new();
     let fits_unit = |&points: &usize| points.is_multiple_of(unit) && (unit == 1 || points > unit);
     for points in all.take_while(|&points| points <= most).filter(fits_unit) {
@@ -113,7 +139,11 @@ pub fn sizes(axes: &[Axis; 3], index: usize, unit: usize, grows: bool) -> Vec<Si
         let size = Size::of(axis, side);
         let work = size.work(if is_width { LINE_POINTS } else { 0 });
         // Powers of two take the fewest passes, and fill vectors.
-        let gain = if points.is_power_of_two() { 1.0 } else { UNEVEN_GAIN };
+        let gain = if points.is_power_of_two() {
+            1.0
+        } else {
+            UNEVEN_GAIN
+        };
         if kept.last().is_none_or(|&(_, least)| work < gain * least) {
             kept.push((size, work));
         }
@@ -122,9 +152,13 @@ pub fn sizes(axes: &[Axis; 3], index: usize, unit: usize, grows: bool) -> Vec<Si
             break;
         }
     }
-    // The smallest size that holds the filter stays in any case, for weights that are too large in every other.
+    // The smallest size that holds the filter stays in any case, for weights that are too large in
+    // every other.
     let least = kept[kept.len() - 1].1;
-    let smallest = kept.iter().map(|(size, _)| size.points).find(|&points| points >= phase_taps(axis));
+    let smallest = kept
+        .iter()
+        .map(|(size, _)| size.points)
+        .find(|&points| points >= phase_taps(axis));
     let slack = if is_signal { SIGNAL_SLACK } else { SLACK };
     kept.retain(|(size, work)| *work <= slack * least || Some(size.points) == smallest);
     kept.into_iter().map(|(size, _)| size).collect()

@@ -32,7 +32,12 @@ pub enum InLanes {
 }
 
 impl InLanes {
-    pub const ALL: [InLanes; 4] = [InLanes::Channels, InLanes::Groups, InLanes::Tiles, InLanes::Phases];
+    pub const ALL: [InLanes; 4] = [
+        InLanes::Channels,
+        InLanes::Groups,
+        InLanes::Tiles,
+        InLanes::Phases,
+    ];
 }
 
 /// How a variant fills its lanes. This is all that the stages of a block know about it.
@@ -52,7 +57,8 @@ pub struct Filling {
     pub unit_tiles: usize,
     /// Whether each lane is a group of the layer.
     pub has_groups: bool,
-    /// Whether the products are those of matrices, with the filters in the lanes. Otherwise they go lane by lane.
+    /// Whether the products are those of matrices, with the filters in the lanes. Otherwise they go
+    /// lane by lane.
     pub has_matrices: bool,
     /// For products lane by lane, the words of a weight's real part.
     pub weight_words: usize,
@@ -88,7 +94,8 @@ impl Filling {
     }
 }
 
-/// A *bundle* is the words of a pixel that are transformed together. A *unit* is a tile, or a vector of tiles.
+/// A *bundle* is the words of a pixel that are transformed together. A *unit* is a tile, or a
+/// vector of tiles.
 ///
 /// ```text
 /// lines     [unit][bundle][line][first half of the pixels: bundle] [second half]      real, and imaginary
@@ -132,13 +139,19 @@ impl Bundle {
 
 /// The most memory for a block whose tiles may grow with the filter.
 pub fn block_bytes(problem: &Problem) -> usize {
-    BLOCK_BYTES.max((problem.channels * problem.taps()).saturating_mul(FILTER_SIZES * problem.cpu.word_bytes))
+    BLOCK_BYTES.max(
+        (problem.channels * problem.taps()).saturating_mul(FILTER_SIZES * problem.cpu.word_bytes),
+    )
 }
 
 impl Tiles {
     /// The most memory for a block.
     pub fn budget(&self) -> usize {
-        if self.filling.has_tiles() { BLOCK_BYTES } else { block_bytes(&self.problem) }
+        if self.filling.has_tiles() {
+            BLOCK_BYTES
+        } else {
+            block_bytes(&self.problem)
+        }
     }
 
     /// The memory for a block of so many units, with what the guard needs for them.
@@ -176,31 +189,48 @@ impl Tiles {
 
     /// The guard's *subjects* in a block. Each is one group of one tile.
     pub fn subjects(&self, units: usize) -> usize {
-        if self.filling.has_groups { self.filling.width } else { units * self.filling.unit_tiles }
+        if self.filling.has_groups {
+            self.filling.width
+        } else {
+            units * self.filling.unit_tiles
+        }
     }
 
     pub fn rounds(&self) -> impl ExactSizeIterator<Item = Range<usize>> + use<> {
         let pieces = self.tiling.pieces();
         let most = self.round_pieces;
-        (0..pieces).step_by(most).map(move |first| first..pieces.min(first + most))
+        (0..pieces)
+            .step_by(most)
+            .map(move |first| first..pieces.min(first + most))
     }
 
     /// The words that a piece takes in a part of a slot.
     pub fn piece_words(&self) -> usize {
-        self.filling.input_words.next_multiple_of(self.problem.cpu.lanes)
+        self.filling
+            .input_words
+            .next_multiple_of(self.problem.cpu.lanes)
     }
 
     /// The words from part to part of a slot's inputs, and of its products.
     pub fn gaps(&self) -> [usize; 2] {
-        [self.round_pieces * self.piece_words(), self.filling.output_words.next_multiple_of(self.problem.cpu.lanes)]
+        [
+            self.round_pieces * self.piece_words(),
+            self.filling
+                .output_words
+                .next_multiple_of(self.problem.cpu.lanes),
+        ]
     }
 
     /// The words from unit to unit in a slot's inputs, and in its products.
     pub fn slot_steps(&self) -> [usize; 2] {
-        [self.gaps()[0] * if self.filling.has_matrices { 3 } else { 2 }, 2 * self.gaps()[1]]
+        [
+            self.gaps()[0] * if self.filling.has_matrices { 3 } else { 2 },
+            2 * self.gaps()[1],
+        ]
     }
 
-    /// The words from slot to slot. The products of a frequency overwrite the inputs of the one before.
+    /// The words from slot to slot. The products of a frequency overwrite the inputs of the one
+    /// before.
     pub fn slot(&self, units: usize) -> usize {
         odd_lines(units * self.slot_steps()[0].max(self.slot_steps()[1]))
     }
@@ -219,11 +249,16 @@ impl Tiles {
 
     /// The bundles of some pieces with `words` words each.
     #[inline]
-    pub fn bundles(&self, pieces: Range<usize>, words: usize) -> impl Iterator<Item = Bundle> + use<> {
+    pub fn bundles(
+        &self,
+        pieces: Range<usize>,
+        words: usize,
+    ) -> impl Iterator<Item = Bundle> + use<> {
         let width = self.filling.width;
         let piece_words = self.piece_words();
         let first = pieces.start;
-        let all = pieces.flat_map(move |piece| (0..words).step_by(width).map(move |word| (piece, word)));
+        let all =
+            pieces.flat_map(move |piece| (0..words).step_by(width).map(move |word| (piece, word)));
         all.enumerate().map(move |(index, (piece, word))| Bundle {
             index,
             in_slot: (piece - first) * piece_words + word,
@@ -232,7 +267,8 @@ impl Tiles {
         })
     }
 
-    /// The words of the lines, of the slots, and of the outputs of earlier rounds. Finishing reads a vector further.
+    /// The words of the lines, of the slots, and of the outputs of earlier rounds. Finishing reads
+    /// a vector further.
     pub fn buffers(&self, units: usize) -> [usize; 3] {
         let totals = self.filling.output_words.div_ceil(self.filling.width) * self.bundle_words();
         let has_rounds = self.round_pieces < self.tiling.pieces();

@@ -16,8 +16,11 @@ impl<T: Real> Transform<T> {
     pub fn new(tiles: &Tiles) -> Self {
         let [depth, height, _] = tiles.tiling.points();
         let mut lines = Passes::new(&[tiles.line_frequencies()], true);
-        let columns =
-            if tiles.lines() == 1 { lines.split_off(tiles.column) } else { Passes::new(&[depth, height], false) };
+        let columns = if tiles.lines() == 1 {
+            lines.split_off(tiles.column)
+        } else {
+            Passes::new(&[depth, height], false)
+        };
         Transform { lines, columns }
     }
 
@@ -27,12 +30,30 @@ impl<T: Real> Transform<T> {
 
     /// For `count` lines of `channels` words each.
     pub fn of_lines(&self, tiles: &Tiles, count: usize, channels: usize) -> Fft<'_, T> {
-        Fft { cpu: tiles.problem.cpu, passes: &self.lines, part: 0, count, channels }
+        Fft {
+            cpu: tiles.problem.cpu,
+            passes: &self.lines,
+            part: 0,
+            count,
+            channels,
+        }
     }
 
     /// For one column of `count` units.
-    pub fn of_column(&self, tiles: &Tiles, column: usize, count: usize, channels: usize) -> Fft<'_, T> {
-        Fft { cpu: tiles.problem.cpu, passes: &self.columns, part: column, count, channels }
+    pub fn of_column(
+        &self,
+        tiles: &Tiles,
+        column: usize,
+        count: usize,
+        channels: usize,
+    ) -> Fft<'_, T> {
+        Fft {
+            cpu: tiles.problem.cpu,
+            passes: &self.columns,
+            part: column,
+            count,
+            channels,
+        }
     }
 }
 
@@ -43,31 +64,55 @@ impl Tiles {
 
     /// Lines from the start of `words` on, `pitch` words apart.
     pub fn line_points<'a, T>(&self, words: &'a mut [T], pitch: usize) -> Points<&'a mut [T]> {
-        Points { words, pitch, stride: self.filling.width, gap: self.gap }
+        Points {
+            words,
+            pitch,
+            stride: self.filling.width,
+            gap: self.gap,
+        }
     }
 
     /// The words from column to column.
     pub fn column_step(&self) -> usize {
-        if self.lines() == 1 { self.column * self.filling.width } else { self.filling.width }
+        if self.lines() == 1 {
+            self.column * self.filling.width
+        } else {
+            self.filling.width
+        }
     }
 
     /// The words from point to point of a column.
     pub fn column_stride(&self) -> usize {
-        if self.lines() == 1 { self.filling.width } else { self.line }
+        if self.lines() == 1 {
+            self.filling.width
+        } else {
+            self.line
+        }
     }
 
-    /// The column at the start of `words`, and the same column of further units, `pitch` words apart.
+    /// The column at the start of `words`, and the same column of further units, `pitch` words
+    /// apart.
     pub fn column_points<Words>(&self, words: Words, pitch: usize) -> Points<Words> {
-        Points { words, pitch, stride: self.column_stride(), gap: self.gap }
+        Points {
+            words,
+            pitch,
+            stride: self.column_stride(),
+            gap: self.gap,
+        }
     }
 
     /// Where a pixel lies in its line.
     pub fn pixel(&self, x: usize) -> usize {
         let half = self.tiling.points()[2] / 2;
-        if x < half { x * self.filling.pixel_words } else { self.gap + (x - half) * self.filling.pixel_words }
+        if x < half {
+            x * self.filling.pixel_words
+        } else {
+            self.gap + (x - half) * self.filling.pixel_words
+        }
     }
 
-    /// Cuts the first `count` pixels of a line into stretches that lie side by side, of at most `longest`.
+    /// Cuts the first `count` pixels of a line into stretches that lie side by side, of at most
+    /// `longest`.
     #[inline]
     pub fn stretches(
         &self,

@@ -1,4 +1,5 @@
-//! The part of the FFT that depends on what its lanes hold. Each way to fill them is a file in `variants`.
+//! The part of the FFT that depends on what its lanes hold. Each way to fill them is a file in
+//! `variants`.
 
 use conv_pack::Result;
 use conv_pack::cpu::Real;
@@ -58,7 +59,12 @@ pub trait Variant {
 
     /// Hands `finish` the sums in some lines of a bundle, tile by tile.
     #[inline]
-    fn store<T: Real>(&self, tiles: &Tiles, sums: Transformed<'_, T>, finish: impl FnMut(TileSums<'_, T>)) {
+    fn store<T: Real>(
+        &self,
+        tiles: &Tiles,
+        sums: Transformed<'_, T>,
+        finish: impl FnMut(TileSums<'_, T>),
+    ) {
         sums.hand_over_in_place(tiles, finish)
     }
 }

@@ -59,7 +59,10 @@ impl LeastWork {
         let filters = problem.filters as f64;
         let lanes = problem.cpu.lanes as f64;
         LeastWork {
-            counts: Counts { lane_products: count * pieces * channels * filters / lanes, ..Counts::default() },
+            counts: Counts {
+                lane_products: count * pieces * channels * filters / lanes,
+                ..Counts::default()
+            },
             transformed_vectors: (pieces * channels + filters) / lanes,
             pixels_in_a_point: 1.0,
         }

@@ -1,8 +1,9 @@
-//! Convolution as the product of the virtual im2col matrix and the packed weights. It can do every layer.
+//! Convolution as the product of the virtual im2col matrix and the packed weights. It can do every
+//! layer.
 //!
-//! The matrix has a row for each output pixel, and is never built: the kernel reads each tap where it lies, in the
-//! input or in a copied window. This follows Dukhan's indirect convolution, with an offset for each tap in place of
-//! a table of pointers.
+//! The matrix has a row for each output pixel, and is never built: the kernel reads each tap where
+//! it lies, in the input or in a copied window. This follows Dukhan's indirect convolution, with an
+//! offset for each tap in place of a table of pointers.
 
 mod blocking;
 mod cost;
@@ -32,14 +33,30 @@ struct ChannelsInLanes {
 }
 
 pub fn candidates(problem: &Problem, wanted: Algorithm) -> Vec<Box<dyn Candidate>> {
-    // The product's tile is the best direct kernel for many filters too, so it serves a layer that asks for one.
-    let algorithm = if wanted == Algorithm::Direct { wanted } else { Algorithm::Gemm };
-    scalings(problem).map(|is_scaled| Box::new(ChannelsInLanes { algorithm, is_scaled }) as _).collect()
+    // The product's tile is the best direct kernel for many filters too, so it serves a layer that
+    // asks for one.
+    let algorithm = if wanted == Algorithm::Direct {
+        wanted
+    } else {
+        Algorithm::Gemm
+    };
+    scalings(problem)
+        .map(|is_scaled| {
+            Box::new(ChannelsInLanes {
+                algorithm,
+                is_scaled,
+            }) as _
+        })
+        .collect()
 }
 
 impl fmt::Display for ChannelsInLanes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if self.algorithm == Algorithm::Gemm { "gemm" } else { "direct channels" })?;
+        f.write_str(if self.algorithm == Algorithm::Gemm {
+            "gemm"
+        } else {
+            "direct channels"
+        })?;
         f.write_str(if self.is_scaled { " fast" } else { "" })
     }
 }
@@ -62,7 +79,11 @@ impl Candidate for ChannelsInLanes {
     }
 
     fn objection(&self, part: &Part<'_>) -> Result<Option<Refusal>> {
-        Ok(if self.is_scaled { Balance::of(part)?.err() } else { None })
+        Ok(if self.is_scaled {
+            Balance::of(part)?.err()
+        } else {
+            None
+        })
     }
 
     fn prepare(&self, part: &Part<'_>) -> Result<Box<dyn Runner>> {

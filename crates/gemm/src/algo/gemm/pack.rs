@@ -34,8 +34,8 @@ pub struct GemmWeights {
     pub tap_words: usize,
     /// Whether leaving out a tap in the padding is the same as multiplying it by zero.
     pub finite: bool,
-    /// The zero points, if the words are bytes. Other words have lost their zero points by the time they are
-    /// multiplied.
+    /// The zero points, if the words are bytes. Other words have lost their zero points by the time
+    /// they are multiplied.
     pub zero_points: Option<ZeroPoints>,
     /// The channels' factors, if the words are scaled.
     pub balance: Option<Arc<Balance>>,
@@ -55,14 +55,26 @@ impl GemmWeights {
     }
 
     /// The weights as scaled words.
-    pub fn scaled(part @ Part { problem, filters }: &Part<'_>, balance: Arc<Balance>) -> Result<Arc<GemmWeights>> {
+    pub fn scaled(
+        part @ Part { problem, filters }: &Part<'_>,
+        balance: Arc<Balance>,
+    ) -> Result<Arc<GemmWeights>> {
         filters.packed(&[Word::Scaled as usize], || {
             let packets = Balance::plain_packets(problem.channels);
-            let order = (0..problem.taps()).flat_map(|_| 0..packets.count()).collect();
-            let matrices = ScaledMatrices { balance: &balance, packets, rounding: Rounding::FILTER, count: 1, order };
+            let order = (0..problem.taps())
+                .flat_map(|_| 0..packets.count())
+                .collect();
+            let matrices = ScaledMatrices {
+                balance: &balance,
+                packets,
+                rounding: Rounding::FILTER,
+                count: 1,
+                order,
+            };
             Ok(GemmWeights {
                 word: Word::Scaled,
-                matrices: matrices.pack(part, |job| fill(part, job, 1, |_, weight| weight as f32))?,
+                matrices: matrices
+                    .pack(part, |job| fill(part, job, 1, |_, weight| weight as f32))?,
                 tap_words: packets.pixel_words(),
                 finite: true,
                 zero_points: None,
@@ -71,12 +83,14 @@ impl GemmWeights {
         })
     }
 
-    /// Whether a long sum has to be cut into partial sums. Each packet of scaled words is a partial sum already.
+    /// Whether a long sum has to be cut into partial sums. Each packet of scaled words is a partial
+    /// sum already.
     pub fn adds_partial_sums(&self, problem: &Problem) -> bool {
         problem.has_long_sums() && self.word != Word::Scaled
     }
 
-    /// Floats in the panels of our own kernels, also where the product leaves them to `matrixmultiply`.
+    /// Floats in the panels of our own kernels, also where the product leaves them to
+    /// `matrixmultiply`.
     pub fn for_kernels(part @ Part { problem, filters }: &Part<'_>) -> Result<Arc<GemmWeights>> {
         if !uses_matrixmultiply(problem) {
             return Self::of(part);
@@ -91,23 +105,37 @@ impl GemmWeights {
     fn integers(part @ Part { problem, filters }: &Part<'_>) -> Result<GemmWeights> {
         let products = problem.cpu.byte_products;
         let taps = problem.taps();
-        let mut takes_bytes = products.suit_all_weights() || products == ByteProducts::SaturatingPairs;
+        let mut takes_bytes =
+            products.suit_all_weights() || products == ByteProducts::SaturatingPairs;
         // What each filter's bytes keep of their zero point: nothing if the differences fit i8.
         let mut kept: Vec<i32> = zeros(problem.groups * problem.filters)?;
         filters.visit(|number, weights| {
-            let zero = filters.originals.signed_zero_point(number / problem.filters, number % problem.filters);
-            kept[number] = if zero == 0 || fit_bytes(weights) { 0 } else { zero };
+            let zero = filters
+                .originals
+                .signed_zero_point(number / problem.filters, number % problem.filters);
+            kept[number] = if zero == 0 || fit_bytes(weights) {
+                0
+            } else {
+                zero
+            };
             // A single weight never saturates, so only the sum of a pair has to be checked.
-            let is_safe =
-                |(first, second): (&f64, &f64)| (first + second + f64::from(2 * kept[number])).abs() <= MAX_PAIR_SUM;
+            let is_safe = |(first, second): (&f64, &f64)| {
+                (first + second + f64::from(2 * kept[number])).abs() <= MAX_PAIR_SUM
+            };
             let are_safe = |pair: &[f64]| pair.iter().zip(&pair[taps..]).all(is_safe);
-            takes_bytes = takes_bytes && (products.suit_all_weights() || weights.chunks_exact(2 * taps).all(are_safe));
+            takes_bytes = takes_bytes
+                && (products.suit_all_weights() || weights.chunks_exact(2 * taps).all(are_safe));
         })?;
         if !takes_bytes {
             return Self::new(part, Word::Shorts, |_, weight| weight as i16);
         }
-        let weights = Self::new(part, Word::Bytes, |number, weight| (weight as i32 + kept[number]) as i8)?;
-        Ok(GemmWeights { zero_points: Some(ZeroPoints::new(part, &kept)?), ..weights })
+        let weights = Self::new(part, Word::Bytes, |number, weight| {
+            (weight as i32 + kept[number]) as i8
+        })?;
+        Ok(GemmWeights {
+            zero_points: Some(ZeroPoints::new(part, &kept)?),
+            ..weights
+        })
     }
 
     fn new<T: Pod + Send>(
@@ -130,18 +158,32 @@ impl GemmWeights {
     ) -> Result<GemmWeights> {
         let per_word = word.operands();
         let tap_width = problem.channels.next_multiple_of(per_word);
-        let panels =
-            pack_panels(part, shape, 1, problem.taps() * tap_width, |job| fill(part, job, per_word, &convert))?;
+        let panels = pack_panels(part, shape, 1, problem.taps() * tap_width, |job| {
+            fill(part, job, per_word, &convert)
+        })?;
         let finite = filters.are_finite()?;
         let matrices = PackedWeights::new(problem.cpu, word, panels);
-        Ok(GemmWeights { word, matrices, tap_words: tap_width / per_word, finite, zero_points: None, balance: None })
+        Ok(GemmWeights {
+            word,
+            matrices,
+            tap_words: tap_width / per_word,
+            finite,
+            zero_points: None,
+            balance: None,
+        })
     }
 }
 
-/// Fills a panel with so many weights in a word. `convert` gets the number of a filter among all, and one of its weights.
+/// Fills a panel with so many weights in a word. `convert` gets the number of a filter among all,
+/// and one of its weights.
 fn fill<T>(
     Part { problem, filters }: &Part<'_>,
-    PanelJob { group, first, width, mut panels }: PanelJob<'_, T>,
+    PanelJob {
+        group,
+        first,
+        width,
+        mut panels,
+    }: PanelJob<'_, T>,
     per_word: usize,
     convert: impl Fn(usize, f64) -> T,
 ) {
@@ -149,10 +191,18 @@ fn fill<T>(
     for channel in (0..problem.channels).step_by(COPIED_CHANNELS) {
         let channels = channel..problem.channels.min(channel + COPIED_CHANNELS);
         let own = first..problem.filters.min(first + width);
-        let block = WeightBlock { group, filters: own, channels, width, per_word };
+        let block = WeightBlock {
+            group,
+            filters: own,
+            channels,
+            width,
+            per_word,
+        };
         for tap in 0..problem.taps() {
             let rows = &mut panels[0][(tap * tap_width + channel) * width..];
-            filters.copy_tap(&block, tap, rows, |filter, weight| convert(group * problem.filters + filter, weight));
+            filters.copy_tap(&block, tap, rows, |filter, weight| {
+                convert(group * problem.filters + filter, weight)
+            });
         }
     }
 }

@@ -42,7 +42,8 @@ pub struct Gemm {
 struct Buffers<'a> {
     strips: Strips<'a>,
     segmenter: Segmenter<'a>,
-    /// A row for each pixel, and one more that all pixels of a strip can start from. They lie `pitch` words apart.
+    /// A row for each pixel, and one more that all pixels of a strip can start from. They lie
+    /// `pitch` words apart.
     pitch: usize,
     sums: &'a mut [u8],
     shared_sums: &'a mut [u8],
@@ -62,8 +63,10 @@ impl Gemm {
 
     /// Whether scaled words are allowed for a problem, and quicker.
     pub fn gains_from_scaling(problem: &Problem) -> bool {
-        let cycles = |is_scaled: bool| cost::counts(problem, is_scaled, 1).cycles(prices(problem.cpu));
-        scalings(problem).any(|is_scaled| is_scaled && cycles(true) * (1.0 + LEAST_GAIN) < cycles(false))
+        let cycles =
+            |is_scaled: bool| cost::counts(problem, is_scaled, 1).cycles(prices(problem.cpu));
+        scalings(problem)
+            .any(|is_scaled| is_scaled && cycles(true) * (1.0 + LEAST_GAIN) < cycles(false))
     }
 
     /// A runner with these weights for other images, or in another layout.
@@ -82,7 +85,11 @@ impl Gemm {
 
     fn with_weights(problem: &Problem, weights: Arc<GemmWeights>) -> Gemm {
         let problem = problem.flattened();
-        Gemm { problem, blocking: Blocking::new(&problem, &weights), weights }
+        Gemm {
+            problem,
+            blocking: Blocking::new(&problem, &weights),
+            weights,
+        }
     }
 
     fn input_type(&self) -> InputType {
@@ -92,15 +99,28 @@ impl Gemm {
     /// The scaler, if the words are scaled.
     fn scaler<'a, 's: 'a>(&'a self, scratch: &mut Scratch<'s>) -> Option<Scaler<'a>> {
         let packets = self.weights.matrices.packets?;
-        Some(Scaler::new(&self.problem, packets, &self.weights.balance.as_ref()?.factors, scratch))
+        Some(Scaler::new(
+            &self.problem,
+            packets,
+            &self.weights.balance.as_ref()?.factors,
+            scratch,
+        ))
     }
 
     /// The buffers, and the room for a copy of the input.
     fn buffers<'a>(&self, scratch: &mut Scratch<'a>) -> (Buffers<'a>, &'a mut [u8]) {
-        let Gemm { problem, weights, blocking } = self;
+        let Gemm {
+            problem,
+            weights,
+            blocking,
+        } = self;
         let rows = blocking.extent.iter().product();
         let word_bytes = problem.cpu.word_bytes;
-        let pitch = odd_lines(problem.filters.min(blocking.panels * weights.matrices.width()));
+        let pitch = odd_lines(
+            problem
+                .filters
+                .min(blocking.panels * weights.matrices.width()),
+        );
         let strips = Strips::new(scratch, rows, weights.matrices.tile_rows);
         let segments = scratch.take(blocking.depth);
         let segmenter = Segmenter {
@@ -110,10 +130,26 @@ impl Gemm {
             skips: weights.finite,
             segments,
         };
-        // Joined phases are finished from the middle of a row, and so read up to a vector past its end.
-        let [shared_sums, sums] = [pitch, rows * pitch + MAX_LANES].map(|words| scratch.take(words * word_bytes));
-        let buffers = Buffers { strips, segmenter, pitch, shared_sums, sums, has_infinities: false };
-        (buffers, scratch.take(blocking.operand.buffer_bytes(problem, blocking.extent, blocking.depth)))
+        // Joined phases are finished from the middle of a row, and so read up to a vector past its
+        // end.
+        let [shared_sums, sums] =
+            [pitch, rows * pitch + MAX_LANES].map(|words| scratch.take(words * word_bytes));
+        let buffers = Buffers {
+            strips,
+            segmenter,
+            pitch,
+            shared_sums,
+            sums,
+            has_infinities: false,
+        };
+        (
+            buffers,
+            scratch.take(
+                blocking
+                    .operand
+                    .buffer_bytes(problem, blocking.extent, blocking.depth),
+            ),
+        )
     }
 
     /// Whether a task may be left halfway. It then finishes nothing before all its sums are whole.
@@ -128,12 +164,23 @@ impl Gemm {
     fn run_task(&self, task: &Task<'_>, reader: &mut Reader<'_>, buffers: &mut Buffers<'_>) {
         let all = task.columns();
         let finishes_tiles = !uses_matrixmultiply(&self.problem) && !self.is_long();
-        let together = if finishes_tiles { self.columns_together() } else { self.problem.filters };
+        let together = if finishes_tiles {
+            self.columns_together()
+        } else {
+            self.problem.filters
+        };
         for part in all.start / together..all.end.div_ceil(together) {
             let columns = all.start.max(part * together)..all.end.min((part + 1) * together);
-            let output = task.output().columns(columns.start - all.start..columns.end - all.start);
-            match output.area().filter(|area| area.takes_tiles() && finishes_tiles) {
-                Some(area) => area.filled_by(&mut |area| self.run_block(task, &columns, Some(area), reader, buffers)),
+            let output = task
+                .output()
+                .columns(columns.start - all.start..columns.end - all.start);
+            match output
+                .area()
+                .filter(|area| area.takes_tiles() && finishes_tiles)
+            {
+                Some(area) => area.filled_by(&mut |area| {
+                    self.run_block(task, &columns, Some(area), reader, buffers)
+                }),
                 None => {
                     self.run_block(task, &columns, None, reader, buffers);
                     if !self.is_left(task) {
@@ -144,37 +191,64 @@ impl Gemm {
         }
     }
 
-    /// The columns that are multiplied together. Joined phases that are whole panels go one by one over the same copy of the
-    /// input, since the kernel can then store their tiles itself, while it multiplies the next.
+    /// The columns that are multiplied together. Joined phases that are whole panels go one by one
+    /// over the same copy of the input, since the kernel can then store their tiles itself, while
+    /// it multiplies the next.
     fn columns_together(&self) -> usize {
-        let Gemm { problem, weights, blocking } = self;
-        let are_panels = !problem.phases_last && problem.phase_filters().is_multiple_of(weights.matrices.width());
+        let Gemm {
+            problem,
+            weights,
+            blocking,
+        } = self;
+        let are_panels = !problem.phases_last
+            && problem
+                .phase_filters()
+                .is_multiple_of(weights.matrices.width());
         let shares_copy = blocking.operand.access != Access::Im2col;
-        let go_apart = are_panels && shares_copy && problem.layout == Layout::Nhwc && problem.input_pixels() > 1;
-        if go_apart { problem.phase_filters() } else { problem.filters }
+        let go_apart = are_panels
+            && shares_copy
+            && problem.layout == Layout::Nhwc
+            && problem.input_pixels() > 1;
+        if go_apart {
+            problem.phase_filters()
+        } else {
+            problem.filters
+        }
     }
 
-    /// The blocks of the depth, without those that meet only padding in all rows of a box. The first and the last stay,
-    /// since they start and finish the sums.
+    /// The blocks of the depth, without those that meet only padding in all rows of a box. The
+    /// first and the last stay, since they start and finish the sums.
     fn depth_blocks(&self, block: &OutputBox) -> impl Iterator<Item = Range<usize>> + use<> {
-        let Gemm { problem, weights, blocking } = self;
+        let Gemm {
+            problem,
+            weights,
+            blocking,
+        } = self;
         let words = weights.matrices.depth;
         let step = blocking.depth;
         let last = (words - 1) / step;
         let mut between = 1..last;
         if last > 1 && weights.finite && !uses_matrixmultiply(problem) {
             let steps = dense_steps(problem.kernel(), weights.tap_words);
-            let first_taps = [0, 1, 2].map(|axis| problem.axes[axis].taps(block.along[axis].end - 1).start);
-            let last_taps =
-                [0, 1, 2].map(|axis| problem.axes[axis].taps(block.along[axis].start).end.saturating_sub(1));
+            let first_taps =
+                [0, 1, 2].map(|axis| problem.axes[axis].taps(block.along[axis].end - 1).start);
+            let last_taps = [0, 1, 2].map(|axis| {
+                problem.axes[axis]
+                    .taps(block.along[axis].start)
+                    .end
+                    .saturating_sub(1)
+            });
             let end = offset(last_taps, steps) + weights.tap_words;
             between = (offset(first_taps, steps) / step).max(1)..end.div_ceil(step).min(last);
         }
-        let numbers = std::iter::once(0).chain(between).chain((last > 0).then_some(last));
+        let numbers = std::iter::once(0)
+            .chain(between)
+            .chain((last > 0).then_some(last));
         numbers.map(move |number| number * step..words.min((number + 1) * step))
     }
 
-    /// MCB rows and NCB columns, KCB words of the depth at a time. Without an area, the results stay in the sums.
+    /// MCB rows and NCB columns, KCB words of the depth at a time. Without an area, the results
+    /// stay in the sums.
     fn run_block(
         &self,
         task: &Task<'_>,
@@ -183,32 +257,61 @@ impl Gemm {
         reader: &mut Reader<'_>,
         buffers: &mut Buffers<'_>,
     ) {
-        let Gemm { problem, weights, blocking } = self;
+        let Gemm {
+            problem,
+            weights,
+            blocking,
+        } = self;
         let block = task.block();
         let group = task.group();
         let words = weights.matrices.depth;
         let pitch = buffers.pitch;
-        let input_zero = self.input_type().value_of(reader.tensor.conversion.padding());
+        let input_zero = self
+            .input_type()
+            .value_of(reader.tensor.conversion.padding());
         for depth in self.depth_blocks(block).take_while(|_| !self.is_left(task)) {
             let start = depth.start;
             let channels = group * problem.channels..(group + 1) * problem.channels;
             let (window, addresses) =
-                blocking.operand.read(problem, reader, (block, channels), (&depth, blocking.depth));
+                blocking
+                    .operand
+                    .read(problem, reader, (block, channels), (&depth, blocking.depth));
             let input = window.data;
             buffers.has_infinities = window.has_infinities;
             let last = depth.end == words;
             let next = match last {
-                true => NextPanels { matrix: group, column: columns.end, depth: 0..blocking.depth },
-                false => NextPanels { matrix: group, column: columns.start, depth: depth.end..depth.end + depth.len() },
+                true => NextPanels {
+                    matrix: group,
+                    column: columns.end,
+                    depth: 0..blocking.depth,
+                },
+                false => NextPanels {
+                    matrix: group,
+                    column: columns.start,
+                    depth: depth.end..depth.end + depth.len(),
+                },
             };
             let panels = weights.matrices.view(group, columns, next);
             if uses_matrixmultiply(problem) {
                 let input_pitch = addresses.row_steps[3] / problem.cpu.word_bytes;
-                matrixmultiply(input, input_pitch, block.pixels(), depth, &panels, buffers.sums, pitch);
+                matrixmultiply(
+                    input,
+                    input_pitch,
+                    block.pixels(),
+                    depth,
+                    &panels,
+                    buffers.sums,
+                    pitch,
+                );
                 continue;
             }
             if start == 0 {
-                buffers.strips.arrange(&problem.axes, block, &addresses, area.map_or([0; 4], |area| area.steps()));
+                buffers.strips.arrange(
+                    &problem.axes,
+                    block,
+                    &addresses,
+                    area.map_or([0; 4], |area| area.steps()),
+                );
             }
             let start = if start == 0 {
                 Start::Zero
@@ -217,7 +320,13 @@ impl Gemm {
             } else {
                 Start::Sums
             };
-            let pass = Pass { input, origin: addresses.origin, panels, start, output: area.filter(|_| last) };
+            let pass = Pass {
+                input,
+                origin: addresses.origin,
+                panels,
+                start,
+                output: area.filter(|_| last),
+            };
             let first = group * problem.filters + columns.start;
             self.multiply(pass, (&addresses, depth), (first, input_zero), buffers);
         }
@@ -231,9 +340,19 @@ impl Gemm {
         (first, input_zero): (usize, i32),
         buffers: &mut Buffers<'_>,
     ) {
-        let Buffers { strips, segmenter, pitch, sums, shared_sums, has_infinities } = buffers;
-        let zero_points =
-            self.weights.zero_points.as_ref().filter(|tables| tables.matter(input_zero, depth.start == 0));
+        let Buffers {
+            strips,
+            segmenter,
+            pitch,
+            sums,
+            shared_sums,
+            has_infinities,
+        } = buffers;
+        let zero_points = self
+            .weights
+            .zero_points
+            .as_ref()
+            .filter(|tables| tables.matter(input_zero, depth.start == 0));
         for (strip, zones) in strips.iter() {
             let segments = segmenter.cut(zones, addresses, &depth);
             let rows = strip.rows();
@@ -259,11 +378,18 @@ impl Gemm {
             }
             if *has_infinities {
                 let sums = bytemuck::cast_slice_mut(sums);
-                self.problem.cpu.run(InfinitySeed { pass: &pass, strip, segments, sums, pitch: *pitch });
+                self.problem.cpu.run(InfinitySeed {
+                    pass: &pass,
+                    strip,
+                    segments,
+                    sums,
+                    pitch: *pitch,
+                });
                 pass.start = Start::Sums;
             }
-            let changes_nothing =
-                segments.is_empty() && matches!(pass.start, Start::Sums | Start::Apart) && pass.output.is_none();
+            let changes_nothing = segments.is_empty()
+                && matches!(pass.start, Start::Sums | Start::Apart)
+                && pass.output.is_none();
             if !changes_nothing {
                 pass.multiply(strip, segments, sums, *pitch);
             }
@@ -281,7 +407,12 @@ impl Runner for Gemm {
     }
 
     fn weight_bytes(&self) -> usize {
-        self.weights.matrices.bytes() + self.weights.zero_points.as_ref().map_or(0, |tables| tables.bytes())
+        self.weights.matrices.bytes()
+            + self
+                .weights
+                .zero_points
+                .as_ref()
+                .map_or(0, |tables| tables.bytes())
     }
 
     fn scratch_bytes(&self) -> usize {
@@ -289,13 +420,19 @@ impl Runner for Gemm {
     }
 
     fn split(&self, batch: usize, threads: usize) -> Split {
-        self.blocking.split(&self.problem, batch, &self.weights.matrices, threads)
+        self.blocking
+            .split(&self.problem, batch, &self.weights.matrices, threads)
     }
 
-    fn run(&self, input: &Input<'_>, scratch: &mut Scratch<'_>, tasks: &mut dyn Iterator<Item = Task<'_>>) {
+    fn run(
+        &self,
+        input: &Input<'_>,
+        scratch: &mut Scratch<'_>,
+        tasks: &mut dyn Iterator<Item = Task<'_>>,
+    ) {
         let (mut buffers, copy) = self.buffers(scratch);
-        let mut reader =
-            Reader::new(input.tensor(&self.problem, self.input_type()), copy).scaled_by(self.scaler(scratch));
+        let mut reader = Reader::new(input.tensor(&self.problem, self.input_type()), copy)
+            .scaled_by(self.scaler(scratch));
         self.blocking.operand.clear(&self.problem, &mut reader);
         tasks.for_each(|task| self.run_task(&task, &mut reader, &mut buffers));
     }

@@ -1,7 +1,8 @@
 //! The terms that byte kernels leave out.
 //!
-//! Over the taps of a row that lie inside the image, `sum (x - zx)(w - zw) = sum xw - zw sum x - zx sum (w - zw)`.
-//! The kernel computes the first term, and starts from the other two. All of it may wrap, since the total fits.
+//! Over the taps of a row that lie inside the image, `sum (x - zx)(w - zw) = sum xw - zw sum x - zx
+//! sum (w - zw)`. The kernel computes the first term, and starts from the other two. All of it may
+//! wrap, since the total fits.
 
 use conv_pack::cpu::{MAX_LANES, Routine, Simd};
 use conv_pack::{Result, zeros};
@@ -21,20 +22,37 @@ pub struct ZeroPoints {
 }
 
 impl ZeroPoints {
-    pub fn new(Part { problem, filters }: &Part<'_>, weight_zero_points: &[i32]) -> Result<ZeroPoints> {
+    pub fn new(
+        Part { problem, filters }: &Part<'_>,
+        weight_zero_points: &[i32],
+    ) -> Result<ZeroPoints> {
         let taps = problem.taps();
         let pitch = weight_zero_points.len() + MAX_LANES;
         let mut column_sums: Vec<i32> = zeros((taps + 1) * pitch)?;
         filters.visit(|column, weights| {
             for tap in 0..taps {
-                let sum = weights[tap..].iter().step_by(taps).map(|&weight| weight as i32).fold(0, i32::wrapping_add);
+                let sum = weights[tap..]
+                    .iter()
+                    .step_by(taps)
+                    .map(|&weight| weight as i32)
+                    .fold(0, i32::wrapping_add);
                 column_sums[tap * pitch + column] = sum;
-                column_sums[taps * pitch + column] = column_sums[taps * pitch + column].wrapping_add(sum);
+                column_sums[taps * pitch + column] =
+                    column_sums[taps * pitch + column].wrapping_add(sum);
             }
         })?;
         let any = weight_zero_points.iter().any(|&zero| zero != 0);
-        let weights = if any { [weight_zero_points, &[0; MAX_LANES]].concat() } else { Vec::new() };
-        Ok(ZeroPoints { kernel: problem.kernel(), weights, column_sums, pitch })
+        let weights = if any {
+            [weight_zero_points, &[0; MAX_LANES]].concat()
+        } else {
+            Vec::new()
+        };
+        Ok(ZeroPoints {
+            kernel: problem.kernel(),
+            weights,
+            column_sums,
+            pitch,
+        })
     }
 
     pub fn bytes(&self) -> usize {
@@ -48,7 +66,14 @@ impl ZeroPoints {
 
     /// Writes `-zx sum (w - zw)` over a zone's taps, for whole vectors of channels from `first` on.
     #[inline(always)]
-    fn input_term<S: Simd>(&self, simd: S, input_zero: i32, zone: &Zone, first: usize, to: &mut [f32]) {
+    fn input_term<S: Simd>(
+        &self,
+        simd: S,
+        input_zero: i32,
+        zone: &Zone,
+        first: usize,
+        to: &mut [f32],
+    ) {
         let [depth, height, width] = self.kernel;
         let [zs, ys, xs] = zone.map(|[start, end]| start..end);
         let all_taps = *zone == self.kernel.map(|size| [0, size]);
@@ -63,7 +88,10 @@ impl ZeroPoints {
                         for x in xs.clone() {
                             sum = simd.add_i32(
                                 sum,
-                                simd.load(&sums[((z * height + y) * width + x) * self.pitch..][..S::LANES]),
+                                simd.load(
+                                    &sums[((z * height + y) * width + x) * self.pitch..]
+                                        [..S::LANES],
+                                ),
                             );
                         }
                     }
@@ -98,7 +126,14 @@ impl<'b> Routine for Seed<'_, 'b> {
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) -> Start<'b> {
-        let Seed { zero_points, pass, first, zones, segments, .. } = self;
+        let Seed {
+            zero_points,
+            pass,
+            first,
+            zones,
+            segments,
+            ..
+        } = self;
         let pitch = self.shared.len();
         let columns = pass.panels.columns.next_multiple_of(S::LANES);
         let first_block = matches!(pass.start, Start::Zero);
@@ -116,16 +151,23 @@ impl<'b> Routine for Seed<'_, 'b> {
             }
             if !zero_points.weights.is_empty() {
                 let bit = if zones.len() == 1 { 1 } else { 1 << index };
-                let inside = segments.iter().filter(|segment| segment.padded_rows & bit == 0);
+                let inside = segments
+                    .iter()
+                    .filter(|segment| segment.padded_rows & bit == 0);
                 let start = pass.origin.wrapping_add(row.input);
                 let bytes = inside.map(|segment| {
-                    &pass.input[start.wrapping_add(segment.input)..][..size_of::<u32>() * segment.words as usize]
+                    &pass.input[start.wrapping_add(segment.input)..]
+                        [..size_of::<u32>() * segment.words as usize]
                 });
                 let row_sum = simd.splat_i32(simd.sum_bytes(bytes, self.signed));
-                for (sums, zeros) in
-                    sums.chunks_exact_mut(S::LANES).zip(zero_points.weights[first..].chunks_exact(S::LANES))
+                for (sums, zeros) in sums
+                    .chunks_exact_mut(S::LANES)
+                    .zip(zero_points.weights[first..].chunks_exact(S::LANES))
                 {
-                    simd.store(sums, simd.sub_i32(simd.load(sums), simd.mul_i32(simd.load(zeros), row_sum)));
+                    simd.store(
+                        sums,
+                        simd.sub_i32(simd.load(sums), simd.mul_i32(simd.load(zeros), row_sum)),
+                    );
                 }
             }
         }

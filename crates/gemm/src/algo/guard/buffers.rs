@@ -23,6 +23,10 @@ pub fn survey_bytes(tiling: &Tiling) -> usize {
 impl<'a> SurveyBuffers<'a> {
     pub fn new(tiling: &Tiling, scratch: &mut Scratch<'a>) -> SurveyBuffers<'a> {
         let points = scratch.take(tiling.points().iter().product::<usize>() + SLACK);
-        SurveyBuffers { points, windows: scratch.take(tiling.tile_outputs()), scanned: scratch.take(SCANNED) }
+        SurveyBuffers {
+            points,
+            windows: scratch.take(tiling.tile_outputs()),
+            scanned: scratch.take(SCANNED),
+        }
     }
 }

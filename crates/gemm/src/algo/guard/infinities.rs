@@ -1,7 +1,8 @@
 //! The outputs whose windows hold an infinity, without their sums.
 //!
-//! Such an output is an infinity if all its infinite products have the same sign, and otherwise a NaN. So each *run* of
-//! infinities in a line leaves the signs of the filter's taps on the outputs that it reaches, and the finite inputs cost nothing.
+//! Such an output is an infinity if all its infinite products have the same sign, and otherwise a
+//! NaN. So each *run* of infinities in a line leaves the signs of the filter's taps on the outputs
+//! that it reaches, and the finite inputs cost nothing.
 
 use std::ops::Range;
 
@@ -25,15 +26,18 @@ const POSITIVE: u8 = 1;
 const NEGATIVE: u8 = 2;
 const BOTH: u8 = POSITIVE | NEGATIVE;
 
-/// The most runs that are listed at a time, and the most taps of a line whose signs are listed at a time.
+/// The most runs that are listed at a time, and the most taps of a line whose signs are listed at a
+/// time.
 const LISTED_RUNS: usize = 512;
 const LISTED_TAPS: usize = 2048;
 /// The inputs that are tested for an infinity without a branch between them.
 const CHUNK: usize = 16;
-/// The products of plain sums that take as long as starting to scan a line, and as scanning one input.
+/// The products of plain sums that take as long as starting to scan a line, and as scanning one
+/// input.
 const LINE_COST: f64 = 2000.0;
 const INPUT_COST: f64 = 5.0;
-/// The products of plain sums that take as long as starting on a run for a line of taps, and as leaving one sign.
+/// The products of plain sums that take as long as starting on a run for a line of taps, and as
+/// leaving one sign.
 const RUN_COST: f64 = 500.0;
 const SIGN_COST: f64 = 0.5;
 
@@ -77,7 +81,9 @@ impl Infinities<'_> {
         labels: Labels<'_>,
         filters: Range<usize>,
         output: Output<'_>,
-        SurveyBuffers { scanned, windows, .. }: &mut SurveyBuffers<'_>,
+        SurveyBuffers {
+            scanned, windows, ..
+        }: &mut SurveyBuffers<'_>,
         cancel: &Cancel,
     ) {
         let values: &mut [T] = &mut bytemuck::cast_slice_mut(scanned)[..SCANNED];
@@ -91,11 +97,20 @@ impl Infinities<'_> {
             }
             let output = output.columns(column..column + 1);
             labels.boxes(INFINITE, &mut |z, ys, xs| {
-                for (y, first) in ys.flat_map(|y| xs.clone().step_by(SCANNED - MAX_LANES).map(move |x| (y, x))) {
+                for (y, first) in
+                    ys.flat_map(|y| xs.clone().step_by(SCANNED - MAX_LANES).map(move |x| (y, x)))
+                {
                     let own = first..xs.end.min(first + SCANNED - MAX_LANES);
                     let signs = &signs[(z * height + y) * width..][own.clone()];
-                    values.iter_mut().zip(signs).for_each(|(value, &sign)| *value = value_of[usize::from(sign & BOTH)]);
-                    output.along(0, z..z + 1).along(1, y..y + 1).along(2, own).finish(Sums::new(values, [0, 0, 0, 1]));
+                    values
+                        .iter_mut()
+                        .zip(signs)
+                        .for_each(|(value, &sign)| *value = value_of[usize::from(sign & BOTH)]);
+                    output
+                        .along(0, z..z + 1)
+                        .along(1, y..y + 1)
+                        .along(2, own)
+                        .finish(Sums::new(values, [0, 0, 0, 1]));
                 }
             });
         }
@@ -107,7 +122,8 @@ impl Infinities<'_> {
         pieces.flat_map(|piece| (0..self.problem.channels).map(move |channel| (piece, channel)))
     }
 
-    /// How many outputs plain sums compute in the time that [`set`](Self::set) takes, unless that is more than `most`.
+    /// How many outputs plain sums compute in the time that [`set`](Self::set) takes, unless that
+    /// is more than `most`.
     pub fn cost(&self, most: f64, scanned: &mut [f64]) -> Option<f64> {
         let [planes, lines, pixels] = self.tiling.points().map(|points| points as f64);
         let [deep, down, across] = self.tiling.sides().map(|side| side.taps as f64);
@@ -120,7 +136,8 @@ impl Infinities<'_> {
             }
             let count = &mut |run: Run| {
                 let steps = 1 + doublings(run.len).count();
-                products += deep * down * steps as f64 * (RUN_COST + SIGN_COST * (across + run.len as f64));
+                products +=
+                    deep * down * steps as f64 * (RUN_COST + SIGN_COST * (across + run.len as f64));
             };
             match self.problem.cpu.has_doubles() {
                 true => self.scan::<f64>(piece, channel, scanned, count),
@@ -130,11 +147,21 @@ impl Infinities<'_> {
         Some(products / terms).filter(|&outputs| outputs <= most)
     }
 
-    fn find_signs<T: Real>(&self, filter: usize, values: &mut [T], signs: &mut [u8], cancel: &Cancel) {
+    fn find_signs<T: Real>(
+        &self,
+        filter: usize,
+        values: &mut [T],
+        signs: &mut [u8],
+        cancel: &Cancel,
+    ) {
         signs.fill(0);
         let mut runs = [Run::zeroed(); LISTED_RUNS];
         for (piece, channel) in self.sources() {
-            let weights = FilterChannel { group: self.group, filter, channel };
+            let weights = FilterChannel {
+                group: self.group,
+                filter,
+                channel,
+            };
             let mut count = 0;
             self.scan(piece, channel, values, &mut |run| {
                 if count == LISTED_RUNS {
@@ -151,46 +178,88 @@ impl Infinities<'_> {
     }
 
     /// Finds the runs in one channel of what the tile reads for a piece.
-    fn scan<T: Real>(&self, piece: [usize; 3], channel: usize, values: &mut [T], found: &mut dyn FnMut(Run)) {
+    fn scan<T: Real>(
+        &self,
+        piece: [usize; 3],
+        channel: usize,
+        values: &mut [T],
+        found: &mut dyn FnMut(Run),
+    ) {
         let Infinities { tensor, tile, .. } = self;
         let [planes, lines, pixels] = self.tiling.inputs(tile, piece);
         let channel = self.group * self.problem.channels + channel;
         let inside = pixels.inside(tensor.size[2]);
         let is_infinite = |value: &T| (*value).into().is_infinite();
-        for (z, y) in planes.inside(tensor.size[0]).flat_map(|z| lines.inside(tensor.size[1]).map(move |y| (z, y))) {
+        for (z, y) in planes
+            .inside(tensor.size[0])
+            .flat_map(|z| lines.inside(tensor.size[1]).map(move |y| (z, y)))
+        {
             for first in inside.clone().step_by(SCANNED) {
-                let span = Span { first: pixels.at(first), count: SCANNED.min(inside.end - first), ..pixels };
-                let rows = Rows { data: bytemuck::cast_slice_mut(values), pitch: size_of::<T>() };
+                let span = Span {
+                    first: pixels.at(first),
+                    count: SCANNED.min(inside.end - first),
+                    ..pixels
+                };
+                let rows = Rows {
+                    data: bytemuck::cast_slice_mut(values),
+                    pitch: size_of::<T>(),
+                };
                 tensor
-                    .copy_line(tile.image, [planes.at(z), lines.at(y)], span, channel..channel + 1, rows)
+                    .copy_line(
+                        tile.image,
+                        [planes.at(z), lines.at(y)],
+                        span,
+                        channel..channel + 1,
+                        rows,
+                    )
                     .expect(COPY_FITS);
                 let mut x = 0;
                 while x < span.count {
                     let rest = &values[x..span.count];
-                    let is_clear =
-                        |chunk: &[T; CHUNK]| !chunk.iter().fold(false, |any, value| any | is_infinite(value));
+                    let is_clear = |chunk: &[T; CHUNK]| {
+                        !chunk
+                            .iter()
+                            .fold(false, |any, value| any | is_infinite(value))
+                    };
                     if rest.first_chunk().is_some_and(is_clear) {
                         x += CHUNK;
                         continue;
                     }
-                    let Some(skipped) = rest.iter().position(is_infinite) else { break };
-                    let len = rest[skipped..].iter().take_while(|&&value| value == rest[skipped]).count();
+                    let Some(skipped) = rest.iter().position(is_infinite) else {
+                        break;
+                    };
+                    let len = rest[skipped..]
+                        .iter()
+                        .take_while(|&&value| value == rest[skipped])
+                        .count();
                     let is_negative = (rest[skipped] < T::default()).into();
-                    found(Run { first: [z, y, first + x + skipped], len, is_negative });
+                    found(Run {
+                        first: [z, y, first + x + skipped],
+                        len,
+                        is_negative,
+                    });
                     x += skipped + len;
                 }
             }
         }
     }
 
-    /// Adds the signs of the products of some runs with a filter's channel to those of the tile's outputs.
-    fn leave_signs(&self, runs: &[Run], piece: [usize; 3], weights: FilterChannel, signs: &mut [u8]) {
+    /// Adds the signs of the products of some runs with a filter's channel to those of the tile's
+    /// outputs.
+    fn leave_signs(
+        &self,
+        runs: &[Run],
+        piece: [usize; 3],
+        weights: FilterChannel,
+        signs: &mut [u8],
+    ) {
         if runs.is_empty() {
             return;
         }
-        let [deep, down, across] = [0, 1, 2].map(|axis| self.tiling.along()[axis].taps(piece[axis]));
-        // The signs of the taps' products with a positive input, and with a negative one. The last tap reaches the
-        // first output, so the taps are listed backwards.
+        let [deep, down, across] =
+            [0, 1, 2].map(|axis| self.tiling.along()[axis].taps(piece[axis]));
+        // The signs of the taps' products with a positive input, and with a negative one. The last
+        // tap reaches the first output, so the taps are listed backwards.
         let mut listed = [[0_u8; LISTED_TAPS]; 2];
         let mut spread = [0_u8; LISTED_TAPS + SCANNED + SLACK];
         for (at_z, z) in deep.enumerate() {
@@ -211,7 +280,13 @@ impl Infinities<'_> {
                         #[inline(always)]
                         || {
                             for run in runs {
-                                self.leave_line(run, last_tap, &listed[run.is_negative][..count], &mut spread, signs);
+                                self.leave_line(
+                                    run,
+                                    last_tap,
+                                    &listed[run.is_negative][..count],
+                                    &mut spread,
+                                    signs,
+                                );
                             }
                         },
                     );
@@ -220,9 +295,17 @@ impl Infinities<'_> {
         }
     }
 
-    /// Adds the signs of one run's products with part of a line of taps, which ends at `last_tap` of the piece.
+    /// Adds the signs of one run's products with part of a line of taps, which ends at `last_tap`
+    /// of the piece.
     #[inline(always)]
-    fn leave_line(&self, run: &Run, last_tap: [usize; 3], listed: &[u8], spread: &mut [u8], signs: &mut [u8]) {
+    fn leave_line(
+        &self,
+        run: &Run,
+        last_tap: [usize; 3],
+        listed: &[u8],
+        spread: &mut [u8],
+        signs: &mut [u8],
+    ) {
         let [depth, height, width] = self.tile.outputs.map(|span| span.count);
         let [z, y] = [0, 1].map(|axis| run.first[axis].wrapping_sub(last_tap[axis]));
         // The first output that is reached may lie before the tile.
@@ -242,6 +325,8 @@ impl Infinities<'_> {
             reached = &spread[..reach];
         }
         let line = &mut signs[(z * height + y) * width..][x..width];
-        line.iter_mut().zip(&reached[skipped..]).for_each(|(sign, reached)| *sign |= reached);
+        line.iter_mut()
+            .zip(&reached[skipped..])
+            .for_each(|(sign, reached)| *sign |= reached);
     }
 }

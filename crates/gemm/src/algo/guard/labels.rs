@@ -44,7 +44,8 @@ pub struct Verdict {
     /// The passes after the first, and the highest level that each lets in.
     pub passes: Level,
     pub(super) tops: [Level; MAX_PASSES],
-    /// Whether each further pass is in f64 though the layer is in f32. This flag and all below are 0 or 1.
+    /// Whether each further pass is in f64 though the layer is in f32. This flag and all below are
+    /// 0 or 1.
     pub(super) are_wide: [u8; MAX_PASSES],
     /// Whether the first pass serves no output, apart from the patches.
     pub(super) skips_first: Level,
@@ -84,20 +85,29 @@ impl Verdict {
     /// Leaves the outputs of the wide passes to plain sums.
     pub fn drop_wide_passes(&mut self, labels: &mut [u8]) {
         let is_wide = |label: u8| label > 0 && self.is_wide(label.into());
-        labels.iter_mut().filter(|label| is_wide(**label)).for_each(|label| *label = PLAIN);
+        labels
+            .iter_mut()
+            .filter(|label| is_wide(**label))
+            .for_each(|label| *label = PLAIN);
         self.has_plain = 1;
     }
 
-    /// For a pass after the first: the bound below which inputs enter, the factor that keeps them in a safe range, and
-    /// the one that undoes it.
+    /// For a pass after the first: the bound below which inputs enter, the factor that keeps them
+    /// in a safe range, and the one that undoes it.
     pub fn sieve<T: Real>(&self, pass: usize) -> [T; 3] {
         let scale = Scale::of(T::IS_DOUBLE);
-        let Some(&top) = self.tops[..self.passes.into()].get(pass - 1) else { return [0.0, 1.0, 1.0].map(T::nearest) };
+        let Some(&top) = self.tops[..self.passes.into()].get(pass - 1) else {
+            return [0.0, 1.0, 1.0].map(T::nearest);
+        };
         if self.is_wide(pass) {
             return [at_level::<f32>(top + 1).into(), 1.0, 1.0].map(T::nearest);
         }
         let reach = 2 * scale.safe_octaves * scale.octave;
-        let power = if scale.is_safe(top) { scale.one } else { top / scale.octave * scale.octave };
+        let power = if scale.is_safe(top) {
+            scale.one
+        } else {
+            top / scale.octave * scale.octave
+        };
         let power = power.clamp(scale.one - reach, scale.one + reach);
         [top + 1, 2 * scale.one - power, power].map(at_level)
     }
@@ -115,12 +125,20 @@ impl<'a> Labels<'a> {
     /// The labels of a single tile, which lie in row-major order.
     pub fn of(tile: &TileRun, labels: &'a [u8]) -> Labels<'a> {
         let extent = tile.outputs.map(|span| span.count);
-        Labels { labels, steps: dense_steps(extent, 1), extent }
+        Labels {
+            labels,
+            steps: dense_steps(extent, 1),
+            extent,
+        }
     }
 
     pub fn part(&self, part: &[Range<usize>; 3]) -> Labels<'a> {
         let first = offset(part.each_ref().map(|range| range.start), self.steps);
-        Labels { labels: &self.labels[first..], extent: part.each_ref().map(Range::len), ..*self }
+        Labels {
+            labels: &self.labels[first..],
+            extent: part.each_ref().map(Range::len),
+            ..*self
+        }
     }
 
     #[inline]
@@ -132,11 +150,19 @@ impl<'a> Labels<'a> {
         let [depth, height, width] = self.extent;
         let lines = (0..depth).flat_map(|z| (0..height).map(move |y| self.line(z, y, &(0..width))));
         // Counts of one byte fill the vectors as the labels do.
-        let in_chunk = |chunk: &[u8]| chunk.iter().fold(0_u8, |count, &other| count + u8::from(other == label));
-        lines.flat_map(|line| line.chunks(COUNTED_LABELS)).map(|chunk| usize::from(in_chunk(chunk))).sum()
+        let in_chunk = |chunk: &[u8]| {
+            chunk
+                .iter()
+                .fold(0_u8, |count, &other| count + u8::from(other == label))
+        };
+        lines
+            .flat_map(|line| line.chunks(COUNTED_LABELS))
+            .map(|chunk| usize::from(in_chunk(chunk)))
+            .sum()
     }
 
-    /// Copies some columns of the sums of a line's plain outputs into rows that lie `pitch` words apart.
+    /// Copies some columns of the sums of a line's plain outputs into rows that lie `pitch` words
+    /// apart.
     pub fn copy_plain<T: Real>(
         &self,
         [z, y]: [usize; 2],
@@ -153,8 +179,16 @@ impl<'a> Labels<'a> {
         }
     }
 
-    /// Gives the windows of zeros and the gaps in part of a line their sums: `columns` words, `step` from pixel to pixel.
-    pub fn patch<T: Real>(&self, [z, y]: [usize; 2], xs: &Range<usize>, sums: &mut [T], step: usize, columns: usize) {
+    /// Gives the windows of zeros and the gaps in part of a line their sums: `columns` words,
+    /// `step` from pixel to pixel.
+    pub fn patch<T: Real>(
+        &self,
+        [z, y]: [usize; 2],
+        xs: &Range<usize>,
+        sums: &mut [T],
+        step: usize,
+        columns: usize,
+    ) {
         let patched = |label: u8, sum: T| match label {
             ZERO => T::nearest(0.0),
             GAP => T::nearest(f64::NAN),
@@ -162,21 +196,37 @@ impl<'a> Labels<'a> {
         };
         let labels = self.line(z, y, xs);
         if step == 1 {
-            return sums.iter_mut().zip(labels).for_each(|(sum, &label)| *sum = patched(label, *sum));
+            return sums
+                .iter_mut()
+                .zip(labels)
+                .for_each(|(sum, &label)| *sum = patched(label, *sum));
         }
-        for (pixel, &label) in sums.chunks_mut(step).zip(labels).filter(|(_, label)| **label >= ZERO) {
+        for (pixel, &label) in sums
+            .chunks_mut(step)
+            .zip(labels)
+            .filter(|(_, label)| **label >= ZERO)
+        {
             pixel[..columns].fill(patched(label, T::default()));
         }
     }
 
-    /// Calls `visit` with the plane, the lines and the pixels of boxes that hold just the outputs with a label.
-    pub(super) fn boxes(&self, label: u8, visit: &mut dyn FnMut(usize, Range<usize>, Range<usize>)) {
+    /// Calls `visit` with the plane, the lines and the pixels of boxes that hold just the outputs
+    /// with a label.
+    pub(super) fn boxes(
+        &self,
+        label: u8,
+        visit: &mut dyn FnMut(usize, Range<usize>, Range<usize>),
+    ) {
         let [depth, height, width] = self.extent;
-        (0..depth).for_each(|z| self.boxes_in(label, z, 0..height, &(0..width), &mut |ys, xs| visit(z, ys, xs)));
+        (0..depth).for_each(|z| {
+            self.boxes_in(label, z, 0..height, &(0..width), &mut |ys, xs| {
+                visit(z, ys, xs)
+            })
+        });
     }
 
-    /// Calls `visit` with boxes that cover the plain outputs within part of a plane, and few others. It cuts no box of the
-    /// `least` lines and pixels.
+    /// Calls `visit` with boxes that cover the plain outputs within part of a plane, and few
+    /// others. It cuts no box of the `least` lines and pixels.
     pub(super) fn cover(
         &self,
         [zs, ys, xs]: [Range<usize>; 3],
@@ -210,7 +260,8 @@ impl<'a> Labels<'a> {
         self.cover(second, least, visit);
     }
 
-    /// Calls `visit` with the lines and pixels of boxes that hold just one pass's outputs within part of a plane.
+    /// Calls `visit` with the lines and pixels of boxes that hold just one pass's outputs within
+    /// part of a plane.
     pub fn boxes_in(
         &self,
         pass: u8,
@@ -222,7 +273,9 @@ impl<'a> Labels<'a> {
         let mut first = ys.start;
         while first < ys.end {
             let line = self.line(z, first, xs);
-            let end = (first + 1..ys.end).find(|&y| self.line(z, y, xs) != line).unwrap_or(ys.end);
+            let end = (first + 1..ys.end)
+                .find(|&y| self.line(z, y, xs) != line)
+                .unwrap_or(ys.end);
             let mut x = 0;
             while x < line.len() {
                 let is_wanted = pass_of(line[x]) == pass;
@@ -240,15 +293,32 @@ impl<'a> Labels<'a> {
 /// How many labels at the start meet a condition. Whole chunks are tested without a branch.
 #[inline(always)]
 fn leading(labels: &[u8], condition: impl Fn(u8) -> bool) -> usize {
-    let holds = |chunk: &&[u8; CHUNK]| chunk.iter().fold(true, |all, &label| all & condition(label));
+    let holds = |chunk: &&[u8; CHUNK]| {
+        chunk
+            .iter()
+            .fold(true, |all, &label| all & condition(label))
+    };
     let whole = CHUNK * labels.as_chunks().0.iter().take_while(holds).count();
-    whole + labels[whole..].iter().take_while(|&&label| condition(label)).count()
+    whole
+        + labels[whole..]
+            .iter()
+            .take_while(|&&label| condition(label))
+            .count()
 }
 
 /// How many labels at the end meet a condition.
 #[inline(always)]
 fn trailing(labels: &[u8], condition: impl Fn(u8) -> bool) -> usize {
-    let holds = |chunk: &&[u8; CHUNK]| chunk.iter().fold(true, |all, &label| all & condition(label));
+    let holds = |chunk: &&[u8; CHUNK]| {
+        chunk
+            .iter()
+            .fold(true, |all, &label| all & condition(label))
+    };
     let whole = CHUNK * labels.as_rchunks().1.iter().rev().take_while(holds).count();
-    whole + labels[..labels.len() - whole].iter().rev().take_while(|&&label| condition(label)).count()
+    whole
+        + labels[..labels.len() - whole]
+            .iter()
+            .rev()
+            .take_while(|&&label| condition(label))
+            .count()
 }

@@ -1,18 +1,20 @@
 //! Keeps each output of a transform within the error bound of its own window.
 //!
-//! A transform spreads the rounding of its largest input over the whole tile. An output can bear that if its window holds
-//! an input within a fixed ratio of that one, which is then called *loud*.
+//! A transform spreads the rounding of its largest input over the whole tile. An output can bear
+//! that if its window holds an input within a fixed ratio of that one, which is then called *loud*.
 //!
 //! 1. The transform's kernels measure the largest input as they go.
-//! 2. A *probe* looks for a loud input in each window. One serves many windows, so ordinary data costs a few loads.
-//! 3. If that fails, a *survey* finds the largest input of each window, and gives each output a label: the pass that it
-//!    is taken from, a window of zeros, a gap, an infinity, or plain sums.
-//! 4. Each further *pass* transforms the tile again, without the inputs that are larger than all that its own outputs'
-//!    windows hold.
+//! 2. A *probe* looks for a loud input in each window. One serves many windows, so ordinary data
+//!    costs a few loads.
+//! 3. If that fails, a *survey* finds the largest input of each window, and gives each output a
+//!    label: the pass that it is taken from, a window of zeros, a gap, an infinity, or plain sums.
+//! 4. Each further *pass* transforms the tile again, without the inputs that are larger than all
+//!    that its own outputs' windows hold.
 //! 5. The outputs that are not worth another pass get plain sums.
 //!
-//! A probe succeeds only where the survey would take all outputs from the first pass. So what happens to a tile follows
-//! from its own inputs, and from neither the block, nor the threads, nor the batch.
+//! A probe succeeds only where the survey would take all outputs from the first pass. So what
+//! happens to a tile follows from its own inputs, and from neither the block, nor the threads, nor
+//! the batch.
 
 mod buffers;
 mod infinities;
@@ -47,7 +49,8 @@ pub use passes::PassCosts;
 use passes::Passes;
 pub use product::{MAX_BOXES, PlainBox, PlainJob, PlainProduct, ProductBuffers, WINDOW_BYTES};
 
-/// What the transforms may add to an output's error, over `max|x| * sum|w|` with the maximum over its own window.
+/// What the transforms may add to an output's error, over `max|x| * sum|w|` with the maximum over
+/// its own window.
 const WINDOW_ERROR: f64 = 1e-4;
 /// Two magnitudes may be this many times as far apart as their levels tell.
 const COARSENESS: f64 = 1.25;
@@ -98,17 +101,42 @@ pub struct GuardBuffers<'a> {
 }
 
 impl Guard {
-    pub fn new(part: &Part<'_>, Guarded { tiling, error, costs, has_filters_in_lanes }: Guarded) -> Result<Guard> {
+    pub fn new(
+        part: &Part<'_>,
+        Guarded {
+            tiling,
+            error,
+            costs,
+            has_filters_in_lanes,
+        }: Guarded,
+    ) -> Result<Guard> {
         let problem = part.problem;
         let plain = match has_filters_in_lanes {
             true => PlainSums::Product(PlainProduct::new(part, &tiling)?.into()),
-            false => PlainSums::Pixels(Pixels::for_tiles(&problem, PieceWeights::of(part)?, &tiling).into()),
+            false => PlainSums::Pixels(
+                Pixels::for_tiles(&problem, PieceWeights::of(part)?, &tiling).into(),
+            ),
         };
         let scale = Scale::of(problem.cpu.has_doubles());
         let ratio = WINDOW_ERROR / COARSENESS / error.min(ALLOWED_ERROR);
-        let ratio = if problem.cpu.has_doubles() { level(ratio) } else { level(ratio as f32) } - scale.one;
-        let passes = Passes { cpu: problem.cpu, scale, ratio, costs };
-        Ok(Guard { tiling, problem, passes, plain, originals: part.filters.originals.clone() })
+        let ratio = if problem.cpu.has_doubles() {
+            level(ratio)
+        } else {
+            level(ratio as f32)
+        } - scale.one;
+        let passes = Passes {
+            cpu: problem.cpu,
+            scale,
+            ratio,
+            costs,
+        };
+        Ok(Guard {
+            tiling,
+            problem,
+            passes,
+            plain,
+            originals: part.filters.originals.clone(),
+        })
     }
 
     pub fn moved(&self, problem: &Problem) -> Guard {
@@ -122,7 +150,13 @@ impl Guard {
                     .into(),
             ),
         };
-        Guard { tiling, problem: *problem, passes: self.passes, plain, originals: self.originals.clone() }
+        Guard {
+            tiling,
+            problem: *problem,
+            passes: self.passes,
+            plain,
+            originals: self.originals.clone(),
+        }
     }
 
     pub fn buffers<'a>(&self, scratch: &mut Scratch<'a>) -> GuardBuffers<'a> {
@@ -130,28 +164,50 @@ impl Guard {
             PlainSums::Product(product) => PlainBuffers::Product(product.buffers(scratch)),
             PlainSums::Pixels(pixels) => PlainBuffers::Pixels(pixels.buffers(scratch)),
         };
-        GuardBuffers { survey: SurveyBuffers::new(&self.tiling, scratch), plain }
+        GuardBuffers {
+            survey: SurveyBuffers::new(&self.tiling, scratch),
+            plain,
+        }
     }
 
-    /// The plain sums of a transform with filters in its lanes, for one that finishes them together with its own.
+    /// The plain sums of a transform with filters in its lanes, for one that finishes them together
+    /// with its own.
     pub fn product<'a, 'b>(
         &self,
         buffers: &'a mut GuardBuffers<'b>,
     ) -> Option<(&PlainProduct, &'a mut ProductBuffers<'b>)> {
         match (&self.plain, &mut buffers.plain) {
-            (PlainSums::Product(product), PlainBuffers::Product(buffers)) => Some((product, buffers)),
+            (PlainSums::Product(product), PlainBuffers::Product(buffers)) => {
+                Some((product, buffers))
+            }
             _ => None,
         }
     }
 
-    /// The level that a tile's largest input must count as, so that no window whose inputs are all below `need` is
-    /// loud.
+    /// The level that a tile's largest input must count as, so that no window whose inputs are all
+    /// below `need` is loud.
     pub fn level_that_demands(&self, need: f32) -> Level {
-        if need == 0.0 { 0 } else { level(need).saturating_add(self.passes.ratio) }
+        if need == 0.0 {
+            0
+        } else {
+            level(need).saturating_add(self.passes.ratio)
+        }
     }
 
-    fn infinities<'a>(&'a self, tensor: &'a Tensor<'a>, tile: &'a TileRun, group: usize) -> Infinities<'a> {
-        Infinities { problem: &self.problem, tiling: &self.tiling, originals: &self.originals, tensor, tile, group }
+    fn infinities<'a>(
+        &'a self,
+        tensor: &'a Tensor<'a>,
+        tile: &'a TileRun,
+        group: usize,
+    ) -> Infinities<'a> {
+        Infinities {
+            problem: &self.problem,
+            tiling: &self.tiling,
+            originals: &self.originals,
+            tensor,
+            tile,
+            group,
+        }
     }
 
     fn channels(&self, group: usize) -> Range<usize> {

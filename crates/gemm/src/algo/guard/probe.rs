@@ -1,7 +1,8 @@
 //! The quick test: whether every window of some tiles holds a loud input.
 //!
-//! Neighbouring outputs share part of their windows, so a loud input there serves them all. The probe tries one pixel
-//! for each such *chunk* of outputs. Only where that is faint does it search all that they share, and then halve the chunk.
+//! Neighbouring outputs share part of their windows, so a loud input there serves them all. The
+//! probe tries one pixel for each such *chunk* of outputs. Only where that is faint does it search
+//! all that they share, and then halve the chunk.
 
 use std::ops::Range;
 
@@ -14,7 +15,8 @@ use crate::kernel::levels::{Level, at_level};
 
 /// The channels that are read without a branch between them.
 const TOGETHER: usize = 8;
-/// A survey reads this many pixels while a search reads one, but setting it up takes as long as a search of so many.
+/// A survey reads this many pixels while a search reads one, but setting it up takes as long as a
+/// search of so many.
 const SURVEY_GAIN: usize = 8;
 const LEAST_BUDGET: usize = 64;
 /// The highest 16 bits of a float, without its sign.
@@ -46,9 +48,16 @@ struct Probe<'a> {
 }
 
 impl Guard {
-    /// Whether the first pass is certain to serve all outputs of some tiles, whose inputs have at most this level.
+    /// Whether the first pass is certain to serve all outputs of some tiles, whose inputs have at
+    /// most this level.
     #[inline]
-    pub fn is_quickly_cleared(&self, tensor: &Tensor<'_>, run: &TileRun, group: usize, loudest: Level) -> bool {
+    pub fn is_quickly_cleared(
+        &self,
+        tensor: &Tensor<'_>,
+        run: &TileRun,
+        group: usize,
+        loudest: Level,
+    ) -> bool {
         let least = loudest.saturating_sub(self.passes.ratio);
         if !self.passes.scale.is_safe(loudest) || !self.passes.scale.is_safe(least) {
             return loudest == 0;
@@ -56,7 +65,11 @@ impl Guard {
         let stored = tensor.without_margins();
         let bytes = stored.conversion.stored_bytes();
         let pixel = stored.strides.pixel * bytes;
-        let steps = [stored.size[1] * stored.size[2] * pixel, stored.size[2] * pixel, pixel];
+        let steps = [
+            stored.size[1] * stored.size[2] * pixel,
+            stored.size[2] * pixel,
+            pixel,
+        ];
         let line = |index: usize| {
             let along = &self.tiling.along()[index];
             Line {
@@ -67,7 +80,9 @@ impl Guard {
                 step: steps[index],
             }
         };
-        let Some(data) = stored.from(run.image, 0, self.channels(group).start) else { return false };
+        let Some(data) = stored.from(run.image, 0, self.channels(group).start) else {
+            return false;
+        };
         let mut probe = Probe {
             lines: [line(0), line(1), line(2)],
             margins: self.problem.margins.as_ref(),
@@ -79,7 +94,8 @@ impl Guard {
             } else {
                 least
             },
-            budget: LEAST_BUDGET + run.tiles * self.tiling.points().iter().product::<usize>() / SURVEY_GAIN,
+            budget: LEAST_BUDGET
+                + run.tiles * self.tiling.points().iter().product::<usize>() / SURVEY_GAIN,
         };
         probe.covers_all()
     }
@@ -88,7 +104,11 @@ impl Guard {
 impl Line<'_> {
     #[inline]
     fn chunks(&self) -> impl Iterator<Item = Range<usize>> + use<> {
-        let Line { chunk, outputs: Span { count, .. }, .. } = *self;
+        let Line {
+            chunk,
+            outputs: Span { count, .. },
+            ..
+        } = *self;
         let mut next = 0;
         std::iter::from_fn(move || {
             let outputs = next..count.min(next + chunk);
@@ -105,24 +125,35 @@ impl Line<'_> {
 }
 
 impl Probe<'_> {
-    /// The bytes before a tap of a chunk's first output along one axis, unless it lies in zero padding.
+    /// The bytes before a tap of a chunk's first output along one axis, unless it lies in zero
+    /// padding.
     #[inline]
     fn offset(&self, index: usize, chunk: &Range<usize>, tap: usize) -> Option<usize> {
         let line = &self.lines[index];
-        let position = line.axis.position(line.outputs.at(chunk.start) as usize, tap) as usize;
-        (position < line.axis.input)
-            .then(|| self.margins.map_or(position, |margins| margins.source(index, position)) * line.step)
+        let position = line
+            .axis
+            .position(line.outputs.at(chunk.start) as usize, tap) as usize;
+        (position < line.axis.input).then(|| {
+            self.margins
+                .map_or(position, |margins| margins.source(index, position))
+                * line.step
+        })
     }
 
     #[inline]
     fn is_loud(&self, pixel: usize) -> bool {
         let magnitude = |channel: usize| {
-            let bits = self.data[pixel + channel * self.channel_step..].first_chunk().copied().unwrap_or_default();
+            let bits = self.data[pixel + channel * self.channel_step..]
+                .first_chunk()
+                .copied()
+                .unwrap_or_default();
             u16::from_le_bytes(bits) & MAGNITUDE_BITS
         };
         let mut first = 0;
         while first + TOGETHER <= self.channels {
-            if (first..first + TOGETHER).fold(0, |most, channel| magnitude(channel).max(most)) >= self.least {
+            if (first..first + TOGETHER).fold(0, |most, channel| magnitude(channel).max(most))
+                >= self.least
+            {
                 return true;
             }
             first += TOGETHER;
@@ -135,7 +166,9 @@ impl Probe<'_> {
         for zs in self.lines[0].chunks() {
             let plane = self.offset(0, &zs, self.lines[0].first_shared(&zs));
             for ys in self.lines[1].chunks() {
-                let line = plane.zip(self.offset(1, &ys, self.lines[1].first_shared(&ys))).map(|(z, y)| z + y);
+                let line = plane
+                    .zip(self.offset(1, &ys, self.lines[1].first_shared(&ys)))
+                    .map(|(z, y)| z + y);
                 for xs in self.lines[2].chunks() {
                     let pixel = line.zip(self.offset(2, &xs, self.lines[2].first_shared(&xs)));
                     let is_first_try_loud = pixel.is_some_and(|(line, x)| self.is_loud(line + x));
@@ -148,7 +181,8 @@ impl Probe<'_> {
         true
     }
 
-    /// Whether each window of a chunk holds a loud input. Gives `false` too once the budget is spent.
+    /// Whether each window of a chunk holds a loud input. Gives `false` too once the budget is
+    /// spent.
     #[inline(never)]
     fn covers(&mut self, chunk: [Range<usize>; 3]) -> bool {
         let [deep, down, across] = [0, 1, 2].map(|index| {
@@ -158,22 +192,38 @@ impl Probe<'_> {
         });
         for z in deep {
             for y in down.clone() {
-                let Some(budget) = self.budget.checked_sub(across.len()) else { return false };
+                let Some(budget) = self.budget.checked_sub(across.len()) else {
+                    return false;
+                };
                 self.budget = budget;
-                let Some((z, y)) = self.offset(0, &chunk[0], z).zip(self.offset(1, &chunk[1], y)) else { continue };
-                if across.clone().filter_map(|x| self.offset(2, &chunk[2], x)).any(|x| self.is_loud(z + y + x)) {
+                let Some((z, y)) = self
+                    .offset(0, &chunk[0], z)
+                    .zip(self.offset(1, &chunk[1], y))
+                else {
+                    continue;
+                };
+                if across
+                    .clone()
+                    .filter_map(|x| self.offset(2, &chunk[2], x))
+                    .any(|x| self.is_loud(z + y + x))
+                {
                     return true;
                 }
             }
         }
-        let Some(axis) = (0..3).filter(|&axis| chunk[axis].len() > 1).max_by_key(|&axis| chunk[axis].len()) else {
+        let Some(axis) = (0..3)
+            .filter(|&axis| chunk[axis].len() > 1)
+            .max_by_key(|&axis| chunk[axis].len())
+        else {
             return false;
         };
         let Range { start, end } = chunk[axis];
-        [start..start.midpoint(end), start.midpoint(end)..end].into_iter().all(|half| {
-            let mut smaller = chunk.clone();
-            smaller[axis] = half;
-            self.covers(smaller)
-        })
+        [start..start.midpoint(end), start.midpoint(end)..end]
+            .into_iter()
+            .all(|half| {
+                let mut smaller = chunk.clone();
+                smaller[axis] = half;
+                self.covers(smaller)
+            })
     }
 }

@@ -1,4 +1,5 @@
-//! The shapes of tiles, blocks and pieces. The pieces fix the order of the taps, so they follow the filter alone.
+//! The shapes of tiles, blocks and pieces. The pieces fix the order of the taps, so they follow the
+//! filter alone.
 
 use conv_pack::{Axis, Layout};
 
@@ -14,7 +15,8 @@ const LINES: usize = 32;
 const PIXELS: usize = 192;
 /// The width of a piece leaves room for this many lines of the filter.
 const PIECE_LINES: usize = 24;
-/// The filters of a group are *short* if they have at most this many weights for a channel, and this many lines.
+/// The filters of a group are *short* if they have at most this many weights for a channel, and
+/// this many lines.
 const SHORT_WEIGHTS: usize = 49;
 const SHORT_LINES: usize = 7;
 /// The filters that a tile may have.
@@ -35,15 +37,20 @@ pub struct Blocking {
 
 /// The most taps that are multiplied from one copy of the input.
 pub fn piece_of([depth, height, width]: [usize; 3]) -> [usize; 3] {
-    // Tall pieces fill the lines of a tile best, and whole lines of the filter have the longest loops.
+    // Tall pieces fill the lines of a tile best, and whole lines of the filter have the longest
+    // loops.
     let even = |taps: usize, most: usize| taps.div_ceil(taps.div_ceil(most.max(1)));
     let across = even(width, PARTIAL_SUM_TERMS / height.min(PIECE_LINES));
     let down = even(height, PARTIAL_SUM_TERMS / across);
-    [even(depth, PARTIAL_SUM_TERMS / (down * across)), down, across]
+    [
+        even(depth, PARTIAL_SUM_TERMS / (down * across)),
+        down,
+        across,
+    ]
 }
 
-/// Whether the sums of two phases are woven into one line, which is then stored in whole vectors. A CPU with masks stores
-/// each phase quickly enough by itself.
+/// Whether the sums of two phases are woven into one line, which is then stored in whole vectors. A
+/// CPU with masks stores each phase quickly enough by itself.
 pub fn weaves(problem: &Problem) -> bool {
     problem.has_woven_phases() && problem.layout == Layout::Nchw && !problem.cpu.masks_lanes
 }
@@ -58,9 +65,11 @@ impl Blocking {
         // A tile gets as many filters as waste the fewest slots.
         let tile_lines = fold.map_or(lines, |fold| pixels.div_ceil(fold));
         let slots = |filters: usize| {
-            problem.filters.next_multiple_of(filters) as u128 * tile_lines.next_multiple_of(SLOTS / filters) as u128
+            problem.filters.next_multiple_of(filters) as u128
+                * tile_lines.next_multiple_of(SLOTS / filters) as u128
         };
-        let cost = |&filters: &usize| SHARING_PARTS * slots(filters) / (SHARING_PARTS + filters as u128);
+        let cost =
+            |&filters: &usize| SHARING_PARTS * slots(filters) / (SHARING_PARTS + filters as u128);
         let tile_filters = TILE_FILTERS.into_iter().min_by_key(cost).unwrap_or(1);
 
         let piece = piece_of(problem.kernel());
@@ -79,7 +88,13 @@ impl Blocking {
         let most_pixels = most_floats * size_of::<f32>() / problem.cpu.word_bytes;
         let lines = lines.min(most_lines).next_multiple_of(unit_lines);
         let pixels = pixels.min(most_pixels).next_multiple_of(unit_pixels);
-        Blocking { tile_filters, fold, piece, extent: [1, 1, lines, pixels], unit }
+        Blocking {
+            tile_filters,
+            fold,
+            piece,
+            extent: [1, 1, lines, pixels],
+            unit,
+        }
     }
 
     /// Shrinks the blocks until their plane has at most `words`, as far as possible.
@@ -89,18 +104,35 @@ impl Blocking {
             extent: [1, 1, lines * unit_lines, pixels * unit_pixels],
             ..self
         };
-        let in_units = [1, 1, self.extent[2] / unit_lines, self.extent[3] / unit_pixels];
-        of_units(largest_box(in_units, [1; 4], |units| of_units(units).plane(axes).words() <= words))
+        let in_units = [
+            1,
+            1,
+            self.extent[2] / unit_lines,
+            self.extent[3] / unit_pixels,
+        ];
+        of_units(largest_box(in_units, [1; 4], |units| {
+            of_units(units).plane(axes).words() <= words
+        }))
     }
 
     /// The plane that holds the inputs of one piece under the largest block.
     pub fn plane(&self, axes: &[Axis; 3]) -> Plane {
-        Plane::new(&[0, 1, 2].map(|axis| Axis { kernel: self.piece[axis], ..axes[axis] }), self.extent)
+        Plane::new(
+            &[0, 1, 2].map(|axis| Axis {
+                kernel: self.piece[axis],
+                ..axes[axis]
+            }),
+            self.extent,
+        )
     }
 
     /// The outputs along each axis that whole tiles compute for so many lines and pixels.
     #[inline]
     pub fn rounded(&self, lines: usize, pixels: usize) -> [usize; 3] {
-        [1, lines.next_multiple_of(self.unit[0]), pixels.next_multiple_of(self.unit[1])]
+        [
+            1,
+            lines.next_multiple_of(self.unit[0]),
+            pixels.next_multiple_of(self.unit[1]),
+        ]
     }
 }

@@ -1,8 +1,9 @@
-//! The direct path for few output channels, down to one grey image: pixels in the lanes, weights broadcast.
+//! The direct path for few output channels, down to one grey image: pixels in the lanes, weights
+//! broadcast.
 //!
-//! Each input channel of a block is copied into a padded plane in which the stride is undone, so that every tap is a
-//! plain vector load. A long filter is cut into *pieces*, which are boxes of neighbouring taps. That bounds both the
-//! plane and the length of a sum.
+//! Each input channel of a block is copied into a padded plane in which the stride is undone, so
+//! that every tap is a plain vector load. A long filter is cut into *pieces*, which are boxes of
+//! neighbouring taps. That bounds both the plane and the length of a sum.
 
 mod blocking;
 mod cost;
@@ -50,9 +51,14 @@ impl Candidate for PixelsInLanes {
     }
 
     fn objection(&self, Part { problem, filters }: &Part<'_>) -> Result<Option<Refusal>> {
-        // The sums are f32, which holds every integer up to 2^24. An input is at most 255 from its zero point.
-        let too_large = |[up, down]: &[f64; 2]| 255.0 * (up + down) > f64::from(1 << f32::MANTISSA_DIGITS);
-        Ok((problem.is_integer() && filters.magnitudes()?.sums.iter().any(too_large)).then_some(Refusal::InexactSums))
+        // The sums are f32, which holds every integer up to 2^24. An input is at most 255 from its
+        // zero point.
+        let too_large =
+            |[up, down]: &[f64; 2]| 255.0 * (up + down) > f64::from(1 << f32::MANTISSA_DIGITS);
+        Ok(
+            (problem.is_integer() && filters.magnitudes()?.sums.iter().any(too_large))
+                .then_some(Refusal::InexactSums),
+        )
     }
 
     fn prepare(&self, part: &Part<'_>) -> Result<Box<dyn Runner>> {

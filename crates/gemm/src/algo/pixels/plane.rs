@@ -29,10 +29,11 @@ struct Stretch {
 }
 
 impl Unstrided {
-    /// Taps share a stretch if they are a whole number of strides apart, and near enough to overlap. They lie in the
-    /// same order either way, which is the order that they are added in.
+    /// Taps share a stretch if they are a whole number of strides apart, and near enough to
+    /// overlap. They lie in the same order either way, which is the order that they are added in.
     fn new(axis: &Axis, outputs: usize) -> Unstrided {
-        // Every `period`th tap lies a whole number of strides further on, and that number is `shift`.
+        // Every `period`th tap lies a whole number of strides further on, and that number is
+        // `shift`.
         let period = (axis.stride / axis.common_step()).min(axis.kernel);
         let shift = axis.dilation / axis.common_step();
         let together = if shift <= outputs { axis.kernel } else { 1 };
@@ -43,22 +44,35 @@ impl Unstrided {
             stride: axis.stride,
             dilation: axis.dilation,
         };
-        for first_tap in (0..period).flat_map(|phase| (phase..axis.kernel).step_by(period).step_by(together)) {
+        for first_tap in
+            (0..period).flat_map(|phase| (phase..axis.kernel).step_by(period).step_by(together))
+        {
             let taps = (first_tap..axis.kernel).step_by(period).take(together);
             let beyond = (taps.len() - 1) * shift;
-            taps.enumerate().for_each(|(index, tap)| unstrided.offsets[tap] = unstrided.len + index * shift);
+            taps.enumerate()
+                .for_each(|(index, tap)| unstrided.offsets[tap] = unstrided.len + index * shift);
             unstrided.stretches.push(Stretch { first_tap, beyond });
             unstrided.len += outputs + beyond;
         }
         unstrided
     }
 
-    /// The index and the input positions of each stretch, for `count` outputs whose first tap lies at `first`.
+    /// The index and the input positions of each stretch, for `count` outputs whose first tap lies
+    /// at `first`.
     fn spans(&self, first: isize, count: usize) -> impl Iterator<Item = (usize, Span)> {
-        self.stretches.iter().map(move |&Stretch { first_tap, beyond }| {
-            let first = first.wrapping_add_unsigned(first_tap * self.dilation);
-            (self.offsets[first_tap], Span { first, count: count + beyond, step: self.stride })
-        })
+        self.stretches
+            .iter()
+            .map(move |&Stretch { first_tap, beyond }| {
+                let first = first.wrapping_add_unsigned(first_tap * self.dilation);
+                (
+                    self.offsets[first_tap],
+                    Span {
+                        first,
+                        count: count + beyond,
+                        step: self.stride,
+                    },
+                )
+            })
     }
 }
 
@@ -76,15 +90,29 @@ impl Plane {
     }
 
     /// Where the first `taps` of a piece lie, in the plane and in the weights of a whole piece.
-    pub fn stencil(&self, tile_filters: usize, fold: Option<usize>, taps: [usize; 3], piece: [usize; 3]) -> Stencil {
+    pub fn stencil(
+        &self,
+        tile_filters: usize,
+        fold: Option<usize>,
+        taps: [usize; 3],
+        piece: [usize; 3],
+    ) -> Stencil {
         let [deep, down, across] = &self.0;
         let row = |z: usize, y: usize| FilterRow {
             plane: (deep.offsets[z] * down.len + down.offsets[y]) * across.len,
             weights: (z * piece[1] + y) * piece[2],
         };
-        let rows: Vec<_> = (0..taps[0] * taps[1]).map(|line| row(line / taps[1], line % taps[1])).collect();
+        let rows: Vec<_> = (0..taps[0] * taps[1])
+            .map(|line| row(line / taps[1], line % taps[1]))
+            .collect();
         let columns = across.offsets[..taps[2]].to_vec();
-        Stencil::new(tile_filters, &rows, columns, fold.unwrap_or(across.len), piece.iter().product())
+        Stencil::new(
+            tile_filters,
+            &rows,
+            columns,
+            fold.unwrap_or(across.len),
+            piece.iter().product(),
+        )
     }
 
     /// Copies one channel of an image for `counts` outputs, whose first tap lies at `first`.
@@ -99,13 +127,19 @@ impl Plane {
     ) {
         let word_bytes = tensor.conversion.operand_bytes();
         let spans = |axis: usize| self.0[axis].spans(first[axis], counts[axis]);
-        let planes = spans(0).flat_map(|(index, span)| (0..span.count).map(move |at| (index + at, span.at(at))));
+        let planes = spans(0)
+            .flat_map(|(index, span)| (0..span.count).map(move |at| (index + at, span.at(at))));
         for (z_index, z) in planes {
             for (y_index, ys) in spans(1) {
                 for (x_index, xs) in spans(2) {
                     let start = (z_index * self.0[1].len + y_index) * self.0[2].len + x_index;
-                    let rows = Rows { data: &mut to[start * word_bytes..], pitch: word_bytes * self.0[2].len };
-                    tensor.copy_plane([image, channel], z, [ys, xs], rows).expect(COPY_FITS);
+                    let rows = Rows {
+                        data: &mut to[start * word_bytes..],
+                        pitch: word_bytes * self.0[2].len,
+                    };
+                    tensor
+                        .copy_plane([image, channel], z, [ys, xs], rows)
+                        .expect(COPY_FITS);
                 }
             }
         }

@@ -6,7 +6,8 @@ use crate::algo::counts::Counts;
 use crate::kernel::word::Word;
 use crate::layer::problem::Problem;
 
-/// A panel is as deep as the channels, and leaves the first cache: with this many, each step takes twice as long.
+/// A panel is as deep as the channels, and leaves the first cache: with this many, each step takes
+/// twice as long.
 const SLOW_DEPTH: f64 = 4000.0;
 
 pub fn counts(problem: &Problem, batch: usize) -> Counts {
@@ -28,5 +29,8 @@ pub fn counts(problem: &Problem, batch: usize) -> Counts {
     };
     // The weights are copied before they are multiplied, so nothing hides their reading.
     let bytes = problem.cpu.word_bytes as f64 * groups * channels * filters;
-    Counts { copied_weight_bytes: bytes, ..group.times(batch as f64 * groups) }
+    Counts {
+        copied_weight_bytes: bytes,
+        ..group.times(batch as f64 * groups)
+    }
 }

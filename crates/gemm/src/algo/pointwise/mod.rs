@@ -1,8 +1,9 @@
-//! Point-wise layers on channels-first floats, as a product with the roles swapped: the weights are broadcast, and the
-//! pixels lie in the lanes. Nothing is transposed, which would cost more than the arithmetic of a few channels.
+//! Point-wise layers on channels-first floats, as a product with the roles swapped: the weights are
+//! broadcast, and the pixels lie in the lanes. Nothing is transposed, which would cost more than
+//! the arithmetic of a few channels.
 //!
-//! The bias is one more step of the depth, against a row of ones. That rounds as adding it does, so the bits are those
-//! of the usual product.
+//! The bias is one more step of the depth, against a row of ones. That rounds as adding it does, so
+//! the bits are those of the usual product.
 //!
 //! ```text
 //! filter 0   [w w w b]       channel 0   [pixels ...]
@@ -49,7 +50,8 @@ impl Candidate for SwappedProduct {
     fn check(&self, problem: &Problem) -> Result<(), Refusal> {
         let planes = problem.layout == Layout::Nchw && problem.output_pixels() > 1;
         let floats = !problem.is_integer() && !problem.cpu.prefers_matrixmultiply;
-        Refusal::OtherVariant.unless(problem.is_point_wise() && planes && floats && problem.channels <= MAX_CHANNELS)
+        Refusal::OtherVariant
+            .unless(problem.is_point_wise() && planes && floats && problem.channels <= MAX_CHANNELS)
     }
 
     fn counts(&self, problem: &Problem, batch: usize) -> Counts {

@@ -17,7 +17,8 @@ impl<T: Real> WeightRows<T> {
             let mut rows = zeros(problem.groups * problem.filters * problem.channels)?;
             filters.visit(|number, weights| {
                 let row = rows[number * weights.len()..].iter_mut();
-                row.zip(weights).for_each(|(slot, &weight)| *slot = T::nearest(weight));
+                row.zip(weights)
+                    .for_each(|(slot, &weight)| *slot = T::nearest(weight));
             })?;
             Ok(WeightRows(rows))
         })

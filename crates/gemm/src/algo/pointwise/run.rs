@@ -53,7 +53,14 @@ impl<T: Real> Pointwise<T> {
         let shape = kernels.shape(problem.output_pixels());
         let pixels = ((INPUT_WORDS / depth).min(MAX_PIXELS) / shape.width()).max(1) * shape.width();
         let filters = (WEIGHT_WORDS / depth).min(MAX_FILTERS).min(problem.filters);
-        Ok(Pointwise { problem, weights: WeightRows::of(part)?, kernels, shape, pixels, filters })
+        Ok(Pointwise {
+            problem,
+            weights: WeightRows::of(part)?,
+            kernels,
+            shape,
+            pixels,
+            filters,
+        })
     }
 
     /// The words from one filter's row to the next.
@@ -62,7 +69,11 @@ impl<T: Real> Pointwise<T> {
     }
 
     fn buffers<'a>(&self, scratch: &mut Scratch<'a>) -> Buffers<'a, T> {
-        let table = RowTable::new(scratch.take(self.filters), scratch.take(1), self.kernels.rows(self.shape.vectors));
+        let table = RowTable::new(
+            scratch.take(self.filters),
+            scratch.take(1),
+            self.kernels.rows(self.shape.vectors),
+        );
         Buffers {
             table,
             weights: scratch.take(self.filters * self.pitch()),
@@ -72,16 +83,36 @@ impl<T: Real> Pointwise<T> {
     }
 
     /// Copies some pixels of a group into panels, each with a row of ones at the end.
-    fn copy_input(&self, swapped: &Tensor<'_>, image: usize, group: usize, pixels: &Range<usize>, to: &mut [T]) {
+    fn copy_input(
+        &self,
+        swapped: &Tensor<'_>,
+        image: usize,
+        group: usize,
+        pixels: &Range<usize>,
+        to: &mut [T],
+    ) {
         let channels = self.problem.channels;
         let width = self.shape.width();
-        let span = Span { first: (group * channels) as isize, count: channels, step: 1 };
-        for (first, panel) in pixels.clone().step_by(width).zip(to.chunks_mut((channels + 1) * width)) {
+        let span = Span {
+            first: (group * channels) as isize,
+            count: channels,
+            step: 1,
+        };
+        for (first, panel) in pixels
+            .clone()
+            .step_by(width)
+            .zip(to.chunks_mut((channels + 1) * width))
+        {
             let pixels = first..pixels.end.min(first + width);
             let width = pixels.len().next_multiple_of(self.shape.lanes);
             panel[channels * width..][..width].fill(T::nearest(1.0));
-            let rows = Rows { data: bytemuck::cast_slice_mut(panel), pitch: size_of::<T>() * width };
-            swapped.copy_line(image, [0, 0], span, pixels, rows).expect(COPY_FITS);
+            let rows = Rows {
+                data: bytemuck::cast_slice_mut(panel),
+                pitch: size_of::<T>() * width,
+            };
+            swapped
+                .copy_line(image, [0, 0], span, pixels, rows)
+                .expect(COPY_FITS);
         }
     }
 }
@@ -92,7 +123,11 @@ impl<T: Real> Runner for Pointwise<T> {
     }
 
     fn moved(&self, problem: &Problem) -> Box<dyn Runner> {
-        Box::new(Pointwise { problem: problem.flattened(), weights: self.weights.clone(), ..*self })
+        Box::new(Pointwise {
+            problem: problem.flattened(),
+            weights: self.weights.clone(),
+            ..*self
+        })
     }
 
     fn weight_bytes(&self) -> usize {
@@ -106,14 +141,43 @@ impl<T: Real> Runner for Pointwise<T> {
     fn split(&self, batch: usize, threads: usize) -> Split {
         let problem = &self.problem;
         let lanes = self.shape.lanes;
-        let columns = Columns { groups: problem.groups, count: problem.filters, width: 1, panels: self.filters };
-        let cuts = Cuts { tasks_each: 1, tolerance: 0.03, few_rows: self.shape.vectors, columns_per_row: lanes };
-        Split::of_boxes(batch, problem.output_size(), [1, 1, 1, self.pixels], lanes, columns).balanced(threads, cuts)
+        let columns = Columns {
+            groups: problem.groups,
+            count: problem.filters,
+            width: 1,
+            panels: self.filters,
+        };
+        let cuts = Cuts {
+            tasks_each: 1,
+            tolerance: 0.03,
+            few_rows: self.shape.vectors,
+            columns_per_row: lanes,
+        };
+        Split::of_boxes(
+            batch,
+            problem.output_size(),
+            [1, 1, 1, self.pixels],
+            lanes,
+            columns,
+        )
+        .balanced(threads, cuts)
     }
 
-    fn run(&self, input: &Input<'_>, scratch: &mut Scratch<'_>, tasks: &mut dyn Iterator<Item = Task<'_>>) {
-        let Problem { groups, channels, .. } = self.problem;
-        let Buffers { mut table, weights, panels, sums } = self.buffers(scratch);
+    fn run(
+        &self,
+        input: &Input<'_>,
+        scratch: &mut Scratch<'_>,
+        tasks: &mut dyn Iterator<Item = Task<'_>>,
+    ) {
+        let Problem {
+            groups, channels, ..
+        } = self.problem;
+        let Buffers {
+            mut table,
+            weights,
+            panels,
+            sums,
+        } = self.buffers(scratch);
         let mut swapped = input.tensor(&self.problem, InputType::Float);
         swapped.strides = swapped.strides.swapped();
         swapped.size = [1, 1, groups * channels];
@@ -129,15 +193,23 @@ impl<T: Real> Runner for Pointwise<T> {
             let output = area.swapped();
             let first = group * self.problem.filters + filters.start;
             if held_weights.replace(first) != Some(first) {
-                for (filter, row) in weights.chunks_mut(self.pitch()).take(filters.len()).enumerate() {
-                    row[..channels].copy_from_slice(&self.weights.0[(first + filter) * channels..][..channels]);
+                for (filter, row) in weights
+                    .chunks_mut(self.pitch())
+                    .take(filters.len())
+                    .enumerate()
+                {
+                    row[..channels].copy_from_slice(
+                        &self.weights.0[(first + filter) * channels..][..channels],
+                    );
                     row[channels] = area.bias(filter);
                 }
                 table.clear(output.extent(), output.steps());
                 table.push_line([0; 4], filters.len(), 0, size_of::<T>() * self.pitch());
                 table.cut(filters.len());
             }
-            if held_input.replace((image, pixels.start, group)) != Some((image, pixels.start, group)) {
+            if held_input.replace((image, pixels.start, group))
+                != Some((image, pixels.start, group))
+            {
                 self.copy_input(&swapped, image, group, pixels, panels);
             }
             let depth = channels + 1;
@@ -152,8 +224,13 @@ impl<T: Real> Runner for Pointwise<T> {
                 ahead_depth: 0,
             };
             output.filled_by(&mut |output| {
-                let pass = Pass { output: Some(output), ..Pass::new(bytemuck::cast_slice(weights), panels) };
-                table.strips().for_each(|strip| pass.multiply(strip, &[Segment::new(0, 0, depth)], sums, 0));
+                let pass = Pass {
+                    output: Some(output),
+                    ..Pass::new(bytemuck::cast_slice(weights), panels)
+                };
+                table
+                    .strips()
+                    .for_each(|strip| pass.multiply(strip, &[Segment::new(0, 0, depth)], sums, 0));
             });
         }
     }

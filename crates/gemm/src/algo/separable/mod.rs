@@ -1,7 +1,8 @@
-//! Filters that are outer products, as Gaussians, boxes and Sobel's are: one pass for each axis, while a block is in the cache.
+//! Filters that are outer products, as Gaussians, boxes and Sobel's are: one pass for each axis,
+//! while a block is in the cache.
 //!
-//! The weights decide whether it applies. They have to be an outer product to within their own rounding, so the bound
-//! of plain sums holds.
+//! The weights decide whether it applies. They have to be an outer product to within their own
+//! rounding, so the bound of plain sums holds.
 
 mod cost;
 mod pack;
@@ -44,8 +45,12 @@ impl Candidate for AxisByAxis {
     fn check(&self, problem: &Problem) -> Result<(), Refusal> {
         let is_grey = !problem.is_integer() && problem.channels == 1 && problem.phases() == 1;
         let has_passes = problem.axes.iter().filter(|axis| axis.kernel > 1).count() > 1;
-        let slides = problem.axes.iter().all(|axis| axis.stride == 1 && axis.kernel <= PARTIAL_SUM_TERMS);
-        Refusal::OtherVariant.unless(is_grey && has_passes && slides && Blocking::new(problem).is_bounded(problem))
+        let slides = problem
+            .axes
+            .iter()
+            .all(|axis| axis.stride == 1 && axis.kernel <= PARTIAL_SUM_TERMS);
+        Refusal::OtherVariant
+            .unless(is_grey && has_passes && slides && Blocking::new(problem).is_bounded(problem))
     }
 
     fn counts(&self, problem: &Problem, batch: usize) -> Counts {

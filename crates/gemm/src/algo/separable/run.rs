@@ -22,7 +22,8 @@ use crate::kernel::finish::Sums;
 use crate::kernel::word::InputType;
 use crate::layer::problem::Problem;
 
-/// The most memory for a window with one plane of sums, and the most planes, lines and pixels of a block.
+/// The most memory for a window with one plane of sums, and the most planes, lines and pixels of a
+/// block.
 const WINDOW_BYTES: usize = 1 << 20;
 const LARGEST: [usize; 3] = [16, 64, 1024];
 /// The lines of a band.
@@ -36,12 +37,17 @@ pub struct Blocking {
 impl Blocking {
     pub fn new(problem: &Problem) -> Blocking {
         let unit = Self::unit(problem);
-        let [planes, lines, pixels] = [0, 1, 2].map(|axis| problem.axes[axis].output.min(LARGEST[axis]));
+        let [planes, lines, pixels] =
+            [0, 1, 2].map(|axis| problem.axes[axis].output.min(LARGEST[axis]));
         let [deep, down, _] = Self::window(problem, [1; 4]);
-        let in_pixels = |[_, planes, lines, units]: [usize; 4]| Blocking { extent: [1, planes, lines, units * unit] };
-        let extent = largest_box([1, planes, lines, pixels.div_ceil(unit)], [0, deep, down, 1], |extent| {
-            in_pixels(extent).is_bounded(problem)
-        });
+        let in_pixels = |[_, planes, lines, units]: [usize; 4]| Blocking {
+            extent: [1, planes, lines, units * unit],
+        };
+        let extent = largest_box(
+            [1, planes, lines, pixels.div_ceil(unit)],
+            [0, deep, down, 1],
+            |extent| in_pixels(extent).is_bounded(problem),
+        );
         in_pixels(extent)
     }
 
@@ -52,7 +58,9 @@ impl Blocking {
 
     /// The planes, lines and pixels under a block, with the padding.
     pub fn window(problem: &Problem, extent: [usize; 4]) -> [usize; 3] {
-        [0, 1, 2].map(|axis| extent[axis + 1] + (problem.axes[axis].kernel - 1) * problem.axes[axis].dilation)
+        [0, 1, 2].map(|axis| {
+            extent[axis + 1] + (problem.axes[axis].kernel - 1) * problem.axes[axis].dilation
+        })
     }
 
     /// The words from line to line in every buffer.
@@ -73,7 +81,10 @@ impl Blocking {
     }
 
     pub fn is_bounded(&self, problem: &Problem) -> bool {
-        let lines = self.window_lines(problem).saturating_add(self.plane_lines(problem)).saturating_add(2 * BAND);
+        let lines = self
+            .window_lines(problem)
+            .saturating_add(self.plane_lines(problem))
+            .saturating_add(2 * BAND);
         lines.saturating_mul(self.pitch(problem)) <= WINDOW_BYTES / problem.cpu.word_bytes
     }
 }
@@ -96,7 +107,11 @@ struct Buffers<'a, T> {
 
 impl<T: Real> Separable<T> {
     pub fn new(problem: &Problem, factors: Arc<Factors<T>>) -> Self {
-        Separable { problem: *problem, factors, blocking: Blocking::new(problem) }
+        Separable {
+            problem: *problem,
+            factors,
+            blocking: Blocking::new(problem),
+        }
     }
 
     fn factors(&self) -> &[T] {
@@ -105,7 +120,9 @@ impl<T: Real> Separable<T> {
 
     /// Finishing reads up to a vector past the last sum.
     fn buffers<'a>(&self, scratch: &mut Scratch<'a>) -> Buffers<'a, T> {
-        let Separable { problem, blocking, .. } = self;
+        let Separable {
+            problem, blocking, ..
+        } = self;
         let mut take = |lines: usize| scratch.take(lines * blocking.pitch(problem) + MAX_LANES);
         Buffers {
             window: take(blocking.window_lines(problem)),
@@ -116,7 +133,12 @@ impl<T: Real> Separable<T> {
     }
 
     fn run_task(&self, task: &Task<'_>, tensor: &Tensor<'_>, buffers: &mut Buffers<'_, T>) {
-        let Buffers { window, plane, columns, band } = buffers;
+        let Buffers {
+            window,
+            plane,
+            columns,
+            band,
+        } = buffers;
         let Problem { axes, cpu, .. } = &self.problem;
         let block = task.block();
         let [_, depth, height, width] = block.extent();
@@ -131,8 +153,13 @@ impl<T: Real> Separable<T> {
             step: 1,
         });
         for (z, to) in window.chunks_mut(steps[0]).take(zs.count).enumerate() {
-            let to = Rows { data: bytemuck::cast_slice_mut(to), pitch: pitch * size_of::<T>() };
-            tensor.copy_plane([block.images.start, task.group()], zs.at(z), [ys, xs], to).expect(COPY_FITS);
+            let to = Rows {
+                data: bytemuck::cast_slice_mut(to),
+                pitch: pitch * size_of::<T>(),
+            };
+            tensor
+                .copy_plane([block.images.start, task.group()], zs.at(z), [ys, xs], to)
+                .expect(COPY_FITS);
         }
 
         let kernel = self.problem.kernel();
@@ -152,16 +179,35 @@ impl<T: Real> Separable<T> {
             // 2. Filter along the depth.
             let lines = pass(along(0, read[1], read[2]), &window[z * steps[0]..], plane);
             let output = task.output().along(0, z..z + 1);
-            let start = [block.along[0].start + z, block.along[1].start, block.along[2].start];
-            let ahead = coming(&self.problem, tensor, (block.images.start, start), task.group(), &output);
+            let start = [
+                block.along[0].start + z,
+                block.along[1].start,
+                block.along[2].start,
+            ];
+            let ahead = coming(
+                &self.problem,
+                tensor,
+                (block.images.start, start),
+                task.group(),
+                &output,
+            );
             for y in (0..height).step_by(BAND) {
                 // 3. Filter a band along the height and the width.
                 let count = BAND.min(height - y);
-                let [next_input, own_output] = [0, 1].map(|side| ahead.map(|both| both[side].below::<T>(y)));
-                let down = AxisFilter { coming: own_output, ..along(1, count, read[2]) };
-                let across = AxisFilter { coming: next_input, ..along(2, count, width) };
+                let [next_input, own_output] =
+                    [0, 1].map(|side| ahead.map(|both| both[side].below::<T>(y)));
+                let down = AxisFilter {
+                    coming: own_output,
+                    ..along(1, count, read[2])
+                };
+                let across = AxisFilter {
+                    coming: next_input,
+                    ..along(2, count, width)
+                };
                 let sums = pass(across, pass(down, &lines[y * pitch..], columns), band);
-                output.along(1, y..y + count).finish(Sums::new(sums, [0, 0, pitch, 1]));
+                output
+                    .along(1, y..y + count)
+                    .finish(Sums::new(sums, [0, 0, pitch, 1]));
             }
         }
     }
@@ -195,13 +241,34 @@ impl<T: Real> Runner for Separable<T> {
 
     fn split(&self, batch: usize, threads: usize) -> Split {
         let problem = &self.problem;
-        let columns = Columns { groups: problem.groups, count: problem.filters, width: 1, panels: 1 };
-        let cuts = Cuts { tasks_each: 1, tolerance: 0.05, few_rows: 4 * BAND, columns_per_row: usize::MAX };
-        Split::of_boxes(batch, problem.output_size(), self.blocking.extent, Blocking::unit(problem), columns)
-            .balanced(threads, cuts)
+        let columns = Columns {
+            groups: problem.groups,
+            count: problem.filters,
+            width: 1,
+            panels: 1,
+        };
+        let cuts = Cuts {
+            tasks_each: 1,
+            tolerance: 0.05,
+            few_rows: 4 * BAND,
+            columns_per_row: usize::MAX,
+        };
+        Split::of_boxes(
+            batch,
+            problem.output_size(),
+            self.blocking.extent,
+            Blocking::unit(problem),
+            columns,
+        )
+        .balanced(threads, cuts)
     }
 
-    fn run(&self, input: &Input<'_>, scratch: &mut Scratch<'_>, tasks: &mut dyn Iterator<Item = Task<'_>>) {
+    fn run(
+        &self,
+        input: &Input<'_>,
+        scratch: &mut Scratch<'_>,
+        tasks: &mut dyn Iterator<Item = Task<'_>>,
+    ) {
         let tensor = input.tensor(&self.problem, InputType::Float);
         let mut buffers = self.buffers(scratch);
         tasks.for_each(|task| self.run_task(&task, &tensor, &mut buffers));

@@ -8,22 +8,30 @@ use crate::algo::counting::{ProductRow, TILE_STEPS, copies, pixels_read, taps_in
 use crate::algo::counts::Counts;
 use crate::layer::problem::Problem;
 
-/// Adding a vector of products takes as long as this many multiplications, and so does loading and storing its sum.
+/// Adding a vector of products takes as long as this many multiplications, and so does loading and
+/// storing its sum.
 const ADDING_STEPS: f64 = 3.0;
 
 /// The work for one image.
 pub fn counts(problem: &Problem) -> Counts {
     let Blocking { extent, rows, .. } = Blocking::new(problem);
     let [deep, down, across] = &problem.axes;
-    let mut blocks = [0, 1, 2].map(|axis| problem.axes[axis].output.div_ceil(extent[axis + 1]) as f64);
-    if let Some(first) = problem.axes.iter().position(|axis| axis.output > 1).filter(|_| blocks == [1.0; 3]) {
+    let mut blocks =
+        [0, 1, 2].map(|axis| problem.axes[axis].output.div_ceil(extent[axis + 1]) as f64);
+    if let Some(first) = problem
+        .axes
+        .iter()
+        .position(|axis| axis.output > 1)
+        .filter(|_| blocks == [1.0; 3])
+    {
         // Threads will cut a single block in two, and repeat the products at the cut.
         blocks[first] = 2.0;
     }
     // The positions that the blocks read along each axis. Whole lines of padding are left out.
     let [planes, lines, pixels] = [0, 1, 2].map(|index| {
         let axis = &problem.axes[index];
-        let whole = (axis.output + axis.kernel - 1).min(if index < 2 { axis.input } else { usize::MAX });
+        let whole =
+            (axis.output + axis.kernel - 1).min(if index < 2 { axis.input } else { usize::MAX });
         whole as f64 + (blocks[index] - 1.0) * (axis.kernel - 1) as f64
     });
     let inputs = planes * lines * pixels;
@@ -39,9 +47,17 @@ pub fn counts(problem: &Problem) -> Counts {
         columns,
     };
 
-    let added_lines = taps_inside(deep) * taps_inside(down) * deep.output as f64 * down.output as f64;
-    let added = added_lines * across.output as f64 * (across.kernel + 1) as f64 * vectors(problem, problem.filters);
-    let copied = if problem.layout == Layout::Nhwc { inputs * vectors(problem, words) / 2.0 } else { 0.0 };
+    let added_lines =
+        taps_inside(deep) * taps_inside(down) * deep.output as f64 * down.output as f64;
+    let added = added_lines
+        * across.output as f64
+        * (across.kernel + 1) as f64
+        * vectors(problem, problem.filters);
+    let copied = if problem.layout == Layout::Nhwc {
+        inputs * vectors(problem, words) / 2.0
+    } else {
+        0.0
+    };
     let rest = Counts {
         multiplies: ADDING_STEPS * added,
         lines_finished: added_lines * blocks[2],

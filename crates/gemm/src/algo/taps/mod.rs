@@ -1,7 +1,8 @@
-//! Few filters over many channels, as in the last layer of a decoder: the taps join the filters in the lanes.
+//! Few filters over many channels, as in the last layer of a decoder: the taps join the filters in
+//! the lanes.
 //!
-//! Each input pixel is multiplied by all taps at once, which is the product of a point-wise layer. Its columns are then
-//! added into the outputs that they belong to.
+//! Each input pixel is multiplied by all taps at once, which is the product of a point-wise layer.
+//! Its columns are then added into the outputs that they belong to.
 //!
 //! ```text
 //! pixel 0   [channels]                          [tap 0] [tap 1] [tap 2]      output 0 is the sum
@@ -49,12 +50,20 @@ impl Candidate for TapsInLanes {
     }
 
     fn check(&self, problem: &Problem) -> Result<(), Refusal> {
-        let slides = problem.axes.iter().all(|axis| axis.stride == 1 && (axis.dilation == 1 || axis.kernel == 1));
-        let most_channels = if problem.has_long_sums() { PARTIAL_SUM_TERMS } else { MAX_CHANNELS };
+        let slides = problem
+            .axes
+            .iter()
+            .all(|axis| axis.stride == 1 && (axis.dilation == 1 || axis.kernel == 1));
+        let most_channels = if problem.has_long_sums() {
+            PARTIAL_SUM_TERMS
+        } else {
+            MAX_CHANNELS
+        };
         let fits = (2..=most_channels).contains(&problem.channels)
             && problem.taps().saturating_mul(problem.filters) <= MAX_COLUMNS
             && problem.axes[2].kernel <= MAX_WIDTH_TAPS;
-        Refusal::OtherVariant.unless(slides && fits && problem.filters <= MAX_FILTERS && !problem.is_point_wise())
+        Refusal::OtherVariant
+            .unless(slides && fits && problem.filters <= MAX_FILTERS && !problem.is_point_wise())
     }
 
     fn counts(&self, problem: &Problem, batch: usize) -> Counts {
@@ -62,6 +71,9 @@ impl Candidate for TapsInLanes {
     }
 
     fn prepare(&self, part: &Part<'_>) -> Result<Box<dyn Runner>> {
-        Ok(Box::new(run::Diagonals::new(&part.problem, pack::TapWeights::of(part)?)))
+        Ok(Box::new(run::Diagonals::new(
+            &part.problem,
+            pack::TapWeights::of(part)?,
+        )))
     }
 }

@@ -16,14 +16,18 @@ pub struct TapWeights {
     pub matrices: PackedWeights,
     /// Whether leaving out a line of padding is the same as multiplying it by zero.
     pub finite: bool,
-    /// In a ragged problem of floats, a word for each column: all ones, or zero for a gap, whose product with an infinity
-    /// would be a NaN. A vector of zeros follows.
+    /// In a ragged problem of floats, a word for each column: all ones, or zero for a gap, whose
+    /// product with an infinity would be a NaN. A vector of zeros follows.
     pub masks: Option<Vec<u8>>,
 }
 
 /// Integers lose their zero points in the copy, so that padding is 0.
 pub fn word(problem: &Problem) -> Word {
-    if problem.is_integer() { Word::Shorts } else { Word::Float }
+    if problem.is_integer() {
+        Word::Shorts
+    } else {
+        Word::Float
+    }
 }
 
 impl TapWeights {
@@ -34,23 +38,40 @@ impl TapWeights {
                 Format::F64 => matrices(part, |weight| weight)?,
                 _ => matrices(part, |weight| weight as f32)?,
             };
-            Ok(TapWeights { matrices, finite: part.filters.are_finite()?, masks: masks(&part.problem) })
+            Ok(TapWeights {
+                matrices,
+                finite: part.filters.are_finite()?,
+                masks: masks(&part.problem),
+            })
         })
     }
 }
 
-fn matrices<T: Pod>(Part { problem, filters }: &Part<'_>, narrow: fn(f64) -> T) -> Result<PackedWeights> {
+fn matrices<T: Pod>(
+    Part { problem, filters }: &Part<'_>,
+    narrow: fn(f64) -> T,
+) -> Result<PackedWeights> {
     let columns = problem.taps() * problem.filters;
     let is_ragged = problem.is_ragged();
     let shape = Kernels::of(problem.cpu, word(problem)).shape(columns);
-    let panels = Panels::from_rows(problem.groups, problem.channels, columns, shape, |group, channel| {
-        move |column| {
-            let filter = column % problem.filters;
-            let tap = column / problem.filters;
-            let is_gap = is_ragged && !problem.has_tap(filter, tap);
-            narrow(if is_gap { 0.0 } else { filters.get(group, filter, channel, tap) })
-        }
-    })?;
+    let panels = Panels::from_rows(
+        problem.groups,
+        problem.channels,
+        columns,
+        shape,
+        |group, channel| {
+            move |column| {
+                let filter = column % problem.filters;
+                let tap = column / problem.filters;
+                let is_gap = is_ragged && !problem.has_tap(filter, tap);
+                narrow(if is_gap {
+                    0.0
+                } else {
+                    filters.get(group, filter, channel, tap)
+                })
+            }
+        },
+    )?;
     Ok(PackedWeights::new(problem.cpu, word(problem), panels))
 }
 

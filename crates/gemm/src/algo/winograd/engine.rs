@@ -28,12 +28,22 @@ pub struct Winograd {
     /// Only floats have a guard, and only scaled words a scaling.
     pub guard: Option<Guard>,
     pub scaling: Option<Scaling>,
-    /// For each piece, whether it lacks its last line (2) and its last column (1). Its weights at infinity are then 0.
+    /// For each piece, whether it lacks its last line (2) and its last column (1). Its weights at
+    /// infinity are then 0.
     pub lacks: Vec<usize>,
 }
 
-pub fn transforms(Tiles { problem, tiling, .. }: &Tiles) -> Transforms {
-    Transforms::new(problem.cpu, problem.is_integer(), tiling.points(), tiling.along().map(|along| along.side.outputs))
+pub fn transforms(
+    Tiles {
+        problem, tiling, ..
+    }: &Tiles,
+) -> Transforms {
+    Transforms::new(
+        problem.cpu,
+        problem.is_integer(),
+        tiling.points(),
+        tiling.along().map(|along| along.side.outputs),
+    )
 }
 
 impl Winograd {
@@ -44,20 +54,38 @@ impl Winograd {
         guard: Option<Guard>,
         scaling: Option<Scaling>,
     ) -> Result<Winograd> {
-        let weights = WinogradWeights::of(part, &tiles, scaling.as_ref().map(|scaling| &*scaling.balance))?;
+        let weights = WinogradWeights::of(
+            part,
+            &tiles,
+            scaling.as_ref().map(|scaling| &*scaling.balance),
+        )?;
         let lacks = |piece: usize, axis: usize| {
             let along = &tiles.tiling.along()[axis];
             usize::from(along.taps(tiles.tiling.piece(piece)[axis]).len() < along.side.taps)
         };
-        let lacks = (0..tiles.pieces).map(|piece| 2 * lacks(piece, 1) + lacks(piece, 2)).collect();
-        Ok(Winograd { transforms: transforms(&tiles), tiles, weights, summing, guard, scaling, lacks })
+        let lacks = (0..tiles.pieces)
+            .map(|piece| 2 * lacks(piece, 1) + lacks(piece, 2))
+            .collect();
+        Ok(Winograd {
+            transforms: transforms(&tiles),
+            tiles,
+            weights,
+            summing,
+            guard,
+            scaling,
+            lacks,
+        })
     }
 
     /// A runner for a cropped problem, which keeps these weights and tiles.
     pub fn with_problem(&self, problem: &Problem) -> Winograd {
         let tiling = Tiling::new(&problem.axes, self.tiles.tiling.sides());
         Winograd {
-            tiles: Tiles { problem: *problem, tiling, ..self.tiles },
+            tiles: Tiles {
+                problem: *problem,
+                tiling,
+                ..self.tiles
+            },
             guard: self.guard.as_ref().map(|guard| guard.moved(problem)),
             scaling: self.scaling.clone(),
             weights: self.weights.clone(),
@@ -79,6 +107,9 @@ impl Winograd {
 
     pub fn reader<'a>(&self, input: &Input<'a>, staging: &'a mut [u8]) -> Reader<'a> {
         let Tiles { problem, word, .. } = &self.tiles;
-        Reader::new(input.tensor(problem, word.input_type(&problem.cpu)), staging)
+        Reader::new(
+            input.tensor(problem, word.input_type(&problem.cpu)),
+            staging,
+        )
     }
 }

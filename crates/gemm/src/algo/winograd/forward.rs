@@ -29,7 +29,11 @@ pub struct Measured {
 
 impl Measured {
     pub fn max(self, other: Measured) -> Measured {
-        Measured { need: self.need.max(other.need), loudest: self.loudest.max(other.loudest), unused: 0 }
+        Measured {
+            need: self.need.max(other.need),
+            loudest: self.loudest.max(other.loudest),
+            unused: 0,
+        }
     }
 }
 
@@ -51,7 +55,11 @@ pub struct Transformed<'a> {
 impl Winograd {
     /// The memory for transformed tiles that wait to be scaled.
     pub fn unscaled_floats<'a>(&self, scratch: &mut Scratch<'a>) -> &'a mut [f32] {
-        scratch.take(self.scaling.as_ref().map_or(0, |scaling| self.tiles.positions() * scaling.floats.plane))
+        scratch.take(
+            self.scaling
+                .as_ref()
+                .map_or(0, |scaling| self.tiles.positions() * scaling.floats.plane),
+        )
     }
 
     pub fn transform(
@@ -62,18 +70,26 @@ impl Winograd {
         floats: &mut [f32],
         to: Transformed<'_>,
     ) {
-        let Transformed { words, planes: layout, measured } = to;
+        let Transformed {
+            words,
+            planes: layout,
+            measured,
+        } = to;
         let group = scope.group() * self.tiles.problem.channels;
         let own = self.tiles.channels_of(&block.words);
         let channels = group + own.start..group + own.end;
         for run in scope.runs(self.tiles.run_tiles) {
-            let Some(planes) = self.tiles.planes_read(&run, block.piece) else { continue };
+            let Some(planes) = self.tiles.planes_read(&run, block.piece) else {
+                continue;
+            };
             let slot = scope.slot_of(&run);
             let to = &mut words[self.tiles.bytes(slot * layout.tile)..];
             let measured = &mut measured[slot..][..run.tiles];
             let mut loudest = 0;
             let mut transform = |run: &TileRun, to: &mut [u8], layout: Planes| {
-                loudest = self.transform_run(run, planes, channels.clone(), reader, to, layout).max(loudest);
+                loudest = self
+                    .transform_run(run, planes, channels.clone(), reader, to, layout)
+                    .max(loudest);
             };
             match &self.scaling {
                 None => transform(&run, to, layout),
@@ -81,20 +97,27 @@ impl Winograd {
                     for (tile, Measured { need, .. }) in measured.iter_mut().enumerate() {
                         let waiting = tile % scaling.tiles;
                         if waiting == 0 {
-                            let some = self.tiles.some_tiles(&run, tile..run.tiles.min(tile + scaling.tiles));
+                            let some = self
+                                .tiles
+                                .some_tiles(&run, tile..run.tiles.min(tile + scaling.tiles));
                             transform(&some, bytemuck::cast_slice_mut(floats), scaling.floats);
                         }
                         let from = &floats[waiting * scaling.floats.tile..];
                         let to = &mut bytemuck::cast_slice_mut(to)[tile * layout.tile..];
-                        *need = scaling.scale(&self.tiles, &channels, from, to, layout).max(*need);
+                        *need = scaling
+                            .scale(&self.tiles, &channels, from, to, layout)
+                            .max(*need);
                     }
                 }
             }
-            measured.iter_mut().for_each(|tile| tile.loudest = tile.loudest.max(loudest));
+            measured
+                .iter_mut()
+                .for_each(|tile| tile.loudest = tile.loudest.max(loudest));
         }
     }
 
-    /// Transforms a run into planes with this layout, and tells the highest level among its inputs, if they are floats.
+    /// Transforms a run into planes with this layout, and tells the highest level among its inputs,
+    /// if they are floats.
     fn transform_run(
         &self,
         run: &TileRun,
@@ -104,39 +127,85 @@ impl Winograd {
         to: &mut [u8],
         layout: Planes,
     ) -> Level {
-        let Tiles { problem, tiling, shares_copies, .. } = &self.tiles;
-        let word = if problem.is_integer() { Word::Shorts } else { Word::Float };
+        let Tiles {
+            problem,
+            tiling,
+            shares_copies,
+            ..
+        } = &self.tiles;
+        let word = if problem.is_integer() {
+            Word::Shorts
+        } else {
+            Word::Float
+        };
         let [deep, down, across] = tiling.along();
         let lanes = problem.cpu.lanes;
         let mut loudest = 0;
-        let in_place =
-            problem.lies_as(word.input_type(&problem.cpu), channels.len()) && channels.len().is_multiple_of(lanes);
-        let step = if in_place { channels.len() } else { STAGED_BYTES / self.tiles.bytes(1) * word.operands() };
-        let shared = across.all_inputs(run.outputs[2], run.tiles).filter(|_| *shares_copies && !in_place);
-        let piece_words = channels.len().div_ceil(word.operands()).next_multiple_of(lanes);
+        let in_place = problem.lies_as(word.input_type(&problem.cpu), channels.len())
+            && channels.len().is_multiple_of(lanes);
+        let step = if in_place {
+            channels.len()
+        } else {
+            STAGED_BYTES / self.tiles.bytes(1) * word.operands()
+        };
+        let shared = across
+            .all_inputs(run.outputs[2], run.tiles)
+            .filter(|_| *shares_copies && !in_place);
+        let piece_words = channels
+            .len()
+            .div_ceil(word.operands())
+            .next_multiple_of(lanes);
         for first in channels.clone().step_by(step) {
             let own = first..channels.end.min(first + step);
             let words = own.len().div_ceil(word.operands());
             let done = (first - channels.start) / word.operands();
             let pitch = (!in_place).then_some(self.tiles.bytes(words).next_multiple_of(LINE));
-            for (z, down_piece) in (0..planes.count).flat_map(|z| (0..down.pieces).map(move |piece| (z, piece))) {
-                let plane = Span { first: planes.at(z), count: 1, step: 1 }.clipped(deep.axis.input);
+            for (z, down_piece) in
+                (0..planes.count).flat_map(|z| (0..down.pieces).map(move |piece| (z, piece)))
+            {
+                let plane = Span {
+                    first: planes.at(z),
+                    count: 1,
+                    step: 1,
+                }
+                .clipped(deep.axis.input);
                 let lines = down.inputs(run.outputs[1], 1, down_piece);
-                let rows = if plane.count == 0 { 0..0 } else { lines.inside(down.axis.input) };
+                let rows = if plane.count == 0 {
+                    0..0
+                } else {
+                    lines.inside(down.axis.input)
+                };
                 for piece in 0..across.pieces {
                     let pixels = across.inputs(run.outputs[2], run.tiles, piece);
                     let columns = pixels.inside(across.axis.input);
                     let read = shared.unwrap_or(pixels).clipped(across.axis.input);
-                    let spans = [plane, Span { first: lines.at(rows.start), count: rows.len(), ..lines }, read];
+                    let spans = [
+                        plane,
+                        Span {
+                            first: lines.at(rows.start),
+                            count: rows.len(),
+                            ..lines
+                        },
+                        read,
+                    ];
                     let window = reader.read(run.image..run.image + 1, spans, own.clone(), pitch);
                     let mut data = window.data;
                     let mut steps = [window.steps[2], window.steps[3]];
                     if shared.is_some() && !columns.is_empty() {
-                        data = &data[pixels.at(columns.start).abs_diff(read.first) / read.step * steps[1]..];
+                        data = &data[pixels.at(columns.start).abs_diff(read.first) / read.step
+                            * steps[1]..];
                         steps[1] *= pixels.step / read.step;
                     }
-                    let patch = Patch { data, steps, inside: [rows.clone(), columns], tiles: run.tiles, words };
-                    let to = &mut to[self.tiles.bytes((down_piece * across.pieces + piece) * piece_words + done)..];
+                    let patch = Patch {
+                        data,
+                        steps,
+                        inside: [rows.clone(), columns],
+                        tiles: run.tiles,
+                        words,
+                    };
+                    let to = &mut to[self
+                        .tiles
+                        .bytes((down_piece * across.pieces + piece) * piece_words + done)..];
                     loudest = self.transforms.forward(patch, z, to, layout).max(loudest);
                 }
             }

@@ -23,10 +23,17 @@ impl Winograd {
 
     /// The block of the depth that has this number.
     pub fn depth_block(&self, number: usize) -> DepthBlock {
-        let Tiles { pixel_words, block_words, .. } = self.tiles;
+        let Tiles {
+            pixel_words,
+            block_words,
+            ..
+        } = self.tiles;
         let in_piece = pixel_words.div_ceil(block_words);
         let first = number % in_piece * block_words;
-        DepthBlock { piece: number / in_piece, words: first..pixel_words.min(first + block_words) }
+        DepthBlock {
+            piece: number / in_piece,
+            words: first..pixel_words.min(first + block_words),
+        }
     }
 
     /// The rows of the weights that a block meets.
@@ -41,7 +48,8 @@ impl Winograd {
         if deep.side.points > 1 || deep.axis.outputs_reached(0) == (0..deep.axis.output) {
             return Start::Zero;
         }
-        // A flat tile leaves out the taps in depth that fall in the padding, so no tap can be trusted to come first.
+        // A flat tile leaves out the taps in depth that fall in the padding, so no tap can be
+        // trusted to come first.
         sums.fill(0);
         Start::Sums
     }
@@ -53,7 +61,8 @@ impl Winograd {
         2 * usize::from(line + 1 == height) + usize::from(column + 1 == width)
     }
 
-    /// Lists the segments of a block that comes in these slices, for the positions that lie so [at infinity](Self::at_infinity).
+    /// Lists the segments of a block that comes in these slices, for the positions that lie so [at
+    /// infinity](Self::at_infinity).
     pub fn segments<'a>(
         &self,
         block: &DepthBlock,
@@ -64,8 +73,15 @@ impl Winograd {
         let cpu = self.tiles.problem.cpu;
         let depth = self.depth_of(block).start;
         let segment = |piece: usize, Slice { words, first_byte }: Slice| {
-            let input = first_byte + self.tiles.bytes(piece * words.len().next_multiple_of(cpu.lanes));
-            Segment::new(input, depth + piece * block.words.len() + words.start - block.words.start, words.len())
+            let input = first_byte
+                + self
+                    .tiles
+                    .bytes(piece * words.len().next_multiple_of(cpu.lanes));
+            Segment::new(
+                input,
+                depth + piece * block.words.len() + words.start - block.words.start,
+                words.len(),
+            )
         };
         let live = (0..self.tiles.pieces).filter(|&piece| self.lacks[piece] & at_infinity == 0);
         let all = live.flat_map(|piece| slices.clone().map(move |slice| segment(piece, slice)));

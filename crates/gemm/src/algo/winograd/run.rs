@@ -48,7 +48,10 @@ struct Buffers<'a> {
 impl Winograd {
     fn buffers<'a: 'b, 'b>(&'b self, scratch: &mut Scratch<'a>) -> Buffers<'b> {
         let tiles = &self.tiles;
-        let columns = tiles.problem.filters.min(self.panels() * self.weights.0.width());
+        let columns = tiles
+            .problem
+            .filters
+            .min(self.panels() * self.weights.0.width());
         let input_planes = tiles.planes(tiles.block_tiles, tiles.input_words(tiles.block_words));
         let product_planes = tiles.planes(tiles.block_tiles, columns);
         Buffers {
@@ -56,7 +59,11 @@ impl Winograd {
             input_planes,
             products: scratch.take(tiles.planes_bytes(product_planes)),
             product_planes,
-            table: RowTable::new(scratch.take(tiles.block_tiles), scratch.take(1), self.weights.0.tile_rows),
+            table: RowTable::new(
+                scratch.take(tiles.block_tiles),
+                scratch.take(1),
+                self.weights.0.tile_rows,
+            ),
             held: None,
             measured: scratch.take(tiles.block_tiles),
             floats: self.unscaled_floats(scratch),
@@ -68,8 +75,11 @@ impl Winograd {
     fn run_task(&self, task: &Task<'_>, reader: &mut Reader<'_>, buffers: &mut Buffers<'_>) {
         let mut start = self.first_start(buffers.products);
         for block in self.depth_blocks() {
-            let wanted =
-                Some(Held { first_tile: task.tile_numbers().start, group: task.group(), block: block.clone() });
+            let wanted = Some(Held {
+                first_tile: task.tile_numbers().start,
+                group: task.group(),
+                block: block.clone(),
+            });
             if buffers.held != wanted {
                 buffers.held = wanted;
                 self.fill_inputs(task, &block, reader, buffers);
@@ -80,15 +90,33 @@ impl Winograd {
         }
         // 4.
         let planes = buffers.product_planes;
-        for run in task.runs(self.tiles.run_tiles).take_while(|_| self.transforms.has_own_passes()) {
-            let products = &mut buffers.products[self.tiles.bytes(task.slot_of(&run) * planes.tile)..];
+        for run in task
+            .runs(self.tiles.run_tiles)
+            .take_while(|_| self.transforms.has_own_passes())
+        {
+            let products =
+                &mut buffers.products[self.tiles.bytes(task.slot_of(&run) * planes.tile)..];
             self.transforms.begin_inverse(products, planes, run.tiles);
         }
-        self.finish(task, Products { words: buffers.products, planes }, &mut buffers.verdicts, reader);
+        self.finish(
+            task,
+            Products {
+                words: buffers.products,
+                planes,
+            },
+            &mut buffers.verdicts,
+            reader,
+        );
     }
 
     /// Fills the inputs and their table for one block of the depth.
-    fn fill_inputs(&self, task: &Task<'_>, block: &DepthBlock, reader: &mut Reader<'_>, buffers: &mut Buffers<'_>) {
+    fn fill_inputs(
+        &self,
+        task: &Task<'_>,
+        block: &DepthBlock,
+        reader: &mut Reader<'_>,
+        buffers: &mut Buffers<'_>,
+    ) {
         let depth = self.depth_of(block);
         let is_first = depth.start == 0;
         let is_last = depth.end == self.tiles.depth();
@@ -97,24 +125,40 @@ impl Winograd {
             buffers.verdicts.clear();
         }
         // 1.
-        let to = Transformed { words: buffers.inputs, planes: buffers.input_planes, measured: buffers.measured };
+        let to = Transformed {
+            words: buffers.inputs,
+            planes: buffers.input_planes,
+            measured: buffers.measured,
+        };
         self.transform(task, block, reader, buffers.floats, to);
-        // 2. Only the last block can clear a tile, but an early survey spares products. Scaled words know their needs last.
+        // 2. Only the last block can clear a tile, but an early survey spares products. Scaled
+        //    words know their needs last.
         if is_last || is_first && self.scaling.is_none() {
-            buffers.verdicts.judge(task, &reader.tensor, buffers.measured);
+            buffers
+                .verdicts
+                .judge(task, &reader.tensor, buffers.measured);
         }
         self.list_tiles(task, block.piece, buffers);
     }
 
     /// Lists the tiles whose products are wanted.
     fn list_tiles(&self, task: &Task<'_>, piece: usize, buffers: &mut Buffers<'_>) {
-        let Buffers { table, verdicts, input_planes, .. } = buffers;
+        let Buffers {
+            table,
+            verdicts,
+            input_planes,
+            ..
+        } = buffers;
         let step = self.tiles.bytes(input_planes.tile);
         table.clear([1, 1, 1, self.tiles.block_tiles], [0; 4]);
-        for run in task.runs(self.tiles.run_tiles).filter(|run| self.tiles.planes_read(run, piece).is_some()) {
+        for run in task
+            .runs(self.tiles.run_tiles)
+            .filter(|run| self.tiles.planes_read(run, piece).is_some())
+        {
             let first = task.slot_of(&run);
             if verdicts.found.is_surveyed(first) {
-                let wanted = (first..first + run.tiles).filter(|&slot| !verdicts.found.verdict(slot).skips_first());
+                let wanted = (first..first + run.tiles)
+                    .filter(|&slot| !verdicts.found.verdict(slot).skips_first());
                 wanted.for_each(|slot| table.push_line([0, 0, 0, slot], 1, slot * step, step));
             } else {
                 table.push_line([0, 0, 0, first], run.tiles, first * step, step);
@@ -126,14 +170,25 @@ impl Winograd {
     }
 
     /// Adds a block of the depth to the products of each position.
-    fn multiply(&self, task: &Task<'_>, block: &DepthBlock, start: Start<'_>, buffers: &mut Buffers<'_>) {
+    fn multiply(
+        &self,
+        task: &Task<'_>,
+        block: &DepthBlock,
+        start: Start<'_>,
+        buffers: &mut Buffers<'_>,
+    ) {
         let tiles = &self.tiles;
         let weights = &self.weights.0;
         let columns = task.columns();
-        let Some(strip) = buffers.table.strips().next() else { return };
+        let Some(strip) = buffers.table.strips().next() else {
+            return;
+        };
         let mut lists = buffers.segments.chunks_mut(tiles.pieces);
         let segments: [&[Segment]; 4] = std::array::from_fn(|at_infinity| {
-            let whole = std::iter::once(Slice { words: block.words.clone(), first_byte: 0 });
+            let whole = std::iter::once(Slice {
+                words: block.words.clone(),
+                first_byte: 0,
+            });
             self.segments(block, whole, at_infinity, lists.next().unwrap_or_default())
         });
         let [planes, height, width] = tiles.tiling.points();
@@ -144,17 +199,34 @@ impl Winograd {
         for x in (0..planes).flat_map(|_| 0..width) {
             for y in 0..height {
                 let next = if position + 1 < positions {
-                    NextPanels { matrix: first + position + 1, column: columns.start, depth: depth.clone() }
+                    NextPanels {
+                        matrix: first + position + 1,
+                        column: columns.start,
+                        depth: depth.clone(),
+                    }
                 } else if depth.end < weights.depth {
-                    NextPanels { matrix: first, column: columns.start, depth: depth.end..depth.end + depth.len() }
+                    NextPanels {
+                        matrix: first,
+                        column: columns.start,
+                        depth: depth.end..depth.end + depth.len(),
+                    }
                 } else {
-                    NextPanels { matrix: first, column: columns.end % tiles.problem.filters, depth: 0..depth.len() }
+                    NextPanels {
+                        matrix: first,
+                        column: columns.end % tiles.problem.filters,
+                        depth: 0..depth.len(),
+                    }
                 };
                 let inputs = &buffers.inputs[tiles.bytes(position * buffers.input_planes.plane)..];
-                let pass = Pass { start, ..Pass::new(inputs, weights.view(first + position, &columns, next)) };
-                let products = &mut buffers.products[tiles.bytes(position * buffers.product_planes.plane)..];
+                let pass = Pass {
+                    start,
+                    ..Pass::new(inputs, weights.view(first + position, &columns, next))
+                };
+                let products =
+                    &mut buffers.products[tiles.bytes(position * buffers.product_planes.plane)..];
                 let segments = segments[self.at_infinity(y, x)];
-                self.summing.multiply(pass, strip, segments, products, buffers.product_planes.tile);
+                self.summing
+                    .multiply(pass, strip, segments, products, buffers.product_planes.tile);
                 position += 1;
             }
         }
@@ -183,15 +255,36 @@ impl Runner for Winograd {
     }
 
     fn split(&self, batch: usize, threads: usize) -> Split {
-        let Tiles { problem, tiling, block_tiles, .. } = self.tiles;
+        let Tiles {
+            problem,
+            tiling,
+            block_tiles,
+            ..
+        } = self.tiles;
         let width = self.weights.0.width();
-        let columns = Columns { groups: problem.groups, count: problem.filters, width, panels: self.panels() };
-        // Cutting the columns repeats the input's transform, and cutting the tiles the reading of the weights.
-        let cuts = Cuts { tasks_each: 1, tolerance: 0.05, few_rows: 6, columns_per_row: 8 };
+        let columns = Columns {
+            groups: problem.groups,
+            count: problem.filters,
+            width,
+            panels: self.panels(),
+        };
+        // Cutting the columns repeats the input's transform, and cutting the tiles the reading of
+        // the weights.
+        let cuts = Cuts {
+            tasks_each: 1,
+            tolerance: 0.05,
+            few_rows: 6,
+            columns_per_row: 8,
+        };
         Split::of_tiles(batch, tiling, block_tiles, 1, columns).balanced(threads, cuts)
     }
 
-    fn run(&self, input: &Input<'_>, scratch: &mut Scratch<'_>, tasks: &mut dyn Iterator<Item = Task<'_>>) {
+    fn run(
+        &self,
+        input: &Input<'_>,
+        scratch: &mut Scratch<'_>,
+        tasks: &mut dyn Iterator<Item = Task<'_>>,
+    ) {
         let mut buffers = self.buffers(scratch);
         let mut reader = self.reader(input, self.staging(scratch));
         tasks.for_each(|task| self.run_task(&task, &mut reader, &mut buffers));

@@ -1,7 +1,8 @@
-//! One block of tiles that [all threads share](crate::exec::stages), with all its depth and all its columns.
+//! One block of tiles that [all threads share](crate::exec::stages), with all its depth and all its
+//! columns.
 //!
-//! A *portion* is a few tiles, a *slice* some words of a block of the depth, and a *part* some columns. Each stage writes
-//! units, which are the innermost brackets here:
+//! A *portion* is a few tiles, a *slice* some words of a block of the depth, and a *part* some
+//! columns. Each stage writes units, which are the innermost brackets here:
 //!
 //! ```text
 //! 1. inputs      [portion][block of the depth][slice][planes of the portion's tiles, and what was measured]
@@ -29,12 +30,14 @@ use crate::kernel::product::{NextPanels, Pass, RowTable, Segment, Start};
 use crate::kernel::scaled::Packets;
 use crate::kernel::winograd::Planes;
 
-/// The most tiles in a portion, and in one product, whose inputs should stay in the second-level cache.
+/// The most tiles in a portion, and in one product, whose inputs should stay in the second-level
+/// cache.
 const PORTION_TILES: usize = 8;
 const STRIP_TILES: usize = 60;
 /// The fewest words of a slice. Each is a segment of the product, which takes a few steps to start.
 const SLICE_WORDS: usize = 32;
-/// The units of a stage that each thread should have. Smaller ones divide more evenly, but take longer.
+/// The units of a stage that each thread should have. Smaller ones divide more evenly, but take
+/// longer.
 const UNITS_EACH: usize = 3;
 /// The most columns of a part.
 const PART_COLUMNS: usize = 64;
@@ -84,12 +87,16 @@ impl<'a> SharedBlock<'a> {
         let portions = count.div_ceil(portion_tiles);
 
         let unit = tiles.packets.map_or(SLICE_WORDS, Packets::words);
-        let slice_words = tiles.block_words.div_ceil(wanted.div_ceil(portions * depth_blocks)).next_multiple_of(unit);
+        let slice_words = tiles
+            .block_words
+            .div_ceil(wanted.div_ceil(portions * depth_blocks))
+            .next_multiple_of(unit);
         let slice_words = slice_words.min(tiles.block_words);
 
         let width = winograd.weights.0.width();
         let panels = tiles.problem.filters.div_ceil(width);
-        let part_panels = (panels * tiles.positions().min(portions) / wanted).clamp(1, PART_COLUMNS.div_ceil(width));
+        let part_panels = (panels * tiles.positions().min(portions) / wanted)
+            .clamp(1, PART_COLUMNS.div_ceil(width));
         let part_columns = tiles.problem.filters.min(part_panels * width);
         SharedBlock {
             winograd,
@@ -107,7 +114,8 @@ impl<'a> SharedBlock<'a> {
 
     fn input_unit_bytes(&self) -> usize {
         let measured = (self.portion_tiles * size_of::<Measured>()).next_multiple_of(LINE);
-        // Rows of different units would crowd into a few sets of the cache, if those were an even number of lines.
+        // Rows of different units would crowd into a few sets of the cache, if those were an even
+        // number of lines.
         4 * odd_lines((self.winograd.tiles.planes_bytes(self.inputs) + measured) / 4)
     }
 
@@ -122,35 +130,62 @@ impl<'a> SharedBlock<'a> {
     /// The bytes of the inputs, and of the products.
     fn bytes(&self) -> [usize; 2] {
         let positions = self.winograd.tiles.positions();
-        [self.portions * self.portion_bytes(), positions * self.parts * self.product_unit_bytes()]
+        [
+            self.portions * self.portion_bytes(),
+            positions * self.parts * self.product_unit_bytes(),
+        ]
     }
 
     fn slice(&self, block: &DepthBlock, slice: usize) -> Range<usize> {
-        let edge = |slice: usize| block.words.end.min(block.words.start + slice * self.slice_words);
+        let edge = |slice: usize| {
+            block
+                .words
+                .end
+                .min(block.words.start + slice * self.slice_words)
+        };
         edge(slice)..edge(slice + 1)
     }
 
     fn part(&self, part: usize) -> Range<usize> {
-        part * self.part_columns..self.winograd.tiles.problem.filters.min((part + 1) * self.part_columns)
+        part * self.part_columns
+            ..self
+                .winograd
+                .tiles
+                .problem
+                .filters
+                .min((part + 1) * self.part_columns)
     }
 
     fn lists<'s>(&self, scratch: &mut Scratch<'s>) -> Lists<'s> {
         let rows = self.portions * self.portion_tiles;
         let strips = scratch.take(rows.div_ceil(STRIP_TILES));
         Lists {
-            table: RowTable::new(scratch.take(rows), strips, self.winograd.weights.0.tile_rows),
+            table: RowTable::new(
+                scratch.take(rows),
+                strips,
+                self.winograd.weights.0.tile_rows,
+            ),
             piece: None,
             segments: scratch.take(self.winograd.tiles.pieces * self.slices),
         }
     }
 
     fn finisher<'s: 'a>(&self, scratch: &mut Scratch<'s>) -> Finisher<'a> {
-        let Winograd { tiles, transforms, guard, .. } = self.winograd;
+        let Winograd {
+            tiles,
+            transforms,
+            guard,
+            ..
+        } = self.winograd;
         let planes = tiles.planes(self.portion_tiles, self.part_columns);
         Finisher {
             measured: scratch.take(self.portion_tiles),
             verdicts: Verdicts::new(tiles, self.portion_tiles, guard.as_ref(), scratch),
-            products: scratch.take(if transforms.has_own_passes() { tiles.planes_bytes(planes) } else { 0 }),
+            products: scratch.take(if transforms.has_own_passes() {
+                tiles.planes_bytes(planes)
+            } else {
+                0
+            }),
             planes,
             staging: self.winograd.staging(scratch),
         }
@@ -159,9 +194,13 @@ impl<'a> SharedBlock<'a> {
     /// The scratch of a thread, which the stages use in turn.
     fn own_bytes(&self) -> usize {
         let winograd = self.winograd;
-        let first = Scratch::measure(|scratch| (winograd.unscaled_floats(scratch), winograd.staging(scratch)));
+        let first = Scratch::measure(|scratch| {
+            (winograd.unscaled_floats(scratch), winograd.staging(scratch))
+        });
         let second = Scratch::measure(|scratch| self.lists(scratch));
-        first.max(second).max(Scratch::measure(|scratch| self.finisher(scratch)))
+        first
+            .max(second)
+            .max(Scratch::measure(|scratch| self.finisher(scratch)))
     }
 
     /// The first stage, on one thread.
@@ -179,10 +218,18 @@ impl<'a> SharedBlock<'a> {
             let (words, measured) = unit.split_at_mut(winograd.tiles.planes_bytes(self.inputs));
             measured.fill(0);
             let block = winograd.depth_block(number / self.slices % self.depth_blocks);
-            let slice = DepthBlock { words: self.slice(&block, number % self.slices), ..block };
+            let slice = DepthBlock {
+                words: self.slice(&block, number % self.slices),
+                ..block
+            };
             if !slice.words.is_empty() {
-                let portion = scope.some_tiles(number / self.slices / self.depth_blocks, self.portion_tiles);
-                let to = Transformed { words, planes: self.inputs, measured: bytemuck::cast_slice_mut(measured) };
+                let portion =
+                    scope.some_tiles(number / self.slices / self.depth_blocks, self.portion_tiles);
+                let to = Transformed {
+                    words,
+                    planes: self.inputs,
+                    measured: bytemuck::cast_slice_mut(measured),
+                };
                 winograd.transform(&portion, &slice, &mut reader, floats, to);
             }
         }
@@ -194,7 +241,10 @@ impl<'a> SharedBlock<'a> {
         let step = tiles.bytes(self.inputs.tile);
         let portion_bytes = self.portion_bytes();
         table.clear([1, 1, 1, scope.tile_numbers().len()], [0; 4]);
-        for run in scope.runs(usize::MAX).filter(|run| tiles.planes_read(run, piece).is_some()) {
+        for run in scope
+            .runs(usize::MAX)
+            .filter(|run| tiles.planes_read(run, piece).is_some())
+        {
             let mut slot = scope.slot_of(&run);
             let end = slot + run.tiles;
             while slot < end {
@@ -215,7 +265,14 @@ impl<'a> SharedBlock<'a> {
     }
 
     /// One unit of the second stage.
-    fn multiply(&self, scope: &Scope<'_>, inputs: &[u8], number: usize, sums: &mut [u8], lists: &mut Lists<'_>) {
+    fn multiply(
+        &self,
+        scope: &Scope<'_>,
+        inputs: &[u8],
+        number: usize,
+        sums: &mut [u8],
+        lists: &mut Lists<'_>,
+    ) {
         let winograd = self.winograd;
         let Winograd { tiles, summing, .. } = winograd;
         let weights = &winograd.weights.0;
@@ -235,18 +292,33 @@ impl<'a> SharedBlock<'a> {
                 words: self.slice(&block, slice),
                 first_byte: (index * self.slices + slice) * unit_bytes,
             };
-            let slices = (0..self.slices).map(slice).filter(|slice| !slice.words.is_empty());
+            let slices = (0..self.slices)
+                .map(slice)
+                .filter(|slice| !slice.words.is_empty());
             let segments = winograd.segments(&block, slices, at_infinity, lists.segments);
             let depth = winograd.depth_of(&block);
             // The next part follows this one in the weights, also from one position to the next.
             let next = match depth.end < weights.depth {
-                true => NextPanels { matrix, column: columns.start, depth: depth.end..depth.end + depth.len() },
-                false if columns.end < tiles.problem.filters => {
-                    NextPanels { matrix, column: columns.end, depth: 0..depth.len() }
-                }
-                false => NextPanels { matrix: matrix + 1, column: 0, depth: 0..depth.len() },
+                true => NextPanels {
+                    matrix,
+                    column: columns.start,
+                    depth: depth.end..depth.end + depth.len(),
+                },
+                false if columns.end < tiles.problem.filters => NextPanels {
+                    matrix,
+                    column: columns.end,
+                    depth: 0..depth.len(),
+                },
+                false => NextPanels {
+                    matrix: matrix + 1,
+                    column: 0,
+                    depth: 0..depth.len(),
+                },
             };
-            let mut pass = Pass { start, ..Pass::new(inputs, weights.view(matrix, &columns, next)) };
+            let mut pass = Pass {
+                start,
+                ..Pass::new(inputs, weights.view(matrix, &columns, next))
+            };
             for strip in lists.table.strips() {
                 summing.multiply(pass, strip, segments, sums, self.products.tile);
                 pass.panels.ahead_depth = 0;
@@ -266,30 +338,49 @@ impl<'a> SharedBlock<'a> {
     ) {
         let winograd = self.winograd;
         let tiles = &winograd.tiles;
-        let Finisher { measured, mut verdicts, products: copy, planes, staging } = self.finisher(scratch);
+        let Finisher {
+            measured,
+            mut verdicts,
+            products: copy,
+            planes,
+            staging,
+        } = self.finisher(scratch);
         let mut reader = winograd.reader(input, staging);
         let mut judged = None;
         for task in tasks {
             let first = task.tile_numbers().start - scope.tile_numbers().start;
             if judged.replace(first) != Some(first) && winograd.guard.is_some() {
-                self.gather_measured(&inputs[first / self.portion_tiles * self.portion_bytes()..], measured);
+                self.gather_measured(
+                    &inputs[first / self.portion_tiles * self.portion_bytes()..],
+                    measured,
+                );
                 verdicts.clear();
                 verdicts.judge(&task, &reader.tensor, measured);
             }
             let part = task.columns().start / self.part_columns;
-            let words = &products[tiles.bytes(part * self.products.plane + first * self.products.tile)..];
-            let mut own =
-                Products { words, planes: Planes { plane: self.parts * self.products.plane, ..self.products } };
+            let words =
+                &products[tiles.bytes(part * self.products.plane + first * self.products.tile)..];
+            let mut own = Products {
+                words,
+                planes: Planes {
+                    plane: self.parts * self.products.plane,
+                    ..self.products
+                },
+            };
             if winograd.transforms.has_own_passes() {
                 let count = task.tile_numbers().len();
                 let bytes = tiles.bytes(count * planes.tile);
-                for (to, from) in
-                    copy.chunks_mut(tiles.bytes(planes.plane)).zip(words.chunks(tiles.bytes(own.planes.plane)))
+                for (to, from) in copy
+                    .chunks_mut(tiles.bytes(planes.plane))
+                    .zip(words.chunks(tiles.bytes(own.planes.plane)))
                 {
                     to[..bytes].copy_from_slice(&from[..bytes]);
                 }
                 winograd.transforms.begin_inverse(copy, planes, count);
-                own = Products { words: copy, planes };
+                own = Products {
+                    words: copy,
+                    planes,
+                };
             }
             winograd.finish(&task, own, &mut verdicts, &mut reader);
         }
@@ -299,24 +390,42 @@ impl<'a> SharedBlock<'a> {
     fn gather_measured(&self, inputs: &[u8], all: &mut [Measured]) {
         all.fill(Measured::default());
         for unit in inputs[..self.portion_bytes()].chunks(self.input_unit_bytes()) {
-            let own: &[Measured] = bytemuck::cast_slice(&unit[self.winograd.tiles.planes_bytes(self.inputs)..]);
-            all.iter_mut().zip(own).for_each(|(all, &own)| *all = all.max(own));
+            let own: &[Measured] =
+                bytemuck::cast_slice(&unit[self.winograd.tiles.planes_bytes(self.inputs)..]);
+            all.iter_mut()
+                .zip(own)
+                .for_each(|(all, &own)| *all = all.max(own));
         }
     }
 }
 
 impl Staged for Winograd {
     fn overheads(&self) -> Overheads {
-        let of_panels = Overheads::of_panels(self.weights.0.bytes(), self.weights.0.kernels.word().operands(), 1);
-        Overheads { keeps_inputs: self.depth_blocks().count() == 1, ..of_panels }
+        let of_panels = Overheads::of_panels(
+            self.weights.0.bytes(),
+            self.weights.0.kernels.word().operands(),
+            1,
+        );
+        Overheads {
+            keeps_inputs: self.depth_blocks().count() == 1,
+            ..of_panels
+        }
     }
 
     fn sharing(&self, batch: usize, sharers: Sharers) -> Option<Sharing> {
         let Sharers { threads, .. } = sharers;
         let problem = &self.tiles.problem;
-        let all = Columns { groups: problem.groups, count: problem.filters, width: problem.filters, panels: 1 };
-        let least_tile_bytes = self.tiles.bytes(self.tiles.positions() * (self.tiles.depth() + problem.filters));
-        let mut most_tiles = sharers.wanted_bytes(self.weights.0.bytes() / problem.groups) / least_tile_bytes;
+        let all = Columns {
+            groups: problem.groups,
+            count: problem.filters,
+            width: problem.filters,
+            panels: 1,
+        };
+        let least_tile_bytes = self
+            .tiles
+            .bytes(self.tiles.positions() * (self.tiles.depth() + problem.filters));
+        let mut most_tiles =
+            sharers.wanted_bytes(self.weights.0.bytes() / problem.groups) / least_tile_bytes;
         while most_tiles > 0 {
             let blocks = Split::of_tiles(batch, self.tiles.tiling, most_tiles, 1, all);
             let block = SharedBlock::new(self, blocks.rows(), threads);
@@ -325,14 +434,26 @@ impl Staged for Winograd {
             if block_bytes <= sharers.room(own_bytes) {
                 let products = self.tiles.positions() * block.parts;
                 let speedup = products as f64 / products.div_ceil(threads) as f64;
-                return Some(Sharing { blocks, threads, speedup, block_bytes, own_bytes });
+                return Some(Sharing {
+                    blocks,
+                    threads,
+                    speedup,
+                    block_bytes,
+                    own_bytes,
+                });
             }
             most_tiles = blocks.rows() * 3 / 4;
         }
         None
     }
 
-    fn run_shared(&self, input: &Input<'_>, sharing: &Sharing, memory: &mut [u8], stages: &mut Stages<'_, '_>) {
+    fn run_shared(
+        &self,
+        input: &Input<'_>,
+        sharing: &Sharing,
+        memory: &mut [u8],
+        stages: &mut Stages<'_, '_>,
+    ) {
         let scope = &stages.scope();
         let block = SharedBlock::new(self, sharing.blocks.rows(), sharing.threads);
         let [input_bytes, product_bytes] = block.bytes();
@@ -350,9 +471,19 @@ impl Staged for Winograd {
         });
         stages.note_weights_read(self.weights.0.bytes() / self.tiles.problem.groups);
         // 3.
-        let grain = Grain { tiles: block.portion_tiles, lines: usize::MAX, columns: block.part_columns };
+        let grain = Grain {
+            tiles: block.portion_tiles,
+            lines: usize::MAX,
+            columns: block.part_columns,
+        };
         stages.finish(grain, &|memory, tasks| {
-            block.finish(scope, input, [inputs, products], &mut Scratch::new(memory), tasks)
+            block.finish(
+                scope,
+                input,
+                [inputs, products],
+                &mut Scratch::new(memory),
+                tasks,
+            )
         });
     }
 }

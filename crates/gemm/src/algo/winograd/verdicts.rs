@@ -1,4 +1,5 @@
-//! What the guard has found out about the tiles of a block. A tile is too small for further passes to pay.
+//! What the guard has found out about the tiles of a block. A tile is too small for further passes
+//! to pay.
 
 use std::ops::Range;
 
@@ -39,10 +40,22 @@ pub struct Mending<'a> {
 
 impl Mending<'_> {
     /// Mends some columns of one line of outputs, whose rows of sums lie `pitch` words apart.
-    pub fn mend<T: Real>(&self, line: [usize; 2], columns: Range<usize>, rows: &mut [u8], pitch: usize) {
+    pub fn mend<T: Real>(
+        &self,
+        line: [usize; 2],
+        columns: Range<usize>,
+        rows: &mut [u8],
+        pitch: usize,
+    ) {
         let rows: &mut [T] = bytemuck::cast_slice_mut(rows);
         if self.verdict.has_patches() {
-            self.labels.patch(line, &(0..self.labels.extent[2]), rows, pitch, columns.len());
+            self.labels.patch(
+                line,
+                &(0..self.labels.extent[2]),
+                rows,
+                pitch,
+                columns.len(),
+            );
         }
         if let Some(plain) = self.plain {
             self.labels.copy_plain(line, plain, columns, rows, pitch);
@@ -84,7 +97,11 @@ impl<'a> Verdicts<'a> {
             pitch,
         };
         found.surveyed.fill(0);
-        Verdicts { tiles, guard: guard.map(|guard| (guard, guard.buffers(scratch))), found }
+        Verdicts {
+            tiles,
+            guard: guard.map(|guard| (guard, guard.buffers(scratch))),
+            found,
+        }
     }
 
     /// Starts a block.
@@ -94,22 +111,40 @@ impl<'a> Verdicts<'a> {
 
     /// Surveys the runs that a probe cannot clear, by what has been measured of each tile so far.
     pub fn judge(&mut self, task: &Scope<'_>, tensor: &Tensor<'_>, measured: &[Measured]) {
-        let Some((guard, buffers)) = &mut self.guard else { return };
-        let Findings { surveyed, verdicts, labels, pitch } = &mut self.found;
+        let Some((guard, buffers)) = &mut self.guard else {
+            return;
+        };
+        let Findings {
+            surveyed,
+            verdicts,
+            labels,
+            pitch,
+        } = &mut self.found;
         for run in task.runs(self.tiles.run_tiles) {
             let first = task.slot_of(&run);
             let slots = first..first + run.tiles;
-            let Measured { need, loudest, .. } =
-                measured[slots.clone()].iter().copied().fold(measured[first], Measured::max);
+            let Measured { need, loudest, .. } = measured[slots.clone()]
+                .iter()
+                .copied()
+                .fold(measured[first], Measured::max);
             let top = loudest.max(guard.level_that_demands(need));
-            if surveyed[slots.start] != 0 || loudest == 0 || guard.is_quickly_cleared(tensor, &run, task.group(), top) {
+            if surveyed[slots.start] != 0
+                || loudest == 0
+                || guard.is_quickly_cleared(tensor, &run, task.group(), top)
+            {
                 continue;
             }
             for (index, slot) in slots.enumerate() {
                 let tile = self.tiles.some_tiles(&run, index..index + 1);
                 let least_top = guard.level_that_demands(measured[slot].need);
-                verdicts[slot] =
-                    guard.survey(tensor, &tile, task.group(), least_top, &mut labels[slot * *pitch..], buffers);
+                verdicts[slot] = guard.survey(
+                    tensor,
+                    &tile,
+                    task.group(),
+                    least_top,
+                    &mut labels[slot * *pitch..],
+                    buffers,
+                );
                 surveyed[slot] = 1;
             }
         }

@@ -12,7 +12,8 @@ pub const PIXELS: usize = 8;
 #[derive(Clone, Copy)]
 pub struct Image<'a> {
     pub axes: [Axis; 3],
-    /// With margins, the data is the stored image, and the axes count from the start of the larger one.
+    /// With margins, the data is the stored image, and the axes count from the start of the larger
+    /// one.
     pub margins: Option<&'a Margins>,
     /// The pixels, from the first word that the block loads of the first pixel.
     pub data: &'a [u8],
@@ -25,8 +26,12 @@ pub struct Image<'a> {
 impl Image<'_> {
     /// Panics unless every pixel has `bytes` bytes.
     pub(super) fn assert_holds(&self, bytes: usize) {
-        let size = self.margins.map_or(self.axes.map(|axis| axis.input), |margins| margins.stored);
-        assert!(self.margins.is_none_or(|margins| !size.contains(&0) && size[2].is_multiple_of(margins.interleaved)));
+        let size = self
+            .margins
+            .map_or(self.axes.map(|axis| axis.input), |margins| margins.stored);
+        assert!(self.margins.is_none_or(
+            |margins| !size.contains(&0) && size[2].is_multiple_of(margins.interleaved)
+        ));
         assert_holds(self.data.len(), size, self.steps, bytes);
         assert!(bytes <= self.padding.len());
     }
@@ -52,24 +57,36 @@ impl Image<'_> {
             Some(margins) => (margins.source(0, depth), margins.source(1, height)),
             None => (depth, height),
         };
-        let start = z.wrapping_mul(self.steps[0]).wrapping_add(y.wrapping_mul(self.steps[1]));
+        let start = z
+            .wrapping_mul(self.steps[0])
+            .wrapping_add(y.wrapping_mul(self.steps[1]));
         (depth < self.axes[0].input && height < self.axes[1].input).then_some(start)
     }
 }
 
-/// An axis for `outputs` outputs from `first` on, in memory that holds only the positions of `span`.
+/// An axis for `outputs` outputs from `first` on, in memory that holds only the positions of
+/// `span`.
 #[inline]
 pub fn within(axis: &Axis, span: Span, first: usize, outputs: usize) -> Axis {
-    let whole = Axis { input: span.count, output: outputs, pad: span.first - axis.position(first, 0), ..*axis };
+    let whole = Axis {
+        input: span.count,
+        output: outputs,
+        pad: span.first - axis.position(first, 0),
+        ..*axis
+    };
     match span.step {
         1 => whole,
-        step => {
-            Axis { stride: axis.stride / step, dilation: axis.dilation / step, pad: whole.pad / step as isize, ..whole }
-        }
+        step => Axis {
+            stride: axis.stride / step,
+            dilation: axis.dilation / step,
+            pad: whole.pad / step as isize,
+            ..whole
+        },
     }
 }
 
-/// Taps of one line of the filter that lie a stride apart. They meet the same inputs, which are so loaded only once.
+/// Taps of one line of the filter that lie a stride apart. They meet the same inputs, which are so
+/// loaded only once.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct Slide {
@@ -84,7 +101,11 @@ impl Slide {
     /// The step from one tap of a slide to the next.
     pub fn tap_step(axis: &Axis) -> usize {
         // Taps share their inputs if a whole number of them makes a stride.
-        let period = if axis.stride.is_multiple_of(axis.dilation) { axis.stride / axis.dilation } else { axis.kernel };
+        let period = if axis.stride.is_multiple_of(axis.dilation) {
+            axis.stride / axis.dilation
+        } else {
+            axis.kernel
+        };
         period.min(axis.kernel)
     }
 
@@ -95,7 +116,10 @@ impl Slide {
             let taps = (axis.kernel - phase).div_ceil(period);
             let count = taps.div_ceil(Slide::MAX_TAPS);
             let parts = (0..count).map(move |index| part(taps, count, index));
-            parts.map(move |part| Slide { first: phase + part.start * period, taps: part.len() })
+            parts.map(move |part| Slide {
+                first: phase + part.start * period,
+                taps: part.len(),
+            })
         };
         (0..period).flat_map(of_phase).collect()
     }
@@ -126,7 +150,12 @@ pub(super) struct Listed {
 impl Table<'_> {
     /// Lists the tile at an output of the image, given the slides of one line of the filter.
     #[inline]
-    pub(super) fn fill(&mut self, image: &Image<'_>, slides: &[Slide], [z, y, x]: [usize; 3]) -> Listed {
+    pub(super) fn fill(
+        &mut self,
+        image: &Image<'_>,
+        slides: &[Slide],
+        [z, y, x]: [usize; 3],
+    ) -> Listed {
         let [deep, down, _] = image.axes;
         let across = image.stored(2);
         let data = image.data.as_ptr().expose_provenance();
@@ -137,14 +166,16 @@ impl Table<'_> {
         let mut has_padded_lines = false;
         for depth_tap in 0..deep.kernel {
             for height_tap in 0..down.kernel {
-                let (line, width) = match image.line(deep.position(z, depth_tap), down.position(y, height_tap)) {
-                    Some(line) => (data.wrapping_add(line), across.input),
-                    None if self.skips => continue,
-                    None => (padding, 0),
-                };
+                let (line, width) =
+                    match image.line(deep.position(z, depth_tap), down.position(y, height_tap)) {
+                        Some(line) => (data.wrapping_add(line), across.input),
+                        None if self.skips => continue,
+                        None => (padding, 0),
+                    };
                 has_padded_lines |= width == 0;
                 for slide in slides {
-                    let first = (depth_tap * down.kernel + height_tap) * across.kernel + slide.first;
+                    let first =
+                        (depth_tap * down.kernel + height_tap) * across.kernel + slide.first;
                     self.slides[count] = Slide { first, ..*slide };
                     let mut column = across.position(x, slide.first) as usize;
                     let mut pixel = line.wrapping_add(column.wrapping_mul(pitch));
@@ -156,10 +187,15 @@ impl Table<'_> {
                     }
                     if let Some(margins) = image.margins.filter(|_| width > 0) {
                         let first = image.axes[2].position(x, slide.first) as usize;
-                        let inputs = self.inputs[filled..][..slide.inputs()].iter_mut().enumerate();
+                        let inputs = self.inputs[filled..][..slide.inputs()]
+                            .iter_mut()
+                            .enumerate();
                         for (index, input) in inputs.filter(|(_, input)| **input == padding) {
-                            *input =
-                                line + margins.source(2, first.wrapping_add(index.wrapping_mul(across.stride))) * pitch;
+                            *input = line
+                                + margins.source(
+                                    2,
+                                    first.wrapping_add(index.wrapping_mul(across.stride)),
+                                ) * pitch;
                         }
                     }
                     count += 1;
@@ -167,6 +203,10 @@ impl Table<'_> {
                 }
             }
         }
-        Listed { slides: count, inputs: filled, has_padded_lines }
+        Listed {
+            slides: count,
+            inputs: filled,
+            has_padded_lines,
+        }
     }
 }

@@ -18,7 +18,8 @@ pub const ZIPPED_LINES: usize = 3;
 /// Stacking pays only if the filter is more than this many times as tall as its stride.
 const STACKING_RATIO: usize = 3;
 
-/// Whether a tile of plain lanes may have two vectors, which share the work of finding their pixels.
+/// Whether a tile of plain lanes may have two vectors, which share the work of finding their
+/// pixels.
 pub const fn takes_pairs(cpu: &Descriptor) -> bool {
     cpu.registers >= 32
 }
@@ -62,11 +63,13 @@ pub struct Lanes {
     /// The output channels of one vector.
     pub columns: usize,
     pub vectors: usize,
-    /// The rows of one vector's weights: one for each tap and word of a group, and one for the sums of its integers.
+    /// The rows of one vector's weights: one for each tap and word of a group, and one for the sums
+    /// of its integers.
     pub rows: usize,
     /// The last word that a plain vector is loaded from.
     last_load: usize,
-    /// For each lane, the first word of its group in the vector's span, in each 32 bits of the lane.
+    /// For each lane, the first word of its group in the vector's span, in each 32 bits of the
+    /// lane.
     pub indices: [u32; MAX_LANES],
 }
 
@@ -81,7 +84,17 @@ pub struct Load {
 
 impl Lanes {
     /// Lays the groups out in lanes. Gives `None` if a group is wider than a vector.
-    pub fn of(cpu: Cpu, Groups { count, channels, filters, axes, word, half }: Groups) -> Option<Lanes> {
+    pub fn of(
+        cpu: Cpu,
+        Groups {
+            count,
+            channels,
+            filters,
+            axes,
+            word,
+            half,
+        }: Groups,
+    ) -> Option<Lanes> {
         let widens = word == Word::Bytes && !cpu.byte_products.suit_all_weights();
         let most_operands = if widens { Word::Shorts } else { word }.operands();
         let word_channels = most_operands.min(1 << channels.trailing_zeros());
@@ -90,7 +103,8 @@ impl Lanes {
         let tall = flat && down.dilation == 1 && down.kernel > STACKING_RATIO * down.stride;
         // Zipping and permuting together take more than 16 registers.
         let has_registers_to_zip = filters == 1 || cpu.registers > 16;
-        let zipped = flat && down.kernel == ZIPPED_LINES && most_operands == 4 && has_registers_to_zip;
+        let zipped =
+            flat && down.kernel == ZIPPED_LINES && most_operands == 4 && has_registers_to_zip;
         let stacked = if tall || zipped { most_operands } else { 1 };
         let words = channels / word_channels;
         let group_lanes = words.max(filters);
@@ -98,13 +112,22 @@ impl Lanes {
             return None;
         }
         let groups_per_vector = cpu.lanes / group_lanes;
-        let half = half.filter(|_| channels == 1 && filters == 1 && count >= cpu.lanes && !cpu.is_compact);
+        let half =
+            half.filter(|_| channels == 1 && filters == 1 && count >= cpu.lanes && !cpu.is_compact);
         let float_bytes = half.map_or(cpu.word_bytes, |format| format.bytes());
         Some(Lanes {
             lanes: cpu.lanes,
-            word: if word == Word::Bytes && word_channels.max(stacked) < 4 { Word::Shorts } else { word },
+            word: if word == Word::Bytes && word_channels.max(stacked) < 4 {
+                Word::Shorts
+            } else {
+                word
+            },
             word_channels,
-            word_bytes: if word == Word::Float { float_bytes } else { word_channels },
+            word_bytes: if word == Word::Float {
+                float_bytes
+            } else {
+                word_channels
+            },
             half,
             stacked,
             zipped,
@@ -117,19 +140,33 @@ impl Lanes {
                 .into_iter()
                 .try_fold(words, usize::checked_mul)?
                 .checked_add(1)?,
-            last_load: if stacked > 1 && !zipped { usize::MAX } else { count.saturating_sub(cpu.lanes) },
-            indices: std::array::from_fn(|half| (half * 4 / cpu.word_bytes / filters * words) as u32),
+            last_load: if stacked > 1 && !zipped {
+                usize::MAX
+            } else {
+                count.saturating_sub(cpu.lanes)
+            },
+            indices: std::array::from_fn(|half| {
+                (half * 4 / cpu.word_bytes / filters * words) as u32
+            }),
         })
     }
 
-    /// Where a vector is loaded from. Loads stay within the pixel, and on a multiple of their length if they can.
+    /// Where a vector is loaded from. Loads stay within the pixel, and on a multiple of their
+    /// length if they can.
     #[inline(always)]
     pub(super) fn load(&self, vector: usize) -> Load {
         let first = vector * self.span;
         let within = first & (self.lanes - 1);
-        let start = if within + self.span <= self.lanes { first - within } else { first };
+        let start = if within + self.span <= self.lanes {
+            first - within
+        } else {
+            first
+        };
         let start = start.min(self.all_words.saturating_sub(self.lanes));
-        Load { start, shift: first - start }
+        Load {
+            start,
+            shift: first - start,
+        }
     }
 
     /// The words of a pixel that some vectors load.
@@ -139,14 +176,21 @@ impl Lanes {
 
     /// A bound on the words of a pixel that any `count` vectors load.
     pub fn most_loaded(&self, count: usize) -> usize {
-        (count - 1) * self.span + self.lanes + if self.span == self.lanes { 0 } else { self.lanes }
+        (count - 1) * self.span
+            + self.lanes
+            + if self.span == self.lanes {
+                0
+            } else {
+                self.lanes
+            }
     }
 
     pub fn copies_stacks(&self) -> bool {
         self.stacked > 1 && !self.zipped
     }
 
-    /// How each lane gets its word: [`PLAIN`], [`PERMUTED`] or [`BROADCAST`]. Only 32 bits are broadcast from memory.
+    /// How each lane gets its word: [`PLAIN`], [`PERMUTED`] or [`BROADCAST`]. Only 32 bits are
+    /// broadcast from memory.
     pub fn fetch(&self) -> u8 {
         match self.is_plain() {
             true => PLAIN,
@@ -158,13 +202,20 @@ impl Lanes {
     /// Whether each lane's word lies in that lane as it is loaded.
     pub fn is_plain(&self) -> bool {
         self.copies_stacks()
-            || (self.words == 1 && self.word_channels == 1 && self.span == self.lanes && self.columns == self.lanes)
+            || (self.words == 1
+                && self.word_channels == 1
+                && self.span == self.lanes
+                && self.columns == self.lanes)
     }
 
-    /// [`load`](Self::load) for plain lanes, given the vector's first word. Its weights are packed where they are loaded.
+    /// [`load`](Self::load) for plain lanes, given the vector's first word. Its weights are packed
+    /// where they are loaded.
     #[inline(always)]
     pub fn plain_load(&self, first: usize) -> Load {
         let start = first.min(self.last_load);
-        Load { start, shift: first - start }
+        Load {
+            start,
+            shift: first - start,
+        }
     }
 }

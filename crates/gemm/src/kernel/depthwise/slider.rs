@@ -24,7 +24,8 @@ pub struct Slider {
     cpu: Cpu,
     lanes: Lanes,
     kernel: Kernel,
-    /// The taps along each axis of the image that the kernel is given, in which lines may be stacked.
+    /// The taps along each axis of the image that the kernel is given, in which lines may be
+    /// stacked.
     filter: [usize; 3],
     /// The slides of the filter's first line.
     slides: Vec<Slide>,
@@ -59,42 +60,69 @@ impl Visitor for Lookup<'_> {
     fn visit<S: Native>(self, _: S) -> Kernel {
         let lanes = self.0;
         match (lanes.word, lanes.fetch()) {
-            (Word::Float, PLAIN) if lanes.word_bytes == 8 => SlidingTile::<Doubles, 8, PLAIN>::kernel::<S::Base>,
-            (Word::Float, _) if lanes.word_bytes == 8 => SlidingTile::<Doubles, 8, PERMUTED>::kernel::<S::Base>,
-            (Word::Float, _) if const { !S::CPU.is_compact } && lanes.half.is_some() => match lanes.half {
-                Some(Format::Bf16) => SlidingTile::<Floats, 2, PLAIN, false, true>::kernel::<S::Base>,
-                _ => SlidingTile::<Floats, 2, PLAIN>::kernel::<S::Base>,
-            },
+            (Word::Float, PLAIN) if lanes.word_bytes == 8 => {
+                SlidingTile::<Doubles, 8, PLAIN>::kernel::<S::Base>
+            }
+            (Word::Float, _) if lanes.word_bytes == 8 => {
+                SlidingTile::<Doubles, 8, PERMUTED>::kernel::<S::Base>
+            }
+            (Word::Float, _) if const { !S::CPU.is_compact } && lanes.half.is_some() => {
+                match lanes.half {
+                    Some(Format::Bf16) => {
+                        SlidingTile::<Floats, 2, PLAIN, false, true>::kernel::<S::Base>
+                    }
+                    _ => SlidingTile::<Floats, 2, PLAIN>::kernel::<S::Base>,
+                }
+            }
             (Word::Float, BROADCAST) => SlidingTile::<Floats, 4, BROADCAST>::kernel::<S::Base>,
             (Word::Float, PLAIN) => SlidingTile::<Floats, 4, PLAIN>::kernel::<S::Base>,
             (Word::Float, _) => SlidingTile::<Floats, 4, PERMUTED>::kernel::<S::Base>,
-            (Word::Bytes, fetch) if const { S::CPU.byte_products.suit_all_weights() } => match fetch {
-                BROADCAST => SlidingTile::<Bytes, 4, BROADCAST>::kernel::<S::Unfused>,
-                PLAIN if lanes.zipped => SlidingTile::<Bytes, 1, PLAIN, true>::kernel::<S::Unfused>,
-                PLAIN => SlidingTile::<Bytes, 4, PLAIN>::kernel::<S::Unfused>,
-                _ if const { S::CPU.registers > 16 } && lanes.zipped => {
-                    SlidingTile::<Bytes, 1, PERMUTED, true>::kernel::<S::Unfused>
+            (Word::Bytes, fetch) if const { S::CPU.byte_products.suit_all_weights() } => {
+                match fetch {
+                    BROADCAST => SlidingTile::<Bytes, 4, BROADCAST>::kernel::<S::Unfused>,
+                    PLAIN if lanes.zipped => {
+                        SlidingTile::<Bytes, 1, PLAIN, true>::kernel::<S::Unfused>
+                    }
+                    PLAIN => SlidingTile::<Bytes, 4, PLAIN>::kernel::<S::Unfused>,
+                    _ if const { S::CPU.registers > 16 } && lanes.zipped => {
+                        SlidingTile::<Bytes, 1, PERMUTED, true>::kernel::<S::Unfused>
+                    }
+                    _ => SlidingTile::<Bytes, 4, PERMUTED>::kernel::<S::Unfused>,
                 }
-                _ => SlidingTile::<Bytes, 4, PERMUTED>::kernel::<S::Unfused>,
-            },
-            (_, PLAIN) if lanes.stacked == 2 => SlidingTile::<Shorts, 4, PLAIN>::kernel::<S::Unfused>,
+            }
+            (_, PLAIN) if lanes.stacked == 2 => {
+                SlidingTile::<Shorts, 4, PLAIN>::kernel::<S::Unfused>
+            }
             (_, PLAIN) => SlidingTile::<Shorts, 1, PLAIN>::kernel::<S::Unfused>,
-            _ if lanes.word_channels == 2 => SlidingTile::<Shorts, 2, PERMUTED>::kernel::<S::Unfused>,
+            _ if lanes.word_channels == 2 => {
+                SlidingTile::<Shorts, 2, PERMUTED>::kernel::<S::Unfused>
+            }
             _ => SlidingTile::<Shorts, 1, PERMUTED>::kernel::<S::Unfused>,
         }
     }
 }
 
 impl Slider {
-    /// Gives `None` if a group is wider than a vector. Floats are added up in partial sums of at most `most_terms` terms.
+    /// Gives `None` if a group is wider than a vector. Floats are added up in partial sums of at
+    /// most `most_terms` terms.
     pub fn new(cpu: Cpu, groups: Groups, most_terms: Option<usize>) -> Option<Slider> {
         let lanes = Lanes::of(cpu, groups)?;
         let [depth, height, width] = groups.axes.map(|axis| axis.kernel);
-        let filter = [depth, if lanes.copies_stacks() { height.div_ceil(lanes.stacked) } else { height }, width];
+        let filter = [
+            depth,
+            if lanes.copies_stacks() {
+                height.div_ceil(lanes.stacked)
+            } else {
+                height
+            },
+            width,
+        ];
         let slides = Slide::of_line(&groups.axes[2]);
         let tap_step = Slide::tap_step(&groups.axes[2]);
         let line_inputs = slides.iter().map(Slide::inputs).sum();
-        let slides_per_sum = most_terms.map_or(usize::MAX, |terms| (terms / (Slide::MAX_TAPS * lanes.words)).max(1));
+        let slides_per_sum = most_terms.map_or(usize::MAX, |terms| {
+            (terms / (Slide::MAX_TAPS * lanes.words)).max(1)
+        });
         Some(Slider {
             cpu,
             kernel: cpu.visit(Lookup(&lanes)),
@@ -113,10 +141,14 @@ impl Slider {
 
     pub fn table_size(&self) -> TableSize {
         let lines = self.filter[0] * self.filter[1];
-        TableSize { slides: lines * self.slides.len(), inputs: lines * self.line_inputs + Slide::MAX_INPUTS }
+        TableSize {
+            slides: lines * self.slides.len(),
+            inputs: lines * self.line_inputs + Slide::MAX_INPUTS,
+        }
     }
 
-    /// Convolves an image for some vectors, whose weights are `[vector][row][lane]` from the first of them on.
+    /// Convolves an image for some vectors, whose weights are `[vector][row][lane]` from the first
+    /// of them on.
     pub fn convolve(
         &self,
         image: &Image<'_>,
@@ -128,7 +160,9 @@ impl Slider {
         let lanes = &self.lanes;
         let [deep, down, across] = [0, 1, 2].map(|axis| image.stored(axis));
         let area = to.area;
-        assert!(image.axes.map(|axis| axis.kernel) == self.filter && !(lanes.zipped && table.skips));
+        assert!(
+            image.axes.map(|axis| axis.kernel) == self.filter && !(lanes.zipped && table.skips)
+        );
         assert!(vectors.start < vectors.end && vectors.end <= lanes.vectors);
         assert_holds(
             whole_words(weights, self.cpu.word_bytes),
@@ -140,41 +174,76 @@ impl Slider {
             true => vectors.start * lanes.lanes..vectors.end * lanes.lanes,
             false => lanes.loaded(&vectors),
         };
-        let word_bytes = if lanes.copies_stacks() { STACK_BYTES } else { lanes.word_bytes };
+        let word_bytes = if lanes.copies_stacks() {
+            STACK_BYTES
+        } else {
+            lanes.word_bytes
+        };
         image.assert_holds(words.len().saturating_mul(word_bytes));
         assert!(area.extent() == [1, deep.output, down.output, across.output]);
         let before_last = (vectors.len() - 1) * lanes.columns;
         assert!(before_last < area.channels() && area.channels() <= before_last + lanes.columns);
         // Any other epilogue is faster on the whole block than tile by tile.
         let is_integer = lanes.word != Word::Float;
-        let sink = area.takes_tiles().then(|| area.sink(is_integer)).filter(|sink| match lanes.half {
-            Some(format) => sink.takes_halves(format == Format::Bf16),
-            None => sink.finishes_in_registers(is_integer),
-        });
+        let sink = area
+            .takes_tiles()
+            .then(|| area.sink(is_integer))
+            .filter(|sink| match lanes.half {
+                Some(format) => sink.takes_halves(format == Format::Bf16),
+                None => sink.finishes_in_registers(is_integer),
+            });
         assert!(sink.is_none_or(|sink| sink.cpu == self.cpu));
-        let steps = if sink.is_some() { area.steps() } else { dense_steps(area.extent(), to.pitch) };
+        let steps = if sink.is_some() {
+            area.steps()
+        } else {
+            dense_steps(area.extent(), to.pitch)
+        };
         if sink.is_none() {
-            assert_holds(whole_words(to.sums, self.cpu.word_bytes), area.extent(), steps, before_last + lanes.lanes);
+            assert_holds(
+                whole_words(to.sums, self.cpu.word_bytes),
+                area.extent(),
+                steps,
+                before_last + lanes.lanes,
+            );
         }
 
-        let inside = |axis: &Axis| axis.outputs_reached(0).start..axis.outputs_reached(axis.kernel - 1).end;
+        let inside =
+            |axis: &Axis| axis.outputs_reached(0).start..axis.outputs_reached(axis.kernel - 1).end;
         let inner_lines = inside(&down);
         let inner_columns = inside(&across);
         // Lines that meet no padding above or below share a table.
-        let band_from = |y: usize| y..if inner_lines.contains(&y) { inner_lines.end.min(y + BAND) } else { y + 1 };
-        let bands =
-            std::iter::successors(Some(band_from(0)), |band| (band.end < down.output).then(|| band_from(band.end)));
+        let band_from = |y: usize| {
+            y..if inner_lines.contains(&y) {
+                inner_lines.end.min(y + BAND)
+            } else {
+                y + 1
+            }
+        };
+        let bands = std::iter::successors(Some(band_from(0)), |band| {
+            (band.end < down.output).then(|| band_from(band.end))
+        });
         let sums = CursorMut::from(&mut *to.sums);
         for (z, band) in (0..deep.output).flat_map(|z| bands.clone().map(move |band| (z, band))) {
-            let ends = [down.position(band.start, 0), down.position(band.end - 1, down.kernel - 1)];
+            let ends = [
+                down.position(band.start, 0),
+                down.position(band.end - 1, down.kernel - 1),
+            ];
             assert!(band.len() == 1 || ends.iter().all(|&end| (end as usize) < down.input));
             let mut x = 0;
             while x < across.output {
                 let listed = table.fill(image, &self.slides, [z, band.start, x]);
                 // The tiles of a line that meet no padding at all share a table too.
                 let starts_in_padding = listed.has_padded_lines || x < inner_columns.start;
-                let tiles = if starts_in_padding { 1 } else { (inner_columns.end.saturating_sub(x) / PIXELS).max(1) };
-                let slides = if lanes.zipped { listed.slides / ZIPPED_LINES } else { listed.slides };
+                let tiles = if starts_in_padding {
+                    1
+                } else {
+                    (inner_columns.end.saturating_sub(x) / PIXELS).max(1)
+                };
+                let slides = if lanes.zipped {
+                    listed.slides / ZIPPED_LINES
+                } else {
+                    listed.slides
+                };
                 assert!(tiles == 1 || self.stays_inside(&across, x, tiles));
                 let call = SlideCall {
                     lanes,
@@ -192,7 +261,10 @@ impl Slider {
                     lines: band.len(),
                     tiles,
                     line_bytes: down.stride.wrapping_mul(image.steps[1]),
-                    tile_bytes: across.stride.wrapping_mul(PIXELS).wrapping_mul(image.steps[2]),
+                    tile_bytes: across
+                        .stride
+                        .wrapping_mul(PIXELS)
+                        .wrapping_mul(image.steps[2]),
                     outputs: PIXELS.min(across.output - x),
                     may_overlap: sink.is_some_and(|sink| !sink.accumulates()),
                     sink,
@@ -202,8 +274,8 @@ impl Slider {
                     line_step: steps[2],
                     output_step: steps[3],
                 };
-                // SAFETY: the kernel is the one for these lanes on a detected CPU, the table points at pixels of the
-                // image or at its padding, and all else was checked above.
+                // SAFETY: the kernel is the one for these lanes on a detected CPU, the table points
+                // at pixels of the image or at its padding, and all else was checked above.
                 unsafe { (self.kernel)(&call) };
                 x += tiles * PIXELS;
             }

@@ -1,5 +1,6 @@
-//! Tall depthwise filters in integers. A lane has only one channel to multiply, so its word is filled with the lines
-//! above instead, and one multiplication does two or four lines of the filter.
+//! Tall depthwise filters in integers. A lane has only one channel to multiply, so its word is
+//! filled with the lines above instead, and one multiplication does two or four lines of the
+//! filter.
 //!
 //! ```text
 //! line 0     [x0  ?  ?  ?]       the bytes of one lane, from the lowest
@@ -20,14 +21,16 @@ use crate::kernel::bounds::assert_holds;
 /// The size of the word in which a lane's lines are stacked.
 pub const STACK_BYTES: usize = 4;
 
-/// The memory that [`stack`] needs for a block of this height and width, with pixels `pitch` bytes apart.
+/// The memory that [`stack`] needs for a block of this height and width, with pixels `pitch` bytes
+/// apart.
 pub fn stack_bytes(axes: &[Axis; 3], height: usize, width: usize, pitch: usize) -> usize {
     let columns = axes[2].window(&(0..width)).count.min(axes[2].input);
     let pixels = axes[1].window(&(0..height)).count.saturating_mul(columns);
     pixels.saturating_add(1).saturating_mul(pitch)
 }
 
-/// Copies an image so that each lane of `vectors` has a word of its own, which holds a pixel and those above it.
+/// Copies an image so that each lane of `vectors` has a word of its own, which holds a pixel and
+/// those above it.
 pub fn stack<'a>(
     cpu: Cpu,
     lanes: &Lanes,
@@ -45,27 +48,55 @@ pub fn stack<'a>(
     let loaded = lanes.loaded(vectors);
     image.assert_holds(loaded.len());
     if columns.count > 0 {
-        let last_column = (columns.first as usize).saturating_add((columns.count - 1).saturating_mul(columns.step));
+        let last_column = (columns.first as usize)
+            .saturating_add((columns.count - 1).saturating_mul(columns.step));
         assert!(last_column < across.input);
     }
-    assert_holds(data.len(), [1, lines.count, columns.count], steps, STACK_BYTES * cpu.lanes * vectors.len());
+    assert_holds(
+        data.len(),
+        [1, lines.count, columns.count],
+        steps,
+        STACK_BYTES * cpu.lanes * vectors.len(),
+    );
     for word in padding.chunks_exact_mut(STACK_BYTES) {
         let zero = image.padding[0];
-        word.copy_from_slice(&if lanes.stacked == 4 { [zero; 4] } else { [zero, 0, zero, 0] });
+        word.copy_from_slice(&if lanes.stacked == 4 {
+            [zero; 4]
+        } else {
+            [zero, 0, zero, 0]
+        });
     }
     for (index, vector) in vectors.clone().enumerate() {
         let Load { start, shift } = lanes.load(vector);
         let from = start.wrapping_sub(loaded.start);
         assert!(from.saturating_add(cpu.lanes) <= loaded.len());
         let to = CursorMut::from(&mut *data).skip(STACK_BYTES * cpu.lanes * index);
-        cpu.run(StackVector { image, lanes, lines, columns, from, shift, to, steps });
+        cpu.run(StackVector {
+            image,
+            lanes,
+            lines,
+            columns,
+            from,
+            shift,
+            to,
+            steps,
+        });
     }
     // A stack ends on the filter's last line.
     let pad = -(((down.kernel - 1) % lanes.stacked) as isize);
-    let down =
-        Axis { input: lines.count, kernel: down.kernel.div_ceil(lanes.stacked), dilation: lanes.stacked, pad, ..down };
+    let down = Axis {
+        input: lines.count,
+        kernel: down.kernel.div_ceil(lanes.stacked),
+        dilation: lanes.stacked,
+        pad,
+        ..down
+    };
     Image {
-        axes: [Axis::identity(1), down, within(&across, columns, 0, across.output)],
+        axes: [
+            Axis::identity(1),
+            down,
+            within(&across, columns, 0, across.output),
+        ],
         margins: None,
         data,
         steps,
@@ -92,7 +123,14 @@ impl Routine for StackVector<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let StackVector { image, lanes, lines, columns, steps: [_, line_bytes, pitch], .. } = self;
+        let StackVector {
+            image,
+            lanes,
+            lines,
+            columns,
+            steps: [_, line_bytes, pitch],
+            ..
+        } = self;
         let bits = simd.splat_i32(if lanes.stacked == 4 { 8 } else { 16 });
         let indices = simd.add_i32(simd.load(&lanes.indices), simd.splat_i32(self.shift as i32));
         for line in 0..lines.count {
@@ -108,9 +146,13 @@ impl Routine for StackVector<'_> {
             let above = self.to.skip(line.saturating_sub(1) * line_bytes);
             let to = self.to.skip(line * line_bytes);
             for column in 0..columns.count {
-                // SAFETY: the pixel that is read lies in the image or is the padding, and the others lie in the copy.
+                // SAFETY: the pixel that is read lies in the image or is the padding, and the
+                // others lie in the copy.
                 unsafe {
-                    let own = simd.permute(simd.widen_u8(from.skip(self.from).load_first(simd, S::LANES)), indices);
+                    let own = simd.permute(
+                        simd.widen_u8(from.skip(self.from).load_first(simd, S::LANES)),
+                        indices,
+                    );
                     let above = simd.shift_left(above.skip(column * pitch).load(simd), bits);
                     to.skip(column * pitch).write(simd.or(above, own));
                 }

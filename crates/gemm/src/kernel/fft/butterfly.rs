@@ -25,8 +25,14 @@ impl<S: Simd> Complex<S> {
     #[inline(always)]
     fn butterfly(self, simd: S, other: Self) -> [Self; 2] {
         [
-            Complex { re: simd.add(self.re, other.re), im: simd.add(self.im, other.im) },
-            Complex { re: simd.sub(self.re, other.re), im: simd.sub(self.im, other.im) },
+            Complex {
+                re: simd.add(self.re, other.re),
+                im: simd.add(self.im, other.im),
+            },
+            Complex {
+                re: simd.sub(self.re, other.re),
+                im: simd.sub(self.im, other.im),
+            },
         ]
     }
 
@@ -34,8 +40,14 @@ impl<S: Simd> Complex<S> {
     #[inline(always)]
     fn turned_butterfly(self, simd: S, other: Self) -> [Self; 2] {
         [
-            Complex { re: simd.add(self.re, other.im), im: simd.sub(self.im, other.re) },
-            Complex { re: simd.sub(self.re, other.im), im: simd.add(self.im, other.re) },
+            Complex {
+                re: simd.add(self.re, other.im),
+                im: simd.sub(self.im, other.re),
+            },
+            Complex {
+                re: simd.sub(self.re, other.im),
+                im: simd.add(self.im, other.re),
+            },
         ]
     }
 
@@ -43,7 +55,10 @@ impl<S: Simd> Complex<S> {
     #[inline(always)]
     fn scaled_butterfly(self, simd: S, factor: f64, other: Self) -> [Self; 2] {
         let factor = simd.constant(factor);
-        let sum = Complex { re: simd.mul_add(factor, other.re, self.re), im: simd.mul_add(factor, other.im, self.im) };
+        let sum = Complex {
+            re: simd.mul_add(factor, other.re, self.re),
+            im: simd.mul_add(factor, other.im, self.im),
+        };
         [
             sum,
             Complex {
@@ -55,7 +70,10 @@ impl<S: Simd> Complex<S> {
 
     #[inline(always)]
     fn settled(self, simd: S) -> Self {
-        Complex { re: simd.settled(self.re), im: simd.settled(self.im) }
+        Complex {
+            re: simd.settled(self.re),
+            im: simd.settled(self.im),
+        }
     }
 
     /// `self + factor * other`.
@@ -90,8 +108,24 @@ fn four_points<S: Simd>(simd: S, [a, b, c, d]: [Complex<S>; 4]) -> [Complex<S>; 
 /// `middle - i * sine * other`, and `middle + i * sine * other`.
 #[inline(always)]
 fn mirrored<S: Simd>(simd: S, middle: Complex<S>, sine: f64, other: Complex<S>) -> [Complex<S>; 2] {
-    let [first, second] = middle.scaled_butterfly(simd, sine, Complex { re: other.im, im: other.re });
-    [Complex { re: first.re, im: second.im }, Complex { re: second.re, im: first.im }]
+    let [first, second] = middle.scaled_butterfly(
+        simd,
+        sine,
+        Complex {
+            re: other.im,
+            im: other.re,
+        },
+    );
+    [
+        Complex {
+            re: first.re,
+            im: second.im,
+        },
+        Complex {
+            re: second.re,
+            im: first.im,
+        },
+    ]
 }
 
 #[inline(always)]
@@ -105,11 +139,31 @@ fn three_points<S: Simd>(simd: S, [a, b, c]: [Complex<S>; 3]) -> [Complex<S>; 3]
 fn five_points<S: Simd>(simd: S, [a, b, c, d, e]: [Complex<S>; 5]) -> [Complex<S>; 5] {
     let [outer, outer_difference] = b.butterfly(simd, e);
     let [inner, inner_difference] = c.butterfly(simd, d);
-    let middle = a.plus(simd, COS_FIFTH, outer).plus(simd, COS_TWO_FIFTHS, inner);
-    let [second, fifth] = mirrored(simd, middle, SIN_FIFTH, outer_difference.plus(simd, SINE_RATIO, inner_difference));
-    let middle = a.plus(simd, COS_TWO_FIFTHS, outer).plus(simd, COS_FIFTH, inner);
-    let [fourth, third] = mirrored(simd, middle, SIN_FIFTH, inner_difference.plus(simd, -SINE_RATIO, outer_difference));
-    [a.plus(simd, 1.0, outer).plus(simd, 1.0, inner), second, third, fourth, fifth]
+    let middle = a
+        .plus(simd, COS_FIFTH, outer)
+        .plus(simd, COS_TWO_FIFTHS, inner);
+    let [second, fifth] = mirrored(
+        simd,
+        middle,
+        SIN_FIFTH,
+        outer_difference.plus(simd, SINE_RATIO, inner_difference),
+    );
+    let middle = a
+        .plus(simd, COS_TWO_FIFTHS, outer)
+        .plus(simd, COS_FIFTH, inner);
+    let [fourth, third] = mirrored(
+        simd,
+        middle,
+        SIN_FIFTH,
+        inner_difference.plus(simd, -SINE_RATIO, outer_difference),
+    );
+    [
+        a.plus(simd, 1.0, outer).plus(simd, 1.0, inner),
+        second,
+        third,
+        fourth,
+        fifth,
+    ]
 }
 
 #[inline(always)]
@@ -130,7 +184,8 @@ pub trait Values<S: Simd> {
     unsafe fn set(&self, index: usize, value: Complex<S>);
 }
 
-/// A DFT of `RADIX` points. It gets each value as late and sets it as early as it can, since 16 registers are few.
+/// A DFT of `RADIX` points. It gets each value as late and sets it as early as it can, since 16
+/// registers are few.
 ///
 /// # Safety
 /// The values were made for this radix.
@@ -169,9 +224,15 @@ pub unsafe fn small_dft<S: Simd, const RADIX: usize>(simd: S, values: impl Value
                 set!([0, 4], even[0].butterfly(simd, odd[0]));
                 set!([2, 6], even[2].turned_butterfly(simd, odd[2]));
                 // `first` is `odd[1]` times `1 - i`, and `third` is `odd[3]` times `1 + i`.
-                let first = Complex { re: simd.add(odd[1].re, odd[1].im), im: simd.sub(odd[1].im, odd[1].re) };
+                let first = Complex {
+                    re: simd.add(odd[1].re, odd[1].im),
+                    im: simd.sub(odd[1].im, odd[1].re),
+                };
                 set!([1, 5], even[1].scaled_butterfly(simd, FRAC_1_SQRT_2, first));
-                let third = Complex { re: simd.sub(odd[3].re, odd[3].im), im: simd.add(odd[3].re, odd[3].im) };
+                let third = Complex {
+                    re: simd.sub(odd[3].re, odd[3].im),
+                    im: simd.add(odd[3].re, odd[3].im),
+                };
                 set!([7, 3], even[3].scaled_butterfly(simd, FRAC_1_SQRT_2, third));
             }
         }

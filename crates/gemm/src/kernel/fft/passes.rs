@@ -9,8 +9,8 @@ use super::twiddles::{Pass, Passes};
 use crate::kernel::bounds::assert_holds;
 use crate::kernel::levels::{Level, first_lanes, highest, louder};
 
-/// Where the points of some transforms lie. Each has a real and an imaginary *part*, and each part has the channels
-/// side by side, padded to whole vectors.
+/// Where the points of some transforms lie. Each has a real and an imaginary *part*, and each part
+/// has the channels side by side, padded to whole vectors.
 pub struct Points<Words> {
     pub words: Words,
     /// The words from transform to transform, from point to point, and from part to part.
@@ -31,8 +31,18 @@ struct Checked<'a, T, const WRITABLE: bool = true> {
 impl<'a, T: Real> Checked<'a, T> {
     #[inline]
     fn read_only(self) -> Checked<'a, T, false> {
-        let Checked { start, pitch, stride, gap } = self;
-        Checked { start: start.read_only(), pitch, stride, gap }
+        let Checked {
+            start,
+            pitch,
+            stride,
+            gap,
+        } = self;
+        Checked {
+            start: start.read_only(),
+            pitch,
+            stride,
+            gap,
+        }
     }
 }
 
@@ -54,30 +64,62 @@ impl<T: Real> Fft<'_, T> {
     }
 
     #[inline]
-    fn checked<'a, Words, const WRITABLE: bool>(&self, points: Points<Words>, parts: usize) -> Checked<'a, T, WRITABLE>
+    fn checked<'a, Words, const WRITABLE: bool>(
+        &self,
+        points: Points<Words>,
+        parts: usize,
+    ) -> Checked<'a, T, WRITABLE>
     where
         Words: Deref<Target = [T]> + Into<Cursor<'a, T, WRITABLE>>,
     {
-        let Points { words, pitch, stride, gap } = points;
-        assert_holds(words.len(), [self.count, self.passes.points(), parts], [pitch, stride, gap], self.padded());
-        Checked { start: words.into(), pitch, stride, gap }
+        let Points {
+            words,
+            pitch,
+            stride,
+            gap,
+        } = points;
+        assert_holds(
+            words.len(),
+            [self.count, self.passes.points(), parts],
+            [pitch, stride, gap],
+            self.padded(),
+        );
+        Checked {
+            start: words.into(),
+            pitch,
+            stride,
+            gap,
+        }
     }
 
     /// Transforms in place.
     pub fn forward(&self, points: Points<&mut [T]>) {
         let points = self.checked(points, 2);
-        self.passes.list.iter().for_each(|pass| self.pass(pass, FORWARD, points.read_only(), points, None));
+        self.passes
+            .list
+            .iter()
+            .for_each(|pass| self.pass(pass, FORWARD, points.read_only(), points, None));
     }
 
     /// Transforms back in place, without scaling.
     pub fn inverse(&self, points: Points<&mut [T]>) {
         let points = self.checked(points, 2);
-        self.passes.list.iter().rev().for_each(|pass| self.pass(pass, INVERSE, points.read_only(), points, None));
+        self.passes
+            .list
+            .iter()
+            .rev()
+            .for_each(|pass| self.pass(pass, INVERSE, points.read_only(), points, None));
     }
 
-    /// Transforms into other points, which with `negate` get their negated real part as a third. Meanwhile it fetches
-    /// what lies `ahead` words after each point.
-    pub fn forward_into(&self, from: Points<&[T]>, to: Points<&mut [T]>, negate: bool, ahead: usize) {
+    /// Transforms into other points, which with `negate` get their negated real part as a third.
+    /// Meanwhile it fetches what lies `ahead` words after each point.
+    pub fn forward_into(
+        &self,
+        from: Points<&[T]>,
+        to: Points<&mut [T]>,
+        negate: bool,
+        ahead: usize,
+    ) {
         let mut from = self.checked(from, 2);
         let to = self.checked(to, 2 + usize::from(negate));
         for (index, pass) in self.passes.list.iter().enumerate() {
@@ -88,35 +130,80 @@ impl<T: Real> Fft<'_, T> {
         }
     }
 
-    /// Transforms back into other points, without scaling. It overwrites `from` too, and fetches what lies `ahead` of `to`.
+    /// Transforms back into other points, without scaling. It overwrites `from` too, and fetches
+    /// what lies `ahead` of `to`.
     pub fn inverse_into(&self, from: Points<&mut [T]>, to: Points<&mut [T]>, ahead: Option<usize>) {
         let from = self.checked(from, 2);
         let to = self.checked(to, 2);
         for (index, pass) in self.passes.list.iter().enumerate().rev() {
             let is_last = index == 0;
-            self.pass(pass, INVERSE, from.read_only(), if is_last { to } else { from }, ahead.filter(|_| is_last));
+            self.pass(
+                pass,
+                INVERSE,
+                from.read_only(),
+                if is_last { to } else { from },
+                ahead.filter(|_| is_last),
+            );
         }
     }
 
-    /// Takes the points into a running maximum for each channel, and tells the highest level among them.
+    /// Takes the points into a running maximum for each channel, and tells the highest level among
+    /// them.
     pub fn measure(&self, points: Points<&mut [T]>, loudest: &mut [T]) -> Level {
-        self.cpu.run(Measure { fft: self, points: self.checked(points, 2), loudest })
+        self.cpu.run(Measure {
+            fft: self,
+            points: self.checked(points, 2),
+            loudest,
+        })
     }
 
-    /// Multiplies the values of each channel by its factor if they are below its bound in magnitude, and clears the others.
+    /// Multiplies the values of each channel by its factor if they are below its bound in
+    /// magnitude, and clears the others.
     pub fn sift(&self, points: Points<&mut [T]>, bounds: &[T], factors: &[T]) {
-        self.cpu.run(Sift { fft: self, points: self.checked(points, 2), bounds, factors })
+        self.cpu.run(Sift {
+            fft: self,
+            points: self.checked(points, 2),
+            bounds,
+            factors,
+        })
     }
 
     #[inline]
-    fn pass(&self, pass: &Pass<T>, way: u8, from: Checked<'_, T, false>, to: Checked<'_, T>, ahead: Option<usize>) {
-        let first = if pass.period > pass.blocks { self.part.saturating_mul(pass.blocks) } else { 0 };
-        assert!(first <= pass.period.saturating_sub(pass.blocks), "the transform has no such part");
+    fn pass(
+        &self,
+        pass: &Pass<T>,
+        way: u8,
+        from: Checked<'_, T, false>,
+        to: Checked<'_, T>,
+        ahead: Option<usize>,
+    ) {
+        let first = if pass.period > pass.blocks {
+            self.part.saturating_mul(pass.blocks)
+        } else {
+            0
+        };
+        assert!(
+            first <= pass.period.saturating_sub(pass.blocks),
+            "the transform has no such part"
+        );
         // Points that follow each other are more channels.
         let dense = from.stride == self.padded() && to.stride == self.padded();
         let offsets = if dense { 1 } else { pass.span };
-        let words = if dense { pass.span * self.padded() } else { self.channels };
-        let call = PassCall { pass, first, count: self.count, offsets, words, from, to, ahead };
+        let words = if dense {
+            pass.span * self.padded()
+        } else {
+            self.channels
+        };
+        let call = PassCall {
+            pass,
+            first,
+            count: self.count,
+            offsets,
+            words,
+            from,
+            to,
+            ahead,
+        };
         macro_rules! in_radix {
             ($way:expr, $twiddled:expr; $($radix:literal)*) => {
                 match pass.radix {
@@ -167,11 +254,16 @@ struct Ends<'a, T> {
 impl<T: Real> Ends<'_, T> {
     #[inline(always)]
     fn step(self, source: usize, target: usize) -> Self {
-        Ends { source: self.source.step(source), target: self.target.step(target) }
+        Ends {
+            source: self.source.step(source),
+            target: self.target.step(target),
+        }
     }
 }
 
-struct Butterflies<'a, T, const RADIX: usize, const WAY: u8, const TWIDDLED: bool>(&'a PassCall<'a, T>);
+struct Butterflies<'a, T, const RADIX: usize, const WAY: u8, const TWIDDLED: bool>(
+    &'a PassCall<'a, T>,
+);
 
 impl<T: Real, const RADIX: usize, const WAY: u8, const TWIDDLED: bool> Routine
     for Butterflies<'_, T, RADIX, WAY, TWIDDLED>
@@ -187,14 +279,18 @@ impl<T: Real, const RADIX: usize, const WAY: u8, const TWIDDLED: bool> Routine
         }
         // The compiler knows that no store can change this local copy.
         let call @ PassCall { pass, from, to, .. } = &{ *self.0 };
-        // A vector on the stack makes the compiler align the stack. Vectors that are spilled across two cache lines are slow to load again.
+        // A vector on the stack makes the compiler align the stack. Vectors that are spilled across
+        // two cache lines are slow to load again.
         std::hint::black_box(&std::mem::MaybeUninit::<S::Vector>::uninit());
         let source_step = pass.span * from.stride;
         let target_step = pass.span * to.stride;
         let all_twiddles = Cursor::from(&pass.twiddles[..]);
         let blocks = pass.blocks;
         let period = pass.period;
-        let mut starts = Ends { source: from.start, target: to.start };
+        let mut starts = Ends {
+            source: from.start,
+            target: to.start,
+        };
         for _ in 0..call.count {
             let mut block = starts;
             let mut number = call.first;
@@ -206,8 +302,16 @@ impl<T: Real, const RADIX: usize, const WAY: u8, const TWIDDLED: bool> Routine
                     while word < call.words {
                         let Ends { source, target } = point.step(word, word);
                         if let Some(ahead) = call.ahead {
-                            let far = if WAY == INVERSE { target.read_only() } else { source };
-                            let step = if WAY == INVERSE { target_step } else { source_step };
+                            let far = if WAY == INVERSE {
+                                target.read_only()
+                            } else {
+                                source
+                            };
+                            let step = if WAY == INVERSE {
+                                target_step
+                            } else {
+                                source_step
+                            };
                             let gap = if WAY == INVERSE { to.gap } else { from.gap };
                             for index in 0..RADIX {
                                 let coming = far.step(ahead + index * step);
@@ -215,7 +319,8 @@ impl<T: Real, const RADIX: usize, const WAY: u8, const TWIDDLED: bool> Routine
                                 coming.skip(gap).prefetch();
                             }
                         }
-                        // SAFETY: these are a butterfly and a vector of the checked points, and the block's twiddles.
+                        // SAFETY: these are a butterfly and a vector of the checked points, and the
+                        // block's twiddles.
                         unsafe {
                             small_dft::<S, RADIX>(
                                 simd,
@@ -242,7 +347,8 @@ impl<T: Real, const RADIX: usize, const WAY: u8, const TWIDDLED: bool> Routine
     }
 }
 
-/// One vector of one butterfly of a call. Swapping the parts before and after a transform makes it the inverse.
+/// One vector of one butterfly of a call. Swapping the parts before and after a transform makes it
+/// the inverse.
 struct Butterfly<'a, S: Simd, const WAY: u8, const TWIDDLED: bool> {
     simd: S,
     call: &'a PassCall<'a, S::Real>,
@@ -276,7 +382,11 @@ impl<S: Simd, const WAY: u8, const TWIDDLED: bool> Values<S> for Butterfly<'_, S
         unsafe {
             let re = at.load(self.simd);
             let im = at.skip(self.call.from.gap).load(self.simd);
-            if WAY == INVERSE { Complex { re: im, im: re } } else { self.twiddled(index, Complex { re, im }) }
+            if WAY == INVERSE {
+                Complex { re: im, im: re }
+            } else {
+                self.twiddled(index, Complex { re, im })
+            }
         }
     }
 
@@ -286,11 +396,20 @@ impl<S: Simd, const WAY: u8, const TWIDDLED: bool> Values<S> for Butterfly<'_, S
         let gap = self.call.to.gap;
         // SAFETY: this is one of the checked points, which have a third part if it is wanted.
         unsafe {
-            let Complex { re: first, im: second } = if WAY == INVERSE { self.twiddled(index, value) } else { value };
+            let Complex {
+                re: first,
+                im: second,
+            } = if WAY == INVERSE {
+                self.twiddled(index, value)
+            } else {
+                value
+            };
             at.write(if WAY == INVERSE { second } else { first });
-            at.skip(gap).write(if WAY == INVERSE { first } else { second });
+            at.skip(gap)
+                .write(if WAY == INVERSE { first } else { second });
             if WAY == NEGATING {
-                at.skip(2 * gap).write(self.simd.xor(first, self.simd.constant(-0.0)));
+                at.skip(2 * gap)
+                    .write(self.simd.xor(first, self.simd.constant(-0.0)));
             }
         }
     }
@@ -310,21 +429,36 @@ impl<T: Real> Routine for Measure<'_, T> {
 
     #[inline(always)]
     fn run<S: Simd<Real = T>>(self, simd: S) -> Level {
-        let Fft { count, channels, passes, .. } = *self.fft;
-        let Checked { start, pitch, stride, gap } = self.points;
+        let Fft {
+            count,
+            channels,
+            passes,
+            ..
+        } = *self.fft;
+        let Checked {
+            start,
+            pitch,
+            stride,
+            gap,
+        } = self.points;
         let mut all = simd.zero();
         for channel in (0..channels).step_by(S::LANES) {
             let mut loudest = [simd.zero(); 2];
             for transform in 0..count {
                 for point in 0..passes.points() {
                     for part in 0..2 {
-                        let at = start.skip(transform * pitch + point * stride + part * gap + channel);
+                        let at =
+                            start.skip(transform * pitch + point * stride + part * gap + channel);
                         // SAFETY: this is a vector of the checked points.
                         loudest[part] = louder(simd, loudest[part], unsafe { at.load(simd) });
                     }
                 }
             }
-            let loudest = first_lanes(simd, louder(simd, loudest[0], loudest[1]), channels - channel);
+            let loudest = first_lanes(
+                simd,
+                louder(simd, loudest[0], loudest[1]),
+                channels - channel,
+            );
             let running = &mut self.loudest[channel..][..S::LANES];
             simd.store(running, louder(simd, simd.load(running), loudest));
             all = louder(simd, all, loudest);
@@ -348,8 +482,18 @@ impl<T: Real> Routine for Sift<'_, T> {
 
     #[inline(always)]
     fn run<S: Simd<Real = T>>(self, simd: S) {
-        let Fft { count, channels, passes, .. } = *self.fft;
-        let Checked { start, pitch, stride, gap } = self.points;
+        let Fft {
+            count,
+            channels,
+            passes,
+            ..
+        } = *self.fft;
+        let Checked {
+            start,
+            pitch,
+            stride,
+            gap,
+        } = self.points;
         let sign = simd.constant(-0.0);
         for channel in (0..channels).step_by(S::LANES) {
             let negated_bounds = simd.or(simd.load(&self.bounds[channel..][..S::LANES]), sign);
@@ -357,7 +501,8 @@ impl<T: Real> Routine for Sift<'_, T> {
             for transform in 0..count {
                 for point in 0..passes.points() {
                     for part in 0..2 {
-                        let at = start.skip(transform * pitch + point * stride + part * gap + channel);
+                        let at =
+                            start.skip(transform * pitch + point * stride + part * gap + channel);
                         // SAFETY: this is a vector of the checked points.
                         unsafe {
                             let values = at.load(simd);

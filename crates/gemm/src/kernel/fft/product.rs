@@ -4,7 +4,8 @@ use conv_pack::cpu::{Cpu, Cursor, CursorMut, Real, Routine, Simd};
 
 use crate::kernel::bounds::assert_holds;
 
-/// For each frequency and filter, the sum over some sources of their spectrum times the conjugate of the weights'.
+/// For each frequency and filter, the sum over some sources of their spectrum times the conjugate
+/// of the weights'.
 ///
 /// ```text
 /// slot f + 1     [re: source 0, source 1, ...] [im: ...]     each of `width` words
@@ -12,8 +13,8 @@ use crate::kernel::bounds::assert_holds;
 /// weights        [frequency][filter][source][re, im]         each one word for all lanes, `width` words, or twice that
 /// ```
 ///
-/// With twice the width, the weights are the diagonals of a matrix that mixes the lanes. Lane `l` of a result gets lane
-/// `k` of a source times word `width - 1 - k + l`.
+/// With twice the width, the weights are the diagonals of a matrix that mixes the lanes. Lane `l`
+/// of a result gets lane `k` of a source times word `width - 1 - k + l`.
 #[derive(Clone, Copy)]
 pub struct LaneProduct {
     pub cpu: Cpu,
@@ -37,18 +38,42 @@ pub struct LaneProduct {
 
 impl LaneProduct {
     pub fn multiply<T: Real>(&self, slots: &mut [T], weights: &[T]) {
-        let LaneProduct { frequencies, sources, filters, width, slot, weight_words, .. } = *self;
-        assert!(width.is_multiple_of(self.cpu.lanes) && [1, width, 2 * width].contains(&weight_words));
+        let LaneProduct {
+            frequencies,
+            sources,
+            filters,
+            width,
+            slot,
+            weight_words,
+            ..
+        } = *self;
+        assert!(
+            width.is_multiple_of(self.cpu.lanes) && [1, width, 2 * width].contains(&weight_words)
+        );
         assert_holds(
             slots.len().saturating_sub(slot),
             [frequencies, 2, sources],
             [slot, self.source_gap, width],
             width,
         );
-        assert_holds(slots.len(), [frequencies, 2, filters], [slot, self.result_gap, width], width);
+        assert_holds(
+            slots.len(),
+            [frequencies, 2, filters],
+            [slot, self.result_gap, width],
+            width,
+        );
         let steps = [self.frequency_step, self.filter_step, 2 * weight_words];
-        assert_holds(weights.len(), [frequencies, filters, sources], steps, 2 * weight_words);
-        let call = Checked { product: *self, slots: slots.into(), weights: weights.into() };
+        assert_holds(
+            weights.len(),
+            [frequencies, filters, sources],
+            steps,
+            2 * weight_words,
+        );
+        let call = Checked {
+            product: *self,
+            slots: slots.into(),
+            weights: weights.into(),
+        };
         match weight_words {
             1 => self.cpu.run(Multiply::<T, true>(call)),
             _ if weight_words > width => self.cpu.run(Mix(call)),
@@ -74,7 +99,16 @@ impl<T: Real, const BROADCAST: bool> Routine for Multiply<'_, T, BROADCAST> {
     #[inline(always)]
     fn run<S: Simd<Real = T>>(self, simd: S) {
         let call = &self.0;
-        let LaneProduct { frequencies, sources, filters, width, slot, frequency_step, filter_step, .. } = call.product;
+        let LaneProduct {
+            frequencies,
+            sources,
+            filters,
+            width,
+            slot,
+            frequency_step,
+            filter_step,
+            ..
+        } = call.product;
         // The commonest case needs only one loop.
         if BROADCAST && (sources, filters, width) == (1, 1, S::LANES) {
             for frequency in 0..frequencies {
@@ -89,7 +123,9 @@ impl<T: Real, const BROADCAST: bool> Routine for Multiply<'_, T, BROADCAST> {
             for filter in 0..filters {
                 let to = call.slots.skip(frequency * slot);
                 let mut word = 0;
-                let weights = call.weights.skip(frequency * frequency_step + filter * filter_step);
+                let weights = call
+                    .weights
+                    .skip(frequency * frequency_step + filter * filter_step);
                 while word < width {
                     let weights = weights.skip(if BROADCAST { 0 } else { word });
                     // SAFETY: the slots and the weights have this frequency, filter and vector.
@@ -114,11 +150,18 @@ impl<T: Real, const BROADCAST: bool> Multiply<'_, T, BROADCAST> {
     /// Adds up one vector of results over the sources.
     ///
     /// # Safety
-    /// The cursors lie at one vector of the product's first source, of its weights, and of its result.
+    /// The cursors lie at one vector of the product's first source, of its weights, and of its
+    /// result.
     #[inline(always)]
     unsafe fn sum<S: Simd<Real = T>>(
         simd: S,
-        &LaneProduct { width, weight_words, source_gap, result_gap, .. }: &LaneProduct,
+        &LaneProduct {
+            width,
+            weight_words,
+            source_gap,
+            result_gap,
+            ..
+        }: &LaneProduct,
         sources: usize,
         mut from: CursorMut<'_, T>,
         mut weights: Cursor<'_, T>,
@@ -131,7 +174,10 @@ impl<T: Real, const BROADCAST: bool> Multiply<'_, T, BROADCAST> {
                 let re = from.load(simd);
                 let im = from.skip(source_gap).load(simd);
                 let (cosine, sine) = match BROADCAST {
-                    true => (simd.splat(weights.read()), simd.splat(weights.skip(1).read())),
+                    true => (
+                        simd.splat(weights.read()),
+                        simd.splat(weights.skip(1).read()),
+                    ),
                     false => (weights.load(simd), weights.skip(weight_words).load(simd)),
                 };
                 sums[0] = simd.mul_add(im, sine, simd.mul_add(re, cosine, sums[0]));
@@ -155,19 +201,35 @@ impl<T: Real> Routine for Mix<'_, T> {
     #[inline(always)]
     fn run<S: Simd<Real = T>>(self, simd: S) {
         let call = &self.0;
-        let LaneProduct { frequencies, sources, filters, width, slot, frequency_step, filter_step, .. } = call.product;
-        let LaneProduct { source_gap, result_gap, .. } = call.product;
+        let LaneProduct {
+            frequencies,
+            sources,
+            filters,
+            width,
+            slot,
+            frequency_step,
+            filter_step,
+            ..
+        } = call.product;
+        let LaneProduct {
+            source_gap,
+            result_gap,
+            ..
+        } = call.product;
         for frequency in 0..frequencies {
             for filter in 0..filters {
                 for word in (0..width).step_by(S::LANES) {
                     let mut from = call.slots.skip((frequency + 1) * slot);
-                    let mut weights =
-                        call.weights.skip(frequency * frequency_step + filter * filter_step + word + width - 1);
+                    let mut weights = call
+                        .weights
+                        .skip(frequency * frequency_step + filter * filter_step + word + width - 1);
                     let mut totals = [simd.zero(); 2];
-                    // SAFETY: the slots and the weights have this frequency, filter and vector, for each source.
+                    // SAFETY: the slots and the weights have this frequency, filter and vector, for
+                    // each source.
                     unsafe {
                         for _ in 0..sources {
-                            // A sum for each of the four products, so that none waits. Starting afresh keeps them short.
+                            // A sum for each of the four products, so that none waits. Starting
+                            // afresh keeps them short.
                             let mut sums = [simd.zero(); 4];
                             for lane in 0..width {
                                 let re = simd.splat(from.skip(lane).read());

@@ -4,20 +4,26 @@ use std::f64::consts::TAU;
 
 use conv_pack::cpu::Real;
 
-/// `exp(i angle) - 1` for an angle of at most an eighth of a turn. This sums a series, because `sin` and `cos` may
-/// differ in their last bit between hosts.
+/// `exp(i angle) - 1` for an angle of at most an eighth of a turn. This sums a series, because
+/// `sin` and `cos` may differ in their last bit between hosts.
 fn turn_less_one(angle: f64) -> [f64; 2] {
     const LAST_TERM: u32 = 19;
-    let step = |[re, im]: [f64; 2], term: u32| [-im * angle / f64::from(term), (1.0 + re) * angle / f64::from(term)];
+    let step = |[re, im]: [f64; 2], term: u32| {
+        [
+            -im * angle / f64::from(term),
+            (1.0 + re) * angle / f64::from(term),
+        ]
+    };
     (1..=LAST_TERM).rev().fold([0.0; 2], step)
 }
 
-/// The roots of unity of one order, each within about a rounding of f64. Two short tables give them all.
+/// The roots of unity of one order, each within about a rounding of f64. Two short tables give them
+/// all.
 struct Roots {
     /// The roots at every `fine.len()` powers.
     coarse: Vec<[f64; 2]>,
-    /// The first roots, each less 1, so that a product with a coarse root adds hardly any error. The length is a power
-    /// of two.
+    /// The first roots, each less 1, so that a product with a coarse root adds hardly any error.
+    /// The length is a power of two.
     fine: Vec<[f64; 2]>,
 }
 
@@ -32,7 +38,9 @@ impl Roots {
         let step = (order / 16).isqrt().next_power_of_two();
         Roots {
             coarse: (0..order).step_by(step).map(root).collect(),
-            fine: (0..step).map(|power| turn_less_one(TAU * power as f64 / order as f64)).collect(),
+            fine: (0..step)
+                .map(|power| turn_less_one(TAU * power as f64 / order as f64))
+                .collect(),
         }
     }
 
@@ -80,8 +88,8 @@ pub struct Passes<T> {
 }
 
 impl<T: Real> Passes<T> {
-    /// The passes for a row-major box of complex points. With `right_angle`, the points hold real data along the first
-    /// axis.
+    /// The passes for a row-major box of complex points. With `right_angle`, the points hold real
+    /// data along the first axis.
     pub fn new(sizes: &[usize], right_angle: bool) -> Passes<T> {
         let points = sizes.iter().product::<usize>();
         let mut blocks = 1;
@@ -94,7 +102,8 @@ impl<T: Real> Passes<T> {
             for radix in radices(size) {
                 let mut twiddles = Vec::with_capacity(angles.len() * (radix - 1));
                 for first in angles.iter().map(|angle| angle / radix) {
-                    twiddles.extend((1..radix).map(|power| roots.get(first * power).map(T::nearest)));
+                    twiddles
+                        .extend((1..radix).map(|power| roots.get(first * power).map(T::nearest)));
                 }
                 list.push(Pass {
                     radix,
@@ -107,8 +116,10 @@ impl<T: Real> Passes<T> {
                 // The angles after the last pass would be the frequencies, which nothing needs.
                 blocks *= radix;
                 let last = angles.len() * radix == size;
-                let parts =
-                    |&angle: &usize| (0..radix).map(move |index| (angle / radix + turn - index * turn / radix) % turn);
+                let parts = |&angle: &usize| {
+                    (0..radix)
+                        .map(move |index| (angle / radix + turn - index * turn / radix) % turn)
+                };
                 angles = angles.iter().filter(|_| !last).flat_map(parts).collect();
             }
         }
@@ -116,14 +127,21 @@ impl<T: Real> Passes<T> {
         Passes { list, points }
     }
 
-    /// Takes the last passes of a single axis off, as far as they stay within `most` consecutive points, and at least
-    /// one. They become the transform of such a *part*.
+    /// Takes the last passes of a single axis off, as far as they stay within `most` consecutive
+    /// points, and at least one. They become the transform of such a *part*.
     pub fn split_off(&mut self, most: usize) -> Passes<T> {
-        let first = self.list.iter().position(|pass| pass.radix * pass.span <= most).unwrap_or(self.list.len() - 1);
+        let first = self
+            .list
+            .iter()
+            .position(|pass| pass.radix * pass.span <= most)
+            .unwrap_or(self.list.len() - 1);
         let mut list = self.list.split_off(first);
         let parts = list[0].blocks;
         list.iter_mut().for_each(|pass| pass.blocks /= parts);
-        Passes { list, points: self.points / parts }
+        Passes {
+            list,
+            points: self.points / parts,
+        }
     }
 
     pub fn points(&self) -> usize {
@@ -131,6 +149,9 @@ impl<T: Real> Passes<T> {
     }
 
     pub fn bytes(&self) -> usize {
-        self.list.iter().map(|pass| size_of_val(&pass.twiddles[..])).sum()
+        self.list
+            .iter()
+            .map(|pass| size_of_val(&pass.twiddles[..]))
+            .sum()
     }
 }

@@ -5,8 +5,9 @@ use conv_pack::{Error, Result, ensure};
 
 /// A function that a layer applies to each output, with the meaning that it has in PyTorch.
 ///
-/// At a value `v` an activation errs by at most `1e-6 * max(1, |v|)`, or in f64 by 2^-29 times that, and it keeps a
-/// NaN. For ReLU and its bounded forms, see [`Conv::clamp`](crate::Conv::clamp), and for a slope in each channel
+/// At a value `v` an activation errs by at most `1e-6 * max(1, |v|)`, or in f64 by 2^-29 times
+/// that, and it keeps a NaN. For ReLU and its bounded forms, see
+/// [`Conv::clamp`](crate::Conv::clamp), and for a slope in each channel
 /// [`Conv::prelu`](crate::Conv::prelu). An activation parses from and displays as `NAME[:VALUE]`:
 ///
 /// ```
@@ -47,8 +48,18 @@ use Activation::*;
 
 impl Activation {
     /// Every kind, with PyTorch's default for a parameter.
-    pub const ALL: &[Activation] =
-        &[LeakyRelu(0.01), Elu(1.0), Sigmoid, Tanh, Silu, HardSwish, Gelu, GeluTanh, HardSigmoid, Mish];
+    pub const ALL: &[Activation] = &[
+        LeakyRelu(0.01),
+        Elu(1.0),
+        Sigmoid,
+        Tanh,
+        Silu,
+        HardSwish,
+        Gelu,
+        GeluTanh,
+        HardSigmoid,
+        Mish,
+    ];
 
     fn name(&self) -> &'static str {
         match self {
@@ -77,21 +88,32 @@ impl Activation {
         self.value().double
     }
 
-    /// The slope or alpha, or 0. An f64 layer takes it as the decimal number that it was written as, such as 0.01.
+    /// The slope or alpha, or 0. An f64 layer takes it as the decimal number that it was written
+    /// as, such as 0.01.
     pub(crate) fn value(mut self) -> Scalar {
         let single = self.parameter().map_or(0.0, |value| *value);
-        Scalar { single, double: as_written(single) }
+        Scalar {
+            single,
+            double: as_written(single),
+        }
     }
 
     pub(crate) fn check(mut self) -> Result<()> {
-        ensure!(self.parameter().is_none_or(|value| value.is_finite()), "the activation {self} needs a finite value");
+        ensure!(
+            self.parameter().is_none_or(|value| value.is_finite()),
+            "the activation {self} needs a finite value"
+        );
         Ok(())
     }
 }
 
 /// The shortest decimal number that rounds to this value.
 pub fn as_written(value: f32) -> f64 {
-    if value.fract() == 0.0 { value.into() } else { value.to_string().parse().unwrap_or(value.into()) }
+    if value.fract() == 0.0 {
+        value.into()
+    } else {
+        value.to_string().parse().unwrap_or(value.into())
+    }
 }
 
 impl fmt::Display for Activation {
@@ -105,16 +127,20 @@ impl FromStr for Activation {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Activation> {
-        let (name, value) = text.split_once(':').map_or((text, None), |(name, value)| (name, Some(value)));
+        let (name, value) = text
+            .split_once(':')
+            .map_or((text, None), |(name, value)| (name, Some(value)));
         let names: Vec<_> = Activation::ALL.iter().map(Activation::name).collect();
         let name = Error::parse_choice("activation", &names, name)?;
-        let mut activation = Activation::ALL[names.iter().take_while(|&&other| other != name).count()];
+        let mut activation =
+            Activation::ALL[names.iter().take_while(|&&other| other != name).count()];
         if let Some(value) = value {
-            let slot = activation
-                .parameter()
-                .ok_or_else(|| Error::Invalid(format!("{name} takes no value, such as {value:?}")))?;
-            *slot =
-                value.parse().map_err(|_| Error::Invalid(format!("the value {value:?} of {name} is not a number")))?;
+            let slot = activation.parameter().ok_or_else(|| {
+                Error::Invalid(format!("{name} takes no value, such as {value:?}"))
+            })?;
+            *slot = value.parse().map_err(|_| {
+                Error::Invalid(format!("the value {value:?} of {name} is not a number"))
+            })?;
         }
         activation.check().map(|()| activation)
     }

@@ -1,7 +1,9 @@
-//! The epilogue of a *batch*: a few vectors of sums that have left the registers for the first-level cache.
+//! The epilogue of a *batch*: a few vectors of sums that have left the registers for the
+//! first-level cache.
 //!
-//! Compiled into the kernels, each activation and type of output would multiply their number. A batch without stages
-//! takes one loop. All others take three: up to the activation, through it, and on.
+//! Compiled into the kernels, each activation and type of output would multiply their number. A
+//! batch without stages takes one loop. All others take three: up to the activation, through it,
+//! and on.
 
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
@@ -33,14 +35,15 @@ pub struct Batch<'a> {
 pub enum Elements {
     /// The sums of channels that lie side by side, from the given channel on.
     Sums(usize),
-    /// Values that have their bias already, and the step from one to the next in the output. Either they or the lines
-    /// are the channels, from the sink's first on. Only for a sink with stages.
+    /// Values that have their bias already, and the step from one to the next in the output. Either
+    /// they or the lines are the channels, from the sink's first on. Only for a sink with stages.
     Values { step: Place, are_channels: bool },
 }
 
 impl Batch<'_> {
     /// # Safety
-    /// The batch has from 1 to [`BATCH_VECTORS`] vectors, which its values hold. The sink owns its elements.
+    /// The batch has from 1 to [`BATCH_VECTORS`] vectors, which its values hold. The sink owns its
+    /// elements.
     #[inline(never)]
     pub unsafe fn finish(&self) {
         with_finish!(self.sink.finishing, F => self.sink.cpu.run(Loops::<F>(self, PhantomData)))
@@ -48,16 +51,32 @@ impl Batch<'_> {
 
     #[inline(always)]
     fn step(&self) -> Place {
-        if let Elements::Values { step, .. } = self.elements { step } else { Place { output: 1, residual: 1 } }
+        if let Elements::Values { step, .. } = self.elements {
+            step
+        } else {
+            Place {
+                output: 1,
+                residual: 1,
+            }
+        }
     }
 
     /// Where an element of the line with this number lies.
     #[inline(always)]
     fn place(&self, number: usize, element: usize) -> Place {
-        let element = element + if let Elements::Sums(channel) = self.elements { channel } else { 0 };
+        let element = element
+            + if let Elements::Sums(channel) = self.elements {
+                channel
+            } else {
+                0
+            };
         Place {
-            output: number.wrapping_mul(self.line_step.output).wrapping_add(element * self.step().output),
-            residual: number.wrapping_mul(self.line_step.residual).wrapping_add(element * self.step().residual),
+            output: number
+                .wrapping_mul(self.line_step.output)
+                .wrapping_add(element * self.step().output),
+            residual: number
+                .wrapping_mul(self.line_step.residual)
+                .wrapping_add(element * self.step().residual),
         }
     }
 }
@@ -74,9 +93,14 @@ impl<F: Finish> Routine for Loops<'_, F> {
     fn run<S: Simd<Real = F::Real>>(self, simd: S) {
         // The compiler knows that no store can change these local copies.
         let limits = &{ *self.0.sink.limits };
-        let sink = &Sink { limits, ..*self.0.sink };
+        let sink = &Sink {
+            limits,
+            ..*self.0.sink
+        };
         let batch = &Batch { sink, ..*self.0 };
-        let Some(stages) = sink.stages else { return Self::without_stages(simd, batch) };
+        let Some(stages) = sink.stages else {
+            return Self::without_stages(simd, batch);
+        };
         let is_late = stages.before_residual.is_some();
 
         let mut room = [const { MaybeUninit::<S::Vector>::uninit() }; BATCH_VECTORS];
@@ -90,7 +114,10 @@ impl<F: Finish> Routine for Loops<'_, F> {
             // SAFETY: each vector is a row.
             simd.run(unsafe { InPlace::<F::Real>::new(first, rows, S::LANES, S::LANES, stages) });
         } else if stages.has_slopes {
-            simd.run(Sloped::<F::Real> { batch: self.0, values: bytemuck::cast_slice_mut(values) });
+            simd.run(Sloped::<F::Real> {
+                batch: self.0,
+                values: bytemuck::cast_slice_mut(values),
+            });
         }
         Self::end(simd, batch, sink.residual.filter(|_| is_late), values);
     }
@@ -99,7 +126,9 @@ impl<F: Finish> Routine for Loops<'_, F> {
 impl<F: Finish> Loops<'_, F> {
     #[inline(always)]
     fn without_stages<S: Simd>(simd: S, batch: &Batch<'_>) {
-        let Elements::Sums(channel) = batch.elements else { unreachable!() };
+        let Elements::Sums(channel) = batch.elements else {
+            unreachable!()
+        };
         let mut first = 0;
         while first < batch.len {
             // SAFETY: the vectors are the batch's, and their elements the sink's own.
@@ -128,18 +157,28 @@ impl<F: Finish> Loops<'_, F> {
         residual: Option<Cursor<'_, u8>>,
         room: &mut [MaybeUninit<S::Vector>],
     ) {
-        for (first, room) in (0..batch.len).step_by(S::LANES).zip(room.chunks_mut(batch.lines.len())) {
+        for (first, room) in (0..batch.len)
+            .step_by(S::LANES)
+            .zip(room.chunks_mut(batch.lines.len()))
+        {
             let count = S::LANES.min(batch.len - first);
             // SAFETY: the vectors are the batch's, and their elements the sink's own.
             unsafe {
                 let terms = match batch.elements {
-                    Elements::Sums(channel) => Some(batch.sink.terms::<S, F>(simd, channel + first)),
+                    Elements::Sums(channel) => {
+                        Some(batch.sink.terms::<S, F>(simd, channel + first))
+                    }
                     Elements::Values { .. } => None,
                 };
                 for (line, (&number, slot)) in batch.lines.iter().zip(room).enumerate() {
-                    let value = batch.values.cast::<F::Real>().skip(line * batch.pitch + first).load(simd);
+                    let value = batch
+                        .values
+                        .cast::<F::Real>()
+                        .skip(line * batch.pitch + first)
+                        .load(simd);
                     let at = batch.place(number, first).residual;
-                    let residual = load_residual::<S, F>(simd, residual, at, batch.step().residual, count);
+                    let residual =
+                        load_residual::<S, F>(simd, residual, at, batch.step().residual, count);
                     slot.write(F::begin(simd, batch.sink.limits, value, terms, residual));
                 }
             }
@@ -147,14 +186,28 @@ impl<F: Finish> Loops<'_, F> {
     }
 
     #[inline(always)]
-    fn end<S: Simd>(simd: S, batch: &Batch<'_>, residual: Option<Cursor<'_, u8>>, values: &[S::Vector]) {
-        for (first, values) in (0..batch.len).step_by(S::LANES).zip(values.chunks(batch.lines.len())) {
+    fn end<S: Simd>(
+        simd: S,
+        batch: &Batch<'_>,
+        residual: Option<Cursor<'_, u8>>,
+        values: &[S::Vector],
+    ) {
+        for (first, values) in (0..batch.len)
+            .step_by(S::LANES)
+            .zip(values.chunks(batch.lines.len()))
+        {
             let count = S::LANES.min(batch.len - first);
             for (&number, &value) in batch.lines.iter().zip(values) {
                 let at = batch.place(number, first);
                 // SAFETY: the elements are the sink's own.
                 unsafe {
-                    let residual = load_residual::<S, F>(simd, residual, at.residual, batch.step().residual, count);
+                    let residual = load_residual::<S, F>(
+                        simd,
+                        residual,
+                        at.residual,
+                        batch.step().residual,
+                        count,
+                    );
                     let outputs = F::end(simd, batch.sink.limits, value, residual);
                     let to = batch.sink.output.cast::<F::Output>().skip(at.output);
                     to.store_spaced(simd, batch.step().output, count, outputs);
@@ -185,7 +238,10 @@ impl<T: Real> Routine for Sloped<'_, T> {
             Elements::Values { are_channels, .. } => are_channels.then_some(0),
         };
         let values: &mut [S::Vector] = bytemuck::cast_slice_mut(values);
-        for (first, values) in (0..batch.len).step_by(S::LANES).zip(values.chunks_mut(batch.lines.len())) {
+        for (first, values) in (0..batch.len)
+            .step_by(S::LANES)
+            .zip(values.chunks_mut(batch.lines.len()))
+        {
             for (&number, value) in batch.lines.iter().zip(values) {
                 // SAFETY: the table reaches a vector past the sink's last channel.
                 let slope = unsafe {
@@ -194,7 +250,10 @@ impl<T: Real> Routine for Sloped<'_, T> {
                         None => simd.splat(slopes.skip(number).read()),
                     }
                 };
-                *value = simd.add(simd.mul(simd.min(simd.zero(), *value), slope), simd.max(simd.zero(), *value));
+                *value = simd.add(
+                    simd.mul(simd.min(simd.zero(), *value), slope),
+                    simd.max(simd.zero(), *value),
+                );
             }
         }
     }

@@ -1,7 +1,8 @@
-//! The activations on vectors. Each multiply-add is fused on every CPU, so that all give the same bits.
+//! The activations on vectors. Each multiply-add is fused on every CPU, so that all give the same
+//! bits.
 //!
-//! Arguments are cut off where the curve is flat to well within its error. That keeps infinities and subnormal numbers
-//! out of the arithmetic.
+//! Arguments are cut off where the curve is flat to well within its error. That keeps infinities
+//! and subnormal numbers out of the arithmetic.
 
 use std::f64::consts::{FRAC_2_SQRT_PI, LN_2, LOG2_E, SQRT_2};
 use std::ops::{Add, Div, Mul, Sub};
@@ -11,7 +12,8 @@ use conv_pack::cpu::{CursorMut, Real, Routine, Scalar, Simd};
 use super::activation::Activation;
 use super::numbers::Stages;
 
-/// The vectors that go through a curve together. One alone would wait for its own long chain of results.
+/// The vectors that go through a curve together. One alone would wait for its own long chain of
+/// results.
 pub const TOGETHER: usize = 4;
 
 // Where arguments are cut off, in both precisions.
@@ -23,11 +25,13 @@ const GELU_TANH_START: f64 = -8.0;
 const MISH_START: f64 = -50.0;
 const MISH_END: f64 = 20.0;
 
-/// What the curves need to be right to the precision of one type. Polynomials start with the highest power.
+/// What the curves need to be right to the precision of one type. Polynomials start with the
+/// highest power.
 struct Precision {
     /// `(2^f - 1) / f` from -0.5 to 0.5.
     exp2: &'static [f64],
-    /// `(1 + log2(the normal distribution's tail beyond a)) / a`, fitted for the least error of GELU.
+    /// `(1 + log2(the normal distribution's tail beyond a)) / a`, fitted for the least error of
+    /// GELU.
     tail: &'static [f64],
     /// Adding this number leaves the nearest integer, as an exponent of the type, in the low bits.
     rounder: f64,
@@ -38,8 +42,20 @@ struct Precision {
 }
 
 const SINGLE: Precision = Precision {
-    exp2: &[0.001_333_354_7, 0.009_666_25, 0.055_505_004, 0.240_223_51, LN_2],
-    tail: &[-0.000_512_355_2, 0.007_346_937_4, -0.052_454_107, -0.459_343_82, -1.151_067_9],
+    exp2: &[
+        0.001_333_354_7,
+        0.009_666_25,
+        0.055_505_004,
+        0.240_223_51,
+        LN_2,
+    ],
+    tail: &[
+        -0.000_512_355_2,
+        0.007_346_937_4,
+        -0.052_454_107,
+        -0.459_343_82,
+        -1.151_067_9,
+    ],
     rounder: ((3 << 22) + 127) as f64,
     tanh_end: 10.0,
     gelu_end: 7.0,
@@ -117,7 +133,10 @@ impl<S: Simd> Values<S> {
 
     #[inline(always)]
     fn scalar(self, value: Scalar) -> Self {
-        Values { simd: self.simd, vectors: [self.simd.scalar(value); TOGETHER] }
+        Values {
+            simd: self.simd,
+            vectors: [self.simd.scalar(value); TOGETHER],
+        }
     }
 
     #[inline(always)]
@@ -142,8 +161,16 @@ impl<S: Simd> Values<S> {
         let mut sum = self;
         for (index, &coefficient) in coefficients.iter().enumerate() {
             let is_even_power = (coefficients.len() - index) % 2 == 1;
-            let term = self.constant(if is_even_power { sign * coefficient } else { coefficient });
-            sum = if index == 0 { term } else { sum.mul_add(self, term) };
+            let term = self.constant(if is_even_power {
+                sign * coefficient
+            } else {
+                coefficient
+            });
+            sum = if index == 0 {
+                term
+            } else {
+                sum.mul_add(self, term)
+            };
         }
         sum
     }
@@ -152,21 +179,31 @@ impl<S: Simd> Values<S> {
     #[inline(always)]
     fn split(self) -> (Self, Self) {
         let rounded = self + Self::PRECISION.rounder;
-        (each!(into_exponent(rounded)), self - (rounded - Self::PRECISION.rounder))
+        (
+            each!(into_exponent(rounded)),
+            self - (rounded - Self::PRECISION.rounder),
+        )
     }
 
     /// `2^self`, as two factors.
     #[inline(always)]
     fn exp2(self) -> (Self, Self) {
         let (power, rest) = self.split();
-        (power, rest.polynomial(Self::PRECISION.exp2, 1.0).mul_add(rest, self.constant(1.0)))
+        (
+            power,
+            rest.polynomial(Self::PRECISION.exp2, 1.0)
+                .mul_add(rest, self.constant(1.0)),
+        )
     }
 
     /// `2^self - 1`, which stays accurate near 0.
     #[inline(always)]
     fn exp2_less_one(self) -> Self {
         let (power, rest) = self.split();
-        power.mul_add(rest.polynomial(Self::PRECISION.exp2, 1.0) * rest, power - 1.0)
+        power.mul_add(
+            rest.polynomial(Self::PRECISION.exp2, 1.0) * rest,
+            power - 1.0,
+        )
     }
 
     /// `self / (1 + 2^exponent)`.
@@ -179,15 +216,31 @@ impl<S: Simd> Values<S> {
 
 #[inline(always)]
 fn activate<S: Simd>(simd: S, mut rows: InPlace<'_, S::Real>) {
-    let Stages { activation: Some(activation), parameter, unit, .. } = *rows.stages else { return };
-    let Precision { tail, tanh_end, gelu_end, .. } = Values::<S>::PRECISION;
+    let Stages {
+        activation: Some(activation),
+        parameter,
+        unit,
+        ..
+    } = *rows.stages
+    else {
+        return;
+    };
+    let Precision {
+        tail,
+        tanh_end,
+        gelu_end,
+        ..
+    } = Values::<S>::PRECISION;
     // A requantized output counts in steps of `unit`, and the curves take real values.
     let to_real = Scalar::from(unit.unwrap_or(1.0));
     let to_steps = Scalar::from(unit.unwrap_or(1.0).recip());
     macro_rules! for_all {
         (|$v:ident| $curve:expr) => {
             while let Some(places) = rows.next_vectors(S::LANES) {
-                let mut loaded = Values { simd, vectors: [simd.zero(); TOGETHER] };
+                let mut loaded = Values {
+                    simd,
+                    vectors: [simd.zero(); TOGETHER],
+                };
                 // SAFETY: these are whole vectors of the rows.
                 unsafe {
                     for index in 0..TOGETHER {
@@ -203,12 +256,16 @@ fn activate<S: Simd>(simd: S, mut rows: InPlace<'_, S::Real>) {
         };
     }
     match activation {
-        Activation::LeakyRelu(_) => for_all!(|v| v.at_most(0.0).mul_add(v.scalar(parameter), v.at_least(0.0))),
+        Activation::LeakyRelu(_) => {
+            for_all!(|v| v.at_most(0.0).mul_add(v.scalar(parameter), v.at_least(0.0)))
+        }
         Activation::Elu(_) => for_all!(|v| {
             let below = (v.at_most(0.0).at_least(ELU_START) * LOG2_E).exp2_less_one();
             below.mul_add(v.scalar(parameter), v.at_least(0.0))
         }),
-        Activation::Sigmoid => for_all!(|v| v.constant(1.0).gated(v.at_least(SIGMOID_START) * -LOG2_E)),
+        Activation::Sigmoid => {
+            for_all!(|v| v.constant(1.0).gated(v.at_least(SIGMOID_START) * -LOG2_E))
+        }
         Activation::Tanh => for_all!(|v| {
             let rise = (v.at_least(-tanh_end).at_most(tanh_end) * (2.0 * LOG2_E)).exp2_less_one();
             rise / (rise + 2.0)
@@ -225,7 +282,10 @@ fn activate<S: Simd>(simd: S, mut rows: InPlace<'_, S::Real>) {
             let sign = v.constant(-0.0);
             let low = each!(or(v, sign)).at_least(-gelu_end);
             // The polynomial is taken at the magnitude, which is `-low`.
-            let (power, factor) = low.polynomial(tail, -1.0).mul_add(low, v.constant(-1.0)).exp2();
+            let (power, factor) = low
+                .polynomial(tail, -1.0)
+                .mul_add(low, v.constant(-1.0))
+                .exp2();
             (low * power).mul_add(factor, v.at_least(0.0))
         }),
         Activation::GeluTanh => for_all!(|v| {
@@ -234,7 +294,9 @@ fn activate<S: Simd>(simd: S, mut rows: InPlace<'_, S::Real>) {
             let v = v.at_least(GELU_TANH_START);
             v.gated((v * v).mul_add(v.constant(0.044715 * SLOPE), v.constant(SLOPE)) * v)
         }),
-        Activation::HardSigmoid => for_all!(|v| (v.at_least(-3.0) + 3.0).at_most(6.0) * (1.0 / 6.0)),
+        Activation::HardSigmoid => {
+            for_all!(|v| (v.at_least(-3.0) + 3.0).at_most(6.0) * (1.0 / 6.0))
+        }
         Activation::Mish => for_all!(|v| {
             let v = v.at_least(MISH_START);
             let (power, factor) = (v.at_most(MISH_END) * LOG2_E).exp2();
@@ -259,15 +321,28 @@ pub struct InPlace<'a, T> {
 
 impl<'a, T: Real> InPlace<'a, T> {
     /// # Safety
-    /// The rows, of `len` words and `pitch` words apart, have values and may be written. Each is one or more whole vectors
-    /// of the CPU that it runs on.
+    /// The rows, of `len` words and `pitch` words apart, have values and may be written. Each is
+    /// one or more whole vectors of the CPU that it runs on.
     #[inline(always)]
-    pub unsafe fn new(first: CursorMut<'a, T>, rows: usize, len: usize, pitch: usize, stages: &'a Stages) -> Self {
-        InPlace { first, rows, len, pitch, done: 0, stages }
+    pub unsafe fn new(
+        first: CursorMut<'a, T>,
+        rows: usize,
+        len: usize,
+        pitch: usize,
+        stages: &'a Stages,
+    ) -> Self {
+        InPlace {
+            first,
+            rows,
+            len,
+            pitch,
+            done: 0,
+            stages,
+        }
     }
 
-    /// A vector from each of the next rows. The last row stands in for those that are missing: all are loaded before
-    /// any is stored.
+    /// A vector from each of the next rows. The last row stands in for those that are missing: all
+    /// are loaded before any is stored.
     #[inline(always)]
     fn next_vectors(&mut self, lanes: usize) -> Option<[CursorMut<'a, T>; TOGETHER]> {
         let last = self.rows.checked_sub(1)?;

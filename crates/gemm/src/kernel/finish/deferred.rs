@@ -1,7 +1,8 @@
-//! An activation as a pass of its own over outputs that have just been stored, and are still in the cache.
+//! An activation as a pass of its own over outputs that have just been stored, and are still in the
+//! cache.
 //!
-//! On the few vectors of one tile, an activation would wait for its own long chain of results, and cost three
-//! times as much.
+//! On the few vectors of one tile, an activation would wait for its own long chain of results, and
+//! cost three times as much.
 
 use conv_pack::cpu::{Cpu, CursorMut, MAX_LANES, Real};
 
@@ -31,27 +32,61 @@ pub struct Deferred<'a> {
 }
 
 impl<'a> Deferred<'a> {
-    /// Defers a sink's activation over a box with these axes, unless the activation cannot wait or the outputs lie apart.
+    /// Defers a sink's activation over a box with these axes, unless the activation cannot wait or
+    /// the outputs lie apart.
     #[inline]
-    pub(super) fn of(sink: &Sink<'a>, axes: impl FnOnce() -> [Dimension; 5]) -> Option<Deferred<'a>> {
+    pub(super) fn of(
+        sink: &Sink<'a>,
+        axes: impl FnOnce() -> [Dimension; 5],
+    ) -> Option<Deferred<'a>> {
         let stages = sink.stages.filter(|stages| stages.activation.is_some())?;
-        let is_last = !sink.limits.clamps() && (stages.before_residual.is_none() || sink.residual.is_none());
-        let keeps_words = matches!(sink.finishing, Finishing::F32 | Finishing::F64 | Finishing::Dequantize);
-        let axes = (is_last && keeps_words).then(|| joined(axes())).filter(|axes| axes[0].step == 1)?;
-        Some(Deferred { cpu: sink.cpu, output: sink.output, axes, stages })
+        let is_last =
+            !sink.limits.clamps() && (stages.before_residual.is_none() || sink.residual.is_none());
+        let keeps_words = matches!(
+            sink.finishing,
+            Finishing::F32 | Finishing::F64 | Finishing::Dequantize
+        );
+        let axes = (is_last && keeps_words)
+            .then(|| joined(axes()))
+            .filter(|axes| axes[0].step == 1)?;
+        Some(Deferred {
+            cpu: sink.cpu,
+            output: sink.output,
+            axes,
+            stages,
+        })
     }
 
     /// # Safety
     /// All of the box has been written, and is still the caller's.
     pub(super) unsafe fn finish(&self) {
         // SAFETY: passed on from the caller, and these are the words of its CPU.
-        unsafe { if self.cpu.has_doubles() { self.finish_as::<f64>() } else { self.finish_as::<f32>() } }
+        unsafe {
+            if self.cpu.has_doubles() {
+                self.finish_as::<f64>()
+            } else {
+                self.finish_as::<f32>()
+            }
+        }
     }
 
     /// # Safety
     /// The contract of [`finish`](Self::finish) holds, and the outputs have the type `T`.
     unsafe fn finish_as<T: Real>(&self) {
-        let Deferred { cpu, axes: [innermost, Dimension { count: rows, step: pitch }, outer @ ..], stages, .. } = *self;
+        let Deferred {
+            cpu,
+            axes:
+                [
+                    innermost,
+                    Dimension {
+                        count: rows,
+                        step: pitch,
+                    },
+                    outer @ ..,
+                ],
+            stages,
+            ..
+        } = *self;
         let lanes = cpu.lanes;
         let [near, middle, far] = outer.map(|axis| axis.count);
         let tail = innermost.count % lanes;
@@ -59,12 +94,18 @@ impl<'a> Deferred<'a> {
         let rows_with_tails = if tail > 0 { rows } else { 0 };
         for index in 0..near * middle * far {
             let place = [index % near, index / near % middle, index / near / middle];
-            let first = self.output.cast::<T>().skip(offset(place, outer.map(|axis| axis.step)));
+            let first = self
+                .output
+                .cast::<T>()
+                .skip(offset(place, outer.map(|axis| axis.step)));
             // SAFETY: each row and its parts lie in the box, and the room is whole vectors.
             unsafe {
                 if whole > 0 && rows < TOGETHER {
-                    // These rows are too few to go through the curve together, so each vector counts as a row.
-                    let vectors = |row| InPlace::new(first.skip(row * pitch), whole / lanes, lanes, lanes, stages);
+                    // These rows are too few to go through the curve together, so each vector
+                    // counts as a row.
+                    let vectors = |row| {
+                        InPlace::new(first.skip(row * pitch), whole / lanes, lanes, lanes, stages)
+                    };
                     (0..rows).for_each(|row| cpu.run(vectors(row)));
                 } else if whole > 0 {
                     cpu.run(InPlace::new(first, rows, whole, pitch, stages));
@@ -80,7 +121,13 @@ impl<'a> Deferred<'a> {
                     };
                     each_word(&mut |index, word| room[index] = word.read());
                     let vectors = (count * tail).div_ceil(lanes);
-                    cpu.run(InPlace::new(CursorMut::from(&mut room[..]), vectors, lanes, lanes, stages));
+                    cpu.run(InPlace::new(
+                        CursorMut::from(&mut room[..]),
+                        vectors,
+                        lanes,
+                        lanes,
+                        stages,
+                    ));
                     each_word(&mut |index, word| word.write(room[index]));
                 }
             }

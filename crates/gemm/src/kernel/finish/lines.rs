@@ -29,8 +29,8 @@ pub struct Lines<'a> {
 
 impl Lines<'_> {
     /// # Safety
-    /// The lines are the sink's own. Each row of sums can be read up to a whole number of vectors. Debug builds assert
-    /// that at each access.
+    /// The lines are the sink's own. Each row of sums can be read up to a whole number of vectors.
+    /// Debug builds assert that at each access.
     #[inline]
     pub unsafe fn finish(self) {
         if self.sink.stages.is_none() {
@@ -40,15 +40,22 @@ impl Lines<'_> {
         let mut room = None;
         for (image, z) in (0..images).flat_map(|image| (0..depth).map(move |z| (image, z))) {
             for y in 0..height {
-                let sink = &self.sink.moved_to(self.sink.place(image, z * self.steps[1] + y * self.steps[2], 0));
-                let sums = self.sums.skip(offset([image, z, y, 0], self.sum_steps) * sink.cpu.word_bytes);
+                let sink = &self.sink.moved_to(self.sink.place(
+                    image,
+                    z * self.steps[1] + y * self.steps[2],
+                    0,
+                ));
+                let sums = self
+                    .sums
+                    .skip(offset([image, z, y, 0], self.sum_steps) * sink.cpu.word_bytes);
                 // SAFETY: this is one of the lines.
                 unsafe { Lines { sink, sums, ..self }.in_stages(&mut room) };
             }
         }
     }
 
-    /// Finishes the first line batch by batch. Sums that are not in the output's order go through `room` first.
+    /// Finishes the first line batch by batch. Sums that are not in the output's order go through
+    /// `room` first.
     ///
     /// # Safety
     /// The contract of [`finish`](Self::finish) holds.
@@ -68,7 +75,11 @@ impl Lines<'_> {
         let pixel = sink.place(0, self.steps[3], 0);
         let channel = sink.place(0, 0, 1);
         let channels_last = self.channels > 1 && channel.output == 1 && channel.residual == 1;
-        let most_channels = if channels_last { BATCH_VECTORS * lanes } else { lanes };
+        let most_channels = if channels_last {
+            BATCH_VECTORS * lanes
+        } else {
+            lanes
+        };
         let most_pixels = match channels_last {
             true => BATCH_VECTORS / self.channels.div_ceil(lanes).min(BATCH_VECTORS),
             false => BATCH_VECTORS / self.channels.min(lanes) * lanes,
@@ -87,20 +98,39 @@ impl Lines<'_> {
                 let len = if channels_last { channels } else { pixels };
                 let own = &sink.moved_to(sink.place(0, x * self.steps[3], 0));
                 let lines = &NUMBERS[..count];
-                let sums = self.sums.skip((x * self.sum_steps[3] + first) * sink.cpu.word_bytes);
+                let sums = self
+                    .sums
+                    .skip((x * self.sum_steps[3] + first) * sink.cpu.word_bytes);
                 let needs_rounding = self.float_sums && sink.finishing.is_integer();
                 if channels_last && !needs_rounding {
                     let pitch = self.sum_steps[3];
                     let elements = Elements::Sums(first);
                     // SAFETY: these are sums of the line.
                     unsafe {
-                        Batch { sink: own, values: sums, pitch, lines, line_step: pixel, len, elements }.finish()
+                        Batch {
+                            sink: own,
+                            values: sums,
+                            pitch,
+                            lines,
+                            line_step: pixel,
+                            len,
+                            elements,
+                        }
+                        .finish()
                     };
                     continue;
                 }
                 let pitch = len.next_multiple_of(lanes);
-                let strides = Strides { image: 0, pixel: pitch, channel: 1 };
-                let strides = if channels_last { strides } else { strides.swapped() };
+                let strides = Strides {
+                    image: 0,
+                    pixel: pitch,
+                    channel: 1,
+                };
+                let strides = if channels_last {
+                    strides
+                } else {
+                    strides.swapped()
+                };
                 let line_step = if channels_last { pixel } else { channel };
                 let step = if channels_last { channel } else { pixel };
                 let room = room.get_or_insert_with(|| [0.0; _]);
@@ -116,18 +146,39 @@ impl Lines<'_> {
                 };
                 // SAFETY: the room holds a batch, and these are sums of the line.
                 unsafe {
-                    Lines { sink: &early, extent: [1, 1, 1, pixels], steps: [1; 4], channels, sums, ..self }.finish();
+                    Lines {
+                        sink: &early,
+                        extent: [1, 1, 1, pixels],
+                        steps: [1; 4],
+                        channels,
+                        sums,
+                        ..self
+                    }
+                    .finish();
                     let sink = &own.moved_to(sink.place(0, 0, first)).with_terms_from(first);
                     let values = Cursor::from(&room[..]).cast();
-                    let elements = Elements::Values { step, are_channels: channels_last };
-                    Batch { sink, values, pitch, lines, line_step, len, elements }.finish();
+                    let elements = Elements::Values {
+                        step,
+                        are_channels: channels_last,
+                    };
+                    Batch {
+                        sink,
+                        values,
+                        pitch,
+                        lines,
+                        line_step,
+                        len,
+                        elements,
+                    }
+                    .finish();
                 }
             }
         }
     }
 }
 
-/// Lines that keep the contract of [`Lines::finish`], whose sink is of the kind `F` and has no stages.
+/// Lines that keep the contract of [`Lines::finish`], whose sink is of the kind `F` and has no
+/// stages.
 struct FinishLines<'a, F>(Lines<'a>, PhantomData<F>);
 
 impl<F: Finish> Routine for FinishLines<'_, F> {
@@ -137,11 +188,19 @@ impl<F: Finish> Routine for FinishLines<'_, F> {
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let Lines { extent: [images, depth, height, count], steps: [_, deep, down, step], channels, sum_steps, .. } =
-            self.0;
+        let Lines {
+            extent: [images, depth, height, count],
+            steps: [_, deep, down, step],
+            channels,
+            sum_steps,
+            ..
+        } = self.0;
         // The compiler knows that no store can change these local copies.
         let limits = &{ *self.0.sink.limits };
-        let sink = Sink { limits, ..*self.0.sink };
+        let sink = Sink {
+            limits,
+            ..*self.0.sink
+        };
         let channels_last = sink.strides.channel == 1 && sink.residual_strides.channel == 1;
         for image in 0..images {
             for z in 0..depth {
@@ -189,12 +248,18 @@ impl<F: Finish> Line<'_, F> {
     #[inline(always)]
     unsafe fn load<S: Simd>(&self, simd: S, index: usize, channel: usize) -> S::Vector {
         // SAFETY: a row can be read up to a whole number of vectors.
-        self.as_sums(simd, unsafe { self.sums.skip(index * self.pitch + channel).load(simd) })
+        self.as_sums(simd, unsafe {
+            self.sums.skip(index * self.pitch + channel).load(simd)
+        })
     }
 
     #[inline(always)]
     fn as_sums<S: Simd>(&self, simd: S, loaded: S::Vector) -> S::Vector {
-        if F::INTEGER && self.float_sums { simd.round_to_i32(loaded) } else { loaded }
+        if F::INTEGER && self.float_sums {
+            simd.round_to_i32(loaded)
+        } else {
+            loaded
+        }
     }
 
     /// The terms of one channel in every lane.
@@ -210,7 +275,10 @@ impl<F: Finish> Line<'_, F> {
             } else {
                 simd.zero()
             };
-            Terms { bias: simd.splat(self.sink.bias.cast::<S::Real>().skip(channel).read()), scale }
+            Terms {
+                bias: simd.splat(self.sink.bias.cast::<S::Real>().skip(channel).read()),
+                scale,
+            }
         }
     }
 
@@ -221,11 +289,20 @@ impl<F: Finish> Line<'_, F> {
             let start = self.place(index, 0);
             let mut channel = 0;
             while channel < self.channels {
-                let at = Place { output: start.output + channel, residual: start.residual + channel };
+                let at = Place {
+                    output: start.output + channel,
+                    residual: start.residual + channel,
+                };
                 // SAFETY: the pixel and the channels are the line's, and these lie side by side.
                 unsafe {
                     let terms = self.sink.terms::<S, F>(simd, channel);
-                    self.sink.store::<S, F>(simd, self.load(simd, index, channel), terms, at, self.channels - channel);
+                    self.sink.store::<S, F>(
+                        simd,
+                        self.load(simd, index, channel),
+                        terms,
+                        at,
+                        self.channels - channel,
+                    );
                 }
                 channel += S::LANES;
             }
@@ -237,20 +314,26 @@ impl<F: Finish> Line<'_, F> {
     /// # Safety
     /// The first pixel and the channel are the line's.
     #[inline(always)]
-    unsafe fn store_pixels<S: Simd>(&self, simd: S, sum: S::Vector, terms: Terms<S::Vector>, at: Place, index: usize) {
+    unsafe fn store_pixels<S: Simd>(
+        &self,
+        simd: S,
+        sum: S::Vector,
+        terms: Terms<S::Vector>,
+        at: Place,
+        index: usize,
+    ) {
         let sink = &self.sink;
         let count = S::LANES.min(self.count - index);
         // SAFETY: only pixels of the line are read and written.
         unsafe {
             let residual_step = sink.residual_strides.pixel * self.step;
-            let residual = load_residual::<S, F>(simd, sink.residual, at.residual, residual_step, count);
+            let residual =
+                load_residual::<S, F>(simd, sink.residual, at.residual, residual_step, count);
             let outputs = F::whole(simd, sink.limits, sum, terms, residual);
-            sink.output.cast::<F::Output>().skip(at.output).store_spaced(
-                simd,
-                sink.strides.pixel * self.step,
-                count,
-                outputs,
-            )
+            sink.output
+                .cast::<F::Output>()
+                .skip(at.output)
+                .store_spaced(simd, sink.strides.pixel * self.step, count, outputs)
         }
     }
 
@@ -262,10 +345,17 @@ impl<F: Finish> Line<'_, F> {
         // SAFETY: the line has one channel, whose pixels lie side by side in the sums.
         unsafe {
             let terms = self.splat_terms(simd, 0);
-            if self.step == 1 && self.sink.strides.pixel == 1 && self.sink.residual_strides.pixel == 1 {
+            if self.step == 1
+                && self.sink.strides.pixel == 1
+                && self.sink.residual_strides.pixel == 1
+            {
                 while index + S::LANES <= self.count {
-                    let at = Place { output: start.output + index, residual: start.residual + index };
-                    self.sink.store::<S, F>(simd, self.load(simd, index, 0), terms, at, S::LANES);
+                    let at = Place {
+                        output: start.output + index,
+                        residual: start.residual + index,
+                    };
+                    self.sink
+                        .store::<S, F>(simd, self.load(simd, index, 0), terms, at, S::LANES);
                     index += S::LANES;
                 }
             }
@@ -281,7 +371,13 @@ impl<F: Finish> Line<'_, F> {
                 };
             }
             while index < self.count {
-                self.store_pixels(simd, self.load(simd, index, 0), terms, self.place(index, 0), index);
+                self.store_pixels(
+                    simd,
+                    self.load(simd, index, 0),
+                    terms,
+                    self.place(index, 0),
+                    index,
+                );
                 index += S::LANES;
             }
         }
@@ -290,16 +386,29 @@ impl<F: Finish> Line<'_, F> {
     /// Finishes the whole vectors of pixels, and tells how many pixels that is.
     ///
     /// # Safety
-    /// The line has one channel and no residual. Its pixels lie side by side in the sums, and `step` apart in the output.
+    /// The line has one channel and no residual. Its pixels lie side by side in the sums, and
+    /// `step` apart in the output.
     #[inline(always)]
-    unsafe fn scatter_vectors<S: Simd>(&self, simd: S, terms: Terms<S::Vector>, step: usize) -> usize {
+    unsafe fn scatter_vectors<S: Simd>(
+        &self,
+        simd: S,
+        terms: Terms<S::Vector>,
+        step: usize,
+    ) -> usize {
         let to = self.sink.output.cast::<F::Output>();
         let mut index = 0;
         while index + S::LANES <= self.count {
             // SAFETY: these pixels are the line's.
             unsafe {
-                let outputs = F::whole(simd, self.sink.limits, self.load(simd, index, 0), terms, None);
-                to.skip(index * step).store_spaced(simd, step, S::LANES, outputs);
+                let outputs = F::whole(
+                    simd,
+                    self.sink.limits,
+                    self.load(simd, index, 0),
+                    terms,
+                    None,
+                );
+                to.skip(index * step)
+                    .store_spaced(simd, step, S::LANES, outputs);
             }
             index += S::LANES;
         }
@@ -314,8 +423,14 @@ impl<F: Finish> Line<'_, F> {
         let is_plain = self.step * strides.pixel == 1 && self.sink.residual.is_none();
         for first in (0..self.channels).step_by(S::LANES) {
             let channels = S::LANES.min(self.channels - first);
-            // The next channels' stores, if there are any, would each begin a stream that the hardware has not seen.
-            let ahead = S::LANES * if first + S::LANES + channels <= self.channels { strides.channel } else { 1 };
+            // The next channels' stores, if there are any, would each begin a stream that the
+            // hardware has not seen.
+            let ahead = S::LANES
+                * if first + S::LANES + channels <= self.channels {
+                    strides.channel
+                } else {
+                    1
+                };
             for index in (0..self.count).step_by(S::LANES) {
                 // SAFETY: only the line's pixels and channels are read and written.
                 unsafe {
@@ -326,8 +441,15 @@ impl<F: Finish> Line<'_, F> {
                         sums = sums.step(if row + 1 < left { self.pitch } else { 0 });
                     }
                     simd.transpose(&mut square);
-                    let mut line = Line { sink: self.sink.moved::<F>(self.place(index, first)), ..*self };
-                    if const { !S::CPU.is_compact } && is_plain && left >= S::LANES && channels == S::LANES {
+                    let mut line = Line {
+                        sink: self.sink.moved::<F>(self.place(index, first)),
+                        ..*self
+                    };
+                    if const { !S::CPU.is_compact }
+                        && is_plain
+                        && left >= S::LANES
+                        && channels == S::LANES
+                    {
                         let mut to = line.sink.output.cast::<F::Output>();
                         for row in 0..S::LANES {
                             to.skip(ahead).prefetch();

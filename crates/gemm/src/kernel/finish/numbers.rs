@@ -12,7 +12,8 @@ pub struct Epilogue {
     pub stages: Stages,
     /// The bytes of a word of the sums' type for each channel, and a whole vector after the last.
     pub bias: Vec<u8>,
-    /// The bytes of an f32 for each channel, laid out as the bias is. Only integer sums have a scale.
+    /// The bytes of an f32 for each channel, laid out as the bias is. Only integer sums have a
+    /// scale.
     pub scale: Vec<u8>,
     /// Each channel's slope, laid out as the bias is, if the stages have slopes.
     pub slopes: Vec<u8>,
@@ -61,7 +62,12 @@ impl Limits {
 
     pub fn clamping([low, high]: [f64; 2]) -> Limits {
         let integers = [low.ceil() as i32, high.floor() as i32];
-        Limits { low: Scalar::new(low), high: Scalar::new(high), integers, ..Limits::default() }
+        Limits {
+            low: Scalar::new(low),
+            high: Scalar::new(high),
+            integers,
+            ..Limits::default()
+        }
     }
 }
 

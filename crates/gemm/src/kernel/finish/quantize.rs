@@ -21,7 +21,11 @@ impl Routine for Quantize<'_> {
 
     #[inline(always)]
     fn run<S: Simd<Real = f32>>(self, simd: S) {
-        for (values, bytes) in self.values.chunks(S::LANES).zip(self.bytes.chunks_mut(S::LANES)) {
+        for (values, bytes) in self
+            .values
+            .chunks(S::LANES)
+            .zip(self.bytes.chunks_mut(S::LANES))
+        {
             let steps = simd.div(simd.load(values), simd.splat(self.scale));
             simd.store(bytes, Requantize::end(simd, &self.limits, steps, None));
         }
@@ -42,7 +46,11 @@ impl Routine for Dequantize<'_> {
 
     #[inline(always)]
     fn run<S: Simd<Real = f32>>(self, simd: S) {
-        for (bytes, values) in self.bytes.chunks(S::LANES).zip(self.values.chunks_mut(S::LANES)) {
+        for (bytes, values) in self
+            .bytes
+            .chunks(S::LANES)
+            .zip(self.values.chunks_mut(S::LANES))
+        {
             let steps = BytesToF32(self.zero_point).spread(simd, simd.load(bytes));
             simd.store(values, simd.mul(steps, simd.splat(self.scale)));
         }

@@ -6,8 +6,9 @@ use conv_pack::cpu::{Cpu, Cursor, CursorMut, Simd};
 use super::numbers::{Finishing, Limits, Stages};
 use super::steps::{Finish, Terms, with_finish};
 
-/// An output with its epilogue, as unchecked pointers. An [`Area`](super::area::Area) says which elements are its
-/// own. The methods that take pixels count them on across images, and need the channels to come last.
+/// An output with its epilogue, as unchecked pointers. An [`Area`](super::area::Area) says which
+/// elements are its own. The methods that take pixels count them on across images, and need the
+/// channels to come last.
 #[derive(Clone, Copy, Debug)]
 pub struct Sink<'a> {
     pub cpu: Cpu,
@@ -20,7 +21,8 @@ pub struct Sink<'a> {
     pub limits: &'a Limits,
     /// The epilogue's stages, if it has any in this run.
     pub stages: Option<&'a Stages>,
-    /// The bias, the scale and the slopes are tables of a word for each channel, from the sink's first on.
+    /// The bias, the scale and the slopes are tables of a word for each channel, from the sink's
+    /// first on.
     pub bias: Cursor<'a, u8>,
     pub scale: Cursor<'a, u8>,
     pub slopes: Cursor<'a, u8>,
@@ -64,13 +66,21 @@ impl Sink<'_> {
     #[inline]
     pub fn with_terms_from(self, channel: usize) -> Self {
         let bytes = channel * self.cpu.word_bytes;
-        Sink { bias: self.bias.skip(bytes), scale: self.scale.skip(bytes), slopes: self.slopes.skip(bytes), ..self }
+        Sink {
+            bias: self.bias.skip(bytes),
+            scale: self.scale.skip(bytes),
+            slopes: self.slopes.skip(bytes),
+            ..self
+        }
     }
 
     #[inline(always)]
     pub fn place_of_pixel(&self, pixel: usize, channel: usize) -> Place {
         let index = |strides: Strides| pixel.wrapping_mul(strides.pixel).wrapping_add(channel);
-        Place { output: index(self.strides), residual: index(self.residual_strides) }
+        Place {
+            output: index(self.strides),
+            residual: index(self.residual_strides),
+        }
     }
 
     /// The terms of the channels from `channel` on.
@@ -78,15 +88,27 @@ impl Sink<'_> {
     /// # Safety
     /// The channel is the sink's own, and `F` its kind.
     #[inline(always)]
-    pub(super) unsafe fn terms<S: Simd, F: Finish>(&self, simd: S, channel: usize) -> Terms<S::Vector> {
+    pub(super) unsafe fn terms<S: Simd, F: Finish>(
+        &self,
+        simd: S,
+        channel: usize,
+    ) -> Terms<S::Vector> {
         // SAFETY: both tables reach a vector past the last channel.
         unsafe {
-            let scale = if F::INTEGER { self.scale.cast::<F::Real>().skip(channel).load(simd) } else { simd.zero() };
-            Terms { bias: self.bias.cast::<F::Real>().skip(channel).load(simd), scale }
+            let scale = if F::INTEGER {
+                self.scale.cast::<F::Real>().skip(channel).load(simd)
+            } else {
+                simd.zero()
+            };
+            Terms {
+                bias: self.bias.cast::<F::Real>().skip(channel).load(simd),
+                scale,
+            }
         }
     }
 
-    /// Finishes the first `count` lanes of `sum`, or all, into consecutive elements, without the stages.
+    /// Finishes the first `count` lanes of `sum`, or all, into consecutive elements, without the
+    /// stages.
     ///
     /// # Safety
     /// The elements are the sink's own, and `F` its kind.
@@ -103,18 +125,26 @@ impl Sink<'_> {
             ($count:expr) => {
                 // SAFETY: passed on from the caller.
                 unsafe {
-                    let residual = load_residual::<S, F>(simd, self.residual, at.residual, 1, $count);
+                    let residual =
+                        load_residual::<S, F>(simd, self.residual, at.residual, 1, $count);
                     let outputs = F::whole(simd, self.limits, sum, terms, residual);
-                    self.output.cast::<F::Output>().skip(at.output).store_first(simd, $count, outputs)
+                    self.output
+                        .cast::<F::Output>()
+                        .skip(at.output)
+                        .store_first(simd, $count, outputs)
                 }
             };
         }
         // A whole vector has short code of its own.
-        if count >= S::LANES { store!(S::LANES) } else { store!(count) }
+        if count >= S::LANES {
+            store!(S::LANES)
+        } else {
+            store!(count)
+        }
     }
 
-    /// Whether tiles can be finished in the kernel's registers. Each such epilogue is compiled into every kernel,
-    /// so only the two commonest are.
+    /// Whether tiles can be finished in the kernel's registers. Each such epilogue is compiled into
+    /// every kernel, so only the two commonest are.
     #[inline(always)]
     pub fn finishes_in_registers(&self, integer: bool) -> bool {
         match integer {
@@ -127,7 +157,8 @@ impl Sink<'_> {
     /// Whether storing an output twice would change it.
     #[inline(always)]
     pub fn accumulates(&self) -> bool {
-        self.residual.is_some_and(|residual| residual.is_at(self.output.read_only()))
+        self.residual
+            .is_some_and(|residual| residual.is_at(self.output.read_only()))
     }
 }
 
@@ -146,7 +177,12 @@ pub(super) unsafe fn load_residual<S: Simd, F: Finish>(
 ) -> Option<S::Vector> {
     match residual {
         // SAFETY: passed on from the caller.
-        Some(residual) => Some(unsafe { residual.cast::<F::Output>().skip(at).load_spaced(simd, step, count) }),
+        Some(residual) => Some(unsafe {
+            residual
+                .cast::<F::Output>()
+                .skip(at)
+                .load_spaced(simd, step, count)
+        }),
         None => None,
     }
 }

@@ -7,7 +7,8 @@ use super::curves::InPlace;
 use super::numbers::Stages;
 
 impl Activation {
-    /// Puts each value through the activation, on the calling thread. The results have the bits that a layer gives.
+    /// Puts each value through the activation, on the calling thread. The results have the bits
+    /// that a layer gives.
     ///
     /// ```
     /// let mut values = [-2.0, 3.0];
@@ -19,7 +20,8 @@ impl Activation {
         activate(self, parameter.into(), values)
     }
 
-    /// [`apply`](Self::apply) in `f64`, with `value` in the place of the slope or alpha, if it has one.
+    /// [`apply`](Self::apply) in `f64`, with `value` in the place of the slope or alpha, if it has
+    /// one.
     pub fn apply_f64(self, values: &mut [f64], value: f64) {
         activate(self, Scalar::new(value), values)
     }
@@ -27,7 +29,11 @@ impl Activation {
 
 fn activate<T: Real>(activation: Activation, parameter: Scalar, values: &mut [T]) {
     let cpu = Cpu::best().with_words::<T>();
-    let stages = Stages { activation: Some(activation), parameter, ..Stages::default() };
+    let stages = Stages {
+        activation: Some(activation),
+        parameter,
+        ..Stages::default()
+    };
     let lanes = cpu.lanes;
     let whole_vectors = |values: &mut [T]| {
         let rows = values.len() / lanes;

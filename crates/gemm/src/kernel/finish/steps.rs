@@ -23,7 +23,8 @@ pub trait Finish {
     type Output: Pod;
     const INTEGER: bool = false;
 
-    /// The steps before the activation. A value without `terms` has them already, and a residual is as it was loaded.
+    /// The steps before the activation. A value without `terms` has them already, and a residual is
+    /// as it was loaded.
     #[inline(always)]
     fn begin<S: Simd>(
         simd: S,
@@ -43,10 +44,19 @@ pub trait Finish {
 
     /// The steps after the activation. The outputs lie side by side at the start of the result.
     #[inline(always)]
-    fn end<S: Simd>(simd: S, limits: &Limits, value: S::Vector, late_residual: Option<S::Vector>) -> S::Vector {
+    fn end<S: Simd>(
+        simd: S,
+        limits: &Limits,
+        value: S::Vector,
+        late_residual: Option<S::Vector>,
+    ) -> S::Vector {
         let mut value = Self::clamped(simd, limits, value);
         if let Some(residual) = late_residual {
-            value = Self::saturated(simd, limits, Self::with_residual(simd, limits, value, residual));
+            value = Self::saturated(
+                simd,
+                limits,
+                Self::with_residual(simd, limits, value, residual),
+            );
         }
         Self::narrowed(simd, limits, value)
     }
@@ -60,7 +70,12 @@ pub trait Finish {
         terms: Terms<S::Vector>,
         residual: Option<S::Vector>,
     ) -> S::Vector {
-        Self::end(simd, limits, Self::begin(simd, limits, sum, Some(terms), residual), None)
+        Self::end(
+            simd,
+            limits,
+            Self::begin(simd, limits, sum, Some(terms), residual),
+            None,
+        )
     }
 
     /// The sum with its bias, in units of the output.
@@ -74,14 +89,22 @@ pub trait Finish {
     }
 
     #[inline(always)]
-    fn with_residual<S: Simd>(simd: S, _: &Limits, value: S::Vector, residual: S::Vector) -> S::Vector {
+    fn with_residual<S: Simd>(
+        simd: S,
+        _: &Limits,
+        value: S::Vector,
+        residual: S::Vector,
+    ) -> S::Vector {
         simd.add(value, residual)
     }
 
     /// Applies the clamp. A NaN stays, because it is the second operand of `max` and `min`.
     #[inline(always)]
     fn clamped<S: Simd>(simd: S, limits: &Limits, value: S::Vector) -> S::Vector {
-        simd.min(simd.scalar(limits.high), simd.max(simd.scalar(limits.low), value))
+        simd.min(
+            simd.scalar(limits.high),
+            simd.max(simd.scalar(limits.low), value),
+        )
     }
 
     /// The value within the range of the output's type.
@@ -150,9 +173,9 @@ finishes! { |simd, limits, value|
             simd.min_i32(simd.splat_i32(limits.integers[1]), simd.max_i32(simd.splat_i32(limits.integers[0]), value));
     }
     Dequantize: integer true => f32 {}
-    /// Requantizes to u8, or to i8: the clamp keeps the value in the type's range, and the low byte is the same either
-    /// way. No multiplication is fused with an addition, so that every instruction set rounds alike. A NaN becomes the
-    /// lower bound.
+    /// Requantizes to u8, or to i8: the clamp keeps the value in the type's range, and the low byte
+    /// is the same either way. No multiplication is fused with an addition, so that every
+    /// instruction set rounds alike. A NaN becomes the lower bound.
     Requantize: integer true => u8 {
         fn with_residual(residual) = {
             let steps = BytesToF32(limits.residual).spread(simd, residual);
@@ -201,20 +224,36 @@ impl Finishing {
 fn narrow_bf16<S: Simd>(simd: S, value: S::Vector) -> S::Vector {
     let sixteen = simd.splat_i32(16);
     let odd = simd.and(simd.shift_right(value, sixteen), simd.splat_i32(1));
-    // A NaN is only cut short, as its payload could carry into the sign. Adding the bias has made it quiet, so it stays one.
-    let half = simd.and(simd.add_i32(odd, simd.splat_i32(0x7fff)), simd.less(value, simd.constant(f64::INFINITY)));
+    // A NaN is only cut short, as its payload could carry into the sign. Adding the bias has made
+    // it quiet, so it stays one.
+    let half = simd.and(
+        simd.add_i32(odd, simd.splat_i32(0x7fff)),
+        simd.less(value, simd.constant(f64::INFINITY)),
+    );
     simd.narrow_u16(simd.shift_right(simd.add_i32(value, half), sixteen))
 }
 
-/// [`Requantize`] without bias or residual for four vectors, whose bytes come side by side. Narrowing them together
-/// takes fewer instructions, and does the lower clamp on the way.
+/// [`Requantize`] without bias or residual for four vectors, whose bytes come side by side.
+/// Narrowing them together takes fewer instructions, and does the lower clamp on the way.
 #[inline(always)]
-pub fn requantize_four<S: Simd>(simd: S, limits: &Limits, sums: [S::Vector; 4], scales: [S::Vector; 4]) -> S::Vector {
+pub fn requantize_four<S: Simd>(
+    simd: S,
+    limits: &Limits,
+    sums: [S::Vector; 4],
+    scales: [S::Vector; 4],
+) -> S::Vector {
     let mut steps = sums;
     for index in 0..4 {
         let scaled = simd.mul(simd.i32_to_f32(sums[index]), scales[index]);
         steps[index] = simd.round_to_i32(simd.min(scaled, simd.scalar(limits.high)));
     }
     let [a, b, c, d] = steps;
-    simd.narrow_four(a, b, c, d, simd.splat_i32(limits.floor), simd.splat_i32(limits.base))
+    simd.narrow_four(
+        a,
+        b,
+        c,
+        d,
+        simd.splat_i32(limits.floor),
+        simd.splat_i32(limits.base),
+    )
 }

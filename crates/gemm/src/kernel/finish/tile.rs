@@ -10,22 +10,32 @@ use super::steps::{Bf16, F16, Finish, Same, requantize_four};
 use crate::kernel::word::Multiply;
 
 /// The sums that a kernel holds in registers: a row for each pixel.
-pub type TileSums<S, const ROWS: usize, const VECTORS: usize> = [[<S as Simd>::Vector; VECTORS]; ROWS];
+pub type TileSums<S, const ROWS: usize, const VECTORS: usize> =
+    [[<S as Simd>::Vector; VECTORS]; ROWS];
 
-/// The columns of a tile that is finished in registers, as a constant where the CPU cannot store part of a vector.
+/// The columns of a tile that is finished in registers, as a constant where the CPU cannot store
+/// part of a vector.
 #[inline(always)]
 fn stored_columns<S: Simd, const VECTORS: usize>(columns: usize) -> usize {
-    if const { S::CPU.masks_lanes } { columns } else { VECTORS * S::LANES }
+    if const { S::CPU.masks_lanes } {
+        columns
+    } else {
+        VECTORS * S::LANES
+    }
 }
 
 impl Sink<'_> {
     #[inline(always)]
-    fn keeps_in_registers<S: Simd, const VECTORS: usize>(&self, integer: bool, columns: usize) -> bool {
+    fn keeps_in_registers<S: Simd, const VECTORS: usize>(
+        &self,
+        integer: bool,
+        columns: usize,
+    ) -> bool {
         stored_columns::<S, VECTORS>(columns) == columns && self.finishes_in_registers(integer)
     }
 
-    /// What an integer tile of `columns` channels starts from, in the lanes of its outputs. Starting from the bias saves
-    /// adding it.
+    /// What an integer tile of `columns` channels starts from, in the lanes of its outputs.
+    /// Starting from the bias saves adding it.
     ///
     /// # Safety
     /// The channels are the sink's own.
@@ -40,7 +50,12 @@ impl Sink<'_> {
         if self.keeps_in_registers::<S, VECTORS>(true, columns) {
             for vector in 0..VECTORS {
                 // SAFETY: passed on from the caller.
-                start[vector] = unsafe { self.bias.cast::<i32>().skip(channel + vector * S::LANES).load(simd) };
+                start[vector] = unsafe {
+                    self.bias
+                        .cast::<i32>()
+                        .skip(channel + vector * S::LANES)
+                        .load(simd)
+                };
             }
         }
         start
@@ -49,7 +64,8 @@ impl Sink<'_> {
     /// Finishes a tile. Integer sums have begun with [`integer_start`](Self::integer_start).
     ///
     /// # Safety
-    /// The place is the sink's own, its columns end in the last vector, and the sink takes this kind of sums.
+    /// The place is the sink's own, its columns end in the last vector, and the sink takes this
+    /// kind of sums.
     #[inline(always)]
     pub unsafe fn store_tile<S: Simd, M: Multiply, const ROWS: usize, const VECTORS: usize>(
         &self,
@@ -60,7 +76,11 @@ impl Sink<'_> {
         if self.keeps_in_registers::<S, VECTORS>(M::INTEGER, at.columns) {
             // SAFETY: passed on from the caller.
             return unsafe {
-                if const { M::INTEGER } { self.store_bytes(simd, sums, at) } else { self.store_floats(simd, sums, at) }
+                if const { M::INTEGER } {
+                    self.store_bytes(simd, sums, at)
+                } else {
+                    self.store_floats(simd, sums, at)
+                }
             };
         }
         // Only these copies have an address, which leaves the originals in registers.
@@ -83,8 +103,8 @@ impl Sink<'_> {
     /// The epilogue of floats that keep their type, one step for the whole tile at a time.
     ///
     /// # Safety
-    /// The contract of [`store_tile`](Self::store_tile) holds, and the output is `S::Real`. The last vector is whole
-    /// unless the CPU has masks.
+    /// The contract of [`store_tile`](Self::store_tile) holds, and the output is `S::Real`. The
+    /// last vector is whole unless the CPU has masks.
     #[inline(always)]
     pub unsafe fn store_floats<S: Simd, const ROWS: usize, const VECTORS: usize>(
         self,
@@ -99,7 +119,8 @@ impl Sink<'_> {
             for vector in 0..VECTORS {
                 let terms = self.terms::<S, Same<S::Real>>(simd, at.channel + vector * S::LANES);
                 for row in 0..ROWS {
-                    sums[row][vector] = Same::<S::Real>::begin(simd, limits, sums[row][vector], Some(terms), None);
+                    sums[row][vector] =
+                        Same::<S::Real>::begin(simd, limits, sums[row][vector], Some(terms), None);
                 }
             }
             if let Some(residual) = self.residual {
@@ -109,10 +130,18 @@ impl Sink<'_> {
                     for vector in 0..VECTORS {
                         if row < at.rows {
                             let from = start.skip(vector * S::LANES);
-                            let residual =
-                                if vector + 1 < VECTORS { from.load(simd) } else { from.load_part(simd, last_lanes) };
-                            sums[row][vector] =
-                                Same::<S::Real>::begin(simd, limits, sums[row][vector], None, Some(residual));
+                            let residual = if vector + 1 < VECTORS {
+                                from.load(simd)
+                            } else {
+                                from.load_part(simd, last_lanes)
+                            };
+                            sums[row][vector] = Same::<S::Real>::begin(
+                                simd,
+                                limits,
+                                sums[row][vector],
+                                None,
+                                Some(residual),
+                            );
                         }
                     }
                 }
@@ -134,23 +163,39 @@ impl Sink<'_> {
         }
     }
 
-    /// Whether a kernel for f16, or for bf16, can [store](Self::store_halves) its tiles in that type.
+    /// Whether a kernel for f16, or for bf16, can [store](Self::store_halves) its tiles in that
+    /// type.
     pub fn takes_halves(&self, bf16: bool) -> bool {
-        self.stages.is_none() && self.finishing == if bf16 { Finishing::Bf16 } else { Finishing::F16 }
+        self.stages.is_none()
+            && self.finishing
+                == if bf16 {
+                    Finishing::Bf16
+                } else {
+                    Finishing::F16
+                }
     }
 
     /// Finishes a tile into f16, or with `BF16` into bf16.
     ///
     /// # Safety
-    /// The contract of [`store_tile`](Self::store_tile) holds, and the sink [takes](Self::takes_halves) that type.
+    /// The contract of [`store_tile`](Self::store_tile) holds, and the sink
+    /// [takes](Self::takes_halves) that type.
     #[inline(always)]
-    pub unsafe fn store_halves<S: Simd, const BF16: bool, const ROWS: usize, const VECTORS: usize>(
+    pub unsafe fn store_halves<
+        S: Simd,
+        const BF16: bool,
+        const ROWS: usize,
+        const VECTORS: usize,
+    >(
         self,
         simd: S,
         sums: TileSums<S, ROWS, VECTORS>,
         at: TilePlace<Spaced>,
     ) {
-        let sink = Sink { limits: &{ *self.limits }, ..self };
+        let sink = Sink {
+            limits: &{ *self.limits },
+            ..self
+        };
         // Only this copy is indexed at run time, which leaves the sums in registers.
         let spilled = sums;
         for vector in 0..VECTORS {
@@ -160,7 +205,8 @@ impl Sink<'_> {
             unsafe {
                 let terms = sink.terms::<S, F16>(simd, channel);
                 for (row, sums) in spilled.iter().enumerate().take(at.rows) {
-                    let place = sink.place_of_pixel(at.pixels.first + row * at.pixels.step, channel);
+                    let place =
+                        sink.place_of_pixel(at.pixels.first + row * at.pixels.step, channel);
                     match BF16 {
                         true => sink.store::<S, Bf16>(simd, sums[vector], terms, place, count),
                         false => sink.store::<S, F16>(simd, sums[vector], terms, place, count),
@@ -173,8 +219,8 @@ impl Sink<'_> {
     /// Requantizes vectors four at a time, from as many rows as that takes.
     ///
     /// # Safety
-    /// The contract of [`store_tile`](Self::store_tile) holds, and the output is bytes. The last vector is whole unless
-    /// the CPU has masks.
+    /// The contract of [`store_tile`](Self::store_tile) holds, and the output is bytes. The last
+    /// vector is whole unless the CPU has masks.
     #[inline(always)]
     unsafe fn store_bytes<S: Simd, const ROWS: usize, const VECTORS: usize>(
         self,
@@ -188,8 +234,12 @@ impl Sink<'_> {
         let mut bytes = simd.zero();
         for index in 0..4 {
             // SAFETY: each vector starts with one of the sink's channels.
-            scales[index] =
-                unsafe { self.scale.cast::<f32>().skip(at.channel + index % VECTORS * S::LANES).load(simd) };
+            scales[index] = unsafe {
+                self.scale
+                    .cast::<f32>()
+                    .skip(at.channel + index % VECTORS * S::LANES)
+                    .load(simd)
+            };
         }
         let mut last = self.output.skip(at.channel);
         let rows_at_once = 4 / VECTORS;
@@ -214,7 +264,8 @@ impl Sink<'_> {
     }
 }
 
-/// Where a tile goes: its first `rows` rows into these pixels, and `columns` channels from `channel` on.
+/// Where a tile goes: its first `rows` rows into these pixels, and `columns` channels from
+/// `channel` on.
 #[derive(Clone, Copy)]
 pub struct TilePlace<P> {
     pub pixels: P,
@@ -227,10 +278,14 @@ pub struct TilePlace<P> {
 pub trait TilePixels<const ROWS: usize>: Copy {
     fn list(self) -> [usize; ROWS];
 
-    /// Where a row lies in a tensor whose pixels are `stride` apart. `last` is pixel 0 for the first row, and then the
-    /// result for the row before.
-    fn row<'a, T: Pod, const W: bool>(self, row: usize, last: &mut Cursor<'a, T, W>, stride: usize)
-    -> Cursor<'a, T, W>;
+    /// Where a row lies in a tensor whose pixels are `stride` apart. `last` is pixel 0 for the
+    /// first row, and then the result for the row before.
+    fn row<'a, T: Pod, const W: bool>(
+        self,
+        row: usize,
+        last: &mut Cursor<'a, T, W>,
+        stride: usize,
+    ) -> Cursor<'a, T, W>;
 }
 
 impl<const ROWS: usize> TilePixels<ROWS> for [usize; ROWS] {

@@ -13,9 +13,10 @@
 //!                           +---------+ +---------+
 //! ```
 //!
-//! Each row has an address of its own, and a *segment* is a stretch of the depth at the same distance from every row's
-//! address. So one body serves a plain matrix, an image that is read in place, a copied window and the tiles of a
-//! transform. The layout of the panels follows Goto and van de Geijn's.
+//! Each row has an address of its own, and a *segment* is a stretch of the depth at the same
+//! distance from every row's address. So one body serves a plain matrix, an image that is read in
+//! place, a copied window and the tiles of a transform. The layout of the panels follows Goto and
+//! van de Geijn's.
 
 mod infinities;
 mod library;

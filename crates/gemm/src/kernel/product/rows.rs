@@ -35,12 +35,21 @@ impl Segment {
 
     /// A segment that every row reads, `input` bytes from its address.
     pub fn new(input: usize, depth: usize, words: usize) -> Segment {
-        Segment { input, depth, words: words as u32, padded_rows: 0 }
+        Segment {
+            input,
+            depth,
+            words: words as u32,
+            padded_rows: 0,
+        }
     }
 
     /// Lists some segments in `room`, with those that continue each other as one.
     #[inline]
-    pub fn joined(segments: impl Iterator<Item = Segment>, room: &mut [Segment], word_bytes: usize) -> &[Segment] {
+    pub fn joined(
+        segments: impl Iterator<Item = Segment>,
+        room: &mut [Segment],
+        word_bytes: usize,
+    ) -> &[Segment] {
         let mut count = 0;
         segments.for_each(|next| next.append_to(room, &mut count, word_bytes));
         &room[..count]
@@ -79,7 +88,8 @@ pub struct StripBounds {
     pub(super) taller: usize,
 }
 
-/// The pixels of a box as rows in any order, cut into strips. No row's pixel or slot lies outside the box.
+/// The pixels of a box as rows in any order, cut into strips. No row's pixel or slot lies outside
+/// the box.
 pub struct RowTable<'a> {
     rows: &'a mut [Row],
     strips: &'a mut [StripBounds],
@@ -104,7 +114,11 @@ pub struct Strip<'a> {
 
 impl<'a> RowTable<'a> {
     /// An empty table in this memory, for tiles of at most `tile_rows` rows.
-    pub fn new(rows: &'a mut [Row], strips: &'a mut [StripBounds], tile_rows: usize) -> RowTable<'a> {
+    pub fn new(
+        rows: &'a mut [Row],
+        strips: &'a mut [StripBounds],
+        tile_rows: usize,
+    ) -> RowTable<'a> {
         RowTable {
             rows,
             strips,
@@ -128,13 +142,20 @@ impl<'a> RowTable<'a> {
         self.slots = extent.into_iter().fold(1, usize::saturating_mul);
     }
 
-    /// Adds `count` pixels of a line from the place `first` on, whose inputs start at `input`, `input_step` apart.
+    /// Adds `count` pixels of a line from the place `first` on, whose inputs start at `input`,
+    /// `input_step` apart.
     #[inline]
     pub fn push_line(&mut self, first: [usize; 4], count: usize, input: usize, input_step: usize) {
         let rows = &mut self.rows[self.row_count..][..count];
-        assert!((0..4).all(|axis| first[axis] < self.extent[axis]) && count <= self.extent[3] - first[3]);
-        let mut next =
-            Row { input, pixel: offset(first, self.steps), slot: offset(first, dense_steps(self.extent, 1)) };
+        assert!(
+            (0..4).all(|axis| first[axis] < self.extent[axis])
+                && count <= self.extent[3] - first[3]
+        );
+        let mut next = Row {
+            input,
+            pixel: offset(first, self.steps),
+            slot: offset(first, dense_steps(self.extent, 1)),
+        };
         for row in rows {
             *row = next;
             next.input = next.input.wrapping_add(input_step);
@@ -142,25 +163,38 @@ impl<'a> RowTable<'a> {
             next.slot += 1;
         }
         self.row_count += count;
-        let last = count.saturating_sub(1).checked_mul(input_step).and_then(|reach| reach.checked_add(input));
+        let last = count
+            .saturating_sub(1)
+            .checked_mul(input_step)
+            .and_then(|reach| reach.checked_add(input));
         let [low, high] = self.uncut_inputs;
         self.uncut_inputs = last.map_or([0, usize::MAX], |last| [low.min(input), high.max(last)]);
     }
 
     /// Makes a strip of the next `count` rows that are in none yet.
     pub fn cut(&mut self, count: usize) {
-        let start = self.strips[..self.strip_count].last().map_or(0, |last| last.end);
+        let start = self.strips[..self.strip_count]
+            .last()
+            .map_or(0, |last| last.end);
         assert!(count <= self.row_count - start);
         let [lowest_input, highest_input] = self.uncut_inputs;
         if start + count == self.row_count {
             self.uncut_inputs = NO_INPUTS;
         }
-        // The heights are even, as in 16 = 6 + 5 + 5, because a short last tile would wait on its own sums.
+        // The heights are even, as in 16 = 6 + 5 + 5, because a short last tile would wait on its
+        // own sums.
         let tiles = count.div_ceil(self.tile_rows);
         let height = count / tiles;
         let taller = count % tiles;
-        self.strips[self.strip_count] =
-            StripBounds { start, end: start + count, lowest_input, highest_input, tiles, height, taller };
+        self.strips[self.strip_count] = StripBounds {
+            start,
+            end: start + count,
+            lowest_input,
+            highest_input,
+            tiles,
+            height,
+            taller,
+        };
         self.strip_count += 1;
     }
 

@@ -43,14 +43,18 @@ impl Visitor for Lookup {
 impl Kernels {
     pub fn of(cpu: Cpu, word: Word) -> &'static Kernels {
         assert!(word == Word::Float || !cpu.has_doubles());
-        cpu.visit(Lookup { word, has_doubles: cpu.has_doubles() })
+        cpu.visit(Lookup {
+            word,
+            has_doubles: cpu.has_doubles(),
+        })
     }
 
     const fn new<S: Native, M: Multiply>() -> Kernels {
         const fn shapes<S: Native, M: Multiply>() -> TileShapes {
             TileShapes::of(&<M::Real as Real>::Vectors::<S>::CPU, M::WORD)
         }
-        const fn tile<S: Native, M: Multiply, const ROWS: usize, const VECTORS: usize>() -> Option<Kernel> {
+        const fn tile<S: Native, M: Multiply, const ROWS: usize, const VECTORS: usize>()
+        -> Option<Kernel> {
             if const { ROWS <= shapes::<S, M>().rows(VECTORS) } {
                 Some(Tile::<M, ROWS, VECTORS>::kernel::<S>)
             } else {
@@ -61,7 +65,12 @@ impl Kernels {
             ($($vectors:literal)*) => { [$(table!(@ $vectors: 1 2 3 4 5 6 7 8)),*] };
             (@ $vectors:literal: $($rows:literal)*) => { [$(tile::<S, M, $rows, $vectors>()),*] };
         }
-        Kernels { word: M::WORD, word_bytes: size_of::<M::Real>(), shapes: shapes::<S, M>(), table: table!(1 2 3 4) }
+        Kernels {
+            word: M::WORD,
+            word_bytes: size_of::<M::Real>(),
+            shapes: shapes::<S, M>(),
+            table: table!(1 2 3 4),
+        }
     }
 
     pub fn word(&self) -> Word {

@@ -13,8 +13,8 @@ use crate::kernel::word::{Multiply, Word};
 /// Words of depth in one turn of the inner loop.
 pub const UNROLL: usize = 4;
 
-/// How many bytes ahead a panel is prefetched. Panels outgrow the first-level cache, and Intel's cores do not fetch
-/// them in time by themselves.
+/// How many bytes ahead a panel is prefetched. Panels outgrow the first-level cache, and Intel's
+/// cores do not fetch them in time by themselves.
 const WEIGHTS_AHEAD: usize = 12 * LINE;
 
 /// Which weights to fetch for the next pass, in bytes.
@@ -53,7 +53,10 @@ pub struct ProductCall<'a> {
 }
 
 /// A call that keeps the contract of [`kernel`](Self::kernel).
-pub struct Tile<'a, M, const ROWS: usize, const VECTORS: usize>(&'a ProductCall<'a>, PhantomData<M>);
+pub struct Tile<'a, M, const ROWS: usize, const VECTORS: usize>(
+    &'a ProductCall<'a>,
+    PhantomData<M>,
+);
 
 impl<M: Multiply, const ROWS: usize, const VECTORS: usize> Routine for Tile<'_, M, ROWS, VECTORS> {
     type Real = M::Real;
@@ -67,11 +70,21 @@ impl<M: Multiply, const ROWS: usize, const VECTORS: usize> Routine for Tile<'_, 
         for rows in call.rows.as_chunks::<ROWS>().0 {
             let mut column = call.columns.start;
             while column < call.columns.end {
-                let columns = if call.columns.end - column < width { call.columns.end - column } else { width };
+                let columns = if call.columns.end - column < width {
+                    call.columns.end - column
+                } else {
+                    width
+                };
                 // SAFETY: these are a tile of the call's rows, and one of its panels.
                 unsafe {
                     let mut sums = self.start(simd, rows, column, columns);
-                    self.accumulate(simd, rows, call.weights.cast().skip(column * call.depth), ahead, &mut sums);
+                    self.accumulate(
+                        simd,
+                        rows,
+                        call.weights.cast().skip(column * call.depth),
+                        ahead,
+                        &mut sums,
+                    );
                     self.store(simd, rows, column, columns, sums);
                 }
                 column += width;
@@ -85,8 +98,10 @@ impl<M: Multiply, const ROWS: usize, const VECTORS: usize> Tile<'_, M, ROWS, VEC
     /// Multiplies the rows by the panels, one tile at a time, with the tile's sums in registers.
     ///
     /// # Safety
-    /// - The CPU has `S`. The columns are panels of `VECTORS` vectors, and only the last vector may be cut short.
-    /// - Every segment lies within the panels, and within the input in every row that does not read zeros.
+    /// - The CPU has `S`. The columns are panels of `VECTORS` vectors, and only the last vector may
+    ///   be cut short.
+    /// - Every segment lies within the panels, and within the input in every row that does not read
+    ///   zeros.
     /// - `initial` and `sums` hold every slot for the whole width of the panels.
     /// - A sink takes tiles of this kind of sums, and owns these pixels and channels.
     ///
@@ -97,8 +112,8 @@ impl<M: Multiply, const ROWS: usize, const VECTORS: usize> Tile<'_, M, ROWS, VEC
         unsafe { S::assume() }.run(Tile::<M, ROWS, VECTORS>(call, PhantomData))
     }
 
-    /// Whether each multiplication does its own broadcast. Loads then bound the tile, and on Intel an address with an index
-    /// would make two operations of each.
+    /// Whether each multiplication does its own broadcast. Loads then bound the tile, and on Intel
+    /// an address with an index would make two operations of each.
     #[inline(always)]
     fn folds_broadcasts<S: Simd>() -> bool {
         const { VECTORS == 1 && matches!(M::WORD, Word::Float) && S::CPU.broadcasts_operands }
@@ -126,11 +141,17 @@ impl<M: Multiply, const ROWS: usize, const VECTORS: usize> Tile<'_, M, ROWS, VEC
         }
         if let Some(initial) = call.initial {
             for row in 0..ROWS {
-                let start = initial.cast::<S::Real>().skip(rows[row].slot * call.initial_pitch + column);
+                let start = initial
+                    .cast::<S::Real>()
+                    .skip(rows[row].slot * call.initial_pitch + column);
                 for vector in 0..VECTORS {
                     // SAFETY: `initial` holds every slot for the width of the panels.
                     let initial = unsafe { start.skip(vector * S::LANES).load(simd) };
-                    sums[row][vector] = if M::INTEGER { simd.add_i32(sums[row][vector], initial) } else { initial };
+                    sums[row][vector] = if M::INTEGER {
+                        simd.add_i32(sums[row][vector], initial)
+                    } else {
+                        initial
+                    };
                 }
             }
         }
@@ -161,7 +182,11 @@ impl<M: Multiply, const ROWS: usize, const VECTORS: usize> Tile<'_, M, ROWS, VEC
             }
             if segment.padded_rows != 0 {
                 for row in 0..ROWS {
-                    inputs[row] = if segment.padded_rows >> row & 1 == 1 { zeros } else { inputs[row] };
+                    inputs[row] = if segment.padded_rows >> row & 1 == 1 {
+                        zeros
+                    } else {
+                        inputs[row]
+                    };
                 }
             }
             let words = segment.words as usize;
@@ -177,8 +202,22 @@ impl<M: Multiply, const ROWS: usize, const VECTORS: usize> Tile<'_, M, ROWS, VEC
                 let mut exact = [[simd.zero(); VECTORS]; ROWS];
                 // SAFETY: the packet lies within the segment.
                 unsafe {
-                    self.steps(simd, inputs, first..last, weights.skip(first * width), &mut coming, &mut exact);
-                    Self::add_scaled(simd, &inputs, last, weights.skip(last * width), &exact, sums);
+                    self.steps(
+                        simd,
+                        inputs,
+                        first..last,
+                        weights.skip(first * width),
+                        &mut coming,
+                        &mut exact,
+                    );
+                    Self::add_scaled(
+                        simd,
+                        &inputs,
+                        last,
+                        weights.skip(last * width),
+                        &exact,
+                        sums,
+                    );
                 }
                 first = last + 1;
             }
@@ -194,7 +233,10 @@ impl<M: Multiply, const ROWS: usize, const VECTORS: usize> Tile<'_, M, ROWS, VEC
         &self,
         simd: S,
         mut inputs: [Cursor<'_, S::Real>; ROWS],
-        Range { start: mut word, mut end }: Range<usize>,
+        Range {
+            start: mut word,
+            mut end,
+        }: Range<usize>,
         mut weights: Cursor<'_, S::Real>,
         coming: &mut Cursor<'_, u8>,
         sums: &mut TileSums<S, ROWS, VECTORS>,
@@ -202,7 +244,8 @@ impl<M: Multiply, const ROWS: usize, const VECTORS: usize> Tile<'_, M, ROWS, VEC
         let call = self.0;
         let width = VECTORS * S::LANES;
         while word + UNROLL <= end {
-            // With `lines` each, two tiles cover all the coming weights. Eight tiles need only `few` each.
+            // With `lines` each, two tiles cover all the coming weights. Eight tiles need only
+            // `few` each.
             let lines = const { (UNROLL * VECTORS * size_of::<S::Vector>()).div_ceil(2 * LINE) };
             let few = const { (UNROLL * VECTORS * size_of::<S::Vector>()).div_ceil(8 * LINE) };
             for line in 0..lines {
@@ -259,7 +302,8 @@ impl<M: Multiply, const ROWS: usize, const VECTORS: usize> Tile<'_, M, ROWS, VEC
             for vector in 0..VECTORS {
                 // SAFETY: passed on from the caller.
                 let column_scales = unsafe { weights.skip(vector * S::LANES).load(simd) };
-                // The weights are bounded and the inputs are not, so only this order cannot overflow on the way.
+                // The weights are bounded and the inputs are not, so only this order cannot
+                // overflow on the way.
                 let product = simd.mul(simd.i32_to_f32(exact[row][vector]), column_scales);
                 sums[row][vector] = simd.mul_add(product, row_scale, sums[row][vector]);
             }
@@ -283,14 +327,21 @@ impl<M: Multiply, const ROWS: usize, const VECTORS: usize> Tile<'_, M, ROWS, VEC
         unsafe {
             for vector in 0..VECTORS {
                 loaded[vector] = weights.skip(vector * S::LANES).load(simd);
-                if (vector * size_of::<S::Vector>()).is_multiple_of(LINE) && !Self::folds_broadcasts::<S>() {
-                    weights.skip(vector * S::LANES).cast::<u8>().skip(WEIGHTS_AHEAD).prefetch_near();
+                if (vector * size_of::<S::Vector>()).is_multiple_of(LINE)
+                    && !Self::folds_broadcasts::<S>()
+                {
+                    weights
+                        .skip(vector * S::LANES)
+                        .cast::<u8>()
+                        .skip(WEIGHTS_AHEAD)
+                        .prefetch_near();
                 }
             }
             for row in 0..ROWS {
                 let input = simd.splat(inputs[row].skip(word).read());
                 for vector in 0..VECTORS {
-                    sums[row][vector] = M::multiply_add(simd, input, loaded[vector], sums[row][vector]);
+                    sums[row][vector] =
+                        M::multiply_add(simd, input, loaded[vector], sums[row][vector]);
                 }
             }
         }
@@ -341,13 +392,23 @@ impl<M: Multiply, const ROWS: usize, const VECTORS: usize> Tile<'_, M, ROWS, VEC
         columns: usize,
         mut sums: TileSums<S, ROWS, VECTORS>,
     ) {
-        let ProductCall { sums: block, pitch, sink, adds_sums, .. } = *self.0;
+        let ProductCall {
+            sums: block,
+            pitch,
+            sink,
+            adds_sums,
+            ..
+        } = *self.0;
         let block = block.cast::<S::Real>();
         if !M::INTEGER && adds_sums {
             for row in 0..ROWS {
                 for vector in 0..VECTORS {
                     // SAFETY: the block holds every slot for the width of the panels.
-                    let earlier = unsafe { block.skip(rows[row].slot * pitch + column + vector * S::LANES).load(simd) };
+                    let earlier = unsafe {
+                        block
+                            .skip(rows[row].slot * pitch + column + vector * S::LANES)
+                            .load(simd)
+                    };
                     sums[row][vector] = simd.add(earlier, sums[row][vector]);
                 }
             }
@@ -355,7 +416,12 @@ impl<M: Multiply, const ROWS: usize, const VECTORS: usize> Tile<'_, M, ROWS, VEC
         if const { M::WORD.is_finished(&S::CPU) }
             && let Some(sink) = sink
         {
-            let mut at = TilePlace { pixels: [0; ROWS], rows: ROWS, channel: column, columns };
+            let mut at = TilePlace {
+                pixels: [0; ROWS],
+                rows: ROWS,
+                channel: column,
+                columns,
+            };
             for row in 0..ROWS {
                 at.pixels[row] = rows[row].pixel;
             }

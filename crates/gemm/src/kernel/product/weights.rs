@@ -68,7 +68,10 @@ impl PackedWeights {
 
     /// Panels whose depth is a row of packets.
     pub fn scaled(cpu: Cpu, packets: Packets, panels: Panels<u32>) -> PackedWeights {
-        PackedWeights { packets: Some(packets), ..PackedWeights::new(cpu, Word::Scaled, panels) }
+        PackedWeights {
+            packets: Some(packets),
+            ..PackedWeights::new(cpu, Word::Scaled, panels)
+        }
     }
 
     /// NR: the columns of a full panel.
@@ -91,10 +94,16 @@ impl PackedWeights {
     pub fn view(&self, matrix: usize, columns: &Range<usize>, next: NextPanels) -> PanelView<'_> {
         let all = self.offset(self.matrices, 0);
         let start = self.offset(matrix, columns.start);
-        // The fetch stays within the weights: on Intel, each one from an unmapped page walks the page tables.
-        let reach = columns.len().saturating_sub(self.width()) * self.depth + next.depth.len() * self.width();
+        // The fetch stays within the weights: on Intel, each one from an unmapped page walks the
+        // page tables.
+        let reach = columns.len().saturating_sub(self.width()) * self.depth
+            + next.depth.len() * self.width();
         let coming = self.offset(next.matrix, next.column) + next.depth.start * self.width();
-        let coming = if coming < all { coming.min(all.saturating_sub(reach)) } else { 0 };
+        let coming = if coming < all {
+            coming.min(all.saturating_sub(reach))
+        } else {
+            0
+        };
         PanelView {
             kernels: self.kernels,
             words: &self.words.as_slice()[start * self.kernels.word_bytes()..],

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-/// The most channels in a packet. Errors grow with its root, and the work of the scales with its inverse.
+/// The most channels in a packet. Errors grow with its root, and the work of the scales with its
+/// inverse.
 pub const MAX_CHANNELS: usize = 256;
 
 /// A pixel's channels as packets of equal size. The last one is filled up with zeros.
@@ -14,13 +15,20 @@ pub struct Packets {
 }
 
 impl Packets {
-    /// Makes as few packets as possible, of at most `most` channels each. `most` is a multiple of 8.
+    /// Makes as few packets as possible, of at most `most` channels each. `most` is a multiple
+    /// of 8.
     pub fn new(channels: usize, most: usize) -> Packets {
         assert!(channels > 0 && most <= MAX_CHANNELS && most.is_multiple_of(8));
         let count = channels.div_ceil(most);
         // The kernel takes four words in a turn.
-        let pairs = channels.div_ceil(2 * count).next_multiple_of(if count > 1 { 4 } else { 1 });
-        Packets { channels, count, pairs }
+        let pairs = channels
+            .div_ceil(2 * count)
+            .next_multiple_of(if count > 1 { 4 } else { 1 });
+        Packets {
+            channels,
+            count,
+            pairs,
+        }
     }
 
     #[inline(always)]
@@ -63,6 +71,10 @@ impl Packets {
 
     /// The packets that hold some channels, which start with a packet.
     pub fn holding(self, channels: &Range<usize>) -> Packets {
-        Packets { channels: channels.len(), count: channels.len().div_ceil(2 * self.pairs), ..self }
+        Packets {
+            channels: channels.len(),
+            count: channels.len().div_ceil(2 * self.pairs),
+            ..self
+        }
     }
 }

@@ -14,7 +14,8 @@ const _: () = {
     assert!((ROW_NORM + rounding / 2.0) * (FILTER_NORM + rounding) < i32::MAX as f64);
 };
 
-/// Adding this number rounds a value to an integer. Without SSE4.1, `round_ties_even` would be a call.
+/// Adding this number rounds a value to an integer. Without SSE4.1, `round_ties_even` would be a
+/// call.
 const WHOLE: f64 = (3_u64 << 51) as f64;
 
 #[derive(Clone, Copy, Debug)]
@@ -25,11 +26,20 @@ pub struct Rounding {
 }
 
 impl Rounding {
-    pub const ROW: Rounding = Rounding { norm: ROW_NORM, least: 0.0 };
+    pub const ROW: Rounding = Rounding {
+        norm: ROW_NORM,
+        least: 0.0,
+    };
     /// No weight becomes 0, since its sign decides what an infinite input gives.
-    pub const FILTER: Rounding = Rounding { norm: FILTER_NORM, least: 1.0 };
+    pub const FILTER: Rounding = Rounding {
+        norm: FILTER_NORM,
+        least: 1.0,
+    };
     /// Transformed weights meet no infinity, and so may become 0.
-    pub const TRANSFORMED_FILTER: Rounding = Rounding { norm: FILTER_NORM, least: 0.0 };
+    pub const TRANSFORMED_FILTER: Rounding = Rounding {
+        norm: FILTER_NORM,
+        least: 0.0,
+    };
 
     /// Turns finite values into whole multiples of a scale, and gives the scale.
     pub fn round(self, values: &mut [f64]) -> f32 {
@@ -40,7 +50,11 @@ impl Rounding {
         let mut take_in = |chunk: &[f64]| {
             for (lane, value) in chunk.iter().enumerate() {
                 squares[lane] += value * value;
-                largest[lane] = if value.abs() > largest[lane] { value.abs() } else { largest[lane] };
+                largest[lane] = if value.abs() > largest[lane] {
+                    value.abs()
+                } else {
+                    largest[lane]
+                };
             }
         };
         let (chunks, rest) = values.as_chunks::<CHAINS>();
@@ -62,9 +76,14 @@ impl Rounding {
         scale
     }
 
-    /// Writes rounded values and their scale as a packet of `pairs` pairs, whose words lie `step` apart.
+    /// Writes rounded values and their scale as a packet of `pairs` pairs, whose words lie `step`
+    /// apart.
     pub fn write(values: &[f64], scale: f32, pairs: usize, to: &mut [u32], step: usize) {
-        let half = |channel: usize| values.get(channel).map_or(0, |&value| (value + WHOLE).to_bits() as u32 & 0xffff);
+        let half = |channel: usize| {
+            values
+                .get(channel)
+                .map_or(0, |&value| (value + WHOLE).to_bits() as u32 & 0xffff)
+        };
         for pair in 0..pairs {
             to[pair * step] = half(pair) | half(pairs + pair) << 16;
         }

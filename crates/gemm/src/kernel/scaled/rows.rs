@@ -9,7 +9,8 @@ use crate::kernel::bounds::assert_holds;
 /// Below this norm, squares may have vanished.
 const LEAST_NORM: f32 = 1e-15;
 
-/// Adding this number rounds a value to an integer, and leaves that as an i16 in the low 16 bits of the sum.
+/// Adding this number rounds a value to an integer, and leaves that as an i16 in the low 16 bits of
+/// the sum.
 const WHOLE: f32 = (3 << 22) as f32;
 
 /// The rows that share each load of the factors.
@@ -30,12 +31,22 @@ pub struct RowScaling<'a> {
 impl RowScaling<'_> {
     /// Makes the copy, and tells whether it met an infinity.
     ///
-    /// A packet with a NaN gets that as its scale. A packet with infinities gets their signs as its values, 0 for its
-    /// other channels, and an infinite scale.
+    /// A packet with a NaN gets that as its scale. A packet with infinities gets their signs as its
+    /// values, 0 for its other channels, and an infinite scale.
     pub fn copy(self, cpu: Cpu) -> bool {
         assert!(self.packets.channels() <= self.factors.len());
-        assert_holds(self.from.len(), [self.rows], [self.from_step], self.packets.channels());
-        assert_holds(self.to.len(), [self.rows], [self.to_step], self.packets.pixel_words());
+        assert_holds(
+            self.from.len(),
+            [self.rows],
+            [self.from_step],
+            self.packets.channels(),
+        );
+        assert_holds(
+            self.to.len(),
+            [self.rows],
+            [self.to_step],
+            self.packets.pixel_words(),
+        );
         cpu.run(Checked(self))
     }
 }
@@ -48,7 +59,15 @@ impl Routine for Checked<'_> {
 
     #[inline(always)]
     fn run<S: Simd<Real = f32>>(self, simd: S) -> bool {
-        let RowScaling { packets, factors, rows, from, from_step, to, to_step } = self.0;
+        let RowScaling {
+            packets,
+            factors,
+            rows,
+            from,
+            from_step,
+            to,
+            to_step,
+        } = self.0;
         let to = CursorMut::from(to);
         let mut met_infinity = false;
         for row in (0..rows).step_by(MAX_LANES) {
@@ -72,7 +91,8 @@ impl Routine for Checked<'_> {
     }
 }
 
-/// One packet from each of up to [`MAX_LANES`] rows, whose norms share their transposition, root and division.
+/// One packet from each of up to [`MAX_LANES`] rows, whose norms share their transposition, root
+/// and division.
 ///
 /// Each method's safety contract is that these packets lie in their slices.
 #[derive(Clone, Copy)]
@@ -87,8 +107,8 @@ struct Batch<'a> {
     to_step: usize,
 }
 
-/// Evaluates `$body` for each vector of a batch's pairs, with the numbers of channels in its low and its high halves.
-/// Both numbers are constants in all but the last turns.
+/// Evaluates `$body` for each vector of a batch's pairs, with the numbers of channels in its low
+/// and its high halves. Both numbers are constants in all but the last turns.
 macro_rules! for_each_vector {
     ($batch:ident, $lanes:expr, |$pair:ident, $lows:ident, $highs:ident| $body:block) => {
         let with_both_channels = $batch.channels.saturating_sub($batch.pairs);
@@ -113,7 +133,10 @@ impl Batch<'_> {
     #[inline(always)]
     unsafe fn copy<S: Simd<Real = f32>>(self, simd: S) -> bool {
         let mut squares = [simd.zero(); MAX_LANES];
-        for (first, squares) in (0..self.rows).step_by(TOGETHER).zip(squares.as_chunks_mut().0) {
+        for (first, squares) in (0..self.rows)
+            .step_by(TOGETHER)
+            .zip(squares.as_chunks_mut().0)
+        {
             // SAFETY: passed on from the caller.
             *squares = unsafe { self.squares(simd, self.rows_from(first)) };
         }
@@ -136,7 +159,8 @@ impl Batch<'_> {
             norms[row] = norms[row].sqrt();
             scales[row] = norms[row] * (1.0 / ROW_NORM) as f32;
             inverses[row] = 1.0 / scales[row];
-            out_of_range |= u32::from((norms[row] < LEAST_NORM) | (norms[row] == f32::INFINITY)) << row;
+            out_of_range |=
+                u32::from((norms[row] < LEAST_NORM) | (norms[row] == f32::INFINITY)) << row;
         }
 
         for first in (0..self.rows).step_by(TOGETHER) {
@@ -147,7 +171,8 @@ impl Batch<'_> {
         out_of_range &= (1 << self.rows) - 1;
         while out_of_range != 0 {
             // SAFETY: this is one of the rows.
-            met_infinity |= unsafe { self.round_out_of_range(out_of_range.trailing_zeros() as usize) };
+            met_infinity |=
+                unsafe { self.round_out_of_range(out_of_range.trailing_zeros() as usize) };
             out_of_range &= out_of_range - 1;
         }
         met_infinity
@@ -175,12 +200,21 @@ impl Batch<'_> {
         macro_rules! load {
             ($cursor:expr) => {
                 // SAFETY: the caller names channels of the packets.
-                unsafe { if count == S::LANES { $cursor.load(simd) } else { $cursor.load_part(simd, count) } }
+                unsafe {
+                    if count == S::LANES {
+                        $cursor.load(simd)
+                    } else {
+                        $cursor.load_part(simd, count)
+                    }
+                }
             };
         }
         let factors = load!(self.factors.skip(first));
         for index in 0..TOGETHER {
-            values[index] = simd.mul(load!(self.from.skip(rows[index] * self.from_step).skip(first)), factors);
+            values[index] = simd.mul(
+                load!(self.from.skip(rows[index] * self.from_step).skip(first)),
+                factors,
+            );
         }
         values
     }
@@ -195,7 +229,11 @@ impl Batch<'_> {
             // SAFETY: these are channels of the packets.
             let high = unsafe { self.load(simd, rows, self.pairs + pair, highs) };
             for index in 0..TOGETHER {
-                sums[index] = simd.mul_add(high[index], high[index], simd.mul_add(low[index], low[index], sums[index]));
+                sums[index] = simd.mul_add(
+                    high[index],
+                    high[index],
+                    simd.mul_add(low[index], low[index], sums[index]),
+                );
             }
         });
         sums
@@ -217,7 +255,11 @@ impl Batch<'_> {
             factors[index] = simd.splat(inverses[rows[index] % MAX_LANES]);
             words[index] = self.to.skip(rows[index] * self.to_step);
             // SAFETY: a packet ends with its scale.
-            unsafe { words[index].skip(self.pairs).write(scales[rows[index] % MAX_LANES]) };
+            unsafe {
+                words[index]
+                    .skip(self.pairs)
+                    .write(scales[rows[index] % MAX_LANES])
+            };
         }
         for_each_vector!(self, S::LANES, |pair, lows, highs| {
             // SAFETY: these are channels of the packets.
@@ -225,39 +267,61 @@ impl Batch<'_> {
             // SAFETY: these are channels of the packets.
             let high = unsafe { self.load(simd, rows, self.pairs + pair, highs) };
             for index in 0..TOGETHER {
-                let low = simd.and(simd.mul_add(low[index], factors[index], whole), simd.splat_i32(0xffff));
-                let high = simd.shift_left(simd.mul_add(high[index], factors[index], whole), simd.splat_i32(16));
+                let low = simd.and(
+                    simd.mul_add(low[index], factors[index], whole),
+                    simd.splat_i32(0xffff),
+                );
+                let high = simd.shift_left(
+                    simd.mul_add(high[index], factors[index], whole),
+                    simd.splat_i32(16),
+                );
                 let to = words[index].skip(pair);
                 // SAFETY: these are pairs of the packet.
                 unsafe {
                     match lows == S::LANES {
                         true => to.write(simd.or(low, high)),
-                        false => to.store_part(simd, (self.pairs - pair).min(S::LANES), S::LANES, simd.or(low, high)),
+                        false => to.store_part(
+                            simd,
+                            (self.pairs - pair).min(S::LANES),
+                            S::LANES,
+                            simd.or(low, high),
+                        ),
                     }
                 }
             }
         });
     }
 
-    /// Writes a packet without a NaN whose squares leave the range of f32, and tells whether it holds an infinity.
+    /// Writes a packet without a NaN whose squares leave the range of f32, and tells whether it
+    /// holds an infinity.
     #[inline(never)]
     unsafe fn round_out_of_range(self, row: usize) -> bool {
         let pairs = self.pairs;
         // SAFETY: the packet has these channels.
-        let input = |channel: usize| unsafe { self.from.skip(row * self.from_step + channel).read() };
+        let input =
+            |channel: usize| unsafe { self.from.skip(row * self.from_step + channel).read() };
         let mut words = [0_u32; MAX_CHANNELS / 2 + 1];
         let mut is_infinite = false;
         // A packet of zeros is common, and needs no rounding. The shift drops the signs.
-        let has_nonzero = (0..self.channels).fold(0, |bits, channel| bits | input(channel).to_bits()) << 1 != 0;
+        let has_nonzero =
+            (0..self.channels).fold(0, |bits, channel| bits | input(channel).to_bits()) << 1 != 0;
         if has_nonzero {
-            is_infinite = (0..self.channels).fold(false, |any, channel| any | input(channel).is_infinite());
+            is_infinite =
+                (0..self.channels).fold(false, |any, channel| any | input(channel).is_infinite());
             let values = &mut [0.0; MAX_CHANNELS][..self.channels];
             for (channel, value) in values.iter_mut().enumerate() {
                 // SAFETY: each channel has a factor.
-                *value = f64::from(input(channel)) * f64::from(unsafe { self.factors.skip(channel).read() });
+                *value = f64::from(input(channel))
+                    * f64::from(unsafe { self.factors.skip(channel).read() });
             }
             let scale = if is_infinite {
-                values.iter_mut().for_each(|value| *value = if value.is_infinite() { value.signum() } else { 0.0 });
+                values.iter_mut().for_each(|value| {
+                    *value = if value.is_infinite() {
+                        value.signum()
+                    } else {
+                        0.0
+                    }
+                });
                 f32::INFINITY
             } else {
                 Rounding::ROW.round(values)

@@ -1,4 +1,5 @@
-//! The loops of Winograd's transforms: over the lines and columns of tiles, and along a further axis in place.
+//! The loops of Winograd's transforms: over the lines and columns of tiles, and along a further
+//! axis in place.
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -59,7 +60,11 @@ pub struct Patch<'a> {
 /// Keeps a loop from being unrolled, which would only spill the tile in a worse order.
 #[inline(always)]
 fn rolled(count: usize) -> usize {
-    if count == 1 { 1 } else { std::hint::black_box(count).min(count) }
+    if count == 1 {
+        1
+    } else {
+        std::hint::black_box(count).min(count)
+    }
 }
 
 /// The checked arguments of a forward transform. Tiles lie `advance` columns apart.
@@ -82,8 +87,19 @@ impl<T: Number, const HEIGHT: usize, const WIDTH: usize> Routine for Forward<'_,
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) -> Level {
-        let ForwardCall { patch, advance, to, planes } = self.0;
-        let Patch { data, steps: [down, across], inside: [rows, columns], tiles, words } = patch;
+        let ForwardCall {
+            patch,
+            advance,
+            to,
+            planes,
+        } = self.0;
+        let Patch {
+            data,
+            steps: [down, across],
+            inside: [rows, columns],
+            tiles,
+            words,
+        } = patch;
         let zeros = Cursor::from(zeros::<S::Real>());
         let mut pixels = [[zeros; WIDTH]; HEIGHT];
         let mut half = [[simd.zero(); WIDTH]; HEIGHT];
@@ -93,8 +109,14 @@ impl<T: Number, const HEIGHT: usize, const WIDTH: usize> Routine for Forward<'_,
                 let line = Cursor::from(data).skip((y - rows.start).wrapping_mul(down));
                 for x in 0..WIDTH {
                     let column = tile * advance + x;
-                    let pixel = line.skip(column.wrapping_sub(columns.start).wrapping_mul(across)).cast();
-                    pixels[y][x] = if columns.contains(&column) { pixel } else { zeros };
+                    let pixel = line
+                        .skip(column.wrapping_sub(columns.start).wrapping_mul(across))
+                        .cast();
+                    pixels[y][x] = if columns.contains(&column) {
+                        pixel
+                    } else {
+                        zeros
+                    };
                 }
             }
             let mut word = 0;
@@ -104,12 +126,16 @@ impl<T: Number, const HEIGHT: usize, const WIDTH: usize> Routine for Forward<'_,
                     let mut row = [simd.zero(); WIDTH];
                     for x in 0..WIDTH {
                         let pixel = pixels[y][x].skip(word);
-                        // SAFETY: the pixel is inside the patch or is the zeros, and is padded to whole vectors.
+                        // SAFETY: the pixel is inside the patch or is the zeros, and is padded to
+                        // whole vectors.
                         row[x] = unsafe { pixel.load(simd) };
                         tile_loudest = louder(simd, tile_loudest, row[x]);
                         // Prefetch the pixels that the next tile adds.
                         if x >= 1 {
-                            pixel.cast::<u8>().skip(across.wrapping_mul(advance)).prefetch();
+                            pixel
+                                .cast::<u8>()
+                                .skip(across.wrapping_mul(advance))
+                                .prefetch();
                         }
                     }
                     half[y] = forward::<S, T, WIDTH>(simd, &row);
@@ -159,7 +185,8 @@ pub struct InverseCall<'a> {
 }
 
 routine! {
-    /// The inverse of a run of tiles. A tile has at most `MOST` outputs along an axis that is transformed.
+    /// The inverse of a run of tiles. A tile has at most `MOST` outputs along an axis that is
+    /// transformed.
     Inverse<HEIGHT, WIDTH, MOST>(InverseCall) -> ()
 }
 
@@ -172,7 +199,15 @@ impl<T: Number, const HEIGHT: usize, const WIDTH: usize, const MOST: usize> Rout
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let InverseCall { from, planes, tile, outputs: [height, width], steps: [down, across], columns, .. } = self.0;
+        let InverseCall {
+            from,
+            planes,
+            tile,
+            outputs: [height, width],
+            steps: [down, across],
+            columns,
+            ..
+        } = self.0;
         let mut half = [[simd.zero(); WIDTH]; HEIGHT];
         for (index, first) in (0..width).step_by(tile[1]).enumerate() {
             let rows = (width - first).min(tile[1]).min(MOST);
@@ -193,11 +228,26 @@ impl<T: Number, const HEIGHT: usize, const WIDTH: usize, const MOST: usize> Rout
                     }
                 }
                 for y in 0..height.min(MOST).min(HEIGHT) {
-                    let pixels =
-                        Spaced { first: y.wrapping_mul(down).wrapping_add(first.wrapping_mul(across)), step: across };
-                    let at = TilePlace { pixels, rows, channel, columns: S::LANES.min(columns - channel) };
+                    let pixels = Spaced {
+                        first: y
+                            .wrapping_mul(down)
+                            .wrapping_add(first.wrapping_mul(across)),
+                        step: across,
+                    };
+                    let at = TilePlace {
+                        pixels,
+                        rows,
+                        channel,
+                        columns: S::LANES.min(columns - channel),
+                    };
                     // SAFETY: these are outputs of the call.
-                    unsafe { self.store(simd, inverse::<S, T, WIDTH, MOST>(simd, &half[y], tile[1]), at) };
+                    unsafe {
+                        self.store(
+                            simd,
+                            inverse::<S, T, WIDTH, MOST>(simd, &half[y], tile[1]),
+                            at,
+                        )
+                    };
                 }
                 channel += S::LANES;
             }
@@ -205,7 +255,9 @@ impl<T: Number, const HEIGHT: usize, const WIDTH: usize, const MOST: usize> Rout
     }
 }
 
-impl<T: Number, const HEIGHT: usize, const WIDTH: usize, const MOST: usize> Inverse<'_, T, HEIGHT, WIDTH, MOST> {
+impl<T: Number, const HEIGHT: usize, const WIDTH: usize, const MOST: usize>
+    Inverse<'_, T, HEIGHT, WIDTH, MOST>
+{
     /// Stores one line of a tile.
     ///
     /// # Safety
@@ -217,7 +269,8 @@ impl<T: Number, const HEIGHT: usize, const WIDTH: usize, const MOST: usize> Inve
             Outputs::Sink(sink) => {
                 let mut sums = [[simd.zero()]; MOST];
                 // Prefetch where the next tile stores this line.
-                let next = sink.place_of_pixel(at.pixels.step.wrapping_mul(self.0.tile[1]), at.channel);
+                let next =
+                    sink.place_of_pixel(at.pixels.step.wrapping_mul(self.0.tile[1]), at.channel);
                 let mut last = sink.output.cast::<S::Real>().skip(next.output);
                 for x in 0..MOST {
                     sums[x][0] = outputs[x];
@@ -247,7 +300,8 @@ impl<T: Number, const HEIGHT: usize, const WIDTH: usize, const MOST: usize> Inve
     }
 }
 
-/// The checked arguments of a transform in place: whole vectors of `words` words, in planes `step` apart.
+/// The checked arguments of a transform in place: whole vectors of `words` words, in planes `step`
+/// apart.
 pub struct InPlaceCall<'a> {
     pub at: CursorMut<'a, u8>,
     pub step: usize,
@@ -267,7 +321,12 @@ impl<T: Number, const N: usize, const MOST: usize> Routine for InPlace<'_, T, N,
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let InPlaceCall { at, step, words, outputs } = self.0;
+        let InPlaceCall {
+            at,
+            step,
+            words,
+            outputs,
+        } = self.0;
         let at = at.cast::<S::Real>();
         for word in (0..words).step_by(S::LANES) {
             let mut values = [simd.zero(); N];

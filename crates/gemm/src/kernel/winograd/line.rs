@@ -25,7 +25,10 @@ fn weighted<S: Simd, T: Number, const N: usize>(
 
 /// Transforms a line of inputs.
 #[inline(always)]
-pub fn forward<S: Simd, T: Number, const N: usize>(simd: S, inputs: &[S::Vector; N]) -> [S::Vector; N] {
+pub fn forward<S: Simd, T: Number, const N: usize>(
+    simd: S,
+    inputs: &[S::Vector; N],
+) -> [S::Vector; N] {
     if N == 1 {
         return *inputs;
     }
@@ -43,8 +46,8 @@ pub fn forward<S: Simd, T: Number, const N: usize>(simd: S, inputs: &[S::Vector;
     outputs
 }
 
-/// Transforms products back. The first `count` results are the outputs. `count` is at most `MOST`, and equals it if
-/// `MOST` is `N - 2`.
+/// Transforms products back. The first `count` results are the outputs. `count` is at most `MOST`,
+/// and equals it if `MOST` is `N - 2`.
 #[inline(always)]
 pub fn inverse<S: Simd, T: Number, const N: usize, const MOST: usize>(
     simd: S,
@@ -62,7 +65,11 @@ pub fn inverse<S: Simd, T: Number, const N: usize, const MOST: usize>(
     let mut outputs = [T::times(simd, gains[0], products[0]); N];
     for output in 1..MOST {
         let is_last = simd.splat_i32(IS_LAST[(8 - count % 8 + output) % 16]);
-        outputs[output] = if has_fixed_count { at_infinity } else { simd.and(at_infinity, is_last) };
+        outputs[output] = if has_fixed_count {
+            at_infinity
+        } else {
+            simd.and(at_infinity, is_last)
+        };
     }
     for pair in 0..pairs.len() {
         let plus = products[2 * pair + 1];

@@ -1,5 +1,5 @@
-//! The kinds of number that Winograd's transforms work in. Integers wrap, and their factors are whole.
-//! Every factor is exact in f32.
+//! The kinds of number that Winograd's transforms work in. Integers wrap, and their factors are
+//! whole. Every factor is exact in f32.
 
 use conv_pack::cpu::{Real, Simd};
 

@@ -1,11 +1,13 @@
 //! The checked entry to Winograd's transforms.
 //!
-//! The width of a tile is transformed between the pixels and the planes, and with it a height of as many points. The
-//! depth, and any other height, are passes of their own over the planes.
+//! The width of a tile is transformed between the pixels and the planes, and with it a height of as
+//! many points. The depth, and any other height, are passes of their own over the planes.
 
 use conv_pack::cpu::Cpu;
 
-use super::bodies::{Forward, ForwardCall, InPlace, InPlaceCall, Inverse, InverseCall, Outputs, Patch, Planes};
+use super::bodies::{
+    Forward, ForwardCall, InPlace, InPlaceCall, Inverse, InverseCall, Outputs, Patch, Planes,
+};
 use super::points::{Division, Points};
 use crate::kernel::bounds::{ZERO_WORDS, assert_holds, whole_words};
 use crate::kernel::finish::{Area, Sink};
@@ -46,12 +48,14 @@ struct Target<'a> {
     to: Outputs<'a>,
     /// The lines and columns that are wanted.
     outputs: [usize; 2],
-    /// The steps from line to line and from column to column, in pixels of a sink or in words of sums.
+    /// The steps from line to line and from column to column, in pixels of a sink or in words of
+    /// sums.
     steps: [usize; 2],
     channels: usize,
 }
 
-/// Runs the routine whose constants go with a key. Integers have only the keys before the semicolon.
+/// Runs the routine whose constants go with a key. Integers have only the keys before the
+/// semicolon.
 macro_rules! dispatch {
     ($self:ident, $routine:ident<$integer:ty>($call:expr), $key:expr,
      $($both:pat => <$($b:literal),*>),*; $($floats:pat => <$($f:literal),*>),*) => {
@@ -72,18 +76,42 @@ macro_rules! dispatch {
 impl Transforms {
     pub fn new(cpu: Cpu, exact: bool, points: [usize; 3], outputs: [usize; 3]) -> Transforms {
         let is_untransformed = |axis: usize| points[axis] == 1 && outputs[axis] == 1;
-        assert!((0..3).all(|axis| is_untransformed(axis) || (2..points[axis]).contains(&outputs[axis])));
-        let division = Division::by(points.iter().map(|&points| Points::of(points, exact).multiple).product());
+        assert!(
+            (0..3).all(|axis| is_untransformed(axis) || (2..points[axis]).contains(&outputs[axis]))
+        );
+        let division = Division::by(
+            points
+                .iter()
+                .map(|&points| Points::of(points, exact).multiple)
+                .product(),
+        );
         let lines = if points[1] == points[2] { points[1] } else { 1 };
-        Transforms { cpu, exact, points, outputs, lines, division }
+        Transforms {
+            cpu,
+            exact,
+            points,
+            outputs,
+            lines,
+            division,
+        }
     }
 
     /// Checks the planes that one call meets, from a position in depth and a line on.
     #[inline]
-    fn call_planes(&self, memory: &[u8], planes: Planes, [z, y]: [usize; 2], tiles: usize, words: usize) -> CallPlanes {
+    fn call_planes(
+        &self,
+        memory: &[u8],
+        planes: Planes,
+        [z, y]: [usize; 2],
+        tiles: usize,
+        words: usize,
+    ) -> CallPlanes {
         let [_, height, width] = self.points;
         let padded = words.next_multiple_of(self.cpu.lanes);
-        let planes_of_call = Planes { plane: planes.plane * if self.lines == 1 { height } else { 1 }, ..planes };
+        let planes_of_call = Planes {
+            plane: planes.plane * if self.lines == 1 { height } else { 1 },
+            ..planes
+        };
         let start = (z * width * height + y) * planes.plane * self.cpu.word_bytes;
         assert_holds(
             whole_words(&memory[start..], self.cpu.word_bytes),
@@ -91,11 +119,14 @@ impl Transforms {
             [planes_of_call.plane, planes.tile],
             padded,
         );
-        CallPlanes { start, planes: planes_of_call }
+        CallPlanes {
+            start,
+            planes: planes_of_call,
+        }
     }
 
-    /// Transforms plane `z` of the input under a run of tiles, and tells the highest level among floats. When all
-    /// planes are there, [`complete`](Self::complete) has to follow.
+    /// Transforms plane `z` of the input under a run of tiles, and tells the highest level among
+    /// floats. When all planes are there, [`complete`](Self::complete) has to follow.
     pub fn forward(&self, patch: Patch<'_>, z: usize, to: &mut [u8], planes: Planes) -> Level {
         let padded = patch.words.next_multiple_of(self.cpu.lanes);
         assert!(patch.words <= padded && padded <= ZERO_WORDS);
@@ -109,12 +140,21 @@ impl Transforms {
         for y in (0..self.points[1]).step_by(self.lines) {
             let mut patch = patch.clone();
             if self.lines == 1 {
-                let skipped = y.checked_sub(patch.inside[0].start).filter(|_| y < patch.inside[0].end);
+                let skipped = y
+                    .checked_sub(patch.inside[0].start)
+                    .filter(|_| y < patch.inside[0].end);
                 patch.inside[0] = 0..usize::from(skipped.is_some() && !patch.inside[1].is_empty());
-                patch.data = &patch.data[patch.inside[0].end * skipped.unwrap_or(0) * patch.steps[0]..];
+                patch.data =
+                    &patch.data[patch.inside[0].end * skipped.unwrap_or(0) * patch.steps[0]..];
             }
-            let CallPlanes { start, planes } = self.call_planes(to, planes, [z, y], patch.tiles, patch.words);
-            let call = ForwardCall { patch, advance: self.outputs[2], to: (&mut to[start..]).into(), planes };
+            let CallPlanes { start, planes } =
+                self.call_planes(to, planes, [z, y], patch.tiles, patch.words);
+            let call = ForwardCall {
+                patch,
+                advance: self.outputs[2],
+                to: (&mut to[start..]).into(),
+                planes,
+            };
             let level = dispatch!(self, Forward<i16>(call), [self.lines, self.points[2]],
                 [1, 1] => <1, 1>, [1, 4] => <1, 4>, [1, 6] => <1, 6>, [4, 4] => <4, 4>, [6, 6] => <6, 6>;
                 [1, 8] => <1, 8>, [8, 8] => <8, 8>);
@@ -123,7 +163,8 @@ impl Transforms {
         loudest
     }
 
-    /// Whether an axis is transformed in place, by [`complete`](Self::complete) and [`begin_inverse`](Self::begin_inverse).
+    /// Whether an axis is transformed in place, by [`complete`](Self::complete) and
+    /// [`begin_inverse`](Self::begin_inverse).
     pub fn has_own_passes(&self) -> bool {
         self.points[0] > 1 || self.points[1] > self.lines
     }
@@ -151,7 +192,13 @@ impl Transforms {
     }
 
     #[inline]
-    fn passes(&self, all: &mut [u8], planes: Planes, tiles: usize, pass: impl Fn(usize, InPlaceCall<'_>)) {
+    fn passes(
+        &self,
+        all: &mut [u8],
+        planes: Planes,
+        tiles: usize,
+        pass: impl Fn(usize, InPlaceCall<'_>),
+    ) {
         let [depth, height, width] = self.points;
         let words = tiles * planes.tile;
         let mut along = |axis: usize, first: usize, step: usize| {
@@ -163,7 +210,15 @@ impl Transforms {
                 [step],
                 words.next_multiple_of(self.cpu.lanes),
             );
-            pass(self.points[axis], InPlaceCall { at: at.into(), step, words, outputs: self.outputs[axis] })
+            pass(
+                self.points[axis],
+                InPlaceCall {
+                    at: at.into(),
+                    step,
+                    words,
+                    outputs: self.outputs[axis],
+                },
+            )
         };
         if depth > 1 {
             (0..width * height).for_each(|first| along(0, first, width * height));
@@ -176,8 +231,13 @@ impl Transforms {
     /// Whether [`inverse_into`](Self::inverse_into) can write this area.
     pub fn can_finish(&self, area: &Area<'_>) -> bool {
         let fits_vectors = self.cpu.masks_lanes || area.channels().is_multiple_of(self.cpu.lanes);
-        let takes_floats = |sink: &Sink<'_>| sink.cpu == self.cpu && sink.finishes_in_registers(false);
-        !self.exact && !self.cpu.is_compact && fits_vectors && area.takes_tiles() && takes_floats(area.sink(false))
+        let takes_floats =
+            |sink: &Sink<'_>| sink.cpu == self.cpu && sink.finishes_in_registers(false);
+        !self.exact
+            && !self.cpu.is_compact
+            && fits_vectors
+            && area.takes_tiles()
+            && takes_floats(area.sink(false))
     }
 
     /// The lines of a tile's outputs that one inverse gives.
@@ -185,20 +245,31 @@ impl Transforms {
         self.outputs[1].min(self.lines)
     }
 
-    /// Ends the inverse of a run of tiles, from a plane and a line of their outputs on, through the epilogue and into
-    /// an area.
+    /// Ends the inverse of a run of tiles, from a plane and a line of their outputs on, through the
+    /// epilogue and into an area.
     pub fn inverse_into(&self, from: &[u8], planes: Planes, first: [usize; 2], area: &Area<'_>) {
         let [images, depth, height, width] = area.extent();
         let [_, _, down, across] = area.steps();
         assert!(self.can_finish(area) && images == 1 && depth == 1);
         let to = Outputs::Sink(area.sink(false));
-        let target = Target { to, outputs: [height, width], steps: [down, across], channels: area.channels() };
+        let target = Target {
+            to,
+            outputs: [height, width],
+            steps: [down, across],
+            channels: area.channels(),
+        };
         self.inverse_to(from, planes, first, target);
     }
 
-    /// Ends the inverse of a run of tiles, from a plane and a line of their outputs on, into rows of sums.
+    /// Ends the inverse of a run of tiles, from a plane and a line of their outputs on, into rows
+    /// of sums.
     pub fn inverse(&self, from: &[u8], planes: Planes, first: [usize; 2], to: SumRows<'_>) {
-        let SumRows { words, pitch, outputs, channels } = to;
+        let SumRows {
+            words,
+            pitch,
+            outputs,
+            channels,
+        } = to;
         let steps = [outputs[1] * pitch, pitch];
         assert_holds(
             whole_words(words, self.cpu.word_bytes),
@@ -206,16 +277,41 @@ impl Transforms {
             steps,
             channels.next_multiple_of(self.cpu.lanes),
         );
-        self.inverse_to(from, planes, first, Target { to: Outputs::Sums(words.into()), outputs, steps, channels });
+        self.inverse_to(
+            from,
+            planes,
+            first,
+            Target {
+                to: Outputs::Sums(words.into()),
+                outputs,
+                steps,
+                channels,
+            },
+        );
     }
 
     fn inverse_to(&self, from: &[u8], planes: Planes, first: [usize; 2], target: Target<'_>) {
-        let Target { to, outputs, steps, channels: columns } = target;
+        let Target {
+            to,
+            outputs,
+            steps,
+            channels: columns,
+        } = target;
         let tile = [self.inverse_lines(), self.outputs[2]];
         let size = self.points[2];
         let division = self.division;
-        let CallPlanes { start, planes } = self.call_planes(from, planes, first, outputs[1].div_ceil(tile[1]), columns);
-        let call = InverseCall { from: from[start..].into(), planes, to, tile, outputs, steps, columns, division };
+        let CallPlanes { start, planes } =
+            self.call_planes(from, planes, first, outputs[1].div_ceil(tile[1]), columns);
+        let call = InverseCall {
+            from: from[start..].into(),
+            planes,
+            to,
+            tile,
+            outputs,
+            steps,
+            columns,
+            division,
+        };
         // The commonest filter has bodies of its own.
         let three_by_three = tile.map(|outputs| outputs + 2) == [size; 2];
         dispatch!(self, Inverse<i32>(call), (self.lines, size, three_by_three),

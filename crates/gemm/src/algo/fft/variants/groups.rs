@@ -29,7 +29,11 @@ impl Variant for GroupsInLanes {
 
     fn filling(&self, problem: &Problem, _: &Tiling) -> Filling {
         let width = LINE / problem.cpu.word_bytes;
-        Filling { weight_words: width, has_groups: true, ..Filling::of_width(width) }
+        Filling {
+            weight_words: width,
+            has_groups: true,
+            ..Filling::of_width(width)
+        }
     }
 
     fn can_do(&self, tiles: &Tiles) -> bool {
@@ -44,7 +48,12 @@ impl Variant for GroupsInLanes {
 
     fn add_work(&self, tiles: &Tiles, traffic: &Traffic, work: &mut Work) {
         let groups = tiles.problem.groups;
-        let as_channels = Problem { groups: 1, channels: groups, filters: groups, ..tiles.problem };
+        let as_channels = Problem {
+            groups: 1,
+            channels: groups,
+            filters: groups,
+            ..tiles.problem
+        };
         work.of_unit.lane_products = tiles.frequencies() as f64 * traffic.input_vectors;
         work.of_image = copies(&as_channels, traffic.reads, traffic.is_gathered);
     }
@@ -56,10 +65,18 @@ impl Variant for GroupsInLanes {
         let pieces = tiles.tiling.pieces();
         let bundle_len = checked_product("the weights", &[tiles.frequencies(), pieces, 2, width])?;
         let mut buffer = Buffer::zeros::<T>(bundle_len * groups.div_ceil(width))?;
-        for (first, words) in (0..groups).step_by(width).zip(buffer.as_mut_slice::<T>().chunks_mut(bundle_len)) {
+        for (first, words) in (0..groups)
+            .step_by(width)
+            .zip(buffer.as_mut_slice::<T>().chunks_mut(bundle_len))
+        {
             for piece in 0..pieces {
                 let own = first..groups.min(first + width);
-                let mut lanes = own.map(|group| Taps { group, filter: 0, piece, channel: 0 });
+                let mut lanes = own.map(|group| Taps {
+                    group,
+                    filter: 0,
+                    piece,
+                    channel: 0,
+                });
                 packer.transform_lanes(&mut lanes, |frequency, parts| {
                     let slots = words[(frequency * pieces + piece) * 2 * width..].chunks_mut(width);
                     for (slot, part) in slots.zip(parts) {
@@ -72,10 +89,18 @@ impl Variant for GroupsInLanes {
     }
 
     fn columns(&self, tiles: &Tiles) -> Columns {
-        Columns { groups: 1, count: tiles.problem.groups, width: tiles.filling.width, panels: 1 }
+        Columns {
+            groups: 1,
+            count: tiles.problem.groups,
+            width: tiles.filling.width,
+            panels: 1,
+        }
     }
 
     fn overheads(&self, tiles: &Tiles, _: usize) -> Overheads {
-        Overheads { input_columns: tiles.filling.width as f64, ..Overheads::default() }
+        Overheads {
+            input_columns: tiles.filling.width as f64,
+            ..Overheads::default()
+        }
     }
 }

@@ -19,7 +19,8 @@ use crate::exec::split::{Columns, Overheads};
 use crate::exec::tiling::Tiling;
 use crate::layer::problem::Problem;
 
-/// Writes methods that pass their call on to the variant that `self` names. Generic methods rule out a trait object.
+/// Writes methods that pass their call on to the variant that `self` names. Generic methods rule
+/// out a trait object.
 macro_rules! passed_on {
     ($(fn $name:ident$(<$real:ident>)?($($argument:ident: $type:ty),*) -> $result:ty;)*) => {$(
         #[inline]

@@ -1,5 +1,6 @@
-//! Neighbouring pixels of one channel of one tile in the lanes, each of which is a *phase* of the line. A tile may then be as
-//! large as the image. The products mix the lanes, unless the filter has a single tap along the width.
+//! Neighbouring pixels of one channel of one tile in the lanes, each of which is a *phase* of the
+//! line. A tile may then be as large as the image. The products mix the lanes, unless the filter
+//! has a single tap along the width.
 
 use conv_pack::cpu::Real;
 use conv_pack::{Buffer, Result, Rows, checked_product};
@@ -19,7 +20,8 @@ use crate::layer::problem::Problem;
 
 /// The most filters of a task.
 const MOST_FILTERS: usize = 4;
-/// Mixing one lane into a vector takes as long as this many multiplications, since its loads are not aligned.
+/// Mixing one lane into a vector takes as long as this many multiplications, since its loads are
+/// not aligned.
 const MIXING_STEPS: f64 = 5.0;
 /// Each mixed vector takes this many multiplications more, whatever its width.
 const MIXED_VECTOR_STEPS: f64 = 28.0;
@@ -51,14 +53,22 @@ impl Variant for PhasesInLanes {
     }
 
     fn least_work(&self, problem: &Problem, frequencies: Frequencies) -> LeastWork {
-        LeastWork { pixels_in_a_point: problem.cpu.lanes as f64, ..planes::least_work(problem, frequencies) }
+        LeastWork {
+            pixels_in_a_point: problem.cpu.lanes as f64,
+            ..planes::least_work(problem, frequencies)
+        }
     }
 
     fn filling(&self, problem: &Problem, tiling: &Tiling) -> Filling {
         let width = phases(problem);
         let mixes_lanes = tiling.along()[2].side.taps > 1;
         let weight_words = if mixes_lanes { 2 * width } else { 1 };
-        Filling { pixel_words: 1, weight_words, mixes_lanes, ..planes::filling(problem, width, MOST_FILTERS) }
+        Filling {
+            pixel_words: 1,
+            weight_words,
+            mixes_lanes,
+            ..planes::filling(problem, width, MOST_FILTERS)
+        }
     }
 
     /// Without a transform along the width, there has to be one along another axis.
@@ -83,8 +93,8 @@ impl Variant for PhasesInLanes {
         work.of_image = planes::moves(&tiles.problem, traffic);
     }
 
-    /// A mixing product multiplies by a matrix whose diagonals are the phases of the filter. It takes two vectors of them:
-    /// those below the main diagonal reach into the next point.
+    /// A mixing product multiplies by a matrix whose diagonals are the phases of the filter. It
+    /// takes two vectors of them: those below the main diagonal reach into the next point.
     fn pack<T: Real>(&self, packer: &mut Packer<'_, T>) -> Result<Spectra> {
         let tiles = packer.tiles;
         if !tiles.filling.mixes_lanes {
@@ -96,19 +106,23 @@ impl Variant for PhasesInLanes {
         let numbering = Numbering::new(tiles);
         // The two vectors of real parts, and then those of the imaginary ones.
         let place_words = 4 * width;
-        let len = checked_product("the weights", &[groups, tiles.frequencies(), numbering.of_group, place_words])?;
+        let len = checked_product(
+            "the weights",
+            &[groups, tiles.frequencies(), numbering.of_group, place_words],
+        )?;
         let mut buffer = Buffer::zeros::<T>(len)?;
         for number in 0..groups * numbering.of_group {
             for half in 0..2 {
                 packer.cancel.check()?;
                 packer.clear();
                 packer.place(numbering.taps(number), |x| {
-                    // The lanes of a point are reversed. A tap that would leave the tile meets only padding, or outputs that
-                    // are not kept.
+                    // The lanes of a point are reversed. A tap that would leave the tile meets only
+                    // padding, or outputs that are not kept.
                     let moved = (x ^ (width - 1)) + half * width;
                     (moved < points).then(|| tiles.pixel(moved))
                 });
-                let weights = &mut buffer.as_mut_slice::<T>()[numbering.first_place(number) * place_words..];
+                let weights =
+                    &mut buffer.as_mut_slice::<T>()[numbering.first_place(number) * place_words..];
                 packer.transform(width, |frequency, parts| {
                     let place = &mut weights[frequency * numbering.of_group * place_words..];
                     for (index, part) in parts.into_iter().enumerate() {
@@ -121,8 +135,15 @@ impl Variant for PhasesInLanes {
     }
 
     fn columns(&self, tiles: &Tiles) -> Columns {
-        let Problem { groups, filters, .. } = tiles.problem;
-        Columns { groups, count: filters, width: 1, panels: filters.min(MOST_FILTERS) }
+        let Problem {
+            groups, filters, ..
+        } = tiles.problem;
+        Columns {
+            groups,
+            count: filters,
+            width: 1,
+            panels: filters.min(MOST_FILTERS),
+        }
     }
 
     fn overheads(&self, tiles: &Tiles, _: usize) -> Overheads {
@@ -130,15 +151,25 @@ impl Variant for PhasesInLanes {
     }
 
     fn load<T: Real>(&self, tiles: &Tiles, source: &Source<'_>, target: Target<'_, T>) {
-        let Target { lines: Lines { z, ys }, words, .. } = target;
+        let Target {
+            lines: Lines { z, ys },
+            words,
+            ..
+        } = target;
         let [planes, lines, pixels] = source.inputs[0];
         let image_and_channel = [source.images[0], source.channels.start];
         let plane = part_of(planes, &(z..z)).first;
         for xs in tiles.stretches(pixels.count, pixels.count) {
             let spans = [part_of(lines, &ys), part_of(pixels, &xs)];
             let to = &mut words[tiles.pixel(xs.start)..];
-            let rows = Rows { data: bytemuck::cast_slice_mut(to), pitch: size_of::<T>() * tiles.line };
-            source.tensor.copy_plane(image_and_channel, plane, spans, rows).expect(COPY_FITS);
+            let rows = Rows {
+                data: bytemuck::cast_slice_mut(to),
+                pitch: size_of::<T>() * tiles.line,
+            };
+            source
+                .tensor
+                .copy_plane(image_and_channel, plane, spans, rows)
+                .expect(COPY_FITS);
             for line in to.chunks_mut(tiles.line).take(ys.len()) {
                 source.widen(&mut line[..xs.len()]);
             }

@@ -1,4 +1,5 @@
-//! What the variants for few channels share. Both fill a whole bundle from the *plane* of a single channel.
+//! What the variants for few channels share. Both fill a whole bundle from the *plane* of a single
+//! channel.
 
 use conv_pack::cpu::Real;
 use conv_pack::{Buffer, Result, checked_product};
@@ -17,7 +18,8 @@ const DISTANT_IMAGE_BYTES: f64 = 6e6;
 /// A line that waits for memory takes as long as starting this many lines.
 const DISTANT_LINES: f64 = 2.5;
 
-/// Whether the channels or the filters fill no vector, and the channels are few enough to be added up one by one.
+/// Whether the channels or the filters fill no vector, and the channels are few enough to be added
+/// up one by one.
 pub fn has_few_channels(problem: &Problem) -> bool {
     problem.channels <= SHORT_SUM && problem.channels.min(problem.filters) < problem.cpu.lanes
 }
@@ -33,8 +35,16 @@ pub fn filling(problem: &Problem, width: usize, most_filters: usize) -> Filling 
 }
 
 pub fn weight_bytes(tiles: &Tiles) -> f64 {
-    let Problem { groups, filters, cpu, .. } = tiles.problem;
-    (cpu.word_bytes * tiles.filling.weight_words) as f64 * tiles.spectrum_numbers() * groups as f64 * filters as f64
+    let Problem {
+        groups,
+        filters,
+        cpu,
+        ..
+    } = tiles.problem;
+    (cpu.word_bytes * tiles.filling.weight_words) as f64
+        * tiles.spectrum_numbers()
+        * groups as f64
+        * filters as f64
 }
 
 /// Whether the pixels of a channel lie side by side, in a tensor with so many channels in a group.
@@ -46,7 +56,11 @@ fn is_planar(problem: &Problem, channels: usize) -> bool {
 fn scattered_outputs(problem: &Problem) -> f64 {
     let are_scattered = !is_planar(problem, problem.filters) || problem.placement[2].step > 1;
     let outputs = problem.groups as f64 * (problem.filters * problem.output_pixels()) as f64;
-    if are_scattered { LONE_STORE_MOVES * outputs } else { 0.0 }
+    if are_scattered {
+        LONE_STORE_MOVES * outputs
+    } else {
+        0.0
+    }
 }
 
 pub fn least_work(problem: &Problem, frequencies: Frequencies) -> LeastWork {
@@ -59,7 +73,10 @@ pub fn least_work(problem: &Problem, frequencies: Frequencies) -> LeastWork {
 pub fn products(tiles: &Tiles) -> f64 {
     let problem = &tiles.problem;
     let pairs = (problem.channels * problem.filters) as f64;
-    tiles.frequencies() as f64 * tiles.tiling.pieces() as f64 * pairs * vectors(problem, tiles.filling.width)
+    tiles.frequencies() as f64
+        * tiles.tiling.pieces() as f64
+        * pairs
+        * vectors(problem, tiles.filling.width)
 }
 
 /// The time that so many lines wait for memory, as a count of further lines.
@@ -70,15 +87,26 @@ pub fn waiting_lines(problem: &Problem, lines: f64) -> f64 {
 /// The inputs and outputs of an image that are moved one by one.
 pub fn moves(problem: &Problem, traffic: &Traffic) -> Counts {
     let is_gathered = traffic.is_gathered || !is_planar(problem, problem.channels);
-    let inputs = if is_gathered { traffic.reads * pixels_read(problem) * problem.channels as f64 } else { 0.0 };
-    Counts { elements_moved: problem.groups as f64 * inputs + scattered_outputs(problem), ..Counts::default() }
+    let inputs = if is_gathered {
+        traffic.reads * pixels_read(problem) * problem.channels as f64
+    } else {
+        0.0
+    };
+    Counts {
+        elements_moved: problem.groups as f64 * inputs + scattered_outputs(problem),
+        ..Counts::default()
+    }
 }
 
 pub fn overheads(tiles: &Tiles) -> Overheads {
-    Overheads { input_columns: tiles.problem.channels as f64, ..Overheads::default() }
+    Overheads {
+        input_columns: tiles.problem.channels as f64,
+        ..Overheads::default()
+    }
 }
 
-/// Numbers the spectra of a layer as they are stored at one frequency: by group, filter, piece and channel.
+/// Numbers the spectra of a layer as they are stored at one frequency: by group, filter, piece and
+/// channel.
 #[derive(Clone, Copy)]
 pub struct Numbering {
     channels: usize,
@@ -90,9 +118,16 @@ pub struct Numbering {
 
 impl Numbering {
     pub fn new(tiles: &Tiles) -> Numbering {
-        let Problem { channels, filters, .. } = tiles.problem;
+        let Problem {
+            channels, filters, ..
+        } = tiles.problem;
         let of_filter = tiles.tiling.pieces() * channels;
-        Numbering { channels, of_filter, of_group: filters * of_filter, frequencies: tiles.frequencies() }
+        Numbering {
+            channels,
+            of_filter,
+            of_group: filters * of_filter,
+            frequencies: tiles.frequencies(),
+        }
     }
 
     pub fn taps(self, number: usize) -> Taps {
@@ -104,29 +139,40 @@ impl Numbering {
         }
     }
 
-    /// The place of a spectrum's first frequency. Each further one lies [`of_group`](Self::of_group) places on.
+    /// The place of a spectrum's first frequency. Each further one lies
+    /// [`of_group`](Self::of_group) places on.
     pub fn first_place(self, number: usize) -> usize {
         number / self.of_group * self.frequencies * self.of_group + number % self.of_group
     }
 }
 
-/// Packs one complex number for each spectrum and frequency, which the products broadcast to all lanes.
+/// Packs one complex number for each spectrum and frequency, which the products broadcast to all
+/// lanes.
 pub fn pack_for_broadcasts<T: Real>(packer: &mut Packer<'_, T>) -> Result<Spectra> {
     let tiles = packer.tiles;
     let groups = tiles.problem.groups;
     let numbering = Numbering::new(tiles);
-    let len = checked_product("the weights", &[groups, tiles.frequencies(), numbering.of_group, 2])?;
+    let len = checked_product(
+        "the weights",
+        &[groups, tiles.frequencies(), numbering.of_group, 2],
+    )?;
     let mut buffer = Buffer::zeros::<T>(len)?;
     let weights = buffer.as_mut_slice::<[T; 2]>();
     let spectra = groups * numbering.of_group;
     for first in (0..spectra).step_by(tiles.filling.width) {
         let own = first..spectra.min(first + tiles.filling.width);
-        let places: Vec<usize> = own.clone().map(|number| numbering.first_place(number)).collect();
-        packer.transform_lanes(&mut own.map(|number| numbering.taps(number)), |frequency, [re, im]| {
-            for (lane, place) in places.iter().enumerate() {
-                weights[place + frequency * numbering.of_group] = [re[lane], im[lane]];
-            }
-        });
+        let places: Vec<usize> = own
+            .clone()
+            .map(|number| numbering.first_place(number))
+            .collect();
+        packer.transform_lanes(
+            &mut own.map(|number| numbering.taps(number)),
+            |frequency, [re, im]| {
+                for (lane, place) in places.iter().enumerate() {
+                    weights[place + frequency * numbering.of_group] = [re[lane], im[lane]];
+                }
+            },
+        );
     }
     Ok(Spectra::Lanes(buffer))
 }
