@@ -85,8 +85,7 @@ pub fn test(build: &Build, shell: &Shell, dependencies: &Dependencies) -> Result
             let skips = &skips;
             let qemu = cmd!(
                 shell,
-                "qemu-aarch64 -cpu {cpu} -L /usr/aarch64-linux-gnu {program} {filters...} \
-                 {skips...}"
+                "qemu-aarch64 -cpu {cpu} -L /usr/aarch64-linux-gnu {program} {filters...} {skips...}"
             );
             let output = qemu
                 .env("CASES_PERCENT", CASES_PERCENT)

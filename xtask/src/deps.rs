@@ -80,8 +80,7 @@ impl<'a> Dependencies<'a> {
         let install = if is_on_path("micromamba") {
             cmd!(
                 self.shell,
-                "micromamba create --yes --quiet --prefix {prefix} --channel conda-forge \
-                 rust={version}"
+                "micromamba create --yes --quiet --prefix {prefix} --channel conda-forge rust={version}"
             )
         } else {
             ensure!(
@@ -128,8 +127,7 @@ impl<'a> Dependencies<'a> {
         }
         cmd!(
             self.shell,
-            "micromamba create --yes --quiet --prefix {prefix} --channel conda-forge rust \
-             rust-std-{target}"
+            "micromamba create --yes --quiet --prefix {prefix} --channel conda-forge rust rust-std-{target}"
         )
         .run()?;
         Ok(prefix.join("bin"))
@@ -159,8 +157,7 @@ impl<'a> Dependencies<'a> {
             cmd!(self.shell, "python3 -m venv --clear {prefix}").run()?;
             cmd!(
                 self.shell,
-                "{programs}/python -m pip install --quiet --no-compile --requirement \
-                 {requirements}"
+                "{programs}/python -m pip install --quiet --no-compile --requirement {requirements}"
             )
             .run()?;
             self.shell.write_file(installed, wanted)?;

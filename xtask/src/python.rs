@@ -16,8 +16,7 @@ pub fn run(shell: &Shell, dependencies: &Dependencies) -> Result<()> {
     // maturin builds in the workspace's own folder, where it finds the optimised engine.
     cmd!(
         shell,
-        "{python} -m pip install --quiet --no-deps --no-build-isolation --force-reinstall \
-         ./{PACKAGE}"
+        "{python} -m pip install --quiet --no-deps --no-build-isolation --force-reinstall ./{PACKAGE}"
     )
     .env("PATH", path)
     .env("MATURIN_PEP517_ARGS", optimized::PROFILE)

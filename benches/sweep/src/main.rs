@@ -36,7 +36,7 @@ fn main() -> ExitCode {
         .nth(1)
         .is_some_and(|first| first == conv_bench::OWN_COMMAND)
     {
-        return conv_dist::conv_bench(env::args_os().skip(1));
+        return conv_dist::conv_bench(env::args_os().skip(1).collect());
     }
     let Err(error) = run(&Flags::parse()) else {
         return ExitCode::SUCCESS;

@@ -156,7 +156,9 @@ impl Axis {
         if b == 1 { 1 } else { a.max(1) }
     }
 
-    /// The positions that a range of outputs reads, at the widest spacing that holds them all.
+    /// A span that holds all positions that some outputs read, padding included. Its step is the
+    /// greatest common divisor of the stride and the dilation, or the stride for a single tap. The
+    /// range must not be empty.
     #[inline]
     pub fn window(&self, outputs: &Range<usize>) -> Span {
         let step = if self.kernel == 1 {

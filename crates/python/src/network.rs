@@ -47,7 +47,7 @@ fn plan<T: Number>(
         // Packing takes as many threads as the pool that it runs in has. Outside one, it would
         // start rayon's own.
         None => Threads::pool(py)?.run(py, |workspace| {
-            network.plan_unless(&shapes, workspace.cancel())
+            network.plan_unless(&shapes, workspace.cancel_flag())
         }),
     }
 }

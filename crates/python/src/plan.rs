@@ -133,7 +133,9 @@ fn plan_of<X: Number, Y: Number>(
     } else {
         Threads::Alone
     };
-    threads.run(py, |workspace| conv.plan_unless(size, workspace.cancel()))
+    threads.run(py, |workspace| {
+        conv.plan_unless(size, workspace.cancel_flag())
+    })
 }
 
 impl<X: Number, Y: Number> AnyConv for Conv<X, Y> {

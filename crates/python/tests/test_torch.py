@@ -580,3 +580,11 @@ def test_a_filter_writes_to_a_tensor():
     assert convolve(torch.ones(2).bfloat16(), [1.0, 2.0], out=out) is out and out.tolist() == [1, 3, 2]
     with pytest.raises(ValueError, match="expanded"):
         convolve(torch.ones(2), [1.0, 2.0], out=torch.empty(1).expand(3))
+
+
+def test_the_result_has_a_length_where_the_model_has_one():
+    single = optimize(nn.Conv2d(1, 1, 1).eval())
+    assert len(optimize(nn.Sequential(nn.Conv2d(1, 1, 1), nn.ReLU()).eval())) == 2
+    assert single
+    with pytest.raises(TypeError, match="Conv2d"):
+        len(single)

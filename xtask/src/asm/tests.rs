@@ -6,8 +6,7 @@ use super::{check, listing};
 fn tile(module: &str, body: &str) -> String {
     let entry = format!("NtNtNtC9conv_pack4simd{}{module}5Enter", module.len());
     format!(
-        "_RNvYINtNtNtC9conv_gemm6kernel4tile4TileNtC9conv_gemm5FloatKj6_Kj2_E{entry}5enter:\\
-         n{body}\n"
+        "_RNvYINtNtNtC9conv_gemm6kernel4tile4TileNtC9conv_gemm5FloatKj6_Kj2_E{entry}5enter:\n{body}\n"
     )
 }
 

@@ -1,5 +1,5 @@
 //! Convolves NumPy files.
 
 fn main() -> std::process::ExitCode {
-    conv_dist::conv_run(std::env::args_os())
+    conv_dist::conv_run(std::env::args_os().collect())
 }

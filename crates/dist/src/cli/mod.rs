@@ -28,13 +28,13 @@ use launcher::Launcher;
 
 /// Runs the command `conv-bench` as the `main` of this process, whose threads, allocator and MPI it
 /// sets up. The first argument is the program's name.
-pub fn conv_bench(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
+pub fn conv_bench(arguments: Vec<OsString>) -> ExitCode {
     start::<bench::Flags>(arguments)
 }
 
 /// Runs the command `conv-run` as the `main` of this process, whose threads, allocator and MPI it
 /// sets up. The first argument is the program's name.
-pub fn conv_run(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
+pub fn conv_run(arguments: Vec<OsString>) -> ExitCode {
     start::<run::Flags>(arguments)
 }
 
@@ -47,9 +47,8 @@ trait Command: clap::Parser + Sync {
     fn execute(&self, engine: &Engine) -> Result<()>;
 }
 
-fn start<C: Command>(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
+fn start<C: Command>(arguments: Vec<OsString>) -> ExitCode {
     memory::spare_address_space();
-    let arguments: Vec<_> = arguments.into_iter().collect();
     let command = C::try_parse_from(&arguments);
     let alone = match &command {
         Ok(command) => command.shared().alone,

@@ -119,7 +119,7 @@ pub struct Call<'a, X, Y> {
     /// instruction sets may differ.
     pub weight_bytes: usize,
     /// For each rank, whether it addresses the root's tensors.
-    pub in_place: Vec<bool>,
+    pub addresses_tensors: Vec<bool>,
     /// The root's tensors, or empty ones on a rank that does not address them.
     pub tensors: Tensors<'a, X, Y>,
 }
@@ -231,7 +231,7 @@ impl Cluster {
             items: notice.items as usize,
             adds: notice.has_residual + notice.accumulates > 0,
             weight_bytes: notice.weight_bytes as usize,
-            in_place: self
+            addresses_tensors: self
                 .channel
                 .of_each(tensors.is_some().into())
                 .into_iter()

@@ -103,7 +103,7 @@ impl Cluster {
             items,
             adds,
             weight_bytes,
-            in_place,
+            addresses_tensors,
             mut tensors,
         } = call;
         let lens = work.item_lens();
@@ -125,7 +125,7 @@ impl Cluster {
         self.agree(reserve_chunks(
             &mut scratch.chunks,
             schedule,
-            if in_place[self.rank()] {
+            if addresses_tensors[self.rank()] {
                 0
             } else {
                 shard.len()
@@ -138,9 +138,9 @@ impl Cluster {
             self.overlap(
                 &mut account,
                 || work.compute(0, own, &mut scratch.workspace),
-                |computing| self.lead(schedule, &in_place, others, computing),
+                |computing| self.lead(schedule, &addresses_tensors, others, computing),
             );
-        } else if in_place[self.rank()] {
+        } else if addresses_tensors[self.rank()] {
             let workspace = &mut scratch.workspace;
             self.install(|| {
                 account.record(|| work.compute(shard.start, tensors.select(shard, lens), workspace))
@@ -155,7 +155,7 @@ impl Cluster {
     fn lead<X: Element, Y: Element>(
         &self,
         schedule: Schedule,
-        in_place: &[bool],
+        addresses_tensors: &[bool],
         tensors: Tensors<X, Y>,
         computing: &AtomicBool,
     ) {
@@ -174,7 +174,7 @@ impl Cluster {
             let mut transfers = Vec::new();
             let mut unclaimed = &mut *output;
             let mut first = 0;
-            for (rank, &is_in_place) in in_place.iter().enumerate().skip(ROOT + 1) {
+            for (rank, &is_in_place) in addresses_tensors.iter().enumerate().skip(ROOT + 1) {
                 let items = crate::shard(schedule.items, rank, self.ranks()).len();
                 let leaving = schedule.chunk(&(0..items), step, 0);
                 let arriving = schedule.chunk(&(0..items), step, 2);

@@ -122,15 +122,17 @@ impl<X: Element, Y: Element> ShardedPlan<'_, X, Y> {
     fn convolve(&self, tensors: Tensors<X, Y>) -> Result<(), Error> {
         let ShardedPlan { cluster, plan } = self;
         let call = cluster.announce(plan, tensors)?;
-        if !call.in_place.contains(&false) {
+        if !call.addresses_tensors.contains(&false) {
             return self.convolve_in_place(call);
         }
         let left_over = call.items % cluster.ranks();
-        if left_over == 0 || call.items > MANY_IMAGES * cluster.ranks() || plan.bands() == 1 {
+        let is_uncuttable = plan.bands() == 1;
+        if left_over == 0 || call.items > MANY_IMAGES * cluster.ranks() || is_uncuttable {
             return cluster.pipeline(plan, call);
         }
         let whole = call.items - left_over;
-        let held = if call.in_place[cluster.rank()] {
+        // A rank that does not address the root's tensors has empty ones.
+        let held = if call.addresses_tensors[cluster.rank()] {
             whole
         } else {
             0
@@ -141,7 +143,7 @@ impl<X: Element, Y: Element> ShardedPlan<'_, X, Y> {
             Call {
                 items: whole,
                 tensors: first,
-                in_place: call.in_place.clone(),
+                addresses_tensors: call.addresses_tensors.clone(),
                 ..call
             },
         )?;

@@ -154,10 +154,11 @@ fn interrupted(test: &str, fault: fn()) -> Output {
                 fault();
             }
         });
-        conv_dist::cli::conv_bench(
+        conv_dist::conv_bench(
             "conv-bench --json -n 1000000000 6 16 32 32 16"
                 .split(' ')
-                .map(Into::into),
+                .map(Into::into)
+                .collect(),
         );
         std::process::exit(0);
     }

@@ -107,7 +107,7 @@ fn a_killed_rank_leaves_the_folder_as_it_was() {
         let arguments = format!(
             "conv-run {FILES} --shared-files --strict --pad same --pad-mode circular --threads 1"
         );
-        conv_dist::cli::conv_run(arguments.split(' ').map(Into::into));
+        conv_dist::conv_run(arguments.split(' ').map(Into::into).collect());
         std::process::exit(0);
     }
     let folder = Folder::new();

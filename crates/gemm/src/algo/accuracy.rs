@@ -38,7 +38,7 @@ pub const SHORT_SUM: usize = 32;
 pub enum Summing {
     Whole,
     /// [`SHORT_SUM`] at a time, which is slower and drifts less.
-    Short,
+    Chunked,
 }
 
 /// The largest norms among a layer's filters, each over the sum of that filter's magnitudes.

@@ -283,7 +283,7 @@ impl<X: Element, Y: Element> Conv<X, Y> {
         input_size: &[usize],
         workspace: &mut Workspace,
     ) -> Result<(Vec<Y>, Vec<usize>)> {
-        let plan = self.plan_unless(input_size, workspace.cancel())?;
+        let plan = self.plan_unless(input_size, workspace.cancel_flag())?;
         Ok((
             plan.run_new(images, workspace)?,
             plan.output_shape(images.len() / plan.input_len()),

@@ -152,7 +152,8 @@ impl<X: Element, Y: Element> Plan<X, Y> {
     ///
     /// While the largest input times the largest weight is below this, rounding a sum to the
     /// nearest whole number provably gives the exact one. It is 0 where nothing is proved: in any
-    /// other type, for Winograd, and for a filter that runs as one pass for each axis.
+    /// other type, for Winograd, and for a filter that runs as one pass for each axis. A bias, a
+    /// residual and an activation come on top.
     pub fn exact_products_below(&self) -> f64 {
         self.ready.exact_products
     }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use conv_pack::{Element, Result};
+use conv_pack::{Element, Error, Result};
 
 use super::plan::Plan;
 use super::ready::Ready;
@@ -12,6 +12,8 @@ use super::ready::Ready;
 const PRICE_OF_SCATTERING: f64 = 0.15;
 /// A box is halved only if the bytes for each of its outputs grow by less than this factor.
 const MOST_GROWTH: f64 = 1.5;
+/// A longer list would take more memory than the slabs that it is meant to save.
+const MOST_SLABS: usize = 1 << 24;
 
 /// Some images of a batch, and a box of their outputs with all the channels. [`Plan::region`]
 /// computes such a box.
@@ -49,7 +51,7 @@ impl<X: Element, Y: Element> Plan<X, Y> {
     /// mostly the input that its neighbours read too.
     ///
     /// # Errors
-    /// The slab's box is no [region](Self::region).
+    /// The slab's box is no [region](Self::region), or there would be more than 2^24 slabs.
     pub fn slabs_within(&self, slab: &Slab, bytes: usize) -> Result<Vec<Slab>> {
         self.ready.slabs_within(slab, bytes)
     }
@@ -62,7 +64,7 @@ impl<X: Element, Y: Element> Plan<X, Y> {
 
     /// The slabs that make up some [bands](Self::bands), which are counted on through the batch.
     /// They are at most three: the end of an image, whole images, and the start of another. Equal
-    /// numbers of bands are equal shares of the work.
+    /// numbers of bands are about equal shares of the work.
     pub fn slabs_of_bands(&self, bands: Range<usize>) -> Vec<Slab> {
         self.ready.slabs_of_bands(bands)
     }
@@ -76,18 +78,6 @@ struct Load {
 }
 
 impl Load {
-    fn of(ready: &Ready) -> Load {
-        let input_bytes = ready
-            .input
-            .len()
-            .saturating_mul(ready.formats.input.bytes());
-        let outputs = ready.output.len();
-        Load {
-            bytes: input_bytes.saturating_add(outputs.saturating_mul(ready.formats.output.bytes())),
-            outputs,
-        }
-    }
-
     fn bytes_of_an_output(&self) -> f64 {
         self.bytes as f64 / self.outputs as f64
     }
@@ -128,10 +118,24 @@ impl Ready {
 
     fn slabs_within(&self, slab: &Slab, bytes: usize) -> Result<Vec<Slab>> {
         self.check_box(&slab.outputs)?;
-        let images_together = (bytes / Load::of(self).bytes).max(1);
-        let boxes = boxes(&slab.outputs, &self.box_within(bytes)?);
+        let images_together = (bytes / self.load(&self.input.size, &self.output.size).bytes).max(1);
+        let extent = self.box_within(bytes)?;
+        let mut count = slab.images.len().div_ceil(images_together);
+        for (range, &longest) in slab.outputs.iter().zip(&extent) {
+            count = count.saturating_mul(range.end.div_ceil(longest) - range.start / longest);
+        }
+        if count > MOST_SLABS {
+            return Err(Error::TooLarge(format!(
+                "a budget of {bytes} bytes would make {count} slabs; the limit is {MOST_SLABS}"
+            )));
+        }
+        if count == 0 {
+            return Ok(Vec::new());
+        }
+        let boxes = boxes(&slab.outputs, &extent);
         let mut slabs = Vec::new();
-        for images in spans(&slab.images, images_together) {
+        for first in slab.images.clone().step_by(images_together) {
+            let images = first..slab.images.end.min(first.saturating_add(images_together));
             for outputs in &boxes {
                 slabs.push(Slab {
                     images: images.clone(),
@@ -147,14 +151,14 @@ impl Ready {
     fn box_within(&self, bytes: usize) -> Result<Vec<usize>> {
         let steps = self.cut_steps();
         let mut extent = self.output.size.clone();
-        let mut load = Load::of(self);
+        let mut load = self.load(&self.input.size, &extent);
         while load.bytes > bytes {
             let mut best = None;
             let mut least_price = f64::INFINITY;
             for axis in (0..extent.len()).filter(|&axis| extent[axis] > steps[axis]) {
                 let mut halved = extent.clone();
                 halved[axis] = extent[axis].div_ceil(steps[axis]).div_ceil(2) * steps[axis];
-                let halved_load = self.load_in_the_middle(&halved)?;
+                let halved_load = self.largest_load(&halved)?;
                 // Where the halo is most of a box, a smaller one saves little memory and reads the
                 // input many times over.
                 let growth = halved_load.bytes_of_an_output() / load.bytes_of_an_output();
@@ -170,19 +174,37 @@ impl Ready {
         Ok(extent)
     }
 
-    /// The load of a box of this extent in the middle of the image, where it has a halo on every
-    /// side.
-    fn load_in_the_middle(&self, extent: &[usize]) -> Result<Load> {
-        let mut outputs = Vec::new();
-        for (size, extent) in self.output.size.iter().zip(extent) {
-            let start = size / extent / 2 * extent;
-            outputs.push(start..start + extent);
+    /// A bound on the load of the boxes of this extent. Padding spares some of them their halo, so
+    /// each axis counts with the longest input among its first, middle and last box.
+    fn largest_load(&self, extent: &[usize]) -> Result<Load> {
+        let mut longest_inputs = vec![0; extent.len()];
+        for halves in 0..=2 {
+            let mut outputs = Vec::new();
+            for (&size, &extent) in self.output.size.iter().zip(extent) {
+                let start = (size - 1) / extent * halves / 2 * extent;
+                outputs.push(start..size.min(start + extent));
+            }
+            for (longest, input) in longest_inputs.iter_mut().zip(self.region(&outputs)?.inputs) {
+                *longest = input.len().max(*longest);
+            }
         }
-        Ok(Load::of(&self.region(&outputs)?.ready))
+        Ok(self.load(&longest_inputs, extent))
+    }
+
+    /// The load of a box with these sizes of its input and its output.
+    fn load(&self, input_size: &[usize], output_size: &[usize]) -> Load {
+        let inputs = self.input.channels * input_size.iter().product::<usize>();
+        let outputs = self.output.channels * output_size.iter().product::<usize>();
+        let input_bytes = inputs.saturating_mul(self.formats.input.bytes());
+        let output_bytes = outputs.saturating_mul(self.formats.output.bytes());
+        Load {
+            bytes: input_bytes.saturating_add(output_bytes),
+            outputs,
+        }
     }
 }
 
-/// Cuts a box into boxes of at most `extent`, in C order.
+/// Cuts a box at the multiples of `extent`, and lists the parts in C order.
 fn boxes(outputs: &[Range<usize>], extent: &[usize]) -> Vec<Vec<Range<usize>>> {
     let mut boxes = vec![Vec::new()];
     for (range, &longest) in outputs.iter().zip(extent) {
@@ -196,10 +218,9 @@ fn boxes(outputs: &[Range<usize>], extent: &[usize]) -> Vec<Vec<Range<usize>>> {
     boxes
 }
 
-/// Cuts a range into consecutive ranges of `longest`, of which the last may be shorter.
-fn spans(range: &Range<usize>, longest: usize) -> impl Iterator<Item = Range<usize>> {
-    range
-        .clone()
-        .step_by(longest)
-        .map(move |first| first..range.end.min(first.saturating_add(longest)))
+/// Cuts a range at the multiples of `step`.
+fn spans(range: &Range<usize>, step: usize) -> impl Iterator<Item = Range<usize>> {
+    let Range { start, end } = *range;
+    (start / step..end.div_ceil(step))
+        .map(move |index| start.max(index * step)..end.min((index + 1) * step))
 }

@@ -77,10 +77,8 @@ impl Gaps {
     }
 
     pub(super) fn fill(&self, task: &Task<'_>) {
-        let (line, [z, y, _]) = (
-            task.output().area().expect("the line is dense"),
-            &task.block().along,
-        );
+        let line = task.output().area().expect("the line is dense");
+        let [z, y, _] = &task.block().along;
         let Axis {
             output: width,
             stride,

@@ -155,7 +155,8 @@ impl<'a> Reader<'a> {
         channels: Range<usize>,
         pitch: Option<usize>,
     ) -> Window<'_> {
-        let (tensor, [depth, height, width]) = (&self.tensor, spans.map(|span| span.count));
+        let tensor = &self.tensor;
+        let [depth, height, width] = spans.map(|span| span.count);
         if depth == 0 || height == 0 || width == 0 {
             return Window {
                 data: &[],
@@ -164,7 +165,8 @@ impl<'a> Reader<'a> {
             };
         }
         let Some(pitch) = pitch else {
-            let (bytes, [_, lines, pixels]) = (tensor.conversion.stored_bytes(), tensor.size);
+            let bytes = tensor.conversion.stored_bytes();
+            let [_, lines, pixels] = tensor.size;
             let [z, y, x] = spans.map(|span| span.first as usize);
             let dense = dense_steps(tensor.size, tensor.strides.pixel * bytes);
             let [deep, down, across] =

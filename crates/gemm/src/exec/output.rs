@@ -76,8 +76,9 @@ impl<'a> Output<'a> {
     /// The outputs of as many columns from `column` on as are one box of pixels, with a range of
     /// channels.
     ///
-    /// Along an axis with a single output, as on a single pixel, the phases are evenly spaced
-    /// pixels. Several of them then make a box, if they lie in the columns in that order.
+    /// Along an axis with a single output, as on a single pixel, the phases of a transposed layer
+    /// are evenly spaced pixels. Several of them then make a box, if they lie in the columns in
+    /// that order.
     #[inline]
     fn stretch_from(&self, column: usize) -> Stretch {
         let problem = self.problem;
@@ -93,30 +94,30 @@ impl<'a> Output<'a> {
                 places: place([0; 3]),
                 channels: column..column + left,
                 columns: left,
-                phase_steps: [None; 3],
+                phase_column_steps: [None; 3],
             };
         }
-        let filters = problem.phase_filters();
-        let [phase_step, filter_step] = problem.column_steps();
+        let phase_filters = problem.phase_filters();
+        let [columns_between_phases, filter_step] = problem.column_steps();
         let within = column % problem.filters;
-        let filter = within / filter_step % filters;
-        let channel = column / problem.filters * filters + filter;
+        let filter = within / filter_step % phase_filters;
+        let channel = column / problem.filters * phase_filters + filter;
         let counts = problem.placement.map(|along| along.phases);
-        let steps = dense_steps(counts, phase_step);
+        let steps = dense_steps(counts, columns_between_phases);
         let phase = [0, 1, 2].map(|axis| within / steps[axis] % counts[axis]);
 
-        // The box grows from the innermost of the columns' axes outwards, for as long as it holds
-        // all of the last.
+        // The box grows from the innermost of the columns' axes outwards, for as long as it spans
+        // the whole of every axis further in.
         let channels = if problem.phases_last {
             1
         } else {
-            left.min(filters - filter)
+            left.min(phase_filters - filter)
         };
         let mut stretch = Stretch {
             places: place(phase),
             channels: channel..channel + channels,
             columns: channels,
-            phase_steps: [None; 3],
+            phase_column_steps: [None; 3],
         };
         for axis in (0..3).rev().filter(|&axis| counts[axis] > 1) {
             if stretch.columns < steps[axis] || own[axis].count > 1 {
@@ -125,11 +126,11 @@ impl<'a> Output<'a> {
             let count = (left / steps[axis]).min(counts[axis] - phase[axis]);
             stretch.places[axis + 1].count = count;
             stretch.places[axis + 1].step = problem.placement[axis].phase_step;
-            stretch.phase_steps[axis] = Some(steps[axis]);
+            stretch.phase_column_steps[axis] = Some(steps[axis]);
             stretch.columns *= count;
         }
         if problem.phases_last && stretch.columns == filter_step {
-            stretch.channels.end = channel + (left / filter_step).min(filters - filter);
+            stretch.channels.end = channel + (left / filter_step).min(phase_filters - filter);
             stretch.columns *= stretch.channels.len();
         }
         stretch
@@ -168,9 +169,10 @@ impl<'a> Output<'a> {
                 places,
                 channels,
                 columns,
-                phase_steps,
+                phase_column_steps,
             } = self.stretch_from(self.first_column + done);
-            let [z, y, x] = [0, 1, 2].map(|axis| phase_steps[axis].unwrap_or(sums.steps[axis + 1]));
+            let [z, y, x] =
+                [0, 1, 2].map(|axis| phase_column_steps[axis].unwrap_or(sums.steps[axis + 1]));
             let words = &sums.words[done * self.problem.cpu.word_bytes..];
             self.finish_inside(
                 places,
@@ -231,5 +233,5 @@ struct Stretch {
     channels: Range<usize>,
     columns: usize,
     /// Along the axes whose places are phases: the columns from one to the next.
-    phase_steps: [Option<usize>; 3],
+    phase_column_steps: [Option<usize>; 3],
 }

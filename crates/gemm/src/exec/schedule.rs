@@ -174,7 +174,7 @@ impl Schedule {
         });
         let moved = kept.iter().map(|&(index, _, ref own)| {
             let part = self.parts[index].cropped(outputs, own, &inputs);
-            (self.runners[index].moved(&part.lowered()), part)
+            (self.runners[index].moved(&part.with_axes_absorbed()), part)
         });
         let (runners, parts) = moved.unzip();
         let gaps = self
@@ -250,7 +250,7 @@ impl Schedule {
                 &|_, _, tasks| tasks.for_each(|task| gaps.fill(&task)),
             );
         }
-        workspace.cancel().check()
+        workspace.cancel_flag().check()
     }
 
     /// The runners whose blocks are shared go first, one by one. The others then divide the threads

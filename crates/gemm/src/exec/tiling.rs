@@ -302,7 +302,8 @@ impl Tiling {
 
     /// Each tap of a piece: its place in the piece, and its number in the filter.
     pub fn taps(&self, piece: usize) -> impl Iterator<Item = ([usize; 3], usize)> + use<> {
-        let ([deep, down, across], [z, y, x]) = (self.0, self.piece(piece));
+        let [deep, down, across] = self.0;
+        let [z, y, x] = self.piece(piece);
         let lines = deep.taps(z).enumerate().flat_map(move |(at_z, z)| {
             down.taps(y)
                 .enumerate()

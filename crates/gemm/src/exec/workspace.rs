@@ -128,7 +128,7 @@ impl Workspace {
     }
 
     /// The flag that ends its runs. A new workspace has one of its own.
-    pub fn cancel(&self) -> &Cancel {
+    pub fn cancel_flag(&self) -> &Cancel {
         &self.cancel
     }
 

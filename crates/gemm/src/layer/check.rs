@@ -59,17 +59,19 @@ impl Checked<'_> {
 }
 
 impl Layer {
+    /// Checks the layer for one input format and spatial size, and lists the ways to divide it into
+    /// ordinary convolutions. Their filters get the packings and the cancel flag of `planning`.
     pub fn check<'a>(
         &'a self,
         planning: Planning<'a>,
         input: Format,
         input_size: &[usize],
     ) -> Result<Checked<'a>> {
-        let shape = &self.shape;
         let groups = self.groups;
+        let is_float = input.bytes() > 1;
         let cpu = self.isa.unwrap_or_else(Isa::best).require()?;
         // Integer sums are exact, so they are reproducible on any instruction set.
-        let cpu = if self.reproducible && input.bytes() > 1 {
+        let cpu = if self.reproducible && is_float {
             cpu.reproducible()
         } else {
             cpu
@@ -80,6 +82,7 @@ impl Layer {
             cpu
         };
         let weights = self.checked_weights()?;
+        // The outline checks that the groups divide the weights' first axis.
         self.outline()?;
         let inner = self.inner_channels();
         let kernel_size = self.kernel_size();
@@ -88,7 +91,7 @@ impl Layer {
             "an expected batch of 0: it must be at least 1"
         );
         self.check_precision(input)?;
-        let outer = shape[0] / groups;
+        let outer = self.shape[0] / groups;
         let (filters, channels) = if self.transposed {
             (inner, outer)
         } else {
@@ -129,7 +132,8 @@ impl Layer {
             layout,
             input,
             cpu,
-            // Not every CPU has such products, and the norm of a packet is added up lane by lane.
+            // The fast precision multiplies floats as scaled i16, which only some CPUs do quickly.
+            // It is not reproducible, as a packet's norm is added up lane by lane.
             may_scale: self.precision == Precision::Fast
                 && cpu.has_quick_shorts
                 && !self.reproducible,
@@ -142,9 +146,9 @@ impl Layer {
         let whole = if self.transposed {
             whole
         } else {
-            whole.padded_with(mode).absorbing()
+            whole.padded_with(mode).with_axes_marked_to_absorb()
         };
-        let kernel = whole.lowered().kernel();
+        let kernel = whole.with_axes_absorbed().kernel();
         let taps = whole.taps();
         let are_channels_last = self.weight_layout == Layout::Nhwc;
         let outer_step = inner * taps;
@@ -165,7 +169,7 @@ impl Layer {
             kernel,
         };
         let part = |problem: Problem, taps: [Taps; 3]| {
-            let problem = problem.lowered();
+            let problem = problem.with_axes_absorbed();
             Ok(Part {
                 problem,
                 filters: Filters::new(

@@ -20,12 +20,12 @@ pub struct Problem {
     pub groups: usize,
     /// The input channels of one group.
     pub channels: usize,
-    /// The output channels of one group, for each phase. They are the *columns* of its product.
+    /// The output channels of one group, times the phases. They are the *columns* of its product.
     pub filters: usize,
     /// Whether the phases of a filter lie side by side in the columns, and not the filters of a
     /// phase. On a single pixel, either is the order of the output in one of the layouts.
     pub phases_last: bool,
-    /// The axes of one tap that are still to be [absorbed](Self::lowered).
+    /// The axes of one tap that are still to be [absorbed](Self::with_axes_absorbed).
     pub absorbed: [bool; 3],
     pub layout: Layout,
     pub input: Format,

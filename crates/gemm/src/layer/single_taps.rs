@@ -19,7 +19,7 @@ const MAX_INTERLEAVED: usize = 16;
 impl Problem {
     /// This problem with the axes marked that are worth absorbing. It must not be part of a
     /// transposed layer.
-    pub fn absorbing(self) -> Problem {
+    pub fn with_axes_marked_to_absorb(self) -> Problem {
         let Some(first) = self.axes.iter().position(|axis| axis.kernel > 1) else {
             return self;
         };
@@ -61,7 +61,7 @@ impl Problem {
     }
 
     /// The problem that an algorithm sees. Its tensors and weights are the same memory.
-    pub fn lowered(&self) -> Problem {
+    pub fn with_axes_absorbed(&self) -> Problem {
         if !self.absorbed.contains(&true) {
             return *self;
         }

@@ -118,3 +118,53 @@ fn a_box_outside_the_output_is_refused() {
         assert!(error.to_string().contains("[45, 38]"), "{error}");
     }
 }
+
+#[test]
+fn padding_on_one_side_does_not_hide_the_halo() {
+    let conv = Conv::new(&[1.0_f32; 401], &[1, 1, 401]).strict();
+    let plan = conv.padding(vec![400, 0]).plan(&[1001]).unwrap();
+    for slab in plan.slabs_within(&plan.whole_images(0..1), 4008).unwrap() {
+        let region = plan.region(&slab.outputs).unwrap();
+        assert!(
+            4 * (region.plan().input_len() + region.plan().output_len()) <= 4008,
+            "{slab:?}"
+        );
+    }
+}
+
+#[test]
+fn a_slab_that_starts_within_a_tile_is_still_cut_between_tiles() {
+    let plan = &plans()[2];
+    let step = plan.cut_steps()[0];
+    let slabs = plan
+        .slabs_within(
+            &Slab {
+                images: 0..1,
+                outputs: vec![1..45, 0..38],
+            },
+            12_000,
+        )
+        .unwrap();
+    assert!(step > 1 && slabs.len() > 2);
+    assert!(
+        slabs
+            .iter()
+            .all(|slab| slab.outputs[0].start == 1 || slab.outputs[0].start % step == 0)
+    );
+}
+
+#[test]
+fn too_many_slabs_are_refused() {
+    let plan = Conv::new(&[1.0_f32], &[1, 1, 1, 1])
+        .plan(&[40_000, 40_000])
+        .unwrap();
+    for (images, bytes) in [(1, 0), (usize::MAX, 1 << 30)] {
+        let error = plan
+            .slabs_within(&plan.whole_images(0..images), bytes)
+            .unwrap_err();
+        assert!(
+            error.to_string().contains("the limit is 16777216"),
+            "{error}"
+        );
+    }
+}

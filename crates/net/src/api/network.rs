@@ -98,14 +98,15 @@ impl<T: Number> Network<T> {
     /// Runs the network, and gives its outputs in new vectors.
     ///
     /// # Errors
-    /// It fails where [`plan`](Self::plan) or [`Plan::run_into`] does.
+    /// It fails where [`plan`](Self::plan) or [`Plan::run_into`] does, or if the outputs cannot be
+    /// allocated.
     pub fn run(
         &self,
         inputs: &[Input<'_, T>],
         workspace: &mut Workspace,
     ) -> Result<Vec<Output<T>>> {
         let shapes: Vec<&[usize]> = inputs.iter().map(|input| input.shape).collect();
-        let plan = self.plan_unless(&shapes, workspace.cancel())?;
+        let plan = self.plan_unless(&shapes, workspace.cancel_flag())?;
         let new = |shape: &Vec<usize>| {
             Ok(Output {
                 values: zeros(shape.iter().product())?,

@@ -248,7 +248,8 @@ impl<T: Number> Plan<T> {
             .map(|shape| [&[batch], &shape[1..]].concat())
             .collect();
         let shapes: Vec<&[usize]> = shapes.iter().map(Vec::as_slice).collect();
-        self.core.schedule(purpose, &shapes, workspace.cancel())
+        self.core
+            .schedule(purpose, &shapes, workspace.cancel_flag())
     }
 
     fn checked<'a, 'o>(

@@ -9,6 +9,9 @@ use crate::graph::shapes::Shape;
 use crate::int8::guard::Guard;
 use crate::ops::map::Stage;
 
+/// The statistics of a norm give each channel its group's mean, and `1 / sqrt(variance + epsilon)`.
+const NORM_TERMS: usize = 2;
+
 #[derive(Clone, Debug)]
 pub enum Work {
     /// A layer of the graph. A second operand is its residual.
@@ -88,6 +91,7 @@ pub struct Program {
 }
 
 impl Program {
+    /// `real` is the type that the network computes in.
     pub fn new(graph: &Nodes, shapes: Vec<Shape>, steps: Vec<Step>, real: Format) -> Program {
         let value = |(node, shape)| Value {
             shape,
@@ -103,7 +107,7 @@ impl Program {
             let shape = operand
                 .shape
                 .pooled()
-                .with_channels(2 * operand.shape.channels);
+                .with_channels(NORM_TERMS * operand.shape.channels);
             values.push(Value {
                 shape,
                 ..operand.clone()

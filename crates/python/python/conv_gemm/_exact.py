@@ -80,7 +80,7 @@ class ExactSums:
 
 def _product_bits(plan: Plan) -> int:
     """Rounding the plan's float64 output gives the exact sum if no product passes 2 to this power."""
-    return (math.ceil(plan.exact_products_below) - 1).bit_length() - 1
+    return max(math.ceil(plan.exact_products_below) - 1, 0).bit_length() - 1
 
 
 def _bits(integers: Array) -> int:

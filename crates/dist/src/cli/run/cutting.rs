@@ -11,6 +11,9 @@ use crate::excerpts::Cutout;
 const BYTES_EACH: usize = 8 << 20;
 /// The most input and output of a slab, however many threads there are.
 const MOST_BYTES: usize = 256 << 20;
+/// Under a cap that leaves less than this, smaller slabs would not help, and their list would be
+/// long.
+const LEAST_BYTES: usize = 64 << 10;
 /// The multiply-adds of a thread between two updates of the progress bar.
 const WORK_OF_A_STEP: usize = 20_000_000_000;
 
@@ -35,7 +38,7 @@ pub fn cut<X: Element, Y: Element>(
     let mut bytes = (BYTES_EACH * all_threads)
         .max(worthwhile)
         .min(MOST_BYTES)
-        .min(allowed_bytes);
+        .min(allowed_bytes.max(LEAST_BYTES));
     if std::io::stderr().is_terminal() && plan.algorithm() != Algorithm::Fft {
         let outputs_of_a_step = WORK_OF_A_STEP.div_ceil(depth.max(1)) * all_threads;
         bytes =

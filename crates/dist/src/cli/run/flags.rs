@@ -148,9 +148,10 @@ fn bounds(text: &str) -> Result<[f64; 2], &'static str> {
 impl Flags {
     /// Applies the flags that mean the same for every element type.
     pub fn configure<X: Element, Y: Element>(&self, conv: Conv<X, Y>) -> Conv<X, Y> {
+        let expected_batch_without_flag = 1;
         let conv = self
             .shared
-            .configure(conv, 1)
+            .configure(conv, expected_batch_without_flag)
             .groups(self.shared.groups)
             .stride(&self.stride[..])
             .dilation(&self.dilation[..])

@@ -14,7 +14,8 @@
 //!   magnitudes.
 //!
 //! `|x|` is at most the root of the points times the largest input, which is 255 for bytes with any
-//! zero point.
+//! zero point. In a layer of floats, the guard's further passes only drop inputs and scale by
+//! powers of two, so they keep the bound.
 
 use super::tiles::Tiles;
 use crate::kernel::fft::radices;

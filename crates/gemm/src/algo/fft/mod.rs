@@ -229,7 +229,7 @@ impl Candidate for TileSize {
         let summing = if error(ERROR_GAIN, Summing::Whole) <= ALLOWED_ERROR {
             Summing::Whole
         } else {
-            Summing::Short
+            Summing::Chunked
         };
         let wide = Wide::new(part, &tiles)?;
         let guarded = Guarded {

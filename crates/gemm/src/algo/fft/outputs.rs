@@ -51,7 +51,8 @@ impl<'a, 'b> Outputs<'a, 'b> {
             .as_ref()
     }
 
-    /// Finishes those of some sums that the tile's pass serves.
+    /// Applies the epilogue to the sums whose outputs come from the tile's current pass, and stores
+    /// them. The columns count from the block's first.
     #[inline]
     pub fn finish<T: Real>(
         &self,
@@ -68,11 +69,14 @@ impl<'a, 'b> Outputs<'a, 'b> {
         let whole = [sums.lines.ys.clone(), sums.xs.clone()];
         let judge = &self.subjects.judge;
         if T::IS_DOUBLE && judge.guard.is_none() {
+            // Only integer layers have no guard. Their sums are rounded to the bits of an i32.
             let rounded = sums.narrowed::<u32>(columns.len(), nearest_integer);
             self.finish_box(tile, &rounded, whole, columns.start, columns)
         } else if !judge.any_surveyed() {
+            // No tile needed a survey, so the first pass serves every output.
             self.finish_box(tile, &sums, whole, columns.start, columns)
         } else if T::IS_DOUBLE && tile.pass > 0 && self.subjects.is_wide(tile) {
+            // This pass of a layer in f32 was made in f64.
             let rounded = sums.narrowed::<f32>(columns.len(), |sum| (sum as f32).to_bits());
             self.finish_labelled(tile, columns, rounded)
         } else {

@@ -85,7 +85,7 @@ enum PlainSums {
 pub struct Guard {
     tiling: Tiling,
     problem: Problem,
-    passes: Passes,
+    pass_rules: Passes,
     plain: PlainSums,
     originals: Arc<Originals>,
 }
@@ -133,16 +133,18 @@ impl Guard {
         Ok(Guard {
             tiling,
             problem,
-            passes,
+            pass_rules: passes,
             plain,
             originals: part.filters.originals.clone(),
         })
     }
 
+    /// This guard for a [cropped](Problem::cropped) problem, with the same weights and tile sides.
     pub fn moved(&self, problem: &Problem) -> Guard {
         let tiling = Tiling::new(&problem.axes, self.tiling.sides());
         let plain = match &self.plain {
             PlainSums::Product(product) => PlainSums::Product(product.moved(problem).into()),
+            // With fewer interleaved signals, only the weights still serve.
             PlainSums::Pixels(pixels) => PlainSums::Pixels(
                 pixels
                     .with_problem(problem)
@@ -153,7 +155,7 @@ impl Guard {
         Guard {
             tiling,
             problem: *problem,
-            passes: self.passes,
+            pass_rules: self.pass_rules,
             plain,
             originals: self.originals.clone(),
         }
@@ -190,7 +192,7 @@ impl Guard {
         if need == 0.0 {
             0
         } else {
-            level(need).saturating_add(self.passes.ratio)
+            level(need).saturating_add(self.pass_rules.ratio)
         }
     }
 

@@ -58,8 +58,8 @@ impl Guard {
         group: usize,
         loudest: Level,
     ) -> bool {
-        let least = loudest.saturating_sub(self.passes.ratio);
-        if !self.passes.scale.is_safe(loudest) || !self.passes.scale.is_safe(least) {
+        let least = loudest.saturating_sub(self.pass_rules.ratio);
+        if !self.pass_rules.scale.is_safe(loudest) || !self.pass_rules.scale.is_safe(least) {
             return loudest == 0;
         }
         let stored = tensor.without_margins();

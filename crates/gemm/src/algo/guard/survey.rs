@@ -38,7 +38,7 @@ impl Guard {
         let [depth, height, width] = tile.outputs.map(|span| span.count);
         let windows = &mut windows[..depth * height * width];
         let steps = dense_steps(self.tiling.points(), 1);
-        let infinite = self.passes.scale.infinite;
+        let infinite = self.pass_rules.scale.infinite;
         let mut loudest = 0;
         let mut loudest_finite = 0;
         windows.fill(0);
@@ -92,11 +92,13 @@ impl Guard {
         // A pixel's NaN hides the finite values of its other channels, which the first pass has let
         // in all the same.
         let is_hidden = self.problem.channels > 1;
-        let is_spoiled = loudest >= infinite && (is_hidden || self.passes.costs.further.is_none());
+        let is_spoiled =
+            loudest >= infinite && (is_hidden || self.pass_rules.costs.further.is_none());
         let first_top = Some(loudest_finite.max(least_top))
-            .filter(|&top| !is_spoiled && self.passes.scale.is_safe(top));
+            .filter(|&top| !is_spoiled && self.pass_rules.scale.is_safe(top));
         let signs_cost = |most: f64| self.infinities(tensor, tile, group).cost(most, scanned);
-        self.passes.label(windows, first_top, signs_cost, labels)
+        self.pass_rules
+            .label(windows, first_top, signs_cost, labels)
     }
 
     /// Gives each pixel under some spans the highest level among a group's channels.

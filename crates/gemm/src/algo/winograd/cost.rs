@@ -28,7 +28,9 @@ pub fn counts(tiles: &Tiles, summing: Summing, batch: usize) -> Counts {
     let pieces = deep_pieces * tiles.pieces as f64;
     let passes = match summing {
         Summing::Whole => deep_pieces * tiles.blocks().count() as f64,
-        Summing::Short => SHORT_SUM_PENALTY * pieces * tiles.pixel_words.div_ceil(SHORT_SUM) as f64,
+        Summing::Chunked => {
+            SHORT_SUM_PENALTY * pieces * tiles.pixel_words.div_ceil(SHORT_SUM) as f64
+        }
     };
     let live = (products_along(down) * products_along(across)) as f64
         / (height * width * tiles.pieces) as f64;

@@ -58,6 +58,9 @@ struct TileSize {
     refusal: Option<Refusal>,
 }
 
+/// A candidate for each size of tile, way of summing and precision. A size is the points along the
+/// depth, and those along both the height and the width, which are *flat*. One point means no
+/// transform.
 pub fn candidates(problem: &Problem) -> Vec<Box<dyn Candidate>> {
     let [deep, down, across] = problem.axes.each_ref().map(|axis| phase_taps(axis) > 1);
     let is_flat_wanted = down || across;
@@ -70,21 +73,21 @@ pub fn candidates(problem: &Problem) -> Vec<Box<dyn Candidate>> {
     };
     let all = sizes(deep).flat_map(|depth| sizes(is_flat_wanted).map(move |flat| [depth, flat]));
     let single_taps = Refusal::SingleTaps(problem.kernel(), problem.axes.map(|axis| axis.stride));
-    let summings = &[Summing::Whole, Summing::Short][..if problem.is_integer() { 1 } else { 2 }];
+    let summings = &[Summing::Whole, Summing::Chunked][..if problem.is_integer() { 1 } else { 2 }];
     let candidate = |points: [usize; 2], summing: Summing, is_scaled: bool| {
-        let sides = Tiles::new(problem, points, false)
+        let sides = Tiles::new(problem, points, is_scaled)
             .tiling
             .along()
             .map(|along| along.side);
         let outputs = sides.map(|side| side.outputs);
-        let first = (0..2)
+        let first_used_axis = (0..2)
             .find(|&axis| outputs[axis] > 1 || (axis == 1 && problem.axes[1].output > 1))
             .unwrap_or(2);
         Box::new(TileSize {
             points,
             summing,
             is_scaled,
-            sides: sides[first..].to_vec(),
+            sides: sides[first_used_axis..].to_vec(),
             refusal: (points == [1, 1]).then_some(single_taps),
         }) as _
     };
@@ -100,7 +103,7 @@ pub fn candidates(problem: &Problem) -> Vec<Box<dyn Candidate>> {
     let mut candidates = Vec::new();
     for points in all {
         for is_scaled in scalings(problem) {
-            // The sums of a packet are exact.
+            // The fast precision adds up each packet of i16 exactly.
             let summings = if is_scaled {
                 &[Summing::Whole]
             } else {
@@ -129,7 +132,7 @@ impl fmt::Display for TileSize {
         if !self.sides.iter().map(|side| side.taps).eq([3, 3]) {
             write!(f, ", {}", list(|side| side.taps))?;
         }
-        f.write_str(if self.summing == Summing::Short {
+        f.write_str(if self.summing == Summing::Chunked {
             ") short"
         } else {
             ")"
@@ -223,7 +226,8 @@ impl Candidate for TileSize {
                 .err());
         }
         // With short sums, the smallest tiles err no more than plain sums do.
-        let is_safe = self.summing == Summing::Short && self.points.iter().product::<usize>() == 4;
+        let is_safe =
+            self.summing == Summing::Chunked && self.points.iter().product::<usize>() == 4;
         let keeps_bound = |norms: Norms| {
             Refusal::LargeError.unless(is_safe || self.error(&tiles, norms) <= ALLOWED_ERROR)
         };

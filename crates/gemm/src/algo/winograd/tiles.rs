@@ -99,8 +99,8 @@ impl Tiles {
             Packets::pixel_words,
         );
         let unit = packets.map_or(16, Packets::words);
-        let ([deep, down, across], positions) =
-            (tiling.along(), tiling.points().iter().product::<usize>());
+        let [deep, down, across] = tiling.along();
+        let positions: usize = tiling.points().iter().product();
         let pieces = down.pieces * across.pieces;
         let whole = if positions <= 8 {
             2 * WHOLE_DEPTH

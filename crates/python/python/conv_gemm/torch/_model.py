@@ -156,6 +156,12 @@ class Optimized(nn.Module):
     def __getitem__(self, index: Any) -> Any:
         return self._expose()[index]  # type: ignore[index]
 
+    def __len__(self) -> int:
+        return len(self._model)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return bool(self._model)
+
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self._expose().state_dict(*args, **kwargs)
 
