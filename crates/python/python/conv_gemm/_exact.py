@@ -14,8 +14,8 @@ from ._arrays import Array, DType
 from ._boxes import holds_any
 from ._engine import Plan
 from ._lowering import Lowering
-from ._slabs import slabs, sums
 from ._precision import FLOAT32, FLOAT64
+from ._slabs import slabs, sums
 
 # Up to so many taps, plain sums in float32 are faster than an FFT in float64.
 _FEW_TAPS = 300

@@ -4,8 +4,8 @@ import numpy as np
 
 from ._arrays import Array, DType
 from ._lowering import Lowering
-from ._slabs import slabs, run, sums
 from ._precision import FLOAT32, FLOAT64, fits_float32
+from ._slabs import run, slabs, sums
 
 
 class FloatSums:

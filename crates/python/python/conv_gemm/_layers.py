@@ -25,9 +25,9 @@ from ._arrays import (
 )
 from ._engine import Layer
 from ._options import CLAMPS, bounds, pads, respelled
-from ._slabs import Arrangement, is_one_slab, run
 from ._precision import FLOAT32, FLOAT64, fits_float32, float_type, warn_if_rounded
 from ._quantization import KEYWORDS, integer_options
+from ._slabs import Arrangement, is_one_slab, run
 
 _BYTES = (np.dtype(np.uint8), np.dtype(np.int8))
 _FLOAT16 = np.dtype(np.float16)

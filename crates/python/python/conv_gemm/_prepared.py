@@ -10,8 +10,8 @@ from ._boxes import boxes, holds_any, small_parts
 from ._exact import ExactSums
 from ._floats import FloatSums, NonFiniteSums
 from ._lowering import Lowering
-from ._slabs import is_one_slab
 from ._precision import FLOAT64, fits_float32
+from ._slabs import is_one_slab
 from ._windows import Windows
 
 _KEPT_FILTERS = 16
