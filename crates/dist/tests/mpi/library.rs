@@ -168,7 +168,8 @@ fn products_have_the_bits_of_one_process() {
         &[1, 3],
         |world| {
             let cluster = Cluster::builder().piece_bytes(1000).build(world).unwrap();
-            let (depth, columns) = (57, 23);
+            let depth = 57;
+            let columns = 23;
             let b = draw(depth * columns, floats);
             let sharded = cluster
                 .matrix(
@@ -179,7 +180,8 @@ fn products_have_the_bits_of_one_process() {
                 .unwrap();
             let alone = PackedMatrix::new(Matrix::new(&b, depth, columns).unwrap()).unwrap();
             for rows in [0, 2, 3001].map(|rows| if cluster.is_root() { rows } else { 0 }) {
-                let (a, mut c) = (draw(rows * depth, floats), draw(rows * columns, floats));
+                let a = draw(rows * depth, floats);
+                let mut c = draw(rows * columns, floats);
                 let mut expected = c.clone();
                 let (left, workspace) = (
                     || Matrix::new(&a, rows, depth).unwrap(),

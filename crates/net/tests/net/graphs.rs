@@ -6,8 +6,8 @@ use conv_net::{Input, Network, Number, Output, Precision, Tolerance, Workspace, 
 
 use crate::random::{Case, case};
 
-/// The same seeds on every run. `PROPTEST_RNG_SEED` picks others, and `CASES_PERCENT` more or
-/// fewer.
+/// The seeds of the random graphs, which are the same on every run. `PROPTEST_RNG_SEED` picks
+/// others, and `CASES_PERCENT` more or fewer.
 fn seeds(count: u64) -> Range<u64> {
     let read =
         |name, default| std::env::var(name).map_or(default, |number| number.parse().unwrap());

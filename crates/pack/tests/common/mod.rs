@@ -40,8 +40,8 @@ pub fn instruction_sets() -> Vec<Isa> {
     }
 }
 
-/// The same cases on every run. `PROPTEST_RNG_SEED` picks others, and `CASES_PERCENT` more or
-/// fewer.
+/// This configuration draws the same cases on every run. `PROPTEST_RNG_SEED` picks others, and
+/// `CASES_PERCENT` more or fewer.
 pub fn seeded(cases: u32) -> Config {
     let percent = std::env::var("CASES_PERCENT").map_or(100, |percent| percent.parse().unwrap());
     let default = Config::default();

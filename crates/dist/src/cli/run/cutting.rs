@@ -3,8 +3,9 @@
 use std::io::IsTerminal;
 
 use anyhow::Result;
-use conv_gemm::{Algorithm, Element, Plan, Slab};
+use conv_gemm::{Algorithm, Plan, Slab};
 
+use super::header::{ElementType, Stored};
 use crate::excerpts::Cutout;
 
 /// The bytes of input and output that a slab should have for each thread.
@@ -17,18 +18,27 @@ const LEAST_BYTES: usize = 64 << 10;
 /// The multiply-adds of a thread between two updates of the progress bar.
 const WORK_OF_A_STEP: usize = 20_000_000_000;
 
+/// The slabs of a run, with all that a stream needs to know of their plan.
+pub struct Slabs {
+    pub cutouts: Vec<Cutout>,
+    pub input_type: ElementType,
+    pub output_type: ElementType,
+    /// The size of the packed weights, for the message of a refusal.
+    pub weight_bytes: usize,
+}
+
 /// Cuts a share of the batch into slabs, which stay within `allowed_bytes` if the filter's reach
 /// lets them.
 ///
 /// `threads` are those of each rank that works on a slab, and `depth` is the multiply-adds of an
 /// output.
-pub fn cut<X: Element, Y: Element>(
+pub fn cut<X: Stored, Y: Stored>(
     plan: &Plan<X, Y>,
     share: &[Slab],
     threads: &[usize],
     depth: usize,
     allowed_bytes: usize,
-) -> Result<Vec<Cutout>> {
+) -> Result<Slabs> {
     let ranks = threads.len();
     let all_threads: usize = threads.iter().sum();
     let image_bytes = plan.input_len() * size_of::<X>() + plan.output_len() * size_of::<Y>();
@@ -56,7 +66,12 @@ pub fn cut<X: Element, Y: Element>(
             cutouts.push(Cutout::new(plan, &slab)?);
         }
     }
-    Ok(cutouts)
+    Ok(Slabs {
+        cutouts,
+        input_type: X::TYPE,
+        output_type: Y::TYPE,
+        weight_bytes: plan.weight_bytes(),
+    })
 }
 
 #[test]
@@ -76,7 +91,9 @@ fn slabs_stay_small_and_cover_any_shape_once() {
             .padding(1)
             .plan(size)
             .unwrap();
-        let cutouts = cut(&plan, &[plan.whole_images(0..batch)], &[2], 1, usize::MAX).unwrap();
+        let cutouts = cut(&plan, &[plan.whole_images(0..batch)], &[2], 1, usize::MAX)
+            .unwrap()
+            .cutouts;
         assert!(
             cutouts
                 .iter()

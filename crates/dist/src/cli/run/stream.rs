@@ -13,8 +13,8 @@ use anyhow::{Context, Result};
 use indicatif::HumanBytes;
 
 use super::budget::Budget;
+use super::cutting::Slabs;
 use super::destination::Writer;
-use super::header::ElementType;
 use super::npy::Array;
 use crate::cli::engine::{Operands, Tensor};
 use crate::cli::memory::{STACK_BYTES, ensure_room};
@@ -49,11 +49,7 @@ impl Sources {
 /// The work on some slabs. It sees their elements only as bytes, so that it is compiled once for
 /// all types.
 pub struct Stream<'a> {
-    pub slabs: Vec<Cutout>,
-    pub input_type: ElementType,
-    pub output_type: ElementType,
-    /// The size of the packed weights, for the message of a refusal.
-    pub weight_bytes: usize,
+    pub slabs: Slabs,
     pub budget: Budget,
     pub sources: &'a mut Sources,
     pub writer: Writer,
@@ -76,14 +72,17 @@ impl Stream<'_> {
     ) -> Result<()> {
         let Stream {
             slabs,
-            input_type,
-            output_type,
-            weight_bytes,
             budget,
             sources,
             mut writer,
             shows_progress,
         } = self;
+        let Slabs {
+            cutouts: slabs,
+            input_type,
+            output_type,
+            weight_bytes,
+        } = slabs;
         let input_bytes = |slab: &Cutout| slab.input.len() * input_type.bytes;
         let output_bytes = |slab: &Cutout| slab.output.len() * output_type.bytes;
         let largest_input = slabs.iter().map(input_bytes).max().unwrap_or(0);
