@@ -11,6 +11,7 @@ use super::plan::Number;
 use crate::graph::layer::Layer;
 use crate::graph::node::{Affine, Clamp, Curve, GroupNorm, Node, Nodes, Op, Output, Pad, Spatial};
 use crate::graph::options::{BatchNorm, Interpolation, NewSize, Window};
+use crate::graph::shapes::Shape;
 
 /// A network that is being described. Its [`Tensor`]s have the operators as methods.
 ///
@@ -19,6 +20,8 @@ use crate::graph::options::{BatchNorm, Interpolation, NewSize, Window};
 #[derive(Debug, Default)]
 pub struct Graph {
     nodes: RefCell<Nodes>,
+    /// The shape of each node's result for the inputs' examples, where those give it one.
+    examples: RefCell<Vec<Option<Shape>>>,
     has_foreign_tensor: Cell<bool>,
 }
 
@@ -46,6 +49,22 @@ impl Graph {
     /// `[batch, tokens, features]` are [`Layout::Nhwc`].
     pub fn input(&self, layout: Layout) -> Tensor<'_> {
         self.add("input", Op::Input(layout), &[])
+    }
+
+    /// Adds an [input](Self::input) with an example of its shape, from which later tensors can
+    /// [tell theirs](Tensor::example_shape). The network still takes any batch and size.
+    pub fn input_like(&self, shape: &[usize], layout: Layout) -> Tensor<'_> {
+        let input = self.input(layout);
+        self.examples.borrow_mut()[input.node] = Shape::read(shape, layout).ok();
+        input
+    }
+
+    /// The tensor with this [number](Tensor::number), if the graph has so many.
+    pub fn tensor(&self, number: usize) -> Option<Tensor<'_>> {
+        (number < self.nodes.borrow().nodes.len()).then_some(Tensor {
+            graph: self,
+            node: number,
+        })
     }
 
     /// Makes a tensor the next output, with its axes in this order.
@@ -82,10 +101,12 @@ impl Graph {
     }
 
     fn add(&self, title: &str, op: Op, operands: &[Tensor<'_>]) -> Tensor<'_> {
-        let operands = operands
+        let operands: Vec<usize> = operands
             .iter()
             .map(|&operand| self.node_of(operand))
             .collect();
+        let example = self.example_of(&op, &operands);
+        self.examples.borrow_mut().push(example);
         let nodes = &mut self.nodes.borrow_mut().nodes;
         nodes.push(Node {
             op,
@@ -97,6 +118,18 @@ impl Graph {
             graph: self,
             node: nodes.len() - 1,
         }
+    }
+
+    fn example_of(&self, op: &Op, operands: &[usize]) -> Option<Shape> {
+        let examples = self.examples.borrow();
+        let shapes: Vec<&Shape> = operands
+            .iter()
+            .map(|&operand| examples.get(operand)?.as_ref())
+            .collect::<Option<_>>()?;
+        if shapes.is_empty() {
+            return None;
+        }
+        self.nodes.borrow().result_shape(op, &shapes).ok()
     }
 
     fn layer_number(&self, layer: Layer) -> usize {
@@ -124,6 +157,19 @@ impl<'g> Tensor<'g> {
     pub fn named(self, name: impl Into<String>) -> Self {
         self.graph.nodes.borrow_mut().nodes[self.node].name = name.into();
         self
+    }
+
+    /// The tensor's place in its graph. A front end that owns the graph keeps this in place of the
+    /// tensor, which borrows it.
+    pub fn number(self) -> usize {
+        self.node
+    }
+
+    /// The tensor's shape for the [examples of the inputs](Graph::input_like). `None` if an input
+    /// that it comes from has no example, or if an operator on the way does not fit them.
+    pub fn example_shape(self, layout: Layout) -> Option<Vec<usize>> {
+        let examples = self.graph.examples.borrow();
+        Some(examples[self.node].as_ref()?.axes(layout))
     }
 
     /// A convolution, with all its options but its layout.

@@ -115,10 +115,7 @@ impl Layer {
     }
 
     /// The spatial size of the layer's output when it is used as a convolution.
-    ///
-    /// # Errors
-    /// It fails where [`Conv::output_size`] does.
-    pub fn output_size(&self, input_size: &[usize]) -> Result<Vec<usize>> {
+    pub(crate) fn output_size(&self, input_size: &[usize]) -> Result<Vec<usize>> {
         match self.floats() {
             Floats::Single(conv) => conv.output_size(input_size),
             Floats::Double(conv) => conv.output_size(input_size),

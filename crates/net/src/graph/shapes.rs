@@ -18,7 +18,7 @@ pub struct Shape {
 
 impl Shape {
     /// The shape whose axes are listed in the order of a layout.
-    fn read(axes: &[usize], layout: Layout) -> Result<Shape> {
+    pub fn read(axes: &[usize], layout: Layout) -> Result<Shape> {
         ensure!(
             (2..=5).contains(&axes.len()),
             "the shape {axes:?} needs a batch, channels, and up to 3 spatial axes"
@@ -28,6 +28,7 @@ impl Shape {
             "the shape {axes:?} has an axis of size 0"
         );
         let last = axes.len() - 1;
+        checked_product("a tensor", axes)?;
         Ok(match layout {
             Layout::Nhwc => Shape {
                 batch: axes[0],
@@ -177,7 +178,6 @@ impl Nodes {
                 _ => self.result_shape(&node.op, &operands),
             };
             let checked = shape.and_then(|shape| {
-                checked_product("a tensor", &shape.axes(Layout::Nchw))?;
                 let batch = shapes.first().unwrap_or(&shape).batch;
                 ensure!(
                     shape.batch == batch,
@@ -191,7 +191,14 @@ impl Nodes {
         Ok(shapes)
     }
 
-    fn result_shape(&self, op: &Op, operands: &[&Shape]) -> Result<Shape> {
+    /// The shape that an operator gives. It has at least one operand.
+    pub fn result_shape(&self, op: &Op, operands: &[&Shape]) -> Result<Shape> {
+        let shape = self.shape_by_rule(op, operands)?;
+        checked_product("a tensor", &shape.axes(Layout::Nchw))?;
+        Ok(shape)
+    }
+
+    fn shape_by_rule(&self, op: &Op, operands: &[&Shape]) -> Result<Shape> {
         let input = operands[0];
         let channels = input.channels;
         match op {

@@ -388,3 +388,25 @@ fn a_pool_with_few_outputs_is_divided_by_its_channels() {
         .flat_map(|window| (0..96).map(move |channel| largest(window, channel)));
     assert_eq!(outputs[0].values, wanted.collect::<Vec<_>>());
 }
+
+#[test]
+fn a_tensor_has_no_example_shape_unless_examples_lead_to_one() {
+    let graph = Graph::new();
+    let known = graph.input_like(&[1, 3, 8, 8], Layout::Nchw);
+    let unknown = graph.input(Layout::Nchw);
+    let shapeless = [
+        known + unknown,
+        known.conv(conv(4, 4)).relu(),
+        graph.concat(&[]),
+        graph.input_like(&[1], Layout::Nhwc),
+        graph
+            .input_like(&[1, usize::MAX, 2], Layout::Nchw)
+            .flatten(),
+    ];
+    for tensor in shapeless {
+        assert_eq!(tensor.example_shape(Layout::Nchw), None);
+    }
+    let last = known.conv(conv(3, 4));
+    assert_eq!(last.example_shape(Layout::Nhwc), Some(vec![1, 8, 8, 4]));
+    assert!(graph.tensor(last.number() + 1).is_none());
+}

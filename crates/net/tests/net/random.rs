@@ -72,12 +72,18 @@ pub fn case(seed: u64, in_f64: bool) -> Case {
             shape: plain.shape(axes, layout),
         });
         drawing.all.push(Both {
-            tensor: graph.input(layout),
+            tensor: graph.input_like(&plain.shape(axes, layout), layout),
             plain,
         });
     }
     for _ in 0..drawing.rng.usize(1..=14) {
         let next = drawing.operator();
+        let found = graph.tensor(next.tensor.number()).unwrap();
+        let layout = [Layout::Nchw, Layout::Nhwc][drawing.all.len() % 2];
+        assert_eq!(
+            found.example_shape(layout),
+            Some(next.plain.shape(axes, layout))
+        );
         drawing.all.push(next);
     }
     let mut outputs = Vec::new();
