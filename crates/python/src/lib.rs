@@ -1,19 +1,16 @@
-//! `conv_gemm._engine`: plans layers and networks, and runs them on contiguous arrays. Everything
-//! else about the package is in Python.
+//! `conv_gemm._engine`: plans layers and runs them on contiguous arrays, and in [`torch`] records
+//! and replays PyTorch's calls. Everything else about the package is in Python.
 #![deny(unsafe_code)]
 
-mod calibration;
 mod errors;
-mod graph;
 mod layer;
-mod network;
 mod options;
 mod plan;
 mod shared_pool;
 mod signals;
 mod tensors;
 mod threads;
-mod torch_pool;
+mod torch;
 
 use pyo3::prelude::*;
 
@@ -24,17 +21,15 @@ mod _engine {
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
     #[pymodule_export]
-    use super::calibration::{Calibration, Deviation, Observations};
-    #[pymodule_export]
-    use super::graph::Weights;
+    use super::errors::{Lost, Misfit};
     #[pymodule_export]
     use super::layer::Layer;
-    #[pymodule_export]
-    use super::network::Network;
     #[pymodule_export]
     use super::plan::Plan;
     #[pymodule_export]
     use super::threads::{get_num_threads, set_num_threads};
     #[pymodule_export]
-    use super::torch_pool::TorchPool;
+    use super::torch::{
+        Arguments, Calibration, Deviation, Frozen, Layers, Observations, Record, Tape, TorchPool,
+    };
 }

@@ -28,8 +28,10 @@ pub struct Tensors<'a, X, Y> {
 
 /// Where the tensors of a network's run start. PyTorch's tensors are passed so, since lending one
 /// to NumPy would fix its size for good.
-#[derive(FromPyObject)]
-pub struct Addresses(Vec<usize>, Vec<usize>);
+pub struct Addresses {
+    pub inputs: Vec<usize>,
+    pub outputs: Vec<usize>,
+}
 
 impl Addresses {
     /// Lends `work` the inputs and the outputs, which have these shapes.
@@ -39,7 +41,7 @@ impl Addresses {
         output_shapes: &[Vec<usize>],
         work: impl FnOnce(&[&[T]], &mut [&mut [T]]) -> PyResult<R>,
     ) -> PyResult<R> {
-        let Addresses(inputs, outputs) = self;
+        let Addresses { inputs, outputs } = self;
         let starts = || inputs.iter().chain(outputs);
         let are_aligned =
             starts().all(|&start| start != 0 && start.is_multiple_of(align_of::<T>()));
@@ -66,9 +68,9 @@ impl Addresses {
                 place.len() / size_of::<T>(),
             )
         });
-        // SAFETY: the package alone passes addresses: those of tensors without gaps, of this type
-        // and these shapes, which it keeps alive. They are aligned, and the outputs overlap
-        // nothing.
+        // SAFETY: `torch::network` alone passes addresses: those of tensors on the CPU without
+        // gaps, of this type and these shapes, which it keeps alive. They are aligned, and the
+        // outputs overlap nothing.
         unsafe {
             let inputs: Vec<&[T]> = slices
                 .by_ref()

@@ -11,7 +11,7 @@ use rayon::{ThreadBuilder, ThreadPool, ThreadPoolBuilder};
 
 use crate::shared_pool::SharedPool;
 use crate::signals::Signals;
-use crate::torch_pool::TorchPool;
+use crate::torch::TorchPool;
 
 /// Fewer cycles take less time than waking the pool does.
 const WORK_FOR_A_POOL: usize = 150_000;

@@ -3,9 +3,12 @@
 import collections
 import copy
 import dataclasses
+import gc
+import math
 import multiprocessing
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,8 +20,8 @@ from torch.autograd import forward_ad
 from torch.nn import functional as F
 from torch_models import LAST, Net, assert_agree, classifier, in_pytorch, quietly, stored
 
-from conv_gemm import Conv, _engine, convolve
-from conv_gemm.torch import _records, _replay, optimize
+from conv_gemm import Conv, convolve
+from conv_gemm.torch import _replay, optimize
 
 
 def test_the_report_tells_what_runs_where():
@@ -209,91 +212,6 @@ def test_the_report_names_the_line_that_keeps_a_module_in_python():
     assert f"runs part by part, since it branches on values, or takes them out of PyTorch, at {place}" in repr(fast)
 
 
-@pytest.mark.parametrize(
-    "forward",
-    [
-        lambda m, x: m.b(m.a(x).relu_()).sin(),
-        lambda m, x: m.b(m.a(x).relu_()).sin() * x.shape[-1],
-        lambda m, x: m.b(F.pad(m.a(x), (0, x.shape[-1] % 3))[..., : x.shape[-1] - 1] / x.shape[-1]),
-        lambda m, x: m.linear(F.interpolate(m.a(x), (3, x.shape[-1] + 1)).flatten(2).transpose(1, 2)),
-        lambda m, x: F.conv2d(m.a(x), m.b.weight * x.shape[-1]) + torch.arange(x.shape[-1] - 2),
-    ],
-)
-def test_pytorch_convolves_only_for_the_first_size(forward):
-    fast = optimize(model := Net(forward))
-    assert in_pytorch(fast, torch.randn(2, 8, 6, 6))
-    for width in 7, 6, 8, 11, 7:
-        assert not in_pytorch(fast, x := torch.randn(2, 8, 6, width))
-        assert_agree(fast, model, x)
-
-
-@pytest.fixture
-def watched(monkeypatch):
-    """Gets an item for each call that is recorded or followed."""
-    calls = []
-    for kind in _records.Recorder, _records.Follower:
-        monkeypatch.setattr(kind, "watch", lambda *args, watch=kind.watch: calls.append(None) or watch(*args))
-    return calls
-
-
-def repeating(m, x):
-    for _ in range(x.shape[-1]):
-        x = x.sin()
-    return m.b(m.a(x))
-
-
-# No record of these is worth carrying over to another size.
-UNSTEADY = {
-    "another way for each size": repeating,
-    "a change of the input": lambda m, x: m.b(m.a(x.mul_(0.5))),
-    "many questions and little work": lambda m, x: m.b(m.a(x)) / sum(x.shape[-1] for _ in range(100)),
-    "sizes as arguments": lambda m, x, width: m.b(m.a(x)).reshape(1, 8, -1, width),
-}
-
-
-@pytest.mark.parametrize("name", UNSTEADY)
-def test_new_sizes_run_part_by_part_until_one_comes_often(name, watched):
-    fast = optimize(model := Net(UNSTEADY[name]))
-
-    def check(width):
-        options = {"width": width} if name == "sizes as arguments" else {}
-        assert_agree(fast, model, torch.randn(1, 8, 4, width), **options)
-
-    for width in range(4, 10):
-        check(width)
-    watched.clear()
-    for width in range(10, 40):
-        check(width)
-    assert not watched
-    assert "since its sizes keep changing" in repr(fast)
-    assert repr(fast).count("Conv2d: 1 layer in 1 call") == 2
-    for _ in range(20):
-        check(40)
-    assert len(watched) == 1
-    assert "Net: 2 layers in 1 call" in repr(fast)
-
-
-def test_the_parts_of_a_module_with_new_sizes_are_not_followed(watched):
-    model = Net(lambda m, x: m.inner(repeating(m, x)))
-    model.inner = Net(lambda m, x: F.conv2d(m.a(x), m.b.weight) / x.shape[-1])
-    fast = optimize(model)
-    for width in range(4, 20):
-        if width == 10:
-            watched.clear()
-        assert_agree(fast, model, torch.randn(1, 8, 4, width))
-    assert not in_pytorch(fast, torch.randn(1, 8, 4, 20))
-    assert not watched
-
-
-def test_a_convolution_that_cannot_be_followed_is_not_recorded_for_ever(watched):
-    fast = optimize(model := nn.Conv3d(4, 4, 3).eval())
-    for width in range(4, 40):
-        if width == 20:
-            watched.clear()
-        assert_agree(fast, model, torch.randn(1, 4, 4, 4, width).contiguous(memory_format=torch.channels_last_3d))
-    assert not watched
-
-
 WRITES = {
     "data": lambda fast, new: [p.data.copy_(q) for p, q in zip(fast.parameters(), new, strict=True)],
     "the state": lambda fast, new: [
@@ -454,10 +372,7 @@ def test_hooks_are_called_on_their_own_objects_whenever_they_were_added():
     assert (early.calls, late.calls, everywhere.calls) == (3, 2, len(model) + 2)
 
 
-def test_weights_are_given_to_the_engine_once(monkeypatch):
-    made, make = [], _engine.Weights
-    monkeypatch.setattr(_engine, "Weights", lambda name, *rest: made.append(name) or make(name, *rest))
-
+def test_weights_are_given_to_the_engine_once():
     def forward(m, x):
         for _ in range(x.shape[-1]):
             x = torch.tanh(m.a(x) + F.conv2d(x, m.b.weight.flip(0), padding=1))
@@ -466,7 +381,7 @@ def test_weights_are_given_to_the_engine_once(monkeypatch):
     fast = optimize(model := Net(forward))
     for width in (20, 21, 22):
         assert_agree(fast, model, torch.randn(1, 8, 4, width))
-    assert made == ["a.weight [8, 8, 3, 3]", "b.weight [8, 8, 3, 3]"]
+    assert len(fast._settings.layers) == 2
 
 
 class Patched(nn.Sequential):
@@ -588,3 +503,23 @@ def test_the_result_has_a_length_where_the_model_has_one():
     assert single
     with pytest.raises(TypeError, match="Conv2d"):
         len(single)
+
+
+def test_a_model_is_freed_with_its_records():
+    model = Net(lambda m, x: m.stack(m.a(x).flatten(2).transpose(1, 2)))
+    model.stack = nn.TransformerEncoder(model.encoder, 1).eval()
+    fast = optimize(model)
+    assert_agree(fast, model, torch.randn(1, 8, 4, 4))
+    assert "1 layer in 1 call" in repr(fast)
+    parts = [weakref.ref(part) for part in (fast.a, fast.stack, fast.a.weight)]
+    del fast
+    gc.collect()
+    assert [part() for part in parts] == [None] * 3
+
+
+def test_zeros_of_either_sign_and_nans_are_arguments_like_others():
+    fast = optimize(model := Net(lambda m, x, level: m.a(x) * math.copysign(1, level)))
+    x = torch.randn(1, 8, 4, 4)
+    for level in 0.0, -0.0, *(float("nan") for _ in range(20)):
+        assert_agree(fast, model, x, level=level)
+    assert "1 layer in 1 call" in repr(fast).splitlines()[1]

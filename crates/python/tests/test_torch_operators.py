@@ -8,7 +8,7 @@ from hypothesis import assume, given, reject, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
-from torch_models import LAST, Net, assert_agree, in_pytorch
+from torch_models import LAST, Net, assert_agree, in_pytorch, quietly
 
 from conv_gemm.torch import optimize
 
@@ -91,7 +91,20 @@ def images(draw):
 @given(x=images(), data=st.data())
 def test_pools_resizes_and_pads(drawn, x, data):
     name, args, options = drawn(data.draw, x.ndim - 2)
+    assume(name != "pad" or any(args[0]))
     assert_moved_and_right(lambda x, *_: getattr(F, name)(x, *args, **options), x)
+
+
+def test_an_empty_pad_is_no_pass_but_gives_a_new_tensor():
+    def forward(m, x):
+        y = m.a(x)
+        same = F.pad(y, (0, 0))
+        return y, same, F.pad(x, (0, 0)).relu_(), F.pad(x, (0, 0))
+
+    fast = optimize(model := Net(forward))
+    assert_agree(fast, model, x := torch.randn(2, 8, 4, 4))
+    assert "pad" not in repr(fast)
+    assert len({y.data_ptr() for y in (x, *fast(x))}) == 5
 
 
 OTHERS = {
@@ -178,3 +191,68 @@ def test_squeeze_and_excitation_stays_in_the_chain(gate, last):
     assert_agree(optimize(model, calibration=[x]), model, x, 0.05)
     assert not any(in_pytorch(fast, x, f"aten::{name}") for name in ("convolution", "mean", "mul", "mul_"))
     assert_agree(optimize(model.double()), model, x.double(), 1e-12)
+
+
+# Each function has arguments that it takes for an image of 4 channels. `C` stands for a number for each channel.
+C = "channels"
+ORDINARY = {
+    F.conv2d: [torch.ones(4, 2, 3, 3), C, 1, 1, 1, 2],
+    F.conv_transpose2d: [torch.ones(4, 2, 3, 3), C, 2, 1, 1, 2, 1],
+    F.linear: [torch.ones(4, 6), C],
+    F.batch_norm: [C, C, C, C, False, 0.1, 0.1],
+    torch.batch_norm: [C, C, C, C, False, 0.1, 0.1, False],
+    F.instance_norm: [None, None, C, C, True, 0.1, 0.1],
+    F.group_norm: [2, C, C, 0.1],
+    F.layer_norm: [[6], torch.ones(6), None, 0.1],
+    F.prelu: [C],
+    F.pad: [(1, 2), "constant", 1.0],
+    F.max_pool2d: [2, 2, 1, 1, False],
+    F.avg_pool2d: [2, 2, 1, False, True, None],
+    F.adaptive_avg_pool2d: [(2, 3)],
+    F.adaptive_max_pool2d: [(2, 3)],
+    F.interpolate: [None, 2, "bilinear", False, True],
+    F.pixel_shuffle: [2],
+    F.hardtanh: [-1, 1],
+    F.leaky_relu: [0.1],
+    torch.clamp: [0, 1],
+    torch.mean: [(2, 3), True],
+    torch.div: [2],
+    torch.permute: [(0, 2, 3, 1)],
+    torch.flatten: [1, -1],
+    torch.reshape: [(2, 4, -1)],
+    torch.split: [2, 1],
+    torch.Tensor.__getitem__: [(..., slice(1, 3))],
+}
+NUMBERS = [None, True, 0, 1, -1, 3, 7, 0.5, -2.0, math.nan, math.inf, 1j]
+SEQUENCES = [(), (0,), (1,), (1, 2), (2, None), (0, 0), (-1, 1), (1, 1, 1), (-9, -9), (3, 3, 3, 3)]
+WORDS = ["same", "valid", "reflect", "circular", "nearest", "area"]
+TENSORS = [torch.ones(shape) for shape in [(), (0,), (1,), (3,), (4,), (4, 1), (4, 1, 1), (4, 4, 0, 1), (2, 4, 9, 9)]]
+
+
+@pytest.mark.parametrize("function", ORDINARY, ids=lambda function: function.__name__)
+@settings(max_examples=25)
+@given(data=st.data())
+def test_an_odd_argument_gives_pytorchs_result_or_its_error(function, data):
+    args = [torch.arange(1.0, 5.0) if it is C else it for it in ORDINARY[function]]
+    place = data.draw(st.integers(0, len(args) - 1))
+    args[place] = data.draw(st.sampled_from(NUMBERS + SEQUENCES + WORDS + TENSORS))
+    assert_same_outcome(function, args)
+
+
+def test_a_layer_norm_without_weights_refuses_another_width():
+    assert_same_outcome(F.layer_norm, [[6]])
+
+
+def assert_same_outcome(function, args):
+    model = Call(lambda x, *_: function(x, *args), 4, 2, torch.float32)
+    fast = optimize(model)
+    for width in 6, 7:
+        x = torch.randn(2, 4, 5, width)
+        with quietly():
+            try:
+                wanted = model(x)
+            except Exception as error:
+                with pytest.raises(type(error)):
+                    fast(x)
+            else:
+                torch.testing.assert_close(fast(x), wanted, rtol=1e-4, atol=1e-4, equal_nan=True)

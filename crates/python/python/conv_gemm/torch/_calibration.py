@@ -10,7 +10,6 @@ from torch.utils import _pytree as pytree
 
 from .. import _engine
 from ._replay import Settings
-from ._values import dense_copy
 
 T = TypeVar("T")
 
@@ -38,7 +37,7 @@ def calibrate(
             else:
                 result = model(*batch) if isinstance(batch, tuple | list) else model(batch)
         outputs = (leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, Tensor) and leaf.is_floating_point())
-        return [dense_copy(y, torch.float32) for y in outputs]
+        return [y.to(torch.float32, copy=True, memory_format=torch.contiguous_format) for y in outputs]
 
     def measure(calibration: _engine.Calibration, few_are_enough: bool) -> float:
         settings.calibration, deviation, images = calibration, _engine.Deviation(), 0

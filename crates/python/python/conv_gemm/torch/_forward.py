@@ -11,12 +11,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from ._operators import CONVOLUTIONS
-from ._records import Arguments, Records, Unsteady
+from .._engine import Arguments, Frozen, Lost
+from ._recorder import CONVOLUTIONS, aside, is_transformed, name_of
+from ._records import Records, Unsteady
 from ._replay import THREAD, Settings
-from ._values import Lost, is_transformed, mapped
-from ._watcher import aside, name_of
-from ._weights import Frozen
 
 # So many weights of one kind are remembered for a module that keeps its Python.
 _MOST_WEIGHTS = 64
@@ -68,14 +66,14 @@ class Forward:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() and not _is_exporting():
             return torch.compiler.disable(self._run)(*args, **kwargs)
-        watcher = THREAD.watcher
+        recorder = THREAD.recorder
         settings = self._settings
-        if watcher and watcher.settings is not settings and (settings.calibration or settings.precision != "full"):
-            watcher.loss = watcher.loss or "a part has been optimized with options of its own"
-        if watcher and not watcher.loss:
-            is_one_call = self._is_opaque and not watcher.is_busy
+        if recorder and recorder.settings is not settings and (settings.calibration or settings.precision != "full"):
+            recorder.lose("a part has been optimized with options of its own")
+        if recorder and not recorder.loss:
+            is_one_call = self._is_opaque and not recorder.is_busy
             forward = functools.partial(aside, self._original) if is_one_call else self._original
-            return watcher.run_module(self._name, forward, args, kwargs)
+            return recorder.run_module(self._name, forward, args, kwargs)
         if not (self._convolves or self._is_opaque):
             return self._original(*args, **kwargs)
         return aside(self._run, *args, **kwargs) if THREAD.is_intercepting else self._run(*args, **kwargs)
@@ -134,7 +132,7 @@ class Forward:
             yield from (line for calls in self._calls.values() for call in calls for line in call.stand_in.report())
             yield from reports(self._module.children())
         elif latest:
-            head, *lines = latest.report()
+            head, *lines = latest.steps.report(self._settings.calibration)
             yield f"{title}: {head}"
             yield from (f"  {line}" for line in lines)
 
@@ -153,7 +151,7 @@ class _Call(nn.Module):
         super().__init__()
         self.frozen = list(map(Frozen, rest.tensors))
         copies = {id(weight): frozen.copy for weight, frozen in zip(rest.tensors, self.frozen, strict=True)}
-        self.function, self.rest = function, mapped(rest.given, Tensor, lambda tensor: copies[id(tensor)])
+        self.function, self.rest = function, pytree.tree_map_only(Tensor, lambda it: copies[id(it)], rest.given)
         self.weight = self.frozen[0].copy
         self.stand_in = Forward(self, name, settings, convolves=True)
 

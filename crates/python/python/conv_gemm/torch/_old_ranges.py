@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from ._replay import Settings
-from ._values import Call, Value
 
 _MOST_ERROR = 0.08
 _SPELLINGS = {"div": "truediv", "div_": "truediv_", "__rsub__": "sub", "__rdiv__": "truediv", "__getitem__": "getitem"}
@@ -22,8 +21,8 @@ _SPELLINGS = {"div": "truediv", "div_": "truediv_", "__rsub__": "sub", "__rdiv__
 _WITHIN_RANGE = "__getitem__ view reshape flatten permute transpose contiguous chunk split pad".split()
 
 
-def adopt(settings: Settings, calls: list[Call]) -> None:
-    """Adds the layers of a record to the calibration."""
+def adopt(settings: Settings, calls: list[Any]) -> None:
+    """Adds the layers of a record to the calibration. `calls` are the summaries of its tape."""
     assert settings.calibration
     by_module: dict[str, dict[str, Any]] = collections.defaultdict(dict)
     for key, seen in settings.old_ranges.items():
@@ -31,28 +30,28 @@ def adopt(settings: Settings, calls: list[Call]) -> None:
         # A convolution that a module called itself, between its parts, had the number of that call in its kind.
         number = re.fullmatch(r"\((\d+),", kind)
         by_module[f"{module} {number[1]}" if number else module].setdefault(node, seen)
-    traced: dict[str, list[Call]] = collections.defaultdict(list)
+    traced: dict[str, list[Any]] = collections.defaultdict(list)
     own_calls: dict[str, int] = collections.Counter()
     for call in calls:
         module = next((module for module in call.modules if module in by_module), "?")
-        if module == "?" and any(node.operator == "conv" for node in call.nodes):
+        if module == "?" and call.layer and call.name != "linear":
             caller, _, count = f".{call.modules[-1]}".partition(".call ")
             own_calls[caller] += 1
             module = f"{caller[1:]} {count or own_calls[caller]}"
-        if module in by_module and any(value.memory.varies for value in call.operands):
+        if module in by_module:
             traced[module].append(call)
     ranges = [layer for module, own in traced.items() for layer in _layers_in_int8(own, by_module[module])]
     settings.calibration = settings.calibration.with_input_ranges(ranges)
 
 
-def _layers_in_int8(calls: list[Call], ranges: dict[str, Any]) -> list[tuple[str, float, float]]:
-    seen: dict[Value, Any] = {}
-    readers: dict[Value, Call] = {}
+def _layers_in_int8(calls: list[Any], ranges: dict[str, Any]) -> list[tuple[str, float, float]]:
+    seen: dict[int, Any] = {}
+    readers: dict[int, Any] = {}
     counts: dict[str, int] = collections.Counter()
     for call in calls:
         for value in call.operands:
             readers.setdefault(value, call)
-            if value.memory.varies and value not in seen:
+            if value not in seen:
                 seen[value] = ranges.get(f"input_{counts['input']}")
                 counts["input"] += 1
         name = _SPELLINGS.get(call.name, call.name)
@@ -63,19 +62,16 @@ def _layers_in_int8(calls: list[Call], ranges: dict[str, Any]) -> list[tuple[str
 
     layers = []
     for call in calls:
-        layer = next((node.options[0] for node in call.nodes if node.operator in ("conv", "linear")), None)
-        if not layer or not (input := seen.get(call.operands[0])):
+        if not (layer := call.layer) or not (input := seen.get(call.operands[0])):
             continue
         # The layer had a range only after all that was folded into it.
-        weight, result = layer.weight.copy.double(), call.results[0]
-        squares = weight.square().sum().item() / result.shape[1 if weight.ndim > 2 else -1]
-        squares /= math.prod(layer.geometry.stride) if layer.geometry.output_padding else 1
-        while not seen[result] and (after := readers.get(result)) and after.nodes:
-            if after.nodes[-1].operator == "batch_norm" and not layer.geometry.output_padding:
-                _, variance, gain, _, epsilon = after.nodes[-1].options
-                squares = float(np.mean(weight.square().flatten(1).sum(1).numpy() * gain**2 / (variance + epsilon)))
-            elif after.nodes[-1].operator == "affine":
-                squares *= float(np.mean(after.nodes[-1].options[0] ** 2))
+        weight, result = layer.weight.double(), call.results[0]
+        squares = weight.square().sum().item() / layer.filters / math.prod(layer.transposed_stride or ())
+        while not seen[result] and (after := readers.get(result)) and after.is_moved:
+            if after.scale and after.name == "batch_norm" and not layer.transposed_stride:
+                squares = float(np.mean(weight.square().flatten(1).sum(1).numpy() * np.square(after.scale)))
+            elif after.scale and after.name != "batch_norm":
+                squares *= float(np.mean(np.square(after.scale)))
             result = after.results[0]
         if output := seen[result]:
             low, high, _, live_inputs, all_inputs = input

@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils import _pytree as pytree
 
-from ._follower import Follower, Strayed
+from .._engine import Arguments, Lost, Misfit
 from ._old_ranges import adopt
-from ._recorder import Recorder
-from ._replay import THREAD, Misfit, Record, Settings
+from ._recorder import Recorder, Strayed, autocast
+from ._replay import THREAD, Record, Settings
 from ._state import Snapshot, State, described
-from ._values import Lost, Value, arrangement, autocast
 
 # A module that meets more kinds of arguments, or that changes in more calls in a row, keeps running its own Python.
 _MOST_KINDS = 16
@@ -33,45 +33,12 @@ class Unsteady(Lost):
     """A record for these sizes would not repay its making."""
 
 
-class Arguments:
-    """Those of one call."""
-
-    def __init__(self, given: Any) -> None:
-        self.given = given
-        self.tensors: list[Tensor] = []
-        # All of them that a record depends on, but their sizes.
-        self.kind = self._kind_of(given)
-
-    def _kind_of(self, value: Any) -> Any:
-        kind, tensors = type(value), self.tensors
-        if kind is Tensor or kind is nn.Parameter:
-            if value.layout != torch.strided or value.is_nested:
-                raise Lost(f"it takes a tensor of the layout {value.layout}")
-            place = next((index for index, tensor in enumerate(tensors) if tensor is value), len(tensors))
-            if place == len(tensors):
-                tensors.append(value)
-            return place, value.dtype, value.device, value.requires_grad, arrangement(value.shape, value.stride())
-        if kind is tuple or kind is list:
-            return kind, *map(self._kind_of, value)
-        if kind is dict or kind is collections.OrderedDict:
-            return kind, *[(key, self._kind_of(item)) for key, item in value.items()]
-        if kind in _PLAIN_VALUES:
-            return kind, value
-        raise Lost(f"it takes a {kind.__name__}")
-
-    def are_unchanged(self) -> bool:
-        with contextlib.suppress(Lost):
-            now = Arguments(self.given)
-            return now.kind == self.kind and list(map(id, now.tensors)) == list(map(id, self.tensors))
-        return False
-
-
 @dataclass
 class _Kind:
     # By the sizes of the inputs, or under `None` for all sizes.
     records: dict[Any, Record] = field(default_factory=dict)
-    # The latest recording that other sizes can follow.
-    template: tuple[Recorder, Record] | None = None
+    # The records that other sizes can follow, one for each way through the module, from the latest that served.
+    guides: list[Record] = field(default_factory=list)
     # Why no record holds, once that is known.
     loss: str | None = None
 
@@ -138,21 +105,22 @@ class Records:
         record = kind.records.get(sizes) or kind.records.get(None)
         # The parts of an unsteady module meet new sizes too, so each is recorded only to see if one record serves all.
         is_passing = THREAD.is_unsteady and self._sized_recordings > 0 and not self._settings.needs_records
-        template = None if is_passing else kind.template
         try:
             if record:
-                result = record.replay(inputs)
+                result = record.replay(inputs, self._settings)
                 self.latest, self._changes = record, 0
                 return result
-            if record := template and _followed(*template, forward, state, arguments):
-                return self._replay_first(kind, sizes, record, inputs)
+            for guide in () if is_passing else kind.guides:
+                if record := self._follow(guide, forward, state, arguments):
+                    kind.guides = sorted(kind.guides, key=lambda other: other is not guide)
+                    return self._replay_first(kind, sizes, record, inputs)
         except (Misfit, RuntimeError, ValueError, IndexError):
             # The model's own Python raises its own error, or recovers. It must not change an input a second time.
-            if record and record.changes_inputs:
+            if record and record.steps.changes_inputs:
                 raise
         if is_passing or not self._is_worth_recording((key, sizes)):
             # Following in vain costs more than the parts do.
-            kind.template = None
+            kind.guides = []
             raise Unsteady("its sizes keep changing")
         return self._record(state.kinds.setdefault(key, kind), sizes, forward, state, arguments)
 
@@ -167,7 +135,7 @@ class Records:
 
     def _record(self, kind: _Kind, sizes: Any, forward: Callable[[], Any], state: State, arguments: Arguments) -> Any:
         inputs = arguments.tensors
-        recorder = Recorder(state, self._settings, inputs, self._name)
+        recorder = Recorder(state, self._settings, inputs, self._name, guide=None)
         result = recorder.watch(forward)
         try:
             record = self._conclude(recorder, state, result, arguments)
@@ -177,22 +145,36 @@ class Records:
             kind.loss = None if recorder.may_pass else self.latest
             self._changes += recorder.may_pass
             return result
-        is_general = not (recorder.draft.asks_sizes or recorder.originals or None in kind.records)
+        is_general = not (recorder.tape.asks_sizes or record.steps.changes_inputs or None in kind.records)
         self._sized_recordings += not is_general
         try:
             # A replay gives the first call the bits of all later ones.
-            recorder.undo(inputs)
+            recorder.tape.undo()
             result = self._replay_first(kind, None if is_general else sizes, record, inputs)
         except Misfit as reason:
-            recorder.undo(inputs)
+            recorder.tape.undo()
             kind.loss = str(reason)
             raise Lost(kind.loss) from None
-        if not is_general and recorder.is_worth_following():
-            kind.template = recorder, record
+        is_worth_following = record.steps.is_cheap_to_follow or self._settings.needs_records
+        if not is_general and record.steps.can_guide and is_worth_following:
+            kind.guides = [record, *kind.guides][:_FREE_RECORDINGS]
         return result
 
+    def _follow(self, guide: Record, forward: Callable[[], Any], state: State, arguments: Arguments) -> Record | None:
+        """A record for the sizes of other arguments, unless the module takes another way with them."""
+        recorder = Recorder(state, self._settings, arguments.tensors, self._name, guide)
+        given = Snapshot()
+        given.add(arguments.given)
+        given.take()
+        with contextlib.suppress(Strayed, Exception):
+            return self._conclude(recorder, state, recorder.watch(forward), arguments)
+        # The call is about to be made in earnest.
+        for snapshot in state.own, state.outside, given:
+            snapshot.restore()
+        return None
+
     def _replay_first(self, kind: _Kind, sizes: Any, record: Record, inputs: list[Tensor]) -> Any:
-        result = record.replay(inputs)
+        result = record.replay(inputs, self._settings)
         kind.records = dict([*kind.records.items(), (sizes, record)][-_KEPT_SIZES:])
         self.latest = record
         return result
@@ -201,43 +183,18 @@ class Records:
         """The record of a call that has ended. It raises `Lost` if a replay would lose something."""
         if recorder.loss:
             raise Lost(recorder.loss)
-        result = recorder.flattened(returned)
-        if odd := [leaf for leaf in result.leaves if not isinstance(leaf, (Value, *_PLAIN_VALUES))]:
+        leaves, structure = pytree.tree_flatten(returned)
+        if odd := [leaf for leaf in leaves if not isinstance(leaf, (Tensor, *_PLAIN_VALUES))]:
             raise Lost(f"it returns a {type(odd[0]).__name__}")
         if not arguments.are_unchanged():
             raise Lost("it changes its arguments")
-        if recorder.originals and recorder.has_shapes_from_values:
-            raise Lost("it changes an input, and has shapes that follow from values")
-        kept = {value.memory for value in recorder.inputs + result.values}
-        alive = (value for tensor, value in recorder.values.values() if tensor() is not None)
-        if any(value.memory.varies and value.memory not in kept for value in alive) or not state.holds():
+        tape, settings = recorder.tape, self._settings
+        if tape.has_kept_a_tensor(leaves) or not state.holds():
             recorder.may_pass = True
             raise Lost("it changes its own state, or keeps a tensor")
-        state.freeze(recorder.draft.origins)
-        if self._settings.old_ranges:
-            adopt(self._settings, recorder.calls)
-        self.is_exposed |= any(value.memory.is_state for value in result.values)
-        try:
-            record = Record(recorder.draft, recorder.inputs, recorder.state, result, self._settings)
-        except ValueError as error:
-            raise Lost(f"the engine refuses {error}") from None
-        record.changes_inputs = bool(recorder.originals)
-        return record
-
-
-def _followed(
-    recorder: Recorder, record: Record, forward: Callable[[], Any], state: State, arguments: Arguments
-) -> Record | None:
-    """A record for the sizes of other arguments, unless the module takes another way with them."""
-    follower, given = Follower(recorder, arguments.tensors), Snapshot()
-    given.add(arguments.given)
-    given.take()
-    with contextlib.suppress(Strayed, Exception):
-        result = follower.flattened(follower.watch(forward))
-        is_same = follower.done == len(recorder.calls) and result.values == record.result.values
-        if is_same and arguments.are_unchanged() and state.holds():
-            return record.with_changes(follower.changed, follower.draft.changed, result)
-    # The call is about to be made in earnest.
-    for snapshot in state.own, state.outside, given:
-        snapshot.restore()
-    return None
+        state.freeze(tape.origins)
+        if settings.old_ranges and not recorder.is_following:
+            adopt(settings, tape.summaries())
+        steps = tape.finish(leaves, "fast" if autocast() else settings.precision)
+        self.is_exposed |= steps.gives_state
+        return Record(steps, structure)

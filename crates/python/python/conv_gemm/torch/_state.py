@@ -17,7 +17,7 @@ from torch.nn.utils import prune
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from ._weights import Frozen
+from .._engine import Frozen
 
 # These hooks only compute a module's weights, which a record can follow.
 WEIGHT_HOOKS = WeightNorm | SpectralNorm | prune.BasePruningMethod
@@ -209,9 +209,9 @@ class State:
         self.own, self.outside = Snapshot(), Snapshot()
         self.own.add(module)
         self.outside.add_code(self.own)
-        # The tensors that outlast a call, by their names. One that is no attribute has the name of the module.
+        # The tensors that outlast a call, and their names by their `id`. One that is no attribute gets a number.
         tensors = self.own.tensors + self.outside.tensors
-        names = {id(tensor): f"{prefix}.({index})" for index, tensor in enumerate(tensors)}
+        self.names = names = {id(tensor): f"{prefix}.({index})" for index, tensor in enumerate(tensors)}
         # What rules a record out, whatever the call.
         self.obstacle = "it holds an iterator" if self.own.has_iterator else None
         self._computed: list[tuple[nn.Module, str, Any]] = []
@@ -235,6 +235,9 @@ class State:
         # A hook computes its weights anew for each call, which is no change.
         for part, name, weight in self._computed:
             vars(part)[name] = weight
+        return self.is_unchanged()
+
+    def is_unchanged(self) -> bool:
         return self.own.holds() and self.outside.holds()
 
     def freeze(self, names: set[str]) -> None:
@@ -244,4 +247,8 @@ class State:
                     self._frozen[name] = Frozen(tensor)
 
     def has_its_values(self) -> bool:
-        return all(map(Frozen.holds, list(self._frozen.values())))
+        for name, frozen in list(self._frozen.items()):
+            if not (confirmed := frozen.confirmed(self.tensors[name])):
+                return False
+            self._frozen[name] = confirmed
+        return True
