@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch_models import LAST, Net, assert_agree, in_pytorch, quietly
 
-from conv_gemm.torch import optimize
+from conv_gemm.torch import _replay, optimize
 
 
 def drawn_pool(draw, axes):
@@ -105,6 +105,23 @@ def test_an_empty_pad_is_no_pass_but_gives_a_new_tensor():
     assert_agree(fast, model, x := torch.randn(2, 8, 4, 4))
     assert "pad" not in repr(fast)
     assert len({y.data_ptr() for y in (x, *fast(x))}) == 5
+
+
+@pytest.mark.parametrize("is_changed", [False, True])
+def test_a_tensor_goes_from_network_to_network_in_the_engines_layout(is_changed):
+    def forward(m, x):
+        skip = m.a(x)
+        y = m.b(skip).sin()
+        if is_changed:
+            skip[:, 1].zero_()
+        return m.b(y) + skip
+
+    fast = optimize(model := Net(forward))
+    for width in 5, 9:
+        assert_agree(fast, model, x := torch.randn(2, 8, 4, width))
+    passes = fast._model.forward.records.latest.steps.profile([x], fast._settings, _replay.POOL)
+    # They are for the input, both sides of the sine, the result, and `skip` on its way out and perhaps back in.
+    assert sum("conversion" in description for description, _ in passes) == 5 + is_changed
 
 
 OTHERS = {

@@ -7,8 +7,9 @@ use std::sync::{Mutex, PoisonError};
 use conv_net::{Graph, Layout};
 
 use super::node::{Handle, in_graph};
+use super::strides::Strided;
 use super::tensor::Float;
-use super::values::{Value, ValueId};
+use super::values::{Value, ValueId, Values};
 
 /// A tensor that a network takes or gives.
 #[derive(Clone)]
@@ -140,6 +141,16 @@ pub struct Draft {
     steps: Vec<Step>,
     open: Option<Box<Stretch>>,
     pub closed_stretches: usize,
+    /// The results of the closed stretches.
+    sources: HashMap<ValueId, Source>,
+}
+
+/// Where a result of a closed stretch comes from.
+struct Source {
+    step: usize,
+    handle: Handle,
+    /// Another result with the same contents, in the engine's own layout.
+    twin: Option<ValueId>,
 }
 
 impl Draft {
@@ -156,10 +167,50 @@ impl Draft {
     fn close(&mut self) {
         if let Some(mut stretch) = self.open.take() {
             let views = std::mem::take(&mut stretch.views);
+            for port in &stretch.results {
+                let source = Source {
+                    step: self.steps.len(),
+                    handle: port.handle.clone(),
+                    twin: None,
+                };
+                self.sources.insert(port.id, source);
+            }
             self.closed_stretches += 1;
             self.steps.push(Step::Stretch(stretch));
             self.steps.extend(views.into_iter().map(Step::Call));
         }
+    }
+
+    /// The value that a stretch reads in place of `id`. What goes from one stretch to another needs
+    /// none of PyTorch's strides, and so is not converted twice.
+    fn twin_or_itself(&mut self, id: ValueId, values: &mut Values, axes: &[usize]) -> ValueId {
+        let is_intact = !values.memory(id).is_written_by_pytorch;
+        let source = self.sources.get_mut(&id);
+        let Some(source) = source.filter(|it| is_intact && it.handle.axes == axes) else {
+            return id;
+        };
+        let value = &values.values[id];
+        let order = order_of(Layout::Nhwc, axes);
+        let Step::Stretch(stretch) = &mut self.steps[source.step] else {
+            return id;
+        };
+        if value.strided.is_dense_in(&order) {
+            return id;
+        }
+        let twin = Value {
+            strided: Strided::dense(value.strided.shape.clone(), &order),
+            ..value.clone()
+        };
+        *source.twin.get_or_insert_with(|| {
+            let id = values.values.len();
+            values.values.push(twin.clone());
+            stretch.results.push(Port {
+                id,
+                value: twin,
+                handle: source.handle.clone(),
+            });
+            id
+        })
     }
 
     /// The handles of some values of one batch and type, all with these axes. A new stretch opens
@@ -167,16 +218,18 @@ impl Draft {
     pub fn handles(
         &mut self,
         ids: &[ValueId],
-        values: &[Value],
+        values: &mut Values,
         axes: &[usize],
         real: Float,
     ) -> Vec<Handle> {
-        let batch = values[ids[0]].strided.shape[0];
+        let batch = values.values[ids[0]].strided.shape[0];
         let is_alike = |open: &Stretch| open.batch == batch && open.real == real;
         let has_axes = |&id: &ValueId| self.handle(id).is_none_or(|handle| handle.axes == axes);
         if !(self.open.as_deref().is_some_and(is_alike) && ids.iter().all(has_axes)) {
             self.close();
         }
+        let twin = |&id: &ValueId| self.twin_or_itself(id, values, axes);
+        let ids: Vec<ValueId> = ids.iter().map(twin).collect();
         let open = self.open.get_or_insert_with(|| {
             Box::new(Stretch {
                 graph: Mutex::default(),
@@ -190,7 +243,7 @@ impl Draft {
             })
         });
         ids.iter()
-            .map(|&id| open.handle_or_input(id, &values[id], axes))
+            .map(|&id| open.handle_or_input(id, &values.values[id], axes))
             .collect()
     }
 

@@ -233,6 +233,6 @@ impl<'py> Reader<'_, 'py> {
                 return left("its inputs are no images of one batch and type");
             }
         }
-        Ok(self.draft.handles(&ids, &self.values.values, axes, real))
+        Ok(self.draft.handles(&ids, self.values, axes, real))
     }
 }

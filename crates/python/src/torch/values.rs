@@ -27,6 +27,7 @@ pub struct Memory {
     pub varies: bool,
     /// Whether the memory outlasts the call, as a weight does.
     pub is_state: bool,
+    pub is_written_by_pytorch: bool,
     /// The names of the model's tensors that a constant is made of.
     pub origins: Vec<String>,
 }
@@ -198,9 +199,9 @@ impl Values {
             ));
         };
         let memory = self.add_memory(Memory {
-            varies: false,
             is_state: true,
             origins: vec![name.extract()?],
+            ..Memory::default()
         });
         let value = self.bind(tensor, memory)?;
         self.state.push(Operand {

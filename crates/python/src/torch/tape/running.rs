@@ -153,6 +153,7 @@ impl Tape {
         }
         for &id in &running.call.written {
             self.values.memories[id].take_in(varies, &origins);
+            self.values.memories[id].is_written_by_pytorch = true;
         }
         for tensor in results {
             let memory = match running.memories_under(tensor, &self.values)?.first() {
