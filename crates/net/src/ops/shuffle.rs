@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use bytemuck::cast_slice_mut;
 use conv_gemm::{Result, Stretch, Workspace};
 
-use super::numbers::{Real, vectorized};
+use super::numbers::{Real, block, for_each_block, vectorized};
 use super::view::{Operator, Storages, View};
 
 /// The cycles for one element, since each is moved on its own.
@@ -61,10 +61,10 @@ impl<R: Real> Shuffle<R> {
             for pixel in pixels.by_ref().take(count) {
                 let blocks = &input[source..][..self.input.channels];
                 let values = &mut pixel[self.output.first..][..self.output.channels];
+                let picked = &blocks[first_channel + within_block..];
                 match block_len {
-                    // With a constant length, the commonest block is done in vectors.
-                    4 => pick(blocks, 4, first_channel + within_block, values),
-                    _ => pick(blocks, block_len, first_channel + within_block, values),
+                    4 => pick_of_four(picked, values),
+                    _ => pick(picked, block_len, values),
                 }
                 within_block += 1;
                 if within_block == block_width {
@@ -77,14 +77,22 @@ impl<R: Real> Shuffle<R> {
     }
 }
 
-/// Copies one element of each block.
+/// Copies the first element of each block.
 #[inline(always)]
-fn pick<R: Copy>(blocks: &[R], block_len: usize, place: usize, values: &mut [R]) {
-    assert!(place < block_len);
-    values
-        .iter_mut()
-        .zip(blocks.chunks_exact(block_len))
-        .for_each(|(value, block)| *value = block[place]);
+fn pick<R: Copy>(blocks: &[R], block_len: usize, values: &mut [R]) {
+    for (value, block) in values.iter_mut().zip(blocks.chunks(block_len)) {
+        *value = block[0];
+    }
+}
+
+/// [`pick`] for the commonest block. With constant places, it takes a few shuffles of vectors.
+#[inline(always)]
+fn pick_of_four<R: Copy>(blocks: &[R], values: &mut [R]) {
+    for_each_block!(values.len(), [], true, |first, WIDTH| {
+        let blocks: &[R; 4 * WIDTH - 3] = block(blocks, 4 * first);
+        let picked: [R; WIDTH] = std::array::from_fn(|index| blocks[4 * index]);
+        values[first..][..WIDTH].copy_from_slice(&picked);
+    });
 }
 
 impl<R: Real> Operator for Shuffle<R> {
