@@ -22,6 +22,19 @@ const LEAST_BUDGET: usize = 64;
 /// The highest 16 bits of a float, without its sign.
 const MAGNITUDE_BITS: u16 = 0x7fff;
 
+/// The words of 16 bits that are tested at once.
+const GLANCE: usize = 16;
+
+/// The masks for the words from an element's highest on, if elements have so many bytes.
+fn glance(bytes: usize) -> Option<&'static [i16; GLANCE]> {
+    const M: i16 = MAGNITUDE_BITS as i16;
+    match bytes {
+        2 => Some(&[M; GLANCE]),
+        4 => Some(&[M, 0, M, 0, M, 0, M, 0, M, 0, M, 0, M, 0, M, 0]),
+        _ => None,
+    }
+}
+
 /// One axis of the outputs, and of the stored input.
 struct Line<'a> {
     axis: &'a Axis,
@@ -41,6 +54,8 @@ struct Probe<'a> {
     data: &'a [u8],
     channels: usize,
     channel_step: usize,
+    /// If the channels lie side by side, what keeps their magnitudes in a pixel's first words.
+    glance: Option<&'static [i16; GLANCE]>,
     /// The least that the highest 16 bits of a loud input can be, without the sign.
     least: u16,
     /// The pixels that searches may still read. After that many, a survey is quicker.
@@ -89,6 +104,9 @@ impl Guard {
             data: &data[bytes - size_of::<u16>()..],
             channels: self.problem.channels,
             channel_step: stored.strides.channel * bytes,
+            glance: glance(bytes).filter(|_| {
+                stored.strides.channel == 1 && self.problem.channels * bytes >= 2 * GLANCE
+            }),
             least: if self.problem.input == Format::F16 {
                 f16::from_f32_const(at_level(least)).to_bits() + 1
             } else {
@@ -140,8 +158,25 @@ impl Probe<'_> {
         })
     }
 
-    #[inline]
+    /// Whether a pixel is loud. Mostly its first channels are, and they lie in one vector.
+    #[inline(always)]
     fn is_loud(&self, pixel: usize) -> bool {
+        let words = self.data[pixel..].first_chunk::<{ 2 * GLANCE }>();
+        let is_loud_at_a_glance = self.glance.zip(words).is_some_and(|(masks, words)| {
+            let words: [i16; GLANCE] = bytemuck::cast(*words);
+            let magnitudes = words
+                .iter()
+                .zip(masks)
+                .map(|(word, mask)| i16::from_le(*word) & mask);
+            magnitudes.fold(false, |any, magnitude| {
+                any | (magnitude >= self.least as i16)
+            })
+        });
+        is_loud_at_a_glance || self.has_loud_channel(pixel)
+    }
+
+    #[inline(never)]
+    fn has_loud_channel(&self, pixel: usize) -> bool {
         let magnitude = |channel: usize| {
             let bits = self.data[pixel + channel * self.channel_step..]
                 .first_chunk()
