@@ -388,6 +388,13 @@ class Patched(nn.Sequential):
     forward = lambda self, x: self[0](x)  # noqa: E731
 
 
+def test_a_padding_that_follows_the_size_makes_only_so_many_layers():
+    fast = optimize(model := Net(lambda m, x: F.conv2d(x, m.a.weight, padding=(1, x.shape[-1]))))
+    for width in range(2, 80):
+        assert_agree(fast, model, torch.randn(1, 8, 2, width))
+    assert len(fast._settings.layers) == 64
+
+
 def test_unusual_modules_can_be_stored():
     for model in Patched(nn.Conv2d(3, 8, 3)).eval(), torch.fx.symbolic_trace(classifier()).eval():
         fast = optimize(model)

@@ -10,7 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
-from torch_models import LAST, Net, assert_agree, in_pytorch
+from torch_models import LAST, Net, assert_agree, assert_agree_at, in_pytorch
 
 from conv_gemm.torch import optimize
 
@@ -327,3 +327,42 @@ def test_any_module_has_pytorchs_values_strides_and_effects(program, also, with_
             assert_agree(fast, model, with_strides(torch.randn(batch, 8, height, width)), 3e-4)
     finally:
         torch.set_num_threads(before)
+
+
+def test_a_misfit_does_not_change_the_input_twice():
+    fast = optimize(model := Net(lambda m, x: m.valid(x[..., :8].contiguous().add_(1))))
+    for shape in (2, 8, 5, 10), (2, 8, 3, 8):
+        assert_agree(fast, model, torch.randn(shape))
+
+
+def test_the_storage_offset_is_no_size():
+    fast = optimize(model := Net(lambda m, x: m.a(x.as_strided(x.shape, x.stride(), x.storage_offset()))))
+    for x in torch.randn(3, 8, 5, 5).split(1):
+        torch.testing.assert_close(fast(x), model(x).detach())
+
+
+def test_a_channel_of_an_expanded_input_may_be_changed():
+    def forward(m, x):
+        x[:, 0].mul_(2)
+        return m.a(x)
+
+    fast, grey = optimize(model := Net(forward)), torch.randn(1, 1, 5, 5)
+    with torch.no_grad():
+        torch.testing.assert_close(*(module(grey.clone().expand(1, 8, 5, 5)) for module in (fast, model)))
+
+
+def test_an_argument_may_hold_itself():
+    tree = {"children": []}
+    tree["children"].append({"parent": tree})
+    fast = optimize(model := Net(lambda m, x, tree: m.a(x) * len(tree["children"])))
+    assert_agree(fast, model, torch.randn(1, 8, 4, 4), tree=tree)
+
+
+def test_a_write_may_reach_a_result_only_at_a_new_size():
+    def forward(m, x):
+        skip = m.a(x)
+        y = skip.sin()
+        skip[..., :8].contiguous().add_(1)
+        return m.b(y) + skip
+
+    assert_agree_at(Net(forward), 10, 8, 9)

@@ -1,4 +1,4 @@
-"""Sizes that are new: records that serve all, following, and running part by part."""
+"""Sizes that are new: which are recorded, and which run part by part."""
 
 import pytest
 import torch
@@ -92,70 +92,3 @@ def test_a_convolution_that_cannot_be_followed_is_not_recorded_for_ever(watched)
             watched.clear()
         assert_agree(fast, model, torch.randn(1, 4, 4, 4, width).contiguous(memory_format=torch.channels_last_3d))
     assert not watched
-
-
-def test_each_way_through_a_module_is_followed():
-    model = Net(lambda m, x: m.b(m.a(x).relu() if x.shape[-1] % 2 else m.valid(x)))
-    fast = optimize(model)
-    for width in 5, 6:
-        assert in_pytorch(fast, torch.randn(1, 8, 5, width))
-    for width in range(7, 30):
-        assert not in_pytorch(fast, x := torch.randn(1, 8, 5, width))
-        assert_agree(fast, model, x)
-        assert "Net: 2 layers in 1 call" in repr(fast)
-
-
-def test_a_part_that_asks_for_no_size_is_skipped(monkeypatch):
-    model = Net(lambda m, x: m.inner(m.a(x)) / x.shape[-1])
-    model.inner = Net(lambda m, x: m.b(m.a(x).relu_()) + x)
-    fast = optimize(model)
-    assert_agree(fast, model, torch.randn(1, 8, 5, 5))
-    modules = []
-    run_module = _records.Recorder.run_module
-    monkeypatch.setattr(_records.Recorder, "run_module", lambda *args: modules.append(args[1]) or run_module(*args))
-    assert_agree(fast, model, torch.randn(1, 8, 6, 9))
-    assert modules == ["a", "inner"]
-
-
-def lends_an_attribute(m, x):
-    y = m.a(x)
-    m.inner.calls = x.shape[-1]
-    y = m.inner(y)
-    m.inner.calls = 0
-    return y
-
-
-def lends_a_constant(m, x):
-    y = m.a(x)
-    m.inner.memory.last = m.gain * x.shape[-1]
-    y = m.inner(y)
-    m.inner.memory.last = 1.0
-    return y
-
-
-def lends_a_padding(m, x):
-    y = m.a(x)
-    m.b.padding = (1, x.shape[-1] % 3)
-    y = m.b(y)
-    m.b.padding = (1, 1)
-    return y
-
-
-@pytest.mark.parametrize("forward", [lends_an_attribute, lends_a_constant, lends_a_padding])
-def test_a_size_may_reach_a_part_through_an_attribute(forward):
-    model = Net(forward)
-    model.inner = Net(lambda m, x: m.a(x) * m.memory.last + m.calls)
-    fast = optimize(model)
-    for width in range(5, 12):
-        assert_agree(fast, model, torch.randn(1, 8, 5, width))
-
-
-def test_a_write_may_reach_the_input_only_at_a_new_size():
-    def forward(m, x):
-        y = x if x.shape[-1] > 6 else x.clone()
-        z = x[..., :8].contiguous()
-        return m.a(y.mul_(2)), m.b(z.add_(1))
-
-    fast = optimize(model := Net(forward))
-    for width in 5, 6, 9, 10, 8, 7, 5:
-        assert_agree(fast, model, torch.randn(1, 8, 5, width))

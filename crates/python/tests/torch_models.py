@@ -11,6 +11,8 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_flatten
 
+from conv_gemm.torch import optimize
+
 LAST = torch.channels_last
 
 
@@ -88,3 +90,10 @@ def classifier():
 def stored(module):
     torch.save(module, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+def assert_agree_at(model, *widths):
+    """One optimized copy gets an image of each width in turn."""
+    fast = optimize(model)
+    for width in widths:
+        assert_agree(fast, model, torch.randn(1, 8, 5, width))

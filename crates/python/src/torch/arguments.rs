@@ -11,6 +11,9 @@ use crate::errors::Lost;
 
 type Object<'py> = Bound<'py, PyAny>;
 
+/// Containers that are nested more deeply most likely hold themselves.
+const MOST_DEPTH: usize = 32;
+
 /// Whether a record can keep an object as it is: it holds no tensor, and cannot change.
 fn is_plain_value(object: &Object<'_>) -> PyResult<bool> {
     if is_scalar(object) {
@@ -32,7 +35,14 @@ fn is_plain_dict(object: &Object<'_>) -> PyResult<bool> {
 }
 
 /// An object's kind, as a key for a dict. Its tensors are added to `tensors`, each once.
-fn kind_of<'py>(object: &Object<'py>, tensors: &mut Vec<Object<'py>>) -> PyResult<Object<'py>> {
+fn kind_of<'py>(
+    object: &Object<'py>,
+    tensors: &mut Vec<Object<'py>>,
+    depth: usize,
+) -> PyResult<Object<'py>> {
+    if depth > MOST_DEPTH {
+        return Err(Lost::new_err("its arguments are nested too deeply"));
+    }
     let py = object.py();
     let mut kind = vec![object.get_type().into_any()];
     let tensor = Tensor(object.clone());
@@ -41,12 +51,12 @@ fn kind_of<'py>(object: &Object<'py>, tensors: &mut Vec<Object<'py>>) -> PyResul
         kind.push(number.value().to_bits().into_bound_py_any(py)?);
     } else if object.is_exact_instance_of::<PyTuple>() || object.is_exact_instance_of::<PyList>() {
         for item in object.try_iter()? {
-            kind.push(kind_of(&item?, tensors)?);
+            kind.push(kind_of(&item?, tensors, depth + 1)?);
         }
     } else if is_plain_dict(object)? {
         for key in object.try_iter()? {
             let key = key?;
-            let item = kind_of(&object.get_item(&key)?, tensors)?;
+            let item = kind_of(&object.get_item(&key)?, tensors, depth + 1)?;
             kind.extend([key, item]);
         }
     } else if tensor.is_plain()? {
@@ -98,7 +108,7 @@ impl Arguments {
     fn new(given: Object<'_>) -> PyResult<Self> {
         let mut tensors = Vec::new();
         Ok(Arguments {
-            kind: kind_of(&given, &mut tensors)?.unbind(),
+            kind: kind_of(&given, &mut tensors, 0)?.unbind(),
             tensors: tensors.into_iter().map(Bound::unbind).collect(),
             given: given.unbind(),
         })

@@ -49,20 +49,6 @@ impl Port {
     }
 }
 
-/// One call of a part of the module, which lies within a stretch and holds for all sizes.
-pub struct Part {
-    /// How many calls of PyTorch it has made.
-    pub calls: usize,
-    pub operands: Vec<Port>,
-    pub result: Port,
-}
-
-#[derive(PartialEq, Eq, Hash)]
-pub struct PartKey {
-    pub first_call: usize,
-    pub module: String,
-}
-
 /// Neighbouring calls that the engine does as one network.
 pub struct Stretch {
     /// A Python object may be shared between threads, and a graph may not. It is never locked.
@@ -155,7 +141,7 @@ struct Source {
 
 impl Draft {
     /// The open stretch. There is one for as long as a handle is valid.
-    pub fn open(&mut self) -> &mut Stretch {
+    pub fn open_stretch(&mut self) -> &mut Stretch {
         self.open.as_mut().expect("a handle was taken from it")
     }
 
@@ -249,7 +235,7 @@ impl Draft {
 
     /// Adds a call of PyTorch. It runs before the open stretch, unless it reads a result of that or
     /// changes a tensor that varies.
-    pub fn leave(&mut self, call: usize, operands: &[ValueId], changes_a_variable: bool) {
+    pub fn add_call(&mut self, call: usize, operands: &[ValueId], changes_a_variable: bool) {
         if changes_a_variable || operands.iter().any(|&id| self.handle(id).is_some()) {
             self.close();
         }

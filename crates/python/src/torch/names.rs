@@ -10,8 +10,8 @@ pub enum Question {
 
 pub fn question(name: &str) -> Option<Question> {
     match name {
-        "shape" | "size" | "numel" | "nelement" | "__len__" | "stride" | "storage_offset"
-        | "nbytes" | "dim_order" | "is_contiguous" | "is_same_size" => Some(Question::AboutSizes),
+        "shape" | "size" | "numel" | "nelement" | "__len__" | "stride" | "nbytes" | "dim_order"
+        | "is_contiguous" | "is_same_size" => Some(Question::AboutSizes),
         "dim" | "ndim" | "ndimension" | "dtype" | "device" | "layout" | "type" | "element_size"
         | "itemsize" | "result_type" | "requires_grad" | "grad_fn" | "grad" | "get_device"
         | "__hash__" | "_set_grad_enabled" => Some(Question::AboutKind),
@@ -32,6 +32,22 @@ pub fn without_underscore(name: &str) -> &str {
 pub fn may_be_idle(name: &str) -> bool {
     let conversions = ["to", "type", "float", "double", "half", "bfloat16", "cpu"];
     conversions.contains(&name) || name.contains("dropout")
+}
+
+/// Whether a function gives a view where the strides allow it, and else a copy.
+pub fn copies_only_if_needed(name: &str) -> bool {
+    matches!(
+        name,
+        "contiguous" | "reshape" | "reshape_as" | "flatten" | "ravel"
+    )
+}
+
+/// Whether a function takes sizes from a tensor of integers, though none of its operators says so.
+pub fn reads_sizes(name: &str) -> bool {
+    matches!(
+        name,
+        "tensor_split" | "_pack_padded_sequence" | "_pad_packed_sequence"
+    )
 }
 
 /// Whether a method lets other code write to its tensor.

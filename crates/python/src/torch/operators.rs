@@ -1,7 +1,7 @@
 //! Reads the calls that the engine computes. Each function takes the parameters of PyTorch's in
 //! their order. It runs before PyTorch has checked them, but need not refuse what PyTorch does.
 
-use conv_net::{Activation, BatchNorm, Interpolation, Window};
+use conv_net::{Activation, BatchNorm, Interpolation, PaddingMode, Window};
 use pyo3::prelude::*;
 
 use super::node::Handle;
@@ -392,7 +392,8 @@ fn pad(reader: &mut Reader<'_, '_>) -> Read<Handle> {
     let mode: Option<String> = reader.parameters.optional("mode")?;
     let mode = mode.filter(|mode| mode != "constant");
     let value = reader.parameters.number("value", 0.0)?;
-    let axes = input.shape()?.len().saturating_sub(2);
+    let shape = input.shape()?;
+    let axes = shape.len().saturating_sub(2);
     let cuts = amounts.iter().any(|&amount| amount < 0);
     if axes == 0 || amounts.len() > 2 * axes || (cuts && mode.is_some()) {
         return left("it pads more than pixels");
@@ -404,6 +405,14 @@ fn pad(reader: &mut Reader<'_, '_>) -> Read<Handle> {
     let mode = mode
         .map(|mode| mode.parse().map_err(exception))
         .transpose()?;
+    let is_too_wide = |(&side, &size): (&isize, &usize)| match mode {
+        Some(PaddingMode::Reflect) => side as usize >= size,
+        Some(PaddingMode::Circular) => side as usize > size,
+        _ => false,
+    };
+    if sides.iter().zip(shape[2..].iter().cycle()).any(is_too_wide) {
+        return left("it is wider than the image");
+    }
     let x = reader.image(&input)?;
     if sides.iter().all(|&side| side == 0) {
         return Ok(x);
@@ -509,7 +518,7 @@ fn interpolate(reader: &mut Reader<'_, '_>) -> Read<Handle> {
             let x = reader.image(&input)?;
             return Ok(reader.add(x, move |x| x.resize_by(&factors, interpolation)));
         }
-        reader.ask_sizes();
+        reader.ask_sizes()?;
         let sides = input.shape()?.into_iter().skip(2);
         let scaled = |(side, factor): (usize, &f64)| (side as f64 * factor) as usize;
         size = sides.zip(factors.iter().cycle()).map(scaled).collect();

@@ -24,7 +24,8 @@ pub struct Reader<'a, 'py> {
     pub values: &'a mut Values,
     pub draft: &'a mut Draft,
     pub layers: &'a Layers,
-    pub size_questions: &'a mut usize,
+    /// `None` once a size may follow from values, which no record can be tied to.
+    pub size_questions: Option<&'a mut usize>,
 }
 
 impl<'py> Reader<'_, 'py> {
@@ -34,8 +35,12 @@ impl<'py> Reader<'_, 'py> {
     }
 
     /// Notes that the call's nodes hold only for the sizes of these inputs.
-    pub fn ask_sizes(&mut self) {
-        *self.size_questions += 1;
+    pub fn ask_sizes(&mut self) -> Read<()> {
+        let Some(count) = &mut self.size_questions else {
+            return left("its sizes may follow from values");
+        };
+        **count += 1;
+        Ok(())
     }
 
     /// Adds an operator. Its result has the axes of its first operand.
@@ -47,7 +52,7 @@ impl<'py> Reader<'_, 'py> {
         + Sync
         + 'static,
     ) -> Handle {
-        let graph = self.draft.open().graph();
+        let graph = self.draft.open_stretch().graph();
         let numbers = operands.iter().map(|handle| handle.node).collect();
         let node = Node::add(graph, Arc::new(builder), names::shown(self.module), numbers);
         let handle = Handle {
@@ -81,12 +86,12 @@ impl<'py> Reader<'_, 'py> {
             return Ok(None);
         };
         let value = self.values.find(&tensor)?;
-        Ok(self.values.memory(value).varies.then_some(tensor))
+        Ok(self.values.varies(value).then_some(tensor))
     }
 
     fn constant(&mut self, tensor: &Tensor<'py>) -> Read<ValueId> {
         let id = self.values.find(tensor)?;
-        if self.values.memory(id).varies {
+        if self.values.varies(id) {
             return left("its weights depend on the input");
         }
         let value = &self.values.values[id];
@@ -100,7 +105,7 @@ impl<'py> Reader<'_, 'py> {
     /// The type that the call's variables are computed in.
     fn real(&self) -> Float {
         let is_double = |&id: &ValueId| {
-            !self.values.memory(id).varies || self.values.values[id].float == Some(Float::F64)
+            !self.values.varies(id) || self.values.values[id].float == Some(Float::F64)
         };
         if self.call.operands.iter().all(is_double) {
             Float::F64
@@ -223,7 +228,7 @@ impl<'py> Reader<'_, 'py> {
             let value = &self.values.values[id];
             let has_floats = value.float.is_some() && value.strided.elements() > 0;
             let is_usable = tensor.is_plain()? && tensor.is_cpu()? && has_floats;
-            if !(is_usable && self.values.memory(id).varies) {
+            if !(is_usable && self.values.varies(id)) {
                 return left("its input is a constant, or no floats on the CPU");
             }
             let shape = &value.strided.shape;

@@ -8,10 +8,11 @@ use pyo3::types::{PyDict, PyTuple};
 use pyo3::{PyTraverseError, PyVisit};
 
 use super::calibration::Calibration;
-use super::draft::{self, Part, PartKey};
+use super::draft;
 use super::nested::{mapped, tensors_in};
 use super::network::{Conditions, Network, Settings};
 use super::pool::TorchPool;
+use super::tape::{Part, PartKey};
 use super::tensor::Tensor;
 use super::values::{Call, MemoryId, Operand, Role, Slot, Value, ValueId, Values, unshared};
 use crate::errors::{Misfit, exception};
@@ -307,6 +308,9 @@ impl Record {
         for call in &self.calls {
             visit.call(&call.function)?;
             visit.call(&call.arguments)?;
+        }
+        for part in self.parts.values() {
+            visit.call(&part.state)?;
         }
         self.state.iter().try_for_each(|it| visit.call(&it.tensor))
     }

@@ -44,6 +44,11 @@ impl Strided {
         self.is_dense_in(&Vec::from_iter(0..self.shape.len()))
     }
 
+    /// Whether the tensor is contiguous, or an image that is channels last.
+    pub fn has_a_memory_format(&self) -> bool {
+        self.is_contiguous() || (self.shape.len() == 4 && self.is_dense_in(&[0, 2, 3, 1]))
+    }
+
     /// Whether PyTorch lays out the results of an operator on either tensor in the same way.
     pub fn is_laid_out_like(&self, other: &Strided) -> bool {
         self.order() == other.order() && have_same_unit_axes(&self.shape, &other.shape)

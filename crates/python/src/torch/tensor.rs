@@ -134,6 +134,17 @@ impl<'py> Tensor<'py> {
         Ok(ask!(self.0, untyped_storage())?.is(ask!(other.0, untyped_storage())?))
     }
 
+    /// A view in which each expanded axis has size 1, so that PyTorch lets it be written to.
+    pub fn without_repeats(&self) -> PyResult<Self> {
+        let Strided { shape, strides } = self.strided()?;
+        let size =
+            |(&size, &stride): (&usize, &usize)| if stride == 0 { size.min(1) } else { size };
+        let shape = Vec::from_iter(shape.iter().zip(&strides).map(size));
+        ask!(self.0, as_strided)?
+            .call1((shape, strides))
+            .map(Tensor)
+    }
+
     /// A contiguous copy, in this type.
     pub fn dense_copy(&self, float: Float) -> PyResult<Self> {
         let py = self.0.py();

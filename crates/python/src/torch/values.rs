@@ -28,6 +28,8 @@ pub struct Memory {
     /// Whether the memory outlasts the call, as a weight does.
     pub is_state: bool,
     pub is_written_by_pytorch: bool,
+    /// Whether this is a copy that would have been a view at other sizes.
+    pub may_be_a_view: bool,
     /// The names of the model's tensors that a constant is made of.
     pub origins: Vec<String>,
 }
@@ -59,6 +61,8 @@ pub struct Value {
     pub float: Option<Float>,
     /// Whether no other tensor can see a change of this one.
     pub is_private: bool,
+    /// Whether the inputs have chosen this view of a constant, as in `table[index]`.
+    pub is_chosen: bool,
 }
 
 /// Who does a call in a replay.
@@ -82,7 +86,7 @@ pub struct Call {
     pub results: Vec<ValueId>,
     pub written: Vec<MemoryId>,
     pub role: Role,
-    /// Whether the name or a keyword says that the result replaces the first operand.
+    /// Whether the name or a keyword says that the result replaces an operand.
     pub is_in_place: bool,
     pub nodes: Vec<Node>,
     pub layer: Option<Arc<Layer>>,
@@ -174,6 +178,7 @@ impl Values {
             strided: tensor.strided()?,
             float: tensor.float()?,
             is_private: false,
+            is_chosen: false,
         });
         self.bindings.insert(id_of(&tensor.0), binding);
         Ok(self.values.len() - 1)
@@ -237,8 +242,19 @@ impl Values {
         &self.memories[self.values[value].memory]
     }
 
+    /// Whether the inputs decide a value's elements or its shape.
+    pub fn varies(&self, value: ValueId) -> bool {
+        self.memory(value).varies || self.values[value].is_chosen
+    }
+
+    /// Whether any value that [varies](Self::varies) lies in a memory.
+    pub fn has_a_variable(&self, memory: MemoryId) -> bool {
+        let is_chosen = |value: &Value| value.is_chosen && value.memory == memory;
+        self.memories[memory].varies || self.values.iter().any(is_chosen)
+    }
+
     pub fn any_varies(&self, values: &[ValueId]) -> bool {
-        values.iter().any(|&value| self.memory(value).varies)
+        values.iter().any(|&value| self.varies(value))
     }
 
     /// The names of the model's tensors that some values are made of.

@@ -93,7 +93,7 @@ fn reshape<'py>(reader: &mut Reader<'_, 'py>, input: &Tensor<'py>, x: Handle) ->
     } else {
         return left("it mixes axes");
     };
-    reader.ask_sizes();
+    reader.ask_sizes()?;
     let axes = [channel_axis].into_iter().chain(pixel_axes).collect();
     Ok(vec![y.with_axes(axes)])
 }
@@ -141,6 +141,6 @@ fn cut<'py>(reader: &mut Reader<'_, 'py>, input: &Tensor<'py>, x: Handle) -> Rea
         }
         handles.push(y);
     }
-    reader.ask_sizes();
+    reader.ask_sizes()?;
     Ok(handles)
 }

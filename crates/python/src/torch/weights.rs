@@ -10,11 +10,10 @@ use super::frozen::Frozen;
 use super::parameters::{Read, left};
 use super::tensor::{Float, Tensor};
 
-/// A tensor of the model that gives more weights than this, of one shape, is taken to give new ones
-/// for ever.
+/// A tensor of the model that gives more layers than this is taken to give new ones for ever.
 const MOST_VARIANTS: usize = 64;
 
-#[derive(Clone, PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq)]
 pub struct Geometry {
     pub stride: Vec<usize>,
     /// `None` stands for "same".
@@ -55,7 +54,7 @@ impl Geometry {
     }
 }
 
-#[derive(Clone, PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq)]
 pub struct Key {
     /// What the layer's calibration is kept under. Stored models have such names.
     pub name: String,
@@ -148,7 +147,8 @@ fn engine_layer(
     Ok(conv_net::Layer::named(&key.name, layer))
 }
 
-type Made = HashMap<Key, Vec<Arc<Layer>>>;
+/// The layers, by the name of the tensor behind their weights.
+type Made = HashMap<String, Vec<Arc<Layer>>>;
 
 /// The layers that a model has so far. Each is made once, however many records and calls use it.
 #[pyclass(frozen)]
@@ -188,17 +188,20 @@ impl Layers {
         geometry: Geometry,
     ) -> Read<Arc<Layer>> {
         let key = Key::new(origin, &weight.shape()?, geometry);
-        let variants = self.made().get(&key).cloned().unwrap_or_default();
+        let variants = self.made().get(origin).cloned().unwrap_or_default();
         for layer in &variants {
-            if layer.has(weight, bias)? {
+            if layer.key == key && layer.has(weight, bias)? {
                 return Ok(layer.clone());
             }
         }
         if variants.len() >= MOST_VARIANTS {
             return left("its weights keep changing");
         }
-        let layer = Arc::new(Layer::new(key.clone(), weight, bias)?);
-        self.made().entry(key).or_default().push(layer.clone());
+        let layer = Arc::new(Layer::new(key, weight, bias)?);
+        self.made()
+            .entry(origin.to_owned())
+            .or_default()
+            .push(layer.clone());
         Ok(layer)
     }
 }

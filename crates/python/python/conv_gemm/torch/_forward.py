@@ -70,10 +70,10 @@ class Forward:
         settings = self._settings
         if recorder and recorder.settings is not settings and (settings.calibration or settings.precision != "full"):
             recorder.lose("a part has been optimized with options of its own")
-        if recorder and not recorder.loss:
+        if recorder and (recorder.is_following or not recorder.loss):
             is_one_call = self._is_opaque and not recorder.is_busy
             forward = functools.partial(aside, self._original) if is_one_call else self._original
-            return recorder.run_module(self._name, forward, args, kwargs)
+            return recorder.run_module(self._module, self._name, forward, args, kwargs)
         if not (self._convolves or self._is_opaque):
             return self._original(*args, **kwargs)
         return aside(self._run, *args, **kwargs) if THREAD.is_intercepting else self._run(*args, **kwargs)

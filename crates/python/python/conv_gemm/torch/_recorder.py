@@ -1,5 +1,6 @@
 """Watches one call of a module through PyTorch's modes, and shows each function that it calls to the engine's tape."""
 
+import contextlib
 import os
 import random
 import sys
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, handle_torch_function
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -24,7 +25,7 @@ _ANY_TENSOR = (torch.empty(0, device="cpu"),)
 
 
 class Strayed(BaseException):
-    """The module has left the record that it follows. Its own code does not catch this."""
+    """The module has left the record that it follows. If its own code catches this, its next call raises it again."""
 
 
 def name_of(function: Any) -> str:
@@ -92,14 +93,12 @@ class Recorder(TorchFunctionMode):
         self.may_pass = False
 
     def watch(self, forward: Callable[[], Any]) -> Any:
+        # A profiler of the user's own keeps its place.
+        profiler, random_state = sys.getprofile(), _random_state()
+        operators = contextlib.nullcontext() if self.is_following else _Operators(self._note_operator)
         with THREAD.having("recorder", self):
-            if self.is_following:
-                with self:
-                    return forward()
-            # A profiler of the user's own keeps its place.
-            profiler, random_state = sys.getprofile(), _random_state()
             try:
-                with _Operators(self._note_operator), self:
+                with operators, self:
                     if not profiler:
                         sys.setprofile(self._note_native_call)
                     return forward()
@@ -113,6 +112,7 @@ class Recorder(TorchFunctionMode):
     def lose(self, reason: str, may_pass: bool = False, has_place: bool = True) -> None:
         """Gives up, and names the line of the model's code that is running."""
         if self.is_following:
+            self.loss = reason
             raise Strayed
         if not self.loss:
             self.loss, self.may_pass = reason, may_pass
@@ -121,18 +121,21 @@ class Recorder(TorchFunctionMode):
                     self.loss += f", at {frame.f_code.co_filename}:{line}"
                     break
 
-    def run_module(self, name: str, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        was_busy, self.is_busy = self.is_busy, True
-        with torch._C.DisableTorchFunction():
-            result = self._tell(self.tape.enter, name, () if kwargs else args, self._state.is_unchanged)
-        self.is_busy = was_busy
+    def run_module(self, module: nn.Module, name: str, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        def take_state() -> State | None:
+            state = State(module, name)
+            # The state would keep a tensor alive that the caller has lent to the part.
+            return state if state.names.keys() <= self._state.names.keys() else None
+
+        is_plain_call = not kwargs and autocast() == self._autocast
+        result = self._tell_aside(self.tape.begin_part, id(module), args if is_plain_call else (), take_state)
         if result is None:
             self._modules += (name,)
             try:
                 result = forward(*args, **kwargs)
             finally:
                 self._modules = self._modules[:-1]
-                self._tell(self.tape.leave, result)
+                self._tell_aside(self.tape.end_part, result)
         return result
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -171,9 +174,18 @@ class Recorder(TorchFunctionMode):
     def _tell(self, method: Callable[..., Any], *args: Any, may_pass: bool = False) -> Any:
         """Calls a method of the tape, for as long as a record can hold."""
         try:
-            return None if self.loss else method(*args)
+            return self.lose(self.loss) if self.loss else method(*args)
         except Lost as reason:
             self.lose(str(reason), may_pass)
+
+    def _tell_aside(self, method: Callable[..., Any], *args: Any) -> Any:
+        """The same between functions, where what the tape asks of PyTorch would pass for the module's own calls."""
+        was_busy, self.is_busy = self.is_busy, True
+        try:
+            with torch._C.DisableTorchFunction():
+                return self._tell(method, *args)
+        finally:
+            self.is_busy = was_busy
 
     def _note_native_call(self, frame: Any, event: str, function: Any) -> None:
         """A function in C that is not PyTorch's may do anything."""

@@ -185,15 +185,21 @@ class Snapshot:
             return False
 
     def restore(self) -> None:
-        """Undoes the changes to containers and variables."""
+        """Undoes the changes to containers, variables and arrays. Other threads may be reading them."""
+        if self.holds():
+            return
         for container, before in zip(self.containers, self._copies, strict=True):
             if isinstance(container, dict):
-                # Other threads may be reading it.
                 container.update(before)
                 [container.pop(key) for key in container.keys() - before.keys()]
+            elif isinstance(container, list):
+                container[:] = before
             else:
                 container.clear()
                 (container.update if isinstance(container, set) else container.extend)(before)
+        for array, before in zip(self._arrays, self._before[2], strict=True):
+            if isinstance(array, np.ndarray) and not array.dtype.hasobject and array.tobytes() != before:
+                array.flat = np.frombuffer(before, array.dtype)
         for (space, name), value in zip(self._names, self._before[0], strict=True):
             if isinstance(space, dict):
                 space[name] = value
@@ -235,9 +241,6 @@ class State:
         # A hook computes its weights anew for each call, which is no change.
         for part, name, weight in self._computed:
             vars(part)[name] = weight
-        return self.is_unchanged()
-
-    def is_unchanged(self) -> bool:
         return self.own.holds() and self.outside.holds()
 
     def freeze(self, names: set[str]) -> None:

@@ -2,7 +2,7 @@
 //!
 //! The module's Python runs again, and has to make the calls of an earlier record, its *guide*,
 //! though their options may differ. In place of each result of the engine it gets a tensor with the
-//! right shape and strides, and no contents. The guide shows that it never looks at those.
+//! right shape and strides, and no contents. Python that looked at contents would have left no guide.
 
 use pyo3::prelude::*;
 
@@ -44,7 +44,7 @@ impl Tape {
         running: &mut Running,
     ) -> PyResult<Option<Tensor<'py>>> {
         let call = &running.call;
-        let old = guide.calls.get(self.place()).filter(|old| {
+        let old = guide.calls.get(self.place_in_guide()).filter(|old| {
             old.function.bind(py).eq(&call.function).unwrap_or(false)
                 && old.operands.len() == call.operands.len()
                 && old.is_in_place == call.is_in_place
@@ -70,7 +70,12 @@ impl Tape {
         if !(has_same_layouts && old.role == Role::Engine && running.call.role == Role::Engine) {
             return Ok(None);
         }
-        let Some(shape) = self.draft.open().shape(&running.handles[0]) else {
+        // A pad that adds nothing keeps any strides, and another only those of a memory format.
+        let first = &self.values.values[running.operands[0].value];
+        if running.call.name == "pad" && !first.strided.has_a_memory_format() {
+            return Ok(None);
+        }
+        let Some(shape) = self.draft.open_stretch().shape(&running.handles[0]) else {
             return Ok(None);
         };
         if old.written.is_empty() {

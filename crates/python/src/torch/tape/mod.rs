@@ -14,10 +14,11 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyTuple};
 
-use self::parts::Candidate;
+use self::parts::RunningPart;
+pub use self::parts::{Part, PartKey};
 use self::running::Running;
 use self::summary::Summary;
-use super::draft::{Draft, Part, PartKey};
+use super::draft::Draft;
 use super::names::{self, Question};
 use super::nested::tensors_in;
 use super::parameters::Parameters;
@@ -50,11 +51,11 @@ pub struct Tape {
     /// The lines of the report for what stays in PyTorch.
     left: Vec<String>,
     /// An entry for each part of the module that is running, from the outermost.
-    candidates: Vec<Option<Candidate>>,
+    running_parts: Vec<Option<RunningPart>>,
     parts: HashMap<PartKey, Part>,
     /// The calls of the guide that have not been made, since their parts were skipped.
     skipped_calls: usize,
-    /// How often the module or a reader has depended on a size.
+    /// How often the module, a reader or a choice of PyTorch has depended on a size.
     size_questions: usize,
     /// The names of the model's tensors whose values have gone into the record.
     #[pyo3(get)]
@@ -99,7 +100,7 @@ impl Tape {
             guide,
             running: None,
             left: Vec::new(),
-            candidates: Vec::new(),
+            running_parts: Vec::new(),
             parts: HashMap::new(),
             skipped_calls: 0,
             size_questions: 0,
@@ -127,7 +128,8 @@ impl Tape {
         let may_be_idle = names::may_be_idle(&name) && !kwargs.contains("memory_format")?;
         let mut call = Call {
             is_in_place: names::without_underscore(&name) != name
-                || has_flag.unwrap_or(Ok(false))?,
+                || has_flag.unwrap_or(Ok(false))?
+                || kwargs.get_item("out")?.is_some_and(|out| !out.is_none()),
             function,
             name,
             arguments: arguments.unbind(),
@@ -174,10 +176,9 @@ impl Tape {
             return Ok(());
         };
         for tensor in tensors_in(tensors)? {
-            let memories = running.memories_under(&tensor, &self.values)?;
-            let may_vary = memories
-                .first()
-                .is_none_or(|&it| self.values.memories[it].varies);
+            let mut sources = running.operands_under(&tensor)?.into_iter().peekable();
+            // A tensor that is none of the operands has been computed from any of them.
+            let may_vary = sources.peek().is_none() || sources.any(|id| self.values.varies(id));
             self.has_shapes_from_values |= may_vary;
         }
         Ok(())
@@ -198,6 +199,10 @@ impl Tape {
 
         let call = &running.call;
         let varies = self.values.any_varies(&call.operands);
+        let has_integers =
+            |&id: &ValueId| self.values.varies(id) && self.values.values[id].float.is_none();
+        self.has_shapes_from_values |=
+            names::reads_sizes(&call.name) && call.operands.iter().any(has_integers);
         let is_question = results.is_empty() && call.written.is_empty();
         let question = names::question(&call.name).filter(|_| is_question);
         // The number of results may follow a size too, and so may their rank.
@@ -231,42 +236,40 @@ impl Tape {
         Ok(())
     }
 
-    /// Notes that a part of the module is about to run. It has no `args` if it takes keywords.
-    /// `is_unchanged` tells whether the model's state is as it was.
+    /// Notes that a part of the module, whose `id` is `module`, is about to run. It has no `args`
+    /// if more than those reaches it. `take_state` gives its present `State`, unless that has no use.
     ///
     /// While following, this may give what stands in for the part's result, and then the part must
     /// not run.
-    fn enter<'py>(
+    fn begin_part<'py>(
         &mut self,
-        module: String,
+        module: usize,
         args: Bound<'py, PyTuple>,
-        is_unchanged: &Bound<'py, PyAny>,
+        take_state: &Bound<'py, PyAny>,
     ) -> PyResult<Option<Bound<'py, PyAny>>> {
         let py = args.py();
         let key = PartKey {
-            first_call: self.place(),
+            first_call: self.place_in_guide(),
             module,
         };
-        let mut candidate = None;
+        let mut running = None;
         if let Some(operands) = self.ports(&args) {
-            match self.guide(py) {
-                None => candidate = self.candidate(key, operands, is_unchanged)?,
-                Some(guide) => {
-                    if let Some(result) = self.skip(py, guide.get(), &key, &operands)? {
-                        return Ok(Some(result.0));
-                    }
+            if let Some(guide) = self.guide(py) {
+                if let Some(result) = self.skip(py, guide.get(), &key, &operands)? {
+                    return Ok(Some(result.0));
                 }
+            } else if let Some(state) = take_state.call0()?.extract()? {
+                running = Some(self.running_part(key, operands, state));
             }
         }
-        self.candidates.push(candidate);
+        self.running_parts.push(running);
         Ok(None)
     }
 
     /// Notes what the innermost part has given.
-    fn leave(&mut self, result: &Bound<'_, PyAny>) {
-        if let Some(candidate) = self.candidates.pop().flatten() {
-            self.keep_part(candidate, result);
-        }
+    fn end_part(&mut self, result: &Bound<'_, PyAny>) -> PyResult<()> {
+        let part = self.running_parts.pop().flatten();
+        part.map_or(Ok(()), |part| self.keep_part(part, result))
     }
 
     /// Whether the record holds only for the sizes of these inputs.
@@ -279,7 +282,8 @@ impl Tape {
     fn undo(&self, py: Python<'_>) -> PyResult<()> {
         for Input { operand, original } in &self.inputs {
             if let Some(original) = original {
-                operand.tensor.call_method1(py, "copy_", (original,))?;
+                let input = operand.tensor(py).without_repeats()?;
+                input.0.call_method1("copy_", (original,))?;
             }
         }
         Ok(())
@@ -295,8 +299,8 @@ impl Tape {
             .chain(&results)
             .map(|operand| memory_of(operand.value))
             .collect();
-        let mut living = self.values.living(leaves.py()).map(memory_of);
-        Ok(living.any(|it| self.values.memories[it].varies && !expected.contains(&it)))
+        let mut living = self.values.living(leaves.py());
+        Ok(living.any(|id| self.values.varies(id) && !expected.contains(&memory_of(id))))
     }
 
     /// The calls on tensors that vary.
@@ -337,8 +341,8 @@ impl Tape {
 }
 
 impl Tape {
-    /// The place that the next call has in a record of all calls.
-    fn place(&self) -> usize {
+    /// The place that the next call has in a record that has skipped no part.
+    fn place_in_guide(&self) -> usize {
         self.calls.len() + self.skipped_calls
     }
 

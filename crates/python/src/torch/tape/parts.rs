@@ -1,7 +1,8 @@
 //! Skips the Python of a module's parts while following.
 //!
-//! A part that asked for no size makes the same calls at all sizes. If the engine does them all,
-//! their nodes are simply added again, and only the part's result needs a stand-in.
+//! A part that asked for no size makes the same calls at all sizes, as long as its attributes are
+//! the same. If the engine does all those calls, and the part changes no attribute, their nodes are
+//! simply added again, and only the part's result needs a stand-in.
 
 use std::collections::{HashMap, HashSet};
 
@@ -11,19 +12,41 @@ use pyo3::types::PyTuple;
 use super::Tape;
 use super::guide::{is_alike, stand_in_for};
 use crate::errors::Lost;
-use crate::torch::draft::{Part, PartKey, Port};
+use crate::torch::draft::Port;
 use crate::torch::node::{Handle, Node};
 use crate::torch::record::Record;
 use crate::torch::strides::have_same_unit_axes;
-use crate::torch::tensor::Tensor;
+use crate::torch::tensor::{Tensor, ask};
 use crate::torch::values::{Call, Memory, Role};
 
+/// One call of a part of the module that can be skipped. It lies within a stretch.
+pub struct Part {
+    /// How many calls of PyTorch it has made.
+    calls: usize,
+    operands: Vec<Port>,
+    result: Port,
+    /// The Python `State` that the part began and ended in.
+    pub state: Py<PyAny>,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+pub struct PartKey {
+    pub first_call: usize,
+    /// The `id` of the module.
+    pub module: usize,
+}
+
 /// A part that is running, and that may turn out to be one that can be skipped.
-pub struct Candidate {
+pub struct RunningPart {
     key: PartKey,
     operands: Vec<Port>,
+    state: Py<PyAny>,
     /// The tape's counts when the part began.
     before: Counts,
+}
+
+fn holds(state: &Bound<'_, PyAny>) -> PyResult<bool> {
+    ask!(state, holds())?.is_truthy()
 }
 
 #[derive(Clone, Copy)]
@@ -52,39 +75,38 @@ impl Tape {
         (!ports.is_empty()).then_some(ports)
     }
 
-    /// Notes that a part begins. `is_unchanged` tells whether the model's state is as it was.
-    pub(super) fn candidate(
+    pub(super) fn running_part(
         &self,
         key: PartKey,
         operands: Vec<Port>,
-        is_unchanged: &Bound<'_, PyAny>,
-    ) -> PyResult<Option<Candidate>> {
-        // The caller could hand a size over in an attribute, unless it has learned none.
-        let caller = self.candidates.last().and_then(Option::as_ref);
-        let questions_before = caller.map_or(0, |caller| caller.before.size_questions);
-        if self.size_questions > questions_before && !is_unchanged.call0()?.is_truthy()? {
-            return Ok(None);
-        }
-        Ok(Some(Candidate {
+        state: Py<PyAny>,
+    ) -> RunningPart {
+        RunningPart {
             key,
             operands,
+            state,
             before: Counts {
                 size_questions: self.size_questions,
                 closed_stretches: self.draft.closed_stretches,
                 memories: self.values.memories.len(),
             },
-        }))
+        }
     }
 
     /// Keeps a part that has ended, if it can be skipped.
-    pub(super) fn keep_part(&mut self, candidate: Candidate, returned: &Bound<'_, PyAny>) {
-        let Candidate {
+    pub(super) fn keep_part(
+        &mut self,
+        part: RunningPart,
+        returned: &Bound<'_, PyAny>,
+    ) -> PyResult<()> {
+        let RunningPart {
             key,
             operands,
+            state,
             before,
-        } = candidate;
+        } = part;
         let Some(result) = self.port(returned) else {
-            return;
+            return Ok(());
         };
         let calls = &self.calls[key.first_call..];
         let is_computed = |call: &Call| call.role == Role::Engine && call.results == [result.id];
@@ -98,15 +120,19 @@ impl Tape {
                 .all(|call| self.is_self_contained(call, before))
             && nodes.all(|node| {
                 node.operands.iter().all(|it| known.contains(it)) && known.insert(node.number)
-            });
+            })
+            && known.contains(&result.handle.node)
+            && holds(state.bind(returned.py()))?;
         if can_be_skipped {
             let part = Part {
                 calls: calls.len(),
                 operands,
                 result,
+                state,
             };
             self.parts.insert(key, part);
         }
+        Ok(())
     }
 
     /// Whether a call of a part needs nothing but its nodes, and changes nothing outside the part.
@@ -117,7 +143,8 @@ impl Tape {
             let memory = self.values.memory(id);
             memory.varies || memory.is_state || is_new(self.values.values[id].memory)
         };
-        (call.role != Role::PyTorch || !self.values.any_varies(&call.operands))
+        let is_idle = call.results.is_empty() && call.written.is_empty();
+        (call.role != Role::PyTorch || is_idle || !self.values.any_varies(&call.operands))
             && call.operands.iter().all(is_steady)
             && call.written.iter().copied().all(is_new)
     }
@@ -144,13 +171,14 @@ impl Tape {
         };
         if part.operands.len() != operands.len()
             || !part.operands.iter().zip(operands).all(&mut fits)
+            || !holds(part.state.bind(py))?
         {
             return Ok(None);
         }
 
         let strays = || Lost::new_err("a part gives other shapes");
         let calls = &guide.calls[key.first_call..][..part.calls];
-        let stretch = self.draft.open();
+        let stretch = self.draft.open_stretch();
         for old in calls.iter().flat_map(|call| &call.nodes) {
             let operands = old.operands.iter().map(|node| numbers[node]).collect();
             let new = Node::add(stretch.graph(), old.builder.clone(), &old.name, operands);

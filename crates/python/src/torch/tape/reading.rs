@@ -39,7 +39,7 @@ impl Tape {
             values: &mut self.values,
             draft: &mut self.draft,
             layers: self.layers.get(),
-            size_questions: &mut self.size_questions,
+            size_questions: (!self.has_shapes_from_values).then_some(&mut self.size_questions),
         };
         let reason = match read_with(&mut reader, operator, view) {
             Ok(handles) => {
@@ -78,7 +78,7 @@ impl Tape {
         let is_number = |&id: &ValueId| {
             let value = &self.values.values[id];
             let is_image = value.strided.shape.len() >= 2 && value.float.is_some();
-            self.values.memory(id).varies && !is_image
+            self.values.varies(id) && !is_image
         };
         Ok(home.is_none_or(|home| names::is_pytorchs(&home))
             && self.values.any_varies(&call.operands)

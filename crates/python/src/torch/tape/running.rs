@@ -5,9 +5,10 @@ use pyo3::prelude::*;
 use super::Tape;
 use crate::errors::Lost;
 use crate::torch::draft::Port;
+use crate::torch::names;
 use crate::torch::node::Handle;
 use crate::torch::tensor::{Tensor, ask};
-use crate::torch::values::{Call, Memory, MemoryId, Operand, Role, ValueId, Values};
+use crate::torch::values::{Call, Memory, MemoryId, Operand, Role, ValueId};
 
 /// A call that has begun.
 pub struct Running {
@@ -20,22 +21,23 @@ pub struct Running {
 }
 
 impl Running {
-    /// The memories of the operands that a tensor is a view of.
-    pub fn memories_under(&self, tensor: &Tensor<'_>, values: &Values) -> PyResult<Vec<MemoryId>> {
-        let mut memories = Vec::new();
+    /// The operands that a tensor shares its memory with.
+    pub fn operands_under(&self, tensor: &Tensor<'_>) -> PyResult<Vec<ValueId>> {
+        let mut values = Vec::new();
         for operand in &self.operands {
             if tensor.shares_memory_with(&operand.tensor(tensor.0.py()))? {
-                memories.push(values.values[operand.value].memory);
+                values.push(operand.value);
             }
         }
-        Ok(memories)
+        Ok(values)
     }
 }
 
 impl Tape {
     /// Notes that a call is about to write to a tensor.
     pub(super) fn write(&mut self, running: &mut Running, tensor: &Tensor<'_>) -> PyResult<()> {
-        for id in running.memories_under(tensor, &self.values)? {
+        for operand in running.operands_under(tensor)? {
+            let id = self.values.values[operand].memory;
             let memory = &self.values.memories[id];
             // An instance norm may write its statistics back unchanged. Its reader knows when it
             // changes them.
@@ -45,6 +47,7 @@ impl Tape {
             if memory.is_state {
                 return Err(Lost::new_err("it changes a tensor of its own"));
             }
+            self.size_questions += usize::from(memory.may_be_a_view);
             running.call.written.push(id);
         }
         for input in &mut self.inputs {
@@ -53,7 +56,7 @@ impl Tape {
                 if self.guide.is_some() {
                     return Err(Lost::new_err("it changes an input"));
                 }
-                input.original = Some(ask!(own.0, clone())?.unbind());
+                input.original = Some(ask!(own.without_repeats()?.0, clone())?.unbind());
             }
         }
         Ok(())
@@ -81,14 +84,17 @@ impl Tape {
         let call = &mut running.call;
         if call.role == Role::View && running.handles.len() == results.len() {
             let handles = std::mem::take(&mut running.handles);
-            self.draft.open().add_view(place, &call.results, handles);
+            self.draft
+                .open_stretch()
+                .add_view(place, &call.results, handles);
         } else {
             call.leave_to_pytorch();
             let changes_a_variable = call
                 .written
                 .iter()
-                .any(|&it| self.values.memories[it].varies);
-            self.draft.leave(place, &call.operands, changes_a_variable);
+                .any(|&it| self.values.has_a_variable(it));
+            self.draft
+                .add_call(place, &call.operands, changes_a_variable);
         }
         Ok(())
     }
@@ -105,15 +111,14 @@ impl Tape {
         };
         let written = running.call.written.first().copied();
         // A function that has nothing to do may give its operand back, which the engine would not.
-        let is_alias =
-            written.is_none() && !running.memories_under(&result, &self.values)?.is_empty();
+        let is_alias = written.is_none() && !running.operands_under(&result)?.is_empty();
         if is_alias || result.float()?.is_none() {
             return Ok(false);
         }
         let memory = written.unwrap_or_else(|| self.values.add_memory(Memory::varying()));
         let id = self.add_result(&result, memory, running.handles.remove(0))?;
         running.call.results.push(id);
-        self.draft.open().layers += usize::from(running.call.layer.is_some());
+        self.draft.open_stretch().layers += usize::from(running.call.layer.is_some());
 
         // In 3-D, PyTorch chooses by the size among kernels that differ in the layouts that they
         // keep.
@@ -139,7 +144,9 @@ impl Tape {
         let id = self.values.bind(result, memory)?;
         self.values.values[id].is_private = true;
         let value = self.values.values[id].clone();
-        self.draft.open().add_result(Port { id, value, handle });
+        self.draft
+            .open_stretch()
+            .add_result(Port { id, value, handle });
         Ok(id)
     }
 
@@ -156,15 +163,19 @@ impl Tape {
             self.values.memories[id].is_written_by_pytorch = true;
         }
         for tensor in results {
-            let memory = match running.memories_under(tensor, &self.values)?.first() {
-                Some(&memory) => memory,
+            let memory = match running.operands_under(tensor)?.first() {
+                Some(&operand) => self.values.values[operand].memory,
                 None => {
-                    let mut memory = Memory::default();
+                    let mut memory = Memory {
+                        may_be_a_view: names::copies_only_if_needed(&running.call.name),
+                        ..Memory::default()
+                    };
                     memory.take_in(varies, &origins);
                     self.values.add_memory(memory)
                 }
             };
             let id = self.values.bind(tensor, memory)?;
+            self.values.values[id].is_chosen = varies && !self.values.memories[memory].varies;
             running.call.results.push(id);
         }
         Ok(())

@@ -53,7 +53,7 @@ impl Summary {
         Summary {
             name: call.name.clone(),
             modules: call.modules.clone_ref(py),
-            operands: operands.filter(|&id| values.memory(id).varies).collect(),
+            operands: operands.filter(|&id| values.varies(id)).collect(),
             results: call.results.clone(),
             is_moved: call.role != Role::PyTorch,
             scale: call.scale.clone(),
