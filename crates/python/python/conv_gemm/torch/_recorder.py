@@ -49,7 +49,7 @@ def is_transformed() -> bool:
 
 def _random_state() -> Any:
     numpys: Any = np.random.get_state()
-    return torch.get_rng_state().tolist(), random.getstate(), numpys[1].tobytes(), numpys[2]
+    return torch.get_rng_state().numpy().tobytes(), random.getstate(), numpys[1].tobytes(), numpys[2]
 
 
 class _Operators(TorchDispatchMode):

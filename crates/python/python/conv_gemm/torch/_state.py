@@ -199,7 +199,7 @@ class Snapshot:
                 (container.update if isinstance(container, set) else container.extend)(before)
         for array, before in zip(self._arrays, self._before[2], strict=True):
             if isinstance(array, np.ndarray) and not array.dtype.hasobject and array.tobytes() != before:
-                array.flat = np.frombuffer(before, array.dtype)
+                array.flat[:] = np.frombuffer(before, array.dtype)
         for (space, name), value in zip(self._names, self._before[0], strict=True):
             if isinstance(space, dict):
                 space[name] = value
