@@ -142,6 +142,7 @@ OTHERS = {
     "arithmetic": lambda x, gain, _: (
         torch.sub(2 - x / 3, x * gain.view(-1, *[1] * (x.ndim - 2)), alpha=0.3) * -x[:, :1]
     ),
+    "squares": lambda x, *_: torch.pow(x.relu() ** 2 - x.square(), 2.0).add(1).pow_(2),
     **{
         name: lambda x, *_, name=name: getattr(F, name)(x) + getattr(F, name)(-x * 9)
         for name in "relu relu6 hardtanh leaky_relu elu gelu sigmoid tanh silu mish hardswish hardsigmoid".split()
@@ -154,6 +155,15 @@ OTHERS = {
 @given(x=images())
 def test_norms_channels_and_arithmetic(name, x):
     assert_moved_and_right(OTHERS[name], x)
+
+
+def test_a_square_moves_and_other_powers_stay():
+    model, x = Net(lambda m, x: m.b(m.a(x).relu() ** 2)), torch.randn(2, 8, 6, 6)
+    assert_agree(fast := optimize(model), model, x)
+    assert "2 layers in 1 call" in repr(fast)
+    for power in (lambda y: y**3, lambda y: 2**y, lambda y: torch.pow(2, y), lambda y: y ** y.sigmoid()):
+        model = Net(lambda m, x, power=power: m.b(power(m.a(x).relu())))
+        assert_agree(optimize(model), model, x)
 
 
 @pytest.mark.parametrize(

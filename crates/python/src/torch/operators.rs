@@ -36,6 +36,8 @@ pub fn operator(name: &str) -> Option<Operator> {
         "div" => |reader| arithmetic(reader, Arithmetic::Divide),
         "__rsub__" => |reader| arithmetic(reader, Arithmetic::SubtractFrom),
         "neg" => negate,
+        "square" => square,
+        "pow" => power,
         "relu" => |reader| fixed_clamp(reader, f64::INFINITY),
         "relu6" => |reader| fixed_clamp(reader, 6.0),
         "clamp" | "clip" | "clamp_min" => |reader| clamp(reader, ["min", "max"], f64::INFINITY),
@@ -315,6 +317,20 @@ fn pending_input(reader: &mut Reader<'_, '_>) -> Read<Handle> {
 fn negate(reader: &mut Reader<'_, '_>) -> Read<Handle> {
     let x = pending_input(reader)?;
     Ok(reader.affine(x, vec![-1.0], vec![0.0]))
+}
+
+fn square(reader: &mut Reader<'_, '_>) -> Read<Handle> {
+    let x = pending_input(reader)?;
+    Ok(reader.add(x, |x| x * x))
+}
+
+fn power(reader: &mut Reader<'_, '_>) -> Read<Handle> {
+    let squared = square(reader)?;
+    let Number(exponent) = reader.parameters.required("exponent")?;
+    if exponent != 2.0 {
+        return left("the engine lacks other powers than the square");
+    }
+    Ok(squared)
 }
 
 fn fixed_clamp(reader: &mut Reader<'_, '_>, high: f64) -> Read<Handle> {
