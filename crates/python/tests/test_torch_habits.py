@@ -277,6 +277,8 @@ STEPS = [
     lambda m, x, y: m.a(x).add_(y).relu_(),
     lambda m, x, y: F.leaky_relu(x, inplace=True),
     lambda m, x, y: x * y.mean((2, 3), keepdim=True).sigmoid(),
+    lambda m, x, y: x * y.mean((2, 3), keepdim=True).sigmoid().expand_as(x),
+    lambda m, x, y: F.adaptive_max_pool2d(x, (1, x.shape[3])).expand(y.shape) + y.tanh() ** 2,
     lambda m, x, y: m.wide(torch.cat([x, y], 1)),
     lambda m, x, y: torch.cat([x, m.b(y)], 1)[:, 4:12],
     lambda m, x, y: torch.cat(x.chunk(2, 1)[::-1], 1),

@@ -142,6 +142,7 @@ OTHERS = {
     "arithmetic": lambda x, gain, _: (
         torch.sub(2 - x / 3, x * gain.view(-1, *[1] * (x.ndim - 2)), alpha=0.3) * -x[:, :1]
     ),
+    "expand": lambda x, *_: torch.cat([x, x[..., :1].expand_as(x), x[:, :, :1].expand(x.shape)], 1).relu(),
     "squares": lambda x, *_: torch.pow(x.relu() ** 2 - x.square(), 2.0).add(1).pow_(2),
     **{
         name: lambda x, *_, name=name: getattr(F, name)(x) + getattr(F, name)(-x * 9)
@@ -164,6 +165,18 @@ def test_a_square_moves_and_other_powers_stay():
     for power in (lambda y: y**3, lambda y: 2**y, lambda y: torch.pow(2, y), lambda y: y ** y.sigmoid()):
         model = Net(lambda m, x, power=power: m.b(power(m.a(x).relu())))
         assert_agree(optimize(model), model, x)
+
+
+@pytest.mark.parametrize("shape", [(3, 8, 4, 5), (1, 8, 4, 5), (2, 1, 8, 4, 5), (1, 8, 0, 5)])
+@pytest.mark.parametrize("channels", [1, 8])
+def test_an_expanded_result_is_right_along_any_axis(shape, channels):
+    def forward(m, x):
+        expanded = m.a(x)[:, :channels].expand(shape)
+        return expanded, expanded.relu() + 1
+
+    fast, x = optimize(model := Net(forward)), torch.randn(1, 8, 1, 5)
+    for _ in range(2):
+        torch.testing.assert_close(fast(x), model(x), check_stride=True)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@
 //! A reader learns what its call does by trying it on an empty tensor, and gives a handle for each
 //! result.
 
+use conv_net::Interpolation;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
@@ -21,6 +22,7 @@ pub fn view(name: &str) -> Option<View> {
         "contiguous" | "clone" | "detach" | "permute" | "transpose" | "movedim" => permute,
         "view" | "reshape" | "squeeze" | "unsqueeze" => reshape,
         "flatten" => flatten,
+        "expand" | "expand_as" => expand,
         "chunk" | "split" | "__getitem__" => cut,
         _ => return None,
     })
@@ -106,6 +108,25 @@ fn flatten<'py>(reader: &mut Reader<'_, 'py>, input: &Tensor<'py>, x: Handle) ->
         return Ok(vec![reader.add(x, |x| x.flatten()).with_axes(vec![1])]);
     }
     reshape(reader, input, x)
+}
+
+/// Repeating the only pixel of an axis is a resize.
+fn expand<'py>(reader: &mut Reader<'_, 'py>, input: &Tensor<'py>, x: Handle) -> Read<Vec<Handle>> {
+    let old = input.shape()?;
+    let new = Trial::of(reader, input, &old)?.results[0].shape()?;
+    let keeps = |axis: usize| new[axis] == old[axis];
+    if new.len() != old.len() || new.contains(&0) || !keeps(0) || !keeps(x.channel_axis()) {
+        return left("it repeats more than pixels");
+    }
+    reader.ask_sizes()?;
+    if new == old {
+        return Ok(vec![x]);
+    }
+    let size: Vec<usize> = x.pixel_axes().iter().map(|&axis| new[axis]).collect();
+    let y = reader.add(x, move |x| {
+        x.resize_to(size.clone(), Interpolation::Nearest)
+    });
+    Ok(vec![y])
 }
 
 /// Each result is a box of the input, whose corner its offset tells.
