@@ -36,7 +36,8 @@ OPERATORS = {
     "pixel shuffle": Operator(lambda x: F.pixel_shuffle(x, 2)),
     "batch norm": Operator(lambda x: F.batch_norm(x, GAINS, GAINS)),
     "group norm": Operator(lambda x: F.group_norm(x, 8)),
-    "instance norm": Operator(F.instance_norm),
+    # The result has the layout that PyTorch gives it, which takes one more pass.
+    "instance norm, to channels first": Operator(F.instance_norm),
     "layer norm": Operator(lambda x: F.layer_norm(x.permute(0, 2, 3, 1), [CHANNELS])),
     "ReLU": Operator(F.relu),
     "SiLU": Operator(F.silu),
