@@ -167,6 +167,12 @@ def test_a_square_moves_and_other_powers_stay():
         assert_agree(optimize(model), model, x)
 
 
+def test_an_expanded_gate_ends_no_network():
+    model = Net(lambda m, x: m.b(x * m.a(x).mean((2, 3), keepdim=True).sigmoid().expand_as(x)))
+    assert_agree(fast := optimize(model), model, torch.randn(2, 8, 6, 6))
+    assert "2 layers in 1 call" in repr(fast)
+
+
 @pytest.mark.parametrize("shape", [(3, 8, 4, 5), (1, 8, 4, 5), (2, 1, 8, 4, 5), (1, 8, 0, 5)])
 @pytest.mark.parametrize("channels", [1, 8])
 def test_an_expanded_result_is_right_along_any_axis(shape, channels):

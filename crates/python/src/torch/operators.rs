@@ -325,12 +325,12 @@ fn square(reader: &mut Reader<'_, '_>) -> Read<Handle> {
 }
 
 fn power(reader: &mut Reader<'_, '_>) -> Read<Handle> {
-    let squared = square(reader)?;
+    let x = pending_input(reader)?;
     let Number(exponent) = reader.parameters.required("exponent")?;
     if exponent != 2.0 {
         return left("the engine lacks other powers than the square");
     }
-    Ok(squared)
+    Ok(reader.add(x, |x| x * x))
 }
 
 fn fixed_clamp(reader: &mut Reader<'_, '_>, high: f64) -> Read<Handle> {
