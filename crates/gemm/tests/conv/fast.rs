@@ -8,6 +8,7 @@ use proptest::sample::{Index, select};
 
 use crate::case::*;
 use crate::common::{noise, notice, seeded, uniform};
+use crate::family::*;
 use crate::floats::{check_on, check_typed, widened};
 use crate::promises::check_same_bits_in;
 use crate::windows::spoilings;

@@ -7,6 +7,7 @@ use proptest::sample::{Index, select};
 
 use crate::case::*;
 use crate::common::{instruction_sets, noise, seeded, uniform};
+use crate::family::*;
 use crate::floats::{Real, check, check_on, check_typed, typed};
 use crate::integers::check_requantized;
 use crate::promises::check_same_bits;

@@ -4,6 +4,7 @@ use proptest::sample::select;
 
 use crate::case::*;
 use crate::common::{instruction_sets, seeded, uniform};
+use crate::family::*;
 
 pub trait Real: Element {
     /// Half the distance from 1 to the next number, and the smallest step.

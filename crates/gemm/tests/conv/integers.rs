@@ -4,6 +4,7 @@ use proptest::prelude::*;
 use crate::allocator::with_last_buffer;
 use crate::case::*;
 use crate::common::{self, noise, seeded, uniform};
+use crate::family::*;
 use crate::transforms::winograd_cases;
 
 /// With the stand-ins for those of x86 that this CPU lacks.

@@ -9,6 +9,7 @@ mod any_size;
 mod cancelling;
 mod case;
 mod cores;
+mod family;
 mod fast;
 mod filters;
 mod floats;

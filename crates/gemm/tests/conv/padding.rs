@@ -6,6 +6,7 @@ use proptest::sample::select;
 
 use crate::case::*;
 use crate::common::{seeded, uniform};
+use crate::family::*;
 use crate::floats::{check, check_input};
 use crate::integers::check_requantized;
 use crate::promises::check_same_bits;

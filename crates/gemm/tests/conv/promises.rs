@@ -6,6 +6,7 @@ use proptest::prelude::*;
 
 use crate::case::*;
 use crate::common::{instruction_sets, seeded, uniform};
+use crate::family::*;
 use crate::floats::{Real, SIXTEEN, any_kind, check_input, typed};
 
 pub fn check_same_bits(case: &Case, way: impl Into<Way>, change: impl Fn(&mut [f32], &mut [f32])) {

@@ -8,6 +8,7 @@ use proptest::sample::{Index, select};
 
 use crate::case::*;
 use crate::common::{Guarded, instruction_sets, seeded, uniform};
+use crate::family::*;
 use crate::transforms;
 
 /// A box of an image in a layout. Positions past the end of an axis go on at its start.

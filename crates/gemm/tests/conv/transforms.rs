@@ -3,6 +3,7 @@ use proptest::prelude::*;
 
 use crate::case::*;
 use crate::common::{instruction_sets, noise, seeded, uniform};
+use crate::family::*;
 use crate::floats::{check, check_input};
 use crate::promises::check_same_bits;
 use crate::refusals::refused;

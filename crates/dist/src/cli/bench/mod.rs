@@ -4,6 +4,7 @@ mod curves;
 mod data;
 mod flags;
 mod measure;
+mod places;
 mod reference;
 mod report;
 mod workload;

@@ -11,6 +11,7 @@ mod block;
 mod blocking;
 mod cost;
 mod exact;
+mod layout;
 mod lines;
 mod outputs;
 mod pack;
